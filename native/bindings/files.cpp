@@ -1,0 +1,96 @@
+#include <fcntl.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <optional>
+
+#include "bindings.h"
+
+namespace shardfeed {
+namespace {
+
+std::string encode_path(const nb::str& path) {
+  const nb::bytes encoded = nb::steal<nb::bytes>(PyUnicode_EncodeFSDefault(path.ptr()));
+  if (!encoded.is_valid()) throw nb::python_error();
+  return {encoded.c_str(), encoded.size()};
+}
+
+// Python's own mmap keeps a descriptor for each mapping, which a mix of many sources cannot afford.
+Out<const uint8_t> map_file(const nb::str& path) {
+  struct Mapping {
+    void* address = nullptr;
+    size_t size = 0;
+    ~Mapping() {
+      if (size) munmap(address, size);
+    }
+  };
+  auto* mapping = new Mapping;
+  nb::capsule owner(mapping, [](void* p) noexcept { delete static_cast<Mapping*>(p); });
+
+  const int fd = open(encode_path(path).c_str(), O_RDONLY | O_CLOEXEC);
+  struct stat status;
+  bool good = fd >= 0 && fstat(fd, &status) == 0;
+  if (good && status.st_size > 0) {
+    mapping->address = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, fd, 0);
+    good = mapping->address != MAP_FAILED;
+    if (good) mapping->size = status.st_size;
+  }
+  if (!good) PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path.ptr());
+  if (fd >= 0) close(fd);
+  if (!good) throw nb::python_error();
+  return Out<const uint8_t>(mapping->size ? mapping->address : mapping, {mapping->size}, owner);
+}
+
+void make_table(FileTable* self, const std::vector<nb::str>& paths,
+                const std::vector<int64_t>& sizes, const std::vector<int64_t>& mtimes_ns) {
+  require(sizes.size() == paths.size() && mtimes_ns.size() == paths.size(),
+          "paths, sizes and mtimes_ns differ in length");
+  std::vector<FileTable::Entry> entries;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    require(sizes[i] >= 0, "a file's size is negative");
+    entries.push_back({encode_path(paths[i]), sizes[i], mtimes_ns[i]});
+  }
+  new (self) FileTable(std::move(entries));
+}
+
+void make_ranges(OwnedRanges* self, const FileTable& table, In<int64_t> file, In<int64_t> offset,
+                 In<int64_t> size, std::optional<In<uint8_t>> staged,
+                 std::optional<In<int64_t>> staged_at) {
+  require(offset.size() == file.size() && size.size() == file.size(),
+          "file, offset and size differ in length");
+  require(staged.has_value() == staged_at.has_value(), "staged and staged_at go together");
+  OwnedRanges ranges{{&table, length(file), file.data(), offset.data(), size.data()},
+                     nb::find(table),
+                     {file, offset, size},
+                     {}};
+  if (staged) {
+    require(staged_at->size() == file.size(), "file and staged_at differ in length");
+    ranges.staged = staged->data();
+    ranges.staged_size = length(*staged);
+    ranges.staged_at = staged_at->data();
+    ranges.bytes = *staged;
+    ranges.arrays.push_back(*staged_at);
+  }
+  ranges.check();
+  new (self) OwnedRanges(std::move(ranges));
+}
+
+}  // namespace
+
+void bind_files(nb::module_& module) {
+  module.def("map_file", &map_file, "path"_a, "A file's bytes, mapped read-only.");
+
+  nb::class_<FileTable>(module, "FileTable", "Files, as they were when the data was opened.")
+      .def("__init__", &make_table, "paths"_a, "sizes"_a, "mtimes_ns"_a);
+
+  nb::class_<OwnedRanges>(module, "Ranges",
+                          "Byte ranges of a table's files. Where staged_at[i] is not negative, "
+                          "range i is taken from that place in staged instead.")
+      .def("__init__", &make_ranges, "table"_a, "file"_a, "offset"_a, "size"_a,
+           "staged"_a = nb::none(), "staged_at"_a = nb::none());
+}
+
+}  // namespace shardfeed

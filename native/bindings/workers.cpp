@@ -1,0 +1,33 @@
+#include "bindings.h"
+
+namespace shardfeed {
+namespace {
+
+// A finished job costs no release of the GIL, which another thread might keep for milliseconds.
+void wait(Job& job) {
+  while (!job.done()) {
+    {
+      nb::gil_scoped_release released;
+      if (job.wait_for(std::chrono::milliseconds(50))) break;
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+  job.rethrow();
+}
+
+}  // namespace
+
+void bind_workers(nb::module_& module) {
+  nb::class_<Job>(module, "Job", "The reading of one batch.")
+      .def("wait", &wait, "Finish the job, here if no worker has begun it, and raise its error.")
+      .def_prop_ro("done", &Job::done)
+      .def_ro("used", &Job::used, "The batch's tokens or frames, padding aside.")
+      .def_ro("capacity", &Job::capacity, "The batch's tokens or frames, padding included.");
+
+  nb::class_<Workers>(module, "Workers", "Threads that run jobs and never take the GIL.")
+      .def(nb::init<int>(), "threads"_a)
+      .def("submit", &Workers::submit, "job"_a)
+      .def("close", &Workers::close);
+}
+
+}  // namespace shardfeed

@@ -1,0 +1,197 @@
+#include "files.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <system_error>
+
+#include "errors.h"
+
+namespace shardfeed {
+namespace {
+
+[[noreturn]] void fail(const std::string& path, int error) {
+  const bool out_of_descriptors = error == EMFILE || error == ENFILE;
+  throw DataError("Cannot read " + path + ": " + std::generic_category().message(error) +
+                  (out_of_descriptors ? ". Raise the limit with ulimit -n."
+                                      : ". Check the file and its permissions."));
+}
+
+[[noreturn]] void changed(const std::string& path, const char* how) {
+  throw DataError(path + " was " + how +
+                  " after it was opened. Restore it, or open the data again.");
+}
+
+// The open descriptors of all tables, oldest first. Access is uniform under a shuffle, so
+// tracking recency would gain nothing.
+struct Cache {
+  std::mutex mutex;
+  std::deque<std::shared_ptr<Descriptor>*> slots;
+
+  void shrink_to(size_t count) {
+    for (; slots.size() > count; slots.pop_front()) slots.front()->reset();
+  }
+};
+
+Cache& cache() {
+  static Cache* const instance = [] {  // never destroyed: threads may outlive static objects
+    const auto unlock = [] { cache().mutex.unlock(); };
+    pthread_atfork([] { cache().mutex.lock(); }, unlock, unlock);
+    return new Cache;
+  }();
+  return *instance;
+}
+
+// Three quarters of the process's limit are left to the rest of the program.
+size_t descriptor_budget() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::clamp<rlim_t>(limit.rlim_cur / 4, 1, 4096);
+}
+
+uint8_t* scratch(int64_t size) {
+  thread_local std::vector<uint64_t> words;
+  const size_t needed = static_cast<size_t>(size) / 8 + 1;
+  if (words.size() < needed) words.resize(needed);
+  return reinterpret_cast<uint8_t*>(words.data());
+}
+
+}  // namespace
+
+class Descriptor {
+ public:
+  explicit Descriptor(int fd) : fd(fd) {}
+  Descriptor(const Descriptor&) = delete;
+  ~Descriptor() { close(fd); }
+
+  void check(const FileTable::Entry& entry) const {
+    struct stat status;
+    if (fstat(fd, &status) != 0) fail(entry.path, errno);
+#if defined(__APPLE__)
+    const timespec time = status.st_mtimespec;
+#else
+    const timespec time = status.st_mtim;
+#endif
+    if (status.st_size < entry.size) changed(entry.path, "cut short");
+    if (status.st_size != entry.size || time.tv_sec * 1'000'000'000 + time.tv_nsec != entry.mtime_ns)
+      changed(entry.path, "changed");
+    // Some file systems count no links at all, hence the second test.
+    if (status.st_nlink == 0 && (stat(entry.path.c_str(), &status) != 0 || status.st_nlink != 0))
+      changed(entry.path, "replaced or deleted");
+  }
+
+  const int fd;
+};
+
+FileTable::FileTable(std::vector<Entry> entries)
+    : entries_(std::move(entries)), open_(entries_.size()) {}
+
+FileTable::~FileTable() {
+  std::lock_guard lock(cache().mutex);
+  auto& slots = cache().slots;
+  const auto mine = [&](auto* slot) {
+    return slot >= open_.data() && slot < open_.data() + open_.size();
+  };
+  slots.erase(std::remove_if(slots.begin(), slots.end(), mine), slots.end());
+}
+
+std::shared_ptr<Descriptor> FileTable::open(int64_t file) const {
+  Cache& shared = cache();
+  std::unique_lock lock(shared.mutex);
+  if (open_[file]) return open_[file];
+  lock.unlock();
+
+  const char* path = entries_[file].path.c_str();
+  int fd = ::open(path, O_RDONLY | O_CLOEXEC);
+  if (fd < 0 && errno == EMFILE) {
+    lock.lock();
+    shared.shrink_to(0);
+    lock.unlock();
+    fd = ::open(path, O_RDONLY | O_CLOEXEC);
+  }
+  if (fd < 0) fail(entries_[file].path, errno);
+  auto descriptor = std::make_shared<Descriptor>(fd);
+#if defined(POSIX_FADV_RANDOM)
+  posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);  // read-ahead would fetch what a shuffle skips
+#endif
+
+  const size_t budget = descriptor_budget();
+  lock.lock();
+  if (!open_[file]) {
+    shared.shrink_to(budget - 1);
+    shared.slots.push_back(&open_[file]);
+    open_[file] = descriptor;
+  }
+  return descriptor;
+}
+
+void Ranges::check() const {
+  for (int64_t i = 0; i < count; ++i) {
+    require(file[i] >= 0 && file[i] < files->size(), "a range names no file of the table");
+    require(offset[i] >= 0 && size[i] >= 0 && size[i] <= (*files)[file[i]].size - offset[i],
+            "a range lies outside its file");
+    require(!is_staged(i) || size[i] <= staged_size - staged_at[i],
+            "a range lies outside the staged bytes");
+  }
+}
+
+RangeReader::RangeReader(const Ranges& ranges, int64_t begin, int64_t end)
+    : ranges_(ranges), end_(end), announced_(end - begin < 2) {}
+
+const uint8_t* RangeReader::read(int64_t i) {
+  const int64_t size = ranges_.size[i], offset = ranges_.offset[i];
+  uint8_t* const out = scratch(size);
+  if (ranges_.is_staged(i)) {
+    std::copy_n(ranges_.staged + ranges_.staged_at[i], size, out);
+    return out;
+  }
+  if (ranges_.file[i] != file_) {
+    finish();
+    descriptor_ = ranges_.files->open(ranges_.file[i]);
+    file_ = ranges_.file[i];
+  }
+
+  int64_t done = 0;
+#if defined(RWF_NOWAIT)
+  if (!announced_) {
+    const iovec target{out, static_cast<size_t>(size)};
+    done = std::max<int64_t>(0, preadv2(descriptor_->fd, &target, 1, offset, RWF_NOWAIT));
+    if (done < size) announce(i);
+  }
+#endif
+  while (done < size) {
+    const ssize_t got = pread(descriptor_->fd, out + done, size - done, offset + done);
+    if (got == 0) changed(ranges_.path(i), "cut short");
+    if (got < 0 && errno != EINTR) fail(ranges_.path(i), errno);
+    done += std::max<ssize_t>(got, 0);
+  }
+  return out;
+}
+
+void RangeReader::announce([[maybe_unused]] int64_t from) {
+  announced_ = true;
+#if defined(POSIX_FADV_WILLNEED)
+  for (int64_t i = from; i < end_; ++i) {
+    if (ranges_.is_staged(i) || ranges_.size[i] == 0) continue;
+    posix_fadvise(ranges_.files->open(ranges_.file[i])->fd, ranges_.offset[i], ranges_.size[i],
+                  POSIX_FADV_WILLNEED);
+  }
+#endif
+}
+
+void RangeReader::finish() {
+  if (descriptor_) descriptor_->check((*ranges_.files)[file_]);
+  descriptor_.reset();
+  file_ = -1;
+}
+
+}  // namespace shardfeed

@@ -1,0 +1,80 @@
+// Reading byte ranges from any number of files, with a bounded number of descriptors.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace shardfeed {
+
+class Descriptor;
+
+// Files as they were when the data was opened. They are opened on demand, through a cache of
+// descriptors that the whole process shares.
+class FileTable {
+ public:
+  struct Entry {
+    std::string path;
+    int64_t size;
+    int64_t mtime_ns;
+  };
+
+  explicit FileTable(std::vector<Entry> entries);
+  FileTable(const FileTable&) = delete;
+  ~FileTable();
+
+  int64_t size() const { return static_cast<int64_t>(entries_.size()); }
+  const Entry& operator[](int64_t file) const { return entries_[file]; }
+  std::shared_ptr<Descriptor> open(int64_t file) const;
+
+ private:
+  std::vector<Entry> entries_;
+  mutable std::vector<std::shared_ptr<Descriptor>> open_;  // guarded by the cache's mutex
+};
+
+// Byte ranges of a table's files. The arrays belong to the caller.
+struct Ranges {
+  const FileTable* files = nullptr;
+  int64_t count = 0;
+  const int64_t* file = nullptr;
+  const int64_t* offset = nullptr;
+  const int64_t* size = nullptr;
+  // Range i is already in memory, at staged + staged_at[i], unless staged_at is null or that
+  // entry is negative.
+  const uint8_t* staged = nullptr;
+  int64_t staged_size = 0;
+  const int64_t* staged_at = nullptr;
+
+  // Throws std::invalid_argument unless every range lies in its file and in the staged bytes.
+  void check() const;
+  bool is_staged(int64_t i) const { return staged_at && staged_at[i] >= 0; }
+  const std::string& path(int64_t i) const { return (*files)[file[i]].path; }
+};
+
+// Reads ranges [begin, end) for one batch, in order.
+//
+// Ranges come through pread, not mmap: a file cut short gives an error instead of SIGBUS, and
+// memory stays flat. On the first range that is not in the page cache, the kernel is told of all
+// the rest, so that one thread keeps a whole batch of cold reads in flight.
+class RangeReader {
+ public:
+  RangeReader(const Ranges& ranges, int64_t begin, int64_t end);
+
+  // The bytes of range i, aligned for any type, and valid until this thread's next read.
+  const uint8_t* read(int64_t i);
+
+  // Throws a DataError if the last file read has changed. The others have been checked by then.
+  void finish();
+
+ private:
+  void announce(int64_t from);
+
+  const Ranges& ranges_;
+  int64_t end_;
+  bool announced_;
+  int64_t file_ = -1;
+  std::shared_ptr<Descriptor> descriptor_;
+};
+
+}  // namespace shardfeed

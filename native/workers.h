@@ -1,0 +1,73 @@
+// Threads that fill batches. They never take the GIL, so they neither wait for the training
+// thread nor slow it down.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <thread>
+#include <vector>
+
+namespace shardfeed {
+
+struct Queue;
+
+// The reading of one batch. It runs once: on a worker, or on the thread that waits for it.
+class Job {
+ public:
+  Job() = default;
+  Job(const Job&) = delete;
+  virtual ~Job() = default;
+
+  bool done() const { return state_.load(std::memory_order_acquire) == State::done; }
+
+  // Runs the job here if no worker has begun it. Returns whether it is done.
+  bool wait_for(std::chrono::milliseconds patience);
+
+  // Throws what the finished job threw, if anything.
+  void rethrow() const;
+
+  // Makes sure that no worker touches the job from now on. Call it before freeing a submitted
+  // job, or the memory that it uses.
+  void withdraw();
+
+  // For the loader's statistics: the batch's tokens or frames, without and with its padding.
+  int64_t used = 0;
+  int64_t capacity = 0;
+
+ protected:
+  virtual void run() = 0;
+
+ private:
+  friend class Workers;
+  enum class State { idle, queued, running, done };
+
+  void execute();
+  bool unqueue();
+
+  std::atomic<State> state_{State::idle};
+  std::exception_ptr error_;
+  std::shared_ptr<Queue> queue_;
+};
+
+class Workers {
+ public:
+  explicit Workers(int threads);
+  Workers(const Workers&) = delete;
+  ~Workers() { close(); }
+
+  void submit(Job& job);
+
+  // Ends the threads. Jobs that they had not begun run when they are waited for.
+  void close();
+
+ private:
+  static void work(const std::shared_ptr<Queue>& queue);
+
+  std::shared_ptr<Queue> queue_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace shardfeed

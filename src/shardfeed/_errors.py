@@ -1,0 +1,41 @@
+"""The errors and the warning that shardfeed raises."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class ShardfeedError(Exception):
+    """The base of shardfeed's errors. Each message names the place, the cause and the remedy."""
+
+    __module__ = "shardfeed"
+
+
+class ConfigError(ShardfeedError):
+    """An argument or setting is wrong, or does not suit the data."""
+
+    __module__ = "shardfeed"
+
+
+class DataError(ShardfeedError):
+    """A file is missing, malformed, or changed while it was in use."""
+
+    __module__ = "shardfeed"
+
+
+class StateError(ShardfeedError):
+    """A saved state or a position does not belong to this loader."""
+
+    __module__ = "shardfeed"
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning` that points at the first caller outside shardfeed."""
+    level = 2
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,0 +1,1 @@
+"""Token views, utterances and mixes: from samples to reads. Private."""

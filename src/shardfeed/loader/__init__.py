@@ -1,0 +1,1 @@
+"""Ranks, epochs, state, prefetch, buffers and devices. Private."""

@@ -1,0 +1,1 @@
+"""Which samples come when: integer maths, with no I/O. Private."""

@@ -1,0 +1,1 @@
+"""Paths, bytes, open files, the index cache and object stores. Private."""

@@ -1,0 +1,117 @@
+"""What the layers above know of a file and of the place that keeps it."""
+
+import io
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import BinaryIO, TypeVar
+
+from shardfeed._errors import DataError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Store(ABC):
+    """A file system or a bucket. Paths are whole: absolute, or URLs. Stores can be pickled."""
+
+    @abstractmethod
+    def stat(self, path: str) -> "File | None":
+        """The file at `path`, or None if there is nothing or a folder."""
+
+    @abstractmethod
+    def listdir(self, path: str) -> list[str] | None:
+        """The names of the files and folders in a folder, or None if `path` is not one."""
+
+    @abstractmethod
+    def read(self, file: "File", ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes of each (offset, length), whole. A `DataError` if the file has changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """One version of a file. Reading it after a change is a `DataError`, never other bytes."""
+
+    path: str  # safe to show and to store: it holds no secret
+    size: int
+    version: str  # the modification time in nanoseconds, or the ETag
+    store: Store = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    def sibling(self, name: str) -> "File | None":
+        """The file called `name` in the same folder, if there is one."""
+        return self.store.stat(f"{self.folder}/{name}")
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Exactly `length` bytes from `offset`; by default, all to the end."""
+        return self.read_ranges([(offset, self.size - offset if length is None else length)])[0]
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        # Checked first, so that no header can ask for more memory than its file justifies.
+        for offset, length in ranges:
+            if not 0 <= offset <= offset + length <= self.size:
+                raise DataError(
+                    f"{self}: bytes {offset:,} to {offset + length:,} are needed, but the file has "
+                    f"{self.size:,}. It is cut short or corrupt: copy or write it again."
+                )
+        return self.store.read(self, ranges)
+
+    def open(self, buffer_size: int = 1 << 20) -> BinaryIO:
+        """A seekable stream over the file, for libraries that want one."""
+        return io.BufferedReader(_Stream(self), buffer_size)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        length = max(0, min(len(buffer), self._file.size - self._at))
+        if length:
+            buffer[:length] = self._file.read(self._at, length)
+            self._at += length
+        return length
+
+
+def for_each(look: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Apply `look`, which reads a little, to each item in order.
+
+    Threads hide the latency of a network but slow a warm disk down, so they take over only once
+    the looks have spent some time waiting.
+    """
+    results = []
+    clock, busy = time.perf_counter(), time.thread_time()
+    for done, item in enumerate(items):
+        if done % 4 == 1:
+            worked = time.thread_time() - busy
+            if time.perf_counter() - clock > 0.02 + 4 * worked:
+                pool = ThreadPoolExecutor(32, thread_name_prefix="shardfeed-open")
+                try:
+                    return [*results, *pool.map(look, items[done:])]
+                finally:
+                    pool.shutdown(cancel_futures=True)
+        results.append(look(item))
+    return results

@@ -1,0 +1,66 @@
+"""Files on a mounted file system."""
+
+import os
+import stat
+from collections.abc import Sequence
+
+from shardfeed._errors import DataError
+from shardfeed.storage.files import File, Store
+
+_SMALL_READ = 1 << 16
+
+
+class LocalStore(Store):
+    def stat(self, path: str) -> File | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise _unreadable(path, error) from error
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return File(path, status.st_size, str(status.st_mtime_ns), self)
+
+    def listdir(self, path: str) -> list[str] | None:
+        try:
+            return os.listdir(path or "/")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise _unreadable(path, error) from error
+
+    def read(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        try:
+            descriptor = os.open(file.path, os.O_RDONLY)
+            try:
+                if hasattr(os, "posix_fadvise") and all(n < _SMALL_READ for _, n in ranges):
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
+                parts = [_read_whole(descriptor, offset, length) for offset, length in ranges]
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise _unreadable(file.path, error) from error
+        if (status.st_size, str(status.st_mtime_ns)) != (file.size, file.version):
+            raise DataError(
+                f"{file} changed after it was opened. Restore it, or open the data again."
+            )
+        return parts
+
+
+LOCAL = LocalStore()
+
+
+def _read_whole(descriptor: int, offset: int, length: int) -> bytes:
+    data = os.pread(descriptor, length, offset)
+    while len(data) < length:
+        more = os.pread(descriptor, length - len(data), offset + len(data))
+        if not more:
+            raise OSError(0, "it ends too early")
+        data += more
+    return data
+
+
+def _unreadable(path: str, error: OSError) -> DataError:
+    return DataError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.")

@@ -1,0 +1,122 @@
+"""From what users type (files, folders, globs, brace ranges, URLs) to files."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.local import LOCAL
+
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+StorageOptions = Mapping[str, Any]
+
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class Found(NamedTuple):
+    """The files that one of the user's paths stands for."""
+
+    path: str
+    kind: Literal["file", "folder", "pattern"]
+    files: list[File]
+
+
+def resolve(path: Path, options: StorageOptions | None = None) -> tuple[Store, str]:
+    """The store that keeps `path`, and the path made whole."""
+    return LOCAL, os.path.abspath(os.path.expanduser(os.fspath(path)))
+
+
+def find(
+    paths: Paths,
+    suffixes: tuple[str, ...],
+    options: StorageOptions | None = None,
+    prefix_of: str | None = None,
+) -> list[Found]:
+    """Expand each path, in the order given, to its files in natural order.
+
+    A folder gives its own files that end in one of `suffixes`, hidden ones aside. A path that
+    names nothing may be a file's name without the suffix `prefix_of`.
+    """
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if not listed or not all(isinstance(path, str | os.PathLike) and path for path in listed):
+        raise ConfigError(f"Expected a path or a list of paths, not {paths!r}.")
+    return for_each(lambda path: _find(*resolve(path, options), suffixes, prefix_of), listed)
+
+
+def natural(text: str) -> tuple[list[int | str], str]:
+    """A sort key that puts `2` before `10`."""
+    parts = re.split(r"([0-9]+)", text)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], text
+
+
+def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | None) -> Found:
+    if file := store.stat(path):
+        return Found(path, "file", [file])
+    if (names := store.listdir(path)) is not None:
+        wanted = [name for name in names if name.endswith(suffixes) and not name.startswith(".")]
+        return Found(path, "folder", _files(store, [f"{path}/{name}" for name in wanted]))
+    if prefix_of and (file := store.stat(path + prefix_of)):
+        return Found(path, "file", [file])
+    if _BRACES.search(path):
+        members = for_each(lambda one: _find(store, one, suffixes, prefix_of), list(_expand(path)))
+        files = {file for member in members for file in member.files}
+        return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)))
+    if not _WILDCARD.search(path):
+        raise DataError(f"{path} does not exist. Check the path.")
+    files_found = _files(store, list(_glob(store, path)))
+    if not files_found:
+        raise DataError(f"No file matches {path}. Check the pattern.")
+    return Found(path, "pattern", files_found)
+
+
+def _files(store: Store, paths: Sequence[str]) -> list[File]:
+    """Listed entries as files. Folders are passed over; a broken link is not."""
+
+    def look(path: str) -> File | None:
+        file = store.stat(path)
+        if file is None and store.listdir(path) is None:
+            raise DataError(f"{path} is a broken link or not a regular file. Mend or remove it.")
+        return file
+
+    return [file for file in for_each(look, sorted(set(paths), key=natural)) if file]
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    """Expand `{000..127}` and `{a,b}` as a shell does."""
+    match = _BRACES.search(pattern)
+    if match is None:
+        yield pattern
+        return
+    first, last, choices = match.groups()
+    if choices is None:
+        width = len(first) if first.startswith("0") else 0
+        low, high = sorted((int(first), int(last)))
+        options = [str(number).zfill(width) for number in range(low, high + 1)]
+    else:
+        options = choices.split(",")
+    for option in options:
+        yield from _expand(pattern[: match.start()] + option + pattern[match.end() :])
+
+
+def _glob(store: Store, pattern: str, literal: int = 0) -> Iterator[str]:
+    """Match one path component at a time. The first `literal` characters hold no wildcard."""
+    wildcard = _WILDCARD.search(pattern, literal)
+    if wildcard is None:
+        if store.stat(pattern):
+            yield pattern
+        return
+    folder = pattern[: pattern.rindex("/", 0, wildcard.start())]
+    part, slash, rest = pattern[len(folder) + 1 :].partition("/")
+    if part == "**":
+        yield from _glob(store, f"{folder}/{rest or '*'}", len(folder))
+        part, slash, rest = "*", "/", f"**/{rest}"
+    for name in store.listdir(folder) or ():
+        hidden = name.startswith(".") and not part.startswith(".")
+        if not hidden and (name == part or fnmatch.fnmatchcase(name, part)):
+            path = f"{folder}/{name}"
+            yield from _glob(store, f"{path}/{rest}", len(path)) if slash else [path]

@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from shardfeed import _native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def session_cache(tmp_path_factory):
+    """Keeps fixtures of any scope out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDFEED_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache folder, which child processes inherit."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("SHARDFEED_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Other people's files, which the repository does not hold."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("SHARDFEED_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip(f"no real sample data at {folder}; set SHARDFEED_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(params=_native.available_isas())
+def isa(request):
+    """Runs the test once on each instruction set that the machine has."""
+    _native.use_isa(request.param)
+    yield request.param
+    _native.use_isa(_native.available_isas()[0])

@@ -1,0 +1,1 @@
+"""What tests share: small data, references and stand-ins."""
