@@ -1,0 +1,37 @@
+# Each target sets up all that it needs, in .venv. It takes Python 3.10 or later and a C++17 compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*.* native/bindings/*.*)
+
+.PHONY: demo test lint stubs clean
+
+demo: .venv/built
+	$(BIN)/shardfeed demo
+
+test: .venv/built .venv/test-tools
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+
+lint: .venv/built .venv/lint-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(filter native/%,$(NATIVE))
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: .venv/built .venv/lint-tools
+	$(BIN)/python -m nanobind.stubgen -m shardfeed._native -o src/shardfeed/_native.pyi
+
+clean:
+	rm -rf .venv* build dist
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+
+.venv/built: $(NATIVE) | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/%-tools: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --group $*
+	touch $@

@@ -1,0 +1,33 @@
+"""The `shardfeed` command. Each subcommand is a module, and none is a Python API."""
+
+import sys
+import warnings
+
+import typer
+
+from shardfeed._errors import ShardfeedError
+from shardfeed.cli.output import complain
+
+app = typer.Typer(
+    name="shardfeed",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _describe() -> None:
+    """Prepare, check and look into the shards that feed a training job."""
+
+
+def main() -> None:
+    """Run a command. What is the user's to mend comes as a message, not as a traceback."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+        try:
+            app(prog_name="shardfeed")
+        except (ShardfeedError, OSError) as error:
+            complain("error", error)
+            sys.exit(1)
