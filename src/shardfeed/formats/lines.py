@@ -1,0 +1,100 @@
+"""A text file as blocks of whole UTF-8 lines, however it was encoded, ended or compressed."""
+
+import codecs
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from shardfeed._errors import DataError
+from shardfeed.storage.files import File
+
+BLOCK = 4 << 20
+LONGEST_RECORD = 64 << 20
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "is a zip archive or a spreadsheet. Save the table as CSV (UTF-8).",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run git lfs pull.",
+}
+
+
+class Lines:
+    """Iterates over (first line's number, block). Every line ends in a bare newline."""
+
+    def __init__(self, file: File, block: int | None = None) -> None:
+        self.consumed = 0  # bytes of the file as it is stored
+        self._file = file
+        self._block = block or BLOCK
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        line, rest = 1, b""
+        for piece in self._pieces():
+            text = rest + piece
+            # A carriage return at the very end may be half of a pair.
+            cut = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+            block, rest = text[:cut], text[cut:]
+            if block:
+                block = self._cleaned(block, line)
+                yield line, block
+                line += block.count(b"\n")
+            if len(rest) > LONGEST_RECORD:
+                raise DataError(
+                    f"{self._file}, line {line}: longer than {LONGEST_RECORD >> 20} MiB. "
+                    "Write one record a line."
+                )
+        if rest:
+            yield line, self._cleaned(rest + b"\n", line)
+
+    def _pieces(self) -> Iterator[bytes]:
+        head = self._file.read(0, min(self._file.size, 32))
+        for start, verdict in _NOT_TEXT.items():
+            if head.startswith(start):
+                raise DataError(f"{self._file} {verdict}")
+        codec = next((c for start, c in _COMPRESSIONS.items() if head.startswith(start)), None)
+        with self._file.open(1 << 16) as stored:
+            stream = pa.CompressedInputStream(stored, codec) if codec else stored
+            try:
+                piece = stream.read(self._block)
+                encoding = _wide_encoding(piece)
+                decoder = encoding and codecs.getincrementaldecoder(encoding)()
+                while piece:
+                    self.consumed = stored.tell()
+                    yield decoder.decode(piece).encode() if decoder else piece
+                    piece = stream.read(self._block)
+                if decoder:
+                    decoder.decode(b"", final=True)
+            except (OSError, UnicodeError, pa.ArrowException) as error:
+                raise DataError(
+                    f"{self._file} is cut short or corrupt ({error}). Copy or write it again."
+                ) from error
+
+    def _cleaned(self, block: bytes, line: int) -> bytes:
+        if b"\r" in block:
+            block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not block.isascii():
+            # Files joined end to end have a byte-order mark where each began.
+            block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+            try:
+                block.decode()
+            except UnicodeDecodeError as error:
+                line += block.count(b"\n", 0, error.start)
+                raise DataError(
+                    f"{self._file}, line {line}: byte {block[error.start]:#04x} is not UTF-8. "
+                    "Save the file as UTF-8, for example with iconv -f cp1252 -t utf-8."
+                ) from None
+        return block
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if len(head) >= 4 and head[:4].count(0) == 2:
+        return {b"\0\0": "utf-16-le"}.get(head[1:4:2], "utf-16-be")
+    return None

@@ -1,0 +1,265 @@
+"""Parquet, JSON lines, CSV and TSV tables, streamed as Arrow record batches.
+
+It imports PyArrow, which is slow: import this module inside the function that needs it.
+"""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import json as arrow_json
+from pyarrow import parquet
+
+from shardfeed._errors import DataError
+from shardfeed.formats.delimited import Delimited
+from shardfeed.formats.lines import Lines
+from shardfeed.storage.files import File
+
+LINE = "line"  # the column that `Table.read` adds: for `Table.where`
+
+_HEAD = 1 << 16
+_PARQUET_ROWS = 1 << 15
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "none", "null"]
+
+_Part = tuple[dict[str, Any], np.ndarray]  # Arrow arrays by the file's names, and rows' lines
+
+
+class Column(NamedTuple):
+    """A column to read: the first of `names` that the file has, in any letter case.
+
+    "text" is a string as it stands and "key" one without spaces around it. "number" is a float64,
+    written with a point or a comma. Values that the file lacks are null; empty text is "".
+    """
+
+    names: Sequence[str]
+    kind: Literal["text", "key", "number"] = "text"
+    required: bool = True
+
+
+class Table:
+    """A table file, whose format is told from its content.
+
+    Args:
+        expected: names that the header may hold. They tell it from title rows above it.
+        names: the columns of a file that has no header. The file may lack the last ones.
+        separator: by default a tab, comma, semicolon or bar, whichever the header uses.
+        quoted: whether `"` encloses values. By default it does between commas and semicolons,
+            and between tabs and bars only if it is used as CSV writers use it.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        expected: Iterable[str] = (),
+        *,
+        names: Sequence[str] | None = None,
+        separator: str | None = None,
+        quoted: bool | None = None,
+    ) -> None:
+        self.file = file
+        self.format: Literal["parquet", "jsonl", "csv"]
+        self.names: list[str]  # the file's columns; in JSON lines, the keys of the first records
+        if file.name.endswith(".parquet") or (file.size >= 12 and file.read(0, 4) == b"PAR1"):
+            self.format = "parquet"
+            with self._parquet() as stored:
+                self.names = stored.schema_arrow.names
+            return
+        head = b"".join(block for _, block in itertools.islice(Lines(file, _HEAD), 2))
+        if not head.strip() and not names:
+            raise DataError(f"{file} is empty. Copy or write it again.")
+        if not names and re.match(rb"\s*(\{|\[\s*[{\]])", head):
+            self.format = "jsonl"
+            records = self._records(head.split(b"\n")[:64], 1)
+            self._sample = {key: value for _, record in records for key, value in record.items()}
+            self.names = list(self._sample)
+        else:
+            self.format = "csv"
+            known = set(map(_plain, expected))
+            self._csv = Delimited(
+                file, head, lambda n: _plain(n) in known, names, separator, quoted
+            )
+            self.names = self._csv.names
+
+    def find(self, *names: str) -> str | None:
+        """The file's spelling of the first of `names` that it has."""
+        for name in names:
+            alike = [own for own in self.names if own == name]
+            alike = alike or [own for own in self.names if _plain(own) == _plain(name)]
+            if len(alike) > 1:
+                raise DataError(f"{self.file} has {len(alike)} columns {name!r}. Keep only one.")
+            if alike:
+                return alike[0]
+        return None
+
+    def where(self, line: int) -> str:
+        """A value of the column `LINE` as a place, for messages."""
+        return f"{self.file}, {'row' if self.format == 'parquet' else 'line'} {line}"
+
+    def read(
+        self, columns: Mapping[str, Column], advance: Callable[[int], None] = lambda done: None
+    ) -> Iterator[pa.RecordBatch]:
+        """Batches of a few MiB, none empty, with the keys of `columns` and `LINE` as names.
+
+        `advance` is told of the file's bytes as they are passed.
+        """
+        found = {key: self._source(column) for key, column in columns.items()}
+        kinds = {name: columns[key].kind for key, name in found.items() if name is not None}
+        read = {"parquet": self._read_parquet, "jsonl": self._read_jsonl, "csv": self._read_csv}
+        for arrays, lines in read[self.format](kinds, advance):
+            if len(lines):
+                values = {
+                    key: self._converted(arrays, name, columns[key].kind, lines)
+                    for key, name in found.items()
+                }
+                yield pa.RecordBatch.from_pydict({**values, LINE: pa.array(lines, pa.int64())})
+
+    def _source(self, column: Column) -> str | None:
+        name = self.find(*column.names)
+        if name is None and column.required:
+            raise DataError(
+                f"{self.file} has no column {' or '.join(map(repr, column.names))}. Its columns "
+                f"are {', '.join(repr(own[:40]) for own in self.names[:24])}. Rename one, or add "
+                "a header."
+            )
+        if name is None and self.format == "jsonl":
+            return column.names[0]  # later records may have it
+        return name
+
+    @contextlib.contextmanager
+    def _parquet(self) -> Iterator[parquet.ParquetFile]:
+        try:
+            with self.file.open(1 << 16) as stream:
+                yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise DataError(
+                f"{self.file} is not a whole Parquet file ({str(error).strip()}). "
+                "Copy or write it again."
+            ) from error
+
+    def _read_parquet(
+        self, kinds: Mapping[str, str], advance: Callable[[int], None]
+    ) -> Iterator[_Part]:
+        with self._parquet() as stored:
+            done, total, size = 0, stored.metadata.num_rows, self.file.size
+            for batch in stored.iter_batches(_PARQUET_ROWS, columns=[*kinds], use_threads=False):
+                start, done = done, done + len(batch)
+                advance(size * done // max(total, 1) - size * start // max(total, 1))
+                yield {name: batch[name] for name in kinds}, np.arange(start, done) + 1
+
+    def _blocks(self, advance: Callable[[int], None]) -> Iterator[tuple[int, bytes]]:
+        lines, done = Lines(self.file), 0
+        for block in lines:
+            advance(lines.consumed - done)
+            done = lines.consumed
+            yield block
+
+    def _read_csv(
+        self, kinds: Mapping[str, str], advance: Callable[[int], None]
+    ) -> Iterator[_Part]:
+        for rows, lines in self._csv.read(self._blocks(advance)):
+            yield {name: rows.column(self.names.index(name)) for name in kinds}, lines
+
+    def _read_jsonl(
+        self, kinds: Mapping[str, str], advance: Callable[[int], None]
+    ) -> Iterator[_Part]:
+        types = {name: pa.float64() if kinds[name] == "number" else pa.string() for name in kinds}
+        for name, kind in kinds.items():
+            if kind != "number" and type(self._sample.get(name)) is int:
+                types[name] = pa.int64()
+        options = arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
+        for line, block in self._blocks(advance):
+            whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+            ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+            lines = line + np.flatnonzero(np.diff(ends, prepend=-1) > 1)
+            rows = None
+            if block.lstrip().startswith(b"{"):
+                with contextlib.suppress(pa.ArrowInvalid):
+                    rows = arrow_json.read_json(pa.py_buffer(block), whole, options)
+            if rows is not None and len(rows) == len(lines):
+                yield {name: rows[name] for name in kinds}, lines
+            else:  # mixed types, or a fault whose line Arrow does not tell
+                yield self._parse_slowly(block, line, kinds)
+
+    def _parse_slowly(self, block: bytes, first_line: int, names: Iterable[str]) -> _Part:
+        values: dict[str, list[bytes | None]] = {name: [] for name in names}
+        lines = []
+        for line, record in self._records(block.split(b"\n"), first_line):
+            lines.append(line)
+            for name, column in values.items():
+                value = record.get(name)
+                if isinstance(value, list | dict):
+                    raise DataError(
+                        f"{self.where(line)}: {name!r} holds {json.dumps(value)[:60]}. "
+                        "Write one plain value."
+                    )
+                if isinstance(value, int):
+                    value = json.dumps(value)
+                column.append(None if value is None else value.encode(errors="replace"))
+        return {n: pa.array(column, pa.string()) for n, column in values.items()}, np.array(lines)
+
+    def _records(self, lines: Sequence[bytes], first_line: int) -> Iterator[tuple[int, dict]]:
+        decoder = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None)
+        for line, text in enumerate(lines, first_line):
+            if not text.strip():
+                continue
+            try:
+                record = decoder.decode(text.decode())
+                cause = "not a JSON object"
+            except (ValueError, RecursionError) as error:
+                record, cause = None, f"not valid JSON ({getattr(error, 'msg', error)})"
+            if not isinstance(record, dict):
+                raise DataError(
+                    f"{self.where(line)}: {cause}: {text.decode()[:60]!r}. Write one whole object "
+                    "a line; jq -c '.[]' converts a list of them."
+                )
+            yield line, record
+
+    def _converted(
+        self, arrays: Mapping[str, Any], name: str | None, kind: str, lines: np.ndarray
+    ) -> pa.Array:
+        wanted = pa.float64() if kind == "number" else pa.string()
+        if name is None:
+            return pa.nulls(len(lines), wanted)
+        values = arrays[name]
+        if isinstance(values, pa.ChunkedArray):
+            values = values.combine_chunks()
+        try:
+            if values.type == wanted or pa.types.is_integer(values.type):
+                values = values.cast(wanted)
+            else:
+                values = values.cast(pa.string())
+            values.validate(full=True)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"{self.file}: column {name!r} holds {values.type}, which cannot be read as "
+                f"{'numbers' if kind == 'number' else 'UTF-8 text'}. Write it again."
+            ) from error
+        if kind == "number" and values.type != wanted:
+            return self._numbers(values, name, lines)
+        return pc.utf8_trim_whitespace(values) if kind == "key" else values
+
+    def _numbers(self, written: pa.Array, name: str, lines: np.ndarray) -> pa.Array:
+        text = pc.utf8_trim_whitespace(written)
+        missing = pc.is_in(pc.utf8_lower(text), pa.array(_NO_NUMBER))
+        text = pc.if_else(missing, None, text)
+        pointed = pc.replace_substring(text, ",", ".")
+        bad = pc.invert(pc.match_substring_regex(pointed, _NUMBER))
+        if self.format != "csv" or self._csv.separator == ",":  # 1,234 may mean thousands there
+            bad = pc.or_(bad, pc.match_substring_regex(text, r"^[1-9]\d{0,2},\d{3}$"))
+        if (row := pc.index(bad, True).as_py()) >= 0:
+            raise DataError(
+                f"{self.where(lines[row])}: {name!r} is {written[row].as_py()[:40]!r}, which is "
+                "not plainly a number. Write it like 1234.5, with no unit or thousands separator."
+            )
+        return pc.utf8_ltrim(pointed, "+").cast(pa.float64())
+
+
+def _plain(name: str) -> str:
+    return re.sub(r'[\s_"-]+', "", name.casefold())

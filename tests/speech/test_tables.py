@@ -1,0 +1,148 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardfeed import DataError
+from shardfeed.formats import lines
+from shardfeed.formats.tables import Column, Table
+from shardfeed.storage.local import LOCAL
+
+COLUMNS = {
+    "id": Column(["segment_id"], "key"),
+    "text": Column(["transcript", "sentence"]),
+    "seconds": Column(["duration_s"], "number", required=False),
+}
+CLEAN = "segment_id,transcript,duration_s\n007,None,1.5\nb,NA,2\nc,Grüße,\n"
+ROWS = [("007", "None", 1.5), ("b", "NA", 2.0), ("c", "Grüße", None)]
+JSONL = "".join(
+    json.dumps(dict(zip(["segment_id", "transcript", "duration_s"], row, strict=True))) + "\n"
+    for row in ROWS
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, columns=COLUMNS, with_lines=False, **options):
+        path = tmp_path / "table"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        expected = [name for column in columns.values() for name in column.names]
+        table = Table(LOCAL.stat(str(path)), expected, **options)
+        rows = [tuple(row.values()) for batch in table.read(columns) for row in batch.to_pylist()]
+        return rows if with_lines else [row[:-1] for row in rows]
+
+    return read
+
+
+def parquet(**columns):
+    sink = io.BytesIO()
+    pq.write_table(pa.table(columns), sink)
+    return sink.getvalue()
+
+
+SAVED = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";").replace(".", ","),
+    "excel's hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "header case": CLEAN.replace("segment_id,transcript", "Segment ID, TRANSCRIPT "),
+    "blank rows": "\n" + CLEAN.replace("\nb", "\n\n,,\n  \nb") + "\n\n",
+    "title": "Transcript, final export\n,,\n" + CLEAN,
+    "joined files": CLEAN.replace("\nb", "\n\ufeffsegment_id,transcript,duration_s\nb"),
+    "jsonl": JSONL,
+    "jsonl from windows": JSONL.replace("\n", "\r\n \r\n").encode("utf-16"),
+    "jsonl with numbers as text": JSONL.replace("1.5", '"1,5"'),
+    "parquet": parquet(
+        Segment_Id=pa.array(["007", "b", "c"]).dictionary_encode(),
+        sentence=pa.array(["None", "NA", "Grüße"], pa.large_string()),
+        duration_s=pa.array([1.5, 2, None], pa.float32()),
+    ),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(read, way):
+    assert read(SAVED[way]) == ROWS
+
+
+BAD = {
+    "line 4: 2 values": CLEAN.replace("Grüße,", "x"),
+    "line 5: 4 values": CLEAN.replace("NA", '"N\nA"').replace("Grüße", "x,y"),
+    "line 3: a quote": CLEAN.replace("NA", '"NA'),
+    "line 4: byte 0xfc is not UTF-8": CLEAN.encode("cp1252"),
+    "line 2: 'duration_s' is '1.5 s'": CLEAN.replace("1.5", "1.5 s"),
+    "line 2: 'duration_s' is '1,500'": CLEAN.replace("1.5", '"1,500"'),
+    "no column 'transcript' or 'sentence'.*'words'": CLEAN.replace("transcript", "words"),
+    "2 columns 'transcript'": CLEAN.replace("duration_s", "transcript"),
+    "line 3: not valid JSON": JSONL[:-5],
+    "line 1: not a JSON object": json.dumps([{"a": 1}]),
+    "line 2: 'transcript' holds": JSONL.replace('"NA"', "[1]"),
+    "is empty": "",
+    "spreadsheet": b"PK\x03\x04" + bytes(40),
+    "cut short": gzip.compress(CLEAN.encode())[:-12],
+    "not a whole Parquet file": SAVED["parquet"][:-9],
+    "holds list": parquet(segment_id=["a"], transcript=[[1]]),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_fault_is_named_with_its_place(read, message):
+    with pytest.raises(DataError, match=f"table.*{message}"):
+        read(BAD[message])
+
+
+@pytest.mark.parametrize("texts", [['"Well', 'so" he said'], ['"Well', 'so"'], ['"Yes"', "no"]])
+def test_quotes_in_a_plain_tsv_are_text(read, texts):
+    content = "segment_id\tsentence\n" + "".join(f"a\t{text}\n" for text in texts)
+    assert [row[1] for row in read(content)] == texts
+    assert [row[1] for row in read(content, quoted=False)] == texts
+
+
+def test_a_file_without_a_header_takes_the_given_names(read):
+    options = {"names": ["segment_id", "transcript", "duration_s"], "separator": "|"}
+    assert read('a|"b, c\nd|e\n', with_lines=True, quoted=False, **options) == [
+        ("a", '"b, c', None, 1),
+        ("d", "e", None, 2),
+    ]
+
+
+def test_a_header_alone_has_no_rows(read):
+    assert read("segment_id\tsentence\n") == []
+
+
+def test_json_keys_may_come_late_and_ids_be_numbers(read):
+    content = '{"segment_id": 1, "transcript": "a"}\n' * 99
+    rows = read(content + '{"segment_id": 2, "transcript": 1.50, "duration_s": 3}')
+    assert (rows[0], rows[-1]) == (("1", "a", None), ("2", "1.50", 3.0))
+
+
+@given(
+    texts=st.lists(st.text('ab",;\t\n é', max_size=8), min_size=1, max_size=20),
+    separator=st.sampled_from(",;\t"),
+    block=st.sampled_from([7, 64, 1 << 20]),
+)
+def test_what_a_csv_writer_wrote_comes_back_with_its_lines(
+    read, monkeypatch, texts, separator, block
+):
+    # Whether a TSV uses quotes is judged from one block, which must hold whole values.
+    monkeypatch.setattr(lines, "BLOCK", 1 << 20 if separator == "\t" else block)
+    out, expected = io.StringIO(), []
+    writer = csv.writer(out, delimiter=separator)
+    writer.writerow(["segment_id", "transcript"])
+    for number, text in enumerate(texts):
+        expected.append((str(number), text, None, out.getvalue().count("\n") + 1))
+        writer.writerow([number, text])
+    assert read(out.getvalue(), with_lines=True) == expected
