@@ -53,3 +53,38 @@ class Workers:
     def submit(self, job: Job) -> None: ...
 
     def close(self) -> None: ...
+
+class GatherSpec:
+    """What is the same for all token batches of a loader."""
+
+    def __init__(self, seq_len: int, rules: Annotated[NDArray[numpy.int64], dict(shape=(None, 11), order='C', device='cpu', writable=False)], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]], segments: Sequence[int], outputs: Sequence[str], counts_targets: bool) -> None: ...
+
+    def layout(self, rows: int) -> tuple[int, dict[str, int]]:
+        """A batch's size and its arrays' offsets, in bytes."""
+
+class GatherPlan:
+    """The pieces that make up the rows of some batches."""
+
+    def __init__(self, spec: GatherSpec, ranges: Ranges, placed: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_piece: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
+
+class GatherJob(Job):
+    """Fills a buffer with a plan's rows."""
+
+    def __init__(self, plan: GatherPlan, begin: int, end: int, buffer: object) -> None: ...
+
+    @property
+    def num_sequences(self) -> int: ...
+
+    @property
+    def max_seqlen(self) -> int: ...
+
+    @property
+    def num_targets(self) -> int: ...
+
+class ScanJob(Job):
+    """Finds one id in ranges of tokens."""
+
+    def __init__(self, ranges: Ranges, width: int, is_signed: bool, id: int) -> None: ...
+
+    def places(self) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+        """Where the id is, in the ranges laid end to end."""

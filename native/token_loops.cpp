@@ -1,0 +1,138 @@
+#include "token_loops.h"
+
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+
+#include "isa.h"
+
+namespace shardfeed {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tokens are read as they are stored");
+
+#if defined(SHARDFEED_AVX2)
+template <class Loop, class... Args>
+SHARDFEED_AVX2 __attribute__((flatten)) auto with_avx2(Loop loop, Args... args) {
+  return loop(args...);
+}
+#endif
+
+// Runs a loop that the compiler has vectorised for the active instruction set. The baseline is
+// SSE2 on x86 and NEON on Arm. Loops take arguments and capture nothing: a captured count might
+// alias the output, which would keep the compiler from vectorising.
+template <class Loop, class... Args>
+auto vectorised(Loop loop, Args... args) {
+#if defined(SHARDFEED_AVX2)
+  if (active_isa() == Isa::avx2) return with_avx2(loop, args...);
+#endif
+  return loop(args...);
+}
+
+// Calls `use` with a pointer of the tokens' own type.
+template <class Use>
+auto typed(Tokens tokens, Use use) {
+  const auto as = [&](auto zero) {
+    return use(reinterpret_cast<const decltype(zero)*>(tokens.bytes));
+  };
+  switch (tokens.type.width) {
+    case 1:
+      return tokens.type.is_signed ? as(int8_t{}) : as(uint8_t{});
+    case 2:
+      return tokens.type.is_signed ? as(int16_t{}) : as(uint16_t{});
+    case 4:
+      return tokens.type.is_signed ? as(int32_t{}) : as(uint32_t{});
+    default:
+      return as(int64_t{});
+  }
+}
+
+template <class Pointer>
+using Stored = std::remove_const_t<std::remove_pointer_t<Pointer>>;
+
+// The place of the first token from `at` on that equals `id`, or `count`.
+template <class T>
+int64_t find_next(const T* tokens, int64_t at, int64_t count, T id) {
+  // A loop that may stop anywhere is not vectorised, so whole blocks are ruled out first.
+  constexpr auto skip_blocks = [](const T* in, int64_t i, int64_t n, T wanted) {
+    constexpr int64_t kBlock = 64;
+    for (; i + kBlock <= n; i += kBlock) {
+      T hits = 0;
+      for (int64_t j = 0; j < kBlock; ++j) hits |= in[i + j] == wanted ? T(-1) : T(0);
+      if (hits) break;
+    }
+    return i;
+  };
+  return std::find(tokens + vectorised(skip_blocks, tokens, at, count, id), tokens + count, id) -
+         tokens;
+}
+
+}  // namespace
+
+int64_t Tokens::operator[](int64_t i) const {
+  return typed(*this, [i](auto* tokens) -> int64_t { return tokens[i]; });
+}
+
+void widen(Tokens tokens, int64_t* out) {
+  constexpr auto loop = [](auto* __restrict in, int64_t count, int64_t* __restrict to) {
+    for (int64_t i = 0; i < count; ++i) to[i] = in[i];
+  };
+  typed(tokens, [&](auto* in) { vectorised(loop, in, tokens.count, out); });
+}
+
+void find_all(Tokens tokens, int64_t id, int64_t shift, std::vector<int64_t>& places) {
+  typed(tokens, [&](auto* in) {
+    const auto narrow = static_cast<Stored<decltype(in)>>(id);
+    if (narrow != id) return;
+    for (int64_t i = 0; (i = find_next(in, i, tokens.count, narrow)) < tokens.count; ++i)
+      places.push_back(shift + i);
+  });
+}
+
+int64_t find_outside(Tokens tokens, int64_t limit) {
+  return typed(tokens, [&](auto* in) -> int64_t {
+    using T = Stored<decltype(in)>;
+    using Unsigned = std::make_unsigned_t<T>;  // which turns negative ids into the largest
+    constexpr auto largest = [](const T* values, int64_t count) {
+      Unsigned most = 0;
+      for (int64_t i = 0; i < count; ++i) most = std::max(most, static_cast<Unsigned>(values[i]));
+      return most;
+    };
+    const uint64_t last = std::min<int64_t>(limit - 1, std::numeric_limits<T>::max());
+    if (vectorised(largest, in, tokens.count) <= last) return -1;
+    const auto outside = [last](T id) { return static_cast<Unsigned>(id) > last; };
+    return std::find_if(in, in + tokens.count, outside) - in;
+  });
+}
+
+Tokens without_trailing(Tokens tokens, int64_t id) {
+  typed(tokens, [&](auto* in) {
+    while (tokens.count > 0 && in[tokens.count - 1] == id) --tokens.count;
+  });
+  return tokens;
+}
+
+void fill(int64_t* out, int64_t count, int64_t value) {
+  constexpr auto loop = [](int64_t* to, int64_t n, int64_t same) {
+    for (int64_t i = 0; i < n; ++i) to[i] = same;
+  };
+  vectorised(loop, out, count, value);
+}
+
+void count_up(int64_t* out, int64_t count) {
+  constexpr auto loop = [](int64_t* to, int64_t n) {
+    for (int64_t i = 0; i < n; ++i) to[i] = i;
+  };
+  vectorised(loop, out, count);
+}
+
+int64_t count_unequal(const int64_t* values, int64_t count, int64_t value) {
+  constexpr auto loop = [](const int64_t* in, int64_t n, int64_t other) {
+    int64_t found = 0;
+    for (int64_t i = 0; i < n; ++i) found += in[i] != other;
+    return found;
+  };
+  return vectorised(loop, values, count, value);
+}
+
+}  // namespace shardfeed

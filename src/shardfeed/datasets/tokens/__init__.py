@@ -1,0 +1,1 @@
+"""Token corpora and their views."""

@@ -1,0 +1,100 @@
+"""What a view tells the batcher: which pieces of its shards make up some samples, and how."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from shardfeed.datasets.base import IGNORED
+from shardfeed.datasets.tokens.shards import Stream, offsets
+
+
+class Pieces(NamedTuple):
+    """Stretches of shards, in the order in which they fill rows. All arrays are int64."""
+
+    row: np.ndarray
+    shard: np.ndarray
+    start: np.ndarray  # the first token's number in its file
+    placed: np.ndarray  # how many tokens go into the row
+    stored: np.ndarray  # how many are read; the one after those placed is the last one's target
+
+
+class Locator(Protocol):
+    def pieces(self, samples: np.ndarray) -> Pieces:
+        """The pieces of `samples[i]`, as row `i`."""
+
+
+class Recipe(NamedTuple):
+    """How a view's pieces become rows."""
+
+    stream: Stream
+    seq_len: int
+    whole_documents: bool  # whether no piece has a document's start inside it
+    closing: int = IGNORED  # the target of a piece's last token, when it was read without the next
+    pad_id: int = 0
+    stored_pad: int | None = None
+    segments: tuple[int, ...] = ()
+
+
+class Grid:
+    """Samples that lie at even steps through each shard."""
+
+    def __init__(
+        self, seq_len: int, origins: np.ndarray, counts: np.ndarray, stored: np.ndarray
+    ) -> None:
+        """For each shard: its first sample's first token, its samples, and what each reads."""
+        self._seq_len = seq_len
+        self._origins, self._counts, self._stored = origins, counts, stored
+        self._firsts = offsets(counts)
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    @classmethod
+    def join(cls, grids: Sequence["Grid"]) -> "Grid":
+        """One grid over all the shards, so that a mix of many costs no more than a single one."""
+        columns = zip(*((grid._origins, grid._counts, grid._stored) for grid in grids), strict=True)
+        return cls(grids[0]._seq_len, *map(np.concatenate, columns))
+
+    def pieces(self, samples: np.ndarray) -> Pieces:
+        shard = np.searchsorted(self._firsts, samples, "right") - 1
+        start = self._origins[shard] + (samples - self._firsts[shard]) * self._seq_len
+        placed = np.full(len(samples), self._seq_len)
+        return Pieces(np.arange(len(samples)), shard, start, placed, self._stored[shard])
+
+
+class JoinedLocator:
+    """The pieces of rows from many sources. Shards are numbered through all of them."""
+
+    def __init__(self, locators: Sequence[Locator], shard_counts: Sequence[int]) -> None:
+        grids = {i: one for i, one in enumerate(locators) if isinstance(one, Grid)}
+        others = [i for i in range(len(locators)) if i not in grids]
+        self.order = [*grids, *others]  # of the sources, in the numbering of shards
+        firsts = offsets([shard_counts[i] for i in self.order])
+
+        # A group is all the grids together, or one other source: (locator, its first shard).
+        self._groups: list[tuple[Locator, int]] = []
+        self._group = np.zeros(len(locators), np.int64)
+        self._first_sample = np.zeros(len(locators), np.int64)
+        if grids:
+            self._groups.append((Grid.join(list(grids.values())), 0))
+            self._first_sample[list(grids)] = offsets([len(grid) for grid in grids.values()])[:-1]
+        for i, first in zip(others, firsts[len(grids) :].tolist(), strict=False):
+            self._group[i] = len(self._groups)
+            self._groups.append((locators[i], first))
+
+    def pieces(self, source: np.ndarray, sample: np.ndarray) -> Pieces:
+        sample = sample + self._first_sample[source]
+        if len(self._groups) == 1 or len(sample) == 0:
+            return self._groups[0][0].pieces(sample)
+
+        group = self._group[source]
+        by_group = np.argsort(group, kind="stable")
+        parts = []
+        for rows in np.split(by_group, np.flatnonzero(np.diff(group[by_group])) + 1):
+            locator, first_shard = self._groups[group[rows[0]]]
+            part = locator.pieces(sample[rows])
+            parts.append(part._replace(row=rows[part.row], shard=part.shard + first_shard))
+        columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+        by_row = np.argsort(columns[0], kind="stable")
+        return Pieces(*(column[by_row] for column in columns))

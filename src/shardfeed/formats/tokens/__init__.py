@@ -1,0 +1,30 @@
+"""Token files. Each format is a module whose `read` returns None for another format's file."""
+
+import numpy as np
+
+from shardfeed._errors import DataError
+from shardfeed.formats.tokens import datatrove, dolma, headerless, llmc, megatron, npy
+from shardfeed.formats.tokens.base import Look, TokenFile
+from shardfeed.storage.files import File
+
+# The strongest evidence comes first.
+READERS = (
+    megatron.read,
+    llmc.read,
+    npy.read,
+    dolma.read,
+    datatrove.read,
+)
+SUFFIXES = (".bin", ".npy", ".ds")
+SIDE_SUFFIXES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz", ".json", ".pkl")
+
+
+def open_tokens(file: File, dtype: np.dtype | None = None) -> TokenFile:
+    """Tell a file's format from its content. `dtype` serves where the format records none."""
+    look = Look.at(file, dtype)
+    if look.head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{file} is a Git LFS pointer, not the data. Run git lfs pull.")
+    for read in READERS:
+        if found := read(look):
+            return found
+    return headerless.read(look)

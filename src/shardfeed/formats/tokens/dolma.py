@@ -1,0 +1,73 @@
+"""Dolma and OLMo: bare tokens in a file called `x.npy`, and documents in an optional `x.csv.gz`."""
+
+import csv
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from shardfeed.formats.tokens.base import CHUNK, Bounds, Look, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.headerless import assumed_dtype
+from shardfeed.storage.files import File
+
+_SMALL_SIDE_FILE = 1 << 16
+
+
+class _SideFile(Bounds):
+    def __init__(self, side_file: File, file: File, width: int) -> None:
+        self.side_file: File = side_file
+        self._file = file
+        self._width = width
+
+    def starts(self, near: int = 0) -> Iterator[np.ndarray]:
+        spans, end = _spans(self.side_file, self._file.size // self._width), 0
+        while chunk := list(islice(spans, CHUNK)):
+            end = chunk[-1][1]
+            yield np.array([start for start, _ in chunk], np.int64)
+        check_size(self._file, end * self._width, self.side_file)
+
+
+def read(look: Look) -> TokenFile | None:
+    file = look.file
+    if not file.name.endswith(".npy"):
+        return None
+    side_file = file.sibling(file.name[:-4] + ".csv.gz")
+    if side_file is None:
+        return look.found("dolma", assumed_dtype(look))
+
+    # The side file's last row tells the width, but all the rest must be unpacked to reach it. For
+    # a large file the content decides, and the side file confirms it once documents are read.
+    if side_file.size <= _SMALL_SIDE_FILE:
+        count = max((end for _, end in _spans(side_file, file.size)), default=0)
+        dtype = look.dtype or np.dtype("<u4" if file.size > 2 * count else "<u2")
+        check_size(file, count * dtype.itemsize, side_file)
+    else:
+        dtype = look.dtype or np.dtype("<u4" if look.looks_32_bit() else "<u2")
+    return look.found("dolma", dtype, bounds=_SideFile(side_file, file, dtype.itemsize))
+
+
+def _spans(side_file: File, limit: int) -> Iterator[tuple[int, int]]:
+    """Each document's start and end. The rows have no header, and go on with id, path and line."""
+    with side_file.open(1 << 16) as stored:
+        text = io.TextIOWrapper(gzip.GzipFile(fileobj=stored), "utf-8-sig", "replace", newline="")
+        rows = csv.reader(iter(lambda: text.readline(1 << 20), ""))
+        previous = 0
+        try:
+            for row in filter(any, rows):
+                start, end = map(int, row[:2])
+                if not previous == start <= end <= limit:
+                    raise corrupt(
+                        side_file,
+                        f"line {rows.line_num:,} names tokens {start:,} to {end:,}, which do not "
+                        f"follow on from {previous:,} or lie past the end of the token file",
+                    )
+                previous = end
+                yield start, end
+        except (ValueError, csv.Error) as error:
+            cause = f"line {rows.line_num:,} does not start with two integers and a comma between"
+            raise corrupt(side_file, cause) from error
+        except (OSError, EOFError, zlib.error) as error:
+            raise corrupt(side_file, f"gzip cannot unpack it ({error})") from error

@@ -1,0 +1,116 @@
+"""Megatron and fairseq: bare tokens in `x.bin`, described by `x.idx`.
+
+After its header, the index holds each sequence's length (int32), each sequence's first byte
+(int64), and each document's first sequence (int64). fairseq's has no documents.
+"""
+
+import struct
+
+import numpy as np
+
+from shardfeed._errors import DataError
+from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
+from shardfeed.storage.files import File
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_FAIRSEQ_HEADER_SIZE = HEADER.size - 8
+
+
+class _Index(SeekableBounds):
+    def __init__(self, index: File, data_size: int) -> None:
+        self._file = index
+        self.dtype, self._sequences, self._documents, self._lengths_at = _read_header(index)
+        self._pointers_at = self._lengths_at + 4 * self._sequences
+        self._bounds_at = self._lengths_at + 12 * self._sequences
+        self._data_size = data_size
+        count = self._documents or self._sequences
+        super().__init__(index, count, data_size // self.dtype.itemsize)
+
+    def described_size(self) -> int:
+        """The size that the `.bin` should have."""
+        if self._sequences == 0:
+            return 0
+        ranges = [(self._pointers_at - 4, 4), (self._bounds_at - 8, 8)]
+        if self._documents:
+            ranges.append((self._bounds_at + 8 * self._documents, 8))
+        length, pointer, *end = (
+            int.from_bytes(b, "little") for b in self._file.read_ranges(ranges)
+        )
+        if end and end[0] != self._sequences:
+            raise corrupt(
+                self._file, f"its documents hold {end[0]:,} of its {self._sequences:,} sequences"
+            )
+        return pointer + length * self.dtype.itemsize
+
+    def _read(self, first: int, last: int) -> np.ndarray:
+        if not self._documents:
+            return self._sequence_starts(first, last)[:-1]
+        bounds = np.frombuffer(
+            self._file.read(self._bounds_at + 8 * first, 8 * (last - first)), "<i8"
+        )
+        low, high = int(bounds.min()), int(bounds.max())
+        if low < 0 or high > self._sequences:
+            raise corrupt(self._file, "a document names a sequence that does not exist")
+        return np.asarray(self._sequence_starts(low, high)[bounds - low])
+
+    def _sequence_starts(self, first: int, last: int) -> np.ndarray:
+        """The first tokens of sequences `first` to `last` inclusive, which may be the end."""
+        stored = min(last + 1, self._sequences) - first
+        lengths, pointers = self._file.read_ranges(
+            [
+                (self._lengths_at + 4 * first, 4 * (last - first)),
+                (self._pointers_at + 8 * first, 8 * stored),
+            ]
+        )
+        starts = np.frombuffer(pointers, "<i8")
+        if last == self._sequences:
+            starts = np.append(starts, self._data_size)
+        sizes = np.frombuffer(lengths, "<i4").astype(np.int64) * self.dtype.itemsize
+        if (wrong := np.diff(starts) != sizes).any():
+            where = first + int(wrong.argmax())
+            raise corrupt(self._file, f"sequence {where:,} does not end where the next starts")
+        return np.asarray(starts // self.dtype.itemsize)
+
+
+def read(look: Look) -> TokenFile | None:
+    file = look.file
+    index_file = file.sibling(file.name[:-4] + ".idx") if file.name.endswith(".bin") else None
+    if index_file is None:
+        return None
+    index = _Index(index_file, file.size)
+    check_size(file, index.described_size(), index_file)
+    return look.found("megatron", index.dtype, bounds=index)
+
+
+def _read_header(index: File) -> tuple[np.dtype, int, int, int]:
+    """The dtype, the numbers of sequences and of documents, and the header's size."""
+    head = index.read(0, min(index.size, HEADER.size))
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{index} is a Git LFS pointer, not the data. Run git lfs pull.")
+    if head.startswith(b"TNTIDX"):
+        raise DataError(
+            f"{index} has the legacy layout TNTIDX. Write it again with --dataset-impl mmap."
+        )
+    if not head.startswith(MAGIC):
+        raise DataError(
+            f"{index} is not a Megatron index. Copy it again, or move it away to read the .bin "
+            "beside it as bare token ids."
+        )
+    if index.size < _FAIRSEQ_HEADER_SIZE:
+        raise corrupt(index, "it ends inside its header")
+    _, version, code, sequences, bounds = HEADER.unpack(head.ljust(HEADER.size, b"\0"))
+    if code in (6, 7):
+        raise DataError(f"{index} describes floats, not token ids. Write it with an integer dtype.")
+    if version != 1 or code not in DTYPES:
+        raise corrupt(index, f"its header has version {version} and dtype code {code}")
+
+    dtype = np.dtype(DTYPES[code])
+    if index.size == _FAIRSEQ_HEADER_SIZE + 12 * sequences:
+        return dtype, sequences, 0, _FAIRSEQ_HEADER_SIZE
+    size = HEADER.size + 12 * sequences + 8 * bounds
+    if index.size != size + sequences:  # a multimodal index ends with a byte a sequence
+        check_size(index, size)
+    # A writer that never ended a document leaves none, and then each sequence counts as one.
+    return dtype, sequences, max(bounds - 1, 0), HEADER.size

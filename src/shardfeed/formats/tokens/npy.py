@@ -1,0 +1,55 @@
+"""NumPy's `.npy`: a 1-D stream of tokens, or 2-D rows that are a document each."""
+
+import functools
+import io
+import math
+
+import numpy as np
+
+from shardfeed._errors import DataError
+from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
+
+MAGIC = b"\x93NUMPY"
+
+
+class RowBounds(SeekableBounds):
+    def __init__(self, rows: int, length: int) -> None:
+        super().__init__(None, rows, rows * length)
+        self.length = length
+
+    def _read(self, first: int, last: int) -> np.ndarray:
+        return np.arange(first, last, dtype=np.int64) * self.length
+
+
+def read(look: Look) -> TokenFile | None:
+    if not look.head.startswith(MAGIC):
+        return None
+    file = look.file
+    prefix = 10 if look.head[6:7] == b"\1" else 12
+    data_offset = prefix + int.from_bytes(look.head[8:prefix], "little")
+    try:
+        shape, fortran_order, dtype = _parse_header(look.head[:data_offset])
+    except Exception as error:  # NumPy lets the errors of Python's own parser through
+        raise corrupt(file, "its NumPy header cannot be read") from error
+
+    if dtype.kind not in "iu":
+        raise DataError(f"{file} holds {dtype} values, not token ids. Save an integer array.")
+    if dtype.byteorder == ">":
+        raise DataError(f"{file} is big-endian. Save it again after astype({dtype.name!r}).")
+    if len(shape) not in (1, 2) or min(shape) < 0:
+        raise DataError(f"{file} has the shape {shape}. Save tokens as a 1-D or 2-D array.")
+    if fortran_order and len(shape) == 2:
+        raise DataError(f"{file} is in Fortran order. Save it again after np.ascontiguousarray.")
+    check_size(file, data_offset + math.prod(shape) * dtype.itemsize)
+    return look.found("npy", dtype, data_offset, RowBounds(*shape) if len(shape) == 2 else None)
+
+
+@functools.lru_cache(maxsize=16)  # parsing is slow, and a corpus's shards mostly share a header
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    stream = io.BytesIO(header)
+    major, _ = np.lib.format.read_magic(stream)
+    if major == 1:
+        return np.lib.format.read_array_header_1_0(stream)
+    if major in (2, 3):  # they differ only in how names of fields are encoded
+        return np.lib.format.read_array_header_2_0(stream)
+    raise ValueError(f"unknown version {major}")
