@@ -63,6 +63,7 @@ struct OwnedRanges : Ranges {
 };
 
 void bind_files(nb::module_& module);
+void bind_packing(nb::module_& module);
 void bind_tokens(nb::module_& module);
 void bind_workers(nb::module_& module);
 

@@ -25,4 +25,5 @@ NB_MODULE(_native, module) {
   bind_files(module);
   bind_workers(module);
   bind_tokens(module);
+  bind_packing(module);
 }

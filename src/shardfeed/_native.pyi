@@ -88,3 +88,16 @@ class ScanJob(Job):
 
     def places(self) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
         """Where the id is, in the ranges laid end to end."""
+
+class Packer:
+    """Packs a stream's pieces into rows. For one thread."""
+
+    def __init__(self, seq_len: int, window: int) -> None: ...
+
+    def add(self, stored: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+        """
+        The rows that are now final: their sizes, and their pieces' positions and lengths.
+        """
+
+    def finish(self) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+        """The remaining rows."""

@@ -10,6 +10,7 @@ import numpy as np
 from shardfeed._checks import one_of
 from shardfeed.datasets.base import checked_index
 from shardfeed.datasets.tokens.documents import Documents, documents
+from shardfeed.datasets.tokens.packed import PackView
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 from shardfeed.datasets.tokens.splitting import split_stream
 from shardfeed.datasets.tokens.views import BlockView, RowView, TokenView, WindowView
@@ -102,6 +103,13 @@ class Corpus:
         A trailing run of `stored_pad` counts as padding, and so becomes `pad_id`.
         """
         return RowView(self._stream, seq_len, pad_id, stored_pad)
+
+    def pack(self, seq_len: int, *, pad_id: int = 0) -> TokenView:
+        """Whole documents packed into rows, best-fit, with no token lost.
+
+        Only a document longer than `seq_len` is cut. The first use builds a cached plan.
+        """
+        return PackView(self._stream, seq_len, pad_id)
 
     @cached_property
     def _documents(self) -> Documents:

@@ -1,7 +1,7 @@
 """What a view tells the batcher: which pieces of its shards make up some samples, and how."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,7 @@ class Pieces(NamedTuple):
     stored: np.ndarray  # how many are read; the one after those placed is the last one's target
 
 
-class Locator(Protocol):
-    def pieces(self, samples: np.ndarray) -> Pieces:
-        """The pieces of `samples[i]`, as row `i`."""
+Locator = Callable[[np.ndarray], Pieces]  # gives the pieces of the i-th sample as row i
 
 
 class Recipe(NamedTuple):
@@ -56,7 +54,7 @@ class Grid:
         columns = zip(*((grid._origins, grid._counts, grid._stored) for grid in grids), strict=True)
         return cls(grids[0]._seq_len, *map(np.concatenate, columns))
 
-    def pieces(self, samples: np.ndarray) -> Pieces:
+    def __call__(self, samples: np.ndarray) -> Pieces:
         shard = np.searchsorted(self._firsts, samples, "right") - 1
         start = self._origins[shard] + (samples - self._firsts[shard]) * self._seq_len
         placed = np.full(len(samples), self._seq_len)
@@ -86,14 +84,14 @@ class JoinedLocator:
     def pieces(self, source: np.ndarray, sample: np.ndarray) -> Pieces:
         sample = sample + self._first_sample[source]
         if len(self._groups) == 1 or len(sample) == 0:
-            return self._groups[0][0].pieces(sample)
+            return self._groups[0][0](sample)
 
         group = self._group[source]
         by_group = np.argsort(group, kind="stable")
         parts = []
         for rows in np.split(by_group, np.flatnonzero(np.diff(group[by_group])) + 1):
             locator, first_shard = self._groups[group[rows[0]]]
-            part = locator.pieces(sample[rows])
+            part = locator(sample[rows])
             parts.append(part._replace(row=rows[part.row], shard=part.shard + first_shard))
         columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
         by_row = np.argsort(columns[0], kind="stable")

@@ -173,11 +173,11 @@ class DocumentView(TokenView):
         self._num_documents = self._documents.count
 
     @abstractmethod
-    def pieces(self, samples: np.ndarray) -> Pieces: ...
+    def _pieces(self, samples: np.ndarray) -> Pieces: ...
 
     @property
     def _locator(self) -> Locator:
-        return self
+        return self._pieces
 
     def _identity(self) -> dict[str, Any]:
         stream = self._recipe.stream
@@ -208,7 +208,7 @@ class RowView(DocumentView):
     def _block(self) -> int:
         return max(_BLOCK_TOKENS * self._length // self._recipe.stream.num_tokens, 1)
 
-    def pieces(self, samples: np.ndarray) -> Pieces:
+    def _pieces(self, samples: np.ndarray) -> Pieces:
         position = self._documents.positions(samples)
         length = self._documents.positions(samples + 1) - position
         # Whether stored padding is trailing shows only at the document's end.
