@@ -22,6 +22,7 @@ class Job {
   virtual ~Job() = default;
 
   bool done() const { return state_.load(std::memory_order_acquire) == State::done; }
+  bool succeeded() const { return done() && !error_; }
 
   // Runs the job here if no worker has begun it. Returns whether it is done.
   bool wait_for(std::chrono::milliseconds patience);

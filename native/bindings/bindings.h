@@ -65,6 +65,7 @@ struct OwnedRanges : Ranges {
 void bind_files(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_tokens(nb::module_& module);
+void bind_order(nb::module_& module);
 void bind_workers(nb::module_& module);
 
 }  // namespace shardfeed

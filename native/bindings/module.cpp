@@ -26,4 +26,5 @@ NB_MODULE(_native, module) {
   bind_workers(module);
   bind_tokens(module);
   bind_packing(module);
+  bind_order(module);
 }

@@ -21,6 +21,7 @@ void bind_workers(nb::module_& module) {
   nb::class_<Job>(module, "Job", "The reading of one batch.")
       .def("wait", &wait, "Finish the job, here if no worker has begun it, and raise its error.")
       .def_prop_ro("done", &Job::done)
+      .def_prop_ro("succeeded", &Job::succeeded)
       .def_ro("used", &Job::used, "The batch's tokens or frames, padding aside.")
       .def_ro("capacity", &Job::capacity, "The batch's tokens or frames, padding included.");
 

@@ -1,6 +1,16 @@
 """Feeds training jobs from sharded data. Every batch is a function of data, seed and position."""
 
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, StateError
+from shardfeed.datasets.mix import mix
 from shardfeed.datasets.tokens.opening import tokens
+from shardfeed.loader.loader import Loader
 
-__all__ = ["ConfigError", "DataError", "ShardfeedError", "StateError", "tokens"]
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Loader",
+    "ShardfeedError",
+    "StateError",
+    "mix",
+    "tokens",
+]

@@ -1,0 +1,20 @@
+// Groups samples of like length into batches that fit a budget. Part of the stored order.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace shardfeed {
+
+struct Batches {
+  std::vector<int64_t> items;   // places in the input
+  std::vector<int64_t> bounds;  // batch i has items[bounds[i]] to items[bounds[i + 1] - 1]
+};
+
+// Fills batches from the widest item down, so that rows times the widest width is at most
+// `budget`, and rows at most `most_rows`. Items of one `identity` are copies of one sample, which
+// sorting would put side by side: they are dealt to different batches.
+Batches batch_by_width(const int64_t* width, const int64_t* identity, int64_t count, int64_t budget,
+                       int64_t most_rows);
+
+}  // namespace shardfeed

@@ -1,0 +1,123 @@
+"""Hands a batch's arrays over as NumPy arrays, or as tensors on a device."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardfeed._checks import import_extra
+from shardfeed._errors import ConfigError
+from shardfeed.datasets.base import Batch, aligned_bytes
+
+
+class Delivery:
+    """NumPy arrays. A batch is `sent` as early as it can be, and `received` when it is due."""
+
+    copies_ahead = False
+
+    def allocate(self, size: int) -> np.ndarray:
+        return aligned_bytes(size)
+
+    def send(self, batch: Batch) -> Any:
+        return batch
+
+    def receive(self, sent: Any) -> Batch:
+        return sent
+
+    def close(self) -> None:
+        pass
+
+
+class _Tensors(Delivery):
+    """Tensors: over the same memory on the CPU, else copied there and then."""
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        share = torch.from_numpy
+        self._convert = share if device.type == "cpu" else lambda array: share(array).to(device)
+
+    def send(self, batch: Batch) -> Any:
+        return _converted(batch, self._convert)
+
+
+class _Cuda(Delivery):
+    """Tensors copied from pinned buffers on a side stream, while the GPU works on the last step."""
+
+    copies_ahead = True
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        self._torch = torch
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._copying: deque[tuple[Any, Batch]] = deque()  # keeps buffers out of the pool
+
+    def allocate(self, size: int) -> np.ndarray:
+        with self._torch.cuda.device(self._device):  # or pinning would make a context on GPU 0
+            pinned = self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True)
+        return np.asarray(pinned.numpy())
+
+    def send(self, batch: Batch) -> Any:
+        while self._copying and self._copying[0][0].query():
+            self._copying.popleft()
+        tensors = []
+
+        def copy(array: np.ndarray) -> Any:
+            tensors.append(self._torch.from_numpy(array).to(self._device, non_blocking=True))
+            return tensors[-1]
+
+        with self._torch.cuda.stream(self._stream):
+            on_device = _converted(batch, copy)
+        copied = self._stream.record_event()
+        self._copying.append((copied, batch))
+        return on_device, tensors, copied
+
+    def receive(self, sent: Any) -> Batch:
+        on_device, tensors, copied = sent
+        stream = self._torch.cuda.current_stream(self._device)
+        stream.wait_event(copied)
+        for tensor in tensors:  # or the side stream could reuse its memory under a running kernel
+            tensor.record_stream(stream)
+        return on_device
+
+    def close(self) -> None:
+        while self._copying:
+            self._copying.popleft()[0].synchronize()
+
+
+def checked_device(device: object) -> Any:
+    """None, or a `torch.device` that this process has."""
+    if device is None:
+        return None
+    torch = import_extra("torch", "torch")
+    try:
+        checked = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(
+            f"device={device!r} is not a device ({error}). Use None, 'cpu' or 'cuda'."
+        ) from error
+    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
+        raise ConfigError(
+            f"device={device!r} was asked for, but PyTorch finds {torch.cuda.device_count()} GPUs. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or use device='cpu'."
+        )
+    return checked
+
+
+def delivery_to(device: Any) -> Delivery:
+    if device is None:
+        return Delivery()
+    torch = import_extra("torch", "torch")
+    if device.type != "cuda":
+        return _Tensors(torch, device)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _Cuda(torch, torch.device("cuda", index))
+
+
+def _converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
+    result = dict(batch)
+    for key, value in batch.items():
+        if isinstance(value, np.ndarray):
+            result[key] = convert(value)
+        elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+            result[key] = [convert(array) for array in value]
+    return result

@@ -1,0 +1,40 @@
+"""Batches of like lengths under a frame budget."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfeed import _native
+
+# Sorted windows of 800 batches pad 0.2% of frames; of 200, 0.8%; of 50, 2.9%.
+_WINDOW_BATCHES = 800
+_WINDOW_TARGET_LIMIT = 1 << 20  # samples: a window must stay quick to plan
+LARGEST_WINDOW = 2 * _WINDOW_TARGET_LIMIT
+
+
+class Budget(NamedTuple):
+    """All the settings on which the batches of a window depend."""
+
+    frames: int
+    most_rows: int | None
+    pad_to: int | None
+    pad_multiple: int | None
+
+    def widths(self, lengths: np.ndarray) -> np.ndarray:
+        """The frames that a row takes in a batch where it is the longest."""
+        if self.pad_to:
+            return np.full_like(lengths, self.pad_to)
+        multiple = self.pad_multiple or 1
+        return -(-np.maximum(lengths, 1) // multiple) * multiple
+
+    def window(self, samples_left: int, mean_length: float) -> int:
+        """The size of the next window. What is left of an epoch is cut into equal ones."""
+        rows = self.frames // int(self.widths(np.array([int(mean_length)]))[0])
+        rows = max(1, min(rows, self.most_rows or rows))
+        windows = max(1, samples_left // min(_WINDOW_BATCHES * rows, _WINDOW_TARGET_LIMIT))
+        return -(-samples_left // windows)
+
+    def batches(self, lengths: np.ndarray, identities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Places in `lengths`, batch after batch from the longest down, and the batches' bounds."""
+        most_rows = self.most_rows or self.frames
+        return _native.batch_by_width(self.widths(lengths), identities, self.frames, most_rows)
