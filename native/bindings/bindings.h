@@ -67,5 +67,6 @@ void bind_packing(nb::module_& module);
 void bind_tokens(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_workers(nb::module_& module);
+void bind_speech(nb::module_& module);
 
 }  // namespace shardfeed

@@ -27,4 +27,5 @@ NB_MODULE(_native, module) {
   bind_tokens(module);
   bind_packing(module);
   bind_order(module);
+  bind_speech(module);
 }

@@ -2,6 +2,7 @@
 
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, StateError
 from shardfeed.datasets.mix import mix
+from shardfeed.datasets.speech.dataset import utterances
 from shardfeed.datasets.tokens.opening import tokens
 from shardfeed.loader.loader import Loader
 
@@ -13,4 +14,5 @@ __all__ = [
     "StateError",
     "mix",
     "tokens",
+    "utterances",
 ]

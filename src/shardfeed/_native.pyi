@@ -1,6 +1,6 @@
 """Whole-batch kernels. Private."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import numpy
@@ -120,3 +120,35 @@ def draw_greedily(shares: Annotated[NDArray[numpy.float64], dict(shape=(None,), 
 
 def batch_by_width(widths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], identities: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], budget: int, most_rows: int) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
     """The items in the order of their batches, and the batches' bounds."""
+
+LONGEST_MEL_HEADER: int = 4096
+
+FRAME_MAJOR: int = 16
+
+def mel_header(head: bytes, size: int) -> tuple:
+    """
+    ((offset, bands, frames, layout), fault) of a .npy file that starts with head.
+    """
+
+def scan_mel_tar(table: FileTable, with_sides: bool) -> tuple:
+    """
+    (keys, headers, faults, side names, side contents) of a table's one file.
+    """
+
+def scan_mel_tar_through(read: Callable[[int, int], bytes], path: str, size: int, with_sides: bool) -> tuple:
+    """
+    The same, where read(offset, size) gives at least that many bytes of the tar.
+    """
+
+def take_strings(ends: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bytes: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> list[str]:
+    """Some strings of a column."""
+
+def hash_strings(ends: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bytes: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.uint64], dict(shape=(None,))]:
+    """A hash of some strings of a column, the same in every release."""
+
+class MelJob(Job):
+    """
+    Fills out with preface, then with ranges begin to end as padded spectrograms. A row is (layout, frames kept, normalisation).
+    """
+
+    def __init__(self, ranges: Ranges, rows: object, begin: int, end: int, bands: int, width: int, value_size: int, names: bytes, preface: object, out: object) -> None: ...

@@ -1,0 +1,139 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "mel_batch.h"
+#include "mel_shards.h"
+
+namespace shardfeed {
+namespace {
+
+using MelRows = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using OwningMelJob = Owning<MelJob>;
+
+nb::tuple to_python(Strings strings) {
+  return nb::make_tuple(to_numpy(std::move(strings.ends)), to_numpy(std::move(strings.bytes)));
+}
+
+nb::tuple to_python(MelTar tar) {
+  return nb::make_tuple(to_python(std::move(tar.keys)), to_numpy(std::move(tar.headers)),
+                        to_python(std::move(tar.faults)), to_python(std::move(tar.side_names)),
+                        to_python(std::move(tar.side_contents)));
+}
+
+nb::tuple scan_on_disk(const FileTable& table, bool with_sides) {
+  require(table.size() == 1, "the table must hold one file");
+  MelTar found;
+  {
+    nb::gil_scoped_release released;
+    int64_t file = 0, offset = 0, size = 0;
+    const Ranges range{&table, 1, &file, &offset, &size};
+    RangeReader reader(range, 0, 1);
+    TarReader tar(table[0].path, table[0].size, [&](int64_t from, int64_t count) {
+      offset = from, size = count;
+      return std::string_view(reinterpret_cast<const char*>(reader.read(0)), size);
+    });
+    found = scan_mel_tar(tar, with_sides);
+    reader.finish();
+  }
+  return to_python(std::move(found));
+}
+
+nb::tuple scan_through(const std::function<nb::bytes(int64_t, int64_t)>& read, std::string path,
+                       int64_t size, bool with_sides) {
+  nb::bytes window;
+  TarReader tar(std::move(path), size, [&](int64_t offset, int64_t count) {
+    window = read(offset, count);
+    return std::string_view(window.c_str(), window.size());
+  });
+  return to_python(scan_mel_tar(tar, with_sides));
+}
+
+nb::tuple mel_header(const nb::bytes& head, int64_t size) {
+  const MelHeader header = parse_mel_header({head.c_str(), head.size()}, size);
+  return nb::make_tuple(nb::make_tuple(header.offset, header.bands, header.frames, header.layout),
+                        nb::bytes(header.fault.data(), header.fault.size()));
+}
+
+StringsView view_of(const In<int64_t>& ends, const In<uint8_t>& bytes) {
+  return {ends.data(), length(ends) - 1, bytes.data(), length(bytes)};
+}
+
+// The strings are copied out first, so that the GIL is free while a cold index is paged in.
+nb::typed<nb::list, nb::str> take_strings(In<int64_t> ends, In<uint8_t> bytes, In<int64_t> rows) {
+  Strings taken;
+  {
+    nb::gil_scoped_release released;
+    const StringsView all = view_of(ends, bytes);
+    for (int64_t i = 0; i < length(rows); ++i) taken.push_back(all.at(rows(i)));
+  }
+  nb::list texts;
+  for (int64_t i = 0; i < length(rows); ++i) {
+    const char* start = reinterpret_cast<const char*>(taken.bytes.data()) + taken.ends[i];
+    PyObject* text =
+        PyUnicode_DecodeUTF8(start, taken.ends[i + 1] - taken.ends[i], "surrogateescape");
+    if (!text) throw nb::python_error();
+    texts.append(nb::steal(text));
+  }
+  return texts;
+}
+
+Out<uint64_t> hash_strings(In<int64_t> ends, In<uint8_t> bytes, In<int64_t> rows) {
+  std::vector<uint64_t> hashes(rows.size());
+  {
+    nb::gil_scoped_release released;
+    const StringsView all = view_of(ends, bytes);
+    for (int64_t i = 0; i < length(rows); ++i) hashes[i] = stable_hash(all.at(rows(i)));
+  }
+  return to_numpy(std::move(hashes));
+}
+
+void make_job(OwningMelJob* self, const OwnedRanges& ranges, nb::handle rows, int64_t begin,
+              int64_t end, int64_t bands, int64_t width, int64_t value_size, const nb::bytes& names,
+              nb::handle preface, nb::handle out) {
+  MelRows table;
+  In<uint8_t> first;
+  Memory memory;
+  require(nb::try_cast(rows, table, false) && nb::try_cast(preface, first, false) &&
+              nb::try_cast(out, memory, false),
+          "rows must be int64 [n, 3], and preface and out bytes, all contiguous");
+  require(static_cast<int64_t>(table.shape(0)) == ranges.count, "rows and ranges differ in length");
+  new (self) OwningMelJob(nb::make_tuple(nb::find(ranges), rows, names, preface, out),
+                          MelBatch{&ranges,
+                                   reinterpret_cast<const MelRow*>(table.data()),
+                                   begin,
+                                   end,
+                                   bands,
+                                   width,
+                                   value_size,
+                                   {names.c_str(), names.size()},
+                                   first.data(),
+                                   length(first),
+                                   memory.data(),
+                                   length(memory)});
+}
+
+}  // namespace
+
+void bind_speech(nb::module_& module) {
+  module.attr("LONGEST_MEL_HEADER") = kLongestMelHeader;
+  module.attr("FRAME_MAJOR") = kFrameMajor;
+  module.def("mel_header", &mel_header, "head"_a, "size"_a,
+             "((offset, bands, frames, layout), fault) of a .npy file that starts with head.");
+  module.def("scan_mel_tar", &scan_on_disk, "table"_a, "with_sides"_a,
+             "(keys, headers, faults, side names, side contents) of a table's one file.");
+  module.def("scan_mel_tar_through", &scan_through, "read"_a, "path"_a, "size"_a, "with_sides"_a,
+             "The same, where read(offset, size) gives at least that many bytes of the tar.");
+  module.def("take_strings", &take_strings, "ends"_a, "bytes"_a, "rows"_a,
+             "Some strings of a column.");
+  module.def("hash_strings", &hash_strings, "ends"_a, "bytes"_a, "rows"_a,
+             "A hash of some strings of a column, the same in every release.");
+
+  nb::class_<OwningMelJob, Job>(module, "MelJob",
+                                "Fills out with preface, then with ranges begin to end as padded "
+                                "spectrograms. A row is (layout, frames kept, normalisation).")
+      .def("__init__", &make_job, "ranges"_a, "rows"_a, "begin"_a, "end"_a, "bands"_a, "width"_a,
+           "value_size"_a, "names"_a, "preface"_a, "out"_a);
+}
+
+}  // namespace shardfeed

@@ -1,0 +1,88 @@
+// Eight floats at a time, from and to float32 or float16 memory.
+//
+// Arithmetic on Lanes is the compiler's, so one loop serves every instruction set, which differ
+// only in how they convert. Lanes pass by reference: by value, their ABI would differ too.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "isa.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+namespace shardfeed {
+
+using Half = uint16_t;
+using Lanes = float __attribute__((vector_size(32)));
+using LaneBits = int32_t __attribute__((vector_size(32)));
+constexpr int64_t kLanes = 8;
+
+struct FloatLanes {
+  static void load(const float* from, Lanes& to) { std::memcpy(&to, from, sizeof to); }
+  static void store(const Lanes& from, float* to) { std::memcpy(to, &from, sizeof from); }
+};
+
+struct PortableLanes : FloatLanes {
+  using FloatLanes::load;
+  using FloatLanes::store;
+  using Halves = Half __attribute__((vector_size(16)));
+
+  // Selections are spelled with shifts and masks: compilers split wide comparisons into scalars.
+  static void load(const Half* from, Lanes& to) {
+    Halves halves;
+    std::memcpy(&halves, from, sizeof halves);
+    const LaneBits bits = __builtin_convertvector(halves, LaneBits), size = bits & 0x7fff;
+    const LaneBits subnormal = (size - 0x400) >> 31, special = (0x7bff - size) >> 31;
+    const LaneBits normal = ((size << 13) + (112 << 23)) | (special & 0x7f800000);
+    const LaneBits small = LaneBits(__builtin_convertvector(size, Lanes) * 0x1p-24f);
+    to = Lanes((subnormal & small) | (~subnormal & normal) | (-(bits >> 15) & INT32_MIN));
+  }
+
+  // Rounds to the nearest, ties to even. The values must be within float16's range.
+  static void store(const Lanes& from, Half* to) {
+    const LaneBits bits = LaneBits(from), size = bits & INT32_MAX;
+    const LaneBits subnormal = (size - (113 << 23)) >> 31;
+    const LaneBits normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const LaneBits small = LaneBits(Lanes(size) + 0.5f) - (126 << 23);
+    const LaneBits result = (subnormal & small) | (~subnormal & normal) | (bits >> 16 & 0x8000);
+    const Halves halves = __builtin_convertvector(result, Halves);
+    std::memcpy(to, &halves, sizeof halves);
+  }
+};
+
+#if defined(__x86_64__)
+struct Avx2Lanes {
+  SHARDFEED_AVX2 static void load(const float* from, Lanes& to) { to = _mm256_loadu_ps(from); }
+  SHARDFEED_AVX2 static void store(const Lanes& from, float* to) { _mm256_storeu_ps(to, from); }
+  SHARDFEED_AVX2 static void load(const Half* from, Lanes& to) {
+    to = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+  SHARDFEED_AVX2 static void store(const Lanes& from, Half* to) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                     _mm256_cvtps_ph(from, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+#elif defined(__aarch64__)
+struct NeonLanes : FloatLanes {
+  using FloatLanes::load;
+  using FloatLanes::store;
+
+  static void load(const Half* from, Lanes& to) {
+    const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(from));
+    const float32x4_t both[] = {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+    std::memcpy(&to, both, sizeof to);
+  }
+  static void store(const Lanes& from, Half* to) {
+    float32x4_t both[2];
+    std::memcpy(both, &from, sizeof from);
+    vst1q_u16(to, vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(both[0]), both[1])));
+  }
+};
+#endif
+
+}  // namespace shardfeed

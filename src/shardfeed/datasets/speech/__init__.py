@@ -1,0 +1,1 @@
+"""Utterances: mel spectrograms with their transcripts."""

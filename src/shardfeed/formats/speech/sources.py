@@ -1,0 +1,214 @@
+"""From the paths that users and manifests give to manifests, tars and folders."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.formats.metadata import folder_metadata
+from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.local import LocalStore
+from shardfeed.storage.paths import Path, Paths, StorageOptions, find, natural, resolve
+
+MEL_SUFFIX = ".mel.npy"
+
+_TAR = re.compile(r"\.(tar(\.\w{1,4})?|tgz)$")
+_TABLE = re.compile(r"\.(parquet|(jsonl|csv|tsv)(\.gz|\.zst)?)$")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|dev|val(?=(?:id|idation)?(?![a-z])))(?:id\w*)?(?![a-z])"
+)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """An extracted shard: one file a spectrogram."""
+
+    path: str
+    store: Store = field(compare=False, repr=False)
+    names: Sequence[str] = field(default=(), compare=False, repr=False)  # if it describes itself
+
+    def __str__(self) -> str:
+        return self.path
+
+    def file(self, name: str) -> File | None:
+        return self.store.stat(f"{self.path}/{name}")
+
+
+Shard = File | Folder  # a tar, or what was extracted from one
+Source = File | Folder  # a manifest, or a shard that describes itself
+
+
+class Reference(NamedTuple):
+    """A shard as a source names it. It holds nothing of this machine, so an index can keep it."""
+
+    source: int
+    path: str | None  # None if the source is the shard
+    first_file: str | None  # for a folder named by `mel_path`: a file that it must hold
+
+
+def is_manifest(source: Source) -> bool:
+    return isinstance(source, File) and not _TAR.search(source.name)
+
+
+def stem(name: str) -> str:
+    return _TABLE.sub("", _TAR.sub("", name))
+
+
+def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
+    """The manifests that `paths` name, and the shards there that have none."""
+    sources: list[Source] = []
+    for found in find(paths, (".tar", ".parquet", ".jsonl", ".csv", ".tsv"), options):
+        if found.kind != "folder":
+            sources += _unless_indexed(found.files)
+        elif inside := _in_folder(*resolve(found.path, options)):
+            sources += inside
+        else:
+            raise DataError(
+                f"{found.path} holds no manifest, tar or *{MEL_SUFFIX} file. Check the path, or "
+                "make mel shards from audio with `shardfeed prepare speech`."
+            )
+    return sources
+
+
+def _unless_indexed(files: Sequence[File]) -> list[File]:
+    """A pattern may match both `a.tar` and its index `a.parquet`."""
+    indexed = {stem(file.path) for file in files if is_manifest(file)}
+    return [file for file in files if is_manifest(file) or stem(file.path) not in indexed]
+
+
+def _in_folder(store: Store, path: str, depth: int = 0) -> list[Source]:
+    listed = [name for name in store.listdir(path) or () if not name.startswith(".")]
+    if not listed or depth > 16:
+        return []
+    folder_metadata(store, path)  # refuses a folder that is still being written
+    names = sorted((n for n in listed if not n.endswith((".npy", ".txt", ".json"))), key=natural)
+    tables = [name for name in names if _TABLE.search(name)]
+    shards = {stem(name): name for name in names if not _TABLE.search(name)}  # a.tar, not a/
+    shards |= {name[:-4]: name for name in names if name.endswith(".tar")}  # nor a.tar.gz
+    whole = [name for name in tables if stem(name) not in shards]
+    if whole:
+        chosen = [name for name in whole if stem(name) == "manifest"] or whole
+    else:
+        chosen = [*(shards | {stem(name): name for name in tables}).values()]
+        chosen += [name for name in tables if name not in chosen]
+
+    def look(name: str) -> list[Source]:
+        if not _TAR.search(name) and not _TABLE.search(name):
+            return _in_folder(store, f"{path}/{name}", depth + 1)
+        if file := store.stat(f"{path}/{name}"):
+            return [file]
+        raise DataError(f"{path}/{name} is a broken link or not a regular file. Mend or remove it.")
+
+    found = {
+        name: inside for name, inside in zip(chosen, for_each(look, chosen), strict=True) if inside
+    }
+    _refuse_mixture(path, [*found])
+    sources = [source for inside in found.values() for source in inside]
+    if not whole and any(name.endswith(MEL_SUFFIX) for name in listed):
+        return [Folder(path, store, sorted(listed)), *sources]
+    return sources
+
+
+def _refuse_mixture(path: str, names: Sequence[str]) -> None:
+    splits = {word: name for name in names for word in _SPLIT.findall(name.lower())[-1:]}
+    stems: dict[str, str] = {}
+    twins = [(twin, n) for n in names if (twin := stems.setdefault(stem(n), n)) != n]
+    if len(splits) > 1 or twins:
+        first, second, *_ = twins[0] if twins else splits.values()
+        raise ConfigError(
+            f"{path} holds both {first} and {second}, which would be read as one dataset. "
+            "Name the files that you mean, or give a list or a pattern."
+        )
+
+
+def locate_shards(
+    references: Sequence[Reference],
+    sources: Sequence[Source],
+    root: Path | None,
+    options: StorageOptions | None,
+) -> list[Shard]:
+    """Where the shards are now."""
+    root_folder = None if root is None else resolve(root, options)
+    # Shards that were written side by side have moved together, which saves most looks.
+    moved: dict[tuple[int, str], tuple[Store, str]] = {}
+
+    def locate(reference: Reference) -> Shard:
+        source = sources[reference.source]
+        if reference.path is None:
+            return source
+        assert isinstance(source, File)
+        parent, _, name = reference.path.rpartition("/")
+        known = moved.get((reference.source, parent))
+        if known and (shard := _shard_at(known[0], f"{known[1]}/{name}", reference.first_file)):
+            return shard
+        for store, path in _candidates(reference, source, root_folder, options):
+            if shard := _shard_at(store, path, reference.first_file):
+                if path.endswith(f"/{name}"):
+                    moved.setdefault((reference.source, parent), (store, path[: -len(name) - 1]))
+                return shard
+        written = "/".join(filter(None, reference[1:]))
+        raise DataError(
+            f"{source} names {written}, which is not "
+            + (f"under the root {root}. " if root else "there or beside the manifest. ")
+            + "Set root= to the folder where the shards are now, or restore the file."
+        )
+
+    groups = {(r.source, (r.path or "").rpartition("/")[0]): r for r in reversed(references)}
+    firsts = dict(zip(groups.values(), for_each(locate, [*groups.values()]), strict=True))
+    shards = for_each(lambda reference: firsts.get(reference) or locate(reference), references)
+    _refuse_confusion(references, shards, sources)
+    return shards
+
+
+def _candidates(
+    reference: Reference,
+    manifest: File,
+    root: tuple[Store, str] | None,
+    options: StorageOptions | None,
+) -> Iterator[tuple[Store, str]]:
+    """The path as written, then ever shorter ends of it under the root or beside the manifest."""
+    written = reference.path or ""
+    if root is None and (written.startswith("/") or "://" in written):
+        yield resolve(written, options)
+    store, base = root or (manifest.store, manifest.folder)
+    parts = [part for part in written.split("/") if part not in ("", ".")]
+    for dropped in range(len(parts)):
+        yield store, _joined(base, parts[dropped:])
+    if reference.first_file is not None:
+        yield store, f"{base}/{stem(manifest.name)}"
+        yield store, base
+
+
+def _joined(base: str, parts: Sequence[str]) -> str:
+    while len(parts) > 1 and parts[0] == ".." and "://" in base:  # object stores take no ".."
+        base, parts = base.rpartition("/")[0], parts[1:]
+    return "/".join([base, *parts])
+
+
+def _shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
+    if first_file is not None:
+        return Folder(path, store) if store.stat(f"{path}/{first_file}") else None
+    bare = _TAR.sub("", path)
+    if file := store.stat(f"{bare}.tar"):
+        return file
+    # A listing would tell as well, but takes long on a folder of many files.
+    if os.path.isdir(bare) if isinstance(store, LocalStore) else store.listdir(bare):
+        return Folder(bare, store)
+    return store.stat(path)
+
+
+def _refuse_confusion(
+    references: Sequence[Reference], shards: Sequence[Shard], sources: Sequence[Source]
+) -> None:
+    """`en/0.tar` and `de/0.tar` must not both be taken for one `0.tar`."""
+    seen: dict[tuple[int, str], str] = {}
+    for reference, shard in zip(references, shards, strict=True):
+        path = "/" + stem(reference.path or "").lstrip("./")
+        other = seen.setdefault((reference.source, shard.path), path)
+        if not (path.endswith(other) or other.endswith(path)):
+            raise DataError(
+                f"{sources[reference.source]} names shards at both {other} and {path}, but only "
+                f"{shard} was found. Set root= to the folder above those that tell them apart."
+            )
