@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shardfeed import _native
+from support.s3 import s3_server
 
 settings.register_profile(
     "seeded",
@@ -49,3 +50,10 @@ def isa(request):
     _native.use_isa(request.param)
     yield request.param
     _native.use_isa(_native.available_isas()[0])
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A real S3 server on loopback. Pass `s3.options()` as `storage_options`."""
+    with s3_server() as server:
+        yield server

@@ -1,13 +1,16 @@
 #include <fcntl.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <optional>
+#include <variant>
 
 #include "bindings.h"
+#include "pieces.h"
 
 namespace shardfeed {
 namespace {
@@ -78,10 +81,34 @@ void make_ranges(OwnedRanges* self, const FileTable& table, In<int64_t> file, In
   new (self) OwnedRanges(std::move(ranges));
 }
 
+Out<int64_t> copy(const std::vector<std::variant<nb::str, nb::bytes>>& sources, In<int64_t> source,
+                  In<int64_t> offset, In<int64_t> size, Memory out, In<int64_t> target) {
+  require(offset.size() == source.size() && size.size() == source.size() &&
+              target.size() == source.size(),
+          "source, offset, size and target differ in length");
+  std::vector<PieceSource> from;
+  for (const auto& one : sources) {
+    if (const auto* bytes = std::get_if<nb::bytes>(&one))
+      from.push_back({{}, static_cast<const uint8_t*>(bytes->data()), length(*bytes)});
+    else
+      from.push_back({encode_path(std::get<nb::str>(one))});
+  }
+  const Pieces pieces{length(source), source.data(), offset.data(), size.data(), target.data()};
+  std::vector<int64_t> lost;
+  {
+    nb::gil_scoped_release released;
+    lost = copy_pieces(from, pieces, out.data(), length(out));
+  }
+  return to_numpy(std::move(lost));
+}
+
 }  // namespace
 
 void bind_files(nb::module_& module) {
   module.def("map_file", &map_file, "path"_a, "A file's bytes, mapped read-only.");
+  module.def("copy_pieces", &copy, "sources"_a, "source"_a, "offset"_a, "size"_a,
+             "out"_a.noconvert(), "target"_a,
+             "Copy pieces of files and of bytes into out. Returns the files that failed.");
 
   nb::class_<FileTable>(module, "FileTable", "Files, as they were when the data was opened.")
       .def("__init__", &make_table, "paths"_a, "sizes"_a, "mtimes_ns"_a);

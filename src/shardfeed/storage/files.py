@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from shardfeed._errors import DataError
@@ -28,6 +29,18 @@ class Store(ABC):
     @abstractmethod
     def read(self, file: "File", ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """The bytes of each (offset, length), whole. A `DataError` if the file has changed."""
+
+    @abstractmethod
+    def write(self, path: str, source: Path) -> None:
+        """Copy a local file to `path`, where it appears whole or not at all."""
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Delete a file."""
+
+    def why_missing(self) -> str:
+        """A sentence to add to the news that a path names nothing."""
+        return ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +115,7 @@ def for_each(look: Callable[[T], R], items: Sequence[T]) -> list[R]:
     Threads hide the latency of a network but slow a warm disk down, so they take over only once
     the looks have spent some time waiting.
     """
-    results = []
+    results: list[R] = []
     clock, busy = time.perf_counter(), time.thread_time()
     for done, item in enumerate(items):
         if done % 4 == 1:

@@ -1,8 +1,11 @@
 """Files on a mounted file system."""
 
 import os
+import shutil
 import stat
+import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 from shardfeed._errors import DataError
 from shardfeed.storage.files import File, Store
@@ -48,6 +51,24 @@ class LocalStore(Store):
             )
         return parts
 
+    def write(self, path: str, source: Path) -> None:
+        unfinished = Path(f"{path}.{uuid.uuid4().hex}.unfinished")
+        try:
+            unfinished.parent.mkdir(exist_ok=True)
+            try:
+                shutil.copyfile(source, unfinished)
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+        except OSError as error:
+            raise _unwritable(path, error) from error
+
+    def remove(self, path: str) -> None:
+        try:
+            Path(path).unlink(missing_ok=True)
+        except OSError as error:
+            raise _unwritable(path, error) from error
+
 
 LOCAL = LocalStore()
 
@@ -64,3 +85,7 @@ def _read_whole(descriptor: int, offset: int, length: int) -> bytes:
 
 def _unreadable(path: str, error: OSError) -> DataError:
     return DataError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.")
+
+
+def _unwritable(path: str, error: OSError) -> DataError:
+    return DataError(f"Cannot change {path}: {error.strerror}. Check the folder's room and rights.")

@@ -3,18 +3,22 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, cast
+from urllib.parse import unquote
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.local import LOCAL
+from shardfeed.storage.remote import urls
+from shardfeed.storage.remote.store import RemoteStore
 
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 StorageOptions = Mapping[str, Any]
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_COLLAPSED_URL = re.compile(r"^(s3a?|gs|az|https?):/(?!/)")  # as pathlib leaves one
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -24,11 +28,30 @@ class Found(NamedTuple):
     path: str
     kind: Literal["file", "folder", "pattern"]
     files: list[File]
+    store: Store  # resolving `path` again would lose the secrets of a URL
 
 
 def resolve(path: Path, options: StorageOptions | None = None) -> tuple[Store, str]:
-    """The store that keeps `path`, and the path made whole."""
-    return LOCAL, os.path.abspath(os.path.expanduser(os.fspath(path)))
+    """The store that keeps `path`, and the path made whole and free of secrets."""
+    return resolver(options)(path)
+
+
+def resolver(options: StorageOptions | None = None) -> Callable[[Path], tuple[Store, str]]:
+    """`resolve` for many paths. Those of one bucket share a store, and so its listings."""
+    stores: dict[urls.Origin, Store] = {}
+
+    def resolve_one(path: Path) -> tuple[Store, str]:
+        text = _COLLAPSED_URL.sub(r"\1://", os.fspath(path))
+        if text.startswith("file://"):
+            text = unquote(text.removeprefix("file://").removeprefix("localhost"))
+        if not urls.is_url(text):
+            return LOCAL, os.path.abspath(os.path.expanduser(text))
+        origin, whole = urls.parse(text)
+        if origin not in stores:
+            stores[origin] = RemoteStore.at(origin, options)
+        return stores[origin], whole
+
+    return resolve_one
 
 
 def find(
@@ -42,10 +65,15 @@ def find(
     A folder gives its own files that end in one of `suffixes`, hidden ones aside. A path that
     names nothing may be a file's name without the suffix `prefix_of`.
     """
-    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    if not listed or not all(isinstance(path, str | os.PathLike) and path for path in listed):
-        raise ConfigError(f"Expected a path or a list of paths, not {paths!r}.")
-    return for_each(lambda path: _find(*resolve(path, options), suffixes, prefix_of), listed)
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    listed = list(cast(Iterable[Path], paths)) if several else [cast(Path, paths)]
+    for path in listed or [""]:
+        if not isinstance(path, str | os.PathLike) or not path:
+            # Only the type is shown, as a URL may hold a secret.
+            what = "nothing" if isinstance(path, str) else f"a value of type {type(path).__name__}"
+            raise ConfigError(f"Expected a path or a list of paths, but got {what}.")
+    resolved = list(map(resolver(options), listed))
+    return for_each(lambda one: _find(*one, suffixes, prefix_of), resolved)
 
 
 def natural(text: str) -> tuple[list[int | str], str]:
@@ -56,22 +84,22 @@ def natural(text: str) -> tuple[list[int | str], str]:
 
 def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | None) -> Found:
     if file := store.stat(path):
-        return Found(path, "file", [file])
+        return Found(path, "file", [file], store)
     if (names := store.listdir(path)) is not None:
         wanted = [name for name in names if name.endswith(suffixes) and not name.startswith(".")]
-        return Found(path, "folder", _files(store, [f"{path}/{name}" for name in wanted]))
+        return Found(path, "folder", _files(store, [f"{path}/{name}" for name in wanted]), store)
     if prefix_of and (file := store.stat(path + prefix_of)):
-        return Found(path, "file", [file])
+        return Found(path, "file", [file], store)
     if _BRACES.search(path):
         members = for_each(lambda one: _find(store, one, suffixes, prefix_of), list(_expand(path)))
         files = {file for member in members for file in member.files}
-        return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)))
+        return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)), store)
     if not _WILDCARD.search(path):
-        raise DataError(f"{path} does not exist. Check the path.")
+        raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
     files_found = _files(store, list(_glob(store, path)))
     if not files_found:
-        raise DataError(f"No file matches {path}. Check the pattern.")
-    return Found(path, "pattern", files_found)
+        raise DataError(f"No file matches {path}. Check the pattern.{store.why_missing()}")
+    return Found(path, "pattern", files_found, store)
 
 
 def _files(store: Store, paths: Sequence[str]) -> list[File]:

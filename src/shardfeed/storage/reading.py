@@ -6,7 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed import _native
+from shardfeed._errors import warn
 from shardfeed.storage.files import File
+from shardfeed.storage.remote.fetcher import Fetcher, RemoteFiles
+from shardfeed.storage.remote.store import RemoteStore
+
+_WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
 
 
 class Extents(NamedTuple):
@@ -22,11 +27,13 @@ class FileSet:
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = files
+        remote = [isinstance(file.store, RemoteStore) for file in files]
         self._table = _native.FileTable(
             [file.path for file in files],
             [file.size for file in files],
-            [int(file.version) for file in files],
+            [0 if far else int(file.version) for file, far in zip(files, remote, strict=True)],
         )
+        self._remote = RemoteFiles(files, remote) if any(remote) else None
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[File]]]:
         return FileSet, (self.files,)
@@ -37,19 +44,32 @@ class FileSet:
         `upcoming` lazily yields, call for call, what `Reader.stage` will be given. It may be
         endless. A reader draws on it as far ahead as is useful, which for a disk is not at all.
         """
-        return Reader(self._table)
+        return Reader(self._table, Fetcher(self._remote, upcoming) if self._remote else None)
 
     def expect_scattered_reads(self, size: int) -> None:
         """Warn if reads of `size` bytes from all over the files will be slow or dear."""
+        if self._remote and size < _WORTH_A_REQUEST:
+            warn(
+                f"A full shuffle reads {self._remote.size / 2**20:,.0f} MiB of remote files, such "
+                f"as {self._remote.first}, in pieces of {size:,} bytes: up to "
+                f"{self._remote.size // max(size, 1):,} requests an epoch, which are slow and may "
+                'each be billed. Pass shuffle="local" to fetch whole blocks.'
+            )
 
 
 class Reader:
-    def __init__(self, table: _native.FileTable) -> None:
+    def __init__(self, table: _native.FileTable, fetcher: Fetcher | None) -> None:
         self._table = table
+        self._fetcher = fetcher
 
     def stage(self, extents: Extents) -> _native.Ranges:
         """Wait until a kernel can read `extents` with no help from Python."""
-        return _native.Ranges(self._table, *extents)
+        if self._fetcher is None:
+            return _native.Ranges(self._table, *extents)
+        _native.Ranges(self._table, *extents)  # refuses bad extents before anything is fetched
+        return _native.Ranges(self._table, *extents, *self._fetcher.gather(extents))
 
     def close(self) -> None:
         """Stop fetching, and make a waiting `stage` return or raise. Any thread may call it."""
+        if self._fetcher:
+            self._fetcher.close()

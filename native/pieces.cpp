@@ -1,0 +1,57 @@
+#include "pieces.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "errors.h"
+
+namespace shardfeed {
+namespace {
+
+bool read_whole(int fd, uint8_t* out, int64_t size, int64_t offset) {
+  for (int64_t done = 0; done < size;) {
+    const ssize_t got = pread(fd, out + done, size - done, offset + done);
+    if (got == 0 || (got < 0 && errno != EINTR)) return false;
+    done += std::max<ssize_t>(got, 0);
+  }
+  return true;
+}
+
+}  // namespace
+
+std::vector<int64_t> copy_pieces(const std::vector<PieceSource>& sources, const Pieces& pieces,
+                                 uint8_t* out, int64_t out_size) {
+  const auto count = static_cast<int64_t>(sources.size());
+  std::vector<std::vector<int64_t>> in_file(count);  // so that each file is opened once
+  for (int64_t i = 0; i < pieces.count; ++i) {
+    const int64_t offset = pieces.offset[i], size = pieces.size[i], target = pieces.target[i];
+    require(pieces.source[i] >= 0 && pieces.source[i] < count, "a piece names no source");
+    require(offset >= 0 && size >= 0 && target >= 0 && size <= out_size - target,
+            "a piece lies outside the buffer");
+    const PieceSource& source = sources[pieces.source[i]];
+    if (source.bytes) {
+      require(size <= source.size - offset, "a piece lies outside its source");
+      std::copy_n(source.bytes + offset, size, out + target);
+    } else {
+      in_file[pieces.source[i]].push_back(i);
+    }
+  }
+
+  std::vector<int64_t> lost;
+  for (int64_t source = 0; source < count; ++source) {
+    if (in_file[source].empty()) continue;
+    const int fd = open(sources[source].path.c_str(), O_RDONLY | O_CLOEXEC);
+    const auto read = [&](int64_t i) {
+      return read_whole(fd, out + pieces.target[i], pieces.size[i], pieces.offset[i]);
+    };
+    if (fd < 0 || !std::all_of(in_file[source].begin(), in_file[source].end(), read))
+      lost.push_back(source);
+    if (fd >= 0) close(fd);
+  }
+  return lost;
+}
+
+}  // namespace shardfeed

@@ -1,0 +1,232 @@
+"""Fetches what a loader will read before it asks.
+
+A shuffle reads a block in many small pieces, spread over time. So the fetcher looks far along the
+order, merges all that it sees into long ranges, and requests each shortly before its first use.
+It knows nothing of blocks, and fetches nothing that the order does not name but short gaps.
+"""
+
+import functools
+import os
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import numpy as np
+
+from shardfeed import _native
+from shardfeed._errors import ShardfeedError
+from shardfeed.storage.files import File
+from shardfeed.storage.remote import segments, spans
+from shardfeed.storage.remote.requests import Request, Requests
+from shardfeed.storage.remote.segments import CELL, Segment, Segments
+from shardfeed.storage.remote.spans import Spans
+from shardfeed.storage.remote.store import RemoteStore
+
+Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the file, offset and size of each range
+
+_HORIZON = 1 << 30  # bytes: two windows of the local shuffle, for one rank and 32-bit tokens
+_HORIZON_RANGES = 1 << 19
+_HORIZON_CHUNKS = 512
+_REQUESTS_AHEAD = 4096
+_GAP = 1 << 15  # fetching this much for nothing is cheaper than another request
+_LONGEST_REQUEST = 4 << 20
+_NEVER = np.iinfo(np.int64).max
+
+
+class RemoteFiles:
+    """Lays the remote files of a set out on one line, each on cells of its own."""
+
+    def __init__(self, files: Sequence[File], remote: Sequence[bool]) -> None:
+        sizes = np.array([file.size for file in files], np.int64)
+        self.files = files
+        self.remote = np.array(remote, bool)
+        self.size = int(sizes[self.remote].sum())
+        self.first = files[int(self.remote.argmax())]
+        widths = (sizes // CELL + 2) * CELL
+        self.base = np.cumsum(widths) - widths
+
+    def place(self, chunk: Chunk) -> tuple[np.ndarray, Spans]:
+        """Which ranges must be fetched, and where on the line they lie."""
+        file, offset, size = chunk
+        which = np.flatnonzero(self.remote[file] & (size > 0))
+        start = self.base[file[which]] + offset[which]
+        return which, Spans(start, start + size[which])
+
+
+class Fetcher:
+    def __init__(self, files: RemoteFiles, upcoming: Iterator[Chunk] | None) -> None:
+        self._files = files
+        self._upcoming = upcoming
+        self._segments = Segments()
+        self._queue = Requests()
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        share = self._segments.limit // max(1, int(ranks) if ranks.isdigit() else 1)
+        # With no cache, or a tiny one, memory holds what is fetched ahead.
+        self._room = min(max(share, 64 << 20), 2 * _HORIZON)
+        self._ahead: deque[Spans] = deque()  # the horizon, from the chunk being gathered on
+        self._until_planning = 0
+        self._held = Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        self._requests: list[Request[list[Segment]]] = []  # one for each span held
+        self._leased_at = time.monotonic()
+        self._finalizer = weakref.finalize(self, _abandon, self._queue, self._requests, os.getpid())
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def gather(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes of a chunk's remote ranges, and where each begins in them; -1 if local."""
+        if self._queue.closed.is_set():
+            raise ShardfeedError("The reader is closed.")
+        which, wanted = self._files.place(chunk)
+        self._advance(wanted)
+        size = wanted.stop - wanted.start
+        at = np.cumsum(size) - size
+        staged = np.empty(size.sum(), np.uint8)
+        staged_at = np.where(self._files.remote[chunk[0]], 0, -1).astype(np.int64)
+        staged_at[which] = at
+
+        needed = np.unique(spans.overlaps(wanted, self._held)[1])
+        # A request that failed long before its use deserves another try.
+        self._repeat([i for i in needed.tolist() if self._requests[i].error], cached=True)
+        while len(needed):
+            needed = self._copy(needed, wanted, staged, at)
+            self._repeat(needed.tolist(), cached=False)
+        self._segments.report()
+        return staged, staged_at
+
+    def _advance(self, wanted: Spans) -> None:
+        """Move the horizon on by one chunk, and see to it that this chunk is requested."""
+        if self._ahead:
+            self._ahead.popleft()
+        if not self._ahead and self._upcoming:
+            next(self._upcoming, None)
+        if not self._ahead or not all(map(np.array_equal, self._ahead[0], wanted)):
+            self._ahead.appendleft(wanted)  # it was not foreseen
+            self._until_planning = 0
+        if self._until_planning <= 0 or time.monotonic() > self._leased_at + segments.LEASE / 2:
+            self._look_ahead()
+            self._plan()
+        self._until_planning -= 1
+
+    def _look_ahead(self) -> None:
+        size = sum(one.total for one in self._ahead)
+        ranges = sum(len(one.start) for one in self._ahead)
+        horizon = min(_HORIZON, self._room * 3 // 4)
+        while self._upcoming and not self._queue.closed.is_set():
+            if size >= horizon or ranges >= _HORIZON_RANGES or len(self._ahead) >= _HORIZON_CHUNKS:
+                break
+            try:
+                self._ahead.append(self._files.place(next(self._upcoming))[1])
+            except (StopIteration, ShardfeedError):  # a fault is raised when its turn comes
+                self._upcoming = None
+                break
+            size += self._ahead[-1].total
+            ranges += len(self._ahead[-1].start)
+
+    def _plan(self) -> None:
+        """Drop what the horizon no longer needs, and request what its nearer half does."""
+        seen = Spans(*map(np.concatenate, zip(*self._ahead, strict=True)))
+        used_by = np.repeat(np.arange(len(self._ahead)), [len(one.start) for one in self._ahead])
+        exact = spans.union(seen)
+        self._keep(np.unique(spans.overlaps(exact, self._held)[1]))
+
+        gap = _GAP
+        while (merged := spans.union(exact, gap)).total > self._room and gap:
+            gap //= 4
+        new = spans.cut(spans.without(merged, self._held), CELL, _LONGEST_REQUEST)
+        first_use = np.full(len(new.start), _NEVER)
+        ranges, places = spans.overlaps(seen, new)
+        places, firsts = np.unique(places, return_index=True)
+        first_use[places] = used_by[ranges[firsts]]
+
+        order = np.argsort(first_use, kind="stable")
+        covered = (len(self._ahead) + 1) // 2 if self._upcoming else len(self._ahead)
+        allowed = max(0, _REQUESTS_AHEAD - len(self._requests))
+        if len(order) > allowed:
+            covered = max(1, min(covered, int(first_use[order[allowed]])))
+        self._request(new.take(order[first_use[order] < covered]))
+        self._until_planning = max(1, covered // 4)
+
+    def _keep(self, places: np.ndarray) -> None:
+        kept = [self._requests[i] for i in places.tolist()]
+        paths = _paths(kept)
+        for path in _paths(self._requests) - paths:
+            segments.lease(path, 0)
+        if time.monotonic() > self._leased_at + segments.LEASE / 2:
+            self._leased_at = time.monotonic()
+            for path in paths:
+                segments.lease(path)
+        self._held, self._requests[:] = self._held.take(places), kept
+
+    def _request(self, new: Spans) -> None:
+        requests = self._make(new, cached=True)
+        self._queue.submit(requests)
+        held = Spans(*map(np.concatenate, zip(self._held, new, strict=True)))
+        order, requests = np.argsort(held.start), self._requests + requests
+        self._held, self._requests[:] = held.take(order), [requests[i] for i in order.tolist()]
+
+    def _repeat(self, places: list[int], cached: bool) -> None:
+        requests = self._make(self._held.take(np.array(places, np.int64)), cached)
+        for place, request in zip(places, requests, strict=True):
+            self._requests[place] = request
+        self._queue.submit(requests, urgent=True)
+
+    def _make(self, wanted: Spans, cached: bool) -> list[Request[list[Segment]]]:
+        files = np.searchsorted(self._files.base, wanted.start, "right") - 1
+        cache = self._segments if cached else None
+        columns = (files, self._files.base[files], *wanted)
+        return [
+            Request(functools.partial(_fetch, cache, self._queue, self._files.files[file], *span))
+            for file, *span in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+
+    def _copy(
+        self, places: np.ndarray, wanted: Spans, staged: np.ndarray, at: np.ndarray
+    ) -> np.ndarray:
+        """Copy what these requests brought. Returns those whose segments have left the cache."""
+        sources, rows = [], []
+        for place, done, end in zip(
+            *(a.tolist() for a in (places, *self._held.take(places))), strict=True
+        ):
+            for start, stop, source in self._queue.wait(self._requests[place]):
+                sources.append(source)
+                rows.append((place, start, done, min(stop, end)))
+                done = stop
+        owner, origin, *bounds = np.array(rows, np.int64).T
+        ranges, parts = spans.overlaps(wanted, Spans(*bounds))
+        start, stop = spans.common(wanted.take(ranges), Spans(*bounds).take(parts))
+        target = at[ranges] + start - wanted.start[ranges]
+        lost = _native.copy_pieces(
+            sources, parts, start - origin[parts], stop - start, staged, target
+        )
+        for part in lost:
+            segments.discard(str(sources[part]))
+        return np.unique(owner[lost])
+
+
+def _fetch(
+    cache: Segments | None, queue: Requests, file: File, base: int, start: int, stop: int
+) -> list[Segment]:
+    """The segments that cover a span, placed on the line."""
+    get = functools.partial(cast(RemoteStore, file.store).get, file, end=queue.closed)
+    if cache is None:
+        return [Segment(start, stop, get(start - base, stop - base))]
+    found = cache.obtain(file, start - base, stop - base, get)
+    if queue.closed.is_set():
+        for path in (one.source for one in found if isinstance(one.source, str)):
+            segments.lease(path, 0)
+    return [Segment(base + one.start, base + one.stop, one.source) for one in found]
+
+
+def _paths(requests: Sequence[Request[list[Segment]]]) -> set[str]:
+    sources = (segment.source for request in requests for segment in request.result or ())
+    return {source for source in sources if isinstance(source, str)}
+
+
+def _abandon(queue: Requests, requests: list[Request[list[Segment]]], process: int) -> None:
+    if os.getpid() == process:  # a fork has neither the threads nor the right to the leases
+        queue.close()
+        for path in _paths(list(requests)):
+            segments.lease(path, 0)

@@ -1,0 +1,302 @@
+"""Stretches of remote files on the local disk, shared by a node's processes, within a limit.
+
+A segment is a file `<cell>/<start>-<stop>-<checksum>`. A cell is a fixed stretch of one version of
+one remote file, which keeps listings short. While a segment is fetched it is `<start>-<stop>-part`,
+locked by its writer, so that others wait for it and do not fetch it too.
+
+A segment's modification time says when it may be evicted: readers set it ahead while they still
+need the segment. The ledger holds the bytes in use, or more. Locks die with their process, so a
+`kill -9` leaves nothing that the next eviction does not put right.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from shardfeed._errors import warn
+from shardfeed.storage.cache import cache_folder, cache_limit
+from shardfeed.storage.files import File
+
+CELL = 16 << 20  # no segment crosses a multiple of this
+LEASE = 600  # seconds for which a needed segment is safe from eviction
+_SMALLEST = 1 << 16  # millions of smaller files would cost more than they save
+_BLOCK = 4096
+_SPARE = 1 << 29  # of the disk is never taken: checkpoints need it more
+_PATIENCE = 20  # seconds to wait for a segment that another process is fetching
+_NAME = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{16}|part)")
+
+_verified: set[str] = set()
+_warned: set[str] = set()
+
+
+class Segment(NamedTuple):
+    start: int
+    stop: int
+    source: str | bytes  # a path in the cache, or the bytes themselves
+
+
+class Segments:
+    def __init__(self) -> None:
+        self.folder = str(cache_folder() / "data")
+        self.limit = cache_limit()
+        self._trouble = ""
+        self._full_until = 0.0
+
+    def obtain(
+        self, file: File, start: int, stop: int, fetch: Callable[[int, int], bytes]
+    ) -> list[Segment]:
+        """Segments that cover a range within one cell, in order. Only what is absent is fetched."""
+        if not self.limit:
+            return [Segment(start, stop, fetch(start, stop))]
+        name = hashlib.blake2b(ascii(file).encode(), digest_size=12).hexdigest()
+        cell = f"{self.folder}/{name}-{start // CELL}"
+        deadline, pause = time.monotonic() + _PATIENCE, 0.002
+        while True:
+            found, start_missing, stop_missing = _cover(cell, start, stop)
+            if start_missing == stop_missing:
+                return found
+            missing = start_missing, stop_missing
+            try:
+                new = self._add(cell, *missing, fetch)
+            except BlockingIOError:
+                if time.monotonic() < deadline:
+                    time.sleep(pause)
+                    pause = min(2 * pause, 0.05)
+                    continue
+                new = Segment(*missing, fetch(*missing))
+            before = [one for one in found if one.stop <= start_missing]
+            return [*before, new, *(one for one in found if one.start >= stop_missing)]
+
+    def report(self) -> None:
+        """Warn, once a process, if the disk has failed us."""
+        if self._trouble and self.folder not in _warned:
+            _warned.add(self.folder)
+            warn(
+                f"Cannot keep remote data in {self.folder}: {self._trouble}. It is held in memory "
+                "until used. Make room, or set SHARDFEED_CACHE to another folder."
+            )
+
+    def size(self) -> int:
+        """The bytes that count against the limit."""
+        return sum(cost for _, cost, _ in self._scan())
+
+    def clear(self) -> None:
+        """Readers that were counting on a segment fetch it again."""
+        if os.path.isdir(self.folder):
+            with self._ledger() as ledger:
+                _write_count(ledger, self._evict(0, leased_too=True))
+
+    def _add(self, cell: str, start: int, stop: int, fetch: Callable[[int, int], bytes]) -> Segment:
+        """Raises `BlockingIOError` if another is fetching this range, or just has."""
+        part, out = f"{cell}/{start}-{stop}-part", None
+        try:
+            out = self._claim(part, stop - start) if stop - start >= _SMALLEST else None
+        except BlockingIOError:
+            raise
+        except OSError as error:
+            self._trouble = error.strerror or str(error)
+        if out is None:
+            return Segment(start, stop, fetch(start, stop))
+        try:
+            data = fetch(start, stop)
+            path = f"{cell}/{start}-{stop}-{_checksum(data)}"
+            try:
+                _write_all(out, data)
+                lease(part)
+                os.rename(part, path)
+            except OSError as error:
+                if error.errno != errno.ENOENT:  # which only means that the cache was cleared
+                    self._trouble = error.strerror or str(error)
+                _remove(part)
+                return Segment(start, stop, data)
+            _trust(path)
+            return Segment(start, stop, path)
+        except BaseException:
+            _remove(part)
+            raise
+        finally:
+            _unlock(out)
+
+    def _claim(self, part: str, size: int) -> BinaryIO | None:
+        """Make room for a segment and lock its unfinished file. None if there is no room."""
+        cost = _cost(size)
+        if time.monotonic() < self._full_until or cost > self.limit:
+            return None
+        cell, name = os.path.split(part)
+        with self._ledger() as ledger:
+            for other in _listdir(cell):
+                taken = other != name or _is_locked(part)
+                if taken and other.startswith(name.removesuffix("part")):
+                    raise BlockingIOError
+            count = os.pread(ledger.fileno(), 32, 0)
+            used = int(count) if count.strip().isdigit() else self.size()
+            room = min(self.limit, used + shutil.disk_usage(self.folder).free - _SPARE)
+            if used + cost > room:
+                began = time.monotonic()
+                used = self._evict(room - max(cost, room // 10))
+                if used + cost > room:
+                    self._full_until = began + 10 * (time.monotonic() - began)
+                    self._trouble = self._trouble if room == self.limit else "the disk is full"
+                    _write_count(ledger, used)
+                    return None
+            _write_count(ledger, used + cost)
+            os.makedirs(cell, exist_ok=True)
+            return _lock(part, fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_TRUNC)
+
+    @contextlib.contextmanager
+    def _ledger(self) -> Iterator[BinaryIO]:
+        os.makedirs(self.folder, exist_ok=True)
+        ledger = _lock(f"{self.folder}/ledger", fcntl.LOCK_EX)
+        try:
+            yield ledger
+        finally:
+            _unlock(ledger)
+
+    def _evict(self, target: int, leased_too: bool = False) -> int:
+        """Remove what has been idle longest, down to `target` bytes. Returns what is left."""
+        now, segments = time.time(), sorted(self._scan())
+        used = sum(cost for _, cost, _ in segments)
+        for free_from, cost, path in segments:
+            if path.endswith("part"):
+                goes = not _is_locked(path)
+            else:
+                goes = used > target and (leased_too or not now < free_from <= now + LEASE + 60)
+            if goes and _remove(path):
+                used -= cost
+                with contextlib.suppress(OSError):
+                    os.rmdir(os.path.dirname(path))
+        return used
+
+    def _scan(self) -> Iterator[tuple[float, int, str]]:
+        """Each segment's time, cost and path. Writers may rename theirs meanwhile."""
+        for cell in _listdir(self.folder):
+            for name in _listdir(f"{self.folder}/{cell}"):
+                if match := _NAME.fullmatch(name):
+                    path, free_from = f"{self.folder}/{cell}/{name}", 0.0
+                    with contextlib.suppress(OSError):
+                        free_from = os.stat(path).st_mtime
+                    yield free_from, _cost(int(match[2]) - int(match[1])), path
+
+
+def lease(path: str, seconds: float = LEASE) -> None:
+    """Keep a segment from eviction for so long; 0 gives it up."""
+    until = time.time() + seconds
+    with contextlib.suppress(OSError):
+        os.utime(path, (until, until))
+
+
+def discard(path: str) -> None:
+    """Remove a segment that could not be read."""
+    _verified.discard(path)
+    _remove(path)
+
+
+def _cover(cell: str, start: int, stop: int) -> tuple[list[Segment], int, int]:
+    """Good segments that cover a range from its two ends, and the range left between them."""
+    named = [(_NAME.fullmatch(name), f"{cell}/{name}") for name in _listdir(cell)]
+    known = [Segment(int(m[1]), int(m[2]), path) for m, path in named if m and m[3] != "part"]
+    head: list[Segment] = []
+    tail: list[Segment] = []
+    for one in sorted(known, key=lambda one: (one.start, -one.stop)):
+        if one.start <= start < min(one.stop, stop) and _adopt(one):
+            head.append(one)
+            start = min(one.stop, stop)
+    for one in sorted(known, key=lambda one: (-one.stop, one.start)):
+        if max(one.start, start) < stop <= one.stop and _adopt(one):
+            tail.insert(0, one)
+            stop = max(one.start, start)
+    return head + tail, start, stop
+
+
+def _adopt(segment: Segment) -> bool:
+    """Check a segment, as a power cut can leave a finished name on holes, and lease it."""
+    path = str(segment.source)
+    if path not in _verified:
+        try:
+            with open(path, "rb") as stream:
+                data = stream.read()
+        except OSError:
+            return False
+        if len(data) != segment.stop - segment.start or not path.endswith(_checksum(data)):
+            _remove(path)
+            return False
+        _trust(path)
+    lease(path)
+    return True
+
+
+def _trust(path: str) -> None:
+    if len(_verified) > 50_000:
+        _verified.clear()
+    _verified.add(path)
+
+
+def _checksum(data: bytes) -> str:
+    """A sum finds holes and flipped bits, at several times the speed of zlib's CRC."""
+    words = np.frombuffer(data, "<u8", len(data) // 8)
+    rest = int.from_bytes(data[8 * len(words) :], "little")
+    return f"{(int(words.sum()) + rest) % 2**64:016x}"
+
+
+def _cost(size: int) -> int:
+    """Whole blocks, and one more for the cell's folder."""
+    return -(-size // _BLOCK) * _BLOCK + _BLOCK
+
+
+def _lock(path: str, how: int, flags: int = 0) -> BinaryIO:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o666)
+    stream = os.fdopen(descriptor, "r+b", buffering=0)
+    try:
+        fcntl.flock(stream, how)
+    except BaseException:
+        stream.close()
+        raise
+    return stream
+
+
+def _unlock(stream: BinaryIO) -> None:
+    with contextlib.suppress(OSError), stream:
+        fcntl.flock(stream, fcntl.LOCK_UN)  # closing is not enough where a fork holds a copy
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _write_all(stream: BinaryIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[stream.write(rest) :]
+
+
+def _write_count(ledger: BinaryIO, count: int) -> None:
+    os.pwrite(ledger.fileno(), b"%20d" % count, 0)
+
+
+def _listdir(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _remove(path: str) -> bool:
+    try:
+        os.unlink(path)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,219 @@
+"""Files in a bucket or on a web server."""
+
+import bisect
+import hashlib
+import itertools
+import random
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.remote.client import CHANGED, Client, Entry, Failure, connect
+from shardfeed.storage.remote.options import Retries
+from shardfeed.storage.remote.urls import Origin, key_of
+
+_LOOKS_BEFORE_LISTING = 16  # so many files of one folder are asked for singly
+_LONGEST_GUESSED_LISTING = 50_000
+_FIRST_CONTACT_RETRIES = 4  # a store that has never answered is more likely misnamed than down
+_GAP = 1 << 16
+_REQUEST = 8 << 20
+
+_jitter = random.SystemRandom()  # leaves the program's own generator alone
+
+Listing = dict[str, Entry | None]  # None for a folder
+
+
+class RemoteStore(Store):
+    """It remembers its listings, and so shows a folder as it was when the data was opened."""
+
+    def __init__(self, client: Client, found_any: bool = False) -> None:
+        self._client = client
+        self._origin = client.origin
+        self._retries = Retries.of(client.options)
+        self._listings: dict[str, Listing] = {}
+        self._looks: dict[str, tuple[Iterator[int], threading.Event]] = {}
+        self._found_any = found_any
+
+    @classmethod
+    def at(cls, origin: Origin, options: Mapping[str, Any] | None) -> "RemoteStore":
+        if not isinstance(options, Mapping | None):
+            raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
+        return cls(connect(origin, options or {}))
+
+    def __reduce__(self) -> tuple[type, tuple[Client, bool]]:
+        return RemoteStore, (self._client, self._found_any)
+
+    def stat(self, path: str) -> File | None:
+        key = key_of(path)
+        entry = self._look(key, path) if key else None
+        if entry is None:
+            return None
+        return File(f"{self._origin.url}/{key}", entry.size, entry.version + self._salt, self)
+
+    def listdir(self, path: str) -> list[str] | None:
+        key = key_of(path)
+        if self._origin.kind == "http":
+            return None
+        if key not in self._listings and not self._is_absent(key):
+            files, folders = self._succeed("list", path, key)
+            # Azure lists a folder as an empty file too.
+            kept = {name: one for name, one in files.items() if one.size or name not in folders}
+            self._listings[key] = dict.fromkeys(folders) | kept
+        return list(self._listings.get(key, ())) or None
+
+    def read(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        spans: list[list[int]] = []
+        for offset, length in sorted(one for one in ranges if one[1]):
+            if not spans or offset > spans[-1][1] + _GAP:
+                spans.append([offset, offset])
+            spans[-1][1] = max(spans[-1][1], offset + length)
+
+        def read_span(span: list[int]) -> bytes:
+            starts = range(span[0], span[1], _REQUEST)
+            parts = for_each(lambda at: self.get(file, at, min(at + _REQUEST, span[1])), starts)
+            return b"".join(parts)
+
+        data, starts = for_each(read_span, spans), [start for start, _ in spans]
+
+        def cut(offset: int, length: int) -> bytes:
+            span = bisect.bisect_right(starts, offset) - 1
+            return data[span][offset - starts[span] : offset - starts[span] + length]
+
+        return [cut(offset, length) if length else b"" for offset, length in ranges]
+
+    def get(self, file: File, start: int, stop: int, end: threading.Event | None = None) -> bytes:
+        """One range, in one request unless that fails. Setting `end` stops the retries."""
+        key = key_of(file.path)
+        parts: list[bytes] = []
+        entry = Entry(file.size, file.version.removesuffix(self._salt))
+        for attempt in self._attempts(end):
+            result = self._client.request("get", key, entry, start, stop)
+            if not isinstance(result, Failure):
+                return b"".join([*parts, result])
+            parts.append(result.received)
+            start += len(result.received)
+            if start == stop:
+                return b"".join(parts)
+            if result.status in (CHANGED, 404, 416):
+                how = "deleted" if result.status == 404 else "replaced"
+                raise DataError(
+                    f"{file} was {how} after it was opened. Restore it, or open the data again."
+                )
+            error = _error(f"read {file} from byte {start:,}", result, attempt)
+            if not result.passing:
+                break
+        raise error
+
+    def write(self, path: str, source: Path) -> None:
+        self._listings.clear()
+        self._succeed("put", path, key_of(path), source)
+
+    def remove(self, path: str) -> None:
+        self._listings.clear()
+        self._succeed("delete", path, key_of(path))
+
+    def why_missing(self) -> str:
+        if self._origin.kind != "http":
+            return ""
+        return " A web server lists no folders: name each file, or a range such as {000..127}."
+
+    @property
+    def _salt(self) -> str:
+        """Tells apart files that differ only in their query, which a path leaves out."""
+        names = [part.partition("=")[0].lower() for part in self._origin.query.split("&")]
+        if not self._origin.query or any("sig" in name or "token" in name for name in names):
+            return ""
+        return "#" + hashlib.blake2b(self._origin.query.encode(), digest_size=4).hexdigest()
+
+    def _look(self, key: str, path: str) -> Entry | None:
+        folder, _, name = key.rpartition("/")
+        web = self._origin.kind == "http"
+        if self._is_absent(key):
+            return None
+        if folder not in self._listings and not web:
+            self._list_if_busy(folder)
+        if (listing := self._listings.get(folder)) is not None:
+            return listing.get(name)
+        result, attempts = self._try("head", key)
+        if not isinstance(result, Failure):
+            entry: Entry = result
+            self._found_any = True
+            return entry if entry.size or self.listdir(path) is None else None
+        # Signed URLs and public buckets answer 403 for a side file that is not there.
+        if result.status == 404 or (result.status == 403 and web and self._found_any):
+            return None
+        raise _error(f"open {path}", result, attempts)
+
+    def _is_absent(self, key: str) -> bool:
+        """Whether the listing of some folder above it rules `key` out."""
+        while key:
+            key, _, name = key.rpartition("/")
+            if (listing := self._listings.get(key)) is not None:
+                return name not in listing
+        return False
+
+    def _list_if_busy(self, folder: str) -> None:
+        """One request lists a thousand files. It is a guess, so it may fail or be given up."""
+        looks, listed = self._looks.setdefault(folder, (itertools.count(), threading.Event()))
+        look = next(looks)
+        if look > _LOOKS_BEFORE_LISTING:
+            listed.wait(5)
+        if look != _LOOKS_BEFORE_LISTING:
+            return
+        below = self._client.request("list_all", folder, _LONGEST_GUESSED_LISTING)
+        if isinstance(below, dict):
+            listing: Listing = {key.partition("/")[0]: None for key in below if "/" in key}
+            for name, entry in below.items():
+                if name and "/" not in name and (entry.size or name not in listing):
+                    listing[name] = entry
+            self._listings[folder] = listing
+        listed.set()
+
+    def _succeed(self, verb: str, path: str, *arguments: object) -> Any:
+        result, attempts = self._try(verb, *arguments)
+        if isinstance(result, Failure):
+            raise _error(f"{'write' if verb == 'put' else verb} {path}", result, attempts)
+        return result
+
+    def _try(self, verb: str, *arguments: object) -> tuple[Any, int]:
+        for attempt in self._attempts():
+            result = self._client.request(verb, *arguments)
+            if not isinstance(result, Failure) or not result.passing:
+                break
+            if not self._client.answered and not result.status and attempt > _FIRST_CONTACT_RETRIES:
+                break
+        return result, attempt
+
+    def _attempts(self, end: threading.Event | None = None) -> Iterator[int]:
+        """Count from 1, waiting ever longer in between."""
+        retries, wait = self._retries, self._retries.first_wait
+        deadline = time.monotonic() + retries.total
+        yield 1
+        for attempt in range(2, retries.count + 2):
+            wait = min(wait, retries.longest_wait)
+            pause = wait * _jitter.uniform(0.5, 1)
+            if time.monotonic() > deadline or (end or threading.Event()).wait(pause):
+                return
+            yield attempt
+            wait *= retries.base
+
+
+def _error(action: str, failure: Failure, attempts: int) -> DataError:
+    remedy = {
+        200: "Serve the files from a server that does, or download them.",
+        301: "Set the bucket's region, in storage_options or AWS_REGION.",
+        400: "Check the region and the credentials, which may have expired.",
+        401: "Check the credentials.",
+        403: "Check that the credentials are right and current, and allow this.",
+        404: "Check the bucket's name and the endpoint.",
+    }.get(
+        failure.status,
+        "Check the endpoint, the credentials and the network, or allow more tries with "
+        "retry_config in storage_options. A public bucket needs skip_signature=True there.",
+    )
+    tries = f", {attempts} times" if attempts > 1 else ""
+    return DataError(f"Cannot {action}: {failure.reason}{tries}. {remedy}")

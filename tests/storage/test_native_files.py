@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from shardfeed import _native
+from support.storage import extents
+
+
+def int64(*values):
+    return np.array(values, np.int64)
+
+
+@pytest.fixture
+def table():
+    return _native.FileTable(["/data/a", "/data/b"], [10, 2**40], [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"), [([1], "differ in length"), ([1, -1], "size is negative")]
+)
+def test_a_table_checks_its_columns(sizes, message):
+    with pytest.raises(ValueError, match=message):
+        _native.FileTable(["a", "b"], sizes, [0, 0])
+
+
+@pytest.mark.parametrize(
+    "bad", [(2, 0, 1), (-1, 0, 1), (0, -1, 1), (0, 0, -1), (0, 10, 1), (1, 2**63 - 1, 2**63 - 1)]
+)
+def test_a_range_must_lie_in_a_file(table, bad):
+    _native.Ranges(table, *extents([(0, 0, 10), (0, 10, 0), (1, 2**40 - 1, 1)]))
+    with pytest.raises(ValueError, match="a range"):
+        _native.Ranges(table, *extents([(0, 0, 10), bad]))
+
+
+@pytest.mark.parametrize(
+    ("staged_at", "message"),
+    [
+        (int64(3), "outside the staged bytes"),
+        (int64(2**63 - 1), "outside the staged bytes"),
+        (int64(0, 0), "differ in length"),
+        (None, "go together"),
+    ],
+)
+def test_a_staged_range_must_lie_in_the_staged_bytes(table, staged_at, message):
+    ranges, staged = extents([(0, 0, 4)]), np.zeros(6, np.uint8)
+    _native.Ranges(table, *ranges, staged, int64(2))
+    with pytest.raises(ValueError, match=message):
+        _native.Ranges(table, *ranges, staged, staged_at)
+
+
+def test_a_mapped_file_is_read_only_and_outlives_its_name(tmp_path):
+    for content in (b"", b"abc"):
+        (tmp_path / "a").write_bytes(content)
+        mapped = _native.map_file(str(tmp_path / "a"))
+        (tmp_path / "a").unlink()
+        assert (mapped.tobytes(), mapped.flags.writeable) == (content, False)
+    with pytest.raises(FileNotFoundError):
+        _native.map_file(str(tmp_path / "a"))
+
+
+def test_pieces_are_copied_and_unreadable_files_reported(tmp_path):
+    (tmp_path / "a").write_bytes(b"abcdef")
+    sources = [str(tmp_path / "a"), b"XYZ", str(tmp_path / "gone"), str(tmp_path / "a")]
+    out = np.zeros(9, np.uint8)
+    pieces = int64(0, 1, 0, 2, 3), int64(4, 1, 0, 0, 6), int64(2, 2, 1, 2, 2)
+    lost = _native.copy_pieces(sources, *pieces, out, int64(0, 2, 4, 5, 7))
+    assert (out[:5].tobytes(), lost.tolist()) == (b"efYZa", [2, 3])
+
+
+@pytest.mark.parametrize(
+    "piece", [(1, 0, 1, 0), (0, 3, 1, 0), (0, -1, 1, 0), (0, 0, -1, 0), (0, 0, 3, 2), (0, 0, 1, -1)]
+)
+def test_a_piece_must_lie_in_its_source_and_its_target(piece):
+    source, offset, size, target = map(int64, piece)
+    with pytest.raises(ValueError, match="a piece"):
+        _native.copy_pieces([b"abc"], source, offset, size, np.zeros(4, np.uint8), target)

@@ -1,0 +1,127 @@
+"""A loopback proxy that counts what a server sends, and injects delays and faults."""
+
+import contextlib
+import http.client
+import re
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@dataclass
+class Seen:
+    method: str
+    path: str
+    headers: dict
+    start: int | None = None  # of a range that was asked for
+    stop: int | None = None
+    sent: int = 0
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault(seen)` may return an HTTP status, "cut", "drop" or "stall"."""
+
+    request_queue_size = 512
+
+    def __init__(self, upstream_port, delay=0.0):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.port = self.server_address[1]
+        self.upstream_port = upstream_port
+        self.delay = delay
+        self.fault = lambda seen: None
+        self.log = []
+        self.ended = threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.ended.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        """Clients that hang up are part of the tests."""
+
+    @property
+    def reads(self):
+        return [seen for seen in self.log if seen.start is not None]
+
+    @property
+    def bytes_read(self):
+        return sum(seen.sent for seen in self.reads)
+
+    def fail_reads(self, fault, times=float("inf")):
+        left, lock = times, threading.Lock()
+
+        def decide(seen):
+            nonlocal left
+            with lock:
+                left -= seen.start is not None
+                return fault if seen.start is not None and left >= 0 else None
+
+        self.fault = decide
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
+        with contextlib.closing(self.upstream):
+            super().handle()
+
+    def log_message(self, *arguments):
+        pass
+
+    def relay(self):
+        seen = Seen(self.command, self.path, {k.lower(): v for k, v in self.headers.items()})
+        if match := re.fullmatch(r"bytes=(\d+)-(\d+)", seen.headers.get("range", "")):
+            seen.start, seen.stop = int(match[1]), int(match[2]) + 1
+        self.server.log.append(seen)
+        payload = self.rfile.read(int(seen.headers.get("content-length", 0)))
+        fault = self.server.fault(seen)
+        time.sleep(self.server.delay)
+        if isinstance(fault, int):
+            return self.answer(fault, [("Content-Length", "0")])
+        if fault == "drop":
+            return self.hang_up()
+        try:
+            response = self.ask(payload, seen.headers)
+        except OSError:  # the server has closed an idle connection
+            self.upstream.close()
+            response = self.ask(payload, seen.headers)
+        body = response.read()
+        if fault in ("cut", "stall"):
+            body = body[: len(body) // 2]
+        seen.sent = len(body)
+        dropped = ("transfer-encoding", "connection")
+        kept = [pair for pair in response.getheaders() if pair[0].lower() not in dropped]
+        if response.getheader("Content-Length") is None:
+            kept.append(("Content-Length", str(len(body))))
+        self.answer(response.status, kept)
+        self.wfile.write(body)
+        if fault == "stall":
+            self.server.ended.wait(60)
+        if fault in ("cut", "stall"):
+            self.hang_up()
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def ask(self, payload, headers):
+        self.upstream.request(self.command, self.path, payload or None, headers)
+        return self.upstream.getresponse()
+
+    def answer(self, status, headers):
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+
+    def hang_up(self):
+        self.close_connection = True
+        self.connection.shutdown(socket.SHUT_WR)

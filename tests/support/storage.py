@@ -1,0 +1,45 @@
+"""Builders for the tests of storage."""
+
+import numpy as np
+
+from shardfeed.storage.paths import find
+from shardfeed.storage.reading import Extents
+
+QUICK_RETRIES = {"max_retries": 3, "backoff": {"init_backoff": 0.005}}
+
+
+def noise(size, seed=0):
+    return np.random.default_rng(seed).bytes(size)
+
+
+def files_at(paths, options=None, suffixes=(".bin",)):
+    return [file for found in find(paths, suffixes, options) for file in found.files]
+
+
+def extents(ranges):
+    """From (file, offset, size) triples."""
+    return Extents(*np.array(ranges, np.int64).reshape(-1, 3).T.copy())
+
+
+def shuffled_chunks(sizes, piece=4096, block=1 << 18, blocks=4, per_chunk=32, seed=0):
+    """Chunks that read every byte once: blocks in any order, pieces shuffled within a few."""
+    random = np.random.default_rng(seed)
+    starts = [(file, at) for file, size in enumerate(sizes) for at in range(0, size, block)]
+    random.shuffle(starts)
+    order = []
+    for first in range(0, len(starts), blocks):
+        window = [
+            (file, at, min(piece, sizes[file] - at))
+            for file, start in starts[first : first + blocks]
+            for at in range(start, min(start + block, sizes[file]), piece)
+        ]
+        random.shuffle(window)
+        order += window
+    return [extents(order[at : at + per_chunk]) for at in range(0, len(order), per_chunk)]
+
+
+def check_gather(fetcher, chunk, contents):
+    """Gather a chunk, and hold each range to its file's content."""
+    staged, staged_at = fetcher.gather(chunk)
+    for file, offset, size, at in zip(*chunk, staged_at, strict=True):
+        assert staged[at : at + size].tobytes() == contents[file][offset : offset + size]
