@@ -16,6 +16,11 @@ def use_isa(name: str) -> None:
 def map_file(path: str) -> Annotated[NDArray[numpy.uint8], dict(shape=(None,), writable=False)]:
     """A file's bytes, mapped read-only."""
 
+def copy_pieces(sources: Sequence[str | bytes], source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], offset: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], size: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], target: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+    """
+    Copy pieces of files and of bytes into out. Returns the files that failed.
+    """
+
 class FileTable:
     """Files, as they were when the data was opened."""
 
