@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -75,8 +76,10 @@ def s3_server():
         moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         command = _weed_command(weed, folder, port, others) if weed else moto
         log = Path(folder, "log")
+        # A new SeaweedFS takes fifteen seconds over any volume but its first.
+        settings = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with log.open("wb") as out:
-            process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=out)
+            process = subprocess.Popen(command, cwd=folder, env=settings, stdout=out, stderr=out)
         try:
             server = S3(port, process.pid, checks_keys=bool(weed))
             _wait_for(port, process, log)
@@ -86,6 +89,9 @@ def s3_server():
         finally:
             process.kill()
             process.wait()
+            for number in others:  # no flag moves these
+                for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{number}.sock"):
+                    path.unlink()
 
 
 def _weed_command(weed, folder, port, others):
@@ -104,9 +110,9 @@ def _weed_command(weed, folder, port, others):
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",
         "-master.telemetry=false",
-        "-master.raftHashicorp",  # elects itself in a second, not in fifteen
+        "-master.raftHashicorp",
         "-master.electionTimeout=1s",
-        "-master.volumeSizeLimitMB=2048",
+        "-master.volumeSizeLimitMB=16384",
         "-volume.max=32",
         "-s3.port.iceberg=0",
         f"-dir={folder}",
