@@ -1,6 +1,7 @@
 """Feeds training jobs from sharded data. Every batch is a function of data, seed and position."""
 
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, StateError
+from shardfeed.config import load
 from shardfeed.datasets.mix import mix
 from shardfeed.datasets.speech.dataset import utterances
 from shardfeed.datasets.tokens.opening import tokens
@@ -12,6 +13,7 @@ __all__ = [
     "Loader",
     "ShardfeedError",
     "StateError",
+    "load",
     "mix",
     "tokens",
     "utterances",

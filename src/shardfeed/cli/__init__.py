@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from shardfeed._errors import ShardfeedError
+from shardfeed.cli.bench import bench
 from shardfeed.cli.output import complain
 
 app = typer.Typer(
@@ -20,6 +21,9 @@ app = typer.Typer(
 @app.callback()
 def _describe() -> None:
     """Prepare, check and look into the shards that feed a training job."""
+
+
+app.command()(bench)
 
 
 def main() -> None:

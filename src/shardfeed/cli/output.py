@@ -21,6 +21,23 @@ def plain(value: object) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
+def amount(value: float) -> str:
+    """A large number to three digits, as in 1.20 M."""
+    return _scaled(value, 1000, ("", " k", " M", " G", " T", " P"))
+
+
+def byte_size(size: float) -> str:
+    return _scaled(size, 1024, (" bytes", " KiB", " MiB", " GiB", " TiB", " PiB"))
+
+
+def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+    power = 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / base, power + 1
+    decimals = 0 if value >= 99.95 or not power else 1 if value >= 9.995 else 2
+    return f"{value:.{decimals}f}{units[power]}"
+
+
 def say(text: object = "") -> None:
     print(plain(text))
 

@@ -1,0 +1,124 @@
+"""`shardfeed bench`: how fast the loader is on the user's own shards."""
+
+import resource
+import sys
+from contextlib import suppress
+from time import perf_counter
+from typing import Annotated, Any
+
+import typer
+
+from shardfeed import _native
+from shardfeed.cli.output import AsJson, amount, byte_size, say, show_facts, show_json
+from shardfeed.cli.target import Target, with_target
+
+
+@with_target
+def bench(
+    target: Target,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, metavar="S", help="How long to draw batches.")
+    ] = 3.0,
+    fields: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="What a batch holds: lm, packed, hf, or other keys."),
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="How many threads read. [default: up to 4]")
+    ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="cpu|cuda", help="Deliver tensors there. [default: NumPy arrays]"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the loader's speed, start-up and memory on your data.
+
+    It draws one rank's batches as fast as they come. Unless told otherwise, they are shuffled and
+    hold 32 x 2,048 tokens or 120,000 frames.
+
+    \b
+      shardfeed bench fineweb/ --split train --bos 50256 --fields packed
+      shardfeed bench mel/manifest.parquet --frame-budget 1200000
+    """
+    given = {"fields": fields, "threads": threads}
+    target.overrides |= {key: value for key, value in given.items() if value is not None}
+    result = measure(target, seconds, device)
+    if as_json:
+        show_json(result)
+    else:
+        _show(target.name, result)
+
+
+def measure(target: Target, seconds: float, device: str | None) -> dict[str, Any]:
+    memory_before, began = _peak_memory(), perf_counter()
+    target.assume_sizes()
+    with target.loader(device=device) as loader:
+        opened = perf_counter()
+        batches = loader.stream()
+        first = next(batches)
+        start, before = perf_counter(), loader.stats()
+        while perf_counter() - start < seconds:
+            next(batches)
+        elapsed, after = perf_counter() - start, loader.stats()
+
+    unit, mel = loader._feed.batcher.unit, target.is_speech
+    count, units = after["batches"] - before["batches"], after[unit] - before[unit]
+    return {
+        "unit": unit,
+        f"{unit}_per_second": units / elapsed,
+        "batches_per_second": count / elapsed,
+        "batches": count,
+        "seconds": elapsed,
+        "epochs": loader.position / len(target.data),
+        "padding": after["padding"],
+        "open_seconds": opened - began,
+        "first_batch_seconds": start - began,
+        "peak_memory_bytes": _peak_memory(),
+        "added_memory_bytes": _peak_memory() - memory_before,
+        "instruction_set": _native.available_isas()[0],
+        "threads": loader._threads if loader._prefetch else 0,
+        "fields": list(first),
+        "batch_size": target.config.loader.get("batch_size"),
+        "frame_budget": target.config.loader.get("frame_budget"),
+        "seq_len": None if mel else target.parts[0].source.settings["seq_len"],
+        "shuffle": loader._run.shuffle.kind,
+        "device": device,
+    }
+
+
+def _show(name: str, result: dict[str, Any]) -> None:
+    unit, rate = result["unit"], result[f"{result['unit']}_per_second"]
+    if result["frame_budget"]:
+        shape = f"up to {result['frame_budget']:,} frames"
+    else:
+        width = f"x {result['seq_len']:,} tokens" if result["seq_len"] else "utterances"
+        shape = f"{result['batch_size']:,} {width}"
+    order = {True: "shuffled", False: "in order", "local": "shuffled locally"}[result["shuffle"]]
+    audio = f" ({rate / 360_000:,.1f} hours of audio a second)" if unit == "frames" else ""
+    facts = {
+        "batch": f"{shape}, {order}, {result['padding']:.1%} padding",
+        "fields": ", ".join(result["fields"]),
+        f"{unit}/s": amount(rate) + audio,
+        "batches/s": f"{result['batches_per_second']:,.1f}",
+        "start-up": f"{result['first_batch_seconds']:.3f} s to the first batch, "
+        f"{result['open_seconds']:.3f} s of it to open the data",
+        "memory": f"{byte_size(result['peak_memory_bytes'])} at its peak, "
+        f"{byte_size(result['added_memory_bytes'])} more than before",
+        "native path": f"{result['instruction_set']}, {result['threads']} reading threads",
+    }
+    show_facts(name, facts)
+    if result["epochs"] > 1:
+        say(
+            f"It went through the data {result['epochs']:,.0f} times in {result['seconds']:.1f} s, "
+            "so this is the speed from a warm cache."
+        )
+
+
+def _peak_memory() -> int:
+    with suppress(OSError), open("/proc/self/status") as status:  # getrusage counts the parent too
+        for line in status:
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

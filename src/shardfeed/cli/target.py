@@ -1,0 +1,199 @@
+"""The data that a command is pointed at: its PATH, and the options that all such commands share."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import Annotated, Any
+
+import typer
+
+from shardfeed._errors import ConfigError, ShardfeedError
+from shardfeed.config import building, keys, values
+from shardfeed.config.settings import Config, Settings, config_of, read_config
+from shardfeed.config.values import Origin
+from shardfeed.datasets.base import Dataset
+from shardfeed.datasets.mix import Mix
+from shardfeed.formats.speech.sources import MEL_SUFFIX
+from shardfeed.formats.tokens import SUFFIXES
+from shardfeed.loader.loader import Loader
+from shardfeed.storage.files import Store
+from shardfeed.storage.paths import resolver
+
+_CONFIG = re.compile(r"\.ya?ml$", re.IGNORECASE)
+_SPEECH = re.compile(r"\.(tar(\.\w{1,4})?|tgz|parquet|(jsonl?|csv|tsv)(\.gz|\.zst)?)$")
+_PATH_HELP = (
+    "A YAML config; or token shards, speech manifests or mel tars, as files, folders, patterns or "
+    "URLs."
+)
+_OPTIONS = {
+    "split": ("NAME", "The split to read, such as train or val."),
+    "dtype": ("TYPE", "Of token files that record none. [default: uint16]"),
+    "eos": ("ID", "The id that ends each document."),
+    "bos": ("ID", "The id that begins each document."),
+    "vocab_size": ("N", "Ids from this one up are errors."),
+    "view": ("NAME", "How tokens become samples: windows (default), blocks, rows or pack."),
+    "seq_len": ("N", "The tokens of a sample."),
+    "batch_size": ("N", "The rows of one rank's batch."),
+    "frame_budget": ("N", "For speech, the most padded frames in a batch."),
+    "seed": ("N", "Decides the order. [default: 0]"),
+    "root": ("DIR", "Where a speech manifest's shards are, if they have moved."),
+}
+_SET_HELP = "Any other key of a config, such as shuffle=local or columns.transcript=sentence."
+_SEQ_LEN, _BATCH_SIZE, _FRAME_BUDGET = 2048, 32, 120_000
+
+
+class Target:
+    """Opens only as much as a command asks for: the config, then the data, then a loader."""
+
+    def __init__(self, paths: list[str], overrides: Settings) -> None:
+        self.paths = paths
+        self.overrides = overrides
+        self.assumed: Settings = {}  # what `assume_sizes` has chosen
+
+    @cached_property
+    def places(self) -> list[tuple[Store, str]]:
+        options = values.storage_options(self.overrides.get("storage_options") or {}, Origin())
+        return [*map(resolver(options), self.paths)]
+
+    @cached_property
+    def config(self) -> Config:
+        places = self.places
+        if not any(_CONFIG.search(path) for _, path in places):
+            return config_of({_kind(*places[0]): self.paths, **self.overrides})
+        if len(places) > 1:
+            raise ConfigError("Give one config, or paths of data, and not both.")
+        return read_config(self.paths[0], self.overrides)
+
+    @property
+    def name(self) -> str:
+        """What to call it. It holds no secret of a URL."""
+        more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""
+        return self.places[0][1] + more
+
+    @property
+    def is_speech(self) -> bool:
+        return next(iter(self.config.sources.values())).kind == "utterances"
+
+    @cached_property
+    def parts(self) -> list[building.Part]:
+        return building.open_parts(self.config)
+
+    @property
+    def has_samples(self) -> bool:
+        """Whether it is known what a sample is."""
+        sources = self.config.sources.values()
+        return all(s.kind == "utterances" or "seq_len" in s.settings for s in sources)
+
+    @property
+    def has_batches(self) -> bool:
+        return self.has_samples and bool(self.config.loader.keys() & {"batch_size", "frame_budget"})
+
+    @cached_property
+    def data(self) -> Dataset | Mix:
+        return building.blend(self.config, self.parts)
+
+    def assume_sizes(self) -> None:
+        """Choose usual sizes of samples and batches where none are given."""
+        if not self.has_samples:
+            longest = min(max(s.num_tokens for s in p.data.shards) for p in self.parts)  # type: ignore[union-attr]
+            self.assumed["seq_len"] = min(_SEQ_LEN, 1 << max(longest.bit_length() - 4, 0))
+            for source in self.config.sources.values():
+                source.settings.setdefault("seq_len", self.assumed["seq_len"])
+        if not self.has_batches:
+            key, size = ("batch_size", _BATCH_SIZE)
+            if self.is_speech:
+                key, size = ("frame_budget", _FRAME_BUDGET)
+            self.assumed[key] = self.config.loader[key] = size
+
+    def loader(self, **overrides: Any) -> Loader:
+        """A loader of NumPy arrays. Its ranks are the config's, and never the environment's."""
+        placed = {"rank": 0, "world_size": self.config.loader.get("world_size", 1), "device": None}
+        return building.loader_of(self.config, self.data, **placed | overrides)
+
+
+def with_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn a command's first parameter, a `Target`, into PATH and the shared options.
+
+    If that parameter has a default, PATH may be left out, and the command then gets None.
+    """
+    first, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(paths: list[str] | None, assignments: list[str] | None, **given: Any) -> None:
+        overrides = {key: value for key in _OPTIONS if (value := given.pop(key)) is not None}
+        for assignment in assignments or ():
+            _assign(overrides, assignment)
+        try:
+            command(Target(paths, overrides) if paths else None, **given)
+        except ShardfeedError as error:
+            raise type(error)(f"{error}{_as_options(str(error))}") from error
+
+    def parameter(name: str, kind: Any, info: Any, default: Any = None) -> inspect.Parameter:
+        annotation = Annotated[kind, info]
+        return inspect.Parameter(name, first.KEYWORD_ONLY, default=default, annotation=annotation)
+
+    argument = typer.Argument(metavar="PATH", help=_PATH_HELP, show_default=False)
+    parameters = [
+        parameter("paths", list[str] | None, argument, first.default),
+        *(one.replace(kind=first.KEYWORD_ONLY) for one in own),
+        *(
+            parameter(key, str | None, typer.Option(_flag(key), metavar=metavar, help=text))
+            for key, (metavar, text) in _OPTIONS.items()
+        ),
+        parameter(
+            "assignments",
+            list[str] | None,
+            typer.Option("--set", metavar="KEY=VALUE", help=_SET_HELP),
+        ),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {one.name: one.annotation for one in parameters}
+    return run
+
+
+def _assign(overrides: Settings, assignment: str) -> None:
+    key, equals, value = assignment.partition("=")
+    if not equals:
+        raise ConfigError("--set takes KEY=VALUE, as in --set shuffle=local.")
+    *outer, last = key.split(".")
+    for name in outer:
+        if not isinstance(overrides.setdefault(name, {}), dict):
+            raise ConfigError(f"--set gives {name} both a value and keys. Keep one.")
+        overrides = overrides[name]
+    overrides[last] = None if value in ("", "null") else value
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _as_options(message: str) -> str:
+    """The library's advice names Python's keywords. This tells how they are typed here."""
+    found = re.findall(r"\b(\w+)=|(seq_len|batch_size|frame_budget|dtype)", message)
+    named = [key for key in dict.fromkeys(map("".join, found)) if key in keys.TOP]
+    typed = [_flag(key) if key in _OPTIONS else f"--set {key}=..." for key in named]
+    typed = [flag for flag in typed if flag.partition("=")[0] not in message]
+    return f"\nOn the command line: {', '.join(typed)}" if typed else ""
+
+
+def _kind(store: Store, path: str) -> str:
+    """Whether a path names "tokens" or "utterances", by the names of its files."""
+    if _SPEECH.search(path) or path.endswith(MEL_SUFFIX):
+        return "utterances"
+    if path.endswith((*SUFFIXES, ".idx")):
+        return "tokens"
+    fixed = re.sub(r"/[^/]*[*?[{].*", "", path) if store.listdir(path) is None else path
+    return _kind_inside(store, fixed, 3) or "tokens"
+
+
+def _kind_inside(store: Store, folder: str, depth: int) -> str | None:
+    names = sorted(name for name in store.listdir(folder) or () if not name.startswith("."))
+    if any(name.endswith(SUFFIXES) and not name.endswith(MEL_SUFFIX) for name in names):
+        return "tokens"
+    tables = [name for name in names if _SPEECH.search(name) and not name.endswith(".json")]
+    if tables or any(name.endswith(MEL_SUFFIX) for name in names):
+        return "utterances"
+    below = (_kind_inside(store, f"{folder}/{name}", depth - 1) for name in names[:8] if depth)
+    return next(filter(None, below), None)

@@ -1,0 +1,22 @@
+"""The config file: one YAML mapping whose keys are the arguments of the Python API.
+
+Users store these files, so a key keeps its meaning in every later release. Private but for `load`.
+"""
+
+from typing import Any
+
+from shardfeed.config.building import build_loader
+from shardfeed.config.settings import read_config
+from shardfeed.loader.loader import Loader
+from shardfeed.storage.paths import Path
+
+
+def load(config: Path, /, **overrides: Any) -> Loader:
+    """Build the loader that a YAML file describes.
+
+    Args:
+        config: The file's path or URL. The paths in it are relative to its folder.
+        overrides: Any of the file's keys. Each replaces that key wherever it stands, also in a
+            source, and None takes it away: `load("data.yaml", split="val", shuffle=False)`.
+    """
+    return build_loader(read_config(config, overrides))

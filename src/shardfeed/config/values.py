@@ -1,0 +1,180 @@
+"""Gives a config's values their types. Text is parsed; what Python passed is left to the API."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from shardfeed._errors import ConfigError
+
+_NUMBER = re.compile(r"[+-]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_SPLITS = ("train", "val", "test")
+
+
+class Origin(NamedTuple):
+    """Where values were written: in the config at `path`, or without one in a call or a command."""
+
+    path: str = ""
+
+    def whole(self, path: str) -> str:
+        path = self.expanded(path)
+        if not self.path or not path or path.startswith(("/", "~")) or "://" in path:
+            return path
+        if "://" not in self.path:
+            return os.path.join(os.path.dirname(self.path), path)
+        address, mark, query = self.path.partition("?")
+        return f"{address.rpartition('/')[0]}/{path}{mark}{query}"
+
+    def expanded(self, value: str) -> str:
+        def variable(match: re.Match[str]) -> str:
+            if "://" in self.path:  # it could send this machine's secrets to any server
+                raise ConfigError(f"{match[0]} works only in a local config. Download this one")
+            if not os.environ.get(match[1]):
+                raise ConfigError(f"the variable {match[1]} is not set")
+            return os.environ[match[1]]
+
+        return _VARIABLE.sub(variable, value) if self.path else value
+
+
+Reader = Callable[[Any, Origin], Any]
+
+
+def expected(what: str, value: object) -> ConfigError:
+    found = "a mapping" if isinstance(value, Mapping) else "nothing" if value is None else None
+    found = "a list" if isinstance(value, list) else found
+    return ConfigError(f"expected {what}, not {found or repr(value)[:60]}")
+
+
+def is_number(value: object) -> bool:
+    if isinstance(value, str):
+        return len(value) < 100 and _NUMBER.fullmatch(value.strip()) is not None
+    return isinstance(value, int | float)
+
+
+def word(value: Any, origin: Origin) -> Any:
+    if isinstance(value, list | dict):
+        raise expected("one word", value)
+    return value
+
+
+def number(value: Any, origin: Origin) -> Any:
+    if not isinstance(value, str | list | dict | None):
+        return value
+    if not isinstance(value, str) or not is_number(value):
+        raise expected("a number such as 0.25, 2048, 1_000_000 or 1e6", value)
+    exact = Decimal(value)
+    return int(exact) if exact == int(exact) else float(exact)
+
+
+def whole_number(value: Any, origin: Origin) -> Any:
+    # 120.000 is a hundred and twenty thousand to some, so it is not taken for 120.
+    if isinstance(value, str) and not (is_number(value) and not re.search(r"\.\d{3}$", value)):
+        raise expected("a whole number such as 2048, 1_000_000 or 1e6", value)
+    return number(value, origin)
+
+
+def truth(value: Any, origin: Origin) -> Any:
+    """What is neither true nor false, such as "local", is for the API to judge."""
+    return _TRUTH.get(value.lower(), value) if isinstance(value, str) else word(value, origin)
+
+
+def _items(value: Any) -> Any:
+    return re.split(r"\s*[,\s]\s*", value.strip()) if isinstance(value, str) else value
+
+
+def words(value: Any, origin: Origin) -> Any:
+    value = _items(value)
+    if isinstance(value, dict):
+        raise expected("a word or a list of words", value)
+    return [word(one, origin) for one in value] if isinstance(value, list) else value
+
+
+def whole_numbers(value: Any, origin: Origin) -> Any:
+    value = words(value, origin)
+    return [whole_number(one, origin) for one in value] if isinstance(value, list) else value
+
+
+def names(value: Any, origin: Origin) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise expected("a mapping such as {transcript: sentence}", value)
+    return {str(key): word(name, origin) for key, name in value.items()}
+
+
+def path(value: Any, origin: Origin) -> str:
+    if not isinstance(value, str | os.PathLike):
+        hint = '. Put "quotes" around one that begins with {' if isinstance(value, dict) else ""
+        raise ConfigError(f"{expected('a path', value)}{hint}")
+    return origin.whole(os.fspath(value))
+
+
+def paths(value: Any, origin: Origin) -> list[str] | dict[str, list[str]]:
+    """One path, a list, or either for each split."""
+
+    def listed(given: Any) -> list[str]:
+        return [
+            path(one, origin) for one in (given if isinstance(given, list | tuple) else [given])
+        ]
+
+    if isinstance(value, Mapping) and value and None not in value.values():
+        return {str(split): listed(given) for split, given in value.items()}
+    return listed(value)
+
+
+def tokenizer(value: Any, origin: Origin) -> Any:
+    """A path where there is one; else a name on the hub."""
+    if not isinstance(value, str):
+        return word(value, origin)
+    beside = origin.whole(value)
+    is_path = value.endswith(".json") or value.startswith(".") or os.path.exists(beside)
+    return beside if is_path else origin.expanded(value)
+
+
+def weights(value: Any, origin: Origin) -> Any:
+    value = _items(value)
+    if isinstance(value, Mapping):
+        return {str(name): number(weight, origin) for name, weight in value.items()}
+    return [number(weight, origin) for weight in value] if isinstance(value, list) else value
+
+
+def schedule(value: Any, origin: Origin) -> dict[int, Any]:
+    if not isinstance(value, Mapping):
+        raise expected("weights by sample count, such as {1e6: {web: 1, code: 1}}", value)
+    changes = {whole_number(at, origin): weights(given, origin) for at, given in value.items()}
+    if len(changes) < len(value):
+        raise ConfigError("two of its keys are the same number")
+    return changes
+
+
+def is_shares(value: object) -> bool:
+    """Whether a value of `split` is Megatron's 98,2,0 and not a split's name."""
+    parts = re.split("[,/]", value) if isinstance(value, str) else []
+    return isinstance(value, list | Mapping) or (len(parts) > 1 and all(map(is_number, parts)))
+
+
+def shares(value: Any, origin: Origin) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return {str(name): number(share, origin) for name, share in value.items()}
+    listed = _items(value.replace("/", ",")) if isinstance(value, str) else value
+    if not isinstance(listed, list | tuple) or not 1 < len(listed) <= len(_SPLITS):
+        raise expected("shares such as 98,2,0 or {train: 98, val: 2}", value)
+    return {name: number(share, origin) for name, share in zip(_SPLITS, listed, strict=False)}
+
+
+def storage_options(value: Any, origin: Origin, depth: int = 0, numeric: bool = False) -> Any:
+    """No message shows a value. Only retries take numbers: a key of digits must stay text."""
+    if isinstance(value, Mapping) and depth < 4:
+        return {
+            str(key): storage_options(one, origin, depth + 1, numeric or key == "retry_config")
+            for key, one in value.items()
+        }
+    if depth == 0 or isinstance(value, list | Mapping):
+        raise ConfigError("expected a mapping of settings, such as {region: eu-west-1}")
+    if not isinstance(value, str):
+        return value
+    value = origin.expanded(value)
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return number(value, origin) if numeric and is_number(value) else value
