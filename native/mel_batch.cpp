@@ -9,9 +9,15 @@
 namespace shardfeed {
 
 MelJob::MelJob(const MelBatch& b) : batch_(b) {
-  require(0 <= b.begin && b.begin < b.end && b.end <= b.ranges->count, "no such rows");
+  require(b.bands > 0 && b.bands <= INT32_MAX && b.width > 0 && b.width <= INT32_MAX,
+          "the shape is out of range");
+  require(b.preface_size <= b.out_size, "the output is too small");
+  for (int64_t i = b.begin; i < b.end; ++i) used += std::clamp<int64_t>(b.rows[i].kept, 0, b.width);
+  capacity = (b.end - b.begin) * b.width;
+  if (b.value_size == 0) return;
+
+  require(b.end <= b.ranges->count, "a row has no range");
   require(b.value_size == 2 || b.value_size == 4, "the output is float16 or float32");
-  require(b.bands > 0 && b.bands <= INT32_MAX && b.width > 0, "the shape is out of range");
   require(b.width <= (b.out_size - b.preface_size) / b.value_size / b.bands / (b.end - b.begin),
           "the output is too small");
   require((reinterpret_cast<uintptr_t>(b.out) + b.preface_size) % 4 == 0, "unaligned output");
@@ -24,14 +30,13 @@ MelJob::MelJob(const MelBatch& b) : batch_(b) {
             "no such normalisation");
     require(row.kept > 0 && row.kept <= std::min(b.width, b.ranges->size[i] / size / b.bands),
             "a row keeps more frames than it has or than fit");
-    used += row.kept;
   }
-  capacity = (b.end - b.begin) * b.width;
 }
 
 void MelJob::run() {
   const MelBatch& b = batch_;
   uint8_t* out = std::copy_n(b.preface, b.preface_size, b.out);
+  if (b.value_size == 0) return;
   RangeReader reader(*b.ranges, b.begin, b.end);
   for (int64_t i = b.begin; i < b.end; ++i) {
     const MelRow& row = b.rows[i];

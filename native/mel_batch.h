@@ -19,8 +19,9 @@ struct MelRow {
 struct MelBatch {
   const Ranges* ranges;
   const MelRow* rows;  // one a range
-  int64_t begin, end;  // the batch's ranges
-  int64_t bands, width, value_size;
+  int64_t begin, end;  // the batch's rows
+  int64_t bands, width;
+  int64_t value_size;      // 2 or 4; 0 if no spectrograms are wanted, and then no ranges either
   std::string_view names;  // of its rows, each ending in a NUL, for messages
   // The batch's other arrays, ready made. They are copied to the output's start, and the
   // spectrograms follow.

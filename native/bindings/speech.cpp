@@ -89,20 +89,21 @@ Out<uint64_t> hash_strings(In<int64_t> ends, In<uint8_t> bytes, In<int64_t> rows
 }
 
 void make_job(OwningMelJob* self, const OwnedRanges& ranges, nb::handle rows, int64_t begin,
-              int64_t end, int64_t bands, int64_t width, int64_t value_size, const nb::bytes& names,
-              nb::handle preface, nb::handle out) {
+              int64_t count, int64_t bands, int64_t width, int64_t value_size,
+              const nb::bytes& names, nb::handle preface, nb::handle out) {
   MelRows table;
   In<uint8_t> first;
   Memory memory;
   require(nb::try_cast(rows, table, false) && nb::try_cast(preface, first, false) &&
               nb::try_cast(out, memory, false),
           "rows must be int64 [n, 3], and preface and out bytes, all contiguous");
-  require(static_cast<int64_t>(table.shape(0)) == ranges.count, "rows and ranges differ in length");
+  require(begin >= 0 && count > 0 && count <= static_cast<int64_t>(table.shape(0)) - begin,
+          "no such rows");
   new (self) OwningMelJob(nb::make_tuple(nb::find(ranges), rows, names, preface, out),
                           MelBatch{&ranges,
                                    reinterpret_cast<const MelRow*>(table.data()),
                                    begin,
-                                   end,
+                                   begin + count,
                                    bands,
                                    width,
                                    value_size,
@@ -129,10 +130,11 @@ void bind_speech(nb::module_& module) {
   module.def("hash_strings", &hash_strings, "ends"_a, "bytes"_a, "rows"_a,
              "A hash of some strings of a column, the same in every release.");
 
-  nb::class_<OwningMelJob, Job>(module, "MelJob",
-                                "Fills out with preface, then with ranges begin to end as padded "
-                                "spectrograms. A row is (layout, frames kept, normalisation).")
-      .def("__init__", &make_job, "ranges"_a, "rows"_a, "begin"_a, "end"_a, "bands"_a, "width"_a,
+  nb::class_<OwningMelJob, Job>(
+      module, "MelJob",
+      "Fills out with preface, then with count ranges from begin as padded "
+      "spectrograms. A row is (layout, frames kept, normalisation).")
+      .def("__init__", &make_job, "ranges"_a, "rows"_a, "begin"_a, "count"_a, "bands"_a, "width"_a,
            "value_size"_a, "names"_a, "preface"_a, "out"_a);
 }
 

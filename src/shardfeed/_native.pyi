@@ -153,7 +153,7 @@ def hash_strings(ends: Annotated[NDArray[numpy.int64], dict(shape=(None,), order
 
 class MelJob(Job):
     """
-    Fills out with preface, then with ranges begin to end as padded spectrograms. A row is (layout, frames kept, normalisation).
+    Fills out with preface, then with count ranges from begin as padded spectrograms. A row is (layout, frames kept, normalisation).
     """
 
-    def __init__(self, ranges: Ranges, rows: object, begin: int, end: int, bands: int, width: int, value_size: int, names: bytes, preface: object, out: object) -> None: ...
+    def __init__(self, ranges: Ranges, rows: object, begin: int, count: int, bands: int, width: int, value_size: int, names: bytes, preface: object, out: object) -> None: ...

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import shardfeed as sf
+
 
 @dataclass
 class Clip:
@@ -138,3 +140,33 @@ def assert_close(actual, expected):
     """To the precision of `actual`'s type: half a unit in the last place, and a little."""
     rtol, atol = (2**-11, 4e-6) if actual.dtype == np.float16 else (2e-6, 4e-6)
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=rtol, atol=atol)
+
+
+def assert_holds(path, expected, **options):
+    """`path` opens as exactly these clips."""
+    items = list(sf.utterances(path, normalize="none", **options))
+    assert [(i["utterance_id"], i["transcript"], i["language"]) for i in items] == [
+        (clip.id, clip.transcript, clip.language) for clip in expected
+    ]
+    for item, clip in zip(items, expected, strict=True):
+        np.testing.assert_array_equal(item["mel"], clip.mel)
+
+
+def log_normal_lengths(count, seed=0):
+    """Frames, with a median of 6 s and a sigma of 0.7, from 0.5 to 35 s."""
+    seconds = np.random.default_rng(seed).lognormal(np.log(6), 0.7, count).clip(0.5, 35)
+    return (100 * seconds).astype(np.int64)
+
+
+def with_lengths(folder, lengths, languages=("en",)):
+    """A manifest of many utterances, quickly: those of one length share a one-band member."""
+    files = [(f"{n}.mel.npy", npy(np.zeros((1, n), "f2"))) for n in np.unique(lengths)]
+    write_members(folder / "a.tar", files)
+    columns = {
+        "segment_id": pa.array(lengths),
+        "language": np.resize(languages, len(lengths)),
+        "transcript": pa.repeat("words", len(lengths)),
+        "shard_path": pa.repeat("a.tar", len(lengths)),
+    }
+    pq.write_table(pa.table(columns), folder / "manifest.parquet")
+    return folder / "manifest.parquet"

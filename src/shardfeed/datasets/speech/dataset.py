@@ -1,6 +1,7 @@
 """`sf.utterances` and the dataset that it returns."""
 
 import itertools
+import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,8 +13,9 @@ from numpy.typing import DTypeLike
 from shardfeed._checks import integer, one_of, share
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.datasets.base import Dataset, Fields, RaggedDataset, Rows, checked_index
-from shardfeed.datasets.speech.batcher import NORMALIZATIONS, Recipe, SpeechBatcher
+from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.labels import Labeler
+from shardfeed.datasets.speech.recipe import NORMALIZATIONS, Recipe
 from shardfeed.datasets.speech.selection import Limit, Selection
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.speech.corpus import MelCorpus
@@ -65,6 +67,8 @@ def utterances(
     dtype = np.dtype(one_of("mel_dtype", type_name, ("float16", "float32")))
     if normalize is not None:
         one_of("normalize", normalize, NORMALIZATIONS)
+    if root is not None and not isinstance(root, str | os.PathLike):
+        raise ConfigError(f"root must be a path, not {root!r}.")
     names = _checked_columns({} if columns is None else columns)
 
     sources = find_sources(manifest, storage_options)
@@ -221,9 +225,7 @@ class Utterances(RaggedDataset):
         return SpeechBatcher(parts, fields, pad_to, pad_multiple)
 
     def _lengths(self, samples: np.ndarray) -> np.ndarray:
-        frames = self._corpus.frames[self._selection.rows[samples]].astype(np.int64)
-        lengths: np.ndarray = np.minimum(frames, self._recipe.max_frames)
-        return lengths
+        return self._recipe.lengths(self._selection.rows[samples])
 
     @property
     def _longest(self) -> int:

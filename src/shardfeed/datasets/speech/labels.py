@@ -2,10 +2,10 @@
 
 import array
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardfeed._errors import ConfigError, warn
+from shardfeed._errors import ConfigError, DataError, warn
 
 
 class Labeler:
@@ -18,22 +18,24 @@ class Labeler:
         self._truncate = truncate
         self.unscored: set[int] = set()  # rows of the corpus
 
-    def encode(self, texts: list[str], languages: Sequence[str]) -> list[array.array | None]:
-        """Each transcript's labels, or None if it has too many."""
-        labels = []
-        for ids in self._outputs(texts, languages):
-            ids = getattr(ids, "ids", ids)
-            try:
-                if isinstance(ids, str):
-                    raise TypeError
-                labels.append(array.array("q", ids.tolist() if hasattr(ids, "tolist") else [*ids]))
-            except (TypeError, OverflowError):
-                raise ConfigError(
-                    f"The tokenizer gave {repr(ids)[:80]}. It must give a flat list of token ids."
-                ) from None
-        if self._truncate:
-            return [ids[: self._max_tokens] for ids in labels]
-        return [ids if len(ids) <= self._max_tokens else None for ids in labels]
+    def encode(
+        self, texts: list[str], languages: list[str], name_of: Callable[[int], str]
+    ) -> list[bytes | None]:
+        """Each transcript's labels as int64 bytes, or None if it has too many."""
+        try:
+            outputs = list(self._outputs(texts, languages))
+        except Exception:
+            for place, text in enumerate(texts):  # once more, to learn which it was
+                try:
+                    list(self._outputs([text], [languages[place]]))
+                except Exception as error:
+                    raise DataError(
+                        f"The tokenizer failed on the utterance {name_of(place)!r} in language "
+                        f"{languages[place]!r}: {error!r}. Mend the tokenizer or the row."
+                    ) from error
+            raise
+        labels, most = map(_packed, outputs), 8 * self._max_tokens
+        return [ids[:most] if self._truncate or len(ids) <= most else None for ids in labels]
 
     def count_unscored(self, row: int, name: str) -> None:
         if not self.unscored:
@@ -57,6 +59,16 @@ class Labeler:
             if library == "tokenizers" and tokenizer.padding is None:  # else to the longest
                 return getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)(texts)
         return map(tokenizer.encode, texts)
+
+
+def _packed(output: Any) -> bytes:
+    ids = output if type(output) is list else getattr(output, "ids", output)
+    try:
+        return array.array("q", ids.tolist() if hasattr(ids, "tolist") else [*ids]).tobytes()
+    except (TypeError, OverflowError):
+        raise ConfigError(
+            f"The tokenizer gave {repr(output)[:80]}. It must give a flat list of token ids."
+        ) from None
 
 
 def _check(tokenizer: Any) -> None:
