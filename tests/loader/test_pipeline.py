@@ -1,0 +1,167 @@
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import shardfeed as sf
+from support.loader import IDS, assert_same_batch, counting, pairs
+
+
+@pytest.fixture
+def view(tmp_path):
+    return counting(tmp_path, 300, 300)
+
+
+@pytest.mark.parametrize(("prefetch", "threads"), [(0, 2), (1, 1), (3, 0), (5, 2), (64, 8)])
+def test_threads_change_no_batch_and_kept_batches_stay_valid(view, prefetch, threads):
+    loader = sf.Loader(view, 3, fields=IDS, prefetch=prefetch, threads=threads)
+    kept = [
+        batch for step, batch in zip(range(700), loader.stream(), strict=False) if step % 7 == 0
+    ]
+    loader.close()
+    for number, batch in enumerate(kept):
+        assert_same_batch(batch, loader.batch(7 * number))
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_slice_alone_keeps_its_buffer_and_dead_buffers_are_reused(view, device):
+    loader = sf.Loader(view, 3, device=device)
+    stream = loader.stream()
+    column = next(stream)["targets"][1:, 2]
+    buffers = {np.asarray(next(stream)["input_ids"]).ctypes.data for _ in range(200)}
+    assert len(buffers) < 10
+    np.testing.assert_array_equal(column, loader.batch(0)["targets"][1:, 2])
+
+
+def test_threads_end_with_close_with_a_block_and_with_the_last_reference(view):
+    gc.collect()
+    gc.disable()
+    try:
+        idle = threads_of_shardfeed()
+        with sf.Loader(view, 3, threads=2) as loader:
+            stream = loader.stream()
+            next(stream)
+            assert threads_of_shardfeed() == idle + 3
+        assert threads_of_shardfeed() == idle
+        assert_same_batch(next(stream), loader.batch(1))
+        del loader, stream
+        assert threads_of_shardfeed() == idle
+    finally:
+        gc.enable()
+
+
+def threads_of_shardfeed():
+    """Counted once ended threads have left the process's table, which lags a join."""
+    counts = [psutil.Process().num_threads()]
+    while len(counts) < 3 or len(set(counts[-3:])) > 1:
+        time.sleep(0.02)
+        counts.append(psutil.Process().num_threads())
+    return counts[-1]
+
+
+@pytest.mark.parametrize("prefetch", [0, 4])
+def test_a_failed_read_leaves_the_position_and_can_be_tried_again(view, tmp_path, prefetch):
+    loader = sf.Loader(view, 100, shuffle=False, fields=IDS, prefetch=prefetch)
+    shard, aside = tmp_path / "shard_1.npy", tmp_path / "aside"
+    shard.rename(aside)
+    loop, seen = iter(loader), []
+    for _ in range(2):
+        with pytest.raises(sf.DataError, match=r"shard_1\.npy"):
+            seen.extend(loop)
+        assert loader.position == 300
+    aside.rename(shard)
+    assert pairs(*seen, *loop) == [(0, sample) for sample in range(600)]
+
+
+def test_an_error_in_planning_comes_after_the_batches_before_it(view, monkeypatch):
+    loader = sf.Loader(view, 1, shuffle=False, fields=IDS)
+    batcher, seen = loader._feed.batcher, []
+    plan = batcher.plan
+    monkeypatch.setattr(
+        batcher, "plan", lambda r, stage: 1 / 0 if 5 in r.sample else plan(r, stage)
+    )
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(loader)
+    assert (len(seen), loader.position) == (5, 5)
+
+
+def test_a_pickled_loader_goes_on_from_its_position(view):
+    loader = sf.Loader(view, 3, fields=IDS)
+    stream = loader.stream()
+    next(stream)
+    assert_same_batch(next(pickle.loads(pickle.dumps(loader)).stream()), next(stream))
+
+
+def test_stats_are_flat_numbers_about_what_was_handed_over(tmp_path):
+    np.save(tmp_path / "rows.npy", np.ones((8, 6), np.uint16))
+    rows = sf.tokens(tmp_path).rows(8)
+    loader = sf.Loader(sf.mix({"a": rows, "b": rows}, [3, 1]), 4)
+    assert not any(loader.stats().values())
+    list(loader)
+    stats = loader.stats()
+    assert all(type(value) in (int, float) for value in stats.values())
+    expected = {"batches": 4, "samples": 16, "tokens": 96, "padding": 0.25, "share/a": 0.75}
+    assert expected.items() <= stats.items()
+    assert 0 < stats["wait_share"] <= 1
+    assert stats["tokens_per_second"] == pytest.approx(24 * stats["batches_per_second"])
+
+
+def start(folder, body):
+    setup = f"""
+        import os, sys, shardfeed as sf
+        loader = sf.Loader(sf.tokens({str(folder)!r}).windows(4), 3, fields="sample_ids")
+        stream = loader.stream()
+        next(stream)
+    """
+    script = textwrap.dedent(setup) + textwrap.dedent(body)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("body", ["", "sys.exit()", "sys.cycle = [stream]; next(stream)"])
+def test_the_interpreter_exits_cleanly_in_mid_epoch(view, tmp_path, body):
+    process = start(tmp_path, body)
+    assert (process.communicate(timeout=60), process.returncode) == (("", ""), 0)
+
+
+def test_forked_children_and_their_parent_all_go_on(view, tmp_path):
+    body = """
+        for step in range(1, 40):
+            if (child := os.fork()) == 0 and step % 2:
+                sys.exit()
+            assert (next(stream)["sample_ids"] == loader.batch(step)["sample_ids"]).all()
+            if child == 0:
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    process = start(tmp_path, body)
+    assert (process.communicate(timeout=120), process.returncode) == (("", ""), 0)
+
+
+def test_ctrl_c_interrupts_a_loop_which_can_then_go_on(view, tmp_path):
+    body = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for _ in range(20):
+            try:
+                print("running", flush=True)
+                for _ in stream:
+                    pass
+            except KeyboardInterrupt:
+                expected = loader.batch(position=loader.position)["sample_ids"]
+                assert (next(stream)["sample_ids"] == expected).all()
+    """
+    process = start(tmp_path, body)
+    for _ in range(20):
+        assert process.stdout.readline() == "running\n"
+        time.sleep(0.01)
+        os.kill(process.pid, signal.SIGINT)
+    assert (process.communicate(timeout=60), process.returncode) == (("", ""), 0)

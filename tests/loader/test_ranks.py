@@ -1,0 +1,69 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import shardfeed as sf
+from support.loader import counting, pairs
+
+
+@pytest.fixture
+def make(tmp_path, monkeypatch):
+    view = counting(tmp_path, 24)
+    monkeypatch.delitem(sys.modules, "torch.distributed", raising=False)
+
+    def make(environment, **given):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        return sf.Loader(view, 2, shuffle=False, fields=("source_ids", "sample_ids"), **given)
+
+    return make
+
+
+def join_group(monkeypatch, rank, world_size):
+    group = SimpleNamespace(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        get_rank=lambda: rank,
+        get_world_size=lambda: world_size,
+    )
+    monkeypatch.setitem(sys.modules, "torch.distributed", group)
+
+
+@pytest.mark.parametrize(
+    ("environment", "given", "place"),
+    [
+        ({}, {}, (0, 1)),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {}, (2, 3)),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {"world_size": 1}, (0, 1)),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {"world_size": 3}, (2, 3)),
+        ({"RANK": "2", "WORLD_SIZE": "3"}, {"rank": 1}, (1, 3)),
+        ({"RANK": "x", "WORLD_SIZE": "8"}, {"rank": 1, "world_size": 2}, (1, 2)),
+    ],
+)
+def test_the_environment_fills_in_what_is_not_given(make, environment, given, place):
+    loader = make(environment, **given)
+    assert (loader.rank, loader.world_size) == place
+
+
+@pytest.mark.parametrize(
+    ("environment", "given", "message"),
+    [
+        ({"RANK": "two", "WORLD_SIZE": "3"}, {}, "RANK must be an integer"),
+        ({"RANK": "1"}, {}, "WORLD_SIZE is not set"),
+        ({"RANK": "3", "WORLD_SIZE": "3"}, {}, "count from 0"),
+        ({"WORLD_SIZE": "2"}, {}, "which one this is"),
+        ({"RANK": "1", "WORLD_SIZE": "8"}, {"world_size": 2}, "which one this is"),
+    ],
+)
+def test_a_rank_is_never_guessed(make, environment, given, message):
+    with pytest.raises(sf.ConfigError, match=message):
+        iter(make(environment, **given))
+
+
+def test_a_process_group_made_after_the_loader_is_followed(make, monkeypatch):
+    follower, fixed = make({}), make({}, rank=0, world_size=1)
+    next(iter(follower))
+    join_group(monkeypatch, 1, 3)
+    assert pairs(next(iter(follower))) == [(0, 2), (0, 3)]
+    assert (len(follower), len(fixed)) == (4, 12)
