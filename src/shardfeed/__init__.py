@@ -1,11 +1,17 @@
 """Feeds training jobs from sharded data. Every batch is a function of data, seed and position."""
 
+import importlib as _importlib
+import typing as _typing
+
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, StateError
 from shardfeed.config import load
 from shardfeed.datasets.mix import mix
 from shardfeed.datasets.speech.dataset import utterances
 from shardfeed.datasets.tokens.opening import tokens
 from shardfeed.loader.loader import Loader
+
+if _typing.TYPE_CHECKING:
+    from shardfeed import prepare
 
 __all__ = [
     "ConfigError",
@@ -15,6 +21,13 @@ __all__ = [
     "StateError",
     "load",
     "mix",
+    "prepare",
     "tokens",
     "utterances",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "prepare":  # on first use, as it imports PyArrow
+        return _importlib.import_module("shardfeed.prepare")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

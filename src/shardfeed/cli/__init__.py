@@ -6,6 +6,7 @@ import warnings
 import typer
 
 from shardfeed._errors import ShardfeedError
+from shardfeed.cli import prepare
 from shardfeed.cli.bench import bench
 from shardfeed.cli.output import complain
 
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(prepare.app, name="prepare")
 
 
 @app.callback()

@@ -56,7 +56,9 @@ class Delimited:
         if quoted is None and (self.separator in ",;" or header_is_quoted):
             self._quoted = True
 
-    def read(self, blocks: Iterable[tuple[int, bytes]]) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    def read(
+        self, blocks: Iterable[tuple[int, bytes]], skip: Callable[[str], None]
+    ) -> Iterator[tuple[pa.Table, np.ndarray]]:
         """Each block's rows, blank ones aside, with the line on which each begins."""
         rest, rest_line = b"", 0
         for line, block in blocks:
@@ -66,7 +68,7 @@ class Delimited:
                 block, line = rest + block, rest_line
             if self._quoted is None and b'"' in block:
                 self._quoted = self._written_with_quotes(block)
-            rows, lines, rest_line = self._parse(block, line)
+            rows, lines, rest_line = self._parse(block, line, skip)
             rest = b"" if rest_line is None else _from_line(block, rest_line - line)
             if len(rest) > LONGEST_RECORD:
                 break
@@ -78,7 +80,9 @@ class Delimited:
                 "Put the whole value in quotes, and double the quotes inside it."
             )
 
-    def _parse(self, block: bytes, line: int) -> tuple[pa.Table, np.ndarray, Any]:
+    def _parse(
+        self, block: bytes, line: int, skip: Callable[[str], None]
+    ) -> tuple[pa.Table, np.ndarray, Any]:
         """The whole rows, their lines, and the line of an unfinished last row, if there is one."""
         misfits = []
 
@@ -108,7 +112,7 @@ class Delimited:
         lines = line + np.cumsum(heights) - heights
         for row in misfits:
             if row.number < len(fits) and row.text.strip(self.separator + ' \t"\x1a'):
-                raise DataError(
+                skip(
                     f"{self._file}, line {lines[row.number - 1]}: {row.actual_columns} values "
                     f"separated by {self.separator!r}, where the table has {self._width} columns: "
                     f"{row.text[:80]!r}. Mend or remove the line; a value that holds the "

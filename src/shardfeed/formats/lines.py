@@ -25,16 +25,20 @@ _NOT_TEXT = {
 
 
 class Lines:
-    """Iterates over (first line's number, block). Every line ends in a bare newline."""
+    """Iterates over (first line's number, block). Every line ends in a bare newline.
 
-    def __init__(self, file: File, block: int | None = None) -> None:
+    With `checked=False`, bytes that are not UTF-8 are left for the caller to find.
+    """
+
+    def __init__(self, file: File, block: int | None = None, checked: bool = True) -> None:
         self.consumed = 0  # bytes of the file as it is stored
         self._file = file
         self._block = block or BLOCK
+        self._checked = checked
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
         line, rest = 1, b""
-        for piece in self._pieces():
+        for piece in self.pieces():
             text = rest + piece
             # A carriage return at the very end may be half of a pair.
             cut = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
@@ -51,7 +55,8 @@ class Lines:
         if rest:
             yield line, self._cleaned(rest + b"\n", line)
 
-    def _pieces(self) -> Iterator[bytes]:
+    def pieces(self) -> Iterator[bytes]:
+        """The text, unpacked and as UTF-8 if it was wider, but otherwise as it stands."""
         head = self._file.read(0, min(self._file.size, 32))
         for start, verdict in _NOT_TEXT.items():
             if head.startswith(start):
@@ -81,7 +86,8 @@ class Lines:
             # Files joined end to end have a byte-order mark where each began.
             block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
             try:
-                block.decode()
+                if self._checked:
+                    block.decode()
             except UnicodeDecodeError as error:
                 line += block.count(b"\n", 0, error.start)
                 raise DataError(

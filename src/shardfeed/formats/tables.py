@@ -52,6 +52,7 @@ class Table:
         separator: by default a tab, comma, semicolon or bar, whichever the header uses.
         quoted: whether `"` encloses values. By default it does between commas and semicolons,
             and between tabs and bars only if it is used as CSV writers use it.
+        skip: is told of each line that is no record, which is then passed over and no error.
     """
 
     def __init__(
@@ -62,8 +63,10 @@ class Table:
         names: Sequence[str] | None = None,
         separator: str | None = None,
         quoted: bool | None = None,
+        skip: Callable[[str], None] | None = None,
     ) -> None:
         self.file = file
+        self._skip = skip or _refuse
         self.format: Literal["parquet", "jsonl", "csv"]
         self.names: list[str]  # the file's columns; in JSON lines, the keys of the first records
         if file.name.endswith(".parquet") or (file.size >= 12 and file.read(0, 4) == b"PAR1"):
@@ -76,7 +79,10 @@ class Table:
             raise DataError(f"{file} is empty. Copy or write it again.")
         if not names and re.match(rb"\s*(\{|\[\s*[{\]])", head):
             self.format = "jsonl"
-            records = self._records(head.split(b"\n")[:64], 1)
+            faults: list[str] = []
+            records = list(self._records(head.split(b"\n")[:64], 1, faults.append))
+            if faults and not (skip and records):
+                _refuse(faults[0])
             self._sample = {key: value for _, record in records for key, value in record.items()}
             self.names = list(self._sample)
         else:
@@ -163,7 +169,7 @@ class Table:
     def _read_csv(
         self, kinds: Mapping[str, str], advance: Callable[[int], None]
     ) -> Iterator[_Part]:
-        for rows, lines in self._csv.read(self._blocks(advance)):
+        for rows, lines in self._csv.read(self._blocks(advance), self._skip):
             yield {name: rows.column(self.names.index(name)) for name in kinds}, lines
 
     def _read_jsonl(
@@ -190,7 +196,7 @@ class Table:
     def _parse_slowly(self, block: bytes, first_line: int, names: Iterable[str]) -> _Part:
         values: dict[str, list[bytes | None]] = {name: [] for name in names}
         lines = []
-        for line, record in self._records(block.split(b"\n"), first_line):
+        for line, record in self._records(block.split(b"\n"), first_line, self._skip):
             lines.append(line)
             for name, column in values.items():
                 value = record.get(name)
@@ -204,7 +210,9 @@ class Table:
                 column.append(None if value is None else value.encode(errors="replace"))
         return {n: pa.array(column, pa.string()) for n, column in values.items()}, np.array(lines)
 
-    def _records(self, lines: Sequence[bytes], first_line: int) -> Iterator[tuple[int, dict]]:
+    def _records(
+        self, lines: Sequence[bytes], first_line: int, skip: Callable[[str], None]
+    ) -> Iterator[tuple[int, dict]]:
         decoder = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None)
         for line, text in enumerate(lines, first_line):
             if not text.strip():
@@ -214,12 +222,13 @@ class Table:
                 cause = "not a JSON object"
             except (ValueError, RecursionError) as error:
                 record, cause = None, f"not valid JSON ({getattr(error, 'msg', error)})"
-            if not isinstance(record, dict):
-                raise DataError(
+            if isinstance(record, dict):
+                yield line, record
+            else:
+                skip(
                     f"{self.where(line)}: {cause}: {text.decode()[:60]!r}. Write one whole object "
                     "a line; jq -c '.[]' converts a list of them."
                 )
-            yield line, record
 
     def _converted(
         self, arrays: Mapping[str, Any], name: str | None, kind: str, lines: np.ndarray
@@ -259,6 +268,10 @@ class Table:
                 "not plainly a number. Write it like 1234.5, with no unit or thousands separator."
             )
         return pc.utf8_ltrim(pointed, "+").cast(pa.float64())
+
+
+def _refuse(message: str) -> None:
+    raise DataError(message)
 
 
 def _plain(name: str) -> str:

@@ -5,6 +5,7 @@ import numpy as np
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens import datatrove, dolma, headerless, llmc, megatron, npy
 from shardfeed.formats.tokens.base import Look, TokenFile
+from shardfeed.formats.tokens.writing import Writer
 from shardfeed.storage.files import File
 
 # The strongest evidence comes first.
@@ -15,6 +16,11 @@ READERS = (
     dolma.read,
     datatrove.read,
 )
+WRITERS: dict[str, type[Writer]] = {
+    "megatron": megatron.MegatronWriter,
+    "llmc": llmc.LlmcWriter,
+    "npy": npy.NpyWriter,
+}
 SUFFIXES = (".bin", ".npy", ".ds")
 SIDE_SUFFIXES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz", ".json", ".pkl")
 

@@ -4,8 +4,9 @@ import struct
 
 import numpy as np
 
-from shardfeed._errors import DataError
+from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens.base import Look, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.writing import MOST_INT32, Writer
 
 HEADER_SIZE = 1024
 KINDS: dict[int, tuple[int, np.dtype]] = {  # magic: version, dtype
@@ -32,3 +33,14 @@ def read(look: Look) -> TokenFile | None:
         raise corrupt(look.file, f"its llm.c header has version {version}, not {expected}")
     check_size(look.file, HEADER_SIZE + count * dtype.itemsize)
     return look.found("llmc", dtype, HEADER_SIZE)
+
+
+class LlmcWriter(Writer):
+    def _header(self, count: int) -> bytes:
+        if count > MOST_INT32:
+            raise ConfigError(
+                f"An llm.c shard holds at most {MOST_INT32:,} tokens, not {count:,}. Lower "
+                "shard_tokens, or use the npy format."
+            )
+        magic = next(magic for magic, (_, dtype) in KINDS.items() if dtype == self.dtype)
+        return struct.pack("<3i", magic, KINDS[magic][0], count).ljust(HEADER_SIZE, b"\0")

@@ -5,11 +5,13 @@ After its header, the index holds each sequence's length (int32), each sequence'
 """
 
 import struct
+from pathlib import Path
 
 import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.writing import MOST_INT32, Writer
 from shardfeed.storage.files import File
 
 MAGIC = b"MMIDIDX\0\0"
@@ -114,3 +116,28 @@ def _read_header(index: File) -> tuple[np.dtype, int, int, int]:
         check_size(index, size)
     # A writer that never ended a document leaves none, and then each sequence counts as one.
     return dtype, sequences, max(bounds - 1, 0), HEADER.size
+
+
+class MegatronWriter(Writer):
+    """Writes each document as one sequence, in the dtype that Megatron itself would choose."""
+
+    def close(self, ends: np.ndarray) -> list[Path]:
+        lengths = np.diff(ends, prepend=0)
+        if lengths.max(initial=0) > MOST_INT32:
+            raise DataError(
+                f"A document has {lengths.max():,} tokens, and Megatron's index holds at most "
+                f"{MOST_INT32:,}. Divide it, or use the npy format."
+            )
+        code = next(code for code, dtype in DTYPES.items() if dtype == self.dtype)
+        with open(self.path.with_suffix(".idx"), "wb") as index:
+            index.write(HEADER.pack(MAGIC, 1, code, len(ends), len(ends) + 1))
+            index.write(lengths.astype("<i4").data)
+            index.write(((ends - lengths) * self.dtype.itemsize).astype("<i8").data)
+            index.write(np.arange(len(ends) + 1, dtype="<i8").data)
+        return [self.path.with_suffix(".idx"), *super().close(ends)]
+
+    def _dtype(self, vocab_size: int) -> np.dtype:
+        return np.dtype("<u2" if vocab_size < 65_500 else "<i4")
+
+    def _header(self, count: int) -> bytes:
+        return b""

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.writing import Writer
 
 MAGIC = b"\x93NUMPY"
 
@@ -53,3 +54,14 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     if major in (2, 3):  # they differ only in how names of fields are encoded
         return np.lib.format.read_array_header_2_0(stream)
     raise ValueError(f"unknown version {major}")
+
+
+class NpyWriter(Writer):
+    suffix = ".npy"
+
+    def _header(self, count: int) -> bytes:
+        # NumPy's own header leaves room for the shape to grow, so its size is always 128.
+        header = io.BytesIO()
+        fields = {"descr": self.dtype.str, "fortran_order": False, "shape": (count,)}
+        np.lib.format.write_array_header_1_0(header, fields)
+        return header.getvalue()

@@ -1,0 +1,185 @@
+"""`shardfeed prepare text` and `shardfeed prepare speech`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardfeed._errors import ConfigError
+from shardfeed.cli.output import AsJson, say, show_facts, show_json
+
+if TYPE_CHECKING:
+    from shardfeed.prepare import Summary
+
+app = typer.Typer(help="Turn raw text or audio into shards.", no_args_is_help=True)
+
+Out = Annotated[
+    str, typer.Option(metavar="DIR", help="A new or empty folder, or one to be finished.")
+]
+SkipBad = Annotated[
+    bool,
+    typer.Option("--skip-bad", help="Count bad records and list them in skipped.log; do not stop."),
+]
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="How many processes. [default: one a core]")
+]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Work on a Ray cluster: HOST:PORT, or auto.")
+]
+
+_LABELS = {
+    "empty": "empty documents left out",
+    "inner_ends": "end tokens inside documents",
+    "skipped": "bad records skipped",
+}
+
+
+@app.command()
+def text(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="Files, folders, patterns or URLs: JSON lines, Parquet, CSV or text; plain, gzip "
+            "or zstd.",
+        ),
+    ],
+    tokenizer: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="A name on the Hugging Face Hub, or a tokenizer.json."),
+    ],
+    out: Out,
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The text's column, if not plain to see.")
+    ] = None,
+    lines: Annotated[
+        bool, typer.Option("--lines", help="Make each line of a text file a document.")
+    ] = False,
+    eos: Annotated[
+        str | None,
+        typer.Option(metavar="TOKEN", help="The token or id after each document. [default: found]"),
+    ] = None,
+    bos: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="A token or id before each document.")
+    ] = None,
+    format: Annotated[str, typer.Option(metavar="megatron|llmc|npy")] = "megatron",
+    shard_tokens: Annotated[
+        int, typer.Option(metavar="N", help="End a shard soon after this many tokens.")
+    ] = 100_000_000,
+    skip_bad: SkipBad = False,
+    workers: Workers = None,
+    ray: Ray = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tokenize documents into shards, in input order.
+
+    If it is stopped, the same command finishes the rest.
+    """
+    from shardfeed import prepare
+
+    summary = prepare.text(
+        inputs,
+        tokenizer=tokenizer,
+        out=out,
+        column=column,
+        lines=lines,
+        eos=_token(eos),
+        bos=_token(bos),
+        format=format,
+        shard_tokens=shard_tokens,
+        skip_bad=skip_bad,
+        workers=workers,
+        ray=ray,
+    )
+    _report(summary, as_json, f"sf.tokens({str(summary.folder)!r})")
+
+
+@app.command()
+def speech(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="Folders or manifests: NeMo, Common Voice, audiofolder, LJSpeech; or audio with "
+            ".txt or .lab files, loose or in tars.",
+        ),
+    ],
+    features: Annotated[
+        str, typer.Option(metavar="whisper|nemo|cohere", help="The log-mel recipe.")
+    ],
+    out: Out,
+    bands: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="128 for Whisper large-v3. [default: 80; cohere: 128]"),
+    ] = None,
+    language: Annotated[
+        str | None, typer.Option(metavar="CODE", help="For clips that have none. [default: und]")
+    ] = None,
+    language_pattern: Annotated[
+        str | None,
+        typer.Option(metavar="REGEX", help="Finds the language in a path, as 'fleurs-(..)-' does."),
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="OURS=THEIRS",
+            help="A manifest's name for audio, transcript, language, offset or duration.",
+        ),
+    ] = None,
+    root: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Where a manifest's audio is, if it has moved."),
+    ] = None,
+    shard_utterances: Annotated[int, typer.Option(metavar="N", help="Utterances a tar.")] = 5000,
+    skip_bad: SkipBad = False,
+    workers: Workers = None,
+    ray: Ray = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn audio into mel tars and manifest.parquet, in input order.
+
+    If it is stopped, the same command finishes the rest.
+    """
+    from shardfeed import prepare
+
+    pairs = [pair.partition("=") for pair in column or ()]
+    if not all(theirs for _, _, theirs in pairs):
+        raise ConfigError("--column takes OURS=THEIRS, as in --column transcript=sentence.")
+    summary = prepare.speech(
+        inputs,
+        features=features,
+        out=out,
+        bands=bands,
+        language=language,
+        language_pattern=language_pattern,
+        columns={ours: theirs for ours, _, theirs in pairs},
+        root=root,
+        shard_utterances=shard_utterances,
+        skip_bad=skip_bad,
+        workers=workers,
+        ray=ray,
+    )
+    _report(summary, as_json, f"sf.utterances({str(summary.folder / 'manifest.parquet')!r})")
+
+
+def _token(typed: str | None) -> int | str | None:
+    return int(typed) if typed and typed.isdecimal() else typed
+
+
+def _report(summary: "Summary", as_json: bool, opening: str) -> None:
+    if as_json:
+        show_json({**vars(summary), "folder": str(summary.folder)})
+        return
+    facts: dict[str, object] = {}
+    for name, count in summary.counts.items():
+        if name == "samples":
+            seconds = count / 16_000
+            facts["audio"] = (
+                f"{seconds / 3600:,.2f} hours" if seconds > 3600 else f"{seconds:.1f} s"
+            )
+        elif name == "shards" and summary.reused:
+            facts[name] = f"{count:,} ({summary.reused:,} from an earlier run)"
+        elif count or name not in _LABELS:
+            facts[_LABELS.get(name, name)] = count
+    show_facts(f"Prepared {summary.folder} in {summary.seconds:,.1f} s", facts)
+    if summary.counts["shards"]:
+        say(f"Open it with {opening}")

@@ -1,0 +1,110 @@
+"""Tells what kind of speech corpus each input is, and lists its clips."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.prepare._clips import Listed, is_audio, loose_clips, stem, tar_clips
+from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
+from shardfeed.prepare._manifests import Manifest
+from shardfeed.storage.files import File, Store
+from shardfeed.storage.paths import Found, Paths, StorageOptions, find, resolve
+
+_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".json.gz", ".jsonl.gz")
+_TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+# Manifests that make the other tables of their folder beside the point, by rank.
+_STANDARD = (
+    ("metadata.csv", "metadata.jsonl", "metadata.parquet"),
+    ("dev.tsv", "test.tsv", "train.tsv"),
+    ("validated.tsv",),
+)
+
+
+class _Source(NamedTuple):
+    path: str
+    clips: Callable[[], Iterator[Listed]]
+    is_manifest: bool = False
+
+
+def find_corpora(paths: Paths, options: StorageOptions | None) -> list[Found]:
+    return find(_with_braces(paths), (), options)
+
+
+def list_clips(
+    corpora: list[Found],
+    manifest: Callable[[File], Manifest],
+    out: str,
+    options: StorageOptions | None,
+) -> Iterator[Listed]:
+    for found in corpora:
+        if found.kind == "folder":
+            store, top = resolve(found.path, options)
+            for source in _in_folder(store, top, manifest, out):
+                yield from source.clips()
+            continue
+        for file in found.files:
+            if is_audio(file.name):
+                yield from loose_clips(file.store, file.folder, [file.name], file.folder)
+            elif file.name.endswith(_TARS):
+                yield from tar_clips(file)
+            else:
+                yield from manifest(file).clips()
+
+
+def _with_braces(paths: Paths) -> Paths:
+    """NeMo spells braces `_OP_` and `_CL_`."""
+    if isinstance(paths, list | tuple):
+        return [_with_braces(path) for path in paths]  # type: ignore[misc]
+    if isinstance(paths, str) and not os.path.exists(paths):
+        return paths.replace("_OP_", "{").replace("_CL_", "}")
+    return paths
+
+
+def _in_folder(
+    store: Store, top: str, manifest: Callable[[File], Manifest], out: str
+) -> list[_Source]:
+    def walk(folder: str, names: list[str]) -> Iterator[_Source]:
+        if manifests := _manifests(store, folder, names, manifest):
+            yield from (_Source(one.file.path, one.clips, True) for one in manifests)
+            return
+        if audio := [name for name in names if is_audio(name)]:
+            yield _Source(folder, functools.partial(loose_clips, store, folder, audio, top))
+        for tar in files_named(store, folder, [name for name in names if name.endswith(_TARS)]):
+            yield _Source(tar.path, functools.partial(tar_clips, tar))
+        rest = [n for n in names if not is_audio(n) and not n.endswith((".txt", ".lab", ".json"))]
+        for path, inside in subfolders(store, folder, rest, out):
+            yield from walk(path, inside)
+
+    sources = list(walk(top, listing(store, top) or []))
+    # Audio beside a folder of manifests is what they list.
+    sources = [source for source in sources if source.is_manifest] or sources
+    if not sources:
+        raise DataError(f"{top} holds no manifest, audio or tar. Check the path.")
+    sources = training_split(top, sources, lambda source: source.path)
+    for one, other in itertools.pairwise(sources):
+        beside = one.is_manifest and os.path.dirname(one.path) == os.path.dirname(other.path)
+        if beside and _without_digits(one.path) != _without_digits(other.path):
+            raise ConfigError(
+                f"{top} holds several manifests, which may list the same clips: {one.path} and "
+                f"{other.path}. Name those that you want."
+            )
+    return sources
+
+
+def _manifests(
+    store: Store, folder: str, names: list[str], manifest: Callable[[File], Manifest]
+) -> list[Manifest]:
+    tables = [name for name in names if name.lower().endswith(_TABLES)]
+    for standard in _STANDARD:
+        if present := [name for name in tables if name.lower() in standard]:
+            return [manifest(file) for file in files_named(store, folder, present)]
+    clips = {stem(name) for name in names if is_audio(name)} if tables else set()
+    files = files_named(store, folder, [name for name in tables if stem(name) not in clips])
+    return [one for one in map(manifest, files) if one.names_audio()]
+
+
+def _without_digits(path: str) -> str:
+    return "".join(character for character in path if not character.isdigit())

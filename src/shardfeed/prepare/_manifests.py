@@ -1,0 +1,193 @@
+"""The clips of a manifest: NeMo, Common Voice, audiofolder, LJSpeech and their like."""
+
+import functools
+import math
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from shardfeed._errors import DataError
+from shardfeed.formats.lines import Lines
+from shardfeed.formats.tables import LINE, Column, Table
+from shardfeed.prepare._clips import (
+    LANGUAGE_KEYS,
+    TRANSCRIPT_KEYS,
+    Clip,
+    Listed,
+    Stored,
+    is_audio,
+    tar_members,
+)
+from shardfeed.storage.files import File, for_each
+from shardfeed.storage.paths import StorageOptions, resolve
+
+COLUMNS = {
+    "audio": ("audio_filepath", "file_name", "path", "audio_path", "audio_file", "audio", "wav"),
+    "transcript": TRANSCRIPT_KEYS,
+    "language": LANGUAGE_KEYS,
+    "offset": ("offset",),
+    "duration": ("duration",),
+}
+
+_LJSPEECH = ("audio", "text", "spoken")
+_AUDIO_FOLDERS = ("clips", "wavs")
+_AT_A_TIME = 256
+
+
+class Manifest:
+    def __init__(
+        self,
+        file: File,
+        columns: Mapping[str, str],
+        root: str | os.PathLike[str] | None,
+        options: StorageOptions | None,
+    ) -> None:
+        self.file = file
+        self._root = root
+        self._options = options
+        self._names = {**COLUMNS, **{key: (name,) for key, name in columns.items()}}
+        self._required = {"audio", "transcript", *columns}
+        self._malformed: list[str] = []
+        self._tar = functools.lru_cache(maxsize=16)(self._read_tar)
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        expected = [name for names in self._names.values() for name in names]
+        table = functools.partial(Table, self.file, expected, skip=self._malformed.append)
+        found = table()
+        if found.format != "csv":
+            return found
+        first = next(Lines(self.file).pieces()).lstrip()[:4096].partition(b"\n")[0]
+        if b"|" in first and not any(found.find(*names) for names in self._names.values()):
+            self._names |= {"audio": ("audio",), "transcript": ("text",), "spoken": ("spoken",)}
+            return table(names=_LJSPEECH, separator="|", quoted=False)
+        if b"client_id\t" in first:  # Common Voice's sentences hold unmatched quotes
+            return table(quoted=False)
+        return found
+
+    def names_audio(self) -> bool:
+        """Whether the file is a manifest at all."""
+        try:
+            return all(self._table.find(*self._names[key]) for key in ("audio", "transcript"))
+        except DataError:
+            return False
+
+    def clips(self) -> Iterator[Listed]:
+        table = self._table
+        columns = {
+            key: Column(names, "key", key in self._required) for key, names in self._names.items()
+        }
+        # Elsewhere a duration only describes the file, in any unit.
+        if not (
+            table.find("audio_filepath", *self._names["offset"]) or "duration" in self._required
+        ):
+            del columns["duration"]
+        columns["shard"] = Column(["shard_id"], "key", required=False)
+        try:
+            for batch in table.read(columns):
+                yield from self._take_malformed()
+                for start in range(0, len(batch), _AT_A_TIME):
+                    yield from for_each(self._clip, batch.slice(start, _AT_A_TIME).to_pylist())
+        except DataError as error:
+            if "has no column" in str(error):
+                raise DataError(
+                    f"{error} Or name it, as in --column audio=NAME --column transcript=NAME."
+                ) from None
+            raise
+        yield from self._take_malformed()
+
+    def _take_malformed(self) -> list[str]:
+        taken = self._malformed[:]
+        self._malformed.clear()
+        return taken
+
+    def _clip(self, row: dict[str, Any]) -> Listed:
+        where, source = self._table.where(row[LINE]), row["audio"]
+        transcript = row.get("spoken") or row["transcript"]
+        try:
+            if not source or transcript is None:
+                what = "transcript" if source else "audio path"
+                raise ValueError(f"it has no {what}. Fill it in, or remove the row.")
+            if source.endswith("|") or source.startswith("pipe:"):
+                raise ValueError(f"{source!r} is a command, and none is ever run. Name a file.")
+            offset, duration = (_seconds(key, row.get(key)) for key in ("offset", "duration"))
+            audio = self._in_tar(source, row["shard"]) or self._on_its_own(source)
+        except ValueError as error:
+            return f"{where}: {error}"
+        return Clip(audio, source, transcript, row["language"] or None, where, offset, duration)
+
+    def _in_tar(self, source: str, shard: str | None) -> Stored | None:
+        members = None if shard is None else self._tar(shard)
+        if members is None:
+            return None
+        whole = re.sub(r"-sub\d+(?=\.\w+$|$)", "", source)  # NeMo's name for a further stretch
+        found = members.get(source) or members.get(whole)
+        if found is None:
+            raise ValueError(f"audio_{shard}.tar has no member {source}. Copy the tar again.")
+        return found
+
+    def _read_tar(self, shard: str) -> Mapping[str, Stored] | None:
+        file = self._find(f"audio_{shard}.tar")
+        return tar_members(file) if file else None
+
+    def _on_its_own(self, source: str) -> Stored:
+        endings = [""] if is_audio(source) else ["", ".wav", ".flac", ".mp3"]  # LJSpeech has ids
+        for path in dict.fromkeys([source, source.replace("\\", "/")]):
+            for ending in endings:
+                if file := self._find(path + ending):
+                    return Stored.whole(file)
+        raise ValueError(
+            f"there is no audio file {source!r}. If the audio has moved, name its folder with "
+            "--root (root=)."
+        )
+
+    def _find(self, path: str) -> File | None:
+        whole = "://" in path or path.startswith(("/", "~"))
+        if whole and self._root is None:
+            store, path = resolve(path, self._options)
+            return store.stat(path)
+        # Of a path from another machine, some last part lies under the root.
+        steps = path.split("/")
+        tails = ["/".join(steps[n:]) for n in range(1, len(steps))] if whole else [path]
+        found = (look(posixpath.normpath(tail)) for look in self._places for tail in tails)
+        return next(filter(None, found), None)
+
+    @functools.cached_property
+    def _places(self) -> list[Callable[[str], File | None]]:
+        """Where relative paths are tried, in order."""
+        given = self._root is not None
+        store, folder = resolve(self._root or self.file.folder, self._options)
+        inner = [f"{folder}/{name}" for name in _AUDIO_FOLDERS]
+        # Told by the folder's listing, as theirs may have millions of names.
+        present = set(store.listdir(folder) or ())
+        folders = [(store, one) for one in inner if posixpath.basename(one) in present]
+        folders.insert(0, (store, folder))
+        if not given:
+            folders.append(resolve("."))
+            above = re.finditer(r"(?<=[^/:])/(?!/)", folder)
+            folders += [(store, folder[: slash.start()]) for slash in reversed(list(above))]
+        return [
+            functools.partial(lambda s, f, tail: s.stat(_joined(f, tail)), store, folder)
+            for store, folder in folders
+        ]
+
+
+def _joined(folder: str, path: str) -> str:
+    while path.startswith("../"):  # object stores know no parent
+        folder, path = folder.rpartition("/")[0], path[3:]
+    return f"{folder}/{path}"
+
+
+def _seconds(name: str, written: str | None) -> float | None:
+    if not written or written.lower() in ("nan", "null", "none"):
+        return None
+    try:
+        ambiguous = re.fullmatch(r"[1-9]\d{0,2},\d{3}", written)
+        seconds = math.nan if ambiguous else float(written.replace(",", "."))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < 1e9:
+        raise ValueError(f"its {name} is {written!r}. Write it in seconds, like 1234.5.")
+    return seconds
