@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -76,10 +75,8 @@ def s3_server():
         moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         command = _weed_command(weed, folder, port, others) if weed else moto
         log = Path(folder, "log")
-        # A new SeaweedFS takes fifteen seconds over any volume but its first.
-        settings = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with log.open("wb") as out:
-            process = subprocess.Popen(command, cwd=folder, env=settings, stdout=out, stderr=out)
+            process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=out)
         try:
             server = S3(port, process.pid, checks_keys=bool(weed))
             _wait_for(port, process, log)

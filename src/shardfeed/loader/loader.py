@@ -242,7 +242,11 @@ class Loader:
         asked = perf_counter()
         pipeline = self._pipeline
         try:
-            if pipeline is None or pipeline.endless != endless or pipeline.process != os.getpid():
+            if (
+                pipeline is None
+                or (pipeline.endless, pipeline.process) != (endless, os.getpid())
+                or self._mark.position >= pipeline.end
+            ):
                 pipeline = self._start(endless)
             batch, step, job = pipeline.take()
             self._mark = step.after

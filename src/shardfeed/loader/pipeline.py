@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from shardfeed import _native
+from shardfeed._checks import LARGEST
 from shardfeed.datasets.base import Batch, Batcher, Plan
 from shardfeed.loader.buffers import BufferPool
 from shardfeed.loader.devices import Delivery
@@ -29,9 +30,13 @@ class _Planner:
     def __init__(
         self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, ahead: bool
     ) -> None:
-        self._chunks = steps.chunks(mark, endless)
+        # A loop's next epoch may never come, so it is read ahead only where that costs nothing.
+        self.end = LARGEST
+        if not endless and batcher.files.costly:
+            self.end = steps.run.epochs.around(mark.position).stop
+        self._chunks = steps.chunks(mark, endless, self.end)
         self._batcher = batcher
-        upcoming = (batcher.extents(chunk.rows) for chunk in steps.chunks(mark, endless))
+        upcoming = (batcher.extents(chunk.rows) for chunk in steps.chunks(mark, endless, self.end))
         self._reader = batcher.files.reader(upcoming)
         self._planned: SimpleQueue[_Planned] = SimpleQueue()
         self._requests: SimpleQueue[None] = SimpleQueue()
@@ -94,6 +99,7 @@ class Pipeline:
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._workers = _native.Workers(min(threads, prefetch))
         self._planner = _Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
+        self.end = self._planner.end  # the position at which it is spent
         self._plan: Plan
         self._unstarted: Iterator[tuple[int, Step]] = iter(())
         self._error: BaseException | None = None

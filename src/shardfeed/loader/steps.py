@@ -60,10 +60,10 @@ class Steps(ABC):
             return Mark(end)
         return mark
 
-    def chunks(self, mark: Mark, endless: bool) -> Iterator[Chunk]:
-        """All steps from `mark` on. The first chunks are small, for a quick first batch."""
+    def chunks(self, mark: Mark, endless: bool, end: int) -> Iterator[Chunk]:
+        """The steps from `mark` to `end`. The first chunks are small, for a quick first batch."""
         most_steps = 1
-        while True:
+        while mark.position < end:
             if not endless:
                 mark = self.without_tail(mark, self.run.epochs.around(mark.position).stop)
             chunk = self.chunk(mark, most_steps, endless)

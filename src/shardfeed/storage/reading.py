@@ -34,6 +34,7 @@ class FileSet:
             [0 if far else int(file.version) for file, far in zip(files, remote, strict=True)],
         )
         self._remote = RemoteFiles(files, remote) if any(remote) else None
+        self.costly = any(remote)  # whether a read in vain takes noticeable time, or money
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[File]]]:
         return FileSet, (self.files,)

@@ -15,7 +15,7 @@ from shardfeed.formats.tokens import SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.datatrove import UNSHUFFLED
 from shardfeed.storage.files import File, for_each
-from shardfeed.storage.paths import Found, Paths, StorageOptions, find, resolve
+from shardfeed.storage.paths import Found, Paths, StorageOptions, find
 
 _VALIDATION = ("val", "valid", "validation")
 
@@ -49,7 +49,7 @@ def tokens(
     bare_dtype = None if dtype is None else _integer_dtype(dtype)
 
     found = find(paths, SUFFIXES, storage_options, prefix_of=".bin")
-    files = [file for one in found for file in _token_files(one, split, storage_options)]
+    files = [file for one in found for file in _token_files(one, split)]
     if split is not None:
         files = _of_split(files, split)
 
@@ -79,7 +79,7 @@ def _integer_dtype(value: DTypeLike) -> np.dtype:
     return dtype
 
 
-def _token_files(found: Found, split: str | None, options: StorageOptions | None) -> list[File]:
+def _token_files(found: Found, split: str | None) -> list[File]:
     if found.kind == "file":
         file = found.files[0]
         if not file.name.endswith(".idx"):
@@ -89,7 +89,7 @@ def _token_files(found: Found, split: str | None, options: StorageOptions | None
         raise DataError(f"{file} is an index, and its .bin is missing. Put the two side by side.")
 
     files = [file for file in found.files if not file.name.endswith(SIDE_SUFFIXES)]
-    if found.kind == "folder" and (metadata := folder_metadata(*resolve(found.path, options))):
+    if found.kind == "folder" and (metadata := folder_metadata(found.store, found.path)):
         written = {name for name in metadata.files if name.endswith(SUFFIXES)}
         if missing := sorted(written - {file.name for file in files}):
             warn(f"{found.path} lacks {_some(missing)}, which its {NAME} lists. Copy it again.")

@@ -62,7 +62,7 @@ def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
     for found in find(paths, (".tar", ".parquet", ".jsonl", ".csv", ".tsv"), options):
         if found.kind != "folder":
             sources += _unless_indexed(found.files)
-        elif inside := _in_folder(*resolve(found.path, options)):
+        elif inside := _in_folder(found.store, found.path):
             sources += inside
         else:
             raise DataError(
@@ -151,7 +151,7 @@ def locate_shards(
         written = "/".join(filter(None, reference[1:]))
         raise DataError(
             f"{source} names {written}, which is not "
-            + (f"under the root {root}. " if root else "there or beside the manifest. ")
+            + (f"under the root {root_folder[1]}. " if root_folder else "there or beside the manifest. ")
             + "Set root= to the folder where the shards are now, or restore the file."
         )
 

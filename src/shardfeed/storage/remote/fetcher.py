@@ -29,6 +29,8 @@ Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the file, offset and size o
 _HORIZON = 1 << 30  # bytes: two windows of the local shuffle, for one rank and 32-bit tokens
 _HORIZON_RANGES = 1 << 19
 _HORIZON_CHUNKS = 512
+_LEAST_ROOM = 64 << 20
+_LEAST_LEAD = 32 << 20
 _REQUESTS_AHEAD = 4096
 _GAP = 1 << 15  # fetching this much for nothing is cheaper than another request
 _LONGEST_REQUEST = 4 << 20
@@ -64,7 +66,8 @@ class Fetcher:
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         share = self._segments.limit // max(1, int(ranks) if ranks.isdigit() else 1)
         # With no cache, or a tiny one, memory holds what is fetched ahead.
-        self._room = min(max(share, 64 << 20), 2 * _HORIZON)
+        self._share = max(share, _LEAST_ROOM)
+        self._gathered = 0  # bytes
         self._ahead: deque[Spans] = deque()  # the horizon, from the chunk being gathered on
         self._until_planning = 0
         self._held = Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))
@@ -86,6 +89,7 @@ class Fetcher:
         staged = np.empty(size.sum(), np.uint8)
         staged_at = np.where(self._files.remote[chunk[0]], 0, -1).astype(np.int64)
         staged_at[which] = at
+        self._gathered += len(staged)
 
         needed = np.unique(spans.overlaps(wanted, self._held)[1])
         # A request that failed long before its use deserves another try.
@@ -95,6 +99,11 @@ class Fetcher:
             self._repeat(needed.tolist(), cached=False)
         self._segments.report()
         return staged, staged_at
+
+    @property
+    def _room(self) -> int:
+        """How many bytes may be held for later."""
+        return min(self._share, _HORIZON) if self._segments.trouble else self._share
 
     def _advance(self, wanted: Spans) -> None:
         """Move the horizon on by one chunk, and see to it that this chunk is requested."""
@@ -113,7 +122,7 @@ class Fetcher:
     def _look_ahead(self) -> None:
         size = sum(one.total for one in self._ahead)
         ranges = sum(len(one.start) for one in self._ahead)
-        horizon = min(_HORIZON, self._room * 3 // 4)
+        horizon = min(_HORIZON, self._room * 3 // 4, 2 * self._files.size)
         while self._upcoming and not self._queue.closed.is_set():
             if size >= horizon or ranges >= _HORIZON_RANGES or len(self._ahead) >= _HORIZON_CHUNKS:
                 break
@@ -126,7 +135,7 @@ class Fetcher:
             ranges += len(self._ahead[-1].start)
 
     def _plan(self) -> None:
-        """Drop what the horizon no longer needs, and request what its nearer half does."""
+        """Drop what the horizon no longer needs, and request what it will need soon."""
         seen = Spans(*map(np.concatenate, zip(*self._ahead, strict=True)))
         used_by = np.repeat(np.arange(len(self._ahead)), [len(one.start) for one in self._ahead])
         exact = spans.union(seen)
@@ -142,12 +151,19 @@ class Fetcher:
         first_use[places] = used_by[ranges[firsts]]
 
         order = np.argsort(first_use, kind="stable")
-        covered = (len(self._ahead) + 1) // 2 if self._upcoming else len(self._ahead)
-        allowed = max(0, _REQUESTS_AHEAD - len(self._requests))
+        covered = self._lead()
+        allowed = max(0, _REQUESTS_AHEAD - sum(one.result is None for one in self._requests))
         if len(order) > allowed:
             covered = max(1, min(covered, int(first_use[order[allowed]])))
         self._request(new.take(order[first_use[order] < covered]))
         self._until_planning = max(1, covered // 4)
+
+    def _lead(self) -> int:
+        """How many chunks to request. It grows with the run, so that a short one wastes little."""
+        sizes = np.cumsum([one.total for one in self._ahead])
+        wanted = np.searchsorted(sizes - sizes[0], max(_LEAST_LEAD, self._gathered // 4)) + 1
+        # The far half only shows what the near half's ranges should be merged with.
+        return min(int(wanted), (len(sizes) + 1) // 2 if self._upcoming else len(sizes))
 
     def _keep(self, places: np.ndarray) -> None:
         kept = [self._requests[i] for i in places.tolist()]

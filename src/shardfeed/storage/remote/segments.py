@@ -48,7 +48,7 @@ class Segments:
     def __init__(self) -> None:
         self.folder = str(cache_folder() / "data")
         self.limit = cache_limit()
-        self._trouble = ""
+        self.trouble = ""  # how the disk has failed us, if it has
         self._full_until = 0.0
 
     def obtain(
@@ -78,10 +78,10 @@ class Segments:
 
     def report(self) -> None:
         """Warn, once a process, if the disk has failed us."""
-        if self._trouble and self.folder not in _warned:
+        if self.trouble and self.folder not in _warned:
             _warned.add(self.folder)
             warn(
-                f"Cannot keep remote data in {self.folder}: {self._trouble}. It is held in memory "
+                f"Cannot keep remote data in {self.folder}: {self.trouble}. It is held in memory "
                 "until used. Make room, or set SHARDFEED_CACHE to another folder."
             )
 
@@ -103,7 +103,7 @@ class Segments:
         except BlockingIOError:
             raise
         except OSError as error:
-            self._trouble = error.strerror or str(error)
+            self.trouble = error.strerror or str(error)
         if out is None:
             return Segment(start, stop, fetch(start, stop))
         try:
@@ -115,7 +115,7 @@ class Segments:
                 os.rename(part, path)
             except OSError as error:
                 if error.errno != errno.ENOENT:  # which only means that the cache was cleared
-                    self._trouble = error.strerror or str(error)
+                    self.trouble = error.strerror or str(error)
                 _remove(part)
                 return Segment(start, stop, data)
             _trust(path)
@@ -145,7 +145,7 @@ class Segments:
                 used = self._evict(room - max(cost, room // 10))
                 if used + cost > room:
                     self._full_until = began + 10 * (time.monotonic() - began)
-                    self._trouble = self._trouble if room == self.limit else "the disk is full"
+                    self.trouble = self.trouble if room == self.limit else "the disk is full"
                     _write_count(ledger, used)
                     return None
             _write_count(ledger, used + cost)
