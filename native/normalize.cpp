@@ -15,96 +15,119 @@
 namespace shardfeed {
 namespace {
 
+constexpr int64_t kAhead = 4096;  // bytes of output to prefetch
 constexpr float kEpsilon = 1e-5f;
 constexpr float kWhisperRange = 8, kWhisperSilence = -10;
 
-// One band's frames, and passes over them. They stay in the first-level cache between passes.
+float* aligned_floats(int64_t count) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> lines;
+  if (static_cast<int64_t>(lines.size()) <= count / 16) lines.resize(count / 16 + 1);
+  return reinterpret_cast<float*>(lines.data());
+}
+
+// The last eight values. Where there are fewer, the first fills the lanes before it.
 template <class Io, class In>
-class Band {
- public:
-  INLINED Band(const In* values, int64_t count) : values_(values), count_(count) {
-    if (count >= kLanes) {
-      Io::load(values + count - kLanes, last_);
-    } else {
-      In padded[kLanes];
-      for (int64_t i = 0; i < kLanes; ++i)
-        padded[i] = values[std::max<int64_t>(0, count - kLanes + i)];
-      Io::load(padded, last_);
-    }
+INLINED inline void load_last(const In* values, int64_t count, Lanes& x) {
+  if (count >= kLanes) return Io::load(values + count - kLanes, x);
+  In padded[kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) padded[i] = values[std::max<int64_t>(0, count - kLanes + i)];
+  Io::load(padded, x);
+}
+
+// Writes one band of a row: the first frames of `in`, each changed by `map`, and then padding.
+template <class Io, class In, class Out, class Map>
+INLINED inline void write_band(const In* in, Out* out, const PaddedRow& row, Out padding, Map map) {
+  const int64_t kept = row.kept;
+  Lanes x;
+  const auto put = [&](int64_t at) INLINED {
+    Io::load(in + at, x);
+    map(x);
+    Io::store(x, out + at);
+  };
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= kept; at += 4 * kLanes) {
+    // A batch is larger than the caches, and each line must be fetched before it is written.
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(out + at) + kAhead), 1);
+    put(at), put(at + kLanes), put(at + 2 * kLanes), put(at + 3 * kLanes);
   }
-
-  INLINED float last() const { return last_[kLanes - 1]; }
-
-  // The sum of the frames, each changed by `term`, in one fixed order.
-  template <class Term>
-  INLINED float sum(Term term) const {
-    Lanes a = {}, b = {}, c = {}, d = {}, x;
-    const auto add = [&](int64_t at, Lanes& total) INLINED {
-      Io::load(values_ + at, x);
-      term(x);
-      total += x;
-    };
-    int64_t at = 0;
-    for (; at + 4 * kLanes <= count_; at += 4 * kLanes) {
-      add(at, a);
-      add(at + kLanes, b);
-      add(at + 2 * kLanes, c);
-      add(at + 3 * kLanes, d);
-    }
-    for (; at + kLanes <= count_; at += kLanes) add(at, a);
-    x = last_;
-    term(x);
-    const LaneBits unseen = (LaneBits{7, 6, 5, 4, 3, 2, 1, 0} - int32_t(count_ - at)) >> 31;
-    x = (a + (b + Lanes(LaneBits(x) & unseen))) + (c + d);
-    return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+  for (; at + kLanes < kept; at += kLanes) put(at);
+  load_last<Io>(in, kept, x);
+  map(x);
+  if (kept >= kLanes) {
+    Io::store(x, out + kept - kLanes);
+  } else {
+    Out padded[kLanes];
+    Io::store(x, padded);
+    std::copy_n(padded + kLanes - kept, kept, out);
   }
+  std::fill(out + kept, out + row.width, padding);
+}
 
-  // Writes the first `kept` frames, each changed by `map`.
-  template <class Out, class Map>
-  INLINED void write(Out* out, int64_t kept, Map map) const {
-    Lanes x;
-    const auto put = [&](int64_t at) INLINED {
-      Io::load(values_ + at, x);
-      map(x);
-      Io::store(x, out + at);
-    };
-    if (kept >= kLanes) {
-#pragma GCC unroll 4
-      for (int64_t at = 0; at < kept - kLanes; at += kLanes) put(at);
-      put(kept - kLanes);
-    } else {
-      Out padded[kLanes];
-      x = Band(values_, kept).last_;
-      map(x);
-      Io::store(x, padded);
-      std::copy_n(padded + kLanes - kept, kept, out);
-    }
-  }
+INLINED inline float total(const Lanes& x) {
+  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+}
 
- private:
-  const In* values_;
-  int64_t count_;
-  Lanes last_;  // the last eight frames
+struct Moments {
+  float mean, variance;
 };
 
+// Writes a band's differences from `origin` to `out`, which has room for eight more before it, and
+// sums them up in one fixed order.
+template <class Io, class In>
+INLINED inline Moments differences(const In* in, int64_t count, float origin, float* out) {
+  Lanes sums[2] = {}, squares[2] = {}, x;
+  const auto add = [&](int64_t at, int half) INLINED {
+    Io::load(in + at, x);
+    x -= origin;
+    Io::store(x, out + at);
+    sums[half] += x;
+    squares[half] += x * x;
+  };
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= count; at += 2 * kLanes) add(at, 0), add(at + kLanes, 1);
+  if (at + kLanes <= count) add(at, 0), at += kLanes;
+
+  load_last<Io>(in, count, x);
+  x -= origin;
+  Io::store(x, out + count - kLanes);
+  const LaneBits unseen = (LaneBits{7, 6, 5, 4, 3, 2, 1, 0} - int32_t(count - at)) >> 31;
+  x = Lanes(LaneBits(x) & unseen);
+  const float share = 1.0f / count, mean = total(sums[0] + (sums[1] + x)) * share;
+  return {mean, total(squares[0] + (squares[1] + x * x)) * share - mean * mean};
+}
+
+// One pass finds a band's mean and variance, if it sums differences from a value near the mean.
+// That also keeps a constant band exact, and so at 0.
 template <class Io, class In, class Out>
 INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo, Out* out,
                                 const PaddedRow& row) {
-  const float count = mel.frames, freedom = std::max<int64_t>(1, mel.frames - nemo);
-  for (int64_t b = 0; b < mel.bands; ++b, in += mel.frames, out += row.width) {
-    const Band<Io, In> band(in, mel.frames);
-    // Summing differences from one frame keeps a constant band exact, and so at 0.
-    const float origin = band.last();
-    const float shift = band.sum([&](Lanes& x) INLINED { x -= origin; }) / count;
-    const float variance = band.sum([&](Lanes& x) INLINED {
-      x = x - origin - shift;
-      x *= x;
-    }) / freedom;
-    if (!std::isfinite(variance)) return false;
-    const float deviation = std::sqrt(variance);
-    const float scale = 1 / (nemo ? deviation + kEpsilon : std::max(deviation, kEpsilon));
-    band.write(out, row.kept, [&](Lanes& x) INLINED { x = (x - origin - shift) * scale; });
-    std::fill(out + row.kept, out + row.width, Out{0});
+  const int64_t frames = mel.frames, stride = (frames / kLanes + 2) * kLanes;
+  const float correction = nemo && frames > 1 ? float(frames) / (frames - 1) : 1;
+  float* const scratch = aligned_floats(2 * stride) + kLanes;
+
+  // A band is written only after the next is summed, which hides the wait for its square root.
+  float shift = 0, scale = 0;
+  for (int64_t b = 0; b <= mel.bands; ++b, in += frames) {
+    const float last_shift = shift, last_scale = scale;
+    if (b < mel.bands) {
+      Lanes middle;
+      load_last<Io>(in, (frames + 1) / 2, middle);
+      float* const centred = scratch + b % 2 * stride;
+      Moments found = differences<Io>(in, frames, middle[7], centred);
+      if (found.mean * found.mean > 8 * found.variance)  // an outlier: too many digits cancel
+        found = differences<Io>(in, frames, middle[7] + found.mean, centred);
+      if (!std::isfinite(found.variance)) return false;
+      const float deviation = std::sqrt(std::max(found.variance, 0.0f) * correction);
+      shift = found.mean;
+      scale = 1 / (nemo ? deviation + kEpsilon : std::max(deviation, kEpsilon));
+    }
+    if (b > 0) {
+      write_band<Io>(scratch + (b - 1) % 2 * stride, out + (b - 1) * row.width, row, Out{0},
+                     [&](Lanes& x) INLINED { x = (x - last_shift) * last_scale; });
+    }
   }
   return true;
 }
@@ -113,14 +136,24 @@ INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo,
 template <class Io, class In, class Out>
 INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, Out* out,
                             const PaddedRow& row) {
-  // Magnitudes order as their bits do, with infinity and NaN last.
+  const int64_t count = mel.bands * mel.frames;
+  const auto magnitudes = [](const Lanes& x, LaneBits& most) INLINED {
+    const LaneBits size = LaneBits(x) & INT32_MAX;  // these order as their values, with NaN last
+    most = size > most ? size : most;
+  };
+  Lanes x, y, highest;
   LaneBits largest = {};
-  Lanes highest = Lanes{} + std::numeric_limits<float>::lowest();
-  Band<Io, In>(in, mel.bands * mel.frames).sum([&](Lanes& x) INLINED {
-    const LaneBits size = LaneBits(x) & INT32_MAX;
-    largest = size > largest ? size : largest;
+  load_last<Io>(in, count, highest);
+  magnitudes(highest, largest);
+  for (int64_t at = 0; at < count - kLanes; at += 2 * kLanes) {
+    Io::load(in + at, x);
+    Io::load(in + std::min(at + kLanes, count - kLanes), y);
+    LaneBits both = LaneBits(x) & INT32_MAX;
+    magnitudes(y, both);
+    largest = both > largest ? both : largest;
+    x = x > y ? x : y;
     highest = x > highest ? x : highest;
-  });
+  }
   const float limit = std::is_same_v<Out, Half> ? 65504 : std::numeric_limits<float>::max();
   float peak = highest[0];
   for (int64_t i = 0; i < kLanes; ++i) {
@@ -129,17 +162,15 @@ INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, 
   }
 
   const Lanes floor = Lanes{} + (peak - kWhisperRange);
-  const float padding = whisper ? (std::max(floor[0], kWhisperSilence) + 4) / 4 : 0;
-  Out paddings[kLanes];
-  Io::store(Lanes{} + padding, paddings);
+  Out silence[kLanes];
+  Io::store(Lanes{} + (std::max(floor[0], kWhisperSilence) + 4) / 4, silence);
   for (int64_t b = 0; b < mel.bands; ++b, in += mel.frames, out += row.width) {
-    const Band<Io, In> band(in, mel.frames);
     if (whisper) {
-      band.write(out, row.kept, [&](Lanes& x) INLINED { x = ((x > floor ? x : floor) + 4) / 4; });
+      write_band<Io>(in, out, row, silence[0],
+                     [&](Lanes& z) INLINED { z = ((z > floor ? z : floor) + 4) / 4; });
     } else {
-      band.write(out, row.kept, [](Lanes&) INLINED {});
+      write_band<Io>(in, out, row, Out{0}, [](Lanes&) INLINED {});
     }
-    std::fill(out + row.kept, out + row.width, Out{paddings[0]});
   }
   return true;
 }
