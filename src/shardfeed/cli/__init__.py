@@ -8,6 +8,7 @@ import typer
 from shardfeed._errors import ShardfeedError
 from shardfeed.cli import prepare
 from shardfeed.cli.bench import bench
+from shardfeed.cli.demo import demo
 from shardfeed.cli.output import complain
 
 app = typer.Typer(
@@ -25,6 +26,7 @@ def _describe() -> None:
     """Prepare, check and look into the shards that feed a training job."""
 
 
+app.command()(demo)
 app.command()(bench)
 
 

@@ -23,40 +23,44 @@ class Resumed(NamedTuple):
 def resume(saved: Saved, fresh: Run, identities: Mapping[str, str], remix: bool) -> Resumed:
     """`fresh` is the run that the loader would make from position 0."""
     _check_settings(saved, fresh, identities)
-    mark, dropped = saved.mark, 0
+    old, mark = saved.timeline, saved.mark
     wanted = fresh.timeline.since(saved.remixed_at)
-    had = [phase for phase in saved.timeline.phases if phase.start >= saved.remixed_at]
+    earlier = old.index(saved.remixed_at)  # phases from before the last remix
+    had = old.phases[earlier:]
 
     def differ_before(position: int) -> bool:
         limit = max(position, saved.remixed_at + 1)
         return [p for p in had if p.start < limit] != [p for p in wanted if p.start < limit]
 
-    if differ_before(mark.position) and not remix:
+    def removed(phases: list[Phase]) -> list[str]:
+        return [name for phase in phases for name, _ in phase.weights if name not in identities]
+
+    # A window of batches is finished under the phases with which it was planned.
+    window = mark.planned
+    in_window = slice(old.index(window[0]), old.index(window[-1]) + 1) if window else slice(0)
+    missing = removed(old.phases[in_window])
+    if not remix and differ_before(mark.position):
         raise StateError(f"{_describe_change(had, wanted)} {_REMIX}")
+    if not remix and missing:
+        raise StateError(f"The state's window of batches still holds {missing[0]!r}. {_REMIX}")
+    if missing:
+        warn(
+            f"Skipping the {window.stop - mark.position:,} samples left in this window of batches, "
+            f"which holds {missing[0]!r}. To lose none, keep that source with a weight of 0."
+        )
+        mark, in_window = Mark(window.stop), slice(0)
 
-    if differ_before(mark.planned.stop):
-        phases = _phases_in(saved.timeline, mark.planned)
-        if gone := [name for p in phases for name, _ in p.weights if name not in identities]:
-            dropped = mark.planned.stop - mark.position
-            warn(
-                f"Skipping the {dropped:,} samples left in this window of batches, which was "
-                f"planned with {gone[0]!r}. To lose none, keep that source with a weight of 0."
-            )
-            mark, phases = Mark(mark.planned.stop), []
-        remixed_at, origin = mark.planned.stop, mark
-        openings = [saved.timeline.openings[saved.timeline.index(p.start)] for p in phases]
-        openings.append(saved.timeline.counts(remixed_at))
-        phases += fresh.timeline.since(remixed_at)
+    if missing or differ_before(window.stop):
+        remixed_at, origin = window.stop, mark
+        phases = old.phases[in_window] + fresh.timeline.since(remixed_at)
+        openings = [*old.openings[in_window], old.counts(remixed_at)]
     else:
-        remixed_at, origin = saved.remixed_at, saved.origin
-        earlier = len(saved.timeline.phases) - len(had)
-        phases = saved.timeline.phases[:earlier] + wanted
-        openings = saved.timeline.openings[: earlier + 1]
-        if gone := [name for p in phases for name, _ in p.weights if name not in identities]:
-            raise StateError(f"The state still needs {gone[0]!r}. Keep it, with a weight of 0.")
-
+        remixed_at, origin, first = saved.remixed_at, saved.origin, 0
+        if removed(old.phases[:earlier]):
+            origin, first = mark, min(earlier, old.index(window.start))
+        phases, openings = old.phases[first:earlier] + wanted, old.openings[first : earlier + 1]
     timeline = Timeline(list(identities), phases, openings)
-    timeline.remember(mark.planned.start, saved.timeline.counts(mark.planned.start))
+    timeline.remember(mark.planned.start, old.counts(mark.planned.start))
 
     size = fresh.epochs.size
     epochs = saved.epochs._replace(size=size, end=max(saved.epochs.start + size, mark.planned.stop))
@@ -71,7 +75,7 @@ def resume(saved: Saved, fresh: Run, identities: Mapping[str, str], remix: bool)
         origin=origin,
         retired=retired,
     )
-    return Resumed(run, mark, dropped)
+    return Resumed(run, mark, mark.position - saved.mark.position)
 
 
 def _check_settings(saved: Saved, fresh: Run, identities: Mapping[str, str]) -> None:
@@ -101,12 +105,6 @@ def _check_settings(saved: Saved, fresh: Run, identities: Mapping[str, str]) -> 
                 f"The state was saved with other data for the source {name!r}: {changes}. Restore "
                 "the data and its settings; or mix it in under a new name, and pass remix=True."
             )
-
-
-def _phases_in(timeline: Timeline, positions: range) -> list[Phase]:
-    if not positions:
-        return []
-    return timeline.phases[timeline.index(positions[0]) : timeline.index(positions[-1]) + 1]
 
 
 def _describe_change(had: list[Phase], wanted: list[Phase]) -> str:
