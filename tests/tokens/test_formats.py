@@ -232,7 +232,6 @@ def test_a_faulty_dolma_side_file_is_refused(tmp_path, content, message):
         sf.tokens(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore")
 @settings(max_examples=300)
 @given(format=st.sampled_from([*WRITERS]), data=st.data())
 def test_damage_anywhere_gives_our_error_or_a_sound_batch(tmp_path_factory, format, data):

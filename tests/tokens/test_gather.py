@@ -18,7 +18,6 @@ DTYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int6
 KEYS = [*reference.batch([reference.Row([1], [1], [0])], 1), "source_ids", "sample_ids"]
 SEPARATOR = 3
 
-pytestmark = pytest.mark.filterwarnings("ignore:The separator")
 
 
 def write_corpus(draw, folder):

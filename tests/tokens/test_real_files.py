@@ -43,7 +43,6 @@ def test_megatron_documents_of_several_sequences_or_none(folder):
     assert len(corpus.rows(128)) == 100
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_megatron_documents_equal_those_of_its_own_reader(folder):
     indexed = pytest.importorskip("megatron.core.datasets.indexed_dataset")
     theirs = indexed.IndexedDataset(str(folder / "megatron_c4/c4_sentences"))

@@ -29,7 +29,6 @@ WRITERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The separator")
 @pytest.mark.parametrize("kind", WRITERS)
 @given(
     counts=st.lists(st.integers(1, 12), min_size=1, max_size=3),

@@ -15,6 +15,7 @@ from shardfeed.datasets.tokens.batcher import LARGEST_BATCH, TokenBatcher
 from shardfeed.datasets.tokens.documents import Documents, documents
 from shardfeed.datasets.tokens.pieces import Grid, Locator, Pieces, Recipe
 from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.storage.indexes import digest
 
 _BLOCK_TOKENS = 1 << 19  # part of the order under shuffle="local"
 
@@ -180,11 +181,9 @@ class DocumentView(TokenView):
         return self._pieces
 
     def _identity(self) -> dict[str, Any]:
-        stream = self._recipe.stream
-        marks = "index"
-        if stream.separator and not all(shard._stored.bounds for shard in stream.shards):
-            marks = f"{'bos' if stream.eos is None else 'eos'}={stream.separator[0]}"
-        return {**super()._identity(), "documents": self._num_documents, "boundaries": marks}
+        count = self._num_documents
+        some = self._documents.positions(np.arange(64) * count // 64).tolist()
+        return {**super()._identity(), "documents": count, "boundaries": digest(some)}
 
     @cached_property
     def _documents(self) -> Documents:
