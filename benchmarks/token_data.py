@@ -8,7 +8,7 @@ EOS = 50256
 
 
 def write_shards(folder: Path, shards: int, tokens: int) -> list[Path]:
-    """Headerless uint16 shards. Documents are log-normal like OpenWebText's: 1,100 tokens a mean."""
+    """Headerless uint16 shards. Documents have log-normal lengths, 1,100 tokens on average."""
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
     paths = [folder / f"{number}.bin" for number in range(shards)]

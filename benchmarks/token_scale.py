@@ -85,7 +85,10 @@ def indexing(folder: Path) -> None:
     paths = write_shards(folder, 4, 1 << 27)
     warm = rates({"index": lambda: index(paths), "read": lambda: read(paths)})
     turns = [(cold(index, paths), cold(read, paths)) for _ in range(3)]
-    for cache, (ours, bare) in {"warm": warm.values(), "cold": map(median, zip(*turns, strict=True))}.items():
+    for cache, (ours, bare) in {
+        "warm": warm.values(),
+        "cold": map(median, zip(*turns, strict=True)),
+    }.items():
         figure(f"index of documents, {cache}", ours, "GB/s")
         figure(f"reading the files, {cache}", bare, "GB/s")
         figure(f"index / reading, {cache}", ours / bare, "x", at_least=0.5)

@@ -1,4 +1,4 @@
-"""Token batches against the loops that people write by hand: warm, shuffled, 32 x 2048, to torch."""
+"""Token batches against hand-written loops: warm, shuffled, 32 x 2048, to torch."""
 
 import os
 import tempfile

@@ -41,7 +41,9 @@ def test_a_job_keeps_alive_all_that_it_uses(ranges):
 def test_a_damaged_table_of_documents_cannot_break_cu_seqlens(ranges):
     rules, tables = [RULE._replace(cuts=Cuts.TABLE)], [ints(2, 2, -(2**63), 2**63 - 1, 0, 6)]
     buffer = aligned_bytes(64)
-    job = _native.GatherJob(plan(ranges, rules=rules, tables=tables, outputs=["cu_seqlens"]), 0, 1, buffer)
+    job = _native.GatherJob(
+        plan(ranges, rules=rules, tables=tables, outputs=["cu_seqlens"]), 0, 1, buffer
+    )
     job.wait()
     ends = buffer.view(np.int32)[: job.num_sequences + 1]
     assert (ends[0], ends[-1]) == (0, 4)

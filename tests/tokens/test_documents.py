@@ -37,7 +37,17 @@ def test_empty_documents_keep_their_numbers_among_shards_of_all_kinds(tmp_path):
     assert documents_of(corpus) == [*indexed, [4, 9], [5], [6, 9], [9, 7], *indexed]
     assert corpus.document(-2).tolist() == [3]
     assert len(corpus.rows(2)) == 8
-    assert read(corpus.blocks(3), "cu_seqlens")["cu_seqlens"].tolist() == [0, 2, 3, 5, 6, 8, 9, 11, 12]
+    assert read(corpus.blocks(3), "cu_seqlens")["cu_seqlens"].tolist() == [
+        0,
+        2,
+        3,
+        5,
+        6,
+        8,
+        9,
+        11,
+        12,
+    ]
     with pytest.raises(IndexError):
         corpus.document(16)
 

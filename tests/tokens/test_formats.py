@@ -30,7 +30,9 @@ WRITERS = {
     "headerless": lambda folder, dtype: write_bin(folder / "a.bin", TOKENS, dtype),
     "llmc": lambda folder, dtype: write_llmc(folder / "a.bin", TOKENS, dtype),
     "npy": lambda folder, dtype: np.save(folder / "a.npy", TOKENS.astype(dtype)),
-    "megatron": lambda folder, dtype: write_megatron(folder / "a", DOCUMENTS, dtype, sequence_length=5),
+    "megatron": lambda folder, dtype: write_megatron(
+        folder / "a", DOCUMENTS, dtype, sequence_length=5
+    ),
     "datatrove": lambda folder, dtype: write_datatrove(folder / "a.ds", DOCUMENTS, dtype),
     "dolma": lambda folder, dtype: write_dolma(folder / "a.npy", DOCUMENTS, dtype),
 }
@@ -142,7 +144,10 @@ def test_every_version_of_npy_is_read(tmp_path, version):
 
 
 def test_the_relatives_of_megatrons_index_are_read(tmp_path):
-    assert documents_of(sf.tokens(write_megatron(tmp_path / "f", DOCUMENTS, fairseq=True))) == DOCUMENTS
+    assert (
+        documents_of(sf.tokens(write_megatron(tmp_path / "f", DOCUMENTS, fairseq=True)))
+        == DOCUMENTS
+    )
     multimodal = write_megatron(tmp_path / "m", DOCUMENTS)
     resize(tmp_path / "m.idx", len(DOCUMENTS))
     assert documents_of(sf.tokens(multimodal)) == DOCUMENTS
@@ -205,7 +210,9 @@ def test_datatroves_unshuffled_copy_is_not_read_twice(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
-def test_a_large_dolma_side_file_is_checked_only_when_documents_are_needed(tmp_path, monkeypatch, dtype):
+def test_a_large_dolma_side_file_is_checked_only_when_documents_are_needed(
+    tmp_path, monkeypatch, dtype
+):
     monkeypatch.setattr(dolma, "_SMALL_SIDE_FILE", 0)
     path = write_dolma(tmp_path / "a.npy", DOCUMENTS, dtype)
     assert documents_of(sf.tokens(path)) == DOCUMENTS

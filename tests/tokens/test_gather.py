@@ -19,7 +19,6 @@ KEYS = [*reference.batch([reference.Row([1], [1], [0])], 1), "source_ids", "samp
 SEPARATOR = 3
 
 
-
 def write_corpus(draw, folder):
     """Some shards of one drawn kind. Returns the corpus, its documents by shard, and its `bos`."""
     kind = draw(st.sampled_from(["eos", "bos", "megatron", "datatrove", "dolma", "rows"]))
@@ -45,7 +44,9 @@ def write_corpus(draw, folder):
         elif kind == "dolma":
             write_dolma(path.with_suffix(".npy"), documents, dtype)
         else:
-            np.save(path, np.array(documents, dtype) if kind == "rows" else joined(documents, dtype))
+            np.save(
+                path, np.array(documents, dtype) if kind == "rows" else joined(documents, dtype)
+            )
         shards.append(documents)
     bos = SEPARATOR if kind == "bos" or draw(st.booleans()) else None
     return sf.tokens(folder, eos=SEPARATOR if kind == "eos" else None, bos=bos), shards, bos
@@ -64,7 +65,9 @@ def draw_view(draw, folder, seq_len):
         return view, list(reference.pack(shards, seq_len, closing, pad_id))
     assume(max(shard.num_tokens for shard in corpus.shards) > seq_len)
     if name == "blocks":
-        return corpus.blocks(seq_len, end_token=pad_id), list(reference.blocks(shards, seq_len, pad_id))
+        return corpus.blocks(seq_len, end_token=pad_id), list(
+            reference.blocks(shards, seq_len, pad_id)
+        )
     return corpus.windows(seq_len), list(reference.windows(shards, seq_len))
 
 
@@ -105,7 +108,9 @@ def test_any_fields_of_any_views_of_any_formats_match_the_reference(isa, tmp_pat
 @given(starts=st.sets(st.integers(0, 39), min_size=1, max_size=4), end=st.none() | st.just(999))
 def test_segments_match_the_reference(isa, tmp_path, starts, end):
     segments, tokens = sorted(starts), list(range(130))
-    view = sf.tokens(write_bin(tmp_path / "a.bin", tokens)).blocks(40, end_token=end, segments=segments)
+    view = sf.tokens(write_bin(tmp_path / "a.bin", tokens)).blocks(
+        40, end_token=end, segments=segments
+    )
     real = [True, False, True]
     rows = list(reference.blocks([[tokens]], 40, end or IGNORED, segments))
     expected = reference.batch(rows, 40, real)
@@ -127,7 +132,9 @@ def test_an_id_out_of_range_is_named_with_its_file_and_offset(isa, tmp_path, dty
         tokens[200 + place] = bad
         np.save(tmp_path / "a.npy", tokens)
         corpus = sf.tokens(tmp_path / "a.npy", vocab_size=100, eos=1)
-        message = rf"a\.npy: the token at offset {200 + place} has the id {bad}, but vocab_size is 100"
+        message = (
+            rf"a\.npy: the token at offset {200 + place} has the id {bad}, but vocab_size is 100"
+        )
         with pytest.raises(sf.DataError, match=message):
             corpus.windows(200)[1]
         with pytest.raises(sf.DataError, match=message):

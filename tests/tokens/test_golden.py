@@ -17,7 +17,9 @@ GOLDEN = Path(__file__).parents[1] / "golden" / "tokens.json"
 
 def numbers(label, count):
     """Arbitrary uint16s that no library's version can change."""
-    return np.frombuffer(hashlib.shake_128(label.encode()).digest(2 * count), "<u2").astype(np.int64)
+    return np.frombuffer(hashlib.shake_128(label.encode()).digest(2 * count), "<u2").astype(
+        np.int64
+    )
 
 
 def documents(label, count):

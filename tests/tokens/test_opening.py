@@ -66,7 +66,9 @@ def test_an_empty_shard_among_good_ones_only_warns(tmp_path):
     ],
 )
 def test_split_keeps_files_with_that_whole_word(tmp_path, split, expected):
-    folder = fill(tmp_path / "train", "pretrain.bin", "eval.bin", "values.bin", "part1.bin", "part10.bin")
+    folder = fill(
+        tmp_path / "train", "pretrain.bin", "eval.bin", "values.bin", "part1.bin", "part10.bin"
+    )
     fill(folder, "Train1.bin", "web_train_000001.bin", "a.valid.bin", "val.bin", "validation-0.bin")
     assert names(sf.tokens(folder, split=split)) == expected
     with pytest.raises(sf.ConfigError, match="has the word 'test'"):
@@ -100,7 +102,7 @@ def test_a_word_that_all_names_share_makes_no_second_split(tmp_path):
         ({"split": 0.9}, "must be a word"),
         ({"eos": -1}, "eos must be at least 0"),
         ({"eos": "</s>"}, "eos must be an integer"),
-        ({"eos": 128001}, "uint16 tokens, so the separator 128001 cannot occur"),
+        ({"eos": 128001}, "uint16 tokens, so eos=128001 cannot occur"),
         ({"bos": 10, "vocab_size": 10}, "not below vocab_size"),
         ({"vocab_size": 0}, "at least 1"),
     ],
@@ -119,7 +121,10 @@ def test_a_prepared_folder_gives_the_defaults(tmp_path):
 
 
 def test_prepared_folders_that_disagree_are_unfinished_or_lack_a_shard_are_reported(tmp_path):
-    first, second = prepared(tmp_path / "a", "0.bin", "1.bin", eos=9), prepared(tmp_path / "b", "0.bin", eos=7)
+    first, second = (
+        prepared(tmp_path / "a", "0.bin", "1.bin", eos=9),
+        prepared(tmp_path / "b", "0.bin", eos=7),
+    )
     with pytest.raises(sf.ConfigError, match=r"eos is 9 in .*a but 7 in .*b"):
         sf.tokens([first, second])
     with pytest.raises(sf.DataError, match="unfinished"):

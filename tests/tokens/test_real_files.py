@@ -77,14 +77,20 @@ def test_dolma(folder):
 
 
 @pytest.mark.parametrize(("name", "eos"), OPENWEBTEXT)
-def test_packing_keeps_each_token_once_cuts_only_what_is_too_long_and_pads_little(folder, name, eos):
+def test_packing_keeps_each_token_once_cuts_only_what_is_too_long_and_pads_little(
+    folder, name, eos
+):
     corpus = sf.tokens(folder / name, eos=eos)
     batch = read(corpus.pack(2048), ("packed", "attention_mask"))
     inputs, targets, mask = (
         np.split(batch[key].ravel(), batch["cu_seqlens"][1:-1])
         for key in ("input_ids", "targets", "attention_mask")
     )
-    pieces = [(a.tolist(), b.tolist()) for a, b, real in zip(inputs, targets, mask, strict=True) if real[0]]
+    pieces = [
+        (a.tolist(), b.tolist())
+        for a, b, real in zip(inputs, targets, mask, strict=True)
+        if real[0]
+    ]
     expected = [
         (one[first : first + 2048], [*one, -100][first + 1 : first + 2049])
         for one in documents_of(corpus)

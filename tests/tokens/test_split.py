@@ -34,11 +34,16 @@ WRITERS = {
     counts=st.lists(st.integers(1, 12), min_size=1, max_size=3),
     shares=st.lists(st.integers(0, 9), min_size=1, max_size=4).filter(any),
 )
-def test_parts_are_contiguous_and_cut_at_the_nearest_boundary(tmp_path_factory, monkeypatch, kind, counts, shares):
+def test_parts_are_contiguous_and_cut_at_the_nearest_boundary(
+    tmp_path_factory, monkeypatch, kind, counts, shares
+):
     monkeypatch.setattr(splitting, "_REACH", 3)
     folder, documents = tmp_path_factory.mktemp("split"), []
     for number, count in enumerate(counts):
-        some = [one.tolist()[:: -1 if kind == "bos" else 1] for one in random_documents(count, 30, seed=count)]
+        some = [
+            one.tolist()[:: -1 if kind == "bos" else 1]
+            for one in random_documents(count, 30, seed=count)
+        ]
         if kind not in ("eos", "bos"):
             some.insert(count // 2, [])
         WRITERS[kind](folder / str(number), some)

@@ -23,7 +23,11 @@ def test_windows_stay_inside_a_shard_and_report_the_tails(tmp_path):
     corpus = sf.tokens(write_counting(tmp_path, [7, 3, 6]))
     with pytest.warns(UserWarning, match=r"drops 5 tokens .*31\.2%"):
         view = corpus.windows(3)
-    assert lists(view) == [([0, 1, 2], [1, 2, 3]), ([3, 4, 5], [4, 5, 6]), ([10, 11, 12], [11, 12, 13])]
+    assert lists(view) == [
+        ([0, 1, 2], [1, 2, 3]),
+        ([3, 4, 5], [4, 5, 6]),
+        ([10, 11, 12], [11, 12, 13]),
+    ]
     assert view.dropped_tokens == 5
     assert view[-1]["input_ids"].tolist() == [10, 11, 12]
 
@@ -34,7 +38,10 @@ def test_small_tails_are_counted_without_a_warning(tmp_path, recwarn):
 
 
 def test_blocks_are_self_contained(corpus):
-    assert lists(corpus.blocks(5)) == [([1, 2, 9, 3, 4], [2, 9, 3, 4, -100]), ([5, 6, 7, 9, 8], [6, 7, 9, 8, -100])]
+    assert lists(corpus.blocks(5)) == [
+        ([1, 2, 9, 3, 4], [2, 9, 3, 4, -100]),
+        ([5, 6, 7, 9, 8], [6, 7, 9, 8, -100]),
+    ]
     view = corpus.blocks(6, end_token=0, segments=(2, 4))
     assert lists(view) == [([1, 2, 9, 3, 4, 5], [-100, -100, 3, 0, 5, 0])]
     assert [part.tolist() for part in read(view)["segment_targets"]] == [[[3, 0]], [[5, 0]]]
@@ -88,7 +95,13 @@ def test_an_indexed_document_with_the_end_id_inside_is_one_document(tmp_path):
 def test_the_presets_name_shifted_and_unshifted_targets_apart(corpus):
     view = corpus.windows(5)
     assert list(read(view)) == ["input_ids", "targets"]
-    assert list(read(view, "packed")) == ["input_ids", "targets", "position_ids", "cu_seqlens", "max_seqlen"]
+    assert list(read(view, "packed")) == [
+        "input_ids",
+        "targets",
+        "position_ids",
+        "cu_seqlens",
+        "max_seqlen",
+    ]
     assert set(read(view, "hf")) == {
         *("input_ids", "labels", "position_ids", "use_cache"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
@@ -163,6 +176,11 @@ def test_a_view_works_in_a_dataloader_with_workers(corpus):
 def test_what_cannot_work_is_a_config_error(tmp_path, use, message):
     with pytest.raises(sf.ConfigError, match=message):
         use(sf.tokens(write_bin(tmp_path / "a.bin", range(12))))
+
+
+def test_stored_pad_must_be_storable(corpus):
+    with pytest.raises(sf.ConfigError, match="stored_pad=-1 cannot occur"):
+        corpus.rows(4, stored_pad=-1)
 
 
 def test_align_must_divide_each_file(corpus):

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from shardfeed._checks import optional_integer
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.datasets.tokens.corpus import Corpus
-from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.datasets.tokens.shards import Shard, Stream, check_storable
 from shardfeed.formats.metadata import NAME, Metadata, folder_metadata, read_all_metadata
 from shardfeed.formats.tokens import SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
@@ -64,7 +64,8 @@ def tokens(
     shards = [Shard(one, one.file.path, 0, one.num_tokens) for one in stored]
     stream = Stream(shards, eos, bos, vocab_size)
     _check_ids(stream)
-    return Corpus(stream, np.result_type(*{shard.dtype for shard in shards}))
+    common = np.result_type(*{shard.dtype for shard in shards})  # float for uint64 with signed
+    return Corpus(stream, common if common.kind in "iu" else np.dtype(np.int64))
 
 
 def _integer_dtype(value: DTypeLike) -> np.dtype:
@@ -178,15 +179,9 @@ def _check_ids(stream: Stream) -> None:
     for name, value in (("eos", stream.eos), ("bos", stream.bos)):
         if value is not None and stream.vocab_size is not None and value >= stream.vocab_size:
             raise ConfigError(f"{name}={value} is not below vocab_size={stream.vocab_size}.")
-    if stream.separator is None:
-        return
-    separator, _ = stream.separator
-    for dtype, shard in {s.dtype: s for s in stream.shards if not s._stored.bounds}.items():
-        if separator > np.iinfo(dtype).max:
-            raise ConfigError(
-                f"{shard.path} holds {dtype} tokens, so the separator {separator} cannot occur in "
-                "it. Check dtype, eos and bos."
-            )
+    if stream.separator:
+        unindexed = (shard for shard in stream.shards if not shard._stored.bounds)
+        check_storable("bos" if stream.eos is None else "eos", stream.separator[0], unindexed)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -12,8 +12,9 @@ from shardfeed.datasets.tokens.views import DocumentView
 from shardfeed.order.packing import pack, window_tokens
 from shardfeed.storage.indexes import Index, IndexWriter
 
-# A block's rows draw on all of each window that they touch, so a block spans several.
-_WINDOWS_PER_BLOCK = 8
+# Part of the order under shuffle="local". The rows at a block's ends draw on windows that it only
+# partly covers: fetching a block whole takes twice its bytes with one window, 1.25 times with four.
+_WINDOWS_PER_BLOCK = 4
 
 
 class PackView(DocumentView):

@@ -1,6 +1,6 @@
 """The shards of a corpus, as one stream of tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -109,6 +109,15 @@ def read_tokens(shard: Shard, start: int, end: int, vocab_size: int | None = Non
             f"is {vocab_size}. Check vocab_size, dtype and the file."
         )
     return ids
+
+
+def check_storable(name: str, value: int, shards: Iterable[Shard]) -> None:
+    for dtype, shard in {shard.dtype: shard for shard in shards}.items():
+        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise ConfigError(
+                f"{shard.path} holds {dtype} tokens, so {name}={value} cannot occur in it. "
+                f"Check {name} and dtype."
+            )
 
 
 def offsets(counts: np.ndarray | Sequence[int]) -> np.ndarray:

@@ -14,7 +14,7 @@ from shardfeed.datasets.base import IGNORED, Batcher, Dataset, Fields, Rows, che
 from shardfeed.datasets.tokens.batcher import LARGEST_BATCH, TokenBatcher
 from shardfeed.datasets.tokens.documents import Documents, documents
 from shardfeed.datasets.tokens.pieces import Grid, Locator, Pieces, Recipe
-from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.datasets.tokens.shards import Stream, check_storable
 from shardfeed.storage.indexes import digest
 
 _BLOCK_TOKENS = 1 << 19  # part of the order under shuffle="local"
@@ -195,6 +195,8 @@ class RowView(DocumentView):
 
     def __init__(self, stream: Stream, seq_len: int, pad_id: int, stored_pad: int | None) -> None:
         super().__init__(stream, seq_len, pad_id, stored_pad)
+        if stored_pad is not None:
+            check_storable("stored_pad", stored_pad, stream.shards)
         self._length = self._num_documents
 
     @property

@@ -15,7 +15,7 @@ from shardfeed.storage.files import File
 _HEAD = 2048
 _SAMPLE = 1024
 
-CHUNK = 1 << 16  # documents that are read from a format's index at a time
+CHUNK = 1 << 18  # documents that are read from a format's index at a time
 
 
 class Bounds(ABC):

@@ -24,9 +24,9 @@ class _SideFile(Bounds):
 
     def starts(self, near: int = 0) -> Iterator[np.ndarray]:
         spans, end = _spans(self.side_file, self._file.size // self._width), 0
-        while chunk := list(islice(spans, CHUNK)):
-            end = chunk[-1][1]
-            yield np.array([start for start, _ in chunk], np.int64)
+        while len(chunk := np.fromiter(islice(spans, CHUNK), np.dtype((np.int64, 2)))):
+            end = int(chunk[-1, 1])
+            yield chunk[:, 0]
         check_size(self._file, end * self._width, self.side_file)
 
 
