@@ -111,6 +111,7 @@ def speech(
         int | None,
         typer.Option(metavar="N", help="128 for Whisper large-v3. [default: 80; cohere: 128]"),
     ] = None,
+    mel_dtype: Annotated[str, typer.Option(metavar="float16|float32")] = "float16",
     language: Annotated[
         str | None, typer.Option(metavar="CODE", help="For clips that have none. [default: und]")
     ] = None,
@@ -149,6 +150,7 @@ def speech(
         features=features,
         out=out,
         bands=bands,
+        mel_dtype=mel_dtype,
         language=language,
         language_pattern=language_pattern,
         columns={ours: theirs for ours, _, theirs in pairs},

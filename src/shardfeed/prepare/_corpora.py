@@ -11,7 +11,7 @@ from shardfeed.prepare._clips import Listed, is_audio, loose_clips, stem, tar_cl
 from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.prepare._manifests import Manifest
 from shardfeed.storage.files import File, Store
-from shardfeed.storage.paths import Found, Paths, StorageOptions, find, resolve
+from shardfeed.storage.paths import Found, Paths, StorageOptions, find
 
 _TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".json.gz", ".jsonl.gz")
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -34,15 +34,11 @@ def find_corpora(paths: Paths, options: StorageOptions | None) -> list[Found]:
 
 
 def list_clips(
-    corpora: list[Found],
-    manifest: Callable[[File], Manifest],
-    out: str,
-    options: StorageOptions | None,
+    corpora: list[Found], manifest: Callable[[File], Manifest], out: str
 ) -> Iterator[Listed]:
     for found in corpora:
         if found.kind == "folder":
-            store, top = resolve(found.path, options)
-            for source in _in_folder(store, top, manifest, out):
+            for source in _in_folder(found.store, found.path, manifest, out):
                 yield from source.clips()
             continue
         for file in found.files:

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,7 @@ from shardfeed.formats.lines import Lines
 from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.storage.files import File, Store
-from shardfeed.storage.paths import Paths, StorageOptions, find, resolve
+from shardfeed.storage.paths import Paths, StorageOptions, find
 
 _KINDS = {
     ".jsonl": "json",
@@ -100,7 +100,7 @@ def find_files(paths: Paths, out: str, options: StorageOptions | None) -> list[F
         if found.kind != "folder":
             files += found.files
             continue
-        store, folder = resolve(found.path, options)
+        store, folder = found.store, found.path
         others: list[str] = []
         inside = list(_walk(store, folder, listing(store, folder) or [], out, others))
         if not inside:
@@ -155,13 +155,15 @@ def line_records(
 ) -> Iterator[tuple[Records, int]]:
     """A file's lines, blank ones aside, about `size` bytes at a time, and the bytes passed."""
     key = _json_column(file, column) if is_json else None
-    lines = Lines(file, size, checked=False)
-    for first, block in lines:
-        split = block.split(b"\n")
-        numbers = [first + n for n, line in enumerate(split) if line and not line.isspace()]
-        if numbers:
-            values = [split[number - first] for number in numbers]
-            yield Records(file.path, "line", numbers, values, key), lines.consumed
+    lines = Lines(file, 1 << 20, checked=False)
+    rows = (
+        (number, line)
+        for first, block in lines
+        for number, line in enumerate(block.split(b"\n"), first)
+        if line and not line.isspace()
+    )
+    for records in _grouped(file, "line", rows, size):
+        yield replace(records, column=key), lines.consumed
 
 
 def parquet_records(file: File, column: str | None, size: int) -> Iterator[tuple[Records, int]]:
@@ -197,8 +199,8 @@ def table_records(file: File, column: str | None, size: int) -> Iterator[tuple[R
         yield records, sum(passed)
 
 
-def whole_text(file: File, size: int) -> Iterator[tuple[str, int]]:
-    """A text file in pieces, with its line ends made bare newlines, and the bytes passed.
+def whole_text(file: File, size: int) -> Iterator[str]:
+    """A text file in pieces, with its line ends made bare newlines.
 
     Raises:
         ValueError: with a message that names the line, if the file is not UTF-8.
@@ -214,7 +216,7 @@ def whole_text(file: File, size: int) -> Iterator[tuple[str, int]]:
         held = "\r" if piece is not None and text.endswith("\r") else ""  # may be half of a pair
         text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
         line += text.count("\n")
-        yield text, lines.consumed
+        yield text
 
 
 def _grouped(

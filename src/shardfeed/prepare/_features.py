@@ -61,6 +61,8 @@ def decode(stream: BinaryIO, offset: float | None, duration: float | None) -> np
 
 def _check_whole(log: str) -> None:
     """libsndfile decodes what there is of a file that is cut short, and only notes it."""
+    if "lacks an end-of-stream bit" in log and "Junk after the last page" in log:
+        raise ValueError("it is cut short: it ends inside an Ogg page")
     found = re.search(r"^\s*(?:data|SSND)\s*: (\d+) \(should be (\d+)\)", log, re.MULTILINE)
     if found and int(found[2]) + 64 < int(found[1]) < _UNKNOWN_LENGTH:
         raise ValueError(f"it is cut short: {int(found[2]):,} of {int(found[1]):,} bytes are there")
@@ -75,8 +77,8 @@ def _read_mono(audio: Any, count: int) -> np.ndarray:
     return np.concatenate(blocks)
 
 
-def log_mel(samples: np.ndarray, features: str, bands: int) -> np.ndarray:
-    """float16 `[bands, len(samples) // 160]`, not normalised."""
+def log_mel(samples: np.ndarray, features: str, bands: int, dtype: str) -> np.ndarray:
+    """`[bands, len(samples) // 160]`, not normalised."""
     whisper = features == "whisper"
     if whisper:
         # Whisper fills a clip up to 30 s with silence before it reflects the edges.
@@ -90,7 +92,7 @@ def log_mel(samples: np.ndarray, features: str, bands: int) -> np.ndarray:
     window = (np.hanning(_WINDOW + 1)[:-1] if whisper else np.hanning(_WINDOW)).astype(np.float32)
     frames = np.lib.stride_tricks.sliding_window_view(padded, _WINDOW)[::HOP][: len(samples) // HOP]
     windowed = np.zeros((_BLOCK, size), np.float32)
-    mel = np.empty((bands, len(frames)), np.float16)
+    mel = np.empty((bands, len(frames)), dtype)
     for start in range(0, len(frames), _BLOCK):
         block = frames[start : start + _BLOCK]
         np.multiply(block, window, out=windowed[: len(block), :_WINDOW])

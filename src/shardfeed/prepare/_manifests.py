@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardfeed._errors import DataError
@@ -20,8 +20,8 @@ from shardfeed.prepare._clips import (
     is_audio,
     tar_members,
 )
-from shardfeed.storage.files import File, for_each
-from shardfeed.storage.paths import StorageOptions, resolve
+from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.paths import StorageOptions, resolver
 
 COLUMNS = {
     "audio": ("audio_filepath", "file_name", "path", "audio_path", "audio_file", "audio", "wav"),
@@ -46,7 +46,7 @@ class Manifest:
     ) -> None:
         self.file = file
         self._root = root
-        self._options = options
+        self._resolve = resolver(options)
         self._names = {**COLUMNS, **{key: (name,) for key, name in columns.items()}}
         self._required = {"audio", "transcript", *columns}
         self._malformed: list[str] = []
@@ -145,33 +145,31 @@ class Manifest:
 
     def _find(self, path: str) -> File | None:
         whole = "://" in path or path.startswith(("/", "~"))
-        if whole and self._root is None:
-            store, path = resolve(path, self._options)
+        if whole and not self._root:
+            store, path = self._resolve(path)
             return store.stat(path)
         # Of a path from another machine, some last part lies under the root.
         steps = path.split("/")
         tails = ["/".join(steps[n:]) for n in range(1, len(steps))] if whole else [path]
-        found = (look(posixpath.normpath(tail)) for look in self._places for tail in tails)
+        found = (
+            store.stat(_joined(folder, posixpath.normpath(tail)))
+            for store, folder in self._places
+            for tail in tails
+        )
         return next(filter(None, found), None)
 
     @functools.cached_property
-    def _places(self) -> list[Callable[[str], File | None]]:
+    def _places(self) -> list[tuple[Store, str]]:
         """Where relative paths are tried, in order."""
-        given = self._root is not None
-        store, folder = resolve(self._root or self.file.folder, self._options)
-        inner = [f"{folder}/{name}" for name in _AUDIO_FOLDERS]
-        # Told by the folder's listing, as theirs may have millions of names.
-        present = set(store.listdir(folder) or ())
-        folders = [(store, one) for one in inner if posixpath.basename(one) in present]
-        folders.insert(0, (store, folder))
-        if not given:
-            folders.append(resolve("."))
-            above = re.finditer(r"(?<=[^/:])/(?!/)", folder)
-            folders += [(store, folder[: slash.start()]) for slash in reversed(list(above))]
-        return [
-            functools.partial(lambda s, f, tail: s.stat(_joined(f, tail)), store, folder)
-            for store, folder in folders
-        ]
+        store, top = (
+            self._resolve(self._root) if self._root else (self.file.store, self.file.folder)
+        )
+        names = store.listdir(top) or ()
+        places = [(store, top), *((store, f"{top}/{n}") for n in _AUDIO_FOLDERS if n in names)]
+        if not self._root:
+            above = [top[: slash.start()] for slash in re.finditer(r"(?<=[^/:])/", top)]
+            places += [self._resolve("."), *((store, folder) for folder in reversed(above))]
+        return places
 
 
 def _joined(folder: str, path: str) -> str:

@@ -42,6 +42,7 @@ def speech(
     features: str,
     out: PathLike,
     bands: int | None = None,
+    mel_dtype: str = "float16",
     language: str | None = None,
     language_pattern: str | None = None,
     columns: Mapping[str, str] | None = None,
@@ -59,6 +60,7 @@ def speech(
         features: the log-mel recipe: "whisper", "nemo" or "cohere".
         out: a new or empty folder.
         bands: by default 80, and 128 for "cohere". Whisper large-v3 needs 128.
+        mel_dtype: "float32" takes twice the space, and keeps the noise of all but silent bands.
         language: of the clips for which neither the corpus nor `language_pattern` gives one.
         language_pattern: a regular expression whose group finds the language in an audio path.
         columns: a manifest's own names for "audio", "transcript", "language", "offset" and
@@ -73,6 +75,7 @@ def speech(
     run = Run(out, workers, ray, skip_bad)
     recipe = RECIPES[one_of("features", features, RECIPES)]
     bands = recipe.bands if bands is None else integer("bands", bands, 1, 128)
+    mel_dtype = one_of("mel_dtype", mel_dtype, ("float16", "float32"))
     shard_utterances = integer("shard_utterances", shard_utterances)
     columns = {one_of("column", key, COLUMNS): name for key, name in (columns or {}).items()}
     label = _labeller(language, language_pattern)
@@ -81,19 +84,20 @@ def speech(
 
     manifest = functools.partial(Manifest, columns=columns, root=root, options=storage_options)
     corpora = find_corpora(inputs, storage_options)
-    listed = map(label, list_clips(corpora, manifest, str(run.folder), storage_options))
+    listed = map(label, list_clips(corpora, manifest, str(run.folder)))
     names = [os.path.basename(corpus.path) for corpus in corpora]
-    settings = [features, bands, language, language_pattern, columns, shard_utterances, _BLOCK]
+    settings = [features, bands, mel_dtype, language, language_pattern, columns, shard_utterances]
     command = Metadata(
         kind="speech",
         finished=False,
-        job=digest([settings, names]),
+        job=digest([settings, _BLOCK, names]),
         features=features,
         bands=bands,
         normalize=recipe.normalize,
     )
-    with tempfile.TemporaryFile() as spool:
-        work = _Extractor(features, bands)
+    # Unbuffered, so that a full disk shows once, where it can be explained.
+    with tempfile.TemporaryFile(buffering=0) as spool:
+        work = _Extractor(features, bands, mel_dtype)
         job = _SpeechJob(command, work, shard_utterances, spool)
         job.note(listed, run.reject)
         return run.complete(job)
@@ -136,6 +140,7 @@ class _Extractor:
 
     features: str
     bands: int
+    dtype: str
 
     def __call__(self, clips: list[Listed]) -> list[Result]:
         return [Result(None, [c]) if isinstance(c, str) else self._extract(c) for c in clips]
@@ -148,7 +153,7 @@ class _Extractor:
             with audio.file.open(1 << 16) if sought else io.BytesIO(audio.read()) as stream:
                 samples = decode(stream, clip.offset, clip.duration)
             with np.errstate(all="ignore"):
-                mel = log_mel(samples, self.features, self.bands)
+                mel = log_mel(samples, self.features, self.bands, self.dtype)
             if not np.isfinite(mel).all():
                 raise ValueError("its samples lie far outside -1 to 1")
         except ValueError as error:
@@ -185,10 +190,21 @@ class _SpeechJob(Job):
                 for message in block:
                     if isinstance(message, str):
                         reject(message)
-                pickle.dump(block, self._spool)
+                self._keep(block)
                 self.marks.append(digest([self.marks[-1:], list(map(_version, block))]))
                 self.total += len(block)
                 advance(len(block))
+
+    def _keep(self, block: list[Listed]) -> None:
+        try:
+            rest = pickle.dumps(block)
+            while rest:
+                rest = rest[self._spool.write(rest) :]
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write the list of clips to {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room or set TMPDIR, and run the same command again."
+            ) from error
 
     def done_before(self, start: int) -> int:
         return start * _BLOCK

@@ -102,7 +102,7 @@ class _TextJob(Job):
         self._lines = lines
         self._format = format
         self._shard_tokens = shard_tokens
-        self._part_bytes = min(_PART_BYTES, max(shard_tokens, 64))
+        self._part_bytes = min(_PART_BYTES, max(shard_tokens // 4, 1))
         self.total = sum(file.size for file in files)
         self.marks = list(
             itertools.accumulate(
@@ -150,11 +150,11 @@ class _TextJob(Job):
 
     def _passages(self, file: File) -> Iterator[tuple[Any, int, int]]:
         try:  # all of it first, as half a document cannot be taken back
-            length = sum(len(text) for text, _ in _documents.whole_text(file, _PART_BYTES))
+            length = sum(map(len, _documents.whole_text(file, _PART_BYTES)))
         except ValueError as error:
             yield str(error), 0, file.size
             return
-        pieces = (text for text, _ in _documents.whole_text(file, _PART_BYTES))
+        pieces = _documents.whole_text(file, _PART_BYTES)
         seen = 0
         for passage in self._encoder.passages(pieces, _PART_BYTES):
             seen += len(passage.text)

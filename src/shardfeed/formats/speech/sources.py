@@ -59,7 +59,15 @@ def stem(name: str) -> str:
 def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
     """The manifests that `paths` name, and the shards there that have none."""
     sources: list[Source] = []
-    for found in find(paths, (".tar", ".parquet", ".jsonl", ".csv", ".tsv"), options):
+    try:
+        matches = find(paths, (".tar", ".parquet", ".jsonl", ".csv", ".tsv"), options)
+    except DataError:
+        if isinstance(paths, str | os.PathLike):  # `prepare` writes its manifest last
+            store, path = resolve(paths, options)
+            if isinstance(store, LocalStore):
+                folder_metadata(store, os.path.dirname(path))
+        raise
+    for found in matches:
         if found.kind != "folder":
             sources += _unless_indexed(found.files)
         elif inside := _in_folder(found.store, found.path):

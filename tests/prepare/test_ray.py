@@ -1,0 +1,99 @@
+"""A real cluster of two nodes on loopback."""
+
+import contextlib
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.prepare import command, contents, loose_corpus, run, sentences, write_texts
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+
+
+CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "object_store_memory": 200_000_000, "node_ip_address": "127.0.0.1"}
+cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+second = cluster.add_node(**node)
+print("up", cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
+sys.stdin.read()
+"""
+
+
+def kill_with_children(process):
+    for one in [*process.children(recursive=True), process]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            one.kill()
+
+
+def is_busy(node):
+    for child in node.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "ray::_answer" in " ".join(child.cmdline()):
+                return True
+    return False
+
+
+@pytest.fixture
+def cluster():
+    """The address, the environment for a client, and the main process of the second node."""
+    # A short path, as Ray's sockets live in it.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        # Without this file, Ray asks clouds' metadata services where it runs, statistics or not.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        env = os.environ | {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every node on loopback
+            "RAY_health_check_initial_delay_ms": "0",
+            "RAY_health_check_period_ms": "500",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", CLUSTER], env=env, **pipes) as owner:
+            try:
+                _, address, pid = next(line for line in owner.stdout if line[:3] == "up ").split()
+                yield address, env, psutil.Process(int(pid))
+            finally:
+                kill_with_children(psutil.Process(owner.pid))
+
+
+def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, tokenizer_file):
+    address, env, second = cluster
+    speech = ["speech", loose_corpus(tmp_path / "clips", 99), "--features", "cohere"]
+    run(*speech, "--out", tmp_path / "mel", check=True)
+    run(*speech, "--out", tmp_path / "ray-mel", "--ray", address, env=env, check=True)
+    assert contents(tmp_path / "ray-mel") == contents(tmp_path / "mel")
+
+    inputs, out = write_texts(tmp_path / "one.jsonl", sentences(40_000, 100)), tmp_path / "ray"
+    text = ["text", inputs, "--tokenizer", tokenizer_file, "--shard-tokens", 100_000]
+    run(*text, "--out", tmp_path / "local", check=True)
+    with subprocess.Popen(command(*text, "--out", out, "--ray", address), env=env) as driver:
+        try:
+            while not ((out / "shard_00000.bin").exists() and is_busy(second)):
+                assert driver.poll() is None
+                time.sleep(0.005)
+            kill_with_children(second)
+            assert b'"finished": false' in (out / "shardfeed.json").read_bytes()
+            assert driver.wait(180) == 0
+        finally:
+            driver.kill()
+    assert contents(out) == contents(tmp_path / "local")
+
+
+def test_a_wrong_address_is_refused_at_once(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        options = ["--out", tmp_path / "out", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}"]
+        done = run("speech", loose_corpus(tmp_path / "in", 1), "--features", "nemo", *options)
+    assert done.stderr.startswith("error: Cannot reach a Ray cluster")

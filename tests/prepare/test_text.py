@@ -1,0 +1,244 @@
+import csv
+import gzip
+import hashlib
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+import shardfeed as sf
+from support.prepare import (
+    END,
+    documents,
+    ids_of,
+    json_lines,
+    sentences,
+    word_tokenizer,
+    write_files,
+    write_texts,
+)
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+TEXTS = sentences(40)
+CLEAN = json_lines({"id": str(n), "text": text} for n, text in enumerate(TEXTS))
+
+
+@pytest.fixture
+def prepare(tmp_path, tokenizer):
+    """Writes the files, prepares them, and returns the documents and the counts."""
+
+    def run(files, **options):
+        write_files(tmp_path / "in", files)
+        inputs = tmp_path / "in" / (next(iter(files)) if len(files) == 1 else "")
+        options = {"tokenizer": tokenizer, "out": tmp_path / "out", "shard_tokens": 900} | options
+        summary = sf.prepare.text(inputs, **options)
+        return documents(sf.tokens(summary.folder)), summary.counts
+
+    return run
+
+
+def parquet_bytes(**columns):
+    stream = io.BytesIO()
+    parquet.write_table(pa.table(columns), stream, row_group_size=7)
+    return stream.getvalue()
+
+
+def csv_bytes(**options):
+    stream = io.StringIO()
+    csv.writer(stream, **options).writerows([("id", "Text"), *enumerate(TEXTS)])
+    return stream.getvalue().encode()
+
+
+SAVED = {
+    "plain.jsonl": CLEAN,
+    "no_suffix": CLEAN,
+    "packed.json.gz": gzip.compress(CLEAN),
+    "joined.jsonl.gz": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
+    "packed.jsonl.zst": pa.compress(CLEAN, "zstd", asbytes=True),
+    "bom.jsonl": b"\xef\xbb\xbf" + CLEAN,
+    "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
+    "utf16.jsonl": CLEAN.decode().encode("utf-16"),
+    "blank_rows.jsonl": b"\n" + CLEAN.replace(b"\n", b"\n \n\n"),
+    "no_last_newline.jsonl": CLEAN[:-1],
+    "upper.jsonl": CLEAN.replace(b'"text"', b'"TEXT"'),
+    "content.jsonl": CLEAN.replace(b'"text"', b'"content"'),
+    "only_string.jsonl": json_lines({"n": 1, "prose": text} for text in TEXTS),
+    "rows.parquet": parquet_bytes(text=TEXTS, url=TEXTS[::-1]),
+    "dictionary.parquet": parquet_bytes(Text=pa.array(TEXTS).dictionary_encode()),
+    "commas.csv": csv_bytes(),
+    "semicolons.csv": b"Exported texts\r\n" + csv_bytes(delimiter=";"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_documents(prepare, tokenizer, name):
+    found, counts = prepare({name: SAVED[name]})
+    assert found == ids_of(tokenizer, TEXTS)
+    assert (counts["documents"], counts["tokens"]) == (40, sum(map(len, found)))
+    assert counts["shards"] > 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"a\nb\n", b"\xef\xbb\xbfa\r\nb\r\n", "a\rb\r".encode("utf-16"), gzip.compress(b"a\nb\n")],
+)
+@pytest.mark.parametrize("lines", [False, True])
+def test_a_text_file_is_a_document_or_one_a_line(prepare, tokenizer, content, lines):
+    found, _ = prepare({"a.txt": content}, lines=lines)
+    assert found == ids_of(tokenizer, ["a", "b"] if lines else ["a\nb\n"])
+
+
+def test_a_long_text_file_stays_one_document_in_one_shard(prepare, tokenizer):
+    book = "\n".join(sentences(9000))
+    found, counts = prepare({"1.txt": book.replace("\n", "\r\n"), "2.txt": "x"}, bos=5)
+    assert found == [[5, *ids] for ids in ids_of(tokenizer, [book, "x"])]
+    assert counts["shards"] == 2
+
+
+def test_a_folder_is_read_in_natural_order_to_any_depth(prepare, tokenizer):
+    files = {
+        "10.txt": "c",
+        "2/x.txt": "b",
+        "1.txt": "a",
+        ".h.txt": "?",
+        "README.md": "?",
+        "a.png": "?",
+    }
+    with pytest.warns(UserWarning, match="Passing over 1 files.*a.png"):
+        assert prepare(files)[0] == ids_of(tokenizer, "abc")
+
+
+def test_held_out_files_of_a_folder_do_not_slip_into_training(prepare, tokenizer):
+    with pytest.warns(UserWarning, match="without c4-validation.0.txt"):
+        found, _ = prepare({"c4-train.0.txt": "a", "c4-validation.0.txt": "b"})
+    assert found == ids_of(tokenizer, "a")
+
+
+def test_titles_that_only_sound_like_splits_are_all_kept(prepare):
+    assert (
+        prepare({"night_train.txt": "a", "acid_test.txt": "b", "emma.txt": "c"})[1]["documents"]
+        == 3
+    )
+
+
+@pytest.mark.parametrize("format", ["megatron", "llmc", "npy"])
+@pytest.mark.parametrize(("largest", "width"), [(65_000, 2), (65_536, 4), (70_000, 4)])
+def test_ids_are_never_wrapped(prepare, tmp_path, format, largest, width):
+    words = word_tokenizer({"?": 1, END: 2, "big": largest})
+    assert prepare({"a.txt": "big x"}, tokenizer=words, format=format)[0] == [[largest, 1, 2]]
+    assert sf.tokens(tmp_path / "out").dtype.itemsize == width
+
+
+def test_an_end_id_beyond_the_vocabulary_widens_the_shards(prepare):
+    with pytest.warns(UserWarning, match="beyond"):
+        assert prepare({"a.txt": "a"}, eos=70_000)[0][0][-1] == 70_000
+
+
+@pytest.mark.parametrize("format", ["llmc", "npy"])
+def test_numpy_reads_the_formats_without_an_index(prepare, tmp_path, tokenizer, format):
+    expected = ids_of(tokenizer, TEXTS)
+    assert prepare({"a.jsonl": CLEAN}, format=format, shard_tokens=10**6)[0] == expected
+    flat = [token for ids in expected for token in ids]
+    if format == "npy":
+        assert np.load(tmp_path / "out/shard_00000.npy").tolist() == flat
+    else:
+        path = tmp_path / "out/shard_00000.bin"
+        assert np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, len(flat)] + [0] * 253
+        assert np.fromfile(path, "<u2", offset=1024).tolist() == flat
+
+
+def test_an_end_token_in_the_text_is_counted(prepare, tmp_path):
+    found, counts = prepare({"a.txt": f"a{END}b"})
+    assert (len(found), counts["inner_ends"]) == (1, 1)
+    with pytest.warns(UserWarning, match="spells the end token 1 times"):
+        prepare({"a.txt": f"a{END}b"}, format="npy", out=tmp_path / "npy")
+
+
+def test_the_metadata_has_every_file_s_checksum(prepare, tmp_path):
+    prepare({"a.jsonl": CLEAN})
+    stored = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+    metadata = json.loads(stored.pop("shardfeed.json"))
+    assert (metadata["eos"], metadata["vocab_size"]) == (0, 330)
+    assert metadata["files"] == {
+        name: {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        for name, data in stored.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "not valid JSON"),
+        (b"Exported on Monday", "not valid JSON"),
+        (b"[1]", "not a JSON object"),
+        (b'{"id": "1"}', "'text' is missing"),
+        (b'{"text": null}', "'text' is null"),
+        (b'{"text": ["a"]}', "not a string"),
+        (b'{"text": "caf\xe9"}', "0xe9 is not UTF-8"),
+        (b'{"text": "\\ud83d"}', "half of a character"),
+    ],
+)
+@pytest.mark.parametrize("at", [0, 33, 40])
+def test_a_bad_record_stops_the_run_or_is_listed(prepare, tmp_path, tokenizer, line, cause, at):
+    lines = CLEAN.splitlines()
+    files = {"a.jsonl": b"\n".join([*lines[:at], line, *lines[at:]])}
+    with pytest.raises(sf.DataError, match=f"a.jsonl, line {at + 1}: .*{cause}.*--skip-bad"):
+        prepare(files)
+    with pytest.warns(UserWarning, match="Skipped 1 bad"):
+        found, counts = prepare(files, skip_bad=True)
+    assert (found, counts["skipped"]) == (ids_of(tokenizer, TEXTS), 1)
+    [listed] = (tmp_path / "out/skipped.log").read_text().splitlines()
+    assert f"a.jsonl, line {at + 1}: " in listed
+
+
+def test_a_bad_text_file_is_skipped_whole(prepare, tmp_path, tokenizer):
+    with pytest.warns(UserWarning, match="Skipped 1"):
+        found, _ = prepare({"a.txt": "a", "b.txt": b"word\n" * 99_999 + b"\xff"}, skip_bad=True)
+    assert found == ids_of(tokenizer, "a")
+    assert "b.txt, line 100000" in (tmp_path / "out/skipped.log").read_text()
+
+
+def test_empty_documents_are_counted(prepare):
+    found, counts = prepare({"a.jsonl": '{"text":""}\n{"text":"a"}', "b.txt": "", "c.jsonl": ""})
+    assert (len(found), counts["empty"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "message"),
+    [
+        ("a.jsonl", '{"q": "a", "a": "b"}', {}, "which column.*'q', 'a'"),
+        ("a.jsonl", CLEAN, {"column": "txet"}, "a.jsonl.*Did you mean 'text'"),
+        ("a.jsonl", "x\ny", {"skip_bad": True}, "All 2 records are bad.*line 1"),
+        ("a.json", json.dumps([{"text": "a"}]), {}, "not JSON lines"),
+        ("a.json", json.dumps([{"text": "a"}], indent=1), {}, "not JSON lines"),
+        ("a.json.gz", gzip.compress(CLEAN)[:-99], {"skip_bad": True}, "cut short"),
+        ("a.json.zst", SAVED["packed.jsonl.zst"][:-99], {}, "cut short"),
+        ("a.jsonl.xz", "?", {}, "Unpack it"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1", {}, "Git LFS"),
+        ("a.parquet", SAVED["rows.parquet"][:-9], {}, "not a whole Parquet"),
+        ("a.parquet", parquet_bytes(text=["a", None]), {}, "a.parquet, row 2: the text is null"),
+        ("a.parquet", parquet_bytes(text=[1]), {}, "does not hold strings"),
+        ("a.txt", "a", {"format": "llm.c"}, "Did you mean 'llmc'"),
+        ("a.txt", "a", {"format": "npy", "bos": 0}, "bos and eos are both 0"),
+        ("a.txt", "a", {"workers": 0}, "at least 1"),
+        ("a.txt", "a", {"out": "s3://bucket/x"}, "mounted disk"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
+)
+def test_refusals_name_the_cause(prepare, name, content, options, message):
+    with pytest.raises(sf.ShardfeedError, match=message):
+        prepare({name: content}, **options)
+
+
+@given(st.lists(st.text(), max_size=12), st.integers(1, 200))
+def test_any_texts_come_back_in_order(tmp_path_factory, tokenizer, texts, shard_tokens):
+    folder, texts = tmp_path_factory.mktemp("any"), [*texts, "last"]
+    inputs = write_texts(folder / "a.jsonl", texts)
+    sf.prepare.text(inputs, tokenizer=tokenizer, out=folder / "out", shard_tokens=shard_tokens)
+    assert documents(sf.tokens(folder / "out")) == ids_of(tokenizer, filter(None, texts))

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+import shardfeed as sf
+from shardfeed.prepare._tokenizer import load_encoder
+from support.prepare import END, byte_level_tokenizer, ids_of, sentences, word_tokenizer
+
+
+@pytest.fixture
+def folder(tmp_path):
+    word_tokenizer({"?": 0, "</s>": 1, END: 2, "stop": 3}).save(str(tmp_path / "tokenizer.json"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("token", ["stop", {"content": "stop"}])
+def test_the_end_token_comes_from_the_tokenizer_s_config(folder, name, token):
+    (folder / name).write_text(json.dumps({"eos_token": token}))
+    assert load_encoder(folder, None, None).eos == 3
+    assert load_encoder(folder / "tokenizer.json", None, None).eos == 3
+    assert load_encoder(folder, "</s>", None).eos == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "eos", "message"),
+    [
+        ("", None, "--eos.*'<.endoftext.>', '</s>'"),
+        ("", "go", "'go' is not one token"),
+        ("", -1, "at least 0"),
+        ("missing.json", 1, "does not exist"),
+        ("config.json", 1, "not a tokenizer.json"),
+    ],
+)
+def test_refusals_name_the_cause(folder, name, eos, message):
+    (folder / "config.json").write_text("{}")
+    with pytest.raises(sf.ConfigError, match=message):
+        load_encoder(folder / name, eos, None)
+
+
+def encoded(encoder, pieces, size):
+    passages = list(encoder.passages(pieces, size))
+    return [int(n) for result in encoder(passages) for n in result.value.tokens], len(passages)
+
+
+@pytest.mark.usefixtures("in_process")
+def test_settings_for_fine_tuning_do_not_reach_the_shards(tokenizer):
+    tuned = Tokenizer.from_str(tokenizer.to_str())
+    tuned.enable_truncation(3)
+    tuned.enable_padding(length=999)
+    tuned.model.dropout = 0.9
+    tuned.post_processor = processors.TemplateProcessing(f"$A {END}", special_tokens=[(END, 0)])
+    text = " ".join(sentences(5))
+    assert [encoded(load_encoder(tuned, None, None), [text], 10**6)[0]] == ids_of(tokenizer, [text])
+
+
+def trained(model, trainer, pre_tokenizer=None, normalizer=None):
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer, tokenizer.normalizer = pre_tokenizer, normalizer
+    options = {"vocab_size": 90, "special_tokens": [END, "?"], "show_progress": False}
+    options |= {"unk_token": "?"} if trainer is trainers.UnigramTrainer else {}
+    tokenizer.train_from_iterator(sentences(100), trainer(**options))
+    return tokenizer
+
+
+KINDS = {
+    "gpt2": byte_level_tokenizer,
+    "llama2": lambda: trained(
+        models.BPE(unk_token="?"),
+        trainers.BpeTrainer,
+        normalizer=normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]),
+    ),
+    "t5": lambda: trained(models.Unigram(), trainers.UnigramTrainer, pre_tokenizers.Metaspace()),
+    "bert": lambda: trained(
+        models.WordPiece(unk_token="?"),
+        trainers.WordPieceTrainer,
+        pre_tokenizers.BertPreTokenizer(),
+        normalizers.BertNormalizer(),
+    ),
+}
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_document_in_passages_has_the_tokens_of_the_whole(kind):
+    tokenizer = KINDS[kind]()
+    encoder = load_encoder(tokenizer, None, None)
+
+    @settings(max_examples=8)
+    @given(
+        st.integers(0, 999), st.integers(200, 3000), st.sampled_from(["", " " * 1500, "a" * 4000])
+    )
+    def check(seed, size, odd):
+        text = (END + "\n").join([" ".join(sentences(60, seed=seed + n)) + odd for n in range(3)])
+        pieces = [text[n : n + 777] for n in range(0, len(text), 777)]
+        found, passages = encoded(encoder, pieces, size)
+        assert [found] == ids_of(tokenizer, [text])
+        assert passages > 2
+
+    check()
