@@ -103,7 +103,11 @@ class BudgetSteps(Steps):
         return nearest
 
     def count(self, epoch: range) -> int:
-        batches, world_size = self._count_batches(epoch), self.place.world_size
+        return self.count_from(Mark(epoch.start), epoch.stop)
+
+    def count_from(self, mark: Mark, end: int) -> int:
+        begun, world_size = len(self._stretch(mark)) if mark.window else 0, self.place.world_size
+        batches = begun + self._count_batches(range(mark.planned.stop, end))
         return batches // world_size if self.drop_last else -(-batches // world_size)
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:

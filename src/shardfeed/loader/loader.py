@@ -99,6 +99,11 @@ class Loader:
     def world_size(self) -> int:
         return self._placement.now().world_size
 
+    @property
+    def sampler(self) -> "_Sampler":
+        """For trainers that call `loader.sampler.set_epoch`. It moves only an unused loader."""
+        return _Sampler(self)
+
     def __len__(self) -> int:
         """The steps of a whole epoch. Under a frame budget, this plans the present one."""
         epoch = self._run.epochs.around(self.position)
@@ -272,6 +277,17 @@ class Loader:
         )
         self._close_pipeline = weakref.finalize(self, self._pipeline.close)
         return self._pipeline
+
+
+class _Sampler:
+    """At an epoch's end, Lightning resumes with the epoch's number and does not load the state."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._loader.position == 0:  # else it knows its place better than the trainer does
+            self._loader.set_epoch(epoch)
 
 
 class _Batches(Iterator[Batch]):

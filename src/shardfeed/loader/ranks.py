@@ -36,6 +36,11 @@ class Placement:
         if not self._follows:
             self.now()
 
+    def settle(self, place: Place) -> None:
+        """Take a trainer's coordinates, if none were given: it knows which ranks share a batch."""
+        if self._follows:
+            self._follows, (self._rank, self._world_size) = False, place
+
     def now(self) -> Place:
         if self._follows and (found := _from_torch()):
             self._rank, self._world_size = found

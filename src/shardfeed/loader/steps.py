@@ -47,6 +47,10 @@ class Steps(ABC):
     def count(self, epoch: range) -> int:
         """The steps of a whole epoch."""
 
+    def count_from(self, mark: Mark, end: int) -> int:
+        """The steps from `mark` to its epoch's `end`."""
+        return self.count(range(mark.position, end))
+
     @abstractmethod
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
         """At least one step from `mark` on. Unless `endless`, none leaves its epoch."""

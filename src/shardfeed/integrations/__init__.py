@@ -1,0 +1,1 @@
+"""Glue for training frameworks. Each module imports its own framework, and this package none."""

@@ -1,0 +1,135 @@
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import shardfeed as sf
+from shardfeed.integrations.lightning import LoaderDataModule
+from support.trainers import (
+    ROWS,
+    epochs_of,
+    flat,
+    lightning_fit,
+    speech_loader,
+    text,
+    text_loader,
+    weights,
+)
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:You defined a `validation_step`"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec"),
+    pytest.mark.filterwarnings("error:Total length of"),
+    pytest.mark.filterwarnings("error:You're resuming from a checkpoint"),
+]
+
+# Where ModelCheckpoint saves.
+USUAL = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
+# Where an exception, a signal or a user's callback may.
+UNUSUAL = "on_train_epoch_start", "on_before_backward"
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (text_loader, {"max_epochs": 2, "val_check_interval": 2}),
+        (speech_loader, {"max_epochs": 3}),
+        (speech_loader, {"max_epochs": 3, "limit_val_batches": 0}),
+        (speech_loader, {"max_steps": 12}),
+        (speech_loader, {"max_steps": 12, "limit_val_batches": 0}),
+    ],
+)
+def test_every_checkpoint_resumes_exactly(data, tmp_path, make, options):
+    def fit(**more):
+        module = LoaderDataModule(make(data), text_loader(data, ROWS, shuffle=False))
+        return lightning_fit(module, tmp_path, num_sanity_val_steps=0, **options, **more)
+
+    expected = flat(epochs_of(make(data), options.get("max_epochs", 3)))[: options.get("max_steps")]
+    unbroken, saved = fit(hooks=USUAL + UNUSUAL)
+    assert unbroken.seen == expected
+    for path, done in saved:
+        done -= path.stem.endswith("on_before_backward")  # that batch has taught nothing yet
+        resumed, _ = fit(resume=path)
+        assert resumed.seen == expected[done:], path.name
+        assert torch.equal(weights(resumed), weights(unbroken)), path.name
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 12}])
+def test_a_bare_loader_of_tokens_resumes_too(data, tmp_path, limit):
+    def fit(**more):
+        return lightning_fit(text_loader(data, device="cpu"), tmp_path, **limit, **more)
+
+    expected = flat(epochs_of(text_loader(data), 3))[: limit.get("max_steps", 10)]
+    unbroken, saved = fit(hooks=USUAL)
+    assert unbroken.seen == expected
+    for path, done in saved:
+        assert fit(resume=path)[0].seen == expected[done:], path.name
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3])
+def test_a_run_that_ended_early_goes_on_from_its_last_checkpoint(data, tmp_path, stop):
+    def fit(**more):
+        checkpoints = ModelCheckpoint(tmp_path, save_last=True)
+        options = {"callbacks": [checkpoints], "enable_checkpointing": True, **more}
+        module = LoaderDataModule(speech_loader(data))
+        return lightning_fit(module, tmp_path, accumulate_grad_batches=2, **options)[0]
+
+    first = fit(max_steps=stop)
+    with pytest.warns(UserWarning, match="exists and is not empty"):
+        second = fit(max_steps=8, resume=tmp_path / "last.ckpt")
+    assert first.seen + second.seen == flat(epochs_of(speech_loader(data), 3))
+
+
+def test_every_epoch_ends_with_a_whole_validation(data, tmp_path):
+    val = {"a": text_loader(data, 8, shuffle=False), "b": text_loader(data, ROWS, shuffle=False)}
+    module = LoaderDataModule(speech_loader(data), val, test=val["b"])
+    fitted, _ = lightning_fit(module, tmp_path, max_epochs=3)
+    sanity, *validations = fitted.validated
+    assert sanity == [*range(16), *range(ROWS)]
+    assert validations == [[*range(ROWS), -1, -1, *range(ROWS)]] * 3
+    fitted.trainer.test(fitted, module, verbose=False)
+    assert fitted.validated[-1] == [*range(ROWS)]
+
+
+@pytest.mark.parametrize(("before", "after"), [(8, 3), (2, 8)])
+def test_a_resume_with_other_batches_loses_nothing(data, tmp_path, before, after):
+    def fit(batch_size, **more):
+        val = text_loader(data, ROWS, shuffle=False)
+        module = LoaderDataModule(text_loader(data, batch_size, drop_last=False), val)
+        return lightning_fit(module, tmp_path, max_epochs=2, num_sanity_val_steps=0, **more)
+
+    first, saved = fit(before, hooks=["on_train_batch_end"])
+    second, _ = fit(after, resume=saved[1][0])
+    seen = flat(first.seen[:2] + second.seen)
+    assert [i for i in seen if i >= 0] == [i for i in flat(first.seen) if i >= 0]
+    assert len(second.validated) == 2
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_shortened_epochs_go_on_through_the_data(data, tmp_path, shuffle):
+    module = LoaderDataModule(text_loader(data, shuffle=shuffle))
+    fitted, _ = lightning_fit(module, tmp_path, max_epochs=2, limit_train_batches=2)
+    assert fitted.seen == epochs_of(text_loader(data, shuffle=shuffle), 1)[0][:4]
+
+
+def test_other_data_is_refused_unless_asked_for(data, tmp_path):
+    def fit(names, remix=False, **more):
+        mix = sf.mix({name: text(data) for name in names}, size=16)
+        loader = sf.Loader(mix, 4, fields=("hf", "sample_ids", "source_ids"))
+        return lightning_fit(LoaderDataModule(loader, remix=remix), tmp_path, **more)
+
+    first, [(path, _)] = fit("a", max_epochs=1, hooks=["on_train_epoch_end"])
+    with pytest.raises(sf.StateError, match="remix=True"):
+        fit("ab", max_epochs=2, resume=path)
+    second, _ = fit("ab", remix=True, max_steps=7, resume=path)
+    seen = flat(first.seen + second.seen)
+    assert (len(set(seen)), sum(number >= 100 for number in seen)) == (28, 6)
+
+
+def test_mistakes_are_named(data, tmp_path):
+    with pytest.raises(sf.ConfigError, match="train= takes a shardfeed"):
+        LoaderDataModule(text(data))
+    with pytest.raises(sf.ConfigError, match="Pass train="):
+        lightning_fit(LoaderDataModule(), tmp_path, max_steps=1)
+    misplaced = LoaderDataModule(text_loader(data, rank=1, world_size=2))
+    with pytest.raises(sf.ConfigError, match=r"rank 1 of 2.*0 of 1"):
+        lightning_fit(misplaced, tmp_path, max_steps=1)

@@ -1,0 +1,127 @@
+"""Holds what a real job of two processes saw against plain loops over a loader."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+from shardfeed.integrations.lightning import LoaderDataModule
+from support.launch import torchrun
+from support.trainers import (
+    CLIPS,
+    ROWS,
+    epochs_of,
+    flat,
+    hf_trainer,
+    ids,
+    lightning_fit,
+    llama,
+    speech_loader,
+    text_loader,
+    weights,
+)
+
+
+@pytest.fixture(scope="module")
+def out(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    torchrun(Path(__file__).with_name("two_ranks.py"), data, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(out):
+    return [json.loads((out / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+def steps(per_rank):
+    """Each step's samples, over all ranks."""
+    return [flat(batches) for batches in zip(*per_rank, strict=True)]
+
+
+@pytest.mark.parametrize("kind", ["text", "speech"])
+@pytest.mark.parametrize("trainer", ["trainer", "lightning"])
+def test_a_crashed_run_resumes_to_the_same_samples_and_weights(data, ranks, trainer, kind):
+    runs = [results[f"{trainer}-{kind}"] for results in ranks]
+    for rank, run in enumerate(runs):
+        make, size = (text_loader, 2) if kind == "text" else (speech_loader, 24)
+        expected = flat(epochs_of(make(data, size, rank=rank, world_size=2), 3))
+        assert run["unbroken"]["seen"] == expected
+        assert 2 < len(run["crashed"]["seen"]) < len(expected)
+        assert run["crashed"]["seen"][:2] + run["resumed"]["seen"] == expected
+        assert run["resumed"]["weights"] == runs[0]["unbroken"]["weights"]
+    if kind == "text":
+        resumed = steps(run["crashed"]["seen"][:2] + run["resumed"]["seen"] for run in runs)
+        assert [len(set(flat(resumed[first : first + 5]))) for first in (0, 5, 10)] == [20] * 3
+
+
+def test_trainer_resumes_on_one_process(data, out, ranks, tmp_path):
+    options = {"num_train_epochs": 3, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+    trainer = hf_trainer(llama(), tmp_path, text_loader(data, 4), **options)
+    trainer.train(str(out / "trainer-text-True" / "checkpoint-2"))
+    unbroken = [results["trainer-text"]["unbroken"] for results in ranks]
+    assert trainer.seen == steps(run["seen"] for run in unbroken)[4:]
+    expected = torch.tensor(unbroken[0]["weights"])
+    torch.testing.assert_close(weights(trainer.model), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*LeafSpec")
+def test_lightning_resumes_on_one_process(data, out, ranks, tmp_path):
+    module, path = (
+        LoaderDataModule(text_loader(data, 4)),
+        out / "lightning-text-crashed/step=2.ckpt",
+    )
+    fitted, _ = lightning_fit(
+        module, tmp_path, resume=path, max_epochs=3, accumulate_grad_batches=2
+    )
+    assert fitted.seen == steps(run["lightning-text"]["unbroken"]["seen"] for run in ranks)[4:]
+
+
+def test_lightning_validates_each_sample_once(ranks):
+    last = flat(results["lightning-speech"]["resumed"]["val"][-1] for results in ranks)
+    assert sorted(last) == [-1] * 8 + [*range(ROWS)]
+
+
+@pytest.mark.parametrize("job", ["evaluations", "trainer-tp"])
+def test_trainer_evaluates_as_one_batch_would(data, ranks, job):
+    everything = text_loader(data, ROWS, shuffle=False, device="cpu").batch(0)
+    for results in ranks:
+        assert results[job]["text_loss"] == pytest.approx(llama()(**everything).loss.item(), 1e-5)
+        assert results[job]["labels"] == everything["labels"].tolist()
+
+
+def test_trainer_gathers_batches_of_unequal_size(ranks):
+    assert sorted(ranks[0]["evaluations"]["clips"]) == [*range(CLIPS)]
+
+
+def test_accelerate_does_not_shard_again_and_resumes(data, ranks):
+    runs = [results["accelerate"] for results in ranks]
+    expected = flat(epochs_of(text_loader(data, 4), 2))
+    assert steps(run["unbroken"]["seen"] for run in runs) == expected
+    assert steps(run["resumed"]["seen"] for run in runs) == expected[3:]
+    assert runs[1]["resumed"]["weights"] == runs[0]["unbroken"]["weights"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_loads_at_any_world_size(data, out, ranks):
+    runs = [results["dcp"] for results in ranks]
+    assert [run["resumed"] for run in runs] == [run["unbroken"] for run in runs]
+    loader = speech_loader(data, 24)
+    dcp.load({"loader": loader}, checkpoint_id=out / "dcp")
+    assert loader.state_dict()["window"]  # which a fresh loader's state lacks
+    batches = loader.stream()
+    alone = flat(ids(next(batches)) for _ in range(8))
+    assert alone == flat(steps(run["unbroken"] for run in runs))
+
+
+def test_tensor_parallel_peers_get_the_same_batch(data, ranks):
+    [alone], [doubled] = (epochs_of(text_loader(data, size), 1) for size in (2, 4))
+    assert [results["mesh"]["tp"] for results in ranks] == [alone, alone]
+    assert [results["trainer-tp"]["seen"] for results in ranks] == [alone[:2], alone[:2]]
+    assert steps(results["mesh"]["dp"] for results in ranks) == doubled
+
+
+def test_a_loader_made_before_the_process_group_follows_it(data, ranks):
+    assert [steps(results["early"] for results in ranks)] == epochs_of(text_loader(data, 4), 1)

@@ -1,0 +1,177 @@
+"""Runs every trainer in one job, as importing them takes longer than the training does."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import accelerate
+import lightning
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+import shardfeed as sf
+from shardfeed.integrations.lightning import LoaderDataModule
+from support import trainers
+from support.trainers import Listener, hf_trainer, ids, llama, speech_loader, text_loader, weights
+
+data, out = map(Path, sys.argv[1:])
+early = text_loader(data, 2)  # made before there is a process group, as many scripts do
+dist.init_process_group("gloo")
+KINDS = {
+    "text": (llama, lambda: text_loader(data, 2)),
+    "speech": (Listener, lambda: speech_loader(data, 24)),
+}
+
+
+class Crash(Exception):
+    pass
+
+
+def three_runs(run):
+    """An unbroken run; one that crashes after a checkpoint; and its resumption."""
+    return {name: run(name) for name in ("unbroken", "crashed", "resumed")}
+
+
+def with_trainer(kind):
+    class Crasher(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 4:
+                raise Crash
+
+    def run(name):
+        make_model, make_loader = KINDS[kind]
+        folder = out / f"trainer-{kind}-{name == 'unbroken'}"
+        options = {"num_train_epochs": 3, "gradient_accumulation_steps": 2, "save_steps": 1}
+        trainer = hf_trainer(make_model(), folder, make_loader(), **options)
+        if name == "crashed":
+            trainer.add_callback(Crasher)
+        with contextlib.suppress(Crash):
+            trainer.train(str(folder / "checkpoint-1") if name == "resumed" else None)
+        dist.barrier()
+        return {"seen": trainer.seen, "weights": weights(trainer.model).tolist()}
+
+    return three_runs(run)
+
+
+def evaluations():
+    text = hf_trainer(llama(), out).predict(text_loader(data, 5, shuffle=False))
+    clips = sf.Loader(
+        trainers.utterances(data), frame_budget=40, fields=("hf", "sample_ids"), shuffle=False
+    )
+    speech = hf_trainer(Listener(), out).predict(clips)
+    return {
+        "text_loss": text.metrics["test_loss"],
+        "labels": text.label_ids.tolist(),
+        "clips": speech.predictions.tolist(),
+    }
+
+
+def with_lightning(kind):
+    class Crasher(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, *args):
+            self.module = module
+            if trainer.global_step == 3:
+                raise Crash
+
+    def run(name):
+        folder, crasher = out / f"lightning-{kind}-{name}", Crasher()
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            folder, "{step}", every_n_train_steps=1, save_top_k=-1
+        )
+        module = LoaderDataModule(KINDS[kind][1](), text_loader(data, 5, shuffle=False))
+        try:
+            fitted, _ = trainers.lightning_fit(
+                module,
+                folder,
+                resume=out / f"lightning-{kind}-crashed/step=1.ckpt" if name == "resumed" else None,
+                callbacks=[saver, crasher] if name == "crashed" else [saver],
+                enable_checkpointing=True,
+                strategy="ddp",
+                devices=2,
+                max_epochs=3,
+                accumulate_grad_batches=2,
+            )
+        except Crash:
+            fitted = crasher.module
+        dist.barrier()
+        return {"seen": fitted.seen, "weights": weights(fitted).tolist(), "val": fitted.validated}
+
+    return three_runs(run)
+
+
+def with_accelerate():
+    def run(loader, resume):
+        accelerator, model, seen = accelerate.Accelerator(cpu=True), Listener(), []
+        optimizer = torch.optim.Adam(model.parameters())
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        accelerator.register_for_checkpointing(loader)
+        if resume:
+            accelerator.load_state(out / "accelerate")
+        while loader.epoch < 2:
+            for batch in loader:
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+                seen.append(ids(batch))
+                if len(seen) == 3 and not resume:
+                    accelerator.save_state(out / "accelerate")
+        return {"seen": seen, "weights": weights(model).tolist()}
+
+    names = {"unbroken": False, "resumed": True}
+    return {name: run(text_loader(data, 2, device="cpu"), resume) for name, resume in names.items()}
+
+
+def with_distributed_checkpoint():
+    saver, fresh = speech_loader(data, 24), speech_loader(data, 24)
+    batches = saver.stream()
+    before = [ids(next(batches)) for _ in range(4)]
+    dcp.save({"model": Listener(), "loader": saver}, checkpoint_id=out / "dcp")
+    dcp.load({"model": Listener(), "loader": fresh}, checkpoint_id=out / "dcp")
+    after = [[ids(next(stream)) for _ in range(4)] for stream in (batches, fresh.stream())]
+    return {"before": before, "unbroken": after[0], "resumed": after[1]}
+
+
+def with_mesh(shape):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    place = {"rank": mesh["dp"].get_local_rank(), "world_size": mesh["dp"].size()}
+    whole = Listener().head
+    split = parallelize_module(Listener().head, mesh["tp"], ColwiseParallel())
+    seen = []
+    for batch in text_loader(data, 2, device="cpu", **place):
+        inputs = batch["input_ids"].float().mean(1, keepdim=True)
+        parts = [torch.empty(2, trainers.VOCAB // shape[1]) for _ in range(shape[1])]
+        dist.all_gather(parts, split(inputs).detach(), group=mesh["tp"].get_group())
+        torch.testing.assert_close(torch.cat(parts, 1), whole(inputs))
+        seen.append(ids(batch))
+    return seen
+
+
+def with_tensor_parallel_trainer():
+    trainer = hf_trainer(llama(), out, text_loader(data, 2), max_steps=2, save_strategy="no")
+    trainer.get_tp_size = lambda: 2  # accelerate splits no model on CPUs, so each has a whole one
+    predicted = trainer.predict(text_loader(data, 5, shuffle=False))
+    trainer.train()
+    return {
+        "seen": trainer.seen,
+        "text_loss": predicted.metrics["test_loss"],
+        "labels": predicted.label_ids.tolist(),
+    }
+
+
+results = {
+    "early": [ids(batch) for batch in early],
+    **{f"trainer-{kind}": with_trainer(kind) for kind in KINDS},
+    "evaluations": evaluations(),
+    "accelerate": with_accelerate(),
+    "dcp": with_distributed_checkpoint(),
+    "mesh": {"tp": with_mesh((1, 2)), "dp": with_mesh((2, 1))},
+    **{f"lightning-{kind}": with_lightning(kind) for kind in KINDS},
+    "trainer-tp": with_tensor_parallel_trainer(),
+}
+(out / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
+dist.destroy_process_group()
