@@ -30,6 +30,14 @@ sys.stdin.read()
 """
 
 
+@contextlib.contextmanager
+def deaf_address():
+    """A port of ours on which nothing listens."""
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{deaf.getsockname()[1]}"
+
+
 def kill_with_children(process):
     for one in [*process.children(recursive=True), process]:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -48,13 +56,14 @@ def is_busy(node):
 def cluster():
     """The address, the environment for a client, and the main process of the second node."""
     # A short path, as Ray's sockets live in it.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, deaf_address() as deaf:
         # Without this file, Ray asks clouds' metadata services where it runs, statistics or not.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         env = os.environ | {
             "HOME": home,
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": f"http://{deaf}/",  # it reports even that they are off
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every node on loopback
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
@@ -92,8 +101,7 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, to
 
 
 def test_a_wrong_address_is_refused_at_once(tmp_path):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        options = ["--out", tmp_path / "out", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}"]
+    with deaf_address() as deaf:
+        options = ["--out", tmp_path / "out", "--ray", deaf]
         done = run("speech", loose_corpus(tmp_path / "in", 1), "--features", "nemo", *options)
     assert done.stderr.startswith("error: Cannot reach a Ray cluster")
