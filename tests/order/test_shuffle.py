@@ -22,11 +22,13 @@ def scramble(x):
     return x ^ x >> 31
 
 
-def reference(size, key, drawn):
-    key = scramble(key ^ scramble((drawn // size + GOLDEN) & MASK))
+def derive(key, use):
+    return scramble(key ^ scramble((use + GOLDEN) & MASK))
+
+
+def permuted(value, size, key):
     bits = max(8, (size - 1).bit_length())
     widths = [bits - bits // 2, bits // 2]
-    value = drawn % size
     while True:
         halves = list(divmod(value, 2 ** widths[1]))
         for turn in range(12):
@@ -36,11 +38,28 @@ def reference(size, key, drawn):
             return value
 
 
-@given(st.integers(1, 2**62), st.integers(0, MASK), st.integers(0, 2**62))
-def test_the_kernel_equals_a_plain_reference(size, key, drawn):
-    arrays = [np.array([value], np.int64) for value in (0, drawn, size, 0)]
+def permuted_locally(index, size, block, key):
+    block, (along, lane) = max(1, min(block, size // 64)), divmod(index, 64)
+    lane_sizes = [len(range(each, size, 64)) for each in range(64)]
+    behind = along // (4 * block) * 4 * block
+    first = sum(lane_sizes[:lane]) + behind
+    window = min(4 * block, lane_sizes[lane] - behind)
+    place = first + permuted(along - behind, window, derive(derive(key, 1), first))
+    number, inside = divmod(place, block)
+    if number < size // block:
+        number = permuted(number, size // block, derive(key, 0))
+    return (number * block + inside + derive(key, 2)) % size
+
+
+@given(
+    st.integers(1, 2**62), st.integers(0, MASK), st.integers(0, 2**62), st.sampled_from([0, 1, 256])
+)
+def test_the_kernel_equals_a_plain_reference(size, key, drawn, block):
+    arrays = [np.array([value], np.int64) for value in (0, drawn, size, block)]
     [sample] = _native.shuffled_samples(*arrays, np.array([key], np.uint64))
-    assert sample == reference(size, key, drawn)
+    index, key = drawn % size, derive(key, drawn // size)
+    expected = permuted_locally(index, size, block, key) if block else permuted(index, size, key)
+    assert sample == expected
 
 
 @given(st.integers(1, 20_000), st.integers(0, 99), st.sampled_from([0, 1, 3, 16, 1000]))
