@@ -97,7 +97,7 @@ def drain(batches):
 
 def report(what, size, fetched, requests, **target):
     unit = f"{fetched / requests / 1024:,.0f} KiB a request"
-    figure(f"{what}: bytes fetched over bytes used ({unit})", fetched / size, "x", **target)
+    figure(f"{what}: fetched over used ({unit})", fetched / size, "x", **target)
 
 
 def ranks(bench):
@@ -131,23 +131,23 @@ def views(bench):
 
 
 def resume(bench):
-    """A read is of earlier data if it holds no sample that is still to come."""
-    data, per_shard = bench.corpus(8).windows(SEQ_LEN), (SHARD // 2 - 1) // SEQ_LEN
-    for part in (0.75, 0.9):
+    """Earlier data is each sample that came before the resume and was fetched all the same."""
+    data, per_shard = bench.corpus(16).windows(SEQ_LEN), (SHARD // 2 - 1) // SEQ_LEN
+    for part, target in ((0.9, 0), (0.3, None)):
         bench.new_node()
         bench.reads()
         with local_loader(data, fields=("lm", "sample_ids")) as loader:
             loader.seek(int(part * len(loader)))
-            samples = np.concatenate([batch["sample_ids"].copy() for batch in loader])
-        reads, later = bench.reads(), np.zeros((8, per_shard + 1), bool)
-        later[np.divmod(samples, per_shard)] = True
-        earlier = sum(
-            not later[int(Path(path).stem), start // 4096 : (start + sent) // 4096].any()
-            for path, start, sent in reads
+            later = np.concatenate([batch["sample_ids"].copy() for batch in loader])
+        reads, earlier = bench.reads(), np.zeros((16, per_shard + 1), bool)
+        for path, start, sent in reads:
+            earlier[int(Path(path).stem), start // 4096 : (start + sent) // 4096] = True
+        earlier[np.divmod(later, per_shard)] = False
+        wasted = earlier.sum() * 4096 / MIB
+        figure(f"resume at {part:.0%}: earlier data fetched", wasted, "MiB", at_most=target)
+        report(
+            f"resume at {part:.0%}", 4096 * len(later), sum(read[2] for read in reads), len(reads)
         )
-        figure(f"resume at {part:.0%}: requests for earlier data", earlier, at_most=0)
-        fetched = sum(sent for _, _, sent in reads)
-        figure(f"resume at {part:.0%}: fetched, of the corpus", 100 * fetched / (8 * SHARD), "%")
 
 
 def cache(bench):
@@ -189,7 +189,7 @@ def download(bench, shards, part, threads):
         drain(pool.map(copy, itertools.product(range(shards), range(0, SHARD, part))))
 
 
-def rate(bench, shards=8, rounds=3):
+def rate(bench, shards=24, rounds=3):
     data = bench.corpus(shards).windows(SEQ_LEN)
 
     def load():

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -18,7 +19,7 @@ import shardfeed as sf
 from shardfeed.storage import indexes
 from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.reading import FileSet
-from shardfeed.storage.remote import fetcher, segments
+from shardfeed.storage.remote import fetcher, segment_files, segments
 from shardfeed.storage.remote.fetcher import Fetcher, RemoteFiles
 from support.storage import check_gather, extents, files_at, noise, shuffled_chunks
 
@@ -112,6 +113,24 @@ def test_any_ranges_come_back_right_whatever_was_foretold(files, monkeypatch, ch
             check_gather(reader, chunk, CONTENTS)
 
 
+short_ranges = st.lists(st.tuples(st.just(0), st.integers(0, 40), st.integers(1, 60)), max_size=5)
+
+
+@given(short_ranges, short_ranges)
+def test_any_overlapping_segments_in_the_cache_are_used_rightly(web, monkeypatch, cached, wanted):
+    monkeypatch.setattr(segments, "_SMALLEST", 1)
+    monkeypatch.setattr(fetcher, "_LONGEST_REQUEST", 25)
+    content = web.files["/a.bin"] = noise(100)
+    [file] = files_at(f"{web.url}/a.bin")
+    indexes.clear_cached_data()
+    for _, start, size in set(cached):  # as ranks leave them that looked at the same moment
+        with monkeypatch.context() as patch:
+            patch.setattr(segments, "_cover", lambda cell, start, stop: ([], start, stop))
+            segments.Segments().obtain(file, start, start + size, partial(file.store.get, file))
+    with closing(Fetcher(RemoteFiles([file], [True]), None)) as reader:
+        check_gather(reader, extents(wanted), [content])
+
+
 def test_a_range_across_cells_far_into_a_file(web):
     content = noise(segments.CELL + (1 << 20))
     web.files = {"/a.bin": content}
@@ -163,7 +182,7 @@ def test_a_damaged_cache_file_is_fetched_again(files, proxy, cache, damage):
     for path in stored(cache):
         path.write_bytes(damage(path.read_bytes()))
     (cache / "data" / "ledger").write_text("garbage")
-    segments._verified.clear()  # as in a new process
+    segment_files._trusted.clear()  # as in a new process
     read_all(files)
     read_all(files)
     assert proxy.bytes_read == 2 * TOTAL + 100
@@ -189,20 +208,32 @@ def test_the_cache_survives_a_kill_in_the_middle_of_fetching(files, proxy, cache
     assert not list(cache.glob("data/*/*part"))
 
 
-def fail_to_write(stream, data):
-    stream.write(data[:1000])
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def test_a_disk_that_fills_during_a_write_is_survived_and_told(files, cache, monkeypatch):
+    def write(descriptor, data, write=os.write):
+        if threading.current_thread().name == "shardfeed-fetch" and os.fstat(descriptor).st_size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(descriptor, data[:1000])
 
-
-@pytest.mark.parametrize(
-    ("name", "value", "cause"),
-    [("_write_all", fail_to_write, "No space left"), ("_SPARE", 2**62, "the disk is full")],
-)
-def test_a_full_disk_is_survived_and_told(files, proxy, cache, monkeypatch, name, value, cause):
-    monkeypatch.setattr(segments, name, value)
-    with pytest.warns(UserWarning, match=f"Cannot keep remote data in {cache}.*{cause}") as told:
+    monkeypatch.setattr(os, "write", write)
+    with pytest.warns(UserWarning, match="No space left") as told:
         read_all(files)
-    assert (len(told), stored(cache), proxy.bytes_read) == (1, [], TOTAL)
+    assert (len(told), stored(cache)) == (1, [])
+
+
+def test_the_last_of_a_disk_is_left_alone(files, proxy, cache, monkeypatch):
+    monkeypatch.setattr(segments, "_SPARE", 2**62)
+    with pytest.warns(UserWarning, match=f"Cannot keep remote data in {cache}.*the disk is full"):
+        read_all(files)
+    assert (stored(cache), proxy.bytes_read) == ([], TOTAL)
+
+
+@given(st.lists(st.binary(max_size=30)))
+def test_a_checksum_does_not_hang_on_how_the_bytes_come(pieces):
+    checksum, whole = segment_files.Checksum(), b"".join(pieces)
+    for piece in pieces:
+        checksum.add(piece)
+    words = [int.from_bytes(whole[at : at + 8], "little") for at in range(0, len(whole), 8)]
+    assert int(str(checksum), 16) == sum(words) % 2**64
 
 
 def test_an_unwritable_cache_is_survived_and_told(files, cache):

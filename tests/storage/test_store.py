@@ -215,6 +215,11 @@ def test_a_web_server_with_any_kind_of_etag(web, etag):
         first.read()
 
 
+def test_a_redirect_is_followed(web):
+    web.files = {"/a.bin": "/blobs/7?sig=s", "/blobs/7": b"abc"}
+    assert files_at(f"{web.url}/a.bin")[0].read(1) == b"bc"
+
+
 def test_a_web_login_is_sent_and_not_shown(web):
     web.files = {"/a.bin": b"abc"}
     [file] = files_at(f"http://me:hunter%4022@127.0.0.1:{web.port}/a.bin?token=t0p#part")

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 
 class Web(ThreadingHTTPServer):
-    """Serves `files`, a dict from paths to bytes."""
+    """Serves `files`, a dict from paths to bytes, or to where they have moved."""
 
     request_queue_size = 512
 
@@ -49,6 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = web.files.get(unquote(urlsplit(self.path).path))
         if body is None:
             return self.answer(web.missing, {})
+        if isinstance(body, str):
+            return self.answer(302, {"Location": body})
         headers = {"Last-Modified": email.utils.formatdate(web.modified, usegmt=True)}
         if web.etag:
             headers["ETag"] = web.etag.format(hashlib.sha1(body).hexdigest())

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ _STREAM_STEP = 1 << 18  # the most that a broken connection makes us fetch twice
 
 CHANGED = 412
 
+Sink = Callable[[bytes], object]  # takes the pieces of a range in order, and never raises
+
 
 class Entry(NamedTuple):
     size: int
@@ -30,7 +32,6 @@ class Failure(NamedTuple):
     status: int  # of HTTP; 0 where no whole answer came
     reason: str
     passing: bool  # whether the same request may yet succeed
-    received: bytes = b""
 
 
 _clients: "weakref.WeakValueDictionary[str, Client]" = weakref.WeakValueDictionary()
@@ -83,6 +84,17 @@ class Client:
         self.answered |= not isinstance(result, Failure)
         return result
 
+    def get(self, key: str, entry: Entry, start: int, stop: int, sink: Sink) -> Failure | None:
+        """Pass a range on as it comes. Pieces stay in the core's cache; a whole one would not."""
+        failure: Failure | None
+        if relay.needed():
+            parts, failure = self.request("get_parts", key, entry, start, stop)
+            for part in parts:
+                sink(part)
+        else:
+            failure = self.request("get", key, entry, start, stop, sink)
+        return failure
+
     def _head(self, key: str) -> Entry:
         if self.origin.kind != "http":
             return _entry(self._store.head(key))
@@ -113,23 +125,23 @@ class Client:
                 return None
         return files
 
-    def _get(self, key: str, entry: Entry, start: int, stop: int) -> bytes | Failure:
+    def _get(self, key: str, entry: Entry, start: int, stop: int, sink: Sink) -> Failure | None:
         options: dict[str, Any] = {"range": (start, stop)}
         if not entry.version.startswith(("@", "W/")):  # If-Match takes only strong tags
             options["if_match"] = f'"{entry.version}"'
         answer = self._store.get(key, options=options)
         if _entry(answer.meta) != entry:  # some servers ignore If-Match
             return Failure(CHANGED, "it has changed", False)
-        parts = []
-        try:
-            for part in answer.stream(_STREAM_STEP):
-                parts.append(part)
-        except Exception as error:
-            return self._failure(error)._replace(received=b"".join(parts))
-        data = b"".join(parts)
-        if len(data) != stop - start:
-            return Failure(0, "the answer had the wrong length", True)
-        return data
+        for part in answer.stream(_STREAM_STEP):
+            start += len(part)
+            if start > stop:
+                return Failure(200, "the server sent more than was asked for", False)
+            sink(part)
+        return None if start == stop else Failure(0, "the answer ended early", True)
+
+    def _get_parts(self, *what: Any) -> tuple[list[bytes], Failure | None]:
+        parts: list[bytes] = []
+        return parts, self.request("get", *what, parts.append)
 
     def _put(self, key: str, source: Path) -> None:
         self._store.put(key, source, chunk_size=max(8 << 20, source.stat().st_size // 9000))

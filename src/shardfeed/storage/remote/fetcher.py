@@ -5,7 +5,9 @@ order, merges all that it sees into long ranges, and requests each shortly befor
 It knows nothing of blocks, and fetches nothing that the order does not name but short gaps.
 """
 
+import bisect
 import functools
+import itertools
 import os
 import time
 import weakref
@@ -18,9 +20,10 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._errors import ShardfeedError
 from shardfeed.storage.files import File
-from shardfeed.storage.remote import segments, spans
+from shardfeed.storage.remote import spans
 from shardfeed.storage.remote.requests import Request, Requests
-from shardfeed.storage.remote.segments import CELL, Segment, Segments
+from shardfeed.storage.remote.segment_files import LEASE, lease, remove
+from shardfeed.storage.remote.segments import CELL, Segment, Segments, in_memory
 from shardfeed.storage.remote.spans import Spans
 from shardfeed.storage.remote.store import RemoteStore
 
@@ -69,9 +72,11 @@ class Fetcher:
         self._share = max(share, _LEAST_ROOM)
         self._gathered = 0  # bytes
         self._ahead: deque[Spans] = deque()  # the horizon, from the chunk being gathered on
-        self._until_planning = 0
+        self._now = 0  # that chunk's number
+        self._plan_at = 0
         self._held = Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))
         self._requests: list[Request[list[Segment]]] = []  # one for each span held
+        self._unsent: list[tuple[int, Request]] = []  # with the chunk that first needs each, sorted
         self._leased_at = time.monotonic()
         self._finalizer = weakref.finalize(self, _abandon, self._queue, self._requests, os.getpid())
 
@@ -109,15 +114,20 @@ class Fetcher:
         """Move the horizon on by one chunk, and see to it that this chunk is requested."""
         if self._ahead:
             self._ahead.popleft()
+            self._now += 1
         if not self._ahead and self._upcoming:
             next(self._upcoming, None)
         if not self._ahead or not all(map(np.array_equal, self._ahead[0], wanted)):
             self._ahead.appendleft(wanted)  # it was not foreseen
-            self._until_planning = 0
-        if self._until_planning <= 0 or time.monotonic() > self._leased_at + segments.LEASE / 2:
+            self._send(_NEVER)
+            self._plan_at = self._now
+        if self._now >= self._plan_at or time.monotonic() > self._leased_at + LEASE / 2:
             self._look_ahead()
             self._plan()
-        self._until_planning -= 1
+        # The lead grows with the run, so that a short one wastes little.
+        lead = _LEAST_LEAD + (self._gathered // 4 if self._upcoming else self._gathered * 4)
+        sizes = itertools.accumulate(one.total for one in itertools.islice(self._ahead, 1, None))
+        self._send(self._now + 1 + len([*itertools.takewhile(lambda size: size < lead, sizes)]))
 
     def _look_ahead(self) -> None:
         size = sum(one.total for one in self._ahead)
@@ -135,14 +145,16 @@ class Fetcher:
             ranges += len(self._ahead[-1].start)
 
     def _plan(self) -> None:
-        """Drop what the horizon no longer needs, and request what it will need soon."""
+        """Drop what the horizon no longer needs, and prepare requests for its nearer half."""
         seen = Spans(*map(np.concatenate, zip(*self._ahead, strict=True)))
         used_by = np.repeat(np.arange(len(self._ahead)), [len(one.start) for one in self._ahead])
         exact = spans.union(seen)
         self._keep(np.unique(spans.overlaps(exact, self._held)[1]))
 
+        # Gaps may hold what is needed later, unless the order's end is in sight.
+        most = self._room if self._upcoming else min(self._room, exact.total * 5 // 4)
         gap = _GAP
-        while (merged := spans.union(exact, gap)).total > self._room and gap:
+        while (merged := spans.union(exact, gap)).total > most and gap:
             gap //= 4
         new = spans.cut(spans.without(merged, self._held), CELL, _LONGEST_REQUEST)
         first_use = np.full(len(new.start), _NEVER)
@@ -151,34 +163,35 @@ class Fetcher:
         first_use[places] = used_by[ranges[firsts]]
 
         order = np.argsort(first_use, kind="stable")
-        covered = self._lead()
+        # The far half only shows what the near half's ranges should be merged with.
+        covered = (len(self._ahead) + 1) // 2 if self._upcoming else len(self._ahead)
         allowed = max(0, _REQUESTS_AHEAD - sum(one.result is None for one in self._requests))
         if len(order) > allowed:
             covered = max(1, min(covered, int(first_use[order[allowed]])))
-        self._request(new.take(order[first_use[order] < covered]))
-        self._until_planning = max(1, covered // 4)
+        chosen = order[first_use[order] < covered]
+        self._hold(new.take(chosen), self._now + first_use[chosen])
+        self._plan_at = self._now + max(1, covered // 3)
 
-    def _lead(self) -> int:
-        """How many chunks to request. It grows with the run, so that a short one wastes little."""
-        sizes = np.cumsum([one.total for one in self._ahead])
-        wanted = np.searchsorted(sizes - sizes[0], max(_LEAST_LEAD, self._gathered // 4)) + 1
-        # The far half only shows what the near half's ranges should be merged with.
-        return min(int(wanted), (len(sizes) + 1) // 2 if self._upcoming else len(sizes))
+    def _send(self, last_chunk: int) -> None:
+        count = bisect.bisect_right(self._unsent, last_chunk, key=lambda pair: pair[0])
+        self._queue.submit(request for _, request in self._unsent[:count])
+        del self._unsent[:count]
 
     def _keep(self, places: np.ndarray) -> None:
         kept = [self._requests[i] for i in places.tolist()]
         paths = _paths(kept)
         for path in _paths(self._requests) - paths:
-            segments.lease(path, 0)
-        if time.monotonic() > self._leased_at + segments.LEASE / 2:
+            lease(path, 0)
+        if time.monotonic() > self._leased_at + LEASE / 2:
             self._leased_at = time.monotonic()
             for path in paths:
-                segments.lease(path)
+                lease(path)
         self._held, self._requests[:] = self._held.take(places), kept
 
-    def _request(self, new: Spans) -> None:
+    def _hold(self, new: Spans, first_use: np.ndarray) -> None:
         requests = self._make(new, cached=True)
-        self._queue.submit(requests)
+        self._unsent += zip(first_use.tolist(), requests, strict=True)
+        self._unsent.sort(key=lambda pair: pair[0])
         held = Spans(*map(np.concatenate, zip(self._held, new, strict=True)))
         order, requests = np.argsort(held.start), self._requests + requests
         self._held, self._requests[:] = held.take(order), [requests[i] for i in order.tolist()]
@@ -207,9 +220,10 @@ class Fetcher:
             *(a.tolist() for a in (places, *self._held.take(places))), strict=True
         ):
             for start, stop, source in self._queue.wait(self._requests[place]):
-                sources.append(source)
-                rows.append((place, start, done, min(stop, end)))
-                done = stop
+                if done < end:  # segments may overlap, and reach past the span
+                    sources.append(source)
+                    rows.append((place, start, done, min(stop, end)))
+                    done = stop
         owner, origin, *bounds = np.array(rows, np.int64).T
         ranges, parts = spans.overlaps(wanted, Spans(*bounds))
         start, stop = spans.common(wanted.take(ranges), Spans(*bounds).take(parts))
@@ -218,7 +232,7 @@ class Fetcher:
             sources, parts, start - origin[parts], stop - start, staged, target
         )
         for part in lost:
-            segments.discard(str(sources[part]))
+            remove(str(sources[part]))
         return np.unique(owner[lost])
 
 
@@ -228,11 +242,12 @@ def _fetch(
     """The segments that cover a span, placed on the line."""
     get = functools.partial(cast(RemoteStore, file.store).get, file, end=queue.closed)
     if cache is None:
-        return [Segment(start, stop, get(start - base, stop - base))]
-    found = cache.obtain(file, start - base, stop - base, get)
+        found = [in_memory(start - base, stop - base, get)]
+    else:
+        found = cache.obtain(file, start - base, stop - base, get)
     if queue.closed.is_set():
         for path in (one.source for one in found if isinstance(one.source, str)):
-            segments.lease(path, 0)
+            lease(path, 0)
     return [Segment(base + one.start, base + one.stop, one.source) for one in found]
 
 
@@ -245,4 +260,4 @@ def _abandon(queue: Requests, requests: list[Request[list[Segment]]], process: i
     if os.getpid() == process:  # a fork has neither the threads nor the right to the leases
         queue.close()
         for path in _paths(list(requests)):
-            segments.lease(path, 0)
+            lease(path, 0)

@@ -20,22 +20,31 @@ import time
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
 from shardfeed._errors import warn
 from shardfeed.storage.cache import cache_folder, cache_limit
 from shardfeed.storage.files import File
+from shardfeed.storage.remote.segment_files import (
+    LEASE,
+    Writer,
+    adopt,
+    is_locked,
+    lease,
+    lock,
+    remove,
+    trust,
+    unlock,
+)
 
 CELL = 16 << 20  # no segment crosses a multiple of this
-LEASE = 600  # seconds for which a needed segment is safe from eviction
 _SMALLEST = 1 << 16  # millions of smaller files would cost more than they save
 _BLOCK = 4096
 _SPARE = 1 << 29  # of the disk is never taken: checkpoints need it more
 _PATIENCE = 20  # seconds to wait for a segment that another process is fetching
 _NAME = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{16}|part)")
 
-_verified: set[str] = set()
 _warned: set[str] = set()
+
+Fetch = Callable[[int, int, Callable[[bytes], object]], None]  # passes a range on, piece by piece
 
 
 class Segment(NamedTuple):
@@ -51,12 +60,10 @@ class Segments:
         self.trouble = ""  # how the disk has failed us, if it has
         self._full_until = 0.0
 
-    def obtain(
-        self, file: File, start: int, stop: int, fetch: Callable[[int, int], bytes]
-    ) -> list[Segment]:
+    def obtain(self, file: File, start: int, stop: int, fetch: Fetch) -> list[Segment]:
         """Segments that cover a range within one cell, in order. Only what is absent is fetched."""
         if not self.limit:
-            return [Segment(start, stop, fetch(start, stop))]
+            return [in_memory(start, stop, fetch)]
         name = hashlib.blake2b(ascii(file).encode(), digest_size=12).hexdigest()
         cell = f"{self.folder}/{name}-{start // CELL}"
         deadline, pause = time.monotonic() + _PATIENCE, 0.002
@@ -72,7 +79,7 @@ class Segments:
                     time.sleep(pause)
                     pause = min(2 * pause, 0.05)
                     continue
-                new = Segment(*missing, fetch(*missing))
+                new = in_memory(*missing, fetch)
             before = [one for one in found if one.stop <= start_missing]
             return [*before, new, *(one for one in found if one.start >= stop_missing)]
 
@@ -95,7 +102,7 @@ class Segments:
             with self._ledger() as ledger:
                 _write_count(ledger, self._evict(0, leased_too=True))
 
-    def _add(self, cell: str, start: int, stop: int, fetch: Callable[[int, int], bytes]) -> Segment:
+    def _add(self, cell: str, start: int, stop: int, fetch: Fetch) -> Segment:
         """Raises `BlockingIOError` if another is fetching this range, or just has."""
         part, out = f"{cell}/{start}-{stop}-part", None
         try:
@@ -105,26 +112,26 @@ class Segments:
         except OSError as error:
             self.trouble = error.strerror or str(error)
         if out is None:
-            return Segment(start, stop, fetch(start, stop))
+            return in_memory(start, stop, fetch)
+        writer = Writer(out)
         try:
-            data = fetch(start, stop)
-            path = f"{cell}/{start}-{stop}-{_checksum(data)}"
-            try:
-                _write_all(out, data)
-                lease(part)
-                os.rename(part, path)
-            except OSError as error:
-                if error.errno != errno.ENOENT:  # which only means that the cache was cleared
-                    self.trouble = error.strerror or str(error)
-                _remove(part)
-                return Segment(start, stop, data)
-            _trust(path)
+            fetch(start, stop, writer.add)
+            path = f"{cell}/{start}-{stop}-{writer.finish()}"
+            lease(part)
+            os.rename(part, path)
+            trust(path)
             return Segment(start, stop, path)
+        except OSError as error:
+            if error.errno != errno.ENOENT:  # which only means that the cache was cleared
+                self.trouble = error.strerror or str(error)
+                self._full_until = time.monotonic() + _PATIENCE
+            remove(part)
         except BaseException:
-            _remove(part)
+            remove(part)
             raise
         finally:
-            _unlock(out)
+            unlock(out)
+        return in_memory(start, stop, fetch)
 
     def _claim(self, part: str, size: int) -> BinaryIO | None:
         """Make room for a segment and lock its unfinished file. None if there is no room."""
@@ -134,7 +141,7 @@ class Segments:
         cell, name = os.path.split(part)
         with self._ledger() as ledger:
             for other in _listdir(cell):
-                taken = other != name or _is_locked(part)
+                taken = other != name or is_locked(part)
                 if taken and other.startswith(name.removesuffix("part")):
                     raise BlockingIOError
             count = os.pread(ledger.fileno(), 32, 0)
@@ -150,16 +157,16 @@ class Segments:
                     return None
             _write_count(ledger, used + cost)
             os.makedirs(cell, exist_ok=True)
-            return _lock(part, fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_TRUNC)
+            return lock(part, fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_TRUNC)
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[BinaryIO]:
         os.makedirs(self.folder, exist_ok=True)
-        ledger = _lock(f"{self.folder}/ledger", fcntl.LOCK_EX)
+        ledger = lock(f"{self.folder}/ledger", fcntl.LOCK_EX)
         try:
             yield ledger
         finally:
-            _unlock(ledger)
+            unlock(ledger)
 
     def _evict(self, target: int, leased_too: bool = False) -> int:
         """Remove what has been idle longest, down to `target` bytes. Returns what is left."""
@@ -167,10 +174,10 @@ class Segments:
         used = sum(cost for _, cost, _ in segments)
         for free_from, cost, path in segments:
             if path.endswith("part"):
-                goes = not _is_locked(path)
+                goes = not is_locked(path)
             else:
                 goes = used > target and (leased_too or not now < free_from <= now + LEASE + 60)
-            if goes and _remove(path):
+            if goes and remove(path):
                 used -= cost
                 with contextlib.suppress(OSError):
                     os.rmdir(os.path.dirname(path))
@@ -187,17 +194,10 @@ class Segments:
                     yield free_from, _cost(int(match[2]) - int(match[1])), path
 
 
-def lease(path: str, seconds: float = LEASE) -> None:
-    """Keep a segment from eviction for so long; 0 gives it up."""
-    until = time.time() + seconds
-    with contextlib.suppress(OSError):
-        os.utime(path, (until, until))
-
-
-def discard(path: str) -> None:
-    """Remove a segment that could not be read."""
-    _verified.discard(path)
-    _remove(path)
+def in_memory(start: int, stop: int, fetch: Fetch) -> Segment:
+    pieces: list[bytes] = []
+    fetch(start, stop, pieces.append)
+    return Segment(start, stop, b"".join(pieces))
 
 
 def _cover(cell: str, start: int, stop: int) -> tuple[list[Segment], int, int]:
@@ -207,80 +207,23 @@ def _cover(cell: str, start: int, stop: int) -> tuple[list[Segment], int, int]:
     head: list[Segment] = []
     tail: list[Segment] = []
     for one in sorted(known, key=lambda one: (one.start, -one.stop)):
-        if one.start <= start < min(one.stop, stop) and _adopt(one):
+        if one.start <= start < min(one.stop, stop) and adopt(
+            str(one.source), one.stop - one.start
+        ):
             head.append(one)
             start = min(one.stop, stop)
     for one in sorted(known, key=lambda one: (-one.stop, one.start)):
-        if max(one.start, start) < stop <= one.stop and _adopt(one):
+        if max(one.start, start) < stop <= one.stop and adopt(
+            str(one.source), one.stop - one.start
+        ):
             tail.insert(0, one)
             stop = max(one.start, start)
     return head + tail, start, stop
 
 
-def _adopt(segment: Segment) -> bool:
-    """Check a segment, as a power cut can leave a finished name on holes, and lease it."""
-    path = str(segment.source)
-    if path not in _verified:
-        try:
-            with open(path, "rb") as stream:
-                data = stream.read()
-        except OSError:
-            return False
-        if len(data) != segment.stop - segment.start or not path.endswith(_checksum(data)):
-            _remove(path)
-            return False
-        _trust(path)
-    lease(path)
-    return True
-
-
-def _trust(path: str) -> None:
-    if len(_verified) > 50_000:
-        _verified.clear()
-    _verified.add(path)
-
-
-def _checksum(data: bytes) -> str:
-    """A sum finds holes and flipped bits, at several times the speed of zlib's CRC."""
-    words = np.frombuffer(data, "<u8", len(data) // 8)
-    rest = int.from_bytes(data[8 * len(words) :], "little")
-    return f"{(int(words.sum()) + rest) % 2**64:016x}"
-
-
 def _cost(size: int) -> int:
     """Whole blocks, and one more for the cell's folder."""
     return -(-size // _BLOCK) * _BLOCK + _BLOCK
-
-
-def _lock(path: str, how: int, flags: int = 0) -> BinaryIO:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o666)
-    stream = os.fdopen(descriptor, "r+b", buffering=0)
-    try:
-        fcntl.flock(stream, how)
-    except BaseException:
-        stream.close()
-        raise
-    return stream
-
-
-def _unlock(stream: BinaryIO) -> None:
-    with contextlib.suppress(OSError), stream:
-        fcntl.flock(stream, fcntl.LOCK_UN)  # closing is not enough where a fork holds a copy
-
-
-def _is_locked(path: str) -> bool:
-    try:
-        with open(path, "rb") as stream:
-            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _write_all(stream: BinaryIO, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[stream.write(rest) :]
 
 
 def _write_count(ledger: BinaryIO, count: int) -> None:
@@ -292,11 +235,3 @@ def _listdir(folder: str) -> list[str]:
         return os.listdir(folder)
     except OSError:
         return []
-
-
-def _remove(path: str) -> bool:
-    try:
-        os.unlink(path)
-    except OSError:
-        return False
-    return True

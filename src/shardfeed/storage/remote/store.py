@@ -12,7 +12,7 @@ from typing import Any
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.remote.client import CHANGED, Client, Entry, Failure, connect
+from shardfeed.storage.remote.client import CHANGED, Client, Entry, Failure, Sink, connect
 from shardfeed.storage.remote.options import Retries
 from shardfeed.storage.remote.urls import Origin, key_of
 
@@ -72,10 +72,15 @@ class RemoteStore(Store):
                 spans.append([offset, offset])
             spans[-1][1] = max(spans[-1][1], offset + length)
 
+        def read_part(start: int, stop: int) -> list[bytes]:
+            pieces: list[bytes] = []
+            self.get(file, start, stop, pieces.append)
+            return pieces
+
         def read_span(span: list[int]) -> bytes:
             starts = range(span[0], span[1], _REQUEST)
-            parts = for_each(lambda at: self.get(file, at, min(at + _REQUEST, span[1])), starts)
-            return b"".join(parts)
+            parts = for_each(lambda at: read_part(at, min(at + _REQUEST, span[1])), starts)
+            return b"".join(itertools.chain(*parts))
 
         data, starts = for_each(read_span, spans), [start for start, _ in spans]
 
@@ -85,19 +90,22 @@ class RemoteStore(Store):
 
         return [cut(offset, length) if length else b"" for offset, length in ranges]
 
-    def get(self, file: File, start: int, stop: int, end: threading.Event | None = None) -> bytes:
+    def get(
+        self, file: File, start: int, stop: int, sink: Sink, end: threading.Event | None = None
+    ) -> None:
         """One range, in one request unless that fails. Setting `end` stops the retries."""
         key = key_of(file.path)
-        parts: list[bytes] = []
         entry = Entry(file.size, file.version.removesuffix(self._salt))
+
+        def take(piece: bytes) -> None:
+            nonlocal start
+            sink(piece)
+            start += len(piece)
+
         for attempt in self._attempts(end):
-            result = self._client.request("get", key, entry, start, stop)
-            if not isinstance(result, Failure):
-                return b"".join([*parts, result])
-            parts.append(result.received)
-            start += len(result.received)
-            if start == stop:
-                return b"".join(parts)
+            result = self._client.get(key, entry, start, stop, take)
+            if result is None or start == stop:
+                return
             if result.status in (CHANGED, 404, 416):
                 how = "deleted" if result.status == 404 else "replaced"
                 raise DataError(
