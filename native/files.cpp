@@ -82,7 +82,8 @@ class Descriptor {
     const timespec time = status.st_mtim;
 #endif
     if (status.st_size < entry.size) changed(entry.path, "cut short");
-    if (status.st_size != entry.size || time.tv_sec * 1'000'000'000 + time.tv_nsec != entry.mtime_ns)
+    if (status.st_size != entry.size ||
+        time.tv_sec * 1'000'000'000 + time.tv_nsec != entry.mtime_ns)
       changed(entry.path, "changed");
     // Some file systems count no links at all, hence the second test.
     if (status.st_nlink == 0 && (stat(entry.path.c_str(), &status) != 0 || status.st_nlink != 0))
@@ -93,7 +94,9 @@ class Descriptor {
 };
 
 FileTable::FileTable(std::vector<Entry> entries)
-    : entries_(std::move(entries)), open_(entries_.size()) {}
+    : entries_(std::move(entries)), open_(entries_.size()) {
+  cache();  // now, because a fork while a worker sets it up would leave the child waiting for good
+}
 
 FileTable::~FileTable() {
   std::lock_guard lock(cache().mutex);

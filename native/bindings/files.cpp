@@ -96,7 +96,7 @@ Out<int64_t> copy(const std::vector<std::variant<nb::str, nb::bytes>>& sources, 
   const Pieces pieces{length(source), source.data(), offset.data(), size.data(), target.data()};
   std::vector<int64_t> lost;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     lost = copy_pieces(from, pieces, out.data(), length(out));
   }
   return to_numpy(std::move(lost));

@@ -16,7 +16,7 @@ constexpr int64_t kLargest = int64_t{1} << 62;
 // Runs `work` without the GIL, unless it is so little that winning the GIL back would cost more.
 template <class Work>
 void unlocked(int64_t amount, Work work) {
-  std::optional<nb::gil_scoped_release> released;
+  std::optional<ReleasedGil> released;
   if (amount >= 1024) released.emplace();
   work();
 }

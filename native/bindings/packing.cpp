@@ -17,7 +17,7 @@ Arrays to_arrays(PackedRows rows) {
 Arrays add(Packer& packer, In<int64_t> stored) {
   PackedRows rows;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     for (int64_t i = 0; i < length(stored); ++i) packer.add(stored(i), rows);
   }
   return to_arrays(std::move(rows));

@@ -25,7 +25,7 @@ nb::tuple scan_on_disk(const FileTable& table, bool with_sides) {
   require(table.size() == 1, "the table must hold one file");
   MelTar found;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     int64_t file = 0, offset = 0, size = 0;
     const Ranges range{&table, 1, &file, &offset, &size};
     RangeReader reader(range, 0, 1);
@@ -63,7 +63,7 @@ StringsView view_of(const In<int64_t>& ends, const In<uint8_t>& bytes) {
 nb::typed<nb::list, nb::str> take_strings(In<int64_t> ends, In<uint8_t> bytes, In<int64_t> rows) {
   Strings taken;
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     const StringsView all = view_of(ends, bytes);
     for (int64_t i = 0; i < length(rows); ++i) taken.push_back(all.at(rows(i)));
   }
@@ -81,7 +81,7 @@ nb::typed<nb::list, nb::str> take_strings(In<int64_t> ends, In<uint8_t> bytes, I
 Out<uint64_t> hash_strings(In<int64_t> ends, In<uint8_t> bytes, In<int64_t> rows) {
   std::vector<uint64_t> hashes(rows.size());
   {
-    nb::gil_scoped_release released;
+    ReleasedGil released;
     const StringsView all = view_of(ends, bytes);
     for (int64_t i = 0; i < length(rows); ++i) hashes[i] = stable_hash(all.at(rows(i)));
   }

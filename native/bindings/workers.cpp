@@ -7,7 +7,7 @@ namespace {
 void wait(Job& job) {
   while (!job.done()) {
     {
-      nb::gil_scoped_release released;
+      ReleasedGil released;
       if (job.wait_for(std::chrono::milliseconds(50))) break;
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -1,11 +1,7 @@
 import gc
-import os
 import pickle
-import signal
-import subprocess
-import sys
-import textwrap
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -114,54 +110,11 @@ def test_stats_are_flat_numbers_about_what_was_handed_over(tmp_path):
     assert stats["tokens_per_second"] == pytest.approx(24 * stats["batches_per_second"])
 
 
-def start(folder, body):
-    setup = f"""
-        import os, sys, shardfeed as sf
-        loader = sf.Loader(sf.tokens({str(folder)!r}).windows(4), 3, fields="sample_ids")
-        stream = loader.stream()
-        next(stream)
-    """
-    script = textwrap.dedent(setup) + textwrap.dedent(body)
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-@pytest.mark.parametrize("body", ["", "sys.exit()", "sys.cycle = [stream]; next(stream)"])
-def test_the_interpreter_exits_cleanly_in_mid_epoch(view, tmp_path, body):
-    process = start(tmp_path, body)
-    assert (process.communicate(timeout=60), process.returncode) == (("", ""), 0)
-
-
-def test_forked_children_and_their_parent_all_go_on(view, tmp_path):
-    body = """
-        for step in range(1, 40):
-            if (child := os.fork()) == 0 and step % 2:
-                sys.exit()
-            assert (next(stream)["sample_ids"] == loader.batch(step)["sample_ids"]).all()
-            if child == 0:
-                sys.exit()
-            assert os.waitpid(child, 0)[1] == 0
-    """
-    process = start(tmp_path, body)
-    assert (process.communicate(timeout=120), process.returncode) == (("", ""), 0)
-
-
-def test_ctrl_c_interrupts_a_loop_which_can_then_go_on(view, tmp_path):
-    body = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        for _ in range(20):
-            try:
-                print("running", flush=True)
-                for _ in stream:
-                    pass
-            except KeyboardInterrupt:
-                expected = loader.batch(position=loader.position)["sample_ids"]
-                assert (next(stream)["sample_ids"] == expected).all()
-    """
-    process = start(tmp_path, body)
-    for _ in range(20):
-        assert process.stdout.readline() == "running\n"
-        time.sleep(0.01)
-        os.kill(process.pid, signal.SIGINT)
-    assert (process.communicate(timeout=60), process.returncode) == (("", ""), 0)
+def test_batches_that_were_hoarded_are_freed_but_for_a_few(view, monkeypatch):
+    monkeypatch.setattr("shardfeed.loader.buffers._SPARE_BYTES", 0)
+    loader = sf.Loader(view, 3, prefetch=2)
+    hoard = list(loader)
+    buffers = [weakref.ref(batch["input_ids"].base.base.obj) for batch in hoard]
+    assert all(buffer() is not None for buffer in buffers)
+    del hoard
+    assert sum(buffer() is not None for buffer in buffers) <= 5

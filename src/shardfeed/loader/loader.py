@@ -13,7 +13,7 @@ from shardfeed.datasets.mix import Mix
 from shardfeed.loader import state as states
 from shardfeed.loader.devices import checked_device, delivery_to
 from shardfeed.loader.feed import Feed, default_threads
-from shardfeed.loader.pipeline import Pipeline
+from shardfeed.loader.pipeline import Closed, Pipeline
 from shardfeed.loader.ranks import Placement
 from shardfeed.loader.resume import resume
 from shardfeed.loader.run import Mark
@@ -191,9 +191,9 @@ class Loader:
 
     def close(self) -> None:
         """End the threads and free the buffers. Asking for another batch starts them again."""
-        if self._close_pipeline:
-            self._close_pipeline()
-        self._pipeline = self._close_pipeline = None
+        close, self._pipeline, self._close_pipeline = self._close_pipeline, None, None
+        if close:  # only now, as a Ctrl-C may cut it short
+            close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -255,6 +255,9 @@ class Loader:
                 pipeline = self._start(endless)
             batch, step, job = pipeline.take()
             self._mark = step.after
+        except Closed:
+            self.close()
+            return self._next(endless)
         except BaseException:
             self.close()
             raise
@@ -272,11 +275,11 @@ class Loader:
         self.close()
         self._counters.since = self._counters.since or perf_counter()
         steps, delivery = self._steps(), delivery_to(self._device)
-        self._pipeline = Pipeline(
+        pipeline = Pipeline(
             steps, self._feed.batcher, self._mark, endless, delivery, self._prefetch, self._threads
         )
-        self._close_pipeline = weakref.finalize(self, self._pipeline.close)
-        return self._pipeline
+        self._pipeline, self._close_pipeline = pipeline, weakref.finalize(self, pipeline.close)
+        return pipeline
 
 
 class _Sampler:

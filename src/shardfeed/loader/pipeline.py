@@ -14,14 +14,20 @@ from typing import Any
 from shardfeed import _native
 from shardfeed._checks import LARGEST
 from shardfeed.datasets.base import Batch, Batcher, Plan
+from shardfeed.loader import forks
 from shardfeed.loader.buffers import BufferPool
 from shardfeed.loader.devices import Delivery
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Step, Steps
 
 _CHUNKS_AHEAD = 2
+_PATIENCE = 10  # seconds: a tokenizer that hangs must not hang the exit too
 
 _Planned = tuple[Plan, list[Step]] | BaseException
+
+
+class Closed(Exception):
+    """Another thread or a signal handler closed the pipeline while a batch was being taken."""
 
 
 class _Planner:
@@ -61,9 +67,10 @@ class _Planner:
     def close(self) -> None:
         self._closed = True
         self._requests.put(None)
+        self._planned.put(Closed())
         self._reader.close()
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(10)  # a tokenizer that hangs must not hang the exit too
+            self._thread.join(_PATIENCE)
 
     def _plan(self) -> _Planned:
         try:
@@ -73,8 +80,10 @@ class _Planner:
             return error
 
     def _work(self) -> None:
+        planning = forks.new_lock()
         while self._requests.get() is None and not self._closed:
-            self._planned.put(planned := self._plan())
+            with planning:
+                self._planned.put(planned := self._plan())
             if isinstance(planned, BaseException):
                 return
 
@@ -96,6 +105,7 @@ class Pipeline:
         self.process = os.getpid()  # a forked child has none of the threads
         self._delivery = delivery
         self._prefetch = prefetch
+        self._closed = False
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._workers = _native.Workers(min(threads, prefetch))
         self._planner = _Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
@@ -107,6 +117,27 @@ class Pipeline:
         self._sent: Any = None  # the first started batch, if it is on its way to the device
 
     def take(self) -> tuple[Batch, Step, _native.Job]:
+        try:
+            taken = self._take()
+        except Exception:
+            if not self._closed:
+                raise
+        if not self._closed:
+            return taken
+        if threading.current_thread().daemon and not threading.main_thread().is_alive():
+            raise SystemExit  # Python is exiting, so this thread must start nothing new
+        raise Closed
+
+    def close(self) -> None:
+        self._closed = True
+        self._workers.close()
+        self._started.clear()
+        if self.process == os.getpid():
+            self._planner.close()
+            self._delivery.close()
+        self._pool.release()
+
+    def _take(self) -> tuple[Batch, Step, _native.Job]:
         while len(self._started) <= self._prefetch and self._start(wait=not self._started):
             pass
         job, finish, step = self._started.popleft()
@@ -115,14 +146,6 @@ class Pipeline:
         if self._delivery.copies_ahead and self._started and self._started[0][0].succeeded:
             self._sent = self._delivery.send(self._started[0][1]())
         return self._delivery.receive(sent), step, job
-
-    def close(self) -> None:
-        self._workers.close()
-        self._started.clear()
-        if self.process == os.getpid():
-            self._planner.close()
-            self._delivery.close()
-        self._pool.release()
 
     def _start(self, wait: bool) -> bool:
         """Start one more batch if it is planned, or if there is nothing else to do but wait."""
