@@ -8,6 +8,13 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+set(SHARDFEED_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+if(SHARDFEED_SANITIZE)
+  add_compile_options(-fsanitize=${SHARDFEED_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SHARDFEED_SANITIZE})
+endif()
+
 # The algorithms know nothing of Python.
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/*.cpp)
 add_library(kernels STATIC ${kernel_sources})
