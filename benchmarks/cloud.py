@@ -13,11 +13,11 @@ import os
 import shutil
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import numpy as np
 from harness import figure
@@ -34,6 +34,7 @@ from support.tokens import EOS, write_sparse
 MIB = 1 << 20
 SHARD = 128 * MIB
 SEQ_LEN, BATCH = 2048, 32
+WINDOW = 64 * 4 * 256  # samples that the local shuffle has open at a time
 
 
 def serve_proxy(port, line):
@@ -63,7 +64,7 @@ class Bench:
     def new_node(self):
         shutil.rmtree(self.scratch / "cache" / "data", ignore_errors=True)
 
-    def corpus(self, shards, first=0, options=None):
+    def corpus(self, shards, first=0):
         """Random ids in documents of log-normal length, 1,100 tokens on average."""
         for number in range(self.shards, first + shards):
             random = np.random.default_rng(number)
@@ -73,7 +74,7 @@ class Bench:
             self.s3.put({f"{number}.bin": ids.tobytes()}, self.url)
             self.shards = number + 1
         paths = f"{self.url}/{{{first}..{first + shards - 1}}}.bin"
-        return sf.tokens(paths, eos=EOS, storage_options=options or self.options)
+        return sf.tokens(paths, eos=EOS, storage_options=self.options)
 
     def epoch(self, data, world_size, **settings):
         """The bytes and requests of ranks that each have a cache of their own."""
@@ -131,48 +132,48 @@ def views(bench):
 
 
 def resume(bench):
-    """Earlier data is each sample that came before the resume and was fetched all the same."""
+    """Samples that came before the resume, and were fetched all the same."""
     data, per_shard = bench.corpus(16).windows(SEQ_LEN), (SHARD // 2 - 1) // SEQ_LEN
-    for part, target in ((0.9, 0), (0.3, None)):
+    with local_loader(data, fields=("lm", "sample_ids")) as loader:
+        order = np.concatenate([batch["sample_ids"].copy() for batch in loader])
+    for part in (0.3, 0.9):
         bench.new_node()
         bench.reads()
-        with local_loader(data, fields=("lm", "sample_ids")) as loader:
+        with local_loader(data) as loader:
             loader.seek(int(part * len(loader)))
-            later = np.concatenate([batch["sample_ids"].copy() for batch in loader])
-        reads, earlier = bench.reads(), np.zeros((16, per_shard + 1), bool)
+            position = loader.position
+            drain(loader)
+        reads, fetched = bench.reads(), np.zeros((16, per_shard + 1), bool)
         for path, start, sent in reads:
-            earlier[int(Path(path).stem), start // 4096 : (start + sent) // 4096] = True
-        earlier[np.divmod(later, per_shard)] = False
-        wasted = earlier.sum() * 4096 / MIB
-        figure(f"resume at {part:.0%}: earlier data fetched", wasted, "MiB", at_most=target)
-        report(
-            f"resume at {part:.0%}", 4096 * len(later), sum(read[2] for read in reads), len(reads)
-        )
+            fetched[int(Path(path).stem), start // 4096 : (start + sent) // 4096] = True
+        wasted = fetched[np.divmod(order[:position], per_shard)] * 4096 / MIB
+        earlier, open_window = np.split(wasted, [position - position % WINDOW])
+        what = f"resume at {part:.0%}"
+        figure(f"{what}: fetched from earlier windows", earlier.sum(), "MiB", at_most=0)
+        figure(f"{what}: fetched from the open window's used part", open_window.sum(), "MiB")
+        left = 4096 * (len(order) - position)
+        report(what, left, sum(sent for _, _, sent in reads), len(reads))
+
+
+def disk_used(folder):
+    used = 0
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            with contextlib.suppress(FileNotFoundError):
+                used += os.stat(f"{parent}/{name}").st_blocks * 512
+    return used
 
 
 def cache(bench):
     data, limit = bench.corpus(40).windows(SEQ_LEN), 4 * SHARD
     bench.new_node()
-    sizes, over = [], threading.Event()
-
-    def watch():
-        while not over.wait(0.05):
-            paths, sizes_now = list((bench.scratch / "cache" / "data").rglob("*")), []
-            for path in paths:
-                with contextlib.suppress(FileNotFoundError):
-                    sizes_now.append(path.stat().st_blocks * 512)
-            sizes.append(sum(sizes_now))
-
-    os.environ["SHARDFEED_CACHE_LIMIT"] = str(limit)
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        counts = bench.epoch(data, 1)
-    finally:
-        over.set()
-        del os.environ["SHARDFEED_CACHE_LIMIT"]
-    figure("corpus of ten caches: most disk used, over the limit", max(sizes) / limit, at_most=1)
-    report("corpus of ten caches", 40 * SHARD, *counts)
+    most = 0
+    with patch.dict(os.environ, SHARDFEED_CACHE_LIMIT=str(limit)), ThreadPoolExecutor(1) as pool:
+        epoch = pool.submit(bench.epoch, data, 1)
+        while not wait([epoch], timeout=0.05).done:
+            most = max(most, disk_used(bench.scratch / "cache" / "data"))
+    figure("corpus of ten caches: most disk used, over the limit", most / limit, at_most=1)
+    report("corpus of ten caches", 40 * SHARD, *epoch.result())
 
 
 def download(bench, shards, part, threads):
@@ -189,7 +190,7 @@ def download(bench, shards, part, threads):
         drain(pool.map(copy, itertools.product(range(shards), range(0, SHARD, part))))
 
 
-def rate(bench, shards=24, rounds=3):
+def rate(bench, shards=16, rounds=3):
     data = bench.corpus(shards).windows(SEQ_LEN)
 
     def load():
