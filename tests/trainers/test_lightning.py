@@ -104,6 +104,15 @@ def test_a_resume_with_other_batches_loses_nothing(data, tmp_path, before, after
     assert len(second.validated) == 2
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+def test_a_resume_may_leave_its_epoch_no_whole_step(data, tmp_path, hook):
+    first = LoaderDataModule(text_loader(data, 4))
+    _, saved = lightning_fit(first, tmp_path, max_steps=4, hooks=[hook])
+    second = LoaderDataModule(text_loader(data, 8))
+    resumed, _ = lightning_fit(second, tmp_path, max_epochs=2, resume=saved[-1][0])
+    assert resumed.seen == epochs_of(text_loader(data, 8), 2)[1]
+
+
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_shortened_epochs_go_on_through_the_data(data, tmp_path, shuffle):
     module = LoaderDataModule(text_loader(data, shuffle=shuffle))
@@ -130,6 +139,8 @@ def test_mistakes_are_named(data, tmp_path):
         LoaderDataModule(text(data))
     with pytest.raises(sf.ConfigError, match="Pass train="):
         lightning_fit(LoaderDataModule(), tmp_path, max_steps=1)
+    with pytest.raises(sf.ConfigError, match="less than one step"):
+        lightning_fit(LoaderDataModule(text_loader(data, ROWS + 1)), tmp_path, max_steps=1)
     misplaced = LoaderDataModule(text_loader(data, rank=1, world_size=2))
     with pytest.raises(sf.ConfigError, match=r"rank 1 of 2.*0 of 1"):
         lightning_fit(misplaced, tmp_path, max_steps=1)

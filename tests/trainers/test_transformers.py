@@ -91,6 +91,13 @@ def test_a_resume_with_other_batches_still_ends_with_the_last_epoch(data, tmp_pa
     assert second.state.epoch == 2
 
 
+def test_a_resume_may_leave_its_epoch_no_whole_step(data, tmp_path):
+    hf_trainer(Listener(), tmp_path, text_loader(data, 4), max_steps=4).train()
+    resumed = hf_trainer(Listener(), tmp_path, text_loader(data, 8), num_train_epochs=2)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed.seen == epochs_of(text_loader(data, 8), 2)[1]
+
+
 def test_a_checkpoint_in_the_middle_of_an_update_counts_none_of_its_batches(data, tmp_path):
     class Signalled(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
@@ -214,5 +221,7 @@ def test_mistakes_are_named(data, tmp_path):
         hf_trainer(llama(), tmp_path, text_loader(data, rank=1, world_size=2)).train()
     with pytest.raises(sf.ConfigError, match="auto_find_batch_size"):
         hf_trainer(llama(), tmp_path, text_loader(data), auto_find_batch_size=True).train()
+    with pytest.raises(sf.ConfigError, match="less than one step"):
+        hf_trainer(llama(), tmp_path, text_loader(data, ROWS + 1)).train()
     with pytest.warns(UserWarning, match="shuffle=False"):
         hf_trainer(llama(), tmp_path).evaluate(text_loader(data))

@@ -42,6 +42,13 @@ def steps_left(loader: Loader, epoch: int) -> int:
     return loader._steps().count_from(mark, epochs.start_of(epoch + 1))
 
 
+def begin_epoch(loader: Loader) -> int:
+    """The steps of the next loop that has any: a resume with larger batches may leave it none."""
+    if not steps_left(loader, loader.epoch):
+        next(rest_of_epoch(loader), None)  # drops the tail, or says that no epoch has a step
+    return steps_left(loader, loader.epoch)
+
+
 def bookmark(loader: Loader) -> Loader:
     """A loader that stays where this one is now. It costs less than a state, and can give one."""
     return copy.copy(loader)

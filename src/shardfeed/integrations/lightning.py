@@ -54,13 +54,17 @@ class LoaderDataModule(LightningDataModule):
         if self._train is None:
             raise ConfigError("This LoaderDataModule has no loader to train on. Pass train=.")
         _driving.seat(self._train, self._place())
+        iter(self._train)  # says so, if no epoch has a whole step
         # Lightning otherwise takes all epochs to be as long as the first, which is untrue under a
         # frame budget and after a resume with other batches.
         self.trainer.reload_dataloaders_every_n_epochs = 1
-        loop, number, done = self.trainer.fit_loop, self._train.epoch, 0
+        loop = self.trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
-        if loop.restarting and self._saved_epoch is not None:
+        if loop.restarting and self._saved_epoch is not None and progress.current.processed:
             number, done = self._saved_epoch, progress.current.processed
+        else:
+            _driving.begin_epoch(self._train)
+            number, done = self._train.epoch, 0
         previous, self._saved_epoch = self._epoch, None
         self._epoch = _Epoch(self._train, number, done, progress)
         if previous is not None and loop.epoch_loop.restarted_on_train_batch_end:

@@ -40,10 +40,10 @@ class LoaderTrainer(transformers.Trainer):
     """
 
     def __init__(self, *args: Any, remix: bool = False, **kwargs: Any) -> None:
-        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+        if not hasattr(transformers.Trainer, "_run_epoch"):
             raise ConfigError(
-                f"transformers {transformers.__version__} is too old for LoaderTrainer. "
-                "Run: pip install --upgrade transformers"
+                f"LoaderTrainer does not work with transformers {transformers.__version__}. "
+                "Run: pip install 'transformers>=5.3,<6'"
             )
         super().__init__(*args, **kwargs)
         self._remix = remix
@@ -84,32 +84,37 @@ class LoaderTrainer(transformers.Trainer):
         _driving.seat(self.train_dataset, self._place())
         return _Training(self.train_dataset, 0) if self._training is None else self._training
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Training):
-            return dataloader
-        return super().get_resumed_dataloader(dataloader, num_batches)
-
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[int, ...]:
-        """Plan as for a stream, whose epoch ends when the batches do.
+        """Plan the whole run as one stretch, which `_run_epoch` then cuts into epochs."""
+        if not isinstance(dataloader, _Training):
+            return super().set_initial_training_values(args, dataloader)
+        loader, accumulated = dataloader.loader, args.gradient_accumulation_steps
+        iter(loader)  # says so, if no epoch has a whole step
+        if args.max_steps > 0:
+            epochs, steps = sys.maxsize, args.max_steps
+        else:
+            left = _updates_left(loader, args.num_train_epochs, accumulated)
+            epochs, steps = math.ceil(args.num_train_epochs), dataloader.steps_done + left
+        if steps <= dataloader.steps_done:
+            epochs = 0
+        samples, stretch = _driving.epoch_size(loader), max(steps, 1)
+        batch = accumulated * samples // max(len(loader), 1)
+        return epochs, stretch, samples, steps * batch, batch, stretch * accumulated, steps
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        """Run what is left of the loader's epoch, skipping nothing.
 
         Trainer would take all epochs to be as long as the first, which is untrue under a frame
         budget and after a resume with other batches.
         """
-        if not isinstance(dataloader, _Training):
-            return super().set_initial_training_values(args, dataloader)
-        loader, accumulated = dataloader.loader, args.gradient_accumulation_steps
-        if args.max_steps > 0:
-            epochs, steps = sys.maxsize, args.max_steps
-        else:
-            epochs = math.ceil(args.num_train_epochs)
-            steps = dataloader.steps_done + _updates_left(
-                loader, args.num_train_epochs, accumulated
+        if self._training is not None:
+            left = _driving.begin_epoch(self._training.loader)
+            kwargs.update(
+                steps_in_epoch=left,
+                num_update_steps_per_epoch=math.ceil(left / self.args.gradient_accumulation_steps),
+                steps_trained_in_current_epoch=0,
             )
-        if steps <= dataloader.steps_done:
-            epochs = 0
-        samples, per_epoch = _driving.epoch_size(loader), max(steps, 1)
-        batch = accumulated * samples // max(len(loader), 1)
-        return epochs, per_epoch, samples, steps * batch, batch, per_epoch * accumulated, steps
+        super()._run_epoch(**kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # Before all else, so that no whole checkpoint lacks it.
@@ -215,7 +220,6 @@ class _Training(transformers.TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.epoch = _driving.epochs_done(self.loader)
-        control.should_epoch_stop |= self.loader.epoch > self.trained.epoch
         self.trained = _driving.bookmark(self.loader)
 
 
