@@ -24,7 +24,7 @@ import shardfeed as sf
 from shardfeed import _native
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.speech import Clip, log_normal_lengths, write_corpus, write_folder
+from support.speech import Clip, byte_tokenizer, log_normal_lengths, write_corpus, write_folder
 
 UTTERANCES, BANDS, BUDGET = 4000, 128, 120_000
 CORES = len(os.sched_getaffinity(0))
@@ -125,11 +125,12 @@ def main(folder: Path) -> None:
     clips = make_clips()
     tokenizer, manifest = make_tokenizer(clips), write_corpus(folder / "tars", clips, 500)
 
-    def ours(path: Path = manifest, threads: int | None = None, **options) -> Callable[[], float]:
-        speech = sf.utterances(path, tokenizer=tokenizer, **options)
-        return epoch_of(
-            sf.Loader(speech, frame_budget=BUDGET, device="cpu", threads=threads).stream()
+    def ours(path: Path = manifest, threads=None, fields=None, **options) -> Callable[[], float]:
+        speech = sf.utterances(path, **{"tokenizer": byte_tokenizer, "max_tokens": 9999, **options})
+        loader = sf.Loader(
+            speech, frame_budget=BUDGET, fields=fields, device="cpu", threads=threads
         )
+        return epoch_of(loader.stream())
 
     def script(workers: int) -> Callable[[], float]:
         data = Streamed(manifest, tokenizer)
@@ -144,11 +145,18 @@ def main(folder: Path) -> None:
     # Each is alone in its turn: a DataLoader's workers would go on into the next one's.
     scripts = [report({f"tarfile + NumPy, {n} workers": script(n)}, rounds=2) for n in (0, 2)]
     reads = {f"bare read, {n} of {CORES} cores": bare_read(manifest.parent, n) for n in (1, CORES)}
-    measured = report({"shardfeed": ours(), **reads})
+    loaders = {
+        "shardfeed, byte tokenizer": ours(),
+        "shardfeed, BPE tokenizer": ours(tokenizer=tokenizer),
+    }
+    measured = report(loaders | reads)
     best_script = max(rate for one in scripts for rate in one.values())
     best_read = max(measured[name] for name in reads)
-    figure("shardfeed / the faster script", measured["shardfeed"] / best_script, "x", at_least=12)
-    figure("shardfeed / the faster bare read", measured["shardfeed"] / best_read, "x", at_least=0.5)
+    for name in loaders:
+        figure(f"{name} / the faster bare read", measured[name] / best_read, "x", at_least=0.5)
+    with_bpe = measured["shardfeed, BPE tokenizer"]
+    figure("shardfeed / the faster script, both with BPE", with_bpe / best_script, "x", at_least=12)
+    report({"BPE labels alone": ours(tokenizer=tokenizer, fields=("labels", "mel_lengths"))}, 3)
 
     loose = write_folder(folder / "loose", clips)
     report(

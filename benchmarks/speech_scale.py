@@ -46,8 +46,8 @@ def write(folder: Path, rows: int) -> Path:
 
 
 def rank(manifest: str, state: str) -> None:
-    """A fresh process, from before the import to its first batch. Then it saves a late state."""
-    start = time.perf_counter()
+    """A fresh process, from before the import to its first batch. The first saves a state."""
+    building, start = not os.path.exists(os.environ["SHARDFEED_CACHE"]), time.perf_counter()
     import shardfeed as sf
 
     speech = sf.utterances(manifest, tokenizer=lambda text, language: text.encode())
@@ -60,20 +60,11 @@ def rank(manifest: str, state: str) -> None:
     for _ in range(300):
         next(batches)
     private = memory_mib()
-    loader.set_epoch(3)
-    print(json.dumps([seconds, peak, private, late_state(loader, len(mix))]))
-
-
-def late_state(loader, size: int) -> dict:
-    """A state inside a window, nine tenths through the loader's epoch."""
-    import shardfeed as sf
-
-    target = loader.position + size * 9 // 10
-    try:
-        loader.seek(position=target)
-    except sf.StateError as error:  # it names the nearest position between two batches
-        loader.seek(position=int(str(error).split(" is ")[2].split(".")[0].replace(",", "")))
-    return loader.state_dict()
+    late = None
+    if building:
+        loader.seek(len(loader) * 9 // 10)
+        late = loader.state_dict()
+    print(json.dumps([seconds, peak, private, late]))
 
 
 def main(sizes: list[int]) -> None:
@@ -93,7 +84,7 @@ def main(sizes: list[int]) -> None:
             figure(f"{rows:,} rows: first start, which builds the index", seconds, "s")
             figure("  peak memory, mapped files included", peak, "MiB", at_most=2048)
             figure("  index on disk", on_disk / rows, "bytes a row")
-            for what, given in (("second start", None), ("resume at 90% of epoch 3", state)):
+            for what, given in (("second start", None), ("resume at 90% of the epoch", state)):
                 seconds, _, private, _ = start(given)
                 figure(f"  {what}: first batch", seconds, "s", at_most=2)
                 figure(f"  {what}: private memory", private, "MiB", at_most=300)

@@ -88,6 +88,12 @@ def test_by_takes_any_column(tmp_path):
         alone.by("accent")
 
 
+def test_by_warns_of_a_language_that_is_spelled_in_two_ways(tmp_path):
+    speech = sf.utterances(write_corpus(tmp_path, clips([5] * 3, languages=("pt-BR", "pt_br"))))
+    with pytest.warns(UserWarning, match="both 'pt-BR' and 'pt_br'"):
+        assert [*speech.by("language")] == ["pt-BR", "pt_br"]
+
+
 def test_a_split_is_disjoint_near_its_shares_and_stable(tmp_path):
     some = clips([1] * 4000, bands=1, languages=("en", "de"))
     speech = sf.utterances(write_corpus(tmp_path, some, 4000))

@@ -18,6 +18,7 @@ from support.speech import (
     write_members,
     write_tar,
 )
+from support.web import Web
 
 
 @pytest.fixture
@@ -164,6 +165,39 @@ def test_a_folder_of_splits_or_twins_is_not_read_as_one(tmp_path, some, names):
         write_corpus(tmp_path, some, name=name)
     with pytest.raises(sf.ConfigError, match=f"both {names[0]} and {names[1]}"):
         sf.utterances(tmp_path)
+
+
+def test_shards_given_with_their_manifest_are_not_read_twice(tmp_path, some):
+    write_corpus(tmp_path, some)
+    with pytest.raises(sf.ConfigError, match=r"shard_000\.tar would be read twice"):
+        sf.utterances(tmp_path / "*")
+
+
+@pytest.mark.parametrize(
+    "url", ["http://127.0.0.1:1/a.tar?sig=SECRET", "http://a:SECRET@127.0.0.1:1/a.tar"]
+)
+def test_a_secret_in_a_manifest_reaches_neither_a_message_nor_the_cache(tmp_path, some, cache, url):
+    with pytest.raises(sf.DataError, match="a login or a query") as raised:
+        sf.utterances(write_manifest(tmp_path / "m.csv", manifest_rows(some, url)))
+    assert "SECRET" not in str(raised.value)
+    assert not any(b"SECRET" in path.read_bytes() for path in cache.rglob("*") if path.is_file())
+
+
+def test_a_web_server_gives_what_the_disk_does(tmp_path, some):
+    pytest.importorskip("obstore")
+    with Web() as web:
+        write_tar(tmp_path / "a.tar", some[:4])
+        write_tar(tmp_path / "b.tar", some[4:])
+        rows = manifest_rows(some[:4], "/old/a.tar") + manifest_rows(some[4:], f"{web.url}/d/b.tar")
+        manifest = write_manifest(tmp_path / "m.parquet", rows)
+        write_manifest(tmp_path / "loose.csv", index_rows(some, "loose/"))
+        write_folder(tmp_path / "loose", some)
+        files = [path for path in tmp_path.rglob("*") if path.is_file()]
+        web.files = {f"/d/{path.relative_to(tmp_path)}": path.read_bytes() for path in files}
+        identity = sf.utterances(manifest, root=tmp_path)._identity()
+        for name in ("m.parquet", "{a,b}.tar", "loose.csv"):
+            assert_holds(f"{web.url}/d/{name}", some)
+            assert sf.utterances(f"{web.url}/d/{name}")._identity() == identity
 
 
 def test_audio_is_sent_to_prepare(tmp_path):

@@ -50,6 +50,8 @@ class Delimited:
         self._file = file
         self._width = len(cells)
         self._header = None if names else cells
+        # A header typed as "a, b, c" shows that the space belongs to the separator.
+        self._spaced = not names and len(cells) > 1 and all(c[:1] == " " for c in cells[1:])
         self._first_line = number + (not names)
         self._quoted = quoted
         header_is_quoted = number and not names and '"' in lines[number - 1]
@@ -72,6 +74,9 @@ class Delimited:
             rest = b"" if rest_line is None else _from_line(block, rest_line - line)
             if len(rest) > LONGEST_RECORD:
                 break
+            for place in range(1, self._width) if self._spaced else ():
+                bare = pc.replace_substring_regex(rows[place], "^ ", "", max_replacements=1)
+                rows = rows.set_column(place, str(place), bare)
             keep = ~self._is_blank_or_header(rows)
             yield (rows, lines) if keep.all() else (rows.filter(keep), lines[keep])
         if rest:

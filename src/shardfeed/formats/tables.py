@@ -77,7 +77,7 @@ class Table:
         head = b"".join(block for _, block in itertools.islice(Lines(file, _HEAD), 2))
         if not head.strip() and not names:
             raise DataError(f"{file} is empty. Copy or write it again.")
-        if not names and re.match(rb"\s*(\{|\[\s*[{\]])", head):
+        if not names and re.match(rb'\s*(\{|\[\s*[{\]]|.*\n\{")', head):
             self.format = "jsonl"
             faults: list[str] = []
             records = list(self._records(head.split(b"\n")[:64], 1, faults.append))

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -157,6 +158,7 @@ class Utterances(RaggedDataset):
                 f"No utterance of {self._corpus.sources[0]} has a {column!r} to group by. Check "
                 "the name, or map it with columns=."
             )
+        _warn_of_twins(column, values)
         parts = self._selection.partition(["by", column], len(values), codes.__getitem__)
         numeric = all(re.fullmatch("-?[0-9]{1,19}", value) for value in values)
         order = sorted(range(len(values)), key=lambda i: int(values[i]) if numeric else values[i])
@@ -234,6 +236,19 @@ class Utterances(RaggedDataset):
     @property
     def _total_length(self) -> int:
         return self._selection.frames
+
+
+def _warn_of_twins(column: str, values: Sequence[str]) -> None:
+    """A slip of spelling makes a tiny group, which a temperature then oversamples."""
+    seen: dict[str, str] = {}
+    for value in values:
+        plain = unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
+        if (other := seen.setdefault(plain, value)) != value:
+            warn(
+                f"The column {column!r} holds both {other!r} and {value!r}, which become separate "
+                "groups. If they mean the same, spell them alike."
+            )
+            return
 
 
 def _checked_columns(columns: object) -> dict[str, str]:

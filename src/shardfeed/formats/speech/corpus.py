@@ -10,8 +10,8 @@ Neither holds a path of this machine.
 
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 import numpy as np
 
@@ -128,7 +128,9 @@ class MelCorpus:
         index = cached_index("mel-column-1", self._source_files, [self._settings, name], build)
         return index["codes"], index.facts["values"]
 
-    def derived_index(self, kind: str, settings: object, build: Any) -> Index:
+    def derived_index(
+        self, kind: str, settings: object, build: Callable[[IndexWriter], None]
+    ) -> Index:
         """An index that hangs on these rows and their lengths."""
         key = [self._settings, self.identity["manifest"], self.identity["lengths"], settings]
         return cached_index(kind, self._source_files, key, build)
@@ -146,14 +148,19 @@ class MelCorpus:
 
         numbers = {tar: number for number, tar in enumerate(self.tars)}
         which = digest([numbers[s] if isinstance(s, File) else None for s in self.shards])
-        files = [*self._source_files, *self.tars]
-        self._places = cached_index("mel-places-1", files, [self._settings, which], build)
+        key = [*self._source_files, *self.tars], [self._settings, which]
+        self._places = cached_index("mel-places-1", *key, build)
         self.bands: int = self._places.facts["bands"]
+        if self.has_folders:  # no key covers their files, so each opening looks at some
+            probed = self._probe()
+        else:
+            kept = cached_index("mel-probes-1", *key, lambda w: w.facts.update(hash=self._probe()))
+            probed = kept.facts["hash"]
         self.identity = {
             "bands": self.bands,
             "manifest": self._rows.facts["digest"],
             "lengths": self._places.facts["digest"],
-            "spectrograms": self._probe(),
+            "spectrograms": probed,
         }
 
     def _probe(self) -> str:
@@ -170,7 +177,7 @@ class MelCorpus:
         shutil.rmtree(self._places.folder, ignore_errors=True)
         raise _StaleError(
             f"{path} was {how} after it was indexed. Restore it, or open the data again, which "
-            "builds a new index."
+            "builds a new index unless an old one is published beside the data."
         )
 
 

@@ -83,6 +83,7 @@ def _from_manifest(
             shards = pa.repeat(stem(file.name) + ".tar", len(ids))
         else:
             shards = pc.replace_substring(rows[place], "\\", "/")
+            _refuse_secrets(file, shards.unique() if place == "shard_path" else shards)
         if place == "mel_path":
             members = pc.replace_substring_regex(shards, "^.*/", "")
             shards = pc.replace_substring_regex(shards, "/?[^/]*$", "", max_replacements=1)
@@ -106,6 +107,15 @@ def _complete_rows(
                 "Fill it in, or remove the row."
             )
     return rows if keep.all() else {name: values.filter(keep) for name, values in rows.items()}
+
+
+def _refuse_secrets(manifest: File, paths: pa.Array) -> None:
+    """The index would keep them."""
+    if pc.any(pc.match_substring_regex(paths, r"://([^/]*@|[^/:]*:[^/]*/.*@|.*\?)")).as_py():
+        raise DataError(
+            f"{manifest} names shards by URLs with a login or a query, which may be secret. Write "
+            "plain paths there, and pass credentials in storage_options or in the URL of root=."
+        )
 
 
 def _no_column(table: Table, ours: str, theirs: str) -> DataError:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import folder_metadata
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.local import LocalStore
-from shardfeed.storage.paths import Path, Paths, StorageOptions, find, natural, resolve
+from shardfeed.storage.paths import Path, Paths, StorageOptions, find, natural, resolve, resolver
 
 MEL_SUFFIX = ".mel.npy"
 
@@ -138,7 +138,8 @@ def locate_shards(
     options: StorageOptions | None,
 ) -> list[Shard]:
     """Where the shards are now."""
-    root_folder = None if root is None else resolve(root, options)
+    resolve_path = resolver(options)
+    root_folder = None if root is None else resolve_path(root)
     # Shards that were written side by side have moved together, which saves most looks.
     moved: dict[tuple[int, str], tuple[Store, str]] = {}
 
@@ -151,7 +152,7 @@ def locate_shards(
         known = moved.get((reference.source, parent))
         if known and (shard := _shard_at(known[0], f"{known[1]}/{name}", reference.first_file)):
             return shard
-        for store, path in _candidates(reference, source, root_folder, options):
+        for store, path in _candidates(reference, source, root_folder, resolve_path):
             if shard := _shard_at(store, path, reference.first_file):
                 if path.endswith(f"/{name}"):
                     moved.setdefault((reference.source, parent), (store, path[: -len(name) - 1]))
@@ -159,7 +160,11 @@ def locate_shards(
         written = "/".join(filter(None, reference[1:]))
         raise DataError(
             f"{source} names {written}, which is not "
-            + (f"under the root {root_folder[1]}. " if root_folder else "there or beside the manifest. ")
+            + (
+                f"under the root {root_folder[1]}. "
+                if root_folder
+                else "there or beside the manifest. "
+            )
             + "Set root= to the folder where the shards are now, or restore the file."
         )
 
@@ -174,12 +179,16 @@ def _candidates(
     reference: Reference,
     manifest: File,
     root: tuple[Store, str] | None,
-    options: StorageOptions | None,
+    resolve: Callable[[Path], tuple[Store, str]],
 ) -> Iterator[tuple[Store, str]]:
     """The path as written, then ever shorter ends of it under the root or beside the manifest."""
     written = reference.path or ""
-    if root is None and (written.startswith("/") or "://" in written):
-        yield resolve(written, options)
+    origin = manifest.path.split("/", 3)[:3]
+    if root is None and "://" in written:
+        same = written.split("/", 3)[:3] == origin  # then it is read with the manifest's login
+        yield (manifest.store, written) if same else resolve(written)
+    elif root is None and written.startswith("/") and isinstance(manifest.store, LocalStore):
+        yield resolve(written)
     store, base = root or (manifest.store, manifest.folder)
     parts = [part for part in written.split("/") if part not in ("", ".")]
     for dropped in range(len(parts)):
@@ -210,9 +219,15 @@ def _shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
 def _refuse_confusion(
     references: Sequence[Reference], shards: Sequence[Shard], sources: Sequence[Source]
 ) -> None:
-    """`en/0.tar` and `de/0.tar` must not both be taken for one `0.tar`."""
+    """`en/0.tar` and `de/0.tar` must not be taken for one `0.tar`, nor one shard for two."""
     seen: dict[tuple[int, str], str] = {}
+    alone = {source.path for source in sources if not is_manifest(source)}
     for reference, shard in zip(references, shards, strict=True):
+        if reference.path is not None and shard.path in alone:
+            raise ConfigError(
+                f"{shard} would be read twice: by itself, and as a shard of "
+                f"{sources[reference.source]}. Give only the manifest."
+            )
         path = "/" + stem(reference.path or "").lstrip("./")
         other = seen.setdefault((reference.source, shard.path), path)
         if not (path.endswith(other) or other.endswith(path)):
