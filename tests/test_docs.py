@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.prepare import byte_level_tokenizer, loose_corpus, sentences, write_texts
 from support.speech import clips, log_normal_lengths, write_corpus
 from support.tokens import EOS, joined, random_documents, write_bin, write_llmc, write_megatron
 
@@ -37,6 +38,9 @@ def samples(tmp_path_factory):
     np.save(folder / "rows/shard_0.npy", np.arange(64 * 512, dtype=np.uint16).reshape(64, -1) % EOS)
     languages = ["en"] * 6 + ["de", "de", "sw"]
     write_corpus(folder / "mel", clips(log_normal_lengths(360) // 4, 80, languages), per_shard=90)
+    write_texts(folder / "corpus/part_0.jsonl", sentences(200))
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    loose_corpus(folder / "recordings", 8)
     return folder
 
 

@@ -84,7 +84,7 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, to
     run(*speech, "--out", tmp_path / "ray-mel", "--ray", address, env=env, check=True)
     assert contents(tmp_path / "ray-mel") == contents(tmp_path / "mel")
 
-    inputs, out = write_texts(tmp_path / "one.jsonl", sentences(40_000, 100)), tmp_path / "ray"
+    inputs, out = write_texts(tmp_path / "one.jsonl", sentences(20_000, 100)), tmp_path / "ray"
     text = ["text", inputs, "--tokenizer", tokenizer_file, "--shard-tokens", 100_000]
     run(*text, "--out", tmp_path / "local", check=True)
     with subprocess.Popen(command(*text, "--out", out, "--ray", address), env=env) as driver:

@@ -204,6 +204,14 @@ def test_a_bad_text_file_is_skipped_whole(prepare, tmp_path, tokenizer):
     assert "b.txt, line 100000" in (tmp_path / "out/skipped.log").read_text()
 
 
+@pytest.mark.parametrize("rows", ["1,a\n2,b,c\n", "1,b,c\n2,a\n"])
+def test_a_malformed_csv_row_is_a_bad_record(prepare, tokenizer, rows):
+    with pytest.raises(sf.DataError, match=r"a.csv, line \d: 3 values"):
+        prepare({"a.csv": "id,text\n" + rows})
+    with pytest.warns(UserWarning, match="Skipped 1"):
+        assert prepare({"a.csv": "id,text\n" + rows}, skip_bad=True)[0] == ids_of(tokenizer, "a")
+
+
 def test_empty_documents_are_counted(prepare):
     found, counts = prepare({"a.jsonl": '{"text":""}\n{"text":"a"}', "b.txt": "", "c.jsonl": ""})
     assert (len(found), counts["empty"]) == (1, 2)

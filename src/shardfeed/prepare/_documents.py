@@ -45,16 +45,17 @@ class Records:
     numbers: Sequence[int]
     values: Sequence[bytes | None]
     column: str | None = None  # if the values are JSON objects, the key of the text
+    malformed: Sequence[str] = ()  # messages about lines nearby that are no records
 
     def __str__(self) -> str:
-        return self.where(self.numbers[0])
+        return self.where(self.numbers[0]) if self.numbers else self.path
 
     def where(self, number: int) -> str:
         return f"{self.path}, {self.unit} {number}"
 
     def texts(self) -> tuple[list[str], list[str]]:
         """The documents, and a message for each bad record."""
-        texts, bad = [], []
+        texts, bad = [], list(self.malformed)
         for number, value in zip(self.numbers, self.values, strict=True):
             try:
                 texts.append(self._text(value))
@@ -185,7 +186,8 @@ def parquet_records(file: File, column: str | None, size: int) -> Iterator[tuple
 
 
 def table_records(file: File, column: str | None, size: int) -> Iterator[tuple[Records, int]]:
-    table = Table(file, [column] if column else ["text", *_USUAL_COLUMNS])
+    malformed: list[str] = []
+    table = Table(file, [column] if column else ["text", *_USUAL_COLUMNS], skip=malformed.append)
     name = _text_column(file, column, table.names, table.names)
     passed: list[int] = []
     rows = (
@@ -196,7 +198,10 @@ def table_records(file: File, column: str | None, size: int) -> Iterator[tuple[R
         )
     )
     for records in _grouped(file, "line", rows, size):
-        yield records, sum(passed)
+        yield replace(records, malformed=malformed[:]), sum(passed)
+        malformed.clear()
+    if malformed:
+        yield Records(file.path, "line", [], [], malformed=malformed), file.size
 
 
 def whole_text(file: File, size: int) -> Iterator[str]:

@@ -1,0 +1,182 @@
+"""`shardfeed prepare` against the bare tokenizer and against Lhotse, and its peak memory.
+
+    python benchmarks/prepare.py text DOCUMENTS.jsonl.gz
+    python benchmarks/prepare.py speech AUDIO_FOLDER...      (needs lhotse and librosa)
+    python benchmarks/prepare.py memory DOCUMENTS.jsonl.gz AUDIO_FOLDER
+
+The inputs are repeated up to the size that is needed. shardfeed's times run from the call to the
+finished folder, the start of its workers included; the others start warm.
+"""
+
+import argparse
+import contextlib
+import gzip
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import psutil
+import soundfile
+from harness import figure, memory_mib
+
+import shardfeed as sf
+
+CORES = len(os.sched_getaffinity(0))
+
+
+def seconds(contenders, out, rounds):
+    """Each contender's median time. They take turns, and each finds `out` empty."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            out.mkdir()
+            start = time.perf_counter()
+            work()
+            times[name].append(time.perf_counter() - start)
+            shutil.rmtree(out)
+    return {name: median(values) for name, values in times.items()}
+
+
+def repeated_text(source, megabytes, path):
+    """Writes one gzip file of JSON lines, and returns its documents."""
+    lines = (gzip.open if source.suffix == ".gz" else open)(source, "rb").read()
+    copies = max(1, round(megabytes * 1e6 / len(lines)))
+    path.write_bytes(gzip.compress(lines) * copies)
+    return [json.loads(line)["text"] for line in lines.splitlines()] * copies
+
+
+def repeated_audio(folder, hours, path):
+    """Writes a manifest of the audio in a folder. Returns the files, the copies and the seconds."""
+    kinds = [sorted(folder.resolve().rglob(f"*.{kind}")) for kind in ("wav", "flac", "mp3", "ogg")]
+    files = next(filter(None, kinds))
+    length = sum(soundfile.info(file).duration for file in files)
+    copies = max(1, round(hours * 3600 / length))
+    rows = [json.dumps({"audio_filepath": str(file), "text": "words"}) + "\n" for file in files]
+    path.write_text("".join(rows) * copies)
+    return files, copies, length * copies
+
+
+def text(args, scratch):
+    from tokenizers import Tokenizer
+
+    inputs, out = scratch / "in.jsonl.gz", scratch / "out"
+    texts = repeated_text(args.inputs[0], args.megabytes, inputs)
+    tokenizer = Tokenizer.from_pretrained(args.tokenizer)
+    tokenizer.encode_batch_fast(texts[:1000])
+
+    def bare():
+        for start in range(0, len(texts), 1000):
+            tokenizer.encode_batch_fast(texts[start : start + 1000], add_special_tokens=False)
+
+    def ours():
+        sf.prepare.text(inputs, tokenizer=tokenizer, out=out)
+
+    taken = seconds({"encode_batch_fast, in memory": bare, "shardfeed": ours}, out, args.rounds)
+    size = sum(len(one.encode()) for one in texts) / 1e6
+    for name, time_taken in taken.items():
+        figure(f"{size:.0f} MB of text on {CORES} cores: {name}", size / time_taken, "MB/s")
+    figure("shardfeed / tokenizer", next(iter(taken.values())) / taken["shardfeed"], at_least=0.85)
+
+    start, busy = time.perf_counter(), time.process_time()
+    ours()
+    share = (time.process_time() - busy) / (time.perf_counter() - start)
+    figure("workers that one core of the driver could feed", CORES / share)
+
+
+def speech(args, scratch):
+    import lhotse
+
+    out = scratch / "out"
+    with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
+
+        def with_lhotse(cuts, extractor):
+            return lambda: cuts.compute_and_store_features(
+                extractor,
+                out,
+                num_jobs=CORES,
+                executor=pool,
+                storage_type=lhotse.NumpyFilesWriter,  # faster than its default, lilcom
+                progress_bar=False,
+            )
+
+        for folder in args.inputs:
+            manifest = scratch / "manifest.json"
+            files, copies, length = repeated_audio(folder, args.hours, manifest)
+            once = [lhotse.Recording.from_file(file).to_cut().resample(16_000) for file in files]
+            many = itertools.chain.from_iterable([once] * copies)
+            cuts = lhotse.CutSet.from_cuts(cut.with_id(str(n)) for n, cut in enumerate(many))
+            extractors = {"WhisperFbank": lhotse.WhisperFbank(), "Fbank": lhotse.Fbank()}
+            few = cuts.subset(first=4 * CORES)
+            seconds({name: with_lhotse(few, one) for name, one in extractors.items()}, out, 1)
+            contenders = {f"Lhotse {n}": with_lhotse(cuts, one) for n, one in extractors.items()}
+            for features in ("whisper", "nemo"):
+                contenders[f"shardfeed {features}"] = lambda features=features, manifest=manifest: (
+                    sf.prepare.speech(manifest, features=features, out=out)
+                )
+            taken = seconds(contenders, out, args.rounds)
+            for name, time_taken in taken.items():
+                figure(
+                    f"{folder.name} ({files[0].suffix}): {name}", length / time_taken, "x real time"
+                )
+            *theirs, whisper, nemo = taken.values()
+            figure(
+                "shardfeed's slower / Lhotse's faster", min(theirs) / max(whisper, nemo), at_least=1
+            )
+
+
+def peak_mib(*arguments):
+    """The peak resident memory of the command's processes, summed."""
+    command = [sys.executable, "-m", "shardfeed", "prepare", *map(str, arguments)]
+    peaks = {}
+    with tempfile.TemporaryDirectory() as out:
+        process = psutil.Popen([*command, "--out", out], stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error, OSError, StopIteration):
+                for one in [process, *process.children()]:
+                    peaks[one.pid] = memory_mib("VmHWM", one.pid)
+            time.sleep(0.05)
+    if process.returncode:
+        sys.exit(f"{command} failed")
+    return sum(peaks.values())
+
+
+def memory(args, scratch):
+    documents, audio = args.inputs
+    peaks = {"JSON lines": [], "one text file": [], "speech": []}
+    for scale in (0.1, 1):
+        texts = repeated_text(documents, args.megabytes * scale, scratch / "in.jsonl.gz")
+        (scratch / "in.txt").write_text("\n".join(texts))
+        repeated_audio(audio, 10 * args.hours * scale, scratch / "in.json")
+        for name, inputs in (("JSON lines", "in.jsonl.gz"), ("one text file", "in.txt")):
+            peaks[name].append(peak_mib("text", scratch / inputs, "--tokenizer", args.tokenizer))
+        peaks["speech"].append(peak_mib("speech", scratch / "in.json", "--features", "whisper"))
+    for name, (small, large) in peaks.items():
+        figure(f"{name}: peak memory", small, "MiB")
+        figure(f"{name}: at ten times the input", large, "MiB")
+        figure(f"{name}: ratio", large / small, at_most=1.15)
+
+
+if __name__ == "__main__":
+    parts = {"text": text, "speech": speech, "memory": memory}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("inputs", nargs="+", type=Path)
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--hours", type=float, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # as Lhotse advises for several jobs
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[args.part](args, Path(scratch))
