@@ -1,6 +1,6 @@
 """What reading from an object store fetches, keeps and achieves, counted at the server.
 
-    python benchmarks/cloud.py [ranks] [views] [resume] [cache] [rate] [shuffles]
+    python benchmarks/cloud.py [ranks] [views] [resume] [cache] [rate] [disk] [shuffles]
 
 It starts SeaweedFS on loopback (`weed` must be on the PATH), behind a proxy in another process.
 """
@@ -20,7 +20,7 @@ from statistics import median
 from unittest.mock import patch
 
 import numpy as np
-from harness import figure
+from harness import evict, figure
 from obstore.store import S3Store
 
 import shardfeed as sf
@@ -217,6 +217,21 @@ def rate(bench, shards=16, rounds=3):
     figure("50 ms a request: loader over the best download", share, "%", at_least=70)
 
 
+def disk(bench, shards=8):
+    """Half an epoch from a cold local disk."""
+    paths = [bench.scratch / f"cold_{number}.bin" for number in range(shards)]
+    for number, path in enumerate(paths):
+        np.random.default_rng(number).integers(0, EOS, SHARD // 2, np.uint16).tofile(path)
+    data = sf.tokens(paths).windows(SEQ_LEN)
+    for shuffle in (True, "local"):
+        evict(paths)
+        with sf.Loader(data, BATCH, shuffle=shuffle) as loader:
+            start = time.perf_counter()
+            drain(itertools.islice(loader, len(loader) // 2))
+        rate = shards * SHARD / 2 / MIB / (time.perf_counter() - start)
+        figure(f"cold local disk, shuffle={shuffle}", rate, "MiB/s")
+
+
 def shuffles(bench):
     """On 1,024 sparse shards of 100 million tokens; the order does not hang on where they are."""
     folder = bench.scratch / "sparse"
@@ -244,7 +259,7 @@ def shuffles(bench):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ranks, views, resume, cache, rate, shuffles)}
+    parts = {part.__name__: part for part in (ranks, views, resume, cache, rate, disk, shuffles)}
     if not shutil.which("weed"):
         sys.exit('This needs SeaweedFS: PATH="$PATH:$(.ci/install-seaweedfs)"')
     with s3_server() as server, tempfile.TemporaryDirectory() as scratch:

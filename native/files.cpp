@@ -19,6 +19,10 @@
 namespace shardfeed {
 namespace {
 
+// A cold, short range among clustered ones is read with all of the stretch of this size that it
+// lies in. Some kernels read ahead no more at once.
+[[maybe_unused]] constexpr int64_t kCluster = 128 << 10;
+
 [[noreturn]] void fail(const std::string& path, int error) {
   const bool out_of_descriptors = error == EMFILE || error == ENFILE;
   throw DataError("Cannot read " + path + ": " + std::generic_category().message(error) +
@@ -185,7 +189,10 @@ void RangeReader::announce([[maybe_unused]] int64_t from) {
 #if defined(POSIX_FADV_WILLNEED)
   for (int64_t i = from; i < end_; ++i) {
     if (ranges_.is_staged(i) || ranges_.size[i] == 0) continue;
-    posix_fadvise(ranges_.files->open(ranges_.file[i])->fd, ranges_.offset[i], ranges_.size[i],
+    const int64_t unit = ranges_.clustered && ranges_.size[i] < kCluster / 4 ? kCluster : 1;
+    const int64_t start = ranges_.offset[i] / unit * unit;
+    const int64_t stop = (ranges_.offset[i] + ranges_.size[i] + unit - 1) / unit * unit;
+    posix_fadvise(ranges_.files->open(ranges_.file[i])->fd, start, stop - start,
                   POSIX_FADV_WILLNEED);
   }
 #endif

@@ -45,6 +45,8 @@ struct Ranges {
   const uint8_t* staged = nullptr;
   int64_t staged_size = 0;
   const int64_t* staged_at = nullptr;
+  // Whether the neighbours of these ranges will be read soon too.
+  bool clustered = false;
 
   // Throws std::invalid_argument unless every range lies in its file and in the staged bytes.
   void check() const;

@@ -61,7 +61,7 @@ void make_table(FileTable* self, const std::vector<nb::str>& paths,
 
 void make_ranges(OwnedRanges* self, const FileTable& table, In<int64_t> file, In<int64_t> offset,
                  In<int64_t> size, std::optional<In<uint8_t>> staged,
-                 std::optional<In<int64_t>> staged_at) {
+                 std::optional<In<int64_t>> staged_at, bool clustered) {
   require(offset.size() == file.size() && size.size() == file.size(),
           "file, offset and size differ in length");
   require(staged.has_value() == staged_at.has_value(), "staged and staged_at go together");
@@ -77,6 +77,7 @@ void make_ranges(OwnedRanges* self, const FileTable& table, In<int64_t> file, In
     ranges.bytes = *staged;
     ranges.arrays.push_back(*staged_at);
   }
+  ranges.clustered = clustered;
   ranges.check();
   new (self) OwnedRanges(std::move(ranges));
 }
@@ -117,7 +118,7 @@ void bind_files(nb::module_& module) {
                           "Byte ranges of a table's files. Where staged_at[i] is not negative, "
                           "range i is taken from that place in staged instead.")
       .def("__init__", &make_ranges, "table"_a, "file"_a, "offset"_a, "size"_a,
-           "staged"_a = nb::none(), "staged_at"_a = nb::none());
+           "staged"_a = nb::none(), "staged_at"_a = nb::none(), "clustered"_a = false);
 }
 
 }  // namespace shardfeed

@@ -1,8 +1,13 @@
+import os
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import shardfeed as sf
 from shardfeed import _native
-from support.storage import extents
+from support.storage import extents, noise
 
 
 def int64(*values):
@@ -73,3 +78,25 @@ def test_a_piece_must_lie_in_its_source_and_its_target(piece):
     source, offset, size, target = map(int64, piece)
     with pytest.raises(ValueError, match="a piece"):
         _native.copy_pieces([b"abc"], source, offset, size, np.zeros(4, np.uint8), target)
+
+
+def bytes_from_disk():
+    return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.MULTILINE)[1])
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="it needs Linux's I/O counters")
+def test_a_local_shuffle_reads_a_cold_disk_in_long_stretches(tmp_path):
+    path, amounts = tmp_path / "a.bin", {}
+    path.write_bytes(noise(16 << 20))
+    data = sf.tokens(path).windows(2048)
+    for shuffle in (False, True, "local"):  # the first warms the imports up
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = bytes_from_disk()
+        with sf.Loader(data, 16, shuffle=shuffle, prefetch=0) as loader:
+            next(iter(loader))
+        amounts[shuffle] = bytes_from_disk() - before
+    if not amounts[True]:
+        pytest.skip("the temporary folder is not on a disk")
+    assert amounts[True] < 1 << 20 < amounts["local"]

@@ -2,6 +2,9 @@ import base64
 import multiprocessing
 import pickle
 import re
+import shutil
+import socket
+import subprocess
 import sys
 import traceback
 
@@ -11,6 +14,7 @@ import shardfeed as sf
 from shardfeed.storage.remote.urls import parse
 from support.s3 import BUCKET, KEY_ID, SECRET
 from support.storage import QUICK_RETRIES, files_at, noise
+from support.web import Web
 
 DATA = noise(3 << 20)
 
@@ -213,6 +217,31 @@ def test_a_web_server_with_any_kind_of_etag(web, etag):
     web.files["/d/a b0.bin"], web.modified = b"new", web.modified + 1
     with pytest.raises(sf.DataError, match="was replaced"):
         first.read()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it takes openssl to make a certificate")
+def test_https_needs_a_trusted_certificate(tmp_path):
+    request = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    )
+    subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
+    web = Web()
+    web.files = {"/a.bin": b"abc"}
+    web.use_tls(tmp_path / "certificate", tmp_path / "key")
+    trusting = {"client_options": {"root_certificate": (tmp_path / "certificate").read_text()}}
+    with web:
+        assert files_at(f"{web.url}/a.bin", trusting)[0].read() == b"abc"
+        with pytest.raises(sf.DataError, match=r"certificate is not trusted.*root_certificate"):
+            files_at(f"{web.url}/a.bin")
+
+
+def test_an_endpoint_where_nothing_listens_is_given_up_soon(s3):
+    with socket.socket() as idle:
+        idle.bind(("127.0.0.1", 0))
+        options = s3.options(idle.getsockname()[1], retry_config={"backoff": {"init_backoff": 0}})
+        with pytest.raises(sf.DataError, match=r"refused.*5 times\. Check the endpoint"):
+            files_at("s3://corpora/web", options)
 
 
 def test_a_redirect_is_followed(web):

@@ -39,13 +39,18 @@ class FileSet:
     def __reduce__(self) -> tuple[type, tuple[Sequence[File]]]:
         return FileSet, (self.files,)
 
-    def reader(self, upcoming: Iterator[Extents] | None = None) -> "Reader":
+    def reader(
+        self, upcoming: Iterator[Extents] | None = None, clustered: bool = False
+    ) -> "Reader":
         """A reader for one thread.
 
         `upcoming` lazily yields, call for call, what `Reader.stage` will be given. It may be
         endless. A reader draws on it as far ahead as is useful, which for a disk is not at all.
+        `clustered` promises that the neighbours of a short read are read soon, so that a disk
+        should bring them in together.
         """
-        return Reader(self._table, Fetcher(self._remote, upcoming) if self._remote else None)
+        fetcher = Fetcher(self._remote, upcoming) if self._remote else None
+        return Reader(self._table, fetcher, clustered)
 
     def expect_scattered_reads(self, size: int) -> None:
         """Warn if reads of `size` bytes from all over the files will be slow or dear."""
@@ -59,16 +64,18 @@ class FileSet:
 
 
 class Reader:
-    def __init__(self, table: _native.FileTable, fetcher: Fetcher | None) -> None:
+    def __init__(self, table: _native.FileTable, fetcher: Fetcher | None, clustered: bool) -> None:
         self._table = table
         self._fetcher = fetcher
+        self._clustered = clustered
 
     def stage(self, extents: Extents) -> _native.Ranges:
         """Wait until a kernel can read `extents` with no help from Python."""
+        ranges = _native.Ranges(self._table, *extents, clustered=self._clustered)  # checks them
         if self._fetcher is None:
-            return _native.Ranges(self._table, *extents)
-        _native.Ranges(self._table, *extents)  # refuses bad extents before anything is fetched
-        return _native.Ranges(self._table, *extents, *self._fetcher.gather(extents))
+            return ranges
+        staged = self._fetcher.gather(extents)
+        return _native.Ranges(self._table, *extents, *staged, clustered=self._clustered)
 
     def close(self) -> None:
         """Stop fetching, and make a waiting `stage` return or raise. Any thread may call it."""

@@ -17,6 +17,7 @@ _SECRET_NAME = re.compile("key|secret|token|passw|auth|cookie|sas|credential", r
 _STREAM_STEP = 1 << 18  # the most that a broken connection makes us fetch twice
 
 CHANGED = 412
+UNTRUSTED = 526
 
 Sink = Callable[[bytes], object]  # takes the pieces of a range in order, and never raises
 
@@ -158,6 +159,8 @@ class Client:
             return Failure(status, reason, status >= 500 or status in (408, 429))
         if "TimedOut" in text or "timed out" in text:
             return Failure(0, "the request timed out", True)
+        if "InvalidCertificate" in text:
+            return Failure(UNTRUSTED, "the server's certificate is not trusted", False)
         if "redirect" in summary.lower():
             return Failure(301, "the server sent the request elsewhere", False)
         if "Range request not supported" in summary or "NotPartial" in text:

@@ -12,7 +12,15 @@ from typing import Any
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.remote.client import CHANGED, Client, Entry, Failure, Sink, connect
+from shardfeed.storage.remote.client import (
+    CHANGED,
+    UNTRUSTED,
+    Client,
+    Entry,
+    Failure,
+    Sink,
+    connect,
+)
 from shardfeed.storage.remote.options import Retries
 from shardfeed.storage.remote.urls import Origin, key_of
 
@@ -218,6 +226,7 @@ def _error(action: str, failure: Failure, attempts: int) -> DataError:
         401: "Check the credentials.",
         403: "Check that the credentials are right and current, and allow this.",
         404: "Check the bucket's name and the endpoint.",
+        UNTRUSTED: "Give its authority as root_certificate, in client_options of storage_options.",
     }.get(
         failure.status,
         "Check the endpoint, the credentials and the network, or allow more tries with "
