@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*.* native/bindings/*.*)
 
-.PHONY: demo test lint stubs clean
+.PHONY: demo test bench lint stubs clean
 
 demo: .venv/built
 	$(BIN)/shardfeed demo
 
 test: .venv/built .venv/test-tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+
+# The peers live in an environment of their own. ARGS=--quick tries the code out.
+bench: .venv-bench/built
+	PYTHONPATH=benchmarks:tests .venv-bench/bin/python -m peers $(ARGS)
 
 lint: .venv/built .venv/lint-tools
 	$(BIN)/ruff check
@@ -34,4 +38,14 @@ clean:
 
 .venv/%-tools: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+.venv-bench/peers: $(wildcard benchmarks/peers/requirements*.txt)
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet -r benchmarks/peers/requirements.txt
+	.venv-bench/bin/pip install --quiet --no-deps -r benchmarks/peers/requirements-no-deps.txt
+	touch $@
+
+.venv-bench/built: $(NATIVE) | .venv-bench/peers
+	.venv-bench/bin/pip install --quiet --editable .
 	touch $@

@@ -1,0 +1,83 @@
+"""Measures shardfeed beside other loaders, and writes the table and the plot."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from speech import make_clips, make_tokenizer
+from token_data import write_shards
+
+from peers import Contender, Job, contest, report, speech, tokens
+from peers.contest import Effort
+from peers.trials import Host
+from support.speech import write_corpus
+
+ROOT = Path(__file__).parents[2]
+SHAPES = [(32, 2048), (4, 1024), (1, 131072)]
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",  # as torchrun sets it
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_OFFLINE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "PYTHONWARNINGS": "ignore",
+}
+
+
+@contextlib.contextmanager
+def hosting(contenders: list[Contender]) -> Iterator[list[Host]]:
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(contextlib.closing(Host(one))) for one in contenders]
+
+
+def run_tokens(folder: Path, contenders: list[Contender], quick: bool) -> report.Results:
+    write_shards(folder / "shards", 8, 1 << 20 if quick else 1 << 25)
+    effort = Effort(0.1, 0.1, 3, 1) if quick else Effort(0.4, 1, 10, 3)
+    results = {}
+    with hosting(contenders) as hosts:
+        for rows, seq_len in SHAPES:
+            print(label := f"{rows} x {seq_len:,}", flush=True)
+            job = Job(folder / "shards", folder / "converted", rows, seq_len)
+            results[label] = contest.run(hosts, job, effort, thorough=not results)
+    shutil.rmtree(folder / "shards")
+    return results
+
+
+def run_speech(folder: Path, contenders: list[Contender], quick: bool) -> report.Results:
+    clips = make_clips()[: 800 if quick else None]
+    write_corpus(folder / "tars", clips, len(clips) // 8)
+    make_tokenizer(clips).save(str(folder / "tars" / "tokenizer.json"))
+    effort = Effort(0.2, 0.2, 1, 1) if quick else Effort(1.2, 2, 1, 3)
+    print(report.SPEECH, flush=True)
+    with hosting(contenders) as hosts:
+        job = Job(folder / "tars", folder / "converted")
+        return {report.SPEECH: contest.run(hosts, job, effort, thorough=True)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a small corpus, to try the code out")
+    parser.add_argument("--only", nargs="+", metavar="WORD", help="modules, as in: speech grain")
+    arguments = parser.parse_args()
+    os.environ.update(ENVIRONMENT)
+
+    results: report.Results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SHARDFEED_CACHE"] = f"{scratch}/cache"
+        for kind, run in ((tokens, run_tokens), (speech, run_speech)):
+            words = arguments.only or [""]
+            chosen = [one for one in kind.CONTENDERS if any(word in one.module for word in words)]
+            results |= run(Path(scratch), chosen, arguments.quick) if chosen else {}
+
+    print(report.table(results))
+    if not arguments.only:
+        report.print_targets(results)
+        page = ROOT / "docs" / "performance" / "peers.md"
+        report.write(results, page, ROOT / "build" / "bench" if arguments.quick else page.parent)
+
+
+if __name__ == "__main__":
+    main()
