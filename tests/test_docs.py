@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.commands import run
 from support.prepare import byte_level_tokenizer, loose_corpus, sentences, write_texts
 from support.speech import clips, log_normal_lengths, write_corpus
 from support.tokens import EOS, joined, random_documents, write_bin, write_llmc, write_megatron
@@ -51,13 +52,29 @@ def blocks(page, language):
         yield compile("\n" * text.count("\n", 0, match.start(1)) + match[1], str(page), "exec")
 
 
+def write_configs(page):
+    """A ```yaml block that begins with a comment is the file which that names."""
+    for text, name in re.findall(r"^```yaml\n(# (\S+)\n.*?)^```", page.read_text(), re.S | re.M):
+        Path(name).write_text(text)
+
+
 @each_page
 def test_the_examples_run(page, samples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(samples, tmp_path / "work"))
+    write_configs(page)
     list(blocks(page, "py"))
     names = {"__name__": "__main__"}
     for code in blocks(page, "python"):
         exec(code, names)
+
+
+def test_the_commands_run(samples, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(samples, tmp_path / "work"))
+    write_configs(ROOT / "docs/config.md")
+    lines = re.findall(r"^shardfeed (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    assert lines
+    for line in lines:
+        assert run(*line.split()).out
 
 
 @each_page

@@ -1,14 +1,13 @@
 """The `shardfeed` command. Each subcommand is a module, and none is a Python API."""
 
+import io
 import sys
 import warnings
 
 import typer
 
 from shardfeed._errors import ShardfeedError
-from shardfeed.cli import prepare
-from shardfeed.cli.bench import bench
-from shardfeed.cli.demo import demo
+from shardfeed.cli import bench, demo, explain, index, inspect, prepare, report, verify
 from shardfeed.cli.output import complain
 
 app = typer.Typer(
@@ -26,12 +25,19 @@ def _describe() -> None:
     """Prepare, check and look into the shards that feed a training job."""
 
 
-app.command()(demo)
-app.command()(bench)
+app.command()(demo.demo)
+app.command()(inspect.inspect)
+app.command()(verify.verify)
+app.command()(explain.explain)
+app.command()(index.index)
+app.command()(report.report)
+app.command()(bench.bench)
 
 
 def main() -> None:
     """Run a command. What is the user's to mend comes as a message, not as a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain("warning", message)
         try:

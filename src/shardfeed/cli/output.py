@@ -12,6 +12,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object inst
 
 # Control codes but for the line feed, the marks that reorder text, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_FIGURE = re.compile(r"-|<?[0-9][0-9,.]*(%| s| min| hours| bytes| .iB)?")
 
 
 def plain(value: object) -> str:
@@ -19,6 +20,32 @@ def plain(value: object) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def one_line(value: object, most: int | None = None) -> str:
+    """Text with its line breaks spelt out, cut to about `most` characters."""
+    text = value[:most] + "..." * bool(most and value[most:]) if isinstance(value, str) else value
+    return plain(text).replace("\n", "\\n")
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def percent(share: float) -> str:
+    """Never 0% for what is merely small."""
+    return "<0.01%" if 0 < share < 1e-4 else f"{share:.{2 if 0 < share < 0.01 else 1}%}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"
+
+
+def is_figure(cell: object) -> bool:
+    """Whether a table's cell is a number, perhaps with a unit, and so stands on the right."""
+    return isinstance(cell, int) or _FIGURE.fullmatch(str(cell)) is not None
 
 
 def amount(value: float) -> str:
@@ -64,8 +91,10 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.table import Table
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for column in columns:
-        table.add_column(plain(column), overflow="fold")
+    rows = list(rows)
+    for place, column in enumerate(columns):
+        figures = all(is_figure(row[place]) for row in rows)
+        table.add_column(plain(column), overflow="fold", justify="right" if figures else "left")
     for row in rows:
         table.add_row(*map(plain, row))
     width = None if sys.stdout.isatty() else 10_000  # a pipe gets each row on one line

@@ -5,21 +5,24 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
 
 from shardfeed._errors import ConfigError, ShardfeedError
 from shardfeed.config import building, keys, values
-from shardfeed.config.settings import Config, Settings, config_of, read_config
+from shardfeed.config.settings import Config, Settings, Source, config_of, read_config
 from shardfeed.config.values import Origin
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.mix import Mix
+from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.datasets.tokens.opening import splits_named
 from shardfeed.formats.speech.sources import MEL_SUFFIX
 from shardfeed.formats.tokens import SUFFIXES
 from shardfeed.loader.loader import Loader
 from shardfeed.storage.files import Store
-from shardfeed.storage.paths import resolver
+from shardfeed.storage.paths import find, resolver
 
 _CONFIG = re.compile(r"\.ya?ml$", re.IGNORECASE)
 _SPEECH = re.compile(r"\.(tar(\.\w{1,4})?|tgz|parquet|(jsonl?|csv|tsv)(\.gz|\.zst)?)$")
@@ -37,11 +40,12 @@ _OPTIONS = {
     "seq_len": ("N", "The tokens of a sample."),
     "batch_size": ("N", "The rows of one rank's batch."),
     "frame_budget": ("N", "For speech, the most padded frames in a batch."),
+    "world_size": ("N", "The number of data-parallel ranks. [default: 1]"),
     "seed": ("N", "Decides the order. [default: 0]"),
     "root": ("DIR", "Where a speech manifest's shards are, if they have moved."),
 }
 _SET_HELP = "Any other key of a config, such as shuffle=local or columns.transcript=sentence."
-_SEQ_LEN, _BATCH_SIZE, _FRAME_BUDGET = 2048, 32, 120_000
+_SEQ_LEN, _TOKEN_BATCH, _SPEECH_BATCH = 2048, {"batch_size": 32}, {"frame_budget": 120_000}
 
 
 class Target:
@@ -50,12 +54,15 @@ class Target:
     def __init__(self, paths: list[str], overrides: Settings) -> None:
         self.paths = paths
         self.overrides = overrides
-        self.assumed: Settings = {}  # what `assume_sizes` has chosen
+        self.apart = False  # whether its sources are the splits of one folder, and so no mix
+
+    @property
+    def storage_options(self) -> Settings:
+        return values.storage_options(self.overrides.get("storage_options") or {}, Origin())
 
     @cached_property
     def places(self) -> list[tuple[Store, str]]:
-        options = values.storage_options(self.overrides.get("storage_options") or {}, Origin())
-        return [*map(resolver(options), self.paths)]
+        return [*map(resolver(self.storage_options), self.paths)]
 
     @cached_property
     def config(self) -> Config:
@@ -94,18 +101,55 @@ class Target:
     def data(self) -> Dataset | Mix:
         return building.blend(self.config, self.parts)
 
+    def take_splits_apart(self) -> None:
+        """If PATH is token files of several splits, make each split a source."""
+        [source, *_] = self.config.sources.values()
+        chosen = source.settings.keys() & {"split", "splits"}
+        if self.config.path or self.config.named or self.is_speech or chosen:
+            return
+        found = find(self.paths, SUFFIXES, self.storage_options, prefix_of=".bin")
+        names = {splits_named(file.name) for one in found for file in one.files}
+        if len(names) > 1 and all(len(words) == 1 for words in names):
+            splits = [word for word in ("train", "val", "test") if (word,) in names]
+            sources = {split: {"tokens": self.paths, "split": split} for split in splits}
+            self.config, self.apart = config_of({"sources": sources, **self.overrides}), True
+
+    def each_split(self) -> list["Target"]:
+        """A target for each split that all sources define, unless one was asked for."""
+        first, *others = (source.splits for source in self.config.sources.values())
+        splits = [name for name in first if all(name in own for own in others)]
+        if self._names_a_split or not splits:
+            return [self]
+        shares = {"splits": self.overrides["split"]} if self.overrides.get("split") else {}
+        return [Target(self.paths, self.overrides | shares | {"split": name}) for name in splits]
+
+    def whole_sources(self) -> list[Source]:
+        """The sources with the paths of all their splits, unless one was asked for."""
+        sources = list(self.config.sources.values())
+        if self._names_a_split:
+            return sources
+        paths = (dict.fromkeys(chain(s.paths, *s.splits.values())) for s in sources)
+        return [source._replace(paths=[*own]) for source, own in zip(sources, paths, strict=True)]
+
+    @property
+    def _names_a_split(self) -> bool:
+        return bool(asked := self.overrides.get("split")) and not values.is_shares(asked)
+
+    def require_batches(self, needed_by: str) -> None:
+        if not self.has_batches:
+            keys = "frame_budget or batch_size" if self.is_speech else "seq_len and batch_size"
+            raise ConfigError(f"{needed_by} needs the run's {keys}.")
+
     def assume_sizes(self) -> None:
         """Choose usual sizes of samples and batches where none are given."""
         if not self.has_samples:
-            longest = min(max(s.num_tokens for s in p.data.shards) for p in self.parts)  # type: ignore[union-attr]
-            self.assumed["seq_len"] = min(_SEQ_LEN, 1 << max(longest.bit_length() - 4, 0))
+            corpora = [part.data for part in self.parts if isinstance(part.data, Corpus)]
+            longest = min(int(corpus._stream.lengths.max()) for corpus in corpora)
+            seq_len = min(_SEQ_LEN, 1 << max(longest.bit_length() - 4, 0))  # some fit in a shard
             for source in self.config.sources.values():
-                source.settings.setdefault("seq_len", self.assumed["seq_len"])
+                source.settings.setdefault("seq_len", seq_len)
         if not self.has_batches:
-            key, size = ("batch_size", _BATCH_SIZE)
-            if self.is_speech:
-                key, size = ("frame_budget", _FRAME_BUDGET)
-            self.assumed[key] = self.config.loader[key] = size
+            self.config.loader.update(_SPEECH_BATCH if self.is_speech else _TOKEN_BATCH)
 
     def loader(self, **overrides: Any) -> Loader:
         """A loader of NumPy arrays. Its ranks are the config's, and never the environment's."""

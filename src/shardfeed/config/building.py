@@ -1,10 +1,8 @@
 """From settings to datasets and a loader, by the calls that a user would write."""
 
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
 from shardfeed.config import keys
 from shardfeed.config.settings import Config, Source, located
@@ -22,6 +20,7 @@ class Part(NamedTuple):
     name: str
     source: Source
     data: Corpus | Utterances
+    whole: Corpus | Utterances  # before `by` divided it
 
 
 def build_loader(config: Config) -> Loader:
@@ -60,12 +59,9 @@ def samples_of(part: Part) -> Dataset:
 
 
 def load_tokenizer(name: str) -> Any:
-    library = import_extra("tokenizers", "text").Tokenizer
-    path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
-    try:
-        return library.from_file(path) if os.path.exists(path) else library.from_pretrained(name)
-    except Exception as error:  # the library raises no narrower class
-        raise ConfigError(f"Cannot load the tokenizer {name} ({error}).") from error
+    from shardfeed.prepare import _tokenizer  # it imports PyArrow
+
+    return _tokenizer.load_tokenizer(name)
 
 
 def _parts(config: Config) -> Iterator[Part]:
@@ -76,9 +72,11 @@ def _parts(config: Config) -> Iterator[Part]:
             if isinstance(data, Utterances) and "by" in source.settings:
                 prefix = f"{name}/" if config.named else ""
                 groups = data.by(source.settings["by"])
-                yield from (Part(prefix + value, source, own) for value, own in groups.items())
+                yield from (
+                    Part(prefix + value, source, own, data) for value, own in groups.items()
+                )
             else:
-                yield Part(name, source, data)
+                yield Part(name, source, data, data)
 
 
 def _opened(source: Source, tokenizers: dict[str, Any]) -> Corpus | Utterances:

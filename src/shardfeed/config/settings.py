@@ -30,6 +30,7 @@ class Source(NamedTuple):
     kind: str  # "tokens" or "utterances"
     paths: list[str]
     settings: Settings  # `split` stays only if it picks among `splits`, or among files by name
+    splits: dict[str, list[str]]  # the paths of each that has a share or paths of its own
     place: str  # for messages
 
     def arguments(self, names: Mapping[str, object]) -> Settings:
@@ -191,6 +192,7 @@ def _names(paths: list[str]) -> list[str]:
     A source's order hangs on its name, so this never changes.
     """
     bare = [re.sub(r"^\w+://(.*@)?|\?[\w-]+=.*", "", path) for path in paths]  # without secrets
+    bare = [re.sub(r"\.(bin|idx)$", "", path) for path in bare]
     parts = [[part for part in path.split("/") if part not in ("", ".")] or ["."] for path in bare]
     ends = [["/".join(own[-n:]) for n in range(1, len(own) + 1)] for own in parts]
     counts = Counter(end for own in ends for end in own)
@@ -212,13 +214,16 @@ def _source(own: Settings, shared: Settings, place: str) -> tuple[Source, set[st
     if kind == "tokens":
         settings["view"] = one_of("view", settings.get("view", "windows"), keys.VIEWS)
         suitable |= keys.VIEWS[settings["view"]].keys()
+    if "splits" not in settings:
+        suitable.discard("split_by")
     for key in sorted(_present(own).keys() - suitable):
         raise _unsuitable(key)
     settings = {key: value for key, value in settings.items() if key in suitable}
 
     paths = settings.pop(kind)
+    splits = {name: paths for name, share in settings.get("splits", {}).items() if share}
     if isinstance(paths, dict):
-        paths = paths[_split(settings.pop("split", "train"), paths)]
+        splits, paths = paths, paths[_split(settings.pop("split", "train"), paths)]
         if settings.pop("splits", None) and "splits" in own:
             raise ConfigError("It has a path for each split, so it takes no shares. Remove splits.")
     elif "splits" in settings:
@@ -228,9 +233,7 @@ def _source(own: Settings, shared: Settings, place: str) -> tuple[Source, set[st
             f"There is no split {settings['split']!r}. Divide the utterances with `splits: 98,2`, "
             "or name a manifest for each, as in `utterances: {train: a.parquet, val: b.parquet}`."
         )
-    if "split_by" in _present(own) and "splits" not in settings:
-        raise ConfigError("split_by needs shares to cut by, such as `splits: 98,2`.")
-    return Source(kind, paths, settings, place), suitable
+    return Source(kind, paths, settings, splits, place), suitable
 
 
 def _split(asked: object, known: Mapping[str, object]) -> str:
@@ -241,6 +244,8 @@ def _split(asked: object, known: Mapping[str, object]) -> str:
 
 
 def _unsuitable(key: str) -> ConfigError:
+    if key == "split_by":
+        return ConfigError("split_by needs shares of tokens to cut by, such as `splits: 98,2`.")
     if views := [view for view, own in keys.VIEWS.items() if key in own]:
         return ConfigError(f"{key} is for the view {' or '.join(views)}. Set view, or remove it.")
     kind = next(kind for kind, own in keys.OF_KIND.items() if key in own)

@@ -107,7 +107,9 @@ def path(value: Any, origin: Origin) -> str:
     if not isinstance(value, str | os.PathLike):
         hint = '. Put "quotes" around one that begins with {' if isinstance(value, dict) else ""
         raise ConfigError(f"{expected('a path', value)}{hint}")
-    return origin.whole(os.fspath(value))
+    if "\0" in (text := os.fspath(value)):
+        raise ConfigError("a path cannot hold a null character")
+    return origin.whole(text)
 
 
 def paths(value: Any, origin: Origin) -> list[str] | dict[str, list[str]]:

@@ -140,14 +140,7 @@ def load_encoder(tokenizer: Any, eos: int | str | None, bos: int | str | None) -
     configs: Iterator[Path] = iter(())
     if isinstance(tokenizer, str | os.PathLike):
         name, path, configs = _locate(os.fspath(tokenizer))
-        try:
-            definition = path.read_text(encoding="utf-8-sig")
-            parsed = _parsed(definition)
-        except Exception as error:
-            raise ConfigError(
-                f"{path} is not a tokenizer.json of the tokenizers library ({error}). A "
-                "transformers tokenizer's save_pretrained() writes one."
-            ) from None
+        definition, parsed = _read(path)
     elif hasattr(backend := getattr(tokenizer, "backend_tokenizer", tokenizer), "to_str"):
         name = getattr(tokenizer, "name_or_path", "") or "unnamed"
         parsed = _parsed(definition := backend.to_str())
@@ -164,6 +157,23 @@ def load_encoder(tokenizer: Any, eos: int | str | None, bos: int | str | None) -
     encoder = Encoder(name, definition, end, begin, size)
     vars(encoder)["_tokenizer"] = parsed
     return encoder
+
+
+def load_tokenizer(given: str) -> Any:
+    """The tokenizer of a hub name, of a tokenizer.json, or of a folder that holds one."""
+    import_extra("tokenizers", "text")
+    return _read(_locate(given)[1])[1]
+
+
+def _read(path: Path) -> tuple[str, Any]:
+    try:
+        definition = path.read_text(encoding="utf-8-sig")
+        return definition, _parsed(definition)
+    except Exception as error:
+        raise ConfigError(
+            f"{path} is not a tokenizer.json of the tokenizers library ({error}). A "
+            "transformers tokenizer's save_pretrained() writes one."
+        ) from None
 
 
 def _parsed(definition: str) -> Any:

@@ -128,15 +128,22 @@ def cached_index(
 
 
 @contextmanager
-def publishing() -> Iterator[list[IndexInfo]]:
-    """Put every index that the block uses beside its data. The list fills as the block ends."""
+def recording() -> Iterator[dict[Path, _Use]]:
+    """The folder of every index that the block uses."""
     used: dict[Path, _Use] = {}
-    done: list[IndexInfo] = []
     _lists_of_used.append(used)
     try:
-        yield done
+        yield used
     finally:
         _lists_of_used[:] = [other for other in _lists_of_used if other is not used]
+
+
+@contextmanager
+def publishing() -> Iterator[list[IndexInfo]]:
+    """Put every index that the block uses beside its data. The list fills as the block ends."""
+    done: list[IndexInfo] = []
+    with recording() as used:
+        yield done
 
     def publish(folder: Path) -> IndexInfo:
         name, beside = used[folder]
@@ -171,12 +178,14 @@ def list_cached() -> list[IndexInfo]:
     return found
 
 
-def clear_cached() -> list[IndexInfo]:
+def clear_cached(only: Callable[[IndexInfo], bool] | None = None) -> list[IndexInfo]:
     """Delete this node's indexes, but for those being built, and return what they were."""
     from filelock import FileLock, Timeout
 
-    found = list_cached()
-    for folder in cache_folder().glob("indexes/*-*"):
+    found = [*filter(only, list_cached())]
+    for folder in (
+        [Path(info.path) for info in found] if only else cache_folder().glob("indexes/*-*")
+    ):
         if folder.is_dir():
             with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
                 _remove([folder])

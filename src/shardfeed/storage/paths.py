@@ -91,7 +91,9 @@ def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | N
     if prefix_of and (file := store.stat(path + prefix_of)):
         return Found(path, "file", [file], store)
     if _BRACES.search(path):
-        members = for_each(lambda one: _find(store, one, suffixes, prefix_of), list(_expand(path)))
+        members = for_each(
+            lambda one: _find(store, one, suffixes, prefix_of), list(expand_braces(path))
+        )
         files = {file for member in members for file in member.files}
         return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)), store)
     if not _WILDCARD.search(path):
@@ -114,7 +116,7 @@ def _files(store: Store, paths: Sequence[str]) -> list[File]:
     return [file for file in for_each(look, sorted(set(paths), key=natural)) if file]
 
 
-def _expand(pattern: str) -> Iterator[str]:
+def expand_braces(pattern: str) -> Iterator[str]:
     """Expand `{000..127}` and `{a,b}` as a shell does."""
     match = _BRACES.search(pattern)
     if match is None:
@@ -128,7 +130,7 @@ def _expand(pattern: str) -> Iterator[str]:
     else:
         options = choices.split(",")
     for option in options:
-        yield from _expand(pattern[: match.start()] + option + pattern[match.end() :])
+        yield from expand_braces(pattern[: match.start()] + option + pattern[match.end() :])
 
 
 def _glob(store: Store, pattern: str, literal: int = 0) -> Iterator[str]:

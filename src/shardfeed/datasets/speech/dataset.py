@@ -70,7 +70,7 @@ def utterances(
         one_of("normalize", normalize, NORMALIZATIONS)
     if root is not None and not isinstance(root, str | os.PathLike):
         raise ConfigError(f"root must be a path, not {root!r}.")
-    names = _checked_columns({} if columns is None else columns)
+    names = checked_columns({} if columns is None else columns)
 
     sources = find_sources(manifest, storage_options)
     recorded = _recorded_normalizations(sources)
@@ -251,7 +251,7 @@ def _warn_of_twins(column: str, values: Sequence[str]) -> None:
             return
 
 
-def _checked_columns(columns: object) -> dict[str, str]:
+def checked_columns(columns: object) -> dict[str, str]:
     if not isinstance(columns, Mapping) or not all(isinstance(n, str) for n in columns.values()):
         raise ConfigError(f'columns must be like {{"transcript": "sentence"}}, not {columns!r}.')
     for ours in columns:

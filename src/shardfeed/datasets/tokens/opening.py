@@ -46,12 +46,12 @@ def tokens(
         raise ConfigError(f'split must be a word such as "train", not {split!r}.')
     eos, bos = optional_integer("eos", eos, 0), optional_integer("bos", bos, 0)
     vocab_size = optional_integer("vocab_size", vocab_size)
-    bare_dtype = None if dtype is None else _integer_dtype(dtype)
+    bare_dtype = None if dtype is None else integer_dtype(dtype)
 
     found = find(paths, SUFFIXES, storage_options, prefix_of=".bin")
     files = [file for one in found for file in _token_files(one, split)]
     if split is not None:
-        files = _of_split(files, split)
+        files = of_split(files, split)
 
     recorded = read_all_metadata(files)
     if eos is None and bos is None:
@@ -68,7 +68,7 @@ def tokens(
     return Corpus(stream, common if common.kind in "iu" else np.dtype(np.int64))
 
 
-def _integer_dtype(value: DTypeLike) -> np.dtype:
+def integer_dtype(value: DTypeLike) -> np.dtype:
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
@@ -113,7 +113,11 @@ def _has_word(name: str, word: str) -> bool:
     return re.search(f"(?<!{before})({choices})(?!{after})", name.lower()) is not None
 
 
-def _of_split(files: Sequence[File], split: str) -> list[File]:
+def splits_named(name: str) -> tuple[str, ...]:
+    return tuple(word for word in ("train", "val", "test") if _has_word(name, word))
+
+
+def of_split(files: Sequence[File], split: str) -> list[File]:
     if kept := [file for file in files if _has_word(file.name, split)]:
         return kept
     raise ConfigError(
@@ -127,8 +131,7 @@ def _check_one_split(found: Found, files: Sequence[File]) -> None:
     """Held-out files that slip into training spoil every evaluation, and nothing would show it."""
     examples: dict[tuple[str, ...], str] = {}
     for name in {re.sub("[0-9]+", "0", file.name): file.name for file in files}.values():
-        words = tuple(word for word in ("train", "val", "test") if _has_word(name, word))
-        examples.setdefault(words, name)
+        examples.setdefault(splits_named(name), name)
     if len(examples.keys() - {(), ("train",)}) == 0 or len(examples) == 1:
         return
     message = (

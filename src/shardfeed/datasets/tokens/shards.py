@@ -72,6 +72,10 @@ class Stream:
         ]
         return {"shards": len(self.shards), "tokens": self.num_tokens, "content": digest(content)}
 
+    @cached_property
+    def has_documents(self) -> bool:
+        return self.separator is not None or all(shard._stored.bounds for shard in self.shards)
+
     def require_documents(self, needed_by: str) -> None:
         if self.separator is not None:
             return

@@ -78,7 +78,7 @@ def in_tar(tar: File, ids: pa.Array) -> np.ndarray:
 
 def names_in_folder(folder: Folder, ids: pa.Array) -> pa.Array:
     """The name of each id's file."""
-    names = [os.fsencode(name) for name in _walk(folder, "")]
+    names = [os.fsencode(name) for name in mel_files(folder)]
     keys = pa.array([name[: -len(MEL_SUFFIX)] for name in names], pa.large_binary())
     return pa.array(names, pa.large_binary()).take(_match(folder, ids, keys))
 
@@ -120,17 +120,17 @@ def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _walk(folder: Folder, prefix: str) -> Iterator[str]:
+def mel_files(folder: Folder, prefix: str = "") -> Iterator[str]:
     names: Sequence[str] = folder.store.listdir(f"{folder.path}/{prefix}".rstrip("/")) or ()
     for name in names:
         if name.endswith(MEL_SUFFIX) and not name.startswith("._"):
             yield prefix + name
         elif not name.endswith((".txt", ".json")) and name[0] != "." and prefix.count("/") < 16:
-            yield from _walk(folder, f"{prefix}{name}/")
+            yield from mel_files(folder, f"{prefix}{name}/")
 
 
-def _match(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
-    """The member of each id. An id may add an audio suffix, and leave out leading folders."""
+def find_members(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
+    """Each id's member, or -1. An id may add an audio suffix, and leave out leading folders."""
     chosen = np.full(len(ids), -1)
     while True:
         for without_suffix in (False, True):
@@ -143,9 +143,15 @@ def _match(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
                 return chosen
         shorter = pc.replace_substring_regex(keys, "^[^/]*/", "", max_replacements=1)
         if shorter.equals(keys):
-            break
+            return chosen
         keys = shorter
+
+
+def _match(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
+    chosen = find_members(shard, ids, keys)
     missing = np.flatnonzero(chosen < 0)
+    if not len(missing):
+        return chosen
     raise DataError(
         f"{shard} has no {_shown(ids[missing[0]])}{MEL_SUFFIX}"
         + (f", nor {len(missing) - 1:,} more" if len(missing) > 1 else "")

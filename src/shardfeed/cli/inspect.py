@@ -1,0 +1,190 @@
+"""`shardfeed inspect`: what some data holds, and what a loader would make of it."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from shardfeed.cli.output import (
+    AsJson,
+    byte_size,
+    duration,
+    percent,
+    say,
+    show_facts,
+    show_json,
+    show_table,
+)
+from shardfeed.cli.summary import FRAMES_A_SECOND, Facts, Summary
+from shardfeed.cli.target import Target, with_target
+
+RunSteps = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The run's length in steps. [default: one epoch]"),
+]
+
+_BAR = 40  # columns
+_MOST_DETAILED = 4  # sources that are shown in full; more make a table
+
+
+@with_target
+def inspect(
+    target: Target,
+    steps: RunSteps = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Count no documents, and so scan no token file.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show format, size, lengths, what is dropped, and each source's share.
+
+    \b
+      shardfeed inspect fineweb/ --bos 50256 --view pack --seq-len 2048
+      shardfeed inspect mel/manifest.parquet
+      shardfeed inspect data.yaml --steps 100000 --world-size 64
+    """
+    target.take_splits_apart()
+    summary = Summary(target, scan=not quick, steps=steps)
+    facts = summary.facts
+    if as_json:
+        show_json(facts)
+        return
+    sources = facts["sources"]
+    if len(sources) == 1:
+        _show_source(facts["path"], sources[0] | facts, quick)
+    elif target.is_speech or len(sources) > _MOST_DETAILED:
+        unit = "frames" if target.is_speech else "tokens"
+        _show_source(facts["path"], facts | {"lengths": summary.all_lengths().summary(unit)}, quick)
+        say()
+        show_table(*source_table(sources))
+    else:
+        say(facts["path"])
+        for source in sources:
+            say()
+            _show_source(source["name"], source, quick)
+    if facts["run"] and (facts["mix"] or "epoch_steps" in facts["run"]):
+        say()
+        _show_run(facts["run"], facts["mix"])
+
+
+def source_table(sources: list[Facts]) -> tuple[list[str], list[list[object]]]:
+    if sources[0]["kind"] == "utterances":
+        return ["source", "shards", "utterances", "audio", "left out"], [
+            [s["name"], s["shards"], s["utterances"], duration(s["hours"] * 3600), _left_out(s)]
+            for s in sources
+        ]
+    columns = {"source": "name", "format": "format", "dtype": "dtype", "shards": "shards"}
+    columns |= {"tokens": "num_tokens", "documents": "num_documents"}
+    if sources[0]["view"]:
+        columns |= {"view": "view", "samples": "samples", "tokens dropped": "dropped_tokens"}
+    return [*columns], [
+        ["-" if s[key] is None else s[key] for key in columns.values()] for s in sources
+    ]
+
+
+def mix_table(mix: Facts) -> tuple[list[str], list[list[object]]]:
+    phases = mix["phases"] if len(mix["phases"]) > 1 else []
+    columns = ["source", "share", "drawn", "passes", *(f"from {p['start']:,}" for p in phases)]
+    return columns, [
+        [
+            *(s["name"], percent(s["share"]), s["drawn"], f"{s['passes']:,.2f}"),
+            *(percent(phase["shares"].get(s["name"], 0)) for phase in phases),
+        ]
+        for s in mix["sources"]
+    ]
+
+
+def length_text(length: float, unit: str) -> str:
+    return f"{length:,.0f}" if unit == "tokens" else f"{length / FRAMES_A_SECOND:,.1f} s"
+
+
+def _left_out(facts: Facts) -> str:
+    counts = facts["skipped"].items()
+    return ", ".join(f"{n:,} {reason.replace('_', ' ')}" for reason, n in counts) or "none"
+
+
+def _show_source(title: str, facts: Facts, quick: bool) -> None:
+    lines: dict[str, object] = {
+        "format": f"{facts['format']}, {facts['dtype']}",
+        "shards": f"{facts['shards']:,} ({byte_size(facts['bytes'])})",
+    }
+    lines |= _speech_lines(facts) if facts["kind"] == "utterances" else _token_lines(facts, quick)
+    if lengths := facts["lengths"]:
+        lines["lengths"] = ", ".join(
+            f"{key} {length_text(lengths[key], lengths['unit'])}"
+            for key in ("min", "median", "mean", "p99", "max")
+        )
+    show_facts(title, lines)
+    if lengths and lengths["min"] < lengths["max"]:
+        say()
+        _show_histogram(lengths)
+    languages = facts.get("languages", {})
+    names = {source["name"] for source in facts.get("sources", ())}
+    if len(languages) > 1 and names != languages.keys():
+        say()
+        rows = [
+            [name, own["utterances"], duration(own["hours"] * 3600)]
+            for name, own in languages.items()
+        ]
+        show_table(["language", "utterances", "audio"], rows)
+
+
+def _token_lines(facts: Facts, quick: bool) -> dict[str, object]:
+    lines: dict[str, object] = {"tokens": facts["num_tokens"]}
+    if facts["num_documents"] is not None:
+        empty, found = facts.get("empty_documents"), facts.get("boundaries")
+        notes = [found and ("as stored" if found == "index" else f"by {found}")]
+        notes += [empty and f"{empty:,} empty"]
+        lines["documents"] = ", ".join([f"{facts['num_documents']:,}", *filter(None, notes)])
+    elif not quick:
+        lines["documents"] = "not known; give --eos or --bos"
+    lines |= {key: facts[key] for key in ("tokenizer", "vocab_size") if facts.get(key)}
+    if facts.get("view"):
+        dropped = facts["dropped_tokens"]
+        lines["samples"] = f"{facts['samples']:,} of {facts['view']}({facts['seq_len']})"
+        lines["dropped"] = f"{dropped:,} tokens ({percent(dropped / facts['num_tokens'])})"
+        lines["padding"] = percent(facts["padding"])
+    return lines
+
+
+def _speech_lines(facts: Facts) -> dict[str, object]:
+    lines: dict[str, object] = {}
+    if "bands" in facts:
+        lines["bands"] = f"{facts['bands']}, normalize={facts['normalize']}"
+    languages = facts["languages"]
+    lines |= {
+        "utterances": facts["utterances"],
+        "audio": duration(facts["hours"] * 3600),
+        "languages": next(iter(languages)) if len(languages) == 1 else len(languages),
+        "left out": _left_out(facts),
+    }
+    return lines | ({"truncated": facts["truncated"]} if facts["truncated"] else {})
+
+
+def _show_histogram(lengths: Facts) -> None:
+    bins = lengths["histogram"]
+    if lengths["unit"] == "tokens":
+        labels = [f"{one['from']:,} to {one['below'] - 1:,}" for one in bins]
+    else:
+        labels = [
+            f"{one['from'] / FRAMES_A_SECOND:g} to {one['below'] / FRAMES_A_SECOND:g} s"
+            for one in bins
+        ]
+    most, width = max(one["count"] for one in bins), max(map(len, labels))
+    block = "█" if "utf" in (sys.stdout.encoding or "").lower() else "#"
+    for label, one in zip(labels, bins, strict=True):
+        bar = block * -(-_BAR * one["count"] // most)
+        say(f"  {label:>{width}}  {one['count']:>{len(f'{most:,}')},}  {bar}".rstrip())
+
+
+def _show_run(run: Facts, mix: Facts | None) -> None:
+    epoch = f"An epoch has {run['epoch_samples']:,} samples"
+    if "epoch_steps" in run:
+        epoch += f": {run['epoch_steps']:,} steps at a world size of {run['world_size']:,}"
+    say(f"{epoch}.")
+    if run["steps"]:
+        epochs = run["samples"] / run["epoch_samples"]
+        say(f"{run['steps']:,} steps take {run['samples']:,} samples, or {epochs:,.2f} epochs.")
+    if mix:
+        say()
+        show_table(*mix_table(mix))

@@ -1,0 +1,58 @@
+"""`shardfeed report`: one HTML page that needs no network and runs no script."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardfeed._errors import ConfigError
+from shardfeed.cli.explain import Tokenizer
+from shardfeed.cli.inspect import RunSteps
+from shardfeed.cli.output import AsJson, byte_size, say, show_json
+from shardfeed.cli.report.page import SIGNATURE, page
+from shardfeed.cli.report.survey import Survey
+from shardfeed.cli.target import Target, with_target
+from shardfeed.config.building import load_tokenizer
+
+
+@with_target
+def report(
+    target: Target,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")
+    ] = Path("report.html"),
+    steps: RunSteps = None,
+    step: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The first step whose batch is shown.")
+    ] = 0,
+    tokenizer: Tokenizer = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw the mix, lengths, padding, shuffle and sample batches on one page.
+
+    Unless told otherwise, it supposes batches of 32 x 2,048 tokens or 120,000 frames. The page
+    quotes some of your data, so share it as you would the data.
+
+    \b
+      shardfeed report data.yaml --steps 100000 --world-size 64 --tokenizer gpt2
+      shardfeed report mel/manifest.parquet --out speech.html
+    """
+    _check_writable(out)
+    decoder = load_tokenizer(tokenizer) if tokenizer and not target.is_speech else None
+    target.assume_sizes()
+    survey = Survey(target, steps)
+    size = out.write_bytes(page(survey, step, decoder).encode())
+    if as_json:
+        show_json({"report": str(out.absolute()), **survey.facts})
+    else:
+        say(f"Wrote {out} ({byte_size(size)}). Open {out.absolute().as_uri()}")
+
+
+def _check_writable(out: Path) -> None:
+    if out.is_dir() or not out.parent.is_dir():
+        raise ConfigError(f"Cannot write {out}. Give --out a file in a folder that exists.")
+    if out.is_file():
+        with open(out, "rb") as file:
+            head = file.read(1024)
+        if head and SIGNATURE.encode() not in head:
+            raise ConfigError(f"{out} exists, and is no report. Choose another --out.")

@@ -1,0 +1,131 @@
+"""The report's sample batches: a map of each, and then some rows as text or as spectrograms."""
+
+from collections import Counter
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from shardfeed.cli.contents import Entry, decoded
+from shardfeed.cli.output import counted, percent
+from shardfeed.cli.report.charts import Axis, Plot, heat_map, linear
+from shardfeed.cli.report.markup import Html, tag
+from shardfeed.cli.report.survey import Survey
+from shardfeed.cli.summary import FRAMES_A_SECOND
+
+_MAPPED_ROWS = 64
+_QUOTED_ROWS = 4
+_QUOTED_DOCUMENTS = 8  # of a row
+_HEAD, _TAIL = 56, 16  # tokens that are quoted of each
+
+
+def sample_batch(survey: Survey, step: int, tokenizer: Any, opened: bool) -> Html:
+    entries = survey.contents.entries(survey.rows(step))
+    rows = [[*own] for _, own in groupby(entries, lambda entry: entry["row"])]
+    if survey.target.is_speech:
+        width = survey.width(np.array([entry["length"] for entry in entries]))
+        shape = f"{counted(len(rows), 'utterance')} of up to {width / FRAMES_A_SECOND:,.1f} s"
+        shown = [_utterance(survey, row[0], width) for row in _spread(rows, _QUOTED_ROWS)]
+    else:
+        width = survey.datasets[entries[0]["source"]].seq_len
+        _leave_out_stored_padding(survey, entries)
+        shape = f"{counted(len(rows), 'row')} of {width:,} tokens"
+        shown = [_row(survey, row, width, tokenizer) for row in _telling(rows)]
+    padding = 1 - sum(entry["length"] for entry in entries) / (width * len(rows))
+    title = tag(
+        "summary", f"Step {step:,} ", tag("span.note", f"{shape}, {percent(padding)} padding")
+    )
+    return tag("details", title, _map(survey, rows, width), shown, open="" if opened else None)
+
+
+def _spread(rows: list[list[Entry]], most: int) -> list[list[Entry]]:
+    return [rows[i] for i in np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+
+
+def _telling(rows: list[list[Entry]]) -> list[list[Entry]]:
+    """Rows of as many sources as can be, and of each first those with a boundary in them."""
+    turns: Counter[str] = Counter()
+    ranked = []
+    for row in sorted(rows, key=lambda row: len(row) == 1):
+        turns[row[0]["source"]] += 1
+        ranked.append((turns[row[0]["source"]], len(row) == 1, row[0]["row"]))
+    return [rows[number] for number in sorted(n for *_, n in sorted(ranked)[:_QUOTED_ROWS])]
+
+
+def _leave_out_stored_padding(survey: Survey, entries: list[Entry]) -> None:
+    for entry in entries:
+        pad = survey.datasets[entry["source"]]._recipe.stored_pad
+        if pad is not None:
+            real = np.flatnonzero(np.array(survey.contents.tokens(entry)) != pad)
+            entry["length"] = int(real[-1]) + 1 if len(real) else 0
+
+
+def _map(survey: Survey, rows: list[list[Entry]], width: int) -> Html:
+    """A bar for each row, cut where a document ends."""
+    shown = _spread(rows, _MAPPED_ROWS)
+    speech = survey.target.is_speech
+    scale = FRAMES_A_SECOND if speech else 1
+    x = linear(width / scale, "seconds" if speech else "tokens", "{:,g}".format, 9, not speech)
+    ticks = [(i + 0.5, str(shown[i][0]["row"])) for i in range(0, len(shown), len(shown) // 5 + 1)]
+    height = 60 + max(len(shown) * min(14, max(4, 230 // len(shown))), 28)
+    plot = Plot(x, Axis(len(shown), 0, ticks, "row"), height=height)
+    for place, row in enumerate(shown):
+        column, ys = 0, (place + 0.08, place + 0.92)
+        for number, entry in enumerate(row):
+            kind = survey.colour(entry["source"]) + ".odd" * (number % 2)
+            ends = (column / scale, (column + entry["length"]) / scale)
+            plot.box(kind, ends, ys, _describe(entry) if len(row) < 50 else "")
+            column += entry["length"]
+        if column < width:
+            plot.box("pad", (column / scale, width / scale), ys, f"{width - column:,} of padding")
+    return plot.svg("The rows of the batch")
+
+
+def _describe(entry: Entry) -> str:
+    name = entry["path"].rpartition("/")[2]
+    if "utterance_id" in entry:
+        seconds = entry["length"] / FRAMES_A_SECOND
+        return f"{entry['utterance_id']} · {entry['language']} · {seconds:.1f} s · {name}"
+    document = "" if entry["document"] is None else f"document {entry['document']:,} · "
+    if entry["offset_in_document"]:
+        document = f"{document[:-3]}, from its token {entry['offset_in_document']:,} · "
+    return f"{document}{counted(entry['length'], 'token')} · {name} at {entry['offset']:,}"
+
+
+def _heading(survey: Survey, entry: Entry) -> Html:
+    source = [tag(f"span.key.{survey.colour(entry['source'])}"), tag("bdi", entry["source"])]
+    return tag("h4", f"Row {entry['row']:,}", source if survey.is_mix else None)
+
+
+def _row(survey: Survey, row: list[Entry], width: int, tokenizer: Any) -> Html:
+    def text(ids: list[int]) -> str:
+        return decoded(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
+
+    parts = []
+    for number, entry in enumerate(row[:_QUOTED_DOCUMENTS]):
+        ids = survey.contents.tokens(entry)
+        quote: object = text(ids)
+        if (left_out := len(ids) - _HEAD - _TAIL) > _TAIL:
+            gap = tag("span.gap", counted(left_out, "token"))
+            quote = [text(ids[:_HEAD]), gap, text(ids[-_TAIL:])]
+        kind = survey.colour(entry["source"]) + ".odd" * (number % 2)
+        body = tag("p.quote" + ("" if tokenizer else ".ids"), quote, dir="auto")
+        parts.append(tag(f"div.document.{kind}", tag("p.note", _describe(entry)), body))
+    rest = [counted(len(row) - len(parts), "more document")] * (len(row) > len(parts))
+    if padding := width - sum(entry["length"] for entry in row):
+        rest.append(f"{counted(padding, 'token')} of padding")
+    ending = tag("div.document.pad", tag("p.note", " · ".join(rest))) if rest else None
+    return tag("div.row", _heading(survey, row[0]), parts, ending)
+
+
+def _utterance(survey: Survey, entry: Entry, width: int) -> Html:
+    mel = survey.datasets[entry["source"]][entry["sample"]]["mel"]
+    share = f"width:{entry['length'] / width:.1%}"
+    picture = tag("img", src=heat_map(mel), alt="A mel spectrogram", style=share)
+    return tag(
+        "div.row",
+        _heading(survey, entry),
+        tag("p.note", _describe(entry)),
+        tag("div.mel", picture),
+        tag("p.quote", entry["text"][:2000], dir="auto"),
+    )

@@ -1,0 +1,83 @@
+"""`shardfeed verify`: reads everything, and goes on past each fault."""
+
+from collections import Counter
+from time import perf_counter
+from typing import Any
+
+import typer
+
+from shardfeed.cli.output import AsJson, byte_size, counted, duration, say, show_json
+from shardfeed.cli.target import Target, with_target
+from shardfeed.cli.verify.audit import Audit
+from shardfeed.cli.verify.tokens import token_checks
+
+_SHOWN = 10  # problems of one kind in one file; --json has all
+
+
+@with_target
+def verify(target: Target, as_json: AsJson = False) -> None:
+    """Read all the data and list every fault. Exits with 1 if there is any.
+
+    It finds files that are missing, cut short or corrupt, ids out of range, spectrograms that are
+    missing or not finite, and files that differ from the checksums that `prepare` recorded.
+
+    \b
+      shardfeed verify fineweb/ --vocab-size 50257
+      shardfeed verify data.yaml --json
+    """
+    began = perf_counter()
+    with Audit() as audit:
+        for source in target.whole_sources():
+            if source.kind == "tokens":
+                token_checks(audit, source)
+            else:
+                from shardfeed.cli.verify.speech import speech_checks  # it imports PyArrow
+
+                speech_checks(audit, source)
+        audit.run()
+    unit = "utterances" if target.is_speech else "tokens"
+    result = {
+        "path": target.name,
+        "ok": not audit.problems,
+        **{key: audit.counts[key] for key in ("files", "bytes", "checksums", unit)},
+        "largest_id": audit.largest_id,
+        "files_without_vocab_size": audit.counts["files_without_vocab_size"],
+        "seconds": perf_counter() - began,
+        "problems": [problem._asdict() for problem in audit.problems],
+    }
+    if as_json:
+        show_json(result)
+    else:
+        _show(result)
+    if audit.problems:
+        raise typer.Exit(1)
+
+
+def _show(result: dict[str, Any]) -> None:
+    seen: Counter[tuple[str, str]] = Counter()
+    for problem in result["problems"]:
+        seen[key := (problem["kind"], problem["path"])] += 1
+        if seen[key] <= _SHOWN:
+            say(f"{problem['kind']}: {problem['message']}")
+    for (kind, path), count in seen.items():
+        if count > _SHOWN:
+            say(f"{kind}: {count - _SHOWN:,} more in {path}, which --json lists.")
+    if seen:
+        say()
+
+    unit = "token" if "tokens" in result else "utterance"
+    say(
+        f"Read {counted(result['files'], 'file')} ({byte_size(result['bytes'])}) with "
+        f"{counted(result[unit + 's'], unit)} in {duration(result['seconds'])}."
+    )
+    if result["checksums"]:
+        say(f"Compared {counted(result['checksums'], 'checksum')}.")
+    else:
+        say("No checksums are recorded, so a change that leaves a file well-formed would not show.")
+    if result["largest_id"] is not None:
+        advice = (
+            " To check all ids, give --vocab-size." if result["files_without_vocab_size"] else ""
+        )
+        say(f"The largest id is {result['largest_id']:,}.{advice}")
+    files = counted(len({path for _, path in seen}), "file")
+    say(f"{counted(seen.total(), 'problem')} in {files}." if seen else "No problems found.")

@@ -1,0 +1,106 @@
+import json
+import shutil
+
+import pytest
+
+import shardfeed as sf
+from shardfeed.storage.indexes import IndexWriter
+from support.commands import error_of, run, run_json
+from support.speech import clips, write_corpus
+from support.tokens import joined, random_documents, write_bin
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+CONFIGS = {
+    "text": "tokens: web/\neos: 99\nview: pack\nseq_len: 32\nsplits: 8,2,0\nbatch_size: 2\n",
+    "speech": "utterances: mel/manifest.parquet\nby: language\nsplits: 8,2\nframe_budget: 99\n",
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("web", "web2"):
+        (tmp_path / name).mkdir()
+        write_bin(tmp_path / name / "a.bin", joined(random_documents(99, eos=99)))
+    write_corpus(tmp_path / "mel", clips([20] * 40, languages="ab"), 20)
+    for name, text in CONFIGS.items():
+        (tmp_path / f"{name}.yaml").write_text(text)
+    return tmp_path
+
+
+def assert_needs_no_building(config, **overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(IndexWriter, "__init__", lambda *_: pytest.fail("an index is being built"))
+        for split in ("train", "val"):
+            assert sf.load(config, split=split, **overrides).batch(0)
+
+
+def covered(result):
+    return {info["covers"].split("/")[-2] for info in result["cached"]}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_job_builds_nothing_afterwards(folder, kind):
+    built = run_json("index", folder / f"{kind}.yaml")
+    assert built["cached"] == run_json("index", "--list")["cached"] != []
+    assert_needs_no_building(folder / f"{kind}.yaml")
+
+
+def test_listing_and_clearing_keep_to_the_path(folder):
+    for path in ("text.yaml", "speech.yaml"):
+        run("index", folder / path)
+    assert "None is needed" in run("index", folder / "web2").out
+    assert "documents-1" in run("index", folder / "web2", "--eos", 99).out
+    for path in ("web", "web/a", "web/*.bin", "text.yaml"):
+        assert covered(run_json("index", folder / path, "--list")) == {"web"}
+
+    shutil.rmtree(folder / "web")
+    assert covered(run_json("index", folder / "web", "--clear")) == {"web"}
+    assert covered(run_json("index", "--list")) == {"web2", "mel"}
+    assert "Deleted from the cache" in run("index", "--clear").out
+    assert run_json("index", "--list")["cached"] == []
+
+
+def test_what_makes_no_sense_is_refused():
+    assert "Give the PATH" in error_of("index")
+    assert "Give the PATH" in error_of("index", "--clear", "--unpublish")
+    assert "at a time" in error_of("index", "--list", "--clear")
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("remote", [False, True])
+def test_published_indexes_serve_another_node(folder, kind, remote, request):
+    config, overrides, options = folder / f"{kind}.yaml", {}, []
+    if remote:
+        s3 = request.getfixturevalue("s3")
+        overrides = {"storage_options": s3.options()}
+        config.write_text(f"{CONFIGS[kind]}storage_options: {json.dumps(s3.options())}")
+        config = f"{s3.upload(folder)}/{kind}.yaml"
+        options = [f"--set=storage_options.{key}={value}" for key, value in s3.options().items()]
+    published = run_json("index", config, "--publish", *options)["published"]
+    listed = run_json("index", config, "--list", *options)["published"]
+    assert {one["path"] for one in published} == {one["path"] for one in listed} != set()
+
+    run("index", "--clear")
+    assert_needs_no_building(config, **overrides)
+    assert run_json("index", config, "--unpublish", *options)["published"] == listed
+    assert run_json("index", config, "--list", *options)["published"] == []
+
+
+@pytest.mark.parametrize("path", ["web", "mel", "mel/shard_000.tar"])
+def test_every_command_takes_a_url(folder, s3, path):
+    url = s3.upload(folder)
+    options = [f"--set=storage_options.{key}={value}" for key, value in s3.options().items()]
+    options += ["--batch-size", 2, *["--eos", 99, "--seq-len", 8] * (path == "web")]
+    for command in (
+        ["inspect"],
+        ["verify"],
+        ["explain", "--step", 1],
+        ["report", "-o", folder / "r"],
+    ):
+        there, here = (
+            run_json(*command, f"{home}/{path}", *options) | {"seconds": 0}
+            for home in (url, folder)
+        )
+        assert json.dumps(there).replace(url, str(folder)) == json.dumps(here)
+    assert run_json("bench", f"{url}/{path}", "--seconds", 0.05, *options)["batches"]
