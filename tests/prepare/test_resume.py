@@ -129,9 +129,9 @@ def test_two_runs_cannot_write_one_folder(small, tmp_path):
 def stopped(tmp_path, tokenizer, in_process):
     """A run that a bad record in its second file has stopped."""
 
-    def prepare(**changes):
+    def prepare(inputs="in", **changes):
         options = {"tokenizer": tokenizer, "out": tmp_path / "out", "shard_tokens": 200}
-        return sf.prepare.text(tmp_path / "in", **options | changes)
+        return sf.prepare.text(tmp_path / inputs, **options | changes)
 
     write_texts(tmp_path / "in/a.jsonl", sentences(20))
     write_texts(tmp_path / "in/b.jsonl", [*sentences(20), None])
@@ -148,10 +148,20 @@ def test_mending_an_input_keeps_the_shards_before_it(stopped, tmp_path, tokenize
     assert contents(summary.folder) == contents(stopped(out=tmp_path / "fresh").folder)
 
 
+def test_removing_a_bad_file_from_a_folder_keeps_the_shards_before_it(stopped, tmp_path):
+    (tmp_path / "in/b.jsonl").unlink()
+    summary = stopped()
+    assert (summary.reused > 0, summary.counts["documents"]) == (True, 20)
+
+
 def test_an_unfinished_run_is_not_mixed_with_another(stopped, tmp_path):
     before = contents(tmp_path / "out")
     with pytest.raises(sf.ConfigError, match="unfinished run with other"):
         stopped(eos=5, skip_bad=True)
+    for name in ("a.jsonl", "b.jsonl"):
+        write_texts(tmp_path / "other/in" / name, ["x"])
+    with pytest.raises(sf.ConfigError, match="unfinished run with other"):
+        stopped("other/in")
     assert contents(tmp_path / "out") == before
 
 

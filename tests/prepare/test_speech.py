@@ -202,6 +202,12 @@ def test_a_bad_clip_is_named_and_counted(prepare, tmp_path, row, audio, cause):
     assert "metadata.csv, line 3: " in (tmp_path / "out/skipped.log").read_text()
 
 
+def test_a_table_that_is_no_manifest_is_not_passed_over_in_silence(prepare):
+    files = folder_with(CSV, "m_1.csv") | {"m_2.csv": b"file_name,text\na.wav,caf\xe9"}
+    with pytest.warns(UserWarning, match="Passing over m_2.csv"):
+        assert brief(prepare(files)) == BOTH
+
+
 def test_broken_json_lines_can_be_skipped(prepare):
     lines = [nemo(("a.wav", "one", {})), b'{"audio_f\n{"audio_filepath": "a.wav"}\n']
     files = folder_with(b"".join([*lines, nemo(("b.wav", "two", {}))]), "m.json")
@@ -225,7 +231,8 @@ TAR = tar_bytes({"a.wav": A, "a.txt": b"one", "b.wav": B, "b.txt": b"two"})
         ({"a.tar": TAR[:11264]}, {}, "a.tar is cut short"),
         ({"a.tar.gz": gzip.compress(TAR)}, {}, "unpack it"),
         (folder_with("clip,words\na.wav,x"), {}, "no column.*'clip', 'words'.*--column"),
-        (folder_with(CSV, "x.csv") | {"all.csv": CSV}, {}, "several manifests"),
+        (folder_with(CSV, "x.csv") | {"all.csv": CSV}, {}, "may stand for the same clips"),
+        ({"x/a.tar": TAR, "y/metadata.csv": CSV}, {}, "may stand for the same clips"),
         (folder_with(CSV), {"columns": {"text": "x"}}, "Unknown column 'text'"),
         (folder_with(CSV), {"columns": {"language": "x"}}, "no column 'x'"),
         (folder_with(CSV), {"features": "wisper"}, "Did you mean 'whisper'"),

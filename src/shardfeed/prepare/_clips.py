@@ -17,8 +17,8 @@ AUDIO = (
 )
 TRANSCRIPT_KEYS = ("transcript", "transcription", "text", "sentence", "normalized_text")
 LANGUAGE_KEYS = ("language", "lang", "locale", "source_lang")
+SIDE_SUFFIXES = (".txt", ".lab", ".json")
 
-_SIDE_SUFFIXES = (".txt", ".lab", ".json")
 _AT_A_TIME = 256
 
 
@@ -85,7 +85,7 @@ def tar_clips(file: File) -> Iterator[Listed]:
     if not audio:
         raise DataError(f"{file} holds no audio ({', '.join(AUDIO[:5])}, ...). Leave it out.")
     for name in audio:
-        sides = {suffix: members.get(stem(name) + suffix) for suffix in _SIDE_SUFFIXES}
+        sides = {suffix: members.get(stem(name) + suffix) for suffix in SIDE_SUFFIXES}
         yield _paired(members[name], name, sides.get)
 
 

@@ -3,11 +3,12 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from shardfeed._errors import ConfigError, DataError
-from shardfeed.prepare._clips import Listed, is_audio, loose_clips, stem, tar_clips
+from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed.prepare._clips import SIDE_SUFFIXES, Listed, is_audio, loose_clips, stem, tar_clips
 from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.prepare._manifests import Manifest
 from shardfeed.storage.files import File, Store
@@ -27,6 +28,7 @@ class _Source(NamedTuple):
     path: str
     clips: Callable[[], Iterator[Listed]]
     is_manifest: bool = False
+    has_transcripts: bool = True
 
 
 def find_corpora(paths: Paths, options: StorageOptions | None) -> list[Found]:
@@ -67,25 +69,29 @@ def _in_folder(
             yield from (_Source(one.file.path, one.clips, True) for one in manifests)
             return
         if audio := [name for name in names if is_audio(name)]:
-            yield _Source(folder, functools.partial(loose_clips, store, folder, audio, top))
+            written = {stem(name) for name in names if name.endswith(SIDE_SUFFIXES)}
+            clips = functools.partial(loose_clips, store, folder, audio, top)
+            yield _Source(folder, clips, has_transcripts=not written.isdisjoint(map(stem, audio)))
         for tar in files_named(store, folder, [name for name in names if name.endswith(_TARS)]):
-            yield _Source(tar.path, functools.partial(tar_clips, tar))
-        rest = [n for n in names if not is_audio(n) and not n.endswith((".txt", ".lab", ".json"))]
+            from_nemo = re.fullmatch(r"audio_\d+\.tar", tar.name)
+            yield _Source(tar.path, functools.partial(tar_clips, tar), False, not from_nemo)
+        rest = [n for n in names if not is_audio(n) and not n.endswith(SIDE_SUFFIXES)]
         for path, inside in subfolders(store, folder, rest, out):
             yield from walk(path, inside)
 
     sources = list(walk(top, listing(store, top) or []))
-    # Audio beside a folder of manifests is what they list.
-    sources = [source for source in sources if source.is_manifest] or sources
+    if any(source.is_manifest for source in sources):  # bare audio elsewhere is what they list
+        sources = [source for source in sources if source.has_transcripts]
     if not sources:
         raise DataError(f"{top} holds no manifest, audio or tar. Check the path.")
     sources = training_split(top, sources, lambda source: source.path)
     for one, other in itertools.pairwise(sources):
         beside = one.is_manifest and os.path.dirname(one.path) == os.path.dirname(other.path)
-        if beside and _without_digits(one.path) != _without_digits(other.path):
+        numbered = re.sub(r"\d", "", one.path) == re.sub(r"\d", "", other.path)
+        if one.is_manifest != other.is_manifest or (beside and not numbered):
             raise ConfigError(
-                f"{top} holds several manifests, which may list the same clips: {one.path} and "
-                f"{other.path}. Name those that you want."
+                f"{one.path} and {other.path} may stand for the same clips. Instead of {top}, "
+                "name those that you want."
             )
     return sources
 
@@ -99,8 +105,10 @@ def _manifests(
             return [manifest(file) for file in files_named(store, folder, present)]
     clips = {stem(name) for name in names if is_audio(name)} if tables else set()
     files = files_named(store, folder, [name for name in tables if stem(name) not in clips])
-    return [one for one in map(manifest, files) if one.names_audio()]
-
-
-def _without_digits(path: str) -> str:
-    return "".join(character for character in path if not character.isdigit())
+    found = {one: one.names_audio() for one in map(manifest, files)}
+    if others := [one.file.name for one, is_manifest in found.items() if not is_manifest]:
+        warn(
+            f"Passing over {', '.join(others[:3])}{', ...' * (len(others) > 3)} in {folder}: no "
+            "columns of audio and transcripts are found there. Name such a file to learn why."
+        )
+    return [one for one, is_manifest in found.items() if is_manifest]

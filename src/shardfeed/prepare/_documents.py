@@ -18,7 +18,7 @@ from shardfeed.formats.lines import Lines
 from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.storage.files import File, Store
-from shardfeed.storage.paths import Paths, StorageOptions, find
+from shardfeed.storage.paths import Found
 
 _KINDS = {
     ".jsonl": "json",
@@ -95,9 +95,9 @@ class Records:
         return found
 
 
-def find_files(paths: Paths, out: str, options: StorageOptions | None) -> list[File]:
+def text_files(inputs: Sequence[Found], out: str) -> list[File]:
     files = []
-    for found in find(paths, (), options):
+    for found in inputs:
         if found.kind != "folder":
             files += found.files
             continue

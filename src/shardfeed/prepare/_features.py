@@ -89,19 +89,25 @@ def log_mel(samples: np.ndarray, features: str, bands: int, dtype: str) -> np.nd
         padded[_WINDOW // 2 + 1 : -_WINDOW // 2] -= np.float32(0.97) * samples[:-1]
     # Where the window lies in a longer FFT changes the phases only.
     size = _WINDOW if whisper else 512
-    window = (np.hanning(_WINDOW + 1)[:-1] if whisper else np.hanning(_WINDOW)).astype(np.float32)
+    window = _window(whisper, size)
     frames = np.lib.stride_tricks.sliding_window_view(padded, _WINDOW)[::HOP][: len(samples) // HOP]
     windowed = np.zeros((_BLOCK, size), np.float32)
     mel = np.empty((bands, len(frames)), dtype)
     for start in range(0, len(frames), _BLOCK):
         block = frames[start : start + _BLOCK]
         np.multiply(block, window, out=windowed[: len(block), :_WINDOW])
-        parts = np.fft.rfft(windowed[: len(block)]).astype(np.complex64, copy=False)
+        parts = np.fft.rfft(windowed[: len(block)], norm="forward").astype(np.complex64, copy=False)
         power = parts.real**2 + parts.imag**2
         energy = _filters(bands, size) @ power.T
         logs = np.log10(np.maximum(energy, 1e-10)) if whisper else np.log(energy + 2.0**-24)
         mel[:, start : start + _BLOCK] = logs
     return mel
+
+
+@functools.cache
+def _window(periodic: bool, size: int) -> np.ndarray:
+    """Hann's, times the `size` by which the FFT divides: unscaled, NumPy's works in float64."""
+    return np.asarray(size * np.hanning(_WINDOW + periodic)[:_WINDOW], np.float32)
 
 
 @functools.cache

@@ -22,6 +22,7 @@ from shardfeed.formats.metadata import Metadata
 from shardfeed.prepare._output import Output, Place
 from shardfeed.prepare._workers import WorkerLost, start_workers
 from shardfeed.storage.indexes import digest
+from shardfeed.storage.paths import Found
 
 SKIPPED = "skipped.log"
 
@@ -76,8 +77,8 @@ class Shard(ABC):
 class Job(ABC):
     """What text and speech each bring to a run."""
 
-    command: Metadata  # unfinished; `job` is a hash of the settings and the inputs' names
-    marks: Sequence[str]  # for each input, a hash of its version and those of all before it
+    command: Metadata  # unfinished; `job` is a hash of the settings
+    marks: Sequence[str]  # for each input, a hash of its name and version, and of all before
     counted: Sequence[str]  # the names of the shards' counts, that of the records first
     total: int
     unit: str
@@ -128,14 +129,16 @@ class Run:
                 f"{message} Or pass --skip-bad (skip_bad=True) to count and list such records."
             )
 
-    def complete(self, job: Job) -> Summary:
+    def complete(self, job: Job, inputs: Sequence[Found]) -> Summary:
         output = self._output
         whole = digest([job.command.job, job.marks[-1:]])
         try:
             if metadata := output.finished(whole):
                 reused = metadata.counts["shards"]
             else:
-                output.claim(job.command, job.marks)
+                # Only a rerun on the very same paths may replace this run's shards.
+                owner = digest([job.command.job, [found.path for found in inputs]])
+                output.claim(replace(job.command, job=owner), job.marks)
                 reused = sum(receipt.counts["shards"] for receipt in output.receipts)
                 self._write_shards(job, output)
                 counts = self._conclude(job, output)

@@ -85,12 +85,11 @@ def speech(
     manifest = functools.partial(Manifest, columns=columns, root=root, options=storage_options)
     corpora = find_corpora(inputs, storage_options)
     listed = map(label, list_clips(corpora, manifest, str(run.folder)))
-    names = [os.path.basename(corpus.path) for corpus in corpora]
     settings = [features, bands, mel_dtype, language, language_pattern, columns, shard_utterances]
     command = Metadata(
         kind="speech",
         finished=False,
-        job=digest([settings, _BLOCK, names]),
+        job=digest([settings, _BLOCK]),
         features=features,
         bands=bands,
         normalize=recipe.normalize,
@@ -100,7 +99,7 @@ def speech(
         work = _Extractor(features, bands, mel_dtype)
         job = _SpeechJob(command, work, shard_utterances, spool)
         job.note(listed, run.reject)
-        return run.complete(job)
+        return run.complete(job, corpora)
 
 
 def _labeller(language: str | None, pattern: str | None) -> Callable[[Listed], Listed]:

@@ -22,7 +22,7 @@ from shardfeed.prepare._tokenizer import Encoded, Encoder, load_encoder
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import digest
 from shardfeed.storage.paths import Path as PathLike
-from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.storage.paths import Paths, StorageOptions, find
 
 _PART_BYTES = 1 << 18
 
@@ -65,14 +65,15 @@ def text(
     run = Run(out, workers, ray, skip_bad)
     format = one_of("format", format, WRITERS)
     shard_tokens = integer("shard_tokens", shard_tokens)
-    files = _documents.find_files(inputs, str(run.folder), storage_options)
+    found = find(inputs, (), storage_options)
+    files = _documents.text_files(found, str(run.folder))
     encoder = load_encoder(tokenizer, eos, bos)
     if format != "megatron" and encoder.bos == encoder.eos:
         raise ConfigError(
             f"bos and eos are both {encoder.eos}, so {format} shards would not show where "
             "documents end. Leave bos out, or use the megatron format."
         )
-    summary = run.complete(_TextJob(files, encoder, column, lines, format, shard_tokens))
+    summary = run.complete(_TextJob(files, encoder, column, lines, format, shard_tokens), found)
     if summary.counts["inner_ends"] and format != "megatron":
         warn(
             f"The text itself spells the end token {summary.counts['inner_ends']:,} times, and "
@@ -106,7 +107,9 @@ class _TextJob(Job):
         self.total = sum(file.size for file in files)
         self.marks = list(
             itertools.accumulate(
-                files, lambda mark, file: digest([mark, file.size, file.version]), initial=""
+                files,
+                lambda mark, file: digest([mark, file.name, file.size, file.version]),
+                initial="",
             )
         )[1:]
         vocabulary = hashlib.sha256(encoder.definition.encode()).hexdigest()
@@ -114,7 +117,7 @@ class _TextJob(Job):
         self.command = Metadata(
             kind="text",
             finished=False,
-            job=digest([settings, self._part_bytes, [file.name for file in files]]),
+            job=digest([settings, self._part_bytes]),
             tokenizer=encoder.name,
             eos=encoder.eos,
             bos=encoder.bos,

@@ -70,9 +70,16 @@ def start_workers(work: Callable[[Any], Any], count: int | None, ray: str | None
     pickled = pickle.dumps(work)
     if ray is not None:
         return _RayWorkers(pickled, count, ray)
-    if count is None:
-        count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return _LocalWorkers(pickled, count)
+    return _LocalWorkers(pickled, count or _usable_cores())
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # A container sees all of its host's cores, but has memory only for its share of them.
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
+        quota, period = map(int, limit.read().split())
+        cores = min(cores, -(-quota // period))
+    return cores
 
 
 class _LocalWorkers(Workers):
