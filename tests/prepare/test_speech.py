@@ -66,6 +66,9 @@ LAYOUTS = {
         "clips/b.wav": B,
     },
     "ljspeech": {"metadata.csv": "a|1|one\nb|two|\n", "wavs/a.wav": A, "wavs/b.wav": B},
+    "ljspeech, saved by a spreadsheet": folder_with('\ufeffa;"1;";one\r\nb;2;two\r\n'),
+    "ljspeech, all in quotes": folder_with('"a"|"1"|"one"\n"b"|"2"|"two"\n'),
+    "paths without a header": folder_with("a.wav\tone\nb.wav\ttwo\n"),
     "loose": {
         "a.wav": A,
         "a.txt": "\ufeffone\r\n",
@@ -187,11 +190,12 @@ NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 80_000)
         ("x.wav,t,9", A, "past its end"),
         ("x.wav,t,soon", A, "its offset is 'soon'"),
         ("y.wav,t,", A, "no audio file 'y.wav'"),
+        ("long " * 60 + ",t,", A, "no audio file"),
         (",t,", A, "no audio path"),
         ("x.wav,t,,,", A, "5 values"),
         ("touch ran |,t,", A, "is a command"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_a_bad_clip_is_named_and_counted(prepare, tmp_path, row, audio, cause):
     files = folder_with(f"path,text,offset\na.wav,one,\n{row}\nb.wav,two,\n") | {"x.wav": audio}
@@ -230,7 +234,10 @@ TAR = tar_bytes({"a.wav": A, "a.txt": b"one", "b.wav": B, "b.txt": b"two"})
         ({"a.tar": TAR[:5000]}, {}, "a.tar is cut short"),
         ({"a.tar": TAR[:11264]}, {}, "a.tar is cut short"),
         ({"a.tar.gz": gzip.compress(TAR)}, {}, "unpack it"),
-        (folder_with("clip,words\na.wav,x"), {}, "no column.*'clip', 'words'.*--column"),
+        (folder_with("clip,words\na.wav,x"), {}, "'clip,words' stands above.*--column"),
+        (folder_with("path,words\na.wav,x"), {}, "no column.*'path', 'words'.*--column"),
+        (folder_with("My corpus\na|1|one"), {}, "'My corpus' stands above.*title"),
+        (folder_with("a.wav|one|speaker7"), {}, "no header"),
         (folder_with(CSV, "x.csv") | {"all.csv": CSV}, {}, "may stand for the same clips"),
         ({"x/a.tar": TAR, "y/metadata.csv": CSV}, {}, "may stand for the same clips"),
         (folder_with(CSV), {"columns": {"text": "x"}}, "Unknown column 'text'"),

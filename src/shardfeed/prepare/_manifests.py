@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from shardfeed._errors import DataError
@@ -59,12 +59,38 @@ class Manifest:
         found = table()
         if found.format != "csv":
             return found
-        first = next(Lines(self.file).pieces()).lstrip()[:4096].partition(b"\n")[0]
-        if b"|" in first and not any(found.find(*names) for names in self._names.values()):
-            self._names |= {"audio": ("audio",), "transcript": ("text",), "spoken": ("spoken",)}
-            return table(names=_LJSPEECH, separator="|", quoted=False)
-        if b"client_id\t" in first:  # Common Voice's sentences hold unmatched quotes
+        _, head = next(iter(Lines(self.file, 1 << 16)))
+        if not any(found.find(*names) for names in self._names.values()):
+            return self._headerless(head.decode(), table) or found
+        if b"client_id\t" in head:  # Common Voice's sentences hold unmatched quotes
             return table(quoted=False)
+        return found
+
+    def _headerless(self, head: str, table: Callable[..., Table]) -> Table | None:
+        """LJSpeech's `id|text|text as spoken`, or `path|text`, with any separator."""
+        lines = [line for line in head.split("\n") if line.strip(" |\t;,")][:8]
+        starts = [re.match(r'("?)([^"|\t;,]+)\1([|\t;,])', line) for line in lines]
+        for place, start in enumerate(starts):
+            if start and self._audio(start[2].strip()):
+                if place:
+                    raise DataError(
+                        f"{self.file} has no column names that are known: {lines[0][:80]!r} stands "
+                        "above its rows. Remove that if it is a title; else name the columns, as "
+                        "in --column audio=NAME --column transcript=NAME."
+                    )
+                break
+        else:
+            start = starts[0] if starts and starts[0] and starts[0][3] == "|" else None
+        if start is None:
+            return None
+        quoted = bool(start[1]) or {"|": False, "\t": None}.get(start[3], True)
+        found = table(names=(*_LJSPEECH, "more"), separator=start[3], quoted=quoted)
+        if len(found.names) > (2 if is_audio(start[2]) else 3):
+            raise DataError(
+                f"{self.file} has no header, so its column of transcripts is not plain to see. "
+                "Add a first line that calls one column audio and one text."
+            )
+        self._names |= {"audio": ("audio",), "transcript": ("text",), "spoken": ("spoken",)}
         return found
 
     def names_audio(self) -> bool:
@@ -113,7 +139,12 @@ class Manifest:
             if source.endswith("|") or source.startswith("pipe:"):
                 raise ValueError(f"{source!r} is a command, and none is ever run. Name a file.")
             offset, duration = (_seconds(key, row.get(key)) for key in ("offset", "duration"))
-            audio = self._in_tar(source, row["shard"]) or self._on_its_own(source)
+            audio = self._in_tar(source, row["shard"]) or self._audio(source)
+            if audio is None:
+                raise ValueError(
+                    f"there is no audio file {source!r}. If the audio has moved, name its folder "
+                    "with --root (root=)."
+                )
         except ValueError as error:
             return f"{where}: {error}"
         return Clip(audio, source, transcript, row["language"] or None, where, offset, duration)
@@ -132,18 +163,17 @@ class Manifest:
         file = self._find(f"audio_{shard}.tar")
         return tar_members(file) if file else None
 
-    def _on_its_own(self, source: str) -> Stored:
+    def _audio(self, source: str) -> Stored | None:
         endings = [""] if is_audio(source) else ["", ".wav", ".flac", ".mp3"]  # LJSpeech has ids
         for path in dict.fromkeys([source, source.replace("\\", "/")]):
             for ending in endings:
                 if file := self._find(path + ending):
                     return Stored.whole(file)
-        raise ValueError(
-            f"there is no audio file {source!r}. If the audio has moved, name its folder with "
-            "--root (root=)."
-        )
+        return None
 
     def _find(self, path: str) -> File | None:
+        if "\0" in path or max(map(len, path.encode().split(b"/"))) > 255:  # a transcript, say
+            return None
         whole = "://" in path or path.startswith(("/", "~"))
         if whole and not self._root:
             store, path = self._resolve(path)
@@ -179,7 +209,7 @@ def _joined(folder: str, path: str) -> str:
 
 
 def _seconds(name: str, written: str | None) -> float | None:
-    if not written or written.lower() in ("nan", "null", "none"):
+    if not written or written.lower() in ("n/a", "na", "nan", "null", "none"):
         return None
     try:
         ambiguous = re.fullmatch(r"[1-9]\d{0,2},\d{3}", written)
