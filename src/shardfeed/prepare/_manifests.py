@@ -1,6 +1,7 @@
 """The clips of a manifest: NeMo, Common Voice, audiofolder, LJSpeech and their like."""
 
 import functools
+import itertools
 import math
 import os
 import posixpath
@@ -59,7 +60,7 @@ class Manifest:
         found = table()
         if found.format != "csv":
             return found
-        _, head = next(iter(Lines(self.file, 1 << 16)))
+        head = b"".join(block for _, block in itertools.islice(Lines(self.file, 1 << 16), 2))
         if not any(found.find(*names) for names in self._names.values()):
             return self._headerless(head.decode(), table) or found
         if b"client_id\t" in head:  # Common Voice's sentences hold unmatched quotes
@@ -111,17 +112,17 @@ class Manifest:
         ):
             del columns["duration"]
         columns["shard"] = Column(["shard_id"], "key", required=False)
-        try:
-            for batch in table.read(columns):
-                yield from self._take_malformed()
-                for start in range(0, len(batch), _AT_A_TIME):
-                    yield from for_each(self._clip, batch.slice(start, _AT_A_TIME).to_pylist())
-        except DataError as error:
-            if "has no column" in str(error):
+        for key, names in self._names.items():
+            if key in self._required and not table.find(*names):
                 raise DataError(
-                    f"{error} Or name it, as in --column audio=NAME --column transcript=NAME."
-                ) from None
-            raise
+                    f"{self.file} has no column {' or '.join(map(repr, names))}. Its columns are "
+                    f"{', '.join(repr(name[:40]) for name in table.names[:24])}. Name the one for "
+                    f"the {key} with --column {key}=NAME (columns=)."
+                )
+        for batch in table.read(columns):
+            yield from self._take_malformed()
+            for start in range(0, len(batch), _AT_A_TIME):
+                yield from for_each(self._clip, batch.slice(start, _AT_A_TIME).to_pylist())
         yield from self._take_malformed()
 
     def _take_malformed(self) -> list[str]:
