@@ -9,6 +9,7 @@ import pytest
 
 import shardfeed as sf
 from support.loader import IDS, assert_same_batch, counting, pairs
+from support.speech import byte_tokenizer, clips, write_corpus
 
 
 @pytest.fixture
@@ -118,3 +119,16 @@ def test_batches_that_were_hoarded_are_freed_but_for_a_few(view, monkeypatch):
     assert all(buffer() is not None for buffer in buffers)
     del hoard
     assert sum(buffer() is not None for buffer in buffers) <= 5
+
+
+def test_a_dropped_speech_loader_frees_its_data_without_the_collector(tmp_path):
+    data = sf.utterances(write_corpus(tmp_path, clips([10, 20] * 9)), tokenizer=byte_tokenizer)
+    gc.disable()
+    try:
+        loader = sf.Loader(data, frame_budget=40)
+        assert len(list(loader)) == len(loader)
+        alive = weakref.ref(data)
+        del loader, data
+        assert alive() is None
+    finally:
+        gc.enable()

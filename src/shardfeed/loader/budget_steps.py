@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
@@ -69,8 +70,9 @@ class BudgetSteps(Steps):
         self._datasets = list(sources.values())
         self._first_ids = np.cumsum(run.shuffle.sizes) - run.shuffle.sizes
         self._means = {name: d._total_length / max(len(d), 1) for name, d in sources.items()}
-        self._plan = functools.lru_cache(4)(self._plan_afresh)
-        self._count_batches = functools.lru_cache(1024)(self._count_afresh)
+        me = weakref.proxy(self)  # a cycle would keep the data mapped until a full collection
+        self._plan = functools.lru_cache(4)(lambda *window: me._plan_afresh(*window))
+        self._count_batches = functools.lru_cache(1024)(lambda epoch: me._count_afresh(epoch))
 
     def at_step(self, step: int) -> Mark:
         if self.run.origin.position:

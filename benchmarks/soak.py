@@ -1,0 +1,139 @@
+"""Do memory, descriptors and threads stay flat over many batches, and over many loaders?
+
+    python benchmarks/soak.py [--batches 1000000] [--loaders 1000]
+
+Batches are small, so that a million take minutes. A leak for each shows at any size.
+"""
+
+import argparse
+import gc
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness import figure, memory_mib
+
+import shardfeed as sf
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import speech, tokens
+
+SHARDS = 48  # more than the 32 descriptors that shardfeed keeps under the limit below
+OPEN_FILES = 128
+LOOKS = 20
+MOST_GROWTH_MIB = 4
+
+MakeLoader = Callable[..., sf.Loader]
+
+
+class Usage(NamedTuple):
+    memory: float
+    descriptors: int
+    threads: int
+    mappings: int
+
+    @classmethod
+    def now(cls) -> "Usage":
+        time.sleep(0.2)  # prefetching comes to rest, and ended threads leave the table
+        files, threads = (len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task"))
+        maps = Path("/proc/self/maps").read_text()
+        return cls(memory_mib(), files, threads, maps.count(os.environ["SHARDFEED_CACHE"]))
+
+
+def token_loaders(folder: Path) -> MakeLoader:
+    for name in ("web", "code"):
+        (folder / name).mkdir()
+    for number in range(SHARDS):
+        documents = tokens.random_documents(400, 400, seed=number)
+        tokens.write_bin(folder / f"web/{number}.bin", tokens.joined(documents))
+    tokens.write_megatron(folder / "code/a", tokens.random_documents(4000, 400))
+
+    def make(**settings: Any) -> sf.Loader:
+        web, code = (sf.tokens(folder / name, eos=tokens.EOS) for name in ("web", "code"))
+        data = sf.mix({"web": web.windows(128), "code": code.pack(128)}, [0.7, 0.3])
+        return sf.Loader(data, 4, fields="packed", **settings)
+
+    return make
+
+
+def speech_loaders(folder: Path) -> MakeLoader:
+    lengths = speech.log_normal_lengths(100 * SHARDS) // 20
+    clips = speech.clips(lengths, 16, ["en"] * 6 + ["de", "de", "sw"])
+    manifest = speech.write_corpus(folder, clips, per_shard=100)
+
+    def make(**settings: Any) -> sf.Loader:
+        data = sf.utterances(manifest, tokenizer=speech.byte_tokenizer)
+        return sf.Loader(sf.mix(data.by("language"), temperature=5), frame_budget=175, **settings)
+
+    return make
+
+
+def many_batches(make: MakeLoader) -> Iterator[object]:
+    """Epoch after epoch, with a checkpoint now and then."""
+    loader = make()
+    while True:
+        for step, batch in enumerate(loader):
+            if step % 1000 == 0:
+                loader.state_dict()
+            yield batch
+
+
+def many_loaders(make: MakeLoader) -> Iterator[object]:
+    """Each opens its data anew, resumes, and is left in mid-epoch: closed, or just dropped."""
+    state = make().state_dict()
+    while True:
+        for close in (True, False):
+            loader = make()
+            loader.load_state_dict(state)
+            batches = [*islice(loader, 5)]
+            state = loader.state_dict()
+            if close:
+                loader.close()
+            del loader
+            yield batches
+
+
+def soak(what: str, work: Iterator[object], count: int) -> bool:
+    """Holds the peak of the last quarter against that of the first, and so passes over swings."""
+    looks, started = [], time.perf_counter()
+    for _ in range(LOOKS):
+        for _ in islice(work, count // LOOKS):
+            pass
+        looks.append(Usage.now())
+    print(f"\n{count:,} {what}, in {time.perf_counter() - started:,.0f} s")
+    flat = True
+    for name, values in zip(Usage._fields, zip(*looks, strict=True), strict=True):
+        unit, allowed = ("MiB", MOST_GROWTH_MIB) if name == "memory" else ("", 0)
+        early, late = max(values[: LOOKS // 4]), max(values[-LOOKS // 4 :])
+        figure(f"  growth of {name}, from {early:.4g}", late - early, unit, at_most=allowed)
+        flat &= late - early <= allowed
+    return flat
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batches", type=int, default=1_000_000)
+    parser.add_argument("--loaders", type=int, default=1_000)
+    counts = vars(parser.parse_args())
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, hard_limit))
+    gc.disable()  # as many training scripts do. What needs the collector shows as a leak.
+
+    flat = True
+    for kind, prepare in (("tokens", token_loaders), ("speech", speech_loaders)):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["SHARDFEED_CACHE"] = f"{folder}/.cache"
+            make = prepare(Path(folder))
+            for what, work in (("batches", many_batches), ("loaders", many_loaders)):
+                flat &= soak(f"{what} of {kind}", work(make), counts[what])
+    sys.exit(not flat)
+
+
+if __name__ == "__main__":
+    main()
