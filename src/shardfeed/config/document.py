@@ -36,7 +36,7 @@ def read_document(file: File) -> dict[str, Any]:
             f"{file}, line {mark.line + 1 if mark else 1}: this is not YAML ({cause}). Indent with "
             'spaces, and put "quotes" around a value that holds ": " or begins with * or {.'
         ) from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, OverflowError, RecursionError, ValueError):
         raise ConfigError(f"{file} is not a YAML config. Check the path.") from None
     if not isinstance(document, dict):
         raise ConfigError(
@@ -60,17 +60,17 @@ def _text(file: File) -> str:
 class _Walk:
     def __init__(self, file: File) -> None:
         self._file = file
-        self._seen: dict[int, Any] = {}  # an alias gives its anchor's value, not a copy
+        self._values_left = 50_000 + 16 * file.size  # aliases of aliases multiply
 
     def value(self, node: Any) -> Any:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
             raise self._error(node, f"a config takes no tags, such as {node.tag}. Remove it.")
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise self._error(node, "its aliases stand for too many values. Use fewer.")
         if node.id == "scalar":
             return None if node.tag == _NULL else node.value
-        if id(node) not in self._seen:
-            listed = node.id == "sequence"
-            self._seen[id(node)] = [*map(self.value, node.value)] if listed else self._dict(node)
-        return self._seen[id(node)]
+        return [*map(self.value, node.value)] if node.id == "sequence" else self._dict(node)
 
     def _dict(self, node: Any) -> dict[str, Any]:
         merged: dict[str, Any] = {}

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardfeed._checks import LARGEST
 from shardfeed._errors import DataError
 from shardfeed.storage.files import File, Store, for_each
 
@@ -107,7 +108,7 @@ def parse_metadata(file: File) -> Metadata:
             },
             **optional,
         )
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise DataError(
             f"{file} is damaged, or not from `shardfeed prepare`: {error}. Restore it, or remove "
             "it and give its settings as arguments."
@@ -129,4 +130,7 @@ def _typed(values: object, key: str, kind: type) -> Any:
     value = values.get(key) if isinstance(values, dict) else None
     if type(value) is not kind:
         raise ValueError(f"{key!r} is missing or not of type {kind.__name__}")
+    least = 1 if key in ("vocab_size", "bands") else 0
+    if type(value) is int and not least <= value <= LARGEST:
+        raise ValueError(f"{key!r} is out of range")
     return value

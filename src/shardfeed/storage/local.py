@@ -11,13 +11,14 @@ from shardfeed._errors import DataError
 from shardfeed.storage.files import File, Store
 
 _SMALL_READ = 1 << 16
+_ABSENT = (FileNotFoundError, NotADirectoryError, ValueError)  # the last: no possible name
 
 
 class LocalStore(Store):
     def stat(self, path: str) -> File | None:
         try:
             status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except _ABSENT:
             return None
         except OSError as error:
             raise _unreadable(path, error) from error
@@ -28,7 +29,7 @@ class LocalStore(Store):
     def listdir(self, path: str) -> list[str] | None:
         try:
             return os.listdir(path or "/")
-        except (FileNotFoundError, NotADirectoryError):
+        except _ABSENT:
             return None
         except OSError as error:
             raise _unreadable(path, error) from error

@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple, cast
 from urllib.parse import unquote
 
@@ -20,6 +21,8 @@ StorageOptions = Mapping[str, Any]
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _COLLAPSED_URL = re.compile(r"^(s3a?|gs|az|https?):/(?!/)")  # as pathlib leaves one
 _WILDCARD = re.compile(r"[*?[]")
+_IMPOSSIBLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
+_MOST_BRACES = 12
 
 
 class Found(NamedTuple):
@@ -44,6 +47,8 @@ def resolver(options: StorageOptions | None = None) -> Callable[[Path], tuple[St
         text = _COLLAPSED_URL.sub(r"\1://", os.fspath(path))
         if text.startswith("file://"):
             text = unquote(text.removeprefix("file://").removeprefix("localhost"))
+        if odd := _IMPOSSIBLE.search(text):
+            raise ConfigError(f"A path holds the character {odd[0]!r}, as no name can. Remove it.")
         if not urls.is_url(text):
             return LOCAL, os.path.abspath(os.path.expanduser(text))
         origin, whole = urls.parse(text)
@@ -91,14 +96,17 @@ def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | N
     if prefix_of and (file := store.stat(path + prefix_of)):
         return Found(path, "file", [file], store)
     if _BRACES.search(path):
-        members = for_each(
-            lambda one: _find(store, one, suffixes, prefix_of), list(expand_braces(path))
-        )
-        files = {file for member in members for file in member.files}
+        if path.count("{") > _MOST_BRACES:
+            raise ConfigError(f"{path} has more than {_MOST_BRACES} braces. Use * or a list.")
+        files: set[File] = set()
+        paths = expand_braces(path)  # lazily: a range that is far too long fails at its first gap
+        while some := list(islice(paths, 4096)):
+            members = for_each(lambda one: _find(store, one, suffixes, prefix_of), some)
+            files.update(file for member in members for file in member.files)
         return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)), store)
     if not _WILDCARD.search(path):
         raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
-    files_found = _files(store, list(_glob(store, path)))
+    files_found = _files(store, list(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
     if not files_found:
         raise DataError(f"No file matches {path}. Check the pattern.{store.why_missing()}")
     return Found(path, "pattern", files_found, store)
@@ -123,10 +131,11 @@ def expand_braces(pattern: str) -> Iterator[str]:
         yield pattern
         return
     first, last, choices = match.groups()
+    options: Iterable[str]
     if choices is None:
         width = len(first) if first.startswith("0") else 0
         low, high = sorted((int(first), int(last)))
-        options = [str(number).zfill(width) for number in range(low, high + 1)]
+        options = (str(number).zfill(width) for number in range(low, high + 1))
     else:
         options = choices.split(",")
     for option in options:

@@ -164,7 +164,7 @@ class Utterances(RaggedDataset):
         order = sorted(range(len(values)), key=lambda i: int(values[i]) if numeric else values[i])
         return {values[i]: Utterances(self._recipe, parts[i]) for i in order if parts[i].frames}
 
-    def split(self, **shares: float) -> dict[str, "Utterances"]:
+    def split(self, /, **shares: float) -> dict[str, "Utterances"]:
         """Disjoint parts, as in `split(train=98, val=2)`, of about those shares.
 
         A hash of its id places each utterance, so it stays in its part when data is added,

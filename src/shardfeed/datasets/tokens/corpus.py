@@ -60,7 +60,7 @@ class Corpus:
         return read_tokens(self.shards[shard], start, end, self._stream.vocab_size)
 
     def split(
-        self, *, by: Literal["document", "shard"] = "document", **shares: float
+        self, /, *, by: Literal["document", "shard"] = "document", **shares: float
     ) -> dict[str, "Corpus"]:
         """Divide the tokens into contiguous parts, in the order given: `split(train=98, val=2)`.
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _SHARDS_AT_ONCE = 8
+_MOST_FOLDERS = 64  # that an id may leave out of its member's name
 _REMOTE_WINDOW = 8 << 20  # a request costs as much as megabytes do
 _AUDIO_SUFFIX = r"(?i)\.(wav|flac|mp3|ogg|oga|opus|m4a|mp4|aac|webm|wma|aiff?|sph|au|amr)$"
 _PACKED = {
@@ -132,7 +133,7 @@ def mel_files(folder: Folder, prefix: str = "") -> Iterator[str]:
 def find_members(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
     """Each id's member, or -1. An id may add an audio suffix, and leave out leading folders."""
     chosen = np.full(len(ids), -1)
-    while True:
+    for _ in range(_MOST_FOLDERS + 1):
         for without_suffix in (False, True):
             rows = np.flatnonzero(chosen < 0)
             wanted = ids.take(rows)

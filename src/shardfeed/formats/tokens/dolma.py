@@ -14,6 +14,7 @@ from shardfeed.formats.tokens.headerless import assumed_dtype
 from shardfeed.storage.files import File
 
 _SMALL_SIDE_FILE = 1 << 16
+_LONGEST_LINE = 1 << 20
 
 
 class _SideFile(Bounds):
@@ -53,7 +54,7 @@ def _spans(side_file: File, limit: int) -> Iterator[tuple[int, int]]:
     """Each document's start and end. The rows have no header, and go on with id, path and line."""
     with side_file.open(1 << 16) as stored:
         text = io.TextIOWrapper(gzip.GzipFile(fileobj=stored), "utf-8-sig", "replace", newline="")
-        rows = csv.reader(iter(lambda: text.readline(1 << 20), ""))
+        rows = csv.reader(_lines(text, side_file, limit))
         previous = 0
         try:
             for row in filter(any, rows):
@@ -71,3 +72,13 @@ def _spans(side_file: File, limit: int) -> Iterator[tuple[int, int]]:
             raise corrupt(side_file, cause) from error
         except (OSError, EOFError, zlib.error) as error:
             raise corrupt(side_file, f"gzip cannot unpack it ({error})") from error
+
+
+def _lines(text: io.TextIOWrapper, side_file: File, tokens: int) -> Iterator[str]:
+    """gzip packs up to a thousand to one, so the tokens must justify what is unpacked."""
+    lines, characters = tokens + (1 << 14), 1024 * tokens + _LONGEST_LINE
+    while line := text.readline(_LONGEST_LINE):
+        lines, characters = lines - 1, characters - len(line)
+        if lines < 0 or characters < 0:
+            raise corrupt(side_file, "it unpacks to far more than its tokens need")
+        yield line
