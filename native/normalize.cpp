@@ -223,23 +223,33 @@ INLINED inline bool with(const Spectrogram& mel, Normalization how, const Padded
                              : from_layout<Io, float>(mel, how, row);
 }
 
+// One function an instruction set, each with every conversion inlined.
+__attribute__((flatten)) bool with_portable(const Spectrogram& mel, Normalization how,
+                                            const PaddedRow& row) {
+  return with<PortableLanes>(mel, how, row);
+}
+
 #if defined(__x86_64__)
 SHARDFEED_AVX2 __attribute__((flatten)) bool with_avx2(const Spectrogram& mel, Normalization how,
                                                        const PaddedRow& row) {
   return with<Avx2Lanes>(mel, how, row);
 }
+#elif defined(__aarch64__)
+__attribute__((flatten)) bool with_neon(const Spectrogram& mel, Normalization how,
+                                        const PaddedRow& row) {
+  return with<NeonLanes>(mel, how, row);
+}
 #endif
 
 }  // namespace
 
-__attribute__((flatten)) bool normalize(const Spectrogram& mel, Normalization how,
-                                        const PaddedRow& row) {
+bool normalize(const Spectrogram& mel, Normalization how, const PaddedRow& row) {
 #if defined(__x86_64__)
   if (active_isa() == Isa::avx2) return with_avx2(mel, how, row);
 #elif defined(__aarch64__)
-  if (active_isa() == Isa::neon) return with<NeonLanes>(mel, how, row);
+  if (active_isa() == Isa::neon) return with_neon(mel, how, row);
 #endif
-  return with<PortableLanes>(mel, how, row);
+  return with_portable(mel, how, row);
 }
 
 }  // namespace shardfeed

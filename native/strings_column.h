@@ -14,7 +14,8 @@ struct Strings {
   std::vector<uint8_t> bytes;
 
   void push_back(std::string_view text) {
-    bytes.insert(bytes.end(), text.begin(), text.end());
+    const auto* start = reinterpret_cast<const uint8_t*>(text.data());
+    bytes.insert(bytes.end(), start, start + text.size());
     ends.push_back(static_cast<int64_t>(bytes.size()));
   }
 };
