@@ -11,6 +11,7 @@ import itertools
 import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -144,13 +145,18 @@ def resume(bench):
             position = loader.position
             drain(loader)
         reads, fetched = bench.reads(), np.zeros((16, per_shard + 1), bool)
+        later, needless = np.zeros_like(fetched), 0
+        later[np.divmod(order[position:], per_shard)] = True
         for path, start, sent in reads:
-            fetched[int(Path(path).stem), start // 4096 : (start + sent) // 4096] = True
+            samples = int(Path(path).stem), slice(start // 4096, -(-(start + sent) // 4096))
+            fetched[samples[0], start // 4096 : (start + sent) // 4096] = True
+            needless += not later[samples].any()
         wasted = fetched[np.divmod(order[:position], per_shard)] * 4096 / MIB
         earlier, open_window = np.split(wasted, [position - position % WINDOW])
         what = f"resume at {part:.0%}"
-        figure(f"{what}: fetched from earlier windows", earlier.sum(), "MiB", at_most=0)
-        figure(f"{what}: fetched from the open window's used part", open_window.sum(), "MiB")
+        figure(f"{what}: requests for earlier data alone", needless, at_most=0)
+        figure(f"{what}: gaps fetched, from earlier windows", earlier.sum(), "MiB")
+        figure(f"{what}: gaps fetched, from the open window", open_window.sum(), "MiB")
         left = 4096 * (len(order) - position)
         report(what, left, sum(sent for _, _, sent in reads), len(reads))
 
@@ -262,6 +268,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (ranks, views, resume, cache, rate, disk, shuffles)}
     if not shutil.which("weed"):
         sys.exit('This needs SeaweedFS: PATH="$PATH:$(.ci/install-seaweedfs)"')
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no gigabytes behind
     with s3_server() as server, tempfile.TemporaryDirectory() as scratch:
         shared = Bench(server, Path(scratch))
         for name in sys.argv[1:] or parts:

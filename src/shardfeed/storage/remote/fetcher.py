@@ -32,7 +32,7 @@ Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the file, offset and size o
 _HORIZON = 1 << 30  # bytes: two windows of the local shuffle, for one rank and 32-bit tokens
 _HORIZON_RANGES = 1 << 19
 _HORIZON_CHUNKS = 512
-_LEAST_ROOM = 64 << 20
+_LEAST_ROOM = 384 << 20  # enough for one window of 16-bit tokens
 _LEAST_LEAD = 32 << 20
 _REQUESTS_AHEAD = 4096
 _GAP = 1 << 15  # fetching this much for nothing is cheaper than another request
@@ -127,7 +127,8 @@ class Fetcher:
         # The lead grows with the run, so that a short one wastes little.
         lead = _LEAST_LEAD + (self._gathered // 4 if self._upcoming else self._gathered * 4)
         sizes = itertools.accumulate(one.total for one in itertools.islice(self._ahead, 1, None))
-        self._send(self._now + 1 + len([*itertools.takewhile(lambda size: size < lead, sizes)]))
+        within = itertools.takewhile(lambda size: size < lead, sizes)
+        self._send(self._now + 1 + len([*within]))
 
     def _look_ahead(self) -> None:
         size = sum(one.total for one in self._ahead)
@@ -205,10 +206,9 @@ class Fetcher:
     def _make(self, wanted: Spans, cached: bool) -> list[Request[list[Segment]]]:
         files = np.searchsorted(self._files.base, wanted.start, "right") - 1
         cache = self._segments if cached else None
-        columns = (files, self._files.base[files], *wanted)
         return [
             Request(functools.partial(_fetch, cache, self._queue, self._files.files[file], *span))
-            for file, *span in zip(*(column.tolist() for column in columns), strict=True)
+            for file, *span in np.column_stack([files, self._files.base[files], *wanted]).tolist()
         ]
 
     def _copy(
@@ -216,9 +216,7 @@ class Fetcher:
     ) -> np.ndarray:
         """Copy what these requests brought. Returns those whose segments have left the cache."""
         sources, rows = [], []
-        for place, done, end in zip(
-            *(a.tolist() for a in (places, *self._held.take(places))), strict=True
-        ):
+        for place, done, end in np.column_stack([places, *self._held.take(places)]).tolist():
             for start, stop, source in self._queue.wait(self._requests[place]):
                 if done < end:  # segments may overlap, and reach past the span
                     sources.append(source)
