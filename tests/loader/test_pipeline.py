@@ -39,29 +39,32 @@ def test_a_slice_alone_keeps_its_buffer_and_dead_buffers_are_reused(view, device
 
 
 def test_threads_end_with_close_with_a_block_and_with_the_last_reference(view):
-    gc.collect()
+    next(iter(sf.Loader(view, 3)))  # a sanitizer starts a thread of its own with the first
     gc.disable()
     try:
-        idle = threads_of_shardfeed()
+        idle = thread_ids()
         with sf.Loader(view, 3, threads=2) as loader:
             stream = loader.stream()
             next(stream)
-            assert threads_of_shardfeed() == idle + 3
-        assert threads_of_shardfeed() == idle
+            assert_new_threads(idle, 3)
+        assert_new_threads(idle, 0)
         assert_same_batch(next(stream), loader.batch(1))
         del loader, stream
-        assert threads_of_shardfeed() == idle
+        assert_new_threads(idle, 0)
     finally:
         gc.enable()
 
 
-def threads_of_shardfeed():
-    """Counted once ended threads have left the process's table, which lags a join."""
-    counts = [psutil.Process().num_threads()]
-    while len(counts) < 3 or len(set(counts[-3:])) > 1:
-        time.sleep(0.02)
-        counts.append(psutil.Process().num_threads())
-    return counts[-1]
+def thread_ids():
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+def assert_new_threads(before, count):
+    """Waits for ended threads to leave the process's table, which lags a join."""
+    deadline = time.monotonic() + 20
+    while len(thread_ids() - before) != count and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert len(thread_ids() - before) == count
 
 
 @pytest.mark.parametrize("prefetch", [0, 4])
