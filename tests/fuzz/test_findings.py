@@ -8,6 +8,7 @@ from targets import CLIPS, CUT, TARGETS
 
 import shardfeed as sf
 from support import speech
+from support.loader import counting
 
 PREPARED = {"version": 1, "kind": "text", "finished": True, "job": "0", "counts": {}, "eos": 9}
 PREPARED["files"] = {"a.npy": {"size": 160, "sha256": "0"}}
@@ -88,3 +89,13 @@ def test_a_manifest_may_name_a_path_that_no_file_can_have(tmp_path):
     rows = speech.manifest_rows(CLIPS[:1], "a\0.tar")
     with pytest.raises(sf.DataError, match="Set root="):
         sf.utterances(speech.write_manifest(tmp_path / "manifest.parquet", rows))
+
+
+def test_a_state_whose_phases_disagree_on_the_counts_is_damaged(tmp_path):
+    view = counting(tmp_path, 50)
+    loader = sf.Loader(sf.mix([view, view], [3, 1], schedule={10: [1, 1]}), 4)
+    loader.seek(5)
+    state = loader.state_dict()
+    state["phases"][0][-1][0] += 1
+    with pytest.raises(sf.StateError, match="damaged"):
+        loader.load_state_dict(state)

@@ -60,7 +60,10 @@ def resume(saved: Saved, fresh: Run, identities: Mapping[str, str], remix: bool)
             origin, first = mark, min(earlier, old.index(window.start))
         phases, openings = old.phases[first:earlier] + wanted, old.openings[first : earlier + 1]
     timeline = Timeline(list(identities), phases, openings)
-    timeline.remember(mark.planned.start, old.counts(mark.planned.start))
+    try:
+        timeline.remember(mark.planned.start, old.counts(mark.planned.start))
+    except ValueError as error:  # only now are the earlier phases' counts worked out again
+        raise StateError(f"The state is damaged ({error}). Load an earlier one.") from error
 
     size = fresh.epochs.size
     epochs = saved.epochs._replace(size=size, end=max(saved.epochs.start + size, mark.planned.stop))
