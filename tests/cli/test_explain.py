@@ -179,5 +179,11 @@ def test_a_state_inside_a_checkpoint(folder):
 
 def test_it_guesses_no_setting_of_the_run(folder):
     assert "--seq-len, --batch-size" in error_of("explain", folder / "a.bin", "--step", 0)
+    for far in (
+        ["--step", 10**18],
+        ["--epochs", "--step", 10**18],
+        ["--step=0", "--after", 10**18],
+    ):
+        assert "must be at most" in error_of("explain", folder / "tokens.yaml", *far)
     assert "Say which step" in error_of("explain", folder / "tokens.yaml")
     assert "no rank 3" in error_of("explain", folder / "tokens.yaml", "--step", 0, "--rank", 3)

@@ -221,6 +221,7 @@ def test_a_config_at_a_url(load, data):
         ("sources:\n\ta: books", "Indent with spaces"),
         ("tokens: books\nbatch_size: 1", "Give seq_len"),
         ("tokens: books\nseq_len: 4", "Pass batch_size"),
+        ("tokens:\xa0books\nseq_len: 4", "Line 1 holds a no-break space"),
         ("a: &a [*a]", "is not a YAML config"),
         ("", "is no config"),
         (b"\n# caf\xe9", "line 2: this is not UTF-8"),

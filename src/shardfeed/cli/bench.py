@@ -41,16 +41,17 @@ def bench(
       shardfeed bench fineweb/ --split train --bos 50256 --fields packed
       shardfeed bench mel/manifest.parquet --frame-budget 1200000
     """
-    given = {"fields": fields, "threads": threads}
+    given = {"fields": fields, "threads": threads, "device": device}
     target.overrides |= {key: value for key, value in given.items() if value is not None}
-    result = measure(target, seconds, device)
+    result = _measure(target, seconds)
     if as_json:
         show_json(result)
     else:
         _show(target.name, result)
 
 
-def measure(target: Target, seconds: float, device: str | None) -> dict[str, Any]:
+def _measure(target: Target, seconds: float) -> dict[str, Any]:
+    device = target.overrides.get("device")  # not a config's, which may name a GPU elsewhere
     memory_before, began = _peak_memory(), perf_counter()
     target.assume_sizes()
     with target.loader(device=device) as loader:

@@ -36,7 +36,7 @@ def inspect(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show format, size, lengths, what is dropped, and each source's share.
+    """Show format, size, lengths, what is dropped, and the mix.
 
     \b
       shardfeed inspect fineweb/ --bos 50256 --view pack --seq-len 2048

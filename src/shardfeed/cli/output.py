@@ -50,7 +50,7 @@ def is_figure(cell: object) -> bool:
 
 def amount(value: float) -> str:
     """A large number to three digits, as in 1.20 M."""
-    return _scaled(value, 1000, ("", " k", " M", " G", " T", " P"))
+    return _scaled(value, 1000, ("", " k", " M", " B", " T"))
 
 
 def byte_size(size: float) -> str:

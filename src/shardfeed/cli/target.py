@@ -12,7 +12,7 @@ import typer
 
 from shardfeed._errors import ConfigError, ShardfeedError
 from shardfeed.config import building, keys, values
-from shardfeed.config.settings import Config, Settings, Source, config_of, read_config
+from shardfeed.config.settings import Config, Settings, Source, config_of, located, read_config
 from shardfeed.config.values import Origin
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.mix import Mix
@@ -58,7 +58,8 @@ class Target:
 
     @property
     def storage_options(self) -> Settings:
-        return values.storage_options(self.overrides.get("storage_options") or {}, Origin())
+        with located("storage_options"):
+            return values.storage_options(self.overrides.get("storage_options") or {}, Origin())
 
     @cached_property
     def places(self) -> list[tuple[Store, str]]:
@@ -68,6 +69,8 @@ class Target:
     def config(self) -> Config:
         places = self.places
         if not any(_CONFIG.search(path) for _, path in places):
+            if self.overrides.keys() & {"sources", *keys.KINDS}:
+                raise ConfigError("PATH names the data already, so --set cannot name it too.")
             return config_of({_kind(*places[0]): self.paths, **self.overrides})
         if len(places) > 1:
             raise ConfigError("Give one config, or paths of data, and not both.")

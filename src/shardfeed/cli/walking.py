@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from itertools import islice
 
-from shardfeed._checks import LARGEST
+from shardfeed._checks import LARGEST, integer
 from shardfeed._errors import StateError
 from shardfeed.datasets.base import Rows
 from shardfeed.loader.budget_steps import BudgetSteps
@@ -42,7 +42,7 @@ class Walk:
         epochs, number = self._run.epochs, 0
         if not self._run.budget:
             number, step = divmod(step, self._steps.count(epochs.around(0)))
-            return Mark(epochs.start_of(number) + step * self._stride)
+            return Mark(self._checked(epochs.start_of(number) + step * self._stride))
         while step >= (count := self._steps.count(epochs.around(epochs.start_of(number)))):
             number, step = number + 1, step - count
         return self.moved(Mark(epochs.start_of(number)), step)
@@ -112,4 +112,4 @@ class Walk:
         if position < 0:
             raise StateError("That step would be before the run's start. Go back fewer steps.")
         self._run.check_reachable(position)
-        return position
+        return integer("That step's position", position, 0)

@@ -25,17 +25,20 @@ def read_document(file: File) -> dict[str, Any]:
 
     if file.size > LARGEST:
         raise ConfigError(f"{file} has {file.size:,} bytes, so it is no config. Check the path.")
+    text = _text(file)
     try:
-        root = yaml.compose(_text(file), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
         document = None if root is None else _Walk(file).value(root)
     except yaml.MarkedYAMLError as error:
         # The library's own text quotes the line, which may hold a secret.
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        raise ConfigError(
-            f"{file}, line {mark.line + 1 if mark else 1}: this is not YAML ({cause}). Indent with "
-            'spaces, and put "quotes" around a value that holds ": " or begins with * or {.'
-        ) from None
+        remedy = 'Indent with spaces, and quote a value that holds ": " or begins with * or {.'
+        if "\xa0" in text:
+            line = text.count("\n", 0, text.index("\xa0")) + 1
+            remedy = f"Line {line} holds a no-break space: type a plain one."
+        place = f"{file}, line {mark.line + 1 if mark else 1}"
+        raise ConfigError(f"{place}: this is not YAML ({cause}). {remedy}") from None
     except (yaml.YAMLError, OverflowError, RecursionError, ValueError):
         raise ConfigError(f"{file} is not a YAML config. Check the path.") from None
     if not isinstance(document, dict):

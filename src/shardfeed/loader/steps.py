@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardfeed._checks import LARGEST, integer
 from shardfeed.datasets.base import Rows
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run
@@ -87,7 +88,7 @@ class FixedSteps(Steps):
         self._by_lane = run.shuffle.kind == "local" and place.world_size > 1
 
     def at_step(self, step: int) -> Mark:
-        return self.at_position(step * self._stride)
+        return self.at_position(integer("step", step, 0, LARGEST // self._stride) * self._stride)
 
     def at_position(self, position: int) -> Mark:
         self.run.check_reachable(position)

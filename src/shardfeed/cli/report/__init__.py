@@ -28,7 +28,7 @@ def report(
     tokenizer: Tokenizer = None,
     as_json: AsJson = False,
 ) -> None:
-    """Draw the mix, lengths, padding, shuffle and sample batches on one page.
+    """Draw the mix, lengths, padding, shuffle and batches as HTML.
 
     Unless told otherwise, it supposes batches of 32 x 2,048 tokens or 120,000 frames. The page
     quotes some of your data, so share it as you would the data.

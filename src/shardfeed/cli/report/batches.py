@@ -107,7 +107,8 @@ def _row(survey: Survey, row: list[Entry], width: int, tokenizer: Any) -> Html:
         quote: object = text(ids)
         if (left_out := len(ids) - _HEAD - _TAIL) > _TAIL:
             gap = tag("span.gap", counted(left_out, "token"))
-            quote = [text(ids[:_HEAD]), gap, text(ids[-_TAIL:])]
+            # The gap may begin and end inside a character.
+            quote = [text(ids[:_HEAD]).rstrip("\ufffd"), gap, text(ids[-_TAIL:]).lstrip("\ufffd")]
         kind = survey.colour(entry["source"]) + ".odd" * (number % 2)
         body = tag("p.quote" + ("" if tokenizer else ".ids"), quote, dir="auto")
         parts.append(tag(f"div.document.{kind}", tag("p.note", _describe(entry)), body))

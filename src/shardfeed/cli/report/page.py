@@ -18,7 +18,7 @@ SIGNATURE = '<meta name="generator" content="shardfeed">'  # by which a report m
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_HISTOGRAMS = 12
-_MOST_TABLE_ROWS = 16  # a longer table starts folded
+_OPEN_ROWS = 7  # of a long table; the rest are folded away
 _BATCHES = 3
 
 
@@ -57,15 +57,23 @@ def _legend(survey: Survey, *more: tuple[str, str]) -> Html:
 
 
 def _table(survey: Survey, columns: list[str], rows: list[list[object]]) -> Html:
-    """A table whose rows each begin with a source's name."""
+    """A table whose rows each begin with a source's name. The largest shares come first."""
+    if not survey.is_mix:
+        return table(columns[1:], [rows[0][1:]])
+    cells = {name: rest for name, *rest in rows}
     keyed = [
-        [joined([tag(f"span.key.{survey.colour(str(name))}"), tag("bdi", name)]), *cells]
-        for name, *cells in rows
+        [joined([tag(f"span.key.{survey.colour(name)}"), tag("bdi", name)]), *cells[name]]
+        for name in survey.by_share
     ]
-    shown = table(columns, keyed) if survey.is_mix else table(columns[1:], [rows[0][1:]])
-    if len(rows) <= _MOST_TABLE_ROWS:
-        return shown
-    return tag("details", tag("summary", f"All {len(rows):,} sources"), shown)
+    return _folded(columns, keyed, "sources")
+
+
+def _folded(columns: list[str], rows: list[list[object]], what: str) -> Html:
+    if len(rows) <= 2 * _OPEN_ROWS:
+        return table(columns, rows)
+    title = tag("summary", f"{len(rows) - _OPEN_ROWS:,} more {what}")
+    rest = tag("details.more", title, table(columns, rows[_OPEN_ROWS:]))
+    return joined([table(columns, rows[:_OPEN_ROWS]), rest])
 
 
 def _figures(survey: Survey) -> Html:
@@ -107,11 +115,7 @@ def _sources(survey: Survey) -> Html:
     spoken = None
     if len(languages) > 1 and languages.keys() != survey.datasets.keys():
         rows = [[k, v["utterances"], duration(v["hours"] * 3600)] for k, v in languages.items()]
-        title = tag("summary", f"{len(rows):,} languages")
-        opened = "" if len(rows) <= _MOST_TABLE_ROWS else None
-        spoken = tag(
-            "details", title, table(["language", "utterances", "audio"], rows), open=opened
-        )
+        spoken = _folded(["language", "utterances", "audio"], rows, "languages")
     return _section("Data", lead, _table(survey, *source_table(facts["sources"])), spoken)
 
 

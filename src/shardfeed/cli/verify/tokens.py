@@ -10,7 +10,7 @@ from shardfeed.config.settings import Source, located
 from shardfeed.datasets.tokens.opening import integer_dtype, of_split
 from shardfeed.formats.tokens import SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
-from shardfeed.storage.files import File
+from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import expand_braces, find, resolver
 
 _DESCRIBED = {".idx": ".bin", ".ds.index": ".ds"}  # the suffix of an index, and of its tokens
@@ -32,7 +32,7 @@ def token_checks(audit: Audit, source: Source) -> None:
         audit.queue_rest_of(store, folder)
 
 
-def _find(audit: Audit, source: Source) -> tuple[list[File], list[tuple]]:
+def _find(audit: Audit, source: Source) -> tuple[list[File], list[tuple[Store, str]]]:
     """The token files, and the folders that were named whole."""
     options = source.settings.get("storage_options")
     resolve, files, folders = resolver(options), [], []
@@ -49,7 +49,7 @@ def _find(audit: Audit, source: Source) -> tuple[list[File], list[tuple]]:
                     message = f"{found.path} holds no token files. Check the path."
                     audit.report("missing", found.path, message)
                 files += own
-    return files, folders
+    return [*dict.fromkeys(files)], folders
 
 
 def _tokens_of(audit: Audit, file: File) -> File | None:
