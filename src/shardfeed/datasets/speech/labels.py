@@ -1,7 +1,7 @@
 """From transcripts to token ids, with whichever tokenizer the user has."""
 
-import array
 import inspect
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,8 +64,9 @@ class Labeler:
 def _packed(output: Any) -> bytes:
     ids = output if type(output) is list else getattr(output, "ids", output)
     try:
-        return array.array("q", ids.tolist() if hasattr(ids, "tolist") else [*ids]).tobytes()
-    except (TypeError, OverflowError):
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        return struct.pack(f"{len(ids)}q", *ids)  # several times as fast as NumPy or array
+    except (TypeError, struct.error):
         raise ConfigError(
             f"The tokenizer gave {repr(output)[:80]}. It must give a flat list of token ids."
         ) from None
