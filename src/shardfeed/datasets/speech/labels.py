@@ -65,7 +65,7 @@ def _packed(output: Any) -> bytes:
     ids = output if type(output) is list else getattr(output, "ids", output)
     try:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        return struct.pack(f"{len(ids)}q", *ids)  # several times as fast as NumPy or array
+        return struct.pack(f"{len(ids)}q", *ids)  # faster than NumPy or array
     except (TypeError, struct.error):
         raise ConfigError(
             f"The tokenizer gave {repr(output)[:80]}. It must give a flat list of token ids."
