@@ -38,7 +38,7 @@ def text(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Files, folders, patterns or URLs: JSON lines, Parquet, CSV or text; plain, gzip "
             "or zstd.",
         ),
@@ -98,7 +98,7 @@ def speech(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Folders or manifests: NeMo, Common Voice, audiofolder, LJSpeech; or audio with "
             ".txt or .lab files, loose or in tars.",
         ),
