@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,7 +111,7 @@ class Encoder:
             raise ConfigError(
                 f"The tokenizer {self.name} cannot encode the text: {error}"
             ) from None
-        tokens: list[int] = []
+        tokens = array("I")  # takes lists of ints faster than NumPy does
         ends, empty, added = [], 0, 0
         for passage, encoding in zip(passages, encodings, strict=True):
             ids = encoding.ids
@@ -122,13 +123,14 @@ class Encoder:
             elif self.bos is not None:
                 tokens.append(self.bos)
                 added += self.bos == self.eos
-            tokens += ids
+            tokens.fromlist(ids)
             if passage.ends:
                 tokens.append(self.eos)
                 ends.append(len(tokens))
-        array = np.array(tokens, np.uint16 if self.vocab_size <= 1 << 16 else np.uint32)
-        inner_ends = int(np.count_nonzero(array == self.eos)) - len(ends) - added
-        return Encoded(array, np.array(ends, np.int64), empty, inner_ends)
+        dtype = np.uint16 if self.vocab_size <= 1 << 16 else np.uint32
+        stored = np.frombuffer(tokens, np.uintc).astype(dtype)
+        inner_ends = int(np.count_nonzero(stored == self.eos)) - len(ends) - added
+        return Encoded(stored, np.array(ends, np.int64), empty, inner_ends)
 
 
 def _context(text: str, start: int, cut: int, before: str) -> str:

@@ -129,13 +129,15 @@ class _LocalWorkers(Workers):
         raise WorkerLost(task, signal.strsignal(-status) if status < 0 else f"status {status}")
 
     def _start(self) -> subprocess.Popen:
-        program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+        program = (
+            "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # Ctrl-C
+            f"sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+        )
         child = subprocess.Popen(
             [sys.executable, "-c", program, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **_ONE_THREAD},
-            start_new_session=True,  # Ctrl-C is for the parent
         )
         self._children.append(child)
         return child
