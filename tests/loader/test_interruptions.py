@@ -142,6 +142,29 @@ def test_a_child_inherits_no_lock_that_the_tokenizer_held(start):
     assert_ends_quietly(start(body))
 
 
+@speech_only
+def test_a_tokenizer_with_threads_of_its_own_survives_fork_and_exit(start):
+    pytest.importorskip("tokenizers")
+    body = """
+        from tokenizers import Tokenizer, models
+
+        os.environ.pop("TOKENIZERS_PARALLELISM", None)
+        letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
+        data = sf.utterances(sys.argv[2], tokenizer=letters)
+        loader = sf.Loader(data, frame_budget=100, fields=("labels", "sample_ids"))
+        stream = loader.stream()
+        for _ in range(4):
+            check_next()
+            if (child := os.fork()) == 0:
+                check_next()
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    process = start(body)
+    _, errors = process.communicate(timeout=120)  # some releases warn of the fork
+    assert process.returncode == 0, errors
+
+
 def test_ctrl_c_interrupts_a_loop_which_can_then_go_on(start):
     body = """
         for _ in range(60):
