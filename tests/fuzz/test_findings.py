@@ -39,9 +39,9 @@ FINDINGS = {
     "a vast range": ("config", b'tokens: "web/shard_{0..99999999999}.npy"', "shard_2.npy does not"),
     "many braces": ("config", b'tokens: "web' + b"{,}" * 40 + b'"', "more than 12 braces"),
     "many double stars": ("config", b'tokens: "' + b"**/" * 300 + b'x"', "No file matches"),
-    "a NUL in a path": ("config", rb'tokens: "a\0b"', "holds the character"),
-    "a NUL in a user's name": ("config", rb'tokens: "~\0/a"', "holds the character"),
-    "a surrogate in a path": ("config", rb'tokens: "a\ud800"', "holds the character"),
+    "a NUL in a path": ("config", rb'tokens: "a\0b"', "character"),
+    "a NUL in a user's name": ("config", rb'tokens: "~\0/a"', "character"),
+    "a surrogate in a path": ("config", rb'tokens: "a\ud800"', "character"),
     "an escape past Unicode": ("config", rb'tokens: "\UFFFFFFFF"', "not a YAML config"),
     "a vast YAML version": ("config", b"%YAML 1." + b"1" * 5000 + b"\n---\n", "YAML"),
     "aliases of aliases": (

@@ -144,8 +144,9 @@ def find_members(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
                 return chosen
         shorter = pc.replace_substring_regex(keys, "^[^/]*/", "", max_replacements=1)
         if shorter.equals(keys):
-            return chosen
+            break
         keys = shorter
+    return chosen
 
 
 def _match(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
