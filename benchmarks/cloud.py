@@ -1,6 +1,6 @@
 """What reading from an object store fetches, keeps and achieves, counted at the server.
 
-    python benchmarks/cloud.py [ranks] [views] [resume] [cache] [rate] [disk] [shuffles]
+    python benchmarks/cloud.py [ranks] [views] [resume] [cache] [rate] [link] [disk] [shuffles]
 
 It starts SeaweedFS on loopback (`weed` must be on the PATH), behind a proxy in another process.
 """
@@ -42,7 +42,7 @@ def serve_proxy(port, line):
     with Proxy(port) as proxy:
         line.send(proxy.port)
         while True:
-            proxy.delay = line.recv()
+            proxy.delay, proxy.bandwidth = line.recv()
             line.send([(seen.path, seen.start, seen.sent) for seen in proxy.reads])
             proxy.log.clear()
 
@@ -57,9 +57,9 @@ class Bench:
         self.options = s3.options(self._line.recv())
         os.environ["SHARDFEED_CACHE"] = str(scratch / "cache")
 
-    def reads(self, then_delay=0.0):
+    def reads(self, then_delay=0.0, then_bandwidth=None):
         """The path, offset and bytes sent of each read since the last call."""
-        self._line.send(then_delay)
+        self._line.send((then_delay, then_bandwidth))
         return self._line.recv()
 
     def new_node(self):
@@ -196,7 +196,12 @@ def download(bench, shards, part, threads):
         drain(pool.map(copy, itertools.product(range(shards), range(0, SHARD, part))))
 
 
-def rate(bench, shards=16, rounds=3):
+def link(bench):
+    """As `rate`, where the network is the limit and not the processor."""
+    rate(bench, "50 ms, 1 Gbit/s", 125e6, rounds=1)
+
+
+def rate(bench, title="50 ms a request", bandwidth=None, shards=16, rounds=3):
     data = bench.corpus(shards).windows(SEQ_LEN)
 
     def load():
@@ -212,15 +217,15 @@ def rate(bench, shards=16, rounds=3):
     measured = {name: [] for name in contenders}
     for _, (name, work) in itertools.product(range(rounds), contenders.items()):
         bench.new_node()
-        bench.reads(then_delay=0.05)
+        bench.reads(then_delay=0.05, then_bandwidth=bandwidth)
         start = time.perf_counter()
         work()
         measured[name].append(shards * SHARD / MIB / (time.perf_counter() - start))
     rates = {name: median(values) for name, values in measured.items()}
     for name, value in rates.items():
-        figure(f"50 ms a request: {name}", value, "MiB/s")
+        figure(f"{title}: {name}", value, "MiB/s")
     share = 100 * rates.pop("loader") / max(rates.values())
-    figure("50 ms a request: loader over the best download", share, "%", at_least=70)
+    figure(f"{title}: loader over the best download", share, "%", at_least=70)
 
 
 def disk(bench, shards=8):
@@ -265,7 +270,9 @@ def shuffles(bench):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ranks, views, resume, cache, rate, disk, shuffles)}
+    parts = {
+        part.__name__: part for part in (ranks, views, resume, cache, rate, link, disk, shuffles)
+    }
     if not shutil.which("weed"):
         sys.exit('This needs SeaweedFS: PATH="$PATH:$(.ci/install-seaweedfs)"')
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no gigabytes behind

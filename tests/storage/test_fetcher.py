@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardfeed as sf
+from shardfeed import _native
 from shardfeed.storage import indexes
 from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.reading import FileSet
@@ -251,6 +252,15 @@ def test_a_fault_is_raised_in_its_turn_and_may_pass(files, proxy):
             reader.gather(chunks[1])
         proxy.fault = lambda seen: None
         check_gather(reader, chunks[1], CONTENTS)
+
+
+def test_staged_bytes_stay_valid_while_their_ranges_live(files):
+    with closing(FileSet(files.files).reader()) as reader:
+        kept = [reader.stage(extents([(0, at, 4096)])) for at in (0, 4096, 8192)]
+    for at, ranges in zip((0, 4096, 8192), kept, strict=True):
+        job = _native.ScanJob(ranges, 1, False, 7)
+        job.wait()
+        assert job.places().tolist() == [i for i in range(4096) if CONTENTS[0][at + i] == 7]
 
 
 def test_closing_ends_a_wait(files, proxy):

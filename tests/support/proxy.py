@@ -25,11 +25,13 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 512
 
-    def __init__(self, upstream_port, delay=0.0):
+    def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port = self.server_address[1]
         self.upstream_port = upstream_port
-        self.delay = delay
+        self.delay = 0.0  # seconds, added to each request
+        self.bandwidth = None  # bytes a second, of all connections together
+        self._link, self._link_free_at = threading.Lock(), 0.0
         self.fault = lambda seen: None
         self.log = []
         self.ended = threading.Event()
@@ -53,6 +55,12 @@ class Proxy(ThreadingHTTPServer):
     @property
     def bytes_read(self):
         return sum(seen.sent for seen in self.reads)
+
+    def wait_for_link(self, size):
+        with self._link:
+            now = time.monotonic()
+            self._link_free_at = until = max(now, self._link_free_at) + size / self.bandwidth
+        time.sleep(until - now)
 
     def fail_reads(self, fault, times=float("inf")):
         left, lock = times, threading.Lock()
@@ -99,6 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("cut", "stall"):
             body = body[: len(body) // 2]
         seen.sent = len(body)
+        if self.server.bandwidth:
+            self.server.wait_for_link(len(body))
         dropped = ("transfer-encoding", "connection")
         kept = [pair for pair in response.getheaders() if pair[0].lower() not in dropped]
         if response.getheader("Content-Length") is None:

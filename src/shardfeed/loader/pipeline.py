@@ -43,7 +43,8 @@ class _Planner:
         self._chunks = steps.chunks(mark, endless, self.end)
         self._batcher = batcher
         upcoming = (batcher.extents(chunk.rows) for chunk in steps.chunks(mark, endless, self.end))
-        self._reader = batcher.files.reader(upcoming, clustered=steps.run.shuffle.kind == "local")
+        clustered = steps.run.shuffle.kind == "local"
+        self._reader = batcher.files.reader(upcoming, clustered, endless)
         self._planned: SimpleQueue[_Planned] = SimpleQueue()
         self._requests: SimpleQueue[None] = SimpleQueue()
         self._closed = False

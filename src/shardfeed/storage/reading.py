@@ -40,16 +40,19 @@ class FileSet:
         return FileSet, (self.files,)
 
     def reader(
-        self, upcoming: Iterator[Extents] | None = None, clustered: bool = False
+        self,
+        upcoming: Iterator[Extents] | None = None,
+        clustered: bool = False,
+        endless: bool = False,
     ) -> "Reader":
         """A reader for one thread.
 
-        `upcoming` lazily yields, call for call, what `Reader.stage` will be given. It may be
-        endless. A reader draws on it as far ahead as is useful, which for a disk is not at all.
+        `upcoming` lazily yields, call for call, what `Reader.stage` will be given; say if it is
+        `endless`. A reader draws on it as far ahead as is useful, which for a disk is not at all.
         `clustered` promises that the neighbours of a short read are read soon, so that a disk
         should bring them in together.
         """
-        fetcher = Fetcher(self._remote, upcoming) if self._remote else None
+        fetcher = Fetcher(self._remote, upcoming, endless) if self._remote else None
         return Reader(self._table, fetcher, clustered)
 
     def expect_scattered_reads(self, size: int) -> None:

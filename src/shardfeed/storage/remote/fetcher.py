@@ -61,7 +61,10 @@ class RemoteFiles:
 
 
 class Fetcher:
-    def __init__(self, files: RemoteFiles, upcoming: Iterator[Chunk] | None) -> None:
+    def __init__(
+        self, files: RemoteFiles, upcoming: Iterator[Chunk] | None, endless: bool = False
+    ) -> None:
+        self._lead_growth = 0.25 if endless else 8  # an endless run is sure to be broken off
         self._files = files
         self._upcoming = upcoming
         self._segments = Segments()
@@ -71,6 +74,7 @@ class Fetcher:
         # With no cache, or a tiny one, memory holds what is fetched ahead.
         self._share = max(share, _LEAST_ROOM)
         self._gathered = 0  # bytes
+        self._spare: list[memoryview] = []
         self._ahead: deque[Spans] = deque()  # the horizon, from the chunk being gathered on
         self._now = 0  # that chunk's number
         self._plan_at = 0
@@ -91,7 +95,7 @@ class Fetcher:
         self._advance(wanted)
         size = wanted.stop - wanted.start
         at = np.cumsum(size) - size
-        staged = np.empty(size.sum(), np.uint8)
+        staged = self._borrow(int(size.sum()))
         staged_at = np.where(self._files.remote[chunk[0]], 0, -1).astype(np.int64)
         staged_at[which] = at
         self._gathered += len(staged)
@@ -110,6 +114,15 @@ class Fetcher:
         """How many bytes may be held for later."""
         return min(self._share, _HORIZON) if self._segments.trouble else self._share
 
+    def _borrow(self, size: int) -> np.ndarray:
+        """A buffer that is used again once nothing refers to it: fresh memory is slow."""
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) < size:
+            memory = np.empty(size + size // 16 + 1, np.uint8).data
+        array = np.frombuffer(memory, np.uint8, size)  # the base of all views of it
+        weakref.finalize(array, self._spare.append, memory)
+        return array
+
     def _advance(self, wanted: Spans) -> None:
         """Move the horizon on by one chunk, and see to it that this chunk is requested."""
         if self._ahead:
@@ -125,7 +138,7 @@ class Fetcher:
             self._look_ahead()
             self._plan()
         # The lead grows with the run, so that a short one wastes little.
-        lead = _LEAST_LEAD + (self._gathered // 4 if self._upcoming else self._gathered * 4)
+        lead = _LEAST_LEAD + self._lead_growth * self._gathered
         sizes = itertools.accumulate(one.total for one in itertools.islice(self._ahead, 1, None))
         within = itertools.takewhile(lambda size: size < lead, sizes)
         self._send(self._now + 1 + len([*within]))
