@@ -26,7 +26,8 @@ from shardfeed.loader.feed import default_threads
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.speech import write_corpus
 
-ROUNDS = 5
+ROUNDS = 3
+READS_AHEAD, BYTES_AHEAD = 128, 4 << 20  # as in native/files.cpp
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -79,7 +80,8 @@ def compare(name: str, paths: list[Path], loader: sf.Loader, steps: int) -> None
         if not run.fetched:
             raise SystemExit("Nothing was read from a disk. Point TMPDIR at a folder on one.")
         size = -(-run.used // run.rows // PAGE) * PAGE
-        depth = run.rows // steps * default_threads()  # each thread has a batch's reads in flight
+        # Each worker and the waiting thread have a batch in flight, and some reads beyond it.
+        depth = run.rows // steps * (default_threads() + 1) + min(READS_AHEAD, BYTES_AHEAD // size)
         ours.append(run.rows / run.seconds)
         theirs.append(fio(paths, size, depth, run.rows))
         waste.append(run.fetched / run.used)

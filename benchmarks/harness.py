@@ -30,6 +30,15 @@ def memory_mib(field: str = "RssAnon", pid: int | str = "self") -> float:
         return next(int(line.split()[1]) for line in status if line.startswith(field + ":")) / 1024
 
 
+def warm(paths: Iterable[str | os.PathLike[str]]) -> None:
+    """Read files into the page cache. Some kernels drop idle pages even with memory to spare."""
+    buffer = bytearray(1 << 18)
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def evict(paths: Iterable[str | os.PathLike[str]]) -> None:
     """Drop files from the page cache."""
     for path in paths:

@@ -14,7 +14,7 @@ from statistics import median
 from time import perf_counter
 
 import numpy as np
-from harness import figure
+from harness import figure, warm
 from speech import BUDGET, make_clips, make_tokenizer
 from token_data import EOS, write_shards
 
@@ -24,7 +24,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.speech import write_corpus
 
 STEP = 0.01  # seconds
-STEPS, ROUNDS = 50, 20
+STEPS, ROUNDS = 50, 10
 
 
 def stretch(batches: Iterator, waits: list[float]) -> float:
@@ -58,15 +58,18 @@ def measure(name: str, loader: sf.Loader) -> None:
 
 
 def main(folder: Path) -> None:
-    windows = sf.tokens(write_shards(folder / "tokens", 8, 1 << 25), eos=EOS).windows(2048)
+    shards = write_shards(folder / "tokens", 8, 1 << 25)
+    windows = sf.tokens(shards, eos=EOS).windows(2048)
     clips = make_clips()
     manifest = write_corpus(folder / "speech", clips, 500)
     speech = sf.utterances(manifest, tokenizer=make_tokenizer(clips))
     os.sync()
 
     for fields in ("lm", "packed"):
+        warm(shards)
         measure(f"32 x 2,048, {fields}", sf.Loader(windows, 32, fields=fields, device="cpu"))
     for budget in (BUDGET // 5, BUDGET):
+        warm(manifest.parent.glob("*.tar"))
         measure(f"speech, {budget:,} frames", sf.Loader(speech, frame_budget=budget, device="cpu"))
 
 

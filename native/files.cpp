@@ -23,6 +23,11 @@ namespace {
 // lies in. Some kernels read ahead no more at once.
 [[maybe_unused]] constexpr int64_t kCluster = 128 << 10;
 
+// How far past its own batch a reader announces cold ranges.
+constexpr int64_t kRangesAhead = 128, kBytesAhead = 4 << 20;
+
+constexpr size_t kMostHeld = 32;  // descriptors of one reader
+
 [[noreturn]] void fail(const std::string& path, int error) {
   const bool out_of_descriptors = error == EMFILE || error == ENFILE;
   throw DataError("Cannot read " + path + ": " + std::generic_category().message(error) +
@@ -98,7 +103,9 @@ class Descriptor {
 };
 
 FileTable::FileTable(std::vector<Entry> entries)
-    : entries_(std::move(entries)), open_(entries_.size()) {
+    : entries_(std::move(entries)),
+      open_(entries_.size()),
+      fits_in_cache_(entries_.size() <= descriptor_budget()) {
   cache();  // now, because a fork while a worker sets it up would leave the child waiting for good
 }
 
@@ -151,8 +158,20 @@ void Ranges::check() const {
   }
 }
 
+static void will_need([[maybe_unused]] const Ranges& ranges, [[maybe_unused]] int64_t i) {
+#if defined(POSIX_FADV_WILLNEED)
+  if (ranges.is_staged(i) || ranges.size[i] == 0) return;
+  const int64_t unit = ranges.clustered && ranges.size[i] < kCluster / 4 ? kCluster : 1;
+  const int64_t start = ranges.offset[i] / unit * unit;
+  const int64_t stop = (ranges.offset[i] + ranges.size[i] + unit - 1) / unit * unit;
+  posix_fadvise(ranges.files->open(ranges.file[i])->fd, start, stop - start, POSIX_FADV_WILLNEED);
+#endif
+}
+
 RangeReader::RangeReader(const Ranges& ranges, int64_t begin, int64_t end)
-    : ranges_(ranges), end_(end), announced_(end - begin < 2) {}
+    : ranges_(ranges), end_(end), announced_(ranges.count - begin < 2) {
+  held_.reserve(kMostHeld);
+}
 
 const uint8_t* RangeReader::read(int64_t i) {
   const int64_t size = ranges_.size[i], offset = ranges_.offset[i];
@@ -161,22 +180,18 @@ const uint8_t* RangeReader::read(int64_t i) {
     std::copy_n(ranges_.staged + ranges_.staged_at[i], size, out);
     return out;
   }
-  if (ranges_.file[i] != file_) {
-    finish();
-    descriptor_ = ranges_.files->open(ranges_.file[i]);
-    file_ = ranges_.file[i];
-  }
 
+  const int fd = hold(ranges_.file[i]);
   int64_t done = 0;
 #if defined(RWF_NOWAIT)
   if (!announced_) {
     const iovec target{out, static_cast<size_t>(size)};
-    done = std::max<int64_t>(0, preadv2(descriptor_->fd, &target, 1, offset, RWF_NOWAIT));
+    done = std::max<int64_t>(0, preadv2(fd, &target, 1, offset, RWF_NOWAIT));
     if (done < size) announce(i);
   }
 #endif
   while (done < size) {
-    const ssize_t got = pread(descriptor_->fd, out + done, size - done, offset + done);
+    const ssize_t got = pread(fd, out + done, size - done, offset + done);
     if (got == 0) changed(ranges_.path(i), "cut short");
     if (got < 0 && errno != EINTR) fail(ranges_.path(i), errno);
     done += std::max<ssize_t>(got, 0);
@@ -184,24 +199,37 @@ const uint8_t* RangeReader::read(int64_t i) {
   return out;
 }
 
-void RangeReader::announce([[maybe_unused]] int64_t from) {
-  announced_ = true;
-#if defined(POSIX_FADV_WILLNEED)
-  for (int64_t i = from; i < end_; ++i) {
-    if (ranges_.is_staged(i) || ranges_.size[i] == 0) continue;
-    const int64_t unit = ranges_.clustered && ranges_.size[i] < kCluster / 4 ? kCluster : 1;
-    const int64_t start = ranges_.offset[i] / unit * unit;
-    const int64_t stop = (ranges_.offset[i] + ranges_.size[i] + unit - 1) / unit * unit;
-    posix_fadvise(ranges_.files->open(ranges_.file[i])->fd, start, stop - start,
-                  POSIX_FADV_WILLNEED);
+int RangeReader::hold(int64_t file) {
+  for (const auto& [number, descriptor] : held_)
+    if (number == file) return descriptor->fd;
+  // Holding what the cache has dropped would take descriptors beyond its budget.
+  if (held_.size() == kMostHeld || !ranges_.files->fits_in_cache()) finish();
+  try {
+    return held_.emplace_back(file, ranges_.files->open(file)).second->fd;
+  } catch (const DataError&) {
+    if (held_.empty()) throw;
+    finish();  // the process may be out of descriptors
+    return hold(file);
   }
-#endif
+}
+
+void RangeReader::announce(int64_t from) {
+  announced_ = true;
+  for (int64_t i = from; i < end_; ++i) will_need(ranges_, i);
+
+  int64_t last = end_;
+  for (int64_t bytes = 0; last < std::min(end_ + kRangesAhead, ranges_.count); ++last)
+    if ((bytes += ranges_.size[last]) > kBytesAhead) break;
+  const int64_t told = __atomic_exchange_n(&ranges_.announced, last, __ATOMIC_RELAXED);
+  try {
+    for (int64_t i = std::max(end_, told); i < last; ++i) will_need(ranges_, i);
+  } catch (const DataError&) {  // it belongs to a later batch, which will meet it again
+  }
 }
 
 void RangeReader::finish() {
-  if (descriptor_) descriptor_->check((*ranges_.files)[file_]);
-  descriptor_.reset();
-  file_ = -1;
+  for (const auto& [file, descriptor] : held_) descriptor->check((*ranges_.files)[file]);
+  held_.clear();
 }
 
 }  // namespace shardfeed

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace shardfeed {
@@ -27,10 +28,12 @@ class FileTable {
   int64_t size() const { return static_cast<int64_t>(entries_.size()); }
   const Entry& operator[](int64_t file) const { return entries_[file]; }
   std::shared_ptr<Descriptor> open(int64_t file) const;
+  bool fits_in_cache() const { return fits_in_cache_; }
 
  private:
   std::vector<Entry> entries_;
   mutable std::vector<std::shared_ptr<Descriptor>> open_;  // guarded by the cache's mutex
+  bool fits_in_cache_;
 };
 
 // Byte ranges of a table's files. The arrays belong to the caller.
@@ -47,6 +50,8 @@ struct Ranges {
   const int64_t* staged_at = nullptr;
   // Whether the neighbours of these ranges will be read soon too.
   bool clustered = false;
+  // The kernel has been told of the ranges before this one. Readers update it atomically.
+  mutable int64_t announced = 0;
 
   // Throws std::invalid_argument unless every range lies in its file and in the staged bytes.
   void check() const;
@@ -58,7 +63,7 @@ struct Ranges {
 //
 // Ranges come through pread, not mmap: a file cut short gives an error instead of SIGBUS, and
 // memory stays flat. On the first range that is not in the page cache, the kernel is told of all
-// the rest, so that one thread keeps a whole batch of cold reads in flight.
+// the rest and of some that follow, so that one thread keeps many cold reads in flight.
 class RangeReader {
  public:
   RangeReader(const Ranges& ranges, int64_t begin, int64_t end);
@@ -66,17 +71,18 @@ class RangeReader {
   // The bytes of range i, aligned for any type, and valid until this thread's next read.
   const uint8_t* read(int64_t i);
 
-  // Throws a DataError if the last file read has changed. The others have been checked by then.
+  // Throws a DataError if a file that was read has changed. Some may have been checked before.
   void finish();
 
  private:
+  int hold(int64_t file);
   void announce(int64_t from);
 
   const Ranges& ranges_;
   int64_t end_;
   bool announced_;
-  int64_t file_ = -1;
-  std::shared_ptr<Descriptor> descriptor_;
+  // The files read and not yet checked. One check, a system call, covers all reads before it.
+  std::vector<std::pair<int64_t, std::shared_ptr<Descriptor>>> held_;
 };
 
 }  // namespace shardfeed

@@ -1,6 +1,7 @@
 #include "workers.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 #include <algorithm>
@@ -19,13 +20,44 @@ int forks() {
   return count.load(std::memory_order_relaxed);
 }
 
+// Sleeping and being woken takes longer than many a batch, so a thread first polls for a moment.
+template <class Ready>
+bool poll(Ready ready) {
+  if (ready()) return true;
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+  while (std::chrono::steady_clock::now() < end)
+    if (ready()) return true;
+  return false;
+}
+
 }  // namespace
+
+using Lock = std::unique_lock<std::mutex>;
 
 struct Queue {
   std::mutex mutex;
   std::condition_variable submitted, finished;
   std::deque<Job*> jobs;
+  std::atomic<size_t> length{0};  // of `jobs`, for polling without the mutex
+  size_t polling = 0;             // workers that will see a new job without being woken
   bool closed = false;
+
+  Lock lock() {
+    if (!poll([&] { return mutex.try_lock(); })) mutex.lock();
+    return Lock(mutex, std::adopt_lock);
+  }
+
+  void run_first(Lock& held) {
+    Job* const job = jobs.front();
+    jobs.pop_front();
+    --length;
+    job->state_ = Job::State::running;
+    held.unlock();
+    job->execute();
+    held = lock();
+    job->state_ = Job::State::done;  // its owner may free it from here on
+    finished.notify_all();
+  }
 
   // A forked child has none of the threads, and its copy of the mutex may be locked for good.
   bool inherited() const { return born != forks(); }
@@ -44,6 +76,7 @@ void Job::execute() {
 bool Job::unqueue() {
   if (state_ != State::queued) return false;
   queue_->jobs.erase(std::find(queue_->jobs.begin(), queue_->jobs.end(), this));
+  --queue_->length;
   state_ = State::idle;
   return true;
 }
@@ -51,9 +84,18 @@ bool Job::unqueue() {
 bool Job::wait_for(std::chrono::milliseconds patience) {
   if (done()) return true;
   if (queue_ && !queue_->inherited()) {
-    std::unique_lock lock(queue_->mutex);
-    if (state_ != State::idle && !unqueue())
+    Lock lock = queue_->lock();
+    if (state_ != State::idle && !unqueue()) {
+      // Batches are wanted faster than they come, so this thread's core is put to use as well.
+      if (!done() && !queue_->closed && !queue_->jobs.empty()) {
+        queue_->run_first(lock);
+        return done();
+      }
+      lock.unlock();
+      if (poll([&] { return done(); })) return true;
+      lock.lock();
       return queue_->finished.wait_for(lock, patience, [&] { return done(); });
+    }
   }
   execute();
   state_ = State::done;
@@ -84,12 +126,12 @@ void Workers::submit(Job& job) {
   require(job.state_ == Job::State::idle && !job.queue_, "a job can be submitted only once");
   if (threads_.empty() || queue_->inherited()) return;
   job.queue_ = queue_;
-  {
-    std::lock_guard lock(queue_->mutex);
-    job.state_ = Job::State::queued;
-    queue_->jobs.push_back(&job);
-  }
-  queue_->submitted.notify_one();
+  Lock lock = queue_->lock();
+  job.state_ = Job::State::queued;
+  queue_->jobs.push_back(&job);
+  const bool seen = ++queue_->length <= queue_->polling;
+  lock.unlock();
+  if (!seen) queue_->submitted.notify_one();
 }
 
 void Workers::close() {
@@ -116,20 +158,24 @@ void Workers::work(const std::shared_ptr<Queue>& queue) {
   pthread_sigmask(SIG_BLOCK, &interrupt, nullptr);
 #if defined(__linux__)
   pthread_setname_np(pthread_self(), "shardfeed-read");
+  if (sched_getscheduler(0) == SCHED_OTHER) {  // the same share of time, but waking preempts nobody
+    const sched_param none{};
+    sched_setscheduler(0, SCHED_BATCH, &none);
+  }
 #endif
 
-  std::unique_lock lock(queue->mutex);
+  Lock lock(queue->mutex);
   while (true) {
+    if (queue->jobs.empty() && queue->polling == 0) {
+      ++queue->polling;
+      lock.unlock();
+      poll([&] { return queue->length > 0; });
+      lock = queue->lock();
+      --queue->polling;
+    }
     queue->submitted.wait(lock, [&] { return queue->closed || !queue->jobs.empty(); });
     if (queue->closed) return;
-    Job* job = queue->jobs.front();
-    queue->jobs.pop_front();
-    job->state_ = Job::State::running;
-    lock.unlock();
-    job->execute();
-    lock.lock();
-    job->state_ = Job::State::done;  // its owner may free it from here on
-    queue->finished.notify_all();
+    queue->run_first(lock);
   }
 }
 

@@ -14,7 +14,7 @@ namespace shardfeed {
 
 struct Queue;
 
-// The reading of one batch. It runs once: on a worker, or on the thread that waits for it.
+// The reading of one batch. It runs once: on a worker, or on a thread that waits for batches.
 class Job {
  public:
   Job() = default;
@@ -24,7 +24,8 @@ class Job {
   bool done() const { return state_.load(std::memory_order_acquire) == State::done; }
   bool succeeded() const { return done() && !error_; }
 
-  // Runs the job here if no worker has begun it. Returns whether it is done.
+  // Runs the job here if no worker has begun it, or else another that waits for one. Returns
+  // whether it is done.
   bool wait_for(std::chrono::milliseconds patience);
 
   // Throws what the finished job threw, if anything.
@@ -43,6 +44,7 @@ class Job {
 
  private:
   friend class Workers;
+  friend struct Queue;
   enum class State { idle, queued, running, done };
 
   void execute();

@@ -35,7 +35,7 @@ def hosting(contenders: list[Contender]) -> Iterator[list[Host]]:
 
 def run_tokens(folder: Path, contenders: list[Contender], quick: bool) -> report.Results:
     write_shards(folder / "shards", 8, 1 << 20 if quick else 1 << 25)
-    effort = Effort(0.1, 0.1, 3, 1) if quick else Effort(0.4, 1, 10, 3)
+    effort = Effort(0.1, 0.1, 3, 1) if quick else Effort(0.3, 0.6, 10, 3)
     results = {}
     with hosting(contenders) as hosts:
         for rows, seq_len in SHAPES:
@@ -50,7 +50,7 @@ def run_speech(folder: Path, contenders: list[Contender], quick: bool) -> report
     clips = make_clips()[: 800 if quick else None]
     write_corpus(folder / "tars", clips, len(clips) // 8)
     make_tokenizer(clips).save(str(folder / "tars" / "tokenizer.json"))
-    effort = Effort(0.2, 0.2, 1, 1) if quick else Effort(1.2, 2, 1, 3)
+    effort = Effort(0.2, 0.2, 1, 1) if quick else Effort(0.8, 1.2, 1, 3)
     print(report.SPEECH, flush=True)
     with hosting(contenders) as hosts:
         job = Job(folder / "tars", folder / "converted")

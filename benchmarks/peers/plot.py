@@ -10,7 +10,7 @@ OURS, OTHERS, TEXT = "#1f6fd0", "#a6adb7", "#24292f"
 
 
 def plot(panels: dict[str, dict[str, list[float]]], path: Path) -> None:
-    """One panel a title. A bar is the median of a contender's rates, and its whisker their range."""
+    """One panel a title. A bar is a contender's median rate, and its whisker their range."""
     style = {"font.size": 9, "svg.hashsalt": "peers", "svg.fonttype": "none", "text.color": TEXT}
     with matplotlib.rc_context(style):
         figure = Figure(figsize=(9.5, 5.6), layout="constrained")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-from harness import rates
+from harness import rates, warm
 
 from peers import Contender, Job, Settings
 
@@ -56,6 +56,7 @@ def convert(contender: Contender, job: Job) -> tuple[float, float] | None:
     """Seconds, and MiB written; None if the contender needs nothing."""
     if not hasattr(_library(contender), "convert"):
         return None
+    _warm(job)
     start = time.perf_counter()
     _library(contender).convert(job)
     seconds = time.perf_counter() - start
@@ -67,6 +68,7 @@ def speed(
     contender: Contender, job: Job, settings: Settings, seconds: float, slices: int
 ) -> tuple[float, float]:
     """The median rate of some slices of time, after a warm-up, and MiB of memory gained."""
+    _warm(job)
     before, amount = _private_mib(), _judge(contender).amount
     batches = _library(contender).start(job, None, **settings).batches
     next(batches)
@@ -79,6 +81,7 @@ def first_batch(
     contender: Contender, job: Job, settings: Settings, state: Any
 ) -> tuple[float, Any]:
     """Seconds from the path, and from a state if there is one, to a batch; and that batch."""
+    _warm(job)
     start = time.perf_counter()
     batch = next(_library(contender).start(job, state, **settings).batches)
     return time.perf_counter() - start, _judge(contender).identity(batch)
@@ -86,6 +89,7 @@ def first_batch(
 
 def survey(contender: Contender, job: Job, settings: Settings) -> Survey:
     """Run through most of an epoch, and check the first batches against the corpus."""
+    _warm(job)
     kind = _judge(contender)
     judge, late, checked = kind.Judge(job, settings), kind.late_step(job), kind.checked_steps(job)
     loop = _library(contender).start(job, None, **settings)
@@ -105,6 +109,10 @@ def check(contender: Contender, job: Job, settings: Settings) -> None:
     batches = _library(contender).start(job, None, **settings).batches
     for _ in range(16):
         judge.places(next(batches))
+
+
+def _warm(job: Job) -> None:
+    warm(path for top in (job.corpus, job.folder) for path in top.rglob("*") if path.is_file())
 
 
 def _library(contender: Contender) -> ModuleType:

@@ -9,7 +9,7 @@ from peers.tokens import joined, rows_at_once, widened, windows
 
 # Its image datasets import torchvision, which is not installed; nothing here uses them.
 sys.modules["streaming.vision"] = types.ModuleType("streaming.vision")
-import streaming
+import streaming  # noqa: E402
 
 # With the default `predownload`, iteration keeps sleeping on the threads that look ahead.
 SETTINGS = [

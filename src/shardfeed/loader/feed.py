@@ -90,9 +90,12 @@ class Feed:
 
 
 def default_threads() -> int:
-    """Enough to hide a disk's latency, and few enough for a node's ranks to share its cores."""
+    """Enough to hide a disk's latency, and few enough for a node's ranks to share its cores.
+
+    One core is left to the training thread, which reads batches too when it would have to wait.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(4, cores or 1)
+    return max(1, min(4, (cores or 1) - 1))
 
 
 def _as_mix(data: Any) -> Mix:
