@@ -72,7 +72,7 @@ def main() -> None:
             chosen = [one for one in kind.CONTENDERS if any(word in one.module for word in words)]
             results |= run(Path(scratch), chosen, arguments.quick) if chosen else {}
 
-    print(report.table(results))
+    print(report.table(results), flush=True)
     if not arguments.only:
         report.print_targets(results)
         page = ROOT / "docs" / "performance" / "peers.md"
