@@ -13,8 +13,15 @@ from shardfeed._errors import ConfigError
 LARGEST = 2**62  # of any count or position, so that the sum of two fits in an int64
 
 
+def plain(value: object) -> object:
+    """The Python value of a NumPy scalar, or of an array or tensor with no dimensions."""
+    item = getattr(value, "item", None)
+    return item() if item and getattr(value, "ndim", None) == 0 else value
+
+
 def integer(name: str, value: object, low: int = 1, high: int = LARGEST) -> int:
     """Return `value` as a plain int, if it is a whole number from `low` to `high`."""
+    value = plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise ConfigError(f"{name} must be an integer, not {value!r}.")
     number = int(value)
@@ -30,6 +37,8 @@ def optional_integer(name: str, value: object, low: int = 1, high: int = LARGEST
 
 def share(name: str, value: object) -> Fraction:
     """Return a weight or share as the exact number that was typed: 0.1 is one tenth."""
+    if not isinstance(value, numbers.Real):  # NumPy's float32 prints as typed; its item does not
+        value = plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{name} must be a number, not {value!r}.")
     if not math.isfinite(value) or value < 0:

@@ -1,3 +1,5 @@
+from itertools import islice
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -161,6 +163,42 @@ def test_a_position_stays_right_after_a_dropped_tail(view):
     list(loader)
     position = loader.position
     assert_same_batch(next(iter(loader)), loader.batch(position=position))
+
+
+def test_a_move_to_a_loops_end_starts_no_other_epoch(view):
+    [loader] = ranks(view, 1, 10)
+    for _ in islice(loader, 50):
+        loader.load_state_dict(loader.state_dict())
+    assert loader.position == SIZE
+    for _ in islice(loader, 50):
+        loader.set_epoch(2)
+    assert (loader.position, loader.stats()["batches"]) == (2 * SIZE, 11)
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_validation_loops_inside_one_another_keep_their_own_places(view, prefetch):
+    [loader], outer = ranks(view, 1, 40, shuffle=False, prefetch=prefetch), []
+    both = list(islice(zip(loader, loader, strict=False), 9))
+    assert [pairs(*batches) for batches in zip(*both, strict=True)] == [EVERYTHING] * 2
+    for batch in islice(loader, 9):
+        outer += pairs(batch)
+        assert pairs(*loader) == EVERYTHING
+    assert outer == EVERYTHING
+
+
+def test_a_loop_stays_in_its_epoch_when_others_take_its_batches(view):
+    [loader] = ranks(view, 1, 10)
+    loop = iter(loader)
+    next(loop)
+    streamed([loader], 9)
+    assert (list(loop), loader.position, loader.stats()["dropped_samples"]) == ([], SIZE, 3)
+
+
+def test_scalars_of_numpy_are_settings_like_any_other(view):
+    loader = sf.Loader(view, np.array(10), shuffle=np.True_, drop_last=np.False_, fields=IDS)
+    assert len(loader) == 11
+    assert loader.state_dict()["shuffle"] is True
+    assert_same_batch(loader.batch(np.array(3)), sf.Loader(view, 10, fields=IDS).batch(3))
 
 
 def test_a_running_loop_follows_a_seek(view):

@@ -143,6 +143,18 @@ def test_a_new_size_ends_the_present_epoch_sooner_or_later(sources, size, first_
     assert len(pairs(*loader)) == size
 
 
+def test_positions_before_a_smaller_size_have_epochs_and_states(sources):
+    [old] = ranks(sf.mix(sources, size=20), 1, 2)
+    old.seek(13)
+    [loader] = ranks(sf.mix(sources, size=8), 1, 2, state=old.state_dict())
+    for position in range(30):
+        loader.seek(position=position)
+        assert loader.epoch == (position >= 20) + (position >= 28)
+        ranks(sf.mix(sources, size=8), 1, 2, state=loader.state_dict())
+    loader.set_epoch(0)
+    assert loader.position == 0
+
+
 def test_a_late_megatron_state_does_not_walk_from_the_start(sources):
     mix = blend(sources, {"web": 1, "code": 1}, method="megatron")
     state = ranks(mix, 1, 2)[0].state_dict()

@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any
 
-from shardfeed._checks import integer, optional_integer
+from shardfeed._checks import integer, optional_integer, plain
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import Batcher, Dataset, Fields, RaggedDataset
 from shardfeed.datasets.mix import Mix
@@ -28,12 +28,12 @@ class Feed:
         fields: Fields,
         seed: int,
         shuffle: object,
-        drop_last: bool | None,
+        drop_last: object,
     ) -> None:
         mix = _as_mix(data)
         self.sources: dict[str, Any] = mix.sources
         self.batch_size = optional_integer("batch_size", batch_size)
-        kind = checked_shuffle(shuffle)
+        kind, drop_last = checked_shuffle(shuffle), plain(drop_last)
         if drop_last is not None and not isinstance(drop_last, bool):
             raise ConfigError(f"drop_last must be True, False or None, not {drop_last!r}.")
         self.drop_last = bool(kind) if drop_last is None else drop_last

@@ -229,19 +229,31 @@ class Loader:
         self._mark, self._last_event = mark, None
         self._jumps += 1
 
+    def _move(self, mark: Mark) -> None:
+        if mark != self._mark:
+            self.close()
+            self._mark = mark
+
     def _begin_loop(self) -> int:
         """Get ready for a loop over an epoch, and return the position at which it ends."""
-        steps, event, self._last_event = self._steps(), self._last_event, None
+        rewinds, event, self._last_event = self._rewinds(), self._last_event, None
         if event == "spent epoch":
             return self.position
         epoch = self._run.epochs.around(self.position)
-        if event == "loop" and not self._run.shuffle.kind and self.position > epoch.start:
-            self._jump(max(Mark(epoch.start), self._run.origin, key=lambda mark: mark.position))
-        mark = steps.without_tail(self._mark, epoch.stop)
-        if mark != self._mark:
-            self._counters.dropped += mark.position - self.position
-            self._jump(mark)
+        if rewinds:
+            self._move(max(Mark(epoch.start), self._run.origin, key=lambda mark: mark.position))
+        self._drop_tail(epoch.stop)
         return epoch.stop
+
+    def _rewinds(self) -> bool:
+        """Whether one loop disregards how far another has come, as for validation."""
+        return self._last_event == "loop" and not self._run.shuffle.kind
+
+    def _drop_tail(self, end: int) -> None:
+        if self.position < end:
+            mark = self._steps().without_tail(self._mark, end)
+            self._counters.dropped += mark.position - self.position
+            self._move(mark)
 
     def _next(self, endless: bool) -> Batch:
         asked = perf_counter()
@@ -300,16 +312,36 @@ class _Batches(Iterator[Batch]):
         self._loader = loader
         self._endless = endless
         self._jumps = -1
+        self._left: Mark | None = None  # where this loop left the loader
         self._end = 0
         self._over = False
 
     def __next__(self) -> Batch:
         loader = self._loader
-        if self._jumps != loader._jumps and not self._over:
-            loader._steps()  # notices a process group that is newer than the pipeline
-            self._end = LARGEST if self._endless else loader._begin_loop()
-            self._jumps = loader._jumps
+        if not self._over and (self._jumps != loader._jumps or self._left is not loader._mark):
+            self._catch_up()
         if self._over or loader._mark.position >= self._end:
             self._over = True
             raise StopIteration
-        return loader._next(self._endless)
+        batch = loader._next(self._endless)
+        self._left = loader._mark
+        return batch
+
+    def _catch_up(self) -> None:
+        """Begin, or go on after a jump or another loop has moved the loader."""
+        loader = self._loader
+        loader._steps()  # notices a process group that is newer than the pipeline
+        if self._endless:
+            self._end = LARGEST
+        elif self._left is None:
+            self._end = loader._begin_loop()
+        elif self._jumps != loader._jumps:
+            if loader.position != self._end:  # a jump to the loop's end starts no other epoch
+                self._end = loader._begin_loop()
+        elif self._left.position >= self._end:
+            self._over = True
+        elif loader._rewinds():
+            loader._move(self._left)
+        else:
+            loader._drop_tail(self._end)
+        self._jumps, self._left = loader._jumps, loader._mark

@@ -42,11 +42,13 @@ class Epochs(NamedTuple):
     def number_at(self, position: int) -> int:
         if position >= self.end:
             return self.number + 1 + (position - self.end) // self.size
-        return self.number + min(0, (position - self.start) // self.size)
+        return max(0, self.number + min(0, (position - self.start) // self.size))
 
     def start_of(self, number: int) -> int:
         if number > self.number:
             return self.end + (number - self.number - 1) * self.size
+        if number == 0 < self.number:  # it takes up whatever a smaller size leaves over
+            return 0
         return max(0, self.start + (number - self.number) * self.size)
 
     def around(self, position: int) -> range:

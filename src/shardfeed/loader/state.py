@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardfeed._checks import LARGEST, integer, one_of, optional_integer
+from shardfeed._checks import LARGEST, integer, one_of, optional_integer, plain
 from shardfeed._errors import ConfigError, StateError
 from shardfeed.loader.run import Epochs, Mark, Run, Window
 from shardfeed.order.batching import LARGEST_WINDOW, Budget
@@ -130,6 +130,7 @@ def checked_seed(seed: object) -> int:
 
 
 def checked_shuffle(shuffle: object) -> Shuffling:
+    shuffle = plain(shuffle)
     if isinstance(shuffle, bool):
         return shuffle
     if isinstance(shuffle, str) and shuffle == "local":
