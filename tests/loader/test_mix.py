@@ -166,6 +166,8 @@ def test_bad_settings_are_named(sources, settings, message):
     ("given", "weights", "message"),
     [
         ({}, None, "at least one source"),
+        ({range(2), range(3)}, None, "a dict or a list"),
+        ([[1], [2]], {0.3, 0.7}, "a dict or a list"),
         (["web.bin"], None, "not a dataset"),
         ([[], []], None, "Every source"),
         ([[], [1]], [1, 1], "has a weight but no samples"),

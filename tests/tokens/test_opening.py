@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import shardfeed as sf
@@ -40,6 +41,25 @@ def test_a_megatron_pair_is_one_shard_however_it_is_named(tmp_path, spelling):
     write_megatron(tmp_path / "web.v1", [[1, 2], [3]])
     corpus = sf.tokens(tmp_path / spelling)
     assert (names(corpus), corpus.num_documents) == (["web.v1.bin"], 2)
+
+
+def test_a_set_of_paths_is_sorted(tmp_path):
+    shards = [f"s{number}.bin" for number in range(12)]
+    assert names(sf.tokens(set(fill(tmp_path, *shards).iterdir()))) == shards
+
+
+def test_a_list_of_shards_and_their_side_files_holds_each_shard_once(tmp_path):
+    write_megatron(tmp_path / "a", [[1, 2], [3]])
+    (fill(tmp_path, "b.ds") / "b.ds.loss").write_bytes(bytes(6))
+    assert names(sf.tokens(sorted(tmp_path.iterdir()), dtype="uint16")) == ["a.bin", "b.ds"]
+
+
+@pytest.mark.parametrize("spelling", ["", "*"])
+def test_the_indexes_that_megatron_caches_are_no_tokens(tmp_path, spelling):
+    write_megatron(tmp_path / "web", [[1, 2], [3]])
+    np.save(tmp_path / "web_train_indexmap_9ns_2sl_1234s_doc_idx.npy", np.arange(9))
+    np.save(tmp_path / "0f3a-GPTDataset-train-shuffle_index.npy", np.arange(9))
+    assert names(sf.tokens(tmp_path / spelling)) == ["web.bin"]
 
 
 def test_paths_with_no_tokens_are_refused(tmp_path):

@@ -20,6 +20,7 @@ class MapStyle(Protocol):
 
 
 GivenWeights = Mapping[Any, float] | Iterable[float]
+_NO_LISTS = (str, set, frozenset)  # a set's order differs from rank to rank
 
 
 class Tally(NamedTuple):
@@ -128,7 +129,7 @@ class Mix:
 
 
 def _named_sources(sources: object) -> dict[str, Any]:
-    if isinstance(sources, str) or not isinstance(sources, Iterable):
+    if isinstance(sources, _NO_LISTS) or not isinstance(sources, Iterable):
         raise ConfigError(f"sources must be a dict or a list of datasets, not {sources!r}.")
     pairs = list(sources.items() if isinstance(sources, Mapping) else enumerate(sources))
     named = {str(name): source for name, source in pairs}
@@ -158,7 +159,7 @@ def _changes(first: object, schedule: object, method: str) -> list[tuple[int, ob
 
 def _checked_weights(given: object, sizes: Mapping[str, int], what: str) -> dict[str, Fraction]:
     """An exact weight for each source, in the sources' order."""
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(given, _NO_LISTS) or not isinstance(given, Iterable):
         raise ConfigError(f"{what} must be a dict or a list of numbers, not {given!r}.")
     if isinstance(given, Mapping):
         named = {str(name): weight for name, weight in given.items()}

@@ -78,6 +78,8 @@ def find(
             what = "nothing" if isinstance(path, str) else f"a value of type {type(path).__name__}"
             raise ConfigError(f"Expected a path or a list of paths, but got {what}.")
     resolved = list(map(resolver(options), listed))
+    if isinstance(paths, set | frozenset):  # whose own order differs from rank to rank
+        resolved.sort(key=lambda one: natural(one[1]))
     return for_each(lambda one: _find(*one, suffixes, prefix_of), resolved)
 
 

@@ -11,7 +11,7 @@ from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.shards import Shard, Stream, check_storable
 from shardfeed.formats.metadata import NAME, Metadata, folder_metadata, read_all_metadata
-from shardfeed.formats.tokens import SIDE_SUFFIXES, SUFFIXES, open_tokens
+from shardfeed.formats.tokens import SHARD_OF_SIDE, SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.datatrove import UNSHUFFLED
 from shardfeed.storage.files import File, for_each
@@ -49,7 +49,7 @@ def tokens(
     bare_dtype = None if dtype is None else integer_dtype(dtype)
 
     found = find(paths, SUFFIXES, storage_options, prefix_of=".bin")
-    files = [file for one in found for file in _token_files(one, split)]
+    files = [file for one in _without_side_files(found) for file in _token_files(one, split)]
     if split is not None:
         files = of_split(files, split)
 
@@ -78,6 +78,19 @@ def integer_dtype(value: DTypeLike) -> np.dtype:
             f'dtype must be a little-endian integer type such as "uint32", not {value!r}.'
         )
     return dtype
+
+
+def _without_side_files(found: list[Found]) -> list[Found]:
+    """A list of all that a folder holds names each shard once, not once more by its index."""
+    listed = {one.path for one in found}
+
+    def beside_its_shard(path: str) -> bool:
+        return any(
+            path.endswith(side) and path.removesuffix(side) + shard in listed
+            for side, shard in SHARD_OF_SIDE.items()
+        )
+
+    return [one for one in found if not (one.kind == "file" and beside_its_shard(one.path))]
 
 
 def _token_files(found: Found, split: str | None) -> list[File]:

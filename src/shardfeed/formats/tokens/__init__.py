@@ -22,7 +22,14 @@ WRITERS: dict[str, type[Writer]] = {
     "npy": npy.NpyWriter,
 }
 SUFFIXES = (".bin", ".npy", ".ds")
-SIDE_SUFFIXES = (".idx", ".ds.index", ".ds.metadata", ".ds.loss", ".csv.gz", ".json", ".pkl")
+SHARD_OF_SIDE = {
+    ".idx": ".bin",
+    ".ds.index": ".ds",
+    ".ds.metadata": ".ds",
+    ".ds.loss": ".ds",
+    ".csv.gz": ".npy",
+}
+SIDE_SUFFIXES = (*SHARD_OF_SIDE, ".json", ".pkl", *megatron.CACHE_SUFFIXES)
 
 
 def open_tokens(file: File, dtype: np.dtype | None = None) -> TokenFile:

@@ -19,6 +19,12 @@ HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _FAIRSEQ_HEADER_SIZE = HEADER.size - 8
 
+# Arrays of integers that a training run leaves near the data. They would pass for tokens.
+CACHE_SUFFIXES = (
+    *(f"_{kind}_idx.npy" for kind in ("doc", "sample", "shuffle")),
+    *(f"-{kind}_index.npy" for kind in ("document", "sample", "shuffle")),
+)
+
 
 class _Index(SeekableBounds):
     def __init__(self, index: File, data_size: int) -> None:
