@@ -18,7 +18,7 @@ bench: .venv-bench/built
 lint: .venv/built .venv/lint-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(filter native/%,$(NATIVE))
+	$(BIN)/clang-format --dry-run --Werror $(filter native/%,$(NATIVE)) fuzz/tar.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -106,6 +106,16 @@ def test_temperature_raises_the_weights_to_its_inverse():
     assert np.abs(np.array([counts[i] for i in range(3)]) - [451, 294, 256]).max() <= 1
 
 
+def test_counts_may_be_whole_floats_and_weights_anything_with_names():
+    class Series(list):
+        def items(self):
+            return zip("ba", self, strict=True)
+
+    sources = {"a": range(5), "b": range(5)}
+    mix = sf.mix(sources, Series([1, 0]), schedule={1e6: [1, 0]}, size=2e6)
+    assert (len(mix), mix.locate(999_999)[0], mix.locate(1_000_000)[0]) == (2_000_000, 1, 0)
+
+
 def test_a_schedule_changes_the_weights_and_sources_carry_on(sources):
     mix = sf.mix(sources, [1, 0, 0], schedule={30: [0, 1, 1], 50: [3, 0, 1]})
     drawn = streamed(ranks(mix, 2, 7), 6)

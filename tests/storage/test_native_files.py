@@ -89,14 +89,14 @@ def test_a_local_shuffle_reads_a_cold_disk_in_long_stretches(tmp_path):
     path, amounts = tmp_path / "a.bin", {}
     path.write_bytes(noise(16 << 20))
     data = sf.tokens(path).windows(2048)
-    for shuffle in (False, True, "local"):  # the first warms the imports up
+    for shuffle in (True, "local") * 3:  # the count is the process's, so the least is taken
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         before = bytes_from_disk()
         with sf.Loader(data, 16, shuffle=shuffle, prefetch=0) as loader:
             next(iter(loader))
-        amounts[shuffle] = bytes_from_disk() - before
+        amounts[shuffle] = min(bytes_from_disk() - before, amounts.get(shuffle, 1 << 62))
     if not amounts[True]:
         pytest.skip("the temporary folder is not on a disk")
     assert amounts[True] < 1 << 20 < amounts["local"]

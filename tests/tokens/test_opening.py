@@ -46,6 +46,7 @@ def test_a_megatron_pair_is_one_shard_however_it_is_named(tmp_path, spelling):
 def test_a_set_of_paths_is_sorted(tmp_path):
     shards = [f"s{number}.bin" for number in range(12)]
     assert names(sf.tokens(set(fill(tmp_path, *shards).iterdir()))) == shards
+    assert names(sf.tokens(tmp_path.glob("*.bin"))) == shards
 
 
 def test_a_list_of_shards_and_their_side_files_holds_each_shard_once(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from shardfeed._checks import LARGEST, integer, one_of, share
+from shardfeed._checks import integer, one_of, share
 from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.base import checked_index
 from shardfeed.order.timeline import METHODS, Phase, Timeline
@@ -72,7 +72,7 @@ def mix(
         if not phases or phase.weights != phases[-1].weights:
             phases.append(phase)
 
-    size = integer("size", sum(sizes.values()) if size is None else size)
+    size = _sample_count("size", sum(sizes.values()) if size is None else size, 1)
     _warn_of_unused(named, phases, size)
     return Mix(named, phases, size)
 
@@ -128,6 +128,12 @@ class Mix:
         return [Tally(name, size, n / self._size, n, n / max(size, 1)) for name, size, n in rows]
 
 
+def _sample_count(name: str, value: object, low: int) -> int:
+    """Counts this large are often written as 1e12."""
+    whole = int(value) if isinstance(value, float) and value.is_integer() else value
+    return integer(name, whole, low)
+
+
 def _named_sources(sources: object) -> dict[str, Any]:
     if isinstance(sources, _NO_LISTS) or not isinstance(sources, Iterable):
         raise ConfigError(f"sources must be a dict or a list of datasets, not {sources!r}.")
@@ -153,7 +159,7 @@ def _changes(first: object, schedule: object, method: str) -> list[tuple[int, ob
         raise ConfigError(f"schedule must map sample counts to weights, not {schedule!r}.")
     if schedule and method == "megatron":
         raise ConfigError("method='megatron' takes no schedule. Use method='even'.")
-    changes = {integer("A schedule's key", at, 0, LARGEST): given for at, given in schedule.items()}
+    changes = {_sample_count("A schedule's key", at, 0): given for at, given in schedule.items()}
     return sorted({0: first, **changes}.items())
 
 
@@ -161,7 +167,7 @@ def _checked_weights(given: object, sizes: Mapping[str, int], what: str) -> dict
     """An exact weight for each source, in the sources' order."""
     if isinstance(given, _NO_LISTS) or not isinstance(given, Iterable):
         raise ConfigError(f"{what} must be a dict or a list of numbers, not {given!r}.")
-    if isinstance(given, Mapping):
+    if hasattr(given, "items"):  # a pandas Series has names too, and is no Mapping
         named = {str(name): weight for name, weight in given.items()}
     elif len(listed := list(given)) == len(sizes):
         named = dict(zip(sizes, listed, strict=True))

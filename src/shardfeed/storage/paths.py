@@ -78,7 +78,8 @@ def find(
             what = "nothing" if isinstance(path, str) else f"a value of type {type(path).__name__}"
             raise ConfigError(f"Expected a path or a list of paths, but got {what}.")
     resolved = list(map(resolver(options), listed))
-    if isinstance(paths, set | frozenset):  # whose own order differs from rank to rank
+    globbed = isinstance(paths, Iterator) and all(isinstance(one, os.PathLike) for one in listed)
+    if globbed or isinstance(paths, set | frozenset):  # their own order may differ between ranks
         resolved.sort(key=lambda one: natural(one[1]))
     return for_each(lambda one: _find(*one, suffixes, prefix_of), resolved)
 
