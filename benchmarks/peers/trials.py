@@ -6,6 +6,7 @@ import importlib
 import logging
 import multiprocessing
 import os
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -141,6 +142,7 @@ def _tidily(trial: Callable, *arguments: object) -> Any:
     try:
         return trial(*arguments)
     finally:
+        threading._shutdown()  # first, as at a real exit: their threads use that memory
         atexit._run_exitfuncs()
 
 

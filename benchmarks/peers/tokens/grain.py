@@ -11,7 +11,8 @@ from peers import Job, Loop, grid
 from peers.tokens import joined, rows_at_once, widened, windows
 
 SETTINGS = [
-    *grid(grouped=[False, True], threads=[0, 2], workers=[0]),
+    *grid(grouped=[False, True], threads=[0], workers=[0]),
+    {"grouped": True, "threads": 2, "workers": 0},
     {"grouped": True, "threads": 0, "workers": 2},
 ]
 

@@ -10,7 +10,8 @@ from peers import Job, Loop, endless, grid, processes
 from peers.tokens import rows_at_once, widened, windows
 
 SETTINGS = [
-    *grid(grouped=[False, True], workers=[0, 2], item_shuffle_window=["auto"]),
+    *grid(grouped=[False, True], workers=[0], item_shuffle_window=["auto"]),
+    {"grouped": True, "workers": 2, "item_shuffle_window": "auto"},
     {"grouped": True, "workers": 0, "item_shuffle_window": "full"},
 ]
 

@@ -16,8 +16,9 @@ from peers import Batch, Job, Loop, grid, processes
 from peers.tokens import rows_at_once, shards
 
 SETTINGS = [
-    *grid(grouped=[False, True], workers=[0, 2], mmap=[True]),
-    {"grouped": True, "workers": 2, "mmap": False},
+    *grid(grouped=[False, True], workers=[0], mmap=[True]),
+    {"grouped": True, "workers": 2, "mmap": True},
+    {"grouped": False, "workers": 0, "mmap": False},
 ]
 
 TOKENIZER = SimpleNamespace(eod=EOS, vocab_size=EOS + 1, unique_identifiers={})

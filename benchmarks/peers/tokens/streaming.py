@@ -11,11 +11,10 @@ from peers.tokens import joined, rows_at_once, widened, windows
 sys.modules["streaming.vision"] = types.ModuleType("streaming.vision")
 import streaming  # noqa: E402
 
-# With the default `predownload`, iteration keeps sleeping on the threads that look ahead.
+# Iteration sleeps on threads that look `predownload` samples ahead, and that compete for the GIL.
 SETTINGS = [
-    *grid(grouped=[False, True], workers=[0, 2], predownload=[1 << 20]),
-    {"grouped": True, "workers": 2, "predownload": 1 << 20, "shuffle_algo": "py1s"},
-    {"grouped": True, "workers": 2},
+    *grid(grouped=[True], workers=[0, 2], predownload=[None, 8192]),
+    {"grouped": False, "workers": 0, "predownload": 8192},
 ]
 
 
