@@ -41,7 +41,7 @@ def pipeline(
     threads: int,
     workers: int,
 ) -> Loop:
-    data = grain.MapDataset.source(source).shuffle(seed=0).repeat()
+    data = grain.MapDataset.source(source).shuffle(seed=0).repeat(1 << 20)  # endless overflows len
     data = data.batch(rows_at_once(job, grouped), batch_fn=stack)
     data = data.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=4 * threads))
     if workers:
