@@ -120,6 +120,21 @@ def test_held_out_files_of_a_folder_do_not_slip_into_training(prepare, tokenizer
     assert found == ids_of(tokenizer, "a")
 
 
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
+@pytest.mark.parametrize("texts", [["one, two", "three"], ["one\ntwo", "three"], ['"a" b', "c"]])
+def test_a_table_of_one_column_loses_its_quotes(prepare, tokenizer, name, separator, texts):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator).writerows([text] for text in ["text", *texts])
+    assert prepare({name: out.getvalue()})[0] == ids_of(tokenizer, texts)
+
+
+def test_a_row_is_not_taken_for_the_header_by_one_of_its_values(prepare, tokenizer):
+    files = {"a.csv": "id,kind,article\n1,news,a\n2,code,b\n3,news,c\n"}
+    with pytest.raises(sf.ConfigError, match="the columns are 'id', 'kind', 'article'"):
+        prepare(files)
+    assert prepare(files, column="article")[0] == ids_of(tokenizer, "abc")
+
+
 def test_titles_that_only_sound_like_splits_are_all_kept(prepare):
     assert (
         prepare({"night_train.txt": "a", "acid_test.txt": "b", "emma.txt": "c"})[1]["documents"]

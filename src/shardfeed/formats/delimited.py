@@ -41,11 +41,21 @@ class Delimited:
         ]
         if names:
             candidates = [c for c in candidates if c[0] == candidates[0][0]]
+
+        def rank(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+            number, one, cells = candidate
+            known = 0 if names else sum(map(is_expected, cells))
+            above = (row for line, other, row in candidates if line < number and other == one)
+            # Under a full row, one known name is more likely a value, such as the category "code".
+            if known == 1 and any(len(row) == len(cells) > 1 and all(row) for row in above):
+                known = 0
+            return known, -number, len(cells)
+
         number, self.separator, cells = max(
-            candidates,
-            key=lambda c: (0 if names else sum(map(is_expected, c[2])), -c[0], len(c[2])),
-            default=(0, separator or ",", list(names or ())),
+            candidates, key=rank, default=(0, separator or ",", list(names or ()))
         )
+        if len(cells) == 1 and not separator and ".csv" in file.name.lower():
+            self.separator = ","  # a lone column shows none, and commas imply quotes
         self.names = [*(names or ())][: len(cells)] or [cell.strip() for cell in cells]
         self._file = file
         self._width = len(cells)
@@ -145,7 +155,8 @@ class Delimited:
         value = re.compile(b'(?<![^%s])"[^"]*(?:""[^"]*)*(?:"(?=[%s])|\\Z)' % (edge, edge))
         if b'"' in value.sub(b"", block):
             return False
-        return any(b'""' in found[1:-1] for found in value.findall(block)) or any(
+        signs = (b'""', b"\n") if self._width == 1 else (b'""',)
+        return any(sign in v[1:-1] for v in value.findall(block) for sign in signs) or any(
             line.strip() and line.count(separator) != self._width - 1 for line in block.split(b"\n")
         )
 
