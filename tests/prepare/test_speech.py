@@ -97,6 +97,12 @@ def test_a_parquet_manifest_with_its_own_names_and_another_machine_s_paths(prepa
     assert brief(prepare({}, "list.parquet", columns=columns, root=tmp_path / "moved")) == BOTH
 
 
+def test_names_with_spaces_around_them_give_ids_that_load(prepare, tmp_path):
+    rows = prepare({" a.wav": A, " a.txt": "one", "b .wav": B, "b .txt": "two"})
+    assert brief(rows) == BOTH
+    assert len(sf.utterances(tmp_path / "out")) == 2
+
+
 def test_nemo_tars_with_offsets_and_patterns(prepare):
     files = {
         "audio_0.tar": tar_bytes({"a.wav": audio_bytes(np.r_[tone(440, 0.3), tone(880, 0.5)])}),

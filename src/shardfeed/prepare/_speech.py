@@ -162,7 +162,8 @@ class _Extractor:
                 audio.file.read(0, min(audio.size, 1))
         source = os.fsencode(clip.source).decode(errors="replace")
         name = re.split(r"[/\\]", source)[-1]
-        name = (stem(name) if is_audio(name) else name).lstrip(".") or "clip"
+        # Readers pass over hidden members, and over the spaces around a manifest's ids.
+        name = re.sub(r"^[\s.]+|\s+$", "", stem(name) if is_audio(name) else name) or "clip"
         if clip.offset:
             name += f"_{round(clip.offset * 1000)}"
         language = clip.language or _UNDETERMINED
