@@ -109,6 +109,13 @@ def test_shards_are_found_under_root_or_beside_the_manifest(tmp_path, some, old)
         sf.utterances(manifest, root=tmp_path / "new" / "en")
 
 
+def test_a_relative_path_may_start_from_the_working_folder(tmp_path, some, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tar(tmp_path / "data" / "shards" / "a.tar", some)
+    rows = manifest_rows(some, "data/shards/a.tar")
+    assert_holds(write_manifest(tmp_path / "data" / "lists" / "m.csv", rows), some)
+
+
 def test_root_wins_over_a_path_that_still_exists(tmp_path, some):
     old = write_tar(tmp_path / "old" / "a.tar", some)
     manifest = write_manifest(tmp_path / "m.csv", manifest_rows(some, old))

@@ -196,6 +196,8 @@ def _candidates(
     if reference.first_file is not None:
         yield store, f"{base}/{stem(manifest.name)}"
         yield store, base
+    if root is None and isinstance(store, LocalStore) and parts and "://" not in written:
+        yield resolve(written)  # from the working folder
 
 
 def _joined(base: str, parts: Sequence[str]) -> str:
