@@ -195,6 +195,8 @@ NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 80_000)
         ("x.wav,t,", audio_bytes(np.full(999, 1e30), subtype="FLOAT"), "far outside"),
         ("x.wav,t,9", A, "past its end"),
         ("x.wav,t,soon", A, "its offset is 'soon'"),
+        ("x.wav,t,1.5 s", A, "its offset is '1.5 s'"),
+        ('x.wav,t,"1,500"', A, "its offset is '1,500'"),
         ("y.wav,t,", A, "no audio file 'y.wav'"),
         ("long " * 60 + ",t,", A, "no audio file"),
         (",t,", A, "no audio path"),

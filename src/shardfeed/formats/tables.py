@@ -25,8 +25,6 @@ LINE = "line"  # the column that `Table.read` adds: for `Table.where`
 
 _HEAD = 1 << 16
 _PARQUET_ROWS = 1 << 15
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "none", "null"]
 
 _Part = tuple[dict[str, Any], np.ndarray]  # Arrow arrays by the file's names, and rows' lines
 
@@ -34,12 +32,12 @@ _Part = tuple[dict[str, Any], np.ndarray]  # Arrow arrays by the file's names, a
 class Column(NamedTuple):
     """A column to read: the first of `names` that the file has, in any letter case.
 
-    "text" is a string as it stands and "key" one without spaces around it. "number" is a float64,
-    written with a point or a comma. Values that the file lacks are null; empty text is "".
+    "text" is a string as it stands, and "key" one without spaces around it. Values that the file
+    lacks are null; empty text is "".
     """
 
     names: Sequence[str]
-    kind: Literal["text", "key", "number"] = "text"
+    kind: Literal["text", "key"] = "text"
     required: bool = True
 
 
@@ -116,12 +114,12 @@ class Table:
         `advance` is told of the file's bytes as they are passed.
         """
         found = {key: self._source(column) for key, column in columns.items()}
-        kinds = {name: columns[key].kind for key, name in found.items() if name is not None}
+        names = [*dict.fromkeys(name for name in found.values() if name is not None)]
         read = {"parquet": self._read_parquet, "jsonl": self._read_jsonl, "csv": self._read_csv}
-        for arrays, lines in read[self.format](kinds, advance):
+        for arrays, lines in read[self.format](names, advance):
             if len(lines):
                 values = {
-                    key: self._converted(arrays, name, columns[key].kind, lines)
+                    key: self._converted(arrays, name, columns[key].kind, len(lines))
                     for key, name in found.items()
                 }
                 yield pa.RecordBatch.from_pydict({**values, LINE: pa.array(lines, pa.int64())})
@@ -149,15 +147,13 @@ class Table:
                 "Copy or write it again."
             ) from error
 
-    def _read_parquet(
-        self, kinds: Mapping[str, str], advance: Callable[[int], None]
-    ) -> Iterator[_Part]:
+    def _read_parquet(self, names: list[str], advance: Callable[[int], None]) -> Iterator[_Part]:
         with self._parquet() as stored:
             done, total, size = 0, stored.metadata.num_rows, self.file.size
-            for batch in stored.iter_batches(_PARQUET_ROWS, columns=[*kinds], use_threads=False):
+            for batch in stored.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False):
                 start, done = done, done + len(batch)
                 advance(size * done // max(total, 1) - size * start // max(total, 1))
-                yield {name: batch[name] for name in kinds}, np.arange(start, done) + 1
+                yield {name: batch[name] for name in names}, np.arange(start, done) + 1
 
     def _blocks(self, advance: Callable[[int], None]) -> Iterator[tuple[int, bytes]]:
         lines, done = Lines(self.file), 0
@@ -166,19 +162,12 @@ class Table:
             done = lines.consumed
             yield block
 
-    def _read_csv(
-        self, kinds: Mapping[str, str], advance: Callable[[int], None]
-    ) -> Iterator[_Part]:
+    def _read_csv(self, names: list[str], advance: Callable[[int], None]) -> Iterator[_Part]:
         for rows, lines in self._csv.read(self._blocks(advance), self._skip):
-            yield {name: rows.column(self.names.index(name)) for name in kinds}, lines
+            yield {name: rows.column(self.names.index(name)) for name in names}, lines
 
-    def _read_jsonl(
-        self, kinds: Mapping[str, str], advance: Callable[[int], None]
-    ) -> Iterator[_Part]:
-        types = {name: pa.float64() if kinds[name] == "number" else pa.string() for name in kinds}
-        for name, kind in kinds.items():
-            if kind != "number" and type(self._sample.get(name)) is int:
-                types[name] = pa.int64()
+    def _read_jsonl(self, names: list[str], advance: Callable[[int], None]) -> Iterator[_Part]:
+        types = {n: pa.int64() if type(self._sample.get(n)) is int else pa.string() for n in names}
         options = arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
         for line, block in self._blocks(advance):
             whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
@@ -189,9 +178,9 @@ class Table:
                 with contextlib.suppress(pa.ArrowInvalid):
                     rows = arrow_json.read_json(pa.py_buffer(block), whole, options)
             if rows is not None and len(rows) == len(lines):
-                yield {name: rows[name] for name in kinds}, lines
+                yield {name: rows[name] for name in names}, lines
             else:  # mixed types, or a fault whose line Arrow does not tell
-                yield self._parse_slowly(block, line, kinds)
+                yield self._parse_slowly(block, line, names)
 
     def _parse_slowly(self, block: bytes, first_line: int, names: Iterable[str]) -> _Part:
         values: dict[str, list[bytes | None]] = {name: [] for name in names}
@@ -231,43 +220,22 @@ class Table:
                 )
 
     def _converted(
-        self, arrays: Mapping[str, Any], name: str | None, kind: str, lines: np.ndarray
+        self, arrays: Mapping[str, Any], name: str | None, kind: str, count: int
     ) -> pa.Array:
-        wanted = pa.float64() if kind == "number" else pa.string()
         if name is None:
-            return pa.nulls(len(lines), wanted)
+            return pa.nulls(count, pa.string())
         values = arrays[name]
         if isinstance(values, pa.ChunkedArray):
             values = values.combine_chunks()
         try:
-            if values.type == wanted or pa.types.is_integer(values.type):
-                values = values.cast(wanted)
-            else:
-                values = values.cast(pa.string())
+            values = values.cast(pa.string())
             values.validate(full=True)
         except pa.ArrowException as error:
             raise DataError(
                 f"{self.file}: column {name!r} holds {values.type}, which cannot be read as "
-                f"{'numbers' if kind == 'number' else 'UTF-8 text'}. Write it again."
+                "UTF-8 text. Write it again."
             ) from error
-        if kind == "number" and values.type != wanted:
-            return self._numbers(values, name, lines)
         return pc.utf8_trim_whitespace(values) if kind == "key" else values
-
-    def _numbers(self, written: pa.Array, name: str, lines: np.ndarray) -> pa.Array:
-        text = pc.utf8_trim_whitespace(written)
-        missing = pc.is_in(pc.utf8_lower(text), pa.array(_NO_NUMBER))
-        text = pc.if_else(missing, None, text)
-        pointed = pc.replace_substring(text, ",", ".")
-        bad = pc.invert(pc.match_substring_regex(pointed, _NUMBER))
-        if self.format != "csv" or self._csv.separator == ",":  # 1,234 may mean thousands there
-            bad = pc.or_(bad, pc.match_substring_regex(text, r"^[1-9]\d{0,2},\d{3}$"))
-        if (row := pc.index(bad, True).as_py()) >= 0:
-            raise DataError(
-                f"{self.where(lines[row])}: {name!r} is {written[row].as_py()[:40]!r}, which is "
-                "not plainly a number. Write it like 1234.5, with no unit or thousands separator."
-            )
-        return pc.utf8_ltrim(pointed, "+").cast(pa.float64())
 
 
 def _refuse(message: str) -> None:
