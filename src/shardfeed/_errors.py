@@ -1,8 +1,9 @@
-"""The errors and the warning that shardfeed raises."""
+"""The errors and the warning that shardfeed raises, and lists for their messages."""
 
 import os
 import sys
 import warnings
+from collections.abc import Sequence
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -39,3 +40,9 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more

@@ -136,10 +136,9 @@ def test_a_row_is_not_taken_for_the_header_by_one_of_its_values(prepare, tokeniz
 
 
 def test_titles_that_only_sound_like_splits_are_all_kept(prepare):
-    assert (
-        prepare({"night_train.txt": "a", "acid_test.txt": "b", "emma.txt": "c"})[1]["documents"]
-        == 3
-    )
+    with pytest.warns(UserWarning, match=r"prepared whole, with acid_test\.txt"):
+        _, counts = prepare({"night_train.txt": "a", "acid_test.txt": "b", "emma.txt": "c"})
+    assert counts["documents"] == 3
 
 
 @pytest.mark.parametrize("format", ["megatron", "llmc", "npy"])

@@ -105,6 +105,12 @@ def test_several_splits_are_an_error_in_a_folder_and_a_warning_in_a_pattern(tmp_
     assert len(sf.tokens(sorted(tmp_path.iterdir())).shards) == 3
 
 
+@pytest.mark.parametrize("held_out", ["test.bin", "dev.bin", "eval_0.bin"])
+def test_every_usual_name_of_held_out_data_is_a_split(tmp_path, held_out):
+    with pytest.raises(sf.ConfigError, match="several splits"):
+        sf.tokens(fill(tmp_path, "train.bin", held_out))
+
+
 def test_a_held_out_file_among_unlabelled_ones_warns(tmp_path):
     with pytest.warns(UserWarning, match="several splits"):
         sf.tokens(fill(tmp_path, "shard_0.bin", "val.bin"))

@@ -17,8 +17,8 @@ from shardfeed.config.values import Origin
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.mix import Mix
 from shardfeed.datasets.tokens.corpus import Corpus
-from shardfeed.datasets.tokens.opening import splits_named
 from shardfeed.formats.speech.sources import MEL_SUFFIX
+from shardfeed.formats.splits import SPLITS, splits_named
 from shardfeed.formats.tokens import SUFFIXES
 from shardfeed.loader.loader import Loader
 from shardfeed.storage.files import Store
@@ -113,7 +113,7 @@ class Target:
         found = find(self.paths, SUFFIXES, self.storage_options, prefix_of=".bin")
         names = {splits_named(file.name) for one in found for file in one.files}
         if len(names) > 1 and all(len(words) == 1 for words in names):
-            splits = [word for word in ("train", "val", "test") if (word,) in names]
+            splits = [word for word in SPLITS if (word,) in names]
             sources = {split: {"tokens": self.paths, "split": split} for split in splits}
             self.config, self.apart = config_of({"sources": sources, **self.overrides}), True
 

@@ -13,6 +13,7 @@ from shardfeed._errors import ConfigError
 from shardfeed.config import keys, values
 from shardfeed.config.document import read_document
 from shardfeed.config.values import Origin
+from shardfeed.formats.splits import VALIDATION
 from shardfeed.storage.paths import Path, resolve
 
 Settings = dict[str, Any]
@@ -237,9 +238,8 @@ def _source(own: Settings, shared: Settings, place: str) -> tuple[Source, set[st
 
 
 def _split(asked: object, known: Mapping[str, object]) -> str:
-    synonyms = ("val", "valid", "validation")
-    if asked in synonyms and asked not in known:
-        asked = next((name for name in synonyms if name in known), asked)
+    if asked in VALIDATION and asked not in known:
+        asked = next((name for name in VALIDATION if name in known), asked)
     return one_of("split", asked, known)
 
 

@@ -1,17 +1,15 @@
 """Finds the inputs in a folder tree."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from shardfeed._errors import DataError, warn
+from shardfeed._errors import DataError, some, warn
 from shardfeed.formats.metadata import NAME
+from shardfeed.formats.splits import splits_named
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.paths import natural
 
 T = TypeVar("T")
-
-_HELD_OUT = {"dev", "eval", "test", "val", "valid", "validation"}
 
 
 def listing(store: Store, folder: str) -> list[str] | None:
@@ -47,17 +45,20 @@ def files_named(store: Store, folder: str, names: Sequence[str]) -> list[File]:
 
 def training_split(folder: str, found: list[T], path_of: Callable[[T], str]) -> list[T]:
     """What was found in a folder; but where it is all named by split, only that for training."""
-    words = [set(re.split("[^a-z]+", path_of(one)[len(folder) :].lower())) for one in found]
-    held_out = [one for one, own in zip(found, words, strict=True) if own & _HELD_OUT]
-    train = [
-        one for one, own in zip(found, words, strict=True) if "train" in own and not own & _HELD_OUT
-    ]
-    if not train or not held_out or len(train) + len(held_out) < len(found):
+    named = [(one, splits_named(path_of(one)[len(folder) :])) for one in found]
+    train = [one for one, words in named if words == ("train",)]
+    held_out = [one for one, words in named if words not in ((), ("train",))]
+    if not train or not held_out:
         return found
-    shown = ", ".join(path_of(one)[len(folder) + 1 :] for one in held_out[:3])
-    more = f" and {len(held_out) - 3:,} more" if len(held_out) > 3 else ""
+    shown = some([path_of(one)[len(folder) + 1 :] for one in held_out])
+    if len(train) + len(held_out) < len(found):
+        warn(
+            f"{folder} is prepared whole, with {shown}, as not all of it is named by split. To "
+            "hold a split out, name the files to prepare."
+        )
+        return found
     warn(
-        f"{folder} holds several splits. Preparing the training split, without {shown}{more}. "
+        f"{folder} holds several splits. Preparing the training split, without {shown}. "
         "Name a split's files to prepare it."
     )
     return train

@@ -7,17 +7,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardfeed._checks import optional_integer
-from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.shards import Shard, Stream, check_storable
 from shardfeed.formats.metadata import NAME, Metadata, folder_metadata, read_all_metadata
+from shardfeed.formats.splits import has_word, splits_named
 from shardfeed.formats.tokens import SHARD_OF_SIDE, SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.datatrove import UNSHUFFLED
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import Found, Paths, StorageOptions, find
-
-_VALIDATION = ("val", "valid", "validation")
 
 
 def tokens(
@@ -106,7 +105,7 @@ def _token_files(found: Found, split: str | None) -> list[File]:
     if found.kind == "folder" and (metadata := folder_metadata(found.store, found.path)):
         written = {name for name in metadata.files if name.endswith(SUFFIXES)}
         if missing := sorted(written - {file.name for file in files}):
-            warn(f"{found.path} lacks {_some(missing)}, which its {NAME} lists. Copy it again.")
+            warn(f"{found.path} lacks {some(missing)}, which its {NAME} lists. Copy it again.")
     if not files:
         raise DataError(
             f"{found.path} holds no token files ({', '.join(SUFFIXES)}). For those in folders "
@@ -117,25 +116,12 @@ def _token_files(found: Found, split: str | None) -> list[File]:
     return _without_repeats(found, files)
 
 
-def _has_word(name: str, word: str) -> bool:
-    word = word.lower()
-    if word not in name.lower() and word not in _VALIDATION:
-        return False
-    choices = "|".join(_VALIDATION) if word in _VALIDATION else re.escape(word)
-    before, after = ("[0-9]" if edge.isdigit() else "[a-z]" for edge in (word[0], word[-1]))
-    return re.search(f"(?<!{before})({choices})(?!{after})", name.lower()) is not None
-
-
-def splits_named(name: str) -> tuple[str, ...]:
-    return tuple(word for word in ("train", "val", "test") if _has_word(name, word))
-
-
 def of_split(files: Sequence[File], split: str) -> list[File]:
-    if kept := [file for file in files if _has_word(file.name, split)]:
+    if kept := [file for file in files if has_word(file.name, split)]:
         return kept
     raise ConfigError(
         f"No file in {files[0].folder} has the word {split!r} in its name; there is "
-        f"{_some([file.name for file in files])}. Name another split, or leave split= out and "
+        f"{some([file.name for file in files])}. Name another split, or leave split= out and "
         "divide the corpus with .split(train=98, val=2)."
     )
 
@@ -163,7 +149,7 @@ def _without_repeats(found: Found, files: list[File]) -> list[File]:
     if not repeats:
         return files
     warn(
-        f"Leaving out {_some(sorted(file.name for file in repeats))} in {found.path}: the shuffled "
+        f"Leaving out {some(sorted(file.name for file in repeats))} in {found.path}: the shuffled "
         "files there hold the same tokens. To read them all the same, list them by name."
     )
     return [file for file in files if file not in repeats]
@@ -172,9 +158,9 @@ def _without_repeats(found: Found, files: list[File]) -> list[File]:
 def _without_empty(stored: list[TokenFile]) -> list[TokenFile]:
     empty = [one.file.path for one in stored if not one.num_tokens]
     if len(empty) == len(stored):
-        raise DataError(f"No tokens: {_some(empty)} is empty. Copy or write the data again.")
+        raise DataError(f"No tokens: {some(empty)} is empty. Copy or write the data again.")
     if empty:
-        warn(f"Leaving out what is empty: {_some(empty)}.")
+        warn(f"Leaving out what is empty: {some(empty)}.")
     return [one for one in stored if one.num_tokens]
 
 
@@ -198,8 +184,3 @@ def _check_ids(stream: Stream) -> None:
     if stream.separator:
         unindexed = (shard for shard in stream.shards if not shard._stored.bounds)
         check_storable("bos" if stream.eos is None else "eos", stream.separator[0], unindexed)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more

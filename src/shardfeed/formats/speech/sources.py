@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import folder_metadata
+from shardfeed.formats.splits import splits_named
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.local import LocalStore
 from shardfeed.storage.paths import Path, Paths, StorageOptions, find, natural, resolve, resolver
@@ -16,9 +17,6 @@ MEL_SUFFIX = ".mel.npy"
 
 _TAR = re.compile(r"\.(tar(\.\w{1,4})?|tgz)$")
 _TABLE = re.compile(r"\.(parquet|(jsonl|csv|tsv)(\.gz|\.zst)?)$")
-_SPLIT = re.compile(
-    r"(?<![a-z])(train|test|dev|val(?=(?:id|idation)?(?![a-z])))(?:id\w*)?(?![a-z])"
-)
 
 
 @dataclass(frozen=True)
@@ -120,7 +118,7 @@ def _in_folder(store: Store, path: str, depth: int = 0) -> list[Source]:
 
 
 def _refuse_mixture(path: str, names: Sequence[str]) -> None:
-    splits = {word: name for name in names for word in _SPLIT.findall(name.lower())[-1:]}
+    splits = {words: name for name in names if (words := splits_named(name))}
     stems: dict[str, str] = {}
     twins = [(twin, n) for n in names if (twin := stems.setdefault(stem(n), n)) != n]
     if len(splits) > 1 or twins:
