@@ -46,3 +46,8 @@ def some(names: Sequence[str]) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more
+
+
+def spelt(names: Sequence[str]) -> str:
+    """Names from a file, such as its columns, which may be of any number and length."""
+    return ", ".join(repr(name[:40]) for name in names[:24])

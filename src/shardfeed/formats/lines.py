@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from shardfeed._errors import DataError
-from shardfeed.storage.files import File
+from shardfeed.storage.files import File, refuse_lfs_pointer
 
 BLOCK = 4 << 20
 LONGEST_RECORD = 64 << 20
@@ -17,10 +17,6 @@ _MARKS = {
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "is a zip archive or a spreadsheet. Save the table as CSV (UTF-8).",
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run git lfs pull.",
 }
 
 
@@ -58,9 +54,11 @@ class Lines:
     def pieces(self) -> Iterator[bytes]:
         """The text, unpacked and as UTF-8 if it was wider, but otherwise as it stands."""
         head = self._file.read(0, min(self._file.size, 32))
-        for start, verdict in _NOT_TEXT.items():
-            if head.startswith(start):
-                raise DataError(f"{self._file} {verdict}")
+        refuse_lfs_pointer(self._file, head)
+        if head.startswith(b"PK\x03\x04"):
+            raise DataError(
+                f"{self._file} is a zip archive or a spreadsheet. Save the table as CSV (UTF-8)."
+            )
         codec = next((c for start, c in _COMPRESSIONS.items() if head.startswith(start)), None)
         with self._file.open(1 << 16) as stored:
             stream = pa.CompressedInputStream(stored, codec) if codec else stored
@@ -90,11 +88,15 @@ class Lines:
                     block.decode()
             except UnicodeDecodeError as error:
                 line += block.count(b"\n", 0, error.start)
-                raise DataError(
-                    f"{self._file}, line {line}: byte {block[error.start]:#04x} is not UTF-8. "
-                    "Save the file as UTF-8, for example with iconv -f cp1252 -t utf-8."
-                ) from None
+                raise DataError(f"{self._file}, line {line}: {not_utf8(error)}") from None
         return block
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    return (
+        f"byte {error.object[error.start]:#04x} is not UTF-8. Save the file as UTF-8, for example "
+        "with iconv -f cp1252 -t utf-8."
+    )
 
 
 def _wide_encoding(head: bytes) -> str | None:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import json as arrow_json
 from pyarrow import parquet
 
-from shardfeed._errors import DataError
+from shardfeed._errors import DataError, spelt
 from shardfeed.formats.delimited import Delimited
 from shardfeed.formats.lines import Lines
 from shardfeed.storage.files import File
@@ -69,7 +69,7 @@ class Table:
         self.names: list[str]  # the file's columns; in JSON lines, the keys of the first records
         if file.name.endswith(".parquet") or (file.size >= 12 and file.read(0, 4) == b"PAR1"):
             self.format = "parquet"
-            with self._parquet() as stored:
+            with open_parquet(self.file) as stored:
                 self.names = stored.schema_arrow.names
             return
         head = b"".join(block for _, block in itertools.islice(Lines(file, _HEAD), 2))
@@ -129,26 +129,14 @@ class Table:
         if name is None and column.required:
             raise DataError(
                 f"{self.file} has no column {' or '.join(map(repr, column.names))}. Its columns "
-                f"are {', '.join(repr(own[:40]) for own in self.names[:24])}. Rename one, or add "
-                "a header."
+                f"are {spelt(self.names)}. Rename one, or add a header."
             )
         if name is None and self.format == "jsonl":
             return column.names[0]  # later records may have it
         return name
 
-    @contextlib.contextmanager
-    def _parquet(self) -> Iterator[parquet.ParquetFile]:
-        try:
-            with self.file.open(1 << 16) as stream:
-                yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise DataError(
-                f"{self.file} is not a whole Parquet file ({str(error).strip()}). "
-                "Copy or write it again."
-            ) from error
-
     def _read_parquet(self, names: list[str], advance: Callable[[int], None]) -> Iterator[_Part]:
-        with self._parquet() as stored:
+        with open_parquet(self.file) as stored:
             done, total, size = 0, stored.metadata.num_rows, self.file.size
             for batch in stored.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False):
                 start, done = done, done + len(batch)
@@ -236,6 +224,18 @@ class Table:
                 "UTF-8 text. Write it again."
             ) from error
         return pc.utf8_trim_whitespace(values) if kind == "key" else values
+
+
+@contextlib.contextmanager
+def open_parquet(file: File) -> Iterator[parquet.ParquetFile]:
+    """Whatever goes wrong in reading it is a `DataError`."""
+    try:
+        with file.open(1 << 16) as stream:
+            yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise DataError(
+            f"{file} is not a whole Parquet file ({str(error).strip()}). Copy or write it again."
+        ) from error
 
 
 def _refuse(message: str) -> None:

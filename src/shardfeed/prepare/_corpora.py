@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.prepare._clips import SIDE_SUFFIXES, Listed, is_audio, loose_clips, stem, tar_clips
 from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.prepare._manifests import Manifest
@@ -108,7 +108,7 @@ def _manifests(
     found = {one: one.names_audio() for one in map(manifest, files)}
     if others := [one.file.name for one, is_manifest in found.items() if not is_manifest]:
         warn(
-            f"Passing over {', '.join(others[:3])}{', ...' * (len(others) > 3)} in {folder}: no "
+            f"Passing over {some(others)} in {folder}: no "
             "columns of audio and transcripts are found there. Name such a file to learn why."
         )
     return [one for one, is_manifest in found.items() if is_manifest]

@@ -10,12 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import parquet
 
 from shardfeed._checks import one_of
-from shardfeed._errors import ConfigError, DataError, warn
-from shardfeed.formats.lines import Lines
-from shardfeed.formats.tables import LINE, Column, Table
+from shardfeed._errors import ConfigError, DataError, spelt, warn
+from shardfeed.formats.lines import Lines, not_utf8
+from shardfeed.formats.tables import LINE, Column, Table, open_parquet
 from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import Found
@@ -69,7 +68,7 @@ class Records:
         try:
             text = value.decode()
         except UnicodeDecodeError as error:
-            raise ValueError(_not_utf8(error)) from None
+            raise ValueError(not_utf8(error)) from None
         if self.column is None:
             return text
         try:
@@ -168,21 +167,15 @@ def line_records(
 
 
 def parquet_records(file: File, column: str | None, size: int) -> Iterator[tuple[Records, int]]:
-    try:
-        with file.open(1 << 16) as stream:
-            stored = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            schema, total = stored.schema_arrow, stored.metadata.num_rows
-            textual = [field.name for field in schema if _is_text(field.type)]
-            name = _text_column(file, column, schema.names, textual)
-            # In small batches, as rows may be whole books.
-            batches = stored.iter_batches(128, columns=[name], use_threads=False)
-            values = (v for batch in batches for v in batch[0].cast(pa.large_binary()).to_pylist())
-            for records in _grouped(file, "row", enumerate(values, 1), size):
-                yield records, file.size * records.numbers[-1] // total
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(
-            f"{file} is not a whole Parquet file ({str(error).strip()}). Copy or write it again."
-        ) from error
+    with open_parquet(file) as stored:
+        schema, total = stored.schema_arrow, stored.metadata.num_rows
+        textual = [field.name for field in schema if _is_text(field.type)]
+        name = _text_column(file, column, schema.names, textual)
+        # In small batches, as rows may be whole books.
+        batches = stored.iter_batches(128, columns=[name], use_threads=False)
+        values = (v for batch in batches for v in batch[0].cast(pa.large_binary()).to_pylist())
+        for records in _grouped(file, "row", enumerate(values, 1), size):
+            yield records, file.size * records.numbers[-1] // total
 
 
 def table_records(file: File, column: str | None, size: int) -> Iterator[tuple[Records, int]]:
@@ -217,7 +210,7 @@ def whole_text(file: File, size: int) -> Iterator[str]:
             text = held + decoder.decode(piece or b"", final=piece is None)
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
-            raise ValueError(f"{file}, line {line}: {_not_utf8(error)}") from None
+            raise ValueError(f"{file}, line {line}: {not_utf8(error)}") from None
         held = "\r" if piece is not None and text.endswith("\r") else ""  # may be half of a pair
         text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
         line += text.count("\n")
@@ -274,7 +267,7 @@ def _text_column(file: File, column: str | None, names: list[str], textual: list
     if len(usual) != 1:
         raise ConfigError(
             f"{file}: cannot tell which column holds the text. Name it with --column (column=); "
-            f"the columns are {', '.join(repr(name[:40]) for name in names[:24])}."
+            f"the columns are {spelt(names)}."
         )
     return usual[0]
 
@@ -295,10 +288,3 @@ def _object(line: bytes) -> dict | None:
         if isinstance(record := json.loads(line.decode(errors="replace"), strict=False), dict):
             return record
     return None
-
-
-def _not_utf8(error: UnicodeDecodeError) -> str:
-    return (
-        f"byte {error.object[error.start]:#04x} is not UTF-8. Save the file as UTF-8, for example "
-        "with iconv -f cp1252 -t utf-8."
-    )

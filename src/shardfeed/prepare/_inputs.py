@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from shardfeed._errors import DataError, some, warn
+from shardfeed._errors import some, warn
 from shardfeed.formats.metadata import NAME
 from shardfeed.formats.splits import splits_named
-from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.paths import natural
+from shardfeed.storage.files import File, Store
+from shardfeed.storage.paths import files_among, natural
 
 T = TypeVar("T")
 
@@ -33,14 +33,7 @@ def subfolders(
 
 def files_named(store: Store, folder: str, names: Sequence[str]) -> list[File]:
     """Those of `names` that are files."""
-
-    def look(name: str) -> File | None:
-        file = store.stat(f"{folder}/{name}")
-        if file is None and store.listdir(f"{folder}/{name}") is None:
-            raise DataError(f"{folder}/{name} is a broken link or a pipe. Mend or remove it.")
-        return file
-
-    return [file for file in for_each(look, names) if file]
+    return files_among(store, [f"{folder}/{name}" for name in names])
 
 
 def training_split(folder: str, found: list[T], path_of: Callable[[T], str]) -> list[T]:

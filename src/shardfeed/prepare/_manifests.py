@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from shardfeed._errors import DataError
+from shardfeed._errors import DataError, spelt
 from shardfeed.formats.lines import Lines
 from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.prepare._clips import (
@@ -116,8 +116,8 @@ class Manifest:
             if key in self._required and not table.find(*names):
                 raise DataError(
                     f"{self.file} has no column {' or '.join(map(repr, names))}. Its columns are "
-                    f"{', '.join(repr(name[:40]) for name in table.names[:24])}. Name the one for "
-                    f"the {key} with --column {key}=NAME (columns=)."
+                    f"{spelt(table.names)}. Name the one for the {key} with "
+                    f"--column {key}=NAME (columns=)."
                 )
         for batch in table.read(columns):
             yield from self._take_malformed()

@@ -109,6 +109,12 @@ class _Stream(io.RawIOBase):
         return length
 
 
+def refuse_lfs_pointer(file: File, head: bytes) -> None:
+    """`head` is the file's first bytes: 23 or more, if it has them."""
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{file} is a Git LFS pointer, not the data. Run git lfs pull.")
+
+
 def for_each(look: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Apply `look`, which reads a little, to each item in order.
 

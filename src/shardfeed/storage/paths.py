@@ -95,7 +95,9 @@ def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | N
         return Found(path, "file", [file], store)
     if (names := store.listdir(path)) is not None:
         wanted = [name for name in names if name.endswith(suffixes) and not name.startswith(".")]
-        return Found(path, "folder", _files(store, [f"{path}/{name}" for name in wanted]), store)
+        return Found(
+            path, "folder", files_among(store, [f"{path}/{name}" for name in wanted]), store
+        )
     if prefix_of and (file := store.stat(path + prefix_of)):
         return Found(path, "file", [file], store)
     if _BRACES.search(path):
@@ -109,14 +111,14 @@ def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | N
         return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)), store)
     if not _WILDCARD.search(path):
         raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
-    files_found = _files(store, list(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
+    files_found = files_among(store, list(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
     if not files_found:
         raise DataError(f"No file matches {path}. Check the pattern.{store.why_missing()}")
     return Found(path, "pattern", files_found, store)
 
 
-def _files(store: Store, paths: Sequence[str]) -> list[File]:
-    """Listed entries as files. Folders are passed over; a broken link is not."""
+def files_among(store: Store, paths: Sequence[str]) -> list[File]:
+    """Listed entries as sorted files. Folders are passed over; a broken link is not."""
 
     def look(path: str) -> File | None:
         file = store.stat(path)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfeed._errors import ConfigError, DataError
+from shardfeed._errors import ConfigError, DataError, spelt
 from shardfeed.formats.speech.shards import scan_tar
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard, Source, is_manifest, stem
 from shardfeed.formats.tables import LINE, Column, Table
@@ -64,7 +64,7 @@ def _from_manifest(
             raise _no_column(table, name, theirs[name])
     if label is not None and not table.find(columns.get(label, label)):
         raise ConfigError(
-            f"{file} has no column {label!r} to group by. Choose from {_listed(table.names)}."
+            f"{file} has no column {label!r} to group by. Choose from {spelt(table.names)}."
         )
     wanted = {
         "segment_id": Column([theirs["segment_id"]], "key", required=False),
@@ -122,13 +122,7 @@ def _no_column(table: Table, ours: str, theirs: str) -> DataError:
     remedy = f'Name the right one with columns={{"{ours}": ...}}.'
     if table.find("audio_filepath", "file_name") or (table.find("path") and table.find("sentence")):
         remedy += " If it lists audio, first make mel shards with `shardfeed prepare speech`."
-    return DataError(
-        f"{table.file} has no column {theirs!r}, only {_listed(table.names)}. {remedy}"
-    )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:24])
+    return DataError(f"{table.file} has no column {theirs!r}, only {spelt(table.names)}. {remedy}")
 
 
 def _from_shard(shard: Shard, columns: Mapping[str, str], label: str | None) -> Iterator[Listed]:

@@ -14,7 +14,7 @@ from shardfeed import _native
 from shardfeed._errors import DataError
 from shardfeed.formats.speech.arrays import arrow_strings
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard
-from shardfeed.storage.files import File, for_each
+from shardfeed.storage.files import File, for_each, refuse_lfs_pointer
 from shardfeed.storage.local import LocalStore
 
 T = TypeVar("T")
@@ -49,8 +49,7 @@ def scan_tar(tar: File, with_sides: bool = False) -> Members:
                 f"{tar} is compressed, so it cannot be read at random. Unpack it to a plain .tar "
                 f"with {command}."
             )
-    if head.startswith(b"version https://git-lfs"):
-        raise DataError(f"{tar} is a Git LFS pointer, not the data. Run git lfs pull.")
+    refuse_lfs_pointer(tar, head)
 
     def window(offset: int, size: int) -> bytes:
         return tar.read(offset, min(max(size, _REMOTE_WINDOW), tar.size - offset))

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from shardfeed._errors import DataError
 from shardfeed.formats.tokens import datatrove, dolma, headerless, llmc, megatron, npy
 from shardfeed.formats.tokens.base import Look, TokenFile
 from shardfeed.formats.tokens.writing import Writer
-from shardfeed.storage.files import File
+from shardfeed.storage.files import File, refuse_lfs_pointer
 
 # The strongest evidence comes first.
 READERS = (
@@ -35,8 +34,7 @@ SIDE_SUFFIXES = (*SHARD_OF_SIDE, ".json", ".pkl", *megatron.CACHE_SUFFIXES)
 def open_tokens(file: File, dtype: np.dtype | None = None) -> TokenFile:
     """Tell a file's format from its content. `dtype` serves where the format records none."""
     look = Look.at(file, dtype)
-    if look.head.startswith(b"version https://git-lfs"):
-        raise DataError(f"{file} is a Git LFS pointer, not the data. Run git lfs pull.")
+    refuse_lfs_pointer(file, look.head)
     for read in READERS:
         if found := read(look):
             return found

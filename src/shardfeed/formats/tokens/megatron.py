@@ -12,7 +12,7 @@ import numpy as np
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
 from shardfeed.formats.tokens.writing import MOST_INT32, Writer
-from shardfeed.storage.files import File
+from shardfeed.storage.files import File, refuse_lfs_pointer
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents + 1
@@ -95,8 +95,7 @@ def read(look: Look) -> TokenFile | None:
 def _read_header(index: File) -> tuple[np.dtype, int, int, int]:
     """The dtype, the numbers of sequences and of documents, and the header's size."""
     head = index.read(0, min(index.size, HEADER.size))
-    if head.startswith(b"version https://git-lfs"):
-        raise DataError(f"{index} is a Git LFS pointer, not the data. Run git lfs pull.")
+    refuse_lfs_pointer(index, head)
     if head.startswith(b"TNTIDX"):
         raise DataError(
             f"{index} has the legacy layout TNTIDX. Write it again with --dataset-impl mmap."
