@@ -8,7 +8,8 @@ import pytest
 from pyarrow import parquet
 
 import shardfeed as sf
-from support.prepare import audio_bytes, json_lines, tar_bytes, tone, utterances, write_files
+from support.prepare import audio_bytes, json_lines, tone, utterances, write_files
+from support.speech import tar_bytes
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -15,7 +15,8 @@ from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 END = "<|endoftext|>"
-_WORDS = "the of river 2048 naïve Ωμέγα 数据 don't stone, light. (wind) 🙂 \n \n\n".split(" ")
+_TEXT = "the of river 2048 naïve Ωμέγα 数据 don't stone, light. (wind) 🙂 \n \n\n"
+_WORDS = _TEXT.split(" ")
 
 
 def sentences(count, words=30, seed=0):
@@ -89,16 +90,6 @@ def loose_corpus(folder, count, seconds=0.3):
         sound = audio_bytes(tone(200 + 7 * n, seconds))
         write_files(folder, {f"clip{n}.wav": sound, f"clip{n}.txt": f"number {n}"})
     return folder
-
-
-def tar_bytes(files):
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w") as tar:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    return stream.getvalue()
 
 
 def utterances(folder):

@@ -7,7 +7,8 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from support.web import Handler, Server
 
 
 @dataclass
@@ -20,14 +21,11 @@ class Seen:
     sent: int = 0
 
 
-class Proxy(ThreadingHTTPServer):
+class Proxy(Server):
     """`fault(seen)` may return an HTTP status, "cut", "drop" or "stall"."""
 
-    request_queue_size = 512
-
     def __init__(self, upstream_port):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.port = self.server_address[1]
+        super().__init__(_Handler)
         self.upstream_port = upstream_port
         self.delay = 0.0  # seconds, added to each request
         self.bandwidth = None  # bytes a second, of all connections together
@@ -36,17 +34,9 @@ class Proxy(ThreadingHTTPServer):
         self.log = []
         self.ended = threading.Event()
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
     def __exit__(self, *error):
         self.ended.set()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, address):
-        """Clients that hang up are part of the tests."""
+        super().__exit__(*error)
 
     @property
     def reads(self):
@@ -74,17 +64,11 @@ class Proxy(ThreadingHTTPServer):
         self.fault = decide
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
+class _Handler(Handler):
     def handle(self):
         self.upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)
         with contextlib.closing(self.upstream):
             super().handle()
-
-    def log_message(self, *arguments):
-        pass
 
     def relay(self):
         seen = Seen(self.command, self.path, {k.lower(): v for k, v in self.headers.items()})

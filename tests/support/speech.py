@@ -56,13 +56,20 @@ def members(clip, prefix=""):
     ]
 
 
-def write_members(path, files, format=tarfile.PAX_FORMAT):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w", format=format) as tar:
-        for name, data in files:
+def tar_bytes(files, format=tarfile.PAX_FORMAT):
+    """From a dict of names to bytes, or from such pairs, in which a name may come twice."""
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=format) as tar:
+        for name, data in files.items() if isinstance(files, dict) else files:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
+    return stream.getvalue()
+
+
+def write_members(path, files, format=tarfile.PAX_FORMAT):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(tar_bytes(files, format))
     return path
 
 

@@ -9,14 +9,40 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 
-class Web(ThreadingHTTPServer):
-    """Serves `files`, a dict from paths to bytes, or to where they have moved."""
+class Server(ThreadingHTTPServer):
+    """Serves on a free port of loopback, for the length of a `with` block."""
 
     request_queue_size = 512
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.port = self.server_address[1]
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        """Clients that hang up are part of the tests."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Web(Server):
+    """Serves `files`, a dict from paths to bytes, or to where they have moved."""
+
+    def __init__(self):
+        super().__init__(_Handler)
         self.url = f"http://127.0.0.1:{self.port}"
         self.files = {}
         self.log = []  # the target and headers of each request
@@ -31,25 +57,8 @@ class Web(ThreadingHTTPServer):
         self.socket = context.wrap_socket(self.socket, server_side=True)
         self.url = self.url.replace("http", "https")
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
 
-    def __exit__(self, *error):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, address):
-        """Clients may hang up."""
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *arguments):
-        pass
-
+class _Handler(Handler):
     def do_GET(self):
         web = self.server
         web.log.append((self.path, self.headers))
