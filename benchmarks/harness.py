@@ -2,21 +2,26 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
 
 
 def rates(
-    contenders: Mapping[str, Callable[[], float]], seconds: float = 0.4, rounds: int = 5
+    contenders: Mapping[str, Callable[[], float]],
+    seconds: float = 0.4,
+    rounds: int = 5,
+    cached: Sequence[str | os.PathLike[str]] = (),
 ) -> dict[str, float]:
     """Each contender's median work a second. A call does some work and returns its amount.
 
     The contenders take turns, so that a busy moment of the machine hits them alike. A first round
-    warms them up, and is not counted.
+    warms them up, and is not counted. The files in `cached` are in the page cache for each turn.
     """
+    os.sync()  # or writing out the data would take a core
     measured: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, work in contenders.items():
+            warm(cached)
             done, start = 0.0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < seconds:
                 done += work()

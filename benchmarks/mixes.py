@@ -55,7 +55,8 @@ def rate(folder: Path) -> None:
             "plain windows": drawing(sf.tokens(folder).windows(SEQ_LEN)),
             "mix of 10": drawing(sf.mix(views, range(1, 11))),
             "mix of 10, megatron": drawing(sf.mix(views, range(1, 11), method="megatron")),
-        }
+        },
+        cached=list(folder.iterdir()),
     )
     for name, value in measured.items():
         figure(name, value / 1e6, "M tokens/s")

@@ -137,7 +137,7 @@ def main(folder: Path) -> None:
         return epoch_of(torch.utils.data.DataLoader(data, None, num_workers=workers))
 
     def report(contenders: dict[str, Callable[[], float]], rounds: int = 5) -> dict[str, float]:
-        measured = rates(contenders, rounds=rounds)
+        measured = rates(contenders, rounds=rounds, cached=list(manifest.parent.glob("*.tar")))
         for name, rate in measured.items():
             figure(name, rate / 1e6, "M frames/s")
         return measured

@@ -89,7 +89,8 @@ def draw(batches: Iterable[dict]) -> Callable[[], float]:
 
 
 def main(folder: Path) -> None:
-    data = Windows(write_shards(folder / "data", SHARDS, SHARD_TOKENS))
+    paths = write_shards(folder / "data", SHARDS, SHARD_TOKENS)
+    data = Windows(paths)
     corpus = sf.tokens(folder / "data", eos=EOS)
     windows, pack = corpus.windows(SEQ_LEN), corpus.pack(SEQ_LEN)
 
@@ -109,7 +110,7 @@ def main(folder: Path) -> None:
         "DataLoader, packed, 0 workers": dataloader(data, 0),
         "DataLoader, packed, 2 workers": dataloader(data, 2),
     }
-    rate = rates({name: draw(batches) for name, batches in contenders.items()})
+    rate = rates({name: draw(batches) for name, batches in contenders.items()}, cached=paths)
     for name, value in rate.items():
         figure(name, value, "M tokens/s")
     by_hand = max(value for name, value in rate.items() if name.startswith("DataLoader"))

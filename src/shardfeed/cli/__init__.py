@@ -13,6 +13,7 @@ from shardfeed.cli.output import complain
 app = typer.Typer(
     name="shardfeed",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -195,7 +195,7 @@ def _candidates(
         yield store, f"{base}/{stem(manifest.name)}"
         yield store, base
     if root is None and isinstance(store, LocalStore) and parts and "://" not in written:
-        yield resolve(written)  # from the working folder
+        yield store, _joined(os.getcwd(), parts)
 
 
 def _joined(base: str, parts: Sequence[str]) -> str:
