@@ -117,7 +117,7 @@ class GreedyBlend:
         return np.concatenate(sources), np.concatenate(drawns), counts
 
     def _keep(self, position: int, counts: np.ndarray) -> None:
-        self._checkpoints[position] = counts
+        self._checkpoints[position] = counts.copy()  # without the kilobyte that its owner takes
         if len(self._checkpoints) > self._most_kept:
             self._spacing *= 2
             kept = list(self._checkpoints.items())
