@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -160,6 +160,14 @@ def field_names(
     known = dict.fromkeys([*presets, *keys, *others])
     names = [one_of("field", name, known) for name in asked]
     return tuple(dict.fromkeys(key for name in names for key in presets.get(name, [name])))
+
+
+def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each value that occurs, with its places."""
+    order = np.argsort(numbers, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        if len(places):
+            yield int(numbers[places[0]]), places
 
 
 def aligned_bytes(size: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError, StateError
-from shardfeed.datasets.base import RaggedDataset, Rows
+from shardfeed.datasets.base import RaggedDataset, Rows, groups_of
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run, Window
 from shardfeed.loader.steps import Chunk, Step, Steps
@@ -215,9 +215,9 @@ class BudgetSteps(Steps):
         return _Planned(source[rows], sample[rows], [0, *ends.tolist()])
 
     def _lengths(self, source: np.ndarray, sample: np.ndarray) -> np.ndarray:
-        lengths, order = np.empty_like(sample), np.argsort(source, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(source[order])) + 1):
-            lengths[rows] = self._datasets[source[rows[0]]]._lengths(sample[rows])
+        lengths = np.empty_like(sample)
+        for place, rows in groups_of(source):
+            lengths[rows] = self._datasets[place]._lengths(sample[rows])
         return lengths
 
 

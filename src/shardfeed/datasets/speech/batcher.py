@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed import _native
-from shardfeed.datasets.base import IGNORED, Allocate, Batch, Batcher, Fields, Piece, Rows, Started
+from shardfeed.datasets.base import (
+    IGNORED,
+    Allocate,
+    Batch,
+    Batcher,
+    Fields,
+    Piece,
+    Rows,
+    Started,
+    groups_of,
+)
 from shardfeed.datasets.speech.recipe import (
     MEL_FIELDS,
     NORMALIZATIONS,
@@ -42,7 +52,7 @@ class _Located:
 
     def groups(self) -> Iterator[tuple[Recipe, np.ndarray, np.ndarray]]:
         """Each recipe, with its rows' places here and their numbers in its corpus."""
-        for number, places in _groups(self.numbers):
+        for number, places in groups_of(self.numbers):
             yield self.recipes[number], places, self.rows[places]
 
     def collect(self, get: Callable[[Recipe, np.ndarray], list]) -> list:
@@ -164,7 +174,7 @@ class SpeechBatcher(Batcher):
 
     def _locate(self, rows: Rows) -> _Located:
         in_corpus = np.empty(len(rows.sample), np.int64)
-        for source, places in _groups(rows.source):
+        for source, places in groups_of(rows.source):
             in_corpus[places] = self._selections[source].rows[rows.sample[places]]
         return _Located(self._recipes, self._recipe_numbers[rows.source], in_corpus)
 
@@ -226,13 +236,6 @@ def _label_fields(labels: Sequence[bytes]) -> Batch:
     padded = np.full((len(counts), max(1, counts.max())), IGNORED)
     padded[np.arange(padded.shape[1]) < counts[:, None]] = flat
     return {"labels": padded, "token_lengths": counts, "num_targets": int(np.sum(flat != IGNORED))}
-
-
-def _groups(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    order = np.argsort(numbers, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-        if len(places):
-            yield int(numbers[places[0]]), places
 
 
 def _rounded_up(size: int, multiple: int) -> int:
