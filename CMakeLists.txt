@@ -16,7 +16,8 @@ if(SHARDFEED_SANITIZE)
 endif()
 
 # The algorithms know nothing of Python.
-file(GLOB kernel_sources CONFIGURE_DEPENDS native/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS native/*/*.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX "/native/bindings/[^/]*$")
 add_library(kernels STATIC ${kernel_sources})
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(kernels PUBLIC native)

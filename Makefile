@@ -1,7 +1,7 @@
 # Each target sets up all that it needs, in .venv. It takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*.* native/bindings/*.*)
+NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*/*.*)
 
 .PHONY: demo test bench lint stubs clean
 

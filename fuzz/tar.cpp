@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "errors.h"
-#include "mel_shards.h"
+#include "core/errors.h"
+#include "speech/mel_shards.h"
 
 using namespace shardfeed;
 

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "errors.h"
-#include "files.h"
-#include "workers.h"
+#include "core/errors.h"
+#include "core/workers.h"
+#include "storage/files.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -68,7 +68,11 @@ class Owning final : public Kernel {
   template <class... Args>
   explicit Owning(nb::object owners, Args&&... args)
       : Kernel(std::forward<Args>(args)...), owners_(std::move(owners)) {}
-  ~Owning() override { this->withdraw(); }
+  ~Owning() override {
+    if (!this->in_use()) return;
+    ReleasedGil released;  // the job may be stuck in a read
+    this->withdraw();
+  }
 
  private:
   nb::object owners_;
@@ -87,5 +91,6 @@ void bind_tokens(nb::module_& module);
 void bind_order(nb::module_& module);
 void bind_workers(nb::module_& module);
 void bind_speech(nb::module_& module);
+void bind_audio(nb::module_& module);
 
 }  // namespace shardfeed

@@ -10,7 +10,7 @@
 #include <variant>
 
 #include "bindings.h"
-#include "pieces.h"
+#include "storage/pieces.h"
 
 namespace shardfeed {
 namespace {

@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "isa.h"
+#include "core/isa.h"
 
 using namespace shardfeed;
 
@@ -28,4 +28,5 @@ NB_MODULE(_native, module) {
   bind_packing(module);
   bind_order(module);
   bind_speech(module);
+  bind_audio(module);
 }

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "batching.h"
 #include "bindings.h"
-#include "blend.h"
-#include "shuffle.h"
+#include "order/batching.h"
+#include "order/blend.h"
+#include "order/shuffle.h"
 
 namespace shardfeed {
 namespace {

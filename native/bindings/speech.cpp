@@ -2,8 +2,8 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
-#include "mel_batch.h"
-#include "mel_shards.h"
+#include "speech/mel_batch.h"
+#include "speech/mel_shards.h"
 
 namespace shardfeed {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "bindings.h"
-#include "gather.h"
-#include "scan.h"
+#include "tokens/gather.h"
+#include "tokens/scan.h"
 
 namespace shardfeed {
 namespace {

@@ -15,6 +15,22 @@ void wait(Job& job) {
   job.rethrow();
 }
 
+// Messages hold paths, which need not be valid UTF-8.
+nb::list bad_rows(const Job& job) {
+  nb::list rows;
+  for (const auto& [row, message] : job.bad_rows)
+    rows.append(nb::make_tuple(row, nb::steal(PyUnicode_DecodeFSDefault(message.c_str()))));
+  return rows;
+}
+
+// A thread may be stuck in a read, and other Python threads must be able to run meanwhile.
+void close(Workers& workers) {
+  auto threads = workers.stop();
+  if (threads.empty()) return;
+  ReleasedGil released;
+  for (auto& thread : threads) thread.join();
+}
+
 }  // namespace
 
 void bind_workers(nb::module_& module) {
@@ -22,13 +38,14 @@ void bind_workers(nb::module_& module) {
       .def("wait", &wait, "Finish the job, here if no worker has begun it, and raise its error.")
       .def_prop_ro("done", &Job::done)
       .def_prop_ro("succeeded", &Job::succeeded)
+      .def_prop_ro("bad_rows", &bad_rows, "A (row, message) for each sample that is unusable.")
       .def_ro("used", &Job::used, "The batch's tokens or frames, padding aside.")
       .def_ro("capacity", &Job::capacity, "The batch's tokens or frames, padding included.");
 
   nb::class_<Workers>(module, "Workers", "Threads that run jobs and never take the GIL.")
       .def(nb::init<int>(), "threads"_a)
       .def("submit", &Workers::submit, "job"_a)
-      .def("close", &Workers::close);
+      .def("close", &close);
 }
 
 }  // namespace shardfeed

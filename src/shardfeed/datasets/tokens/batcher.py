@@ -61,7 +61,7 @@ _INT64, _INT32 = np.dtype(np.int64), np.dtype(np.int32)
 
 
 class Cuts(IntEnum):
-    """As in native/gather.h."""
+    """As in native/tokens/gather.h."""
 
     NONE = 0
     AFTER_ID = 1
@@ -71,7 +71,7 @@ class Cuts(IntEnum):
 
 
 class FileRule(NamedTuple):
-    """As in native/gather.h."""
+    """As in native/tokens/gather.h."""
 
     width: int
     is_signed: bool

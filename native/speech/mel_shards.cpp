@@ -1,4 +1,4 @@
-#include "mel_shards.h"
+#include "speech/mel_shards.h"
 
 #include <algorithm>
 #include <charconv>

@@ -1,11 +1,11 @@
-#include "batching.h"
+#include "order/batching.h"
 
 #include <algorithm>
 #include <deque>
 #include <numeric>
 #include <unordered_map>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 namespace {

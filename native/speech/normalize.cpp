@@ -1,4 +1,4 @@
-#include "normalize.h"
+#include "speech/normalize.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,8 +6,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "lanes.h"
-#include "mel_shards.h"
+#include "core/simd.h"
+#include "speech/mel_shards.h"
 
 // The loops must be compiled inside their caller, which names the instruction set.
 #define INLINED __attribute__((always_inline))
@@ -31,9 +31,10 @@ float* aligned_floats(int64_t count) {
 // The last eight values. Where there are fewer, the first fills the lanes before it.
 template <class Io, class In>
 INLINED inline void load_last(const In* values, int64_t count, Lanes& x) {
-  if (count >= kLanes) return Io::load(values + count - kLanes, x);
-  In padded[kLanes];
-  for (int64_t i = 0; i < kLanes; ++i) padded[i] = values[std::max<int64_t>(0, count - kLanes + i)];
+  if (count >= kFloats) return Io::load(values + count - kFloats, x);
+  In padded[kFloats];
+  for (int64_t i = 0; i < kFloats; ++i)
+    padded[i] = values[std::max<int64_t>(0, count - kFloats + i)];
   Io::load(padded, x);
 }
 
@@ -48,20 +49,20 @@ INLINED inline void write_band(const In* in, Out* out, const PaddedRow& row, Out
     Io::store(x, out + at);
   };
   int64_t at = 0;
-  for (; at + 4 * kLanes <= kept; at += 4 * kLanes) {
+  for (; at + 4 * kFloats <= kept; at += 4 * kFloats) {
     // A batch is larger than the caches, and each line must be fetched before it is written.
     __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(out + at) + kAhead), 1);
-    put(at), put(at + kLanes), put(at + 2 * kLanes), put(at + 3 * kLanes);
+    put(at), put(at + kFloats), put(at + 2 * kFloats), put(at + 3 * kFloats);
   }
-  for (; at + kLanes < kept; at += kLanes) put(at);
+  for (; at + kFloats < kept; at += kFloats) put(at);
   load_last<Io>(in, kept, x);
   map(x);
-  if (kept >= kLanes) {
-    Io::store(x, out + kept - kLanes);
+  if (kept >= kFloats) {
+    Io::store(x, out + kept - kFloats);
   } else {
-    Out padded[kLanes];
+    Out padded[kFloats];
     Io::store(x, padded);
-    std::copy_n(padded + kLanes - kept, kept, out);
+    std::copy_n(padded + kFloats - kept, kept, out);
   }
   std::fill(out + kept, out + row.width, padding);
 }
@@ -87,12 +88,12 @@ INLINED inline Moments differences(const In* in, int64_t count, float origin, fl
     squares[half] += x * x;
   };
   int64_t at = 0;
-  for (; at + 2 * kLanes <= count; at += 2 * kLanes) add(at, 0), add(at + kLanes, 1);
-  if (at + kLanes <= count) add(at, 0), at += kLanes;
+  for (; at + 2 * kFloats <= count; at += 2 * kFloats) add(at, 0), add(at + kFloats, 1);
+  if (at + kFloats <= count) add(at, 0), at += kFloats;
 
   load_last<Io>(in, count, x);
   x -= origin;
-  Io::store(x, out + count - kLanes);
+  Io::store(x, out + count - kFloats);
   const LaneBits unseen = (LaneBits{7, 6, 5, 4, 3, 2, 1, 0} - int32_t(count - at)) >> 31;
   x = Lanes(LaneBits(x) & unseen);
   const float share = 1.0f / count, mean = total(sums[0] + (sums[1] + x)) * share;
@@ -104,9 +105,9 @@ INLINED inline Moments differences(const In* in, int64_t count, float origin, fl
 template <class Io, class In, class Out>
 INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo, Out* out,
                                 const PaddedRow& row) {
-  const int64_t frames = mel.frames, stride = (frames / kLanes + 2) * kLanes;
+  const int64_t frames = mel.frames, stride = (frames / kFloats + 2) * kFloats;
   const float correction = nemo && frames > 1 ? float(frames) / (frames - 1) : 1;
-  float* const scratch = aligned_floats(2 * stride) + kLanes;
+  float* const scratch = aligned_floats(2 * stride) + kFloats;
 
   // A band is written only after the next is summed, which hides the wait for its square root.
   float shift = 0, scale = 0;
@@ -145,9 +146,9 @@ INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, 
   LaneBits largest = {};
   load_last<Io>(in, count, highest);
   magnitudes(highest, largest);
-  for (int64_t at = 0; at < count - kLanes; at += 2 * kLanes) {
+  for (int64_t at = 0; at < count - kFloats; at += 2 * kFloats) {
     Io::load(in + at, x);
-    Io::load(in + std::min(at + kLanes, count - kLanes), y);
+    Io::load(in + std::min(at + kFloats, count - kFloats), y);
     LaneBits both = LaneBits(x) & INT32_MAX;
     magnitudes(y, both);
     largest = both > largest ? both : largest;
@@ -156,13 +157,13 @@ INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, 
   }
   const float limit = std::is_same_v<Out, Half> ? 65504 : std::numeric_limits<float>::max();
   float peak = highest[0];
-  for (int64_t i = 0; i < kLanes; ++i) {
+  for (int64_t i = 0; i < kFloats; ++i) {
     if (!(Lanes(largest)[i] <= limit)) return false;
     peak = std::max(peak, highest[i]);
   }
 
   const Lanes floor = Lanes{} + (peak - kWhisperRange);
-  Out silence[kLanes];
+  Out silence[kFloats];
   Io::store(Lanes{} + (std::max(floor[0], kWhisperSilence) + 4) / 4, silence);
   for (int64_t b = 0; b < mel.bands; ++b, in += mel.frames, out += row.width) {
     if (whisper) {
@@ -192,10 +193,10 @@ INLINED inline const float* rearranged(const Spectrogram& mel) {
   float* const out = copy.data();
   const bool transposed = mel.layout > kFrameMajor;
   const int64_t band_step = transposed ? 1 : mel.frames, frame_step = transposed ? mel.bands : 1;
-  for (int64_t first = 0; first < mel.frames; first += kLanes) {
-    const int64_t count = std::min(kLanes, mel.frames - first);
+  for (int64_t first = 0; first < mel.frames; first += kFloats) {
+    const int64_t count = std::min(kFloats, mel.frames - first);
     for (int64_t b = 0; b < mel.bands; ++b) {
-      std::conditional_t<std::is_same_v<In, Half>, Half, float> picked[kLanes] = {};
+      std::conditional_t<std::is_same_v<In, Half>, Half, float> picked[kFloats] = {};
       for (int64_t i = 0; i < count; ++i) picked[i] = in[b * band_step + (first + i) * frame_step];
       Lanes x;
       Io::load(picked, x);

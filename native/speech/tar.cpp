@@ -1,9 +1,9 @@
-#include "tar.h"
+#include "speech/tar.h"
 
 #include <algorithm>
 #include <charconv>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 namespace {

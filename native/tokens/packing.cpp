@@ -1,10 +1,10 @@
-#include "packing.h"
+#include "tokens/packing.h"
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "strings_column.h"
-#include "tar.h"
+#include "speech/strings_column.h"
+#include "speech/tar.h"
 
 namespace shardfeed {
 

@@ -7,7 +7,9 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace shardfeed {
@@ -31,6 +33,9 @@ class Job {
   // Throws what the finished job threw, if anything.
   void rethrow() const;
 
+  // Whether a worker is running the job, or may still begin it.
+  bool in_use() const;
+
   // Makes sure that no worker touches the job from now on. Call it before freeing a submitted
   // job, or the memory that it uses.
   void withdraw();
@@ -38,6 +43,10 @@ class Job {
   // For the loader's statistics: the batch's tokens or frames, without and with its padding.
   int64_t used = 0;
   int64_t capacity = 0;
+
+  // The rows whose samples could not be made, each with a message. A kernel writes such a row as
+  // unscored zeros and goes on; the loader then raises the error, or counts it under skip_bad.
+  std::vector<std::pair<int64_t, std::string>> bad_rows;
 
  protected:
   virtual void run() = 0;
@@ -63,7 +72,11 @@ class Workers {
 
   void submit(Job& job);
 
-  // Ends the threads. Jobs that they had not begun run when they are waited for.
+  // Tells the threads to end, and returns them to be joined. Jobs that they had not begun run when
+  // they are waited for.
+  std::vector<std::thread> stop();
+
+  // Stops the threads and joins them.
   void close();
 
  private:

@@ -1,10 +1,10 @@
-#include "mel_batch.h"
+#include "speech/mel_batch.h"
 
 #include <algorithm>
 
-#include "errors.h"
-#include "mel_shards.h"
-#include "normalize.h"
+#include "core/errors.h"
+#include "speech/mel_shards.h"
+#include "speech/normalize.h"
 
 namespace shardfeed {
 

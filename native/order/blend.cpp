@@ -1,8 +1,8 @@
-#include "blend.h"
+#include "order/blend.h"
 
 #include <algorithm>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 

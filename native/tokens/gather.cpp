@@ -1,10 +1,10 @@
-#include "gather.h"
+#include "tokens/gather.h"
 
 #include <algorithm>
 #include <limits>
 #include <string>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "files.h"
-#include "token_loops.h"
-#include "workers.h"
+#include "core/workers.h"
+#include "storage/files.h"
+#include "tokens/token_loops.h"
 
 namespace shardfeed {
 

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "errors.h"
-#include "files.h"
-#include "token_loops.h"
-#include "workers.h"
+#include "core/errors.h"
+#include "core/workers.h"
+#include "storage/files.h"
+#include "tokens/token_loops.h"
 
 namespace shardfeed {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "files.h"
-#include "workers.h"
+#include "core/workers.h"
+#include "storage/files.h"
 
 namespace shardfeed {
 

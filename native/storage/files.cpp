@@ -1,4 +1,4 @@
-#include "files.h"
+#include "storage/files.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -14,7 +14,7 @@
 #include <mutex>
 #include <system_error>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "isa.h"
+#include "core/isa.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -20,7 +20,7 @@ namespace shardfeed {
 using Half = uint16_t;
 using Lanes = float __attribute__((vector_size(32)));
 using LaneBits = int32_t __attribute__((vector_size(32)));
-constexpr int64_t kLanes = 8;
+constexpr int64_t kFloats = 8;
 
 struct FloatLanes {
   static void load(const float* from, Lanes& to) { std::memcpy(&to, from, sizeof to); }

@@ -1,4 +1,4 @@
-#include "shuffle.h"
+#include "order/shuffle.h"
 
 #include <algorithm>
 

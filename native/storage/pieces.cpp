@@ -1,4 +1,4 @@
-#include "pieces.h"
+#include "storage/pieces.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 namespace {

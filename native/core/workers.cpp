@@ -1,4 +1,4 @@
-#include "workers.h"
+#include "core/workers.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -9,7 +9,7 @@
 #include <deque>
 #include <mutex>
 
-#include "errors.h"
+#include "core/errors.h"
 
 namespace shardfeed {
 namespace {
@@ -106,8 +106,10 @@ void Job::rethrow() const {
   if (error_) std::rethrow_exception(error_);
 }
 
+bool Job::in_use() const { return queue_ && !done() && !queue_->inherited(); }
+
 void Job::withdraw() {
-  if (!queue_ || done() || queue_->inherited()) return;
+  if (!in_use()) return;
   std::unique_lock lock(queue_->mutex);
   if (!unqueue()) queue_->finished.wait(lock, [&] { return state_ != State::running; });
 }
@@ -134,21 +136,25 @@ void Workers::submit(Job& job) {
   if (!seen) queue_->submitted.notify_one();
 }
 
-void Workers::close() {
-  if (threads_.empty()) return;
+std::vector<std::thread> Workers::stop() {
+  auto threads = std::exchange(threads_, {});
+  if (threads.empty()) return {};
   if (queue_->inherited()) {
     // Joining or destroying a thread that does not exist is fatal, so the handles are leaked.
     // Each thread's reference to the queue is never dropped either.
-    new std::vector<std::thread>(std::move(threads_));
-  } else {
-    {
-      std::lock_guard lock(queue_->mutex);
-      queue_->closed = true;
-    }
-    queue_->submitted.notify_all();
-    for (auto& thread : threads_) thread.join();
+    new std::vector<std::thread>(std::move(threads));
+    return {};
   }
-  threads_.clear();
+  {
+    std::lock_guard lock(queue_->mutex);
+    queue_->closed = true;
+  }
+  queue_->submitted.notify_all();
+  return threads;
+}
+
+void Workers::close() {
+  for (auto& thread : stop()) thread.join();
 }
 
 void Workers::work(const std::shared_ptr<Queue>& queue) {

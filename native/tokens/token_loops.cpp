@@ -1,10 +1,10 @@
-#include "token_loops.h"
+#include "tokens/token_loops.h"
 
 #include <algorithm>
 #include <limits>
 #include <type_traits>
 
-#include "isa.h"
+#include "core/isa.h"
 
 namespace shardfeed {
 namespace {
