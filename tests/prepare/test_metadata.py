@@ -47,7 +47,7 @@ def test_keys_of_later_releases_are_passed_over(tmp_path):
     ("content", "message"),
     [
         (replace(TEXT, finished=False, files={}).encode(), "unfinished.*same command again"),
-        (b'{"version": 2}', "version 2.*upgrade"),
+        (b'{"version": 3}', "version 3.*upgrade"),
         (TEXT.encode()[:50], "damaged"),
         (b"\xff\xfe\xfd", "damaged"),
         (b"[]", "'version' is missing"),
@@ -59,3 +59,10 @@ def test_refusals_give_the_cause(tmp_path, content, message):
     with pytest.raises(sf.DataError, match=message) as caught:
         read(tmp_path, content)
     assert str(tmp_path) in str(caught.value)
+
+
+def test_only_masks_raise_the_version(tmp_path):
+    kept = replace(TEXT, columns=("score",), engine="tokenizers 0.22", vocabulary="ab" * 8)
+    masked = replace(TEXT, masked=True)
+    assert [json.loads(one.encode())["version"] for one in (kept, masked)] == [1, 2]
+    assert [read(tmp_path, one.encode()) for one in (kept, masked)] == [kept, masked]

@@ -1,10 +1,14 @@
 """`shardfeed.json`: what `prepare` records beside the shards that it writes.
 
-Users store this file, so every later release reads version 1. Readers pass over keys that they do
-not know; the version rises only when an old reader would misread the shards.
+Users store this file, so every later release reads every version. Readers pass over keys that they
+do not know. A file has the lowest version whose readers do not misread its shards:
+
+1. Token or mel shards.
+2. Token shards with loss masks, which a reader of version 1 would ignore.
 """
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,10 +19,15 @@ from shardfeed._errors import DataError
 from shardfeed.storage.files import File, Store, for_each
 
 NAME = "shardfeed.json"
-VERSION = 1
+VERSION = 2
+
+MASK_SUFFIX = ".mask"  # after a shard's stem: one byte a token, 1 if that token is learnt
+COLUMNS_SUFFIX = ".columns.parquet"  # after a shard's stem: one row a document, in order
 
 
 class Checksum(NamedTuple):
+    """A prepared file's size and hash."""
+
     size: int
     sha256: str  # in hexadecimal, as `sha256sum` prints it
 
@@ -27,7 +36,7 @@ class Checksum(NamedTuple):
 class Metadata:
     """One prepared folder. What does not apply to its kind is None."""
 
-    kind: str  # "text" or "speech"
+    kind: str  # "text", "chat" or "speech"
     finished: bool
     job: str  # a hash of the inputs and settings, by which a rerun knows its own work
 
@@ -35,6 +44,10 @@ class Metadata:
     eos: int | None = None
     bos: int | None = None
     vocab_size: int | None = None
+    vocabulary: str | None = None  # see `vocabulary_fingerprint`
+    engine: str | None = None  # the library that tokenized, and its version
+    masked: bool = False  # whether each shard has a `MASK_SUFFIX` file
+    columns: tuple[str, ...] = ()  # the columns of each shard's `COLUMNS_SUFFIX` file
 
     features: str | None = None  # the log-mel recipe
     bands: int | None = None
@@ -47,7 +60,21 @@ class Metadata:
         values = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
         values["files"] = {name: entry._asdict() for name, entry in self.files.items()}
         present = {key: value for key, value in values.items() if value is not None}
-        return json.dumps({"version": VERSION, **present}, indent=1).encode() + b"\n"
+        for key in ("masked", "columns"):
+            if not present[key]:
+                del present[key]
+        version = 2 if self.masked else 1
+        return json.dumps({"version": version, **present}, indent=1).encode() + b"\n"
+
+
+def vocabulary_fingerprint(vocabulary: Mapping[str, int]) -> str:
+    """A hash of which token each id stands for, whatever the tokenizer is called.
+
+    `prepare` passes the vocabulary without added tokens, so that a base model's tokenizer and
+    that of its chat model, which mostly differ in a few of those, have the same fingerprint.
+    """
+    entries = sorted((number, token) for token, number in vocabulary.items())
+    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
 
 def read_metadata(file: File) -> Metadata | None:
@@ -97,7 +124,11 @@ def parse_metadata(file: File) -> Metadata:
             for key, kind in _OPTIONAL.items()
             if values.get(key) is not None
         }
+        columns = _typed(values, "columns", list) if "columns" in values else []
+        if not all(isinstance(name, str) for name in columns):
+            raise ValueError("'columns' is not a list of names")
         return Metadata(
+            columns=tuple(columns),
             kind=_typed(values, "kind", str),
             finished=_typed(values, "finished", bool),
             job=_typed(values, "job", str),
@@ -120,6 +151,9 @@ _OPTIONAL = {
     "eos": int,
     "bos": int,
     "vocab_size": int,
+    "vocabulary": str,
+    "engine": str,
+    "masked": bool,
     "features": str,
     "bands": int,
     "normalize": str,

@@ -45,18 +45,22 @@ class Summary:
     seconds: float
 
 
-class Part(NamedTuple):
+class InputPart(NamedTuple):
+    """A stretch of one input, which a worker turns into one result."""
+
     content: Any  # for the worker; its `str` says where it is from
     weight: int  # roughly its bytes
-    done: int  # how much of `Job.total` it stands for
+    done: int  # how much of `Conversion.total` it stands for
 
 
 class Result(NamedTuple):
-    value: Any  # for `Shard.add`; None if there is nothing
+    """What a worker made of one part."""
+
+    value: Any  # for `OpenShard.add`; None if there is nothing
     bad: Sequence[str] = ()  # a message for each record that cannot be used
 
 
-class Shard(ABC):
+class OpenShard(ABC):
     """A shard that is being written in the scratch folder."""
 
     counts: Counter[str]
@@ -74,7 +78,7 @@ class Shard(ABC):
         """Give back the space, as the disk may be full."""
 
 
-class Job(ABC):
+class Conversion(ABC):
     """What text and speech each bring to a run."""
 
     command: Metadata  # unfinished; `job` is a hash of the settings
@@ -86,7 +90,7 @@ class Job(ABC):
     work: Callable[[list], list[Result]]  # pickled for the workers
 
     @abstractmethod
-    def parts(self, start: int) -> Iterator[Iterable[Part]]:
+    def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         """The parts of each input, from number `start` on."""
 
     @abstractmethod
@@ -94,14 +98,14 @@ class Job(ABC):
         """How much of `total` the inputs before number `start` stand for."""
 
     @abstractmethod
-    def open_shard(self, stem: Path) -> Shard: ...
+    def open_shard(self, stem: Path) -> OpenShard: ...
 
     def conclude(self, stems: Sequence[Path], scratch: Path) -> list[str]:
         """Write what describes all the shards, and name it."""
         return []
 
 
-class Run:
+class Preparation:
     """A run's settings that have no bearing on its shards, checked before any slow work."""
 
     def __init__(
@@ -129,7 +133,7 @@ class Run:
                 f"{message} Or pass --skip-bad (skip_bad=True) to count and list such records."
             )
 
-    def complete(self, job: Job, inputs: Sequence[Found]) -> Summary:
+    def complete(self, job: Conversion, inputs: Sequence[Found]) -> Summary:
         output = self._output
         whole = digest([job.command.job, job.marks[-1:]])
         try:
@@ -156,9 +160,9 @@ class Run:
             warn(f"The input holds no {job.counted[0]}, so {self.folder} holds no shards.")
         return Summary(self.folder, metadata.counts, reused, time.perf_counter() - self._started)
 
-    def _write_shards(self, job: Job, output: Output) -> None:
+    def _write_shards(self, job: Conversion, output: Output) -> None:
         after = output.receipts[-1].last if output.receipts else (0, -1)
-        shard: Shard | None = None
+        shard: OpenShard | None = None
         with (
             progress(f"Preparing {job.command.kind}", job.total, job.unit) as advance,
             contextlib.closing(self._results(job, after, advance)) as results,
@@ -184,7 +188,7 @@ class Run:
                 raise
 
     def _results(
-        self, job: Job, after: Place, advance: Callable[[int], None]
+        self, job: Conversion, after: Place, advance: Callable[[int], None]
     ) -> Generator[tuple[Place, Result], None, None]:
         """The place and the result of each part after the place `after`."""
         under_way: deque[tuple[Place, int]] = deque()
@@ -221,7 +225,7 @@ class Run:
                     "that every node has this release of shardfeed."
                 ) from lost
 
-    def _conclude(self, job: Job, output: Output) -> dict[str, int]:
+    def _conclude(self, job: Conversion, output: Output) -> dict[str, int]:
         counts = {
             name: sum(receipt.counts.get(name, 0) for receipt in output.receipts)
             for name in ("shards", *job.counted, "skipped")
@@ -247,7 +251,7 @@ def _stem(output: Output, number: int) -> Path:
     return output.scratch / f"shard_{number:05d}"
 
 
-def _publish(job: Job, output: Output, shard: Shard, last: Place) -> None:
+def _publish(job: Conversion, output: Output, shard: OpenShard, last: Place) -> None:
     # The input may end in bad or empty records, which are counted but make no shard.
     names = shard.close() if shard.counts[job.counted[0]] else []
     if not names:

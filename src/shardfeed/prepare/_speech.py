@@ -25,7 +25,14 @@ from shardfeed.prepare._clips import Clip, Listed, is_audio, stem
 from shardfeed.prepare._corpora import find_corpora, list_clips
 from shardfeed.prepare._features import RATE, RECIPES, decode, log_mel
 from shardfeed.prepare._manifests import COLUMNS, Manifest
-from shardfeed.prepare._pipeline import Job, Part, Result, Run, Shard, Summary
+from shardfeed.prepare._pipeline import (
+    Conversion,
+    InputPart,
+    OpenShard,
+    Preparation,
+    Result,
+    Summary,
+)
 from shardfeed.storage.indexes import digest
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import Paths, StorageOptions
@@ -72,7 +79,7 @@ def speech(
         ray: the address of a Ray cluster to work on, or "auto". Its nodes must see the audio.
         storage_options: for inputs in an object store.
     """
-    run = Run(out, workers, ray, skip_bad)
+    run = Preparation(out, workers, ray, skip_bad)
     recipe = RECIPES[one_of("features", features, RECIPES)]
     bands = recipe.bands if bands is None else integer("bands", bands, 1, 128)
     mel_dtype = one_of("mel_dtype", mel_dtype, ("float16", "float32"))
@@ -170,7 +177,7 @@ class _Extractor:
         return Result(_Utterance(name, mel, clip.transcript, language, len(samples), source))
 
 
-class _SpeechJob(Job):
+class _SpeechJob(Conversion):
     counted = ("utterances", "frames", "samples")
     unit = "clips"
     task_weight = 4 << 20
@@ -209,14 +216,14 @@ class _SpeechJob(Job):
     def done_before(self, start: int) -> int:
         return start * _BLOCK
 
-    def parts(self, start: int) -> Iterator[Iterable[Part]]:
+    def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         self._spool.seek(0)
         for number in range(len(self.marks)):
             block = pickle.load(self._spool)
             if number >= start:
-                yield [Part(clip, _weight(clip), 1) for clip in block]
+                yield [InputPart(clip, _weight(clip), 1) for clip in block]
 
-    def open_shard(self, stem: Path) -> Shard:
+    def open_shard(self, stem: Path) -> OpenShard:
         return _MelShard(MelWriter(stem), self._limit)
 
     def conclude(self, stems: Sequence[Path], scratch: Path) -> list[str]:
@@ -236,7 +243,7 @@ def _weight(clip: Listed) -> int:
     return max(size, 1 << 17)
 
 
-class _MelShard(Shard):
+class _MelShard(OpenShard):
     def __init__(self, writer: MelWriter, limit: int) -> None:
         self.counts = Counter()
         self._writer = writer

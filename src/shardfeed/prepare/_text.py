@@ -17,7 +17,7 @@ from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokens import WRITERS
 from shardfeed.formats.tokens.writing import Writer
 from shardfeed.prepare import _documents
-from shardfeed.prepare._pipeline import Job, Part, Run, Shard, Summary
+from shardfeed.prepare._pipeline import Conversion, InputPart, OpenShard, Preparation, Summary
 from shardfeed.prepare._tokenizer import Encoded, Encoder, load_encoder
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import digest
@@ -62,7 +62,7 @@ def text(
         ray: the address of a Ray cluster to work on, or "auto".
         storage_options: for inputs in an object store.
     """
-    run = Run(out, workers, ray, skip_bad)
+    run = Preparation(out, workers, ray, skip_bad)
     format = one_of("format", format, WRITERS)
     shard_tokens = integer("shard_tokens", shard_tokens)
     found = find(inputs, (), storage_options)
@@ -83,7 +83,7 @@ def text(
     return summary
 
 
-class _TextJob(Job):
+class _TextJob(Conversion):
     counted = ("documents", "tokens", "empty", "inner_ends")
     unit = "bytes"
     task_weight = _PART_BYTES * 3 // 4
@@ -127,13 +127,13 @@ class _TextJob(Job):
     def done_before(self, start: int) -> int:
         return sum(file.size for file in self._files[:start])
 
-    def parts(self, start: int) -> Iterator[Iterable[Part]]:
+    def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         return map(self._parts, self._files[start:])
 
-    def _parts(self, file: File) -> Iterator[Part]:
+    def _parts(self, file: File) -> Iterator[InputPart]:
         done = 0
         for content, weight, passed in self._contents(file):
-            yield Part(content, weight + 256, passed - done)
+            yield InputPart(content, weight + 256, passed - done)
             done = passed
 
     def _contents(self, file: File) -> Iterator[tuple[Any, int, int]]:
@@ -164,12 +164,12 @@ class _TextJob(Job):
             passed = file.size * seen // max(length, 1)
             yield passage._replace(path=file.path), len(passage.text), passed
 
-    def open_shard(self, stem: Path) -> Shard:
+    def open_shard(self, stem: Path) -> OpenShard:
         writer = WRITERS[self._format](stem, self._encoder.vocab_size)
         return _TokenShard(writer, self._shard_tokens)
 
 
-class _TokenShard(Shard):
+class _TokenShard(OpenShard):
     def __init__(self, writer: Writer, limit: int) -> None:
         self.counts = Counter()
         self._writer = writer
