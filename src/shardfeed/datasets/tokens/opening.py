@@ -9,11 +9,12 @@ from numpy.typing import DTypeLike
 from shardfeed._checks import optional_integer
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.datasets.tokens.corpus import Corpus
-from shardfeed.datasets.tokens.shards import Shard, Stream, check_storable
+from shardfeed.datasets.tokens.shards import RecordedTokenizer, Stream, check_storable
 from shardfeed.formats.metadata import NAME, Metadata, folder_metadata, read_all_metadata
 from shardfeed.formats.splits import has_word, splits_named
 from shardfeed.formats.tokens import SHARD_OF_SIDE, SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.formats.tokens.catalog import Catalog
 from shardfeed.formats.tokens.datatrove import UNSHUFFLED
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import Found, Paths, StorageOptions, find
@@ -60,10 +61,12 @@ def tokens(
         vocab_size = _agreed("vocab_size", files, recorded)
 
     stored = _without_empty(for_each(lambda file: open_tokens(file, bare_dtype), files))
-    shards = [Shard(one, one.file.path, 0, one.num_tokens) for one in stored]
-    stream = Stream(shards, eos, bos, vocab_size)
+    tokenizers = [
+        RecordedTokenizer(one.tokenizer, one.vocabulary, one.vocab_size) for one in recorded if one
+    ]
+    stream = Stream(Catalog(stored), eos, bos, vocab_size, tokenizers[0] if tokenizers else None)
     _check_ids(stream)
-    common = np.result_type(*{shard.dtype for shard in shards})  # float for uint64 with signed
+    common = np.result_type(*{one.dtype for one in stored})  # float for uint64 with signed
     return Corpus(stream, common if common.kind in "iu" else np.dtype(np.int64))
 
 

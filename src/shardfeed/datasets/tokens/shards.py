@@ -1,14 +1,18 @@
 """The shards of a corpus, as one stream of tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.formats.tokens.catalog import Catalog
+from shardfeed.formats.tokens.runs import ByteRuns
+from shardfeed.formats.tokens.runs import offsets as offsets
+from shardfeed.storage.files import File
 from shardfeed.storage.indexes import digest
 
 
@@ -16,19 +20,24 @@ from shardfeed.storage.indexes import digest
 class Shard:
     """A file's tokens from `start` on: all of them, unless `split` has cut the file."""
 
-    _stored: TokenFile = field(compare=False)
+    _catalog: Catalog = field(compare=False)
+    _number: int = field(compare=False)
     path: str
     start: int
     num_tokens: int
 
     @property
     def format(self) -> str:
-        """One of "megatron", "llmc", "npy", "dolma", "datatrove" and "headerless"."""
-        return self._stored.format
+        """The name of the file's format, such as "megatron", "npy" or "arrow"."""
+        return self._catalog.format(self._number)
 
     @property
     def dtype(self) -> np.dtype:
-        return self._stored.dtype
+        return self._catalog.dtype(self._number)
+
+    @property
+    def _stored(self) -> TokenFile:
+        return self._catalog.token_file(self._number)
 
     def __repr__(self) -> str:
         return (
@@ -37,24 +46,83 @@ class Shard:
         )
 
 
-class Stream:
-    """Shards end to end, and what their ids mean. A position counts tokens from its start."""
+class RecordedTokenizer(NamedTuple):
+    """The tokenizer that `prepare` recorded beside its shards."""
 
-    def __init__(
-        self, shards: Sequence[Shard], eos: int | None, bos: int | None, vocab_size: int | None
-    ) -> None:
-        self.shards = tuple(shards)
-        self.eos, self.bos, self.vocab_size = eos, bos, vocab_size
-        self.lengths = np.array([shard.num_tokens for shard in shards], np.int64)
-        self.starts = np.array([shard.start for shard in shards], np.int64)  # in their files
-        self.edges = offsets(self.lengths)  # each shard's position, and then the end
-        self.num_tokens = int(self.edges[-1])
+    name: str | None
+    vocabulary: str | None  # a fingerprint; folders from the first release have none
+    vocab_size: int | None
 
     def __str__(self) -> str:
-        if not self.shards:
+        vocabulary = f", vocabulary {self.vocabulary[:8]}" if self.vocabulary else ""
+        return f"{self.name or 'an unnamed tokenizer'} ({self.vocab_size} ids{vocabulary})"
+
+    def differs(self, other: "RecordedTokenizer") -> bool:
+        """Whether the same id may mean different tokens under the two."""
+        if self.vocabulary and other.vocabulary:
+            return self.vocabulary != other.vocabulary
+        return (self.name, self.vocab_size) != (other.name, other.vocab_size)
+
+
+class Stream:
+    """Shards end to end, and what their ids mean. A position counts tokens from its start.
+
+    It is a stretch of a catalog's tokens. Its arrays have one entry a shard, so that nothing needs
+    a loop over the shards.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        eos: int | None,
+        bos: int | None,
+        vocab_size: int | None,
+        tokenizer: RecordedTokenizer | None = None,
+        span: tuple[int, int] | None = None,
+    ) -> None:
+        self.catalog = catalog
+        self.eos, self.bos, self.vocab_size, self.tokenizer = eos, bos, vocab_size, tokenizer
+        self._begin, end = span or (0, int(catalog.edges[-1]))
+        first = int(np.searchsorted(catalog.edges, self._begin, "right")) - 1
+        last = int(np.searchsorted(catalog.edges, end)) if end > self._begin else first
+        self._numbers = range(first, last)  # in the catalog
+
+        edges = np.clip(catalog.edges[first : last + 1], self._begin, end)
+        self.edges = edges - self._begin  # each shard's position, and then the end
+        self.lengths = np.diff(edges)
+        self.starts = edges[:-1] - catalog.edges[first:last]  # in their files
+        self.num_tokens = end - self._begin
+        self.paths = catalog.paths[first:last]
+        self.kinds = catalog.kinds[first:last]
+        self.masked = bool(self.kinds["mask_width"].any())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        span = (self._begin, self._begin + self.num_tokens)
+        return Stream, (self.catalog, self.eos, self.bos, self.vocab_size, self.tokenizer, span)
+
+    def __str__(self) -> str:
+        if not self.paths:
             return "an empty corpus"
-        others = len(self.shards) - 1
-        return self.shards[0].path + (f" and {others:,} more" if others else "")
+        others = len(self.paths) - 1
+        return self.paths[0] + (f" and {others:,} more" if others else "")
+
+    @cached_property
+    def shards(self) -> tuple[Shard, ...]:
+        return tuple(map(self.shard, range(len(self.paths))))
+
+    def shard(self, number: int) -> Shard:
+        start, length = int(self.starts[number]), int(self.lengths[number])
+        return Shard(self.catalog, self._numbers[number], self.paths[number], start, length)
+
+    @cached_property
+    def files(self) -> Sequence[File]:
+        """All that `byte_runs` points into: token files, masks beside them, and decoded units."""
+        return self.catalog.files(self._numbers)
+
+    @property
+    def index_files(self) -> list[File]:
+        """The files on which the documents depend: the token files, and then their indexes."""
+        return self.catalog.index_files(self._numbers)
 
     @property
     def separator(self) -> tuple[int, int] | None:
@@ -66,46 +134,39 @@ class Stream:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Part of stored states."""
-        content = [
-            (s._stored.file.size, s.dtype.str, s._stored.fingerprint, s.start, s.num_tokens)
-            for s in self.shards
-        ]
-        return {"shards": len(self.shards), "tokens": self.num_tokens, "content": digest(content)}
+        contents = self.catalog.contents(self._numbers)
+        content = list(zip(*contents, self.starts.tolist(), self.lengths.tolist(), strict=True))
+        return {"shards": len(content), "tokens": self.num_tokens, "content": digest(content)}
 
     @cached_property
     def has_documents(self) -> bool:
-        return self.separator is not None or all(shard._stored.bounds for shard in self.shards)
+        return self.separator is not None or bool(self.kinds["indexed"].all())
 
     def require_documents(self, needed_by: str) -> None:
-        if self.separator is not None:
-            return
-        for shard in self.shards:
-            if shard._stored.bounds is None:
-                raise ConfigError(
-                    f"{needed_by} needs to know where documents start, and {shard.path} does not "
-                    "say. Give sf.tokens the id that ends each (eos=) or begins each (bos=)."
-                )
+        if not self.has_documents:
+            path = self.paths[int(self.kinds["indexed"].argmin())]
+            raise ConfigError(
+                f"{needed_by} needs to know where documents start, and {path} does not "
+                "say. Give sf.tokens the id that ends each (eos=) or begins each (bos=)."
+            )
 
     def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard of each position, and the token's number in that shard's file."""
         shard = np.searchsorted(self.edges, positions, "right") - 1
         return shard, positions - self.edges[shard] + self.starts[shard]
 
-    def between(self, begin: int, end: int) -> "Stream":
-        return Stream(list(self._narrowed(begin, end)), self.eos, self.bos, self.vocab_size)
+    def byte_runs(self, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> ByteRuns:
+        """Where in `files` each piece lies: `count` tokens of a shard's file, from `start`."""
+        return self.catalog.byte_runs(self._numbers, shard, start, count, self.masked)
 
-    def _narrowed(self, begin: int, end: int) -> Iterator[Shard]:
-        for shard, edge in zip(self.shards, self.edges.tolist(), strict=False):
-            first, last = max(begin - edge, 0), min(end - edge, shard.num_tokens)
-            if first < last:
-                yield replace(shard, start=shard.start + first, num_tokens=last - first)
+    def between(self, begin: int, end: int) -> "Stream":
+        span = (self._begin + begin, self._begin + end)
+        return Stream(self.catalog, self.eos, self.bos, self.vocab_size, self.tokenizer, span)
 
 
 def read_tokens(shard: Shard, start: int, end: int, vocab_size: int | None = None) -> np.ndarray:
     """Tokens of a shard's file, as int64."""
-    stored, width = shard._stored, shard.dtype.itemsize
-    data = stored.file.read(stored.data_offset + start * width, (end - start) * width)
-    ids = np.frombuffer(data, shard.dtype).astype(np.int64)
+    ids = shard._stored.read(start, end).astype(np.int64)
     if vocab_size is not None and (outside := (ids < 0) | (ids >= vocab_size)).any():
         at = int(outside.argmax())
         raise DataError(
@@ -115,6 +176,11 @@ def read_tokens(shard: Shard, start: int, end: int, vocab_size: int | None = Non
     return ids
 
 
+def read_mask(shard: Shard, start: int, end: int) -> np.ndarray | None:
+    """Whether each of these tokens of a shard's file is learnt, or None if it has no mask."""
+    return shard._stored.read_mask(start, end)
+
+
 def check_storable(name: str, value: int, shards: Iterable[Shard]) -> None:
     for dtype, shard in {shard.dtype: shard for shard in shards}.items():
         if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
@@ -122,10 +188,3 @@ def check_storable(name: str, value: int, shards: Iterable[Shard]) -> None:
                 f"{shard.path} holds {dtype} tokens, so {name}={value} cannot occur in it. "
                 f"Check {name} and dtype."
             )
-
-
-def offsets(counts: np.ndarray | Sequence[int]) -> np.ndarray:
-    """0, and then the running sums."""
-    sums = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=sums[1:])
-    return sums

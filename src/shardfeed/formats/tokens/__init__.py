@@ -4,7 +4,7 @@ import numpy as np
 
 from shardfeed.formats.tokens import datatrove, dolma, headerless, llmc, megatron, npy
 from shardfeed.formats.tokens.base import Look, TokenFile
-from shardfeed.formats.tokens.writing import Writer
+from shardfeed.formats.tokens.writing import TokenWriter
 from shardfeed.storage.files import File, refuse_lfs_pointer
 
 # The strongest evidence comes first.
@@ -15,7 +15,7 @@ READERS = (
     dolma.read,
     datatrove.read,
 )
-WRITERS: dict[str, type[Writer]] = {
+WRITERS: dict[str, type[TokenWriter]] = {
     "megatron": megatron.MegatronWriter,
     "llmc": llmc.LlmcWriter,
     "npy": npy.NpyWriter,

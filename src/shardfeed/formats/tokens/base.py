@@ -3,13 +3,19 @@
 import hashlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed.formats.tokens.runs import ByteRuns, Runs
 from shardfeed.storage.files import File
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # The ranges that are hashed. They are part of stored states, so they never change.
 _HEAD = 2048
@@ -58,16 +64,72 @@ class SeekableBounds(Bounds):
             yield starts
 
 
+class Columns(ABC):
+    """The columns that describe a file's documents, for `Corpus.where`."""
+
+    file: File  # that holds them
+    names: tuple[str, ...]
+
+    @abstractmethod
+    def read(self, names: Sequence[str]) -> Iterator["pa.Table"]:
+        """These columns, with one row for each document of the file, empty ones included."""
+
+
+class Mask(NamedTuple):
+    """How a loss mask is stored. Its entry i says whether token i is learnt."""
+
+    name: str  # of its column or side file
+    dtype: np.dtype
+    labels: bool  # whether an entry is -100 or the token's id; else it is 0 or not
+
+
 class TokenFile(NamedTuple):
-    """Where a file's tokens lie: end to end, from `data_offset` to the end of the file."""
+    """A shard: runs of ids, and the side channels that go with them."""
 
     file: File
     format: str
     dtype: np.dtype
-    data_offset: int
-    num_tokens: int
     fingerprint: str
-    bounds: Bounds | None
+    runs: Runs
+    sources: tuple[File, ...]  # what the runs point into: `file`, a side file, or decoded units
+    bounds: Bounds | None = None
+    mask: Mask | None = None
+    columns: Columns | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.runs.position[-1])
+
+    @property
+    def data_offset(self) -> int:
+        return int(self.runs.offset[0])
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        """The ids of the tokens from `start` to before `end`, as they are stored."""
+        runs = self._cut(start, end)
+        return self._values(runs.file, runs.offset, runs.tokens, self.dtype)
+
+    def read_mask(self, start: int, end: int) -> np.ndarray | None:
+        """Whether each of those tokens is learnt, or None if the file has no mask."""
+        runs = self._cut(start, end)
+        if self.mask is None or runs.mask_file is None or runs.mask_offset is None:
+            return None
+        values = self._values(runs.mask_file, runs.mask_offset, runs.tokens, self.mask.dtype)
+        return np.asarray(values != (-100 if self.mask.labels else 0))
+
+    def _cut(self, start: int, end: int) -> ByteRuns:
+        mask_width = np.array([self.mask.dtype.itemsize]) if self.mask else None
+        width = np.array([self.dtype.itemsize])
+        return self.runs.cut(np.array([start]), np.array([end - start]), width, mask_width)
+
+    def _values(
+        self, files: np.ndarray, places: np.ndarray, counts: np.ndarray, dtype: np.dtype
+    ) -> np.ndarray:
+        parts = []
+        runs = zip(files.tolist(), places.tolist(), (counts * dtype.itemsize).tolist(), strict=True)
+        for file, ranges in groupby(runs, itemgetter(0)):
+            parts += self.sources[file].read_ranges([one[1:] for one in ranges])
+        return np.frombuffer(b"".join(parts), dtype)
 
 
 class Look(NamedTuple):
@@ -108,7 +170,8 @@ class Look(NamedTuple):
                 "tokens. It is cut short, or dtype is wrong."
             )
         fingerprint = hashlib.blake2b(b"".join(self.samples), digest_size=8).hexdigest()
-        return TokenFile(self.file, format, dtype, data_offset, count, fingerprint, bounds)
+        runs = Runs.of([count], data_offset)
+        return TokenFile(self.file, format, dtype, fingerprint, runs, (self.file,), bounds)
 
 
 def corrupt(file: File | None, cause: str) -> DataError:

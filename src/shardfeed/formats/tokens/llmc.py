@@ -6,7 +6,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens.base import Look, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.writing import MOST_INT32, Writer
+from shardfeed.formats.tokens.writing import MOST_INT32, TokenWriter
 
 HEADER_SIZE = 1024
 KINDS: dict[int, tuple[int, np.dtype]] = {  # magic: version, dtype
@@ -35,7 +35,7 @@ def read(look: Look) -> TokenFile | None:
     return look.found("llmc", dtype, HEADER_SIZE)
 
 
-class LlmcWriter(Writer):
+class LlmcWriter(TokenWriter):
     def _header(self, count: int) -> bytes:
         if count > MOST_INT32:
             raise ConfigError(

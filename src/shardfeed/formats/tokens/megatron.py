@@ -11,7 +11,7 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.writing import MOST_INT32, Writer
+from shardfeed.formats.tokens.writing import MOST_INT32, TokenWriter
 from shardfeed.storage.files import File, refuse_lfs_pointer
 
 MAGIC = b"MMIDIDX\0\0"
@@ -123,7 +123,7 @@ def _read_header(index: File) -> tuple[np.dtype, int, int, int]:
     return dtype, sequences, max(bounds - 1, 0), HEADER.size
 
 
-class MegatronWriter(Writer):
+class MegatronWriter(TokenWriter):
     """Writes each document as one sequence, in the dtype that Megatron itself would choose."""
 
     def close(self, ends: np.ndarray) -> list[Path]:

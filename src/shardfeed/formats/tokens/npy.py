@@ -8,7 +8,7 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.writing import Writer
+from shardfeed.formats.tokens.writing import TokenWriter
 
 MAGIC = b"\x93NUMPY"
 
@@ -56,7 +56,7 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
     raise ValueError(f"unknown version {major}")
 
 
-class NpyWriter(Writer):
+class NpyWriter(TokenWriter):
     suffix = ".npy"
 
     def _header(self, count: int) -> bytes:

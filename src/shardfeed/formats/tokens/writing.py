@@ -9,7 +9,7 @@ import numpy as np
 MOST_INT32 = 2**31 - 1
 
 
-class Writer(ABC):
+class TokenWriter(ABC):
     """Streams tokens to one shard, behind a header that is filled in at the end."""
 
     suffix = ".bin"
@@ -44,3 +44,6 @@ class Writer(ABC):
     @abstractmethod
     def _header(self, count: int) -> bytes:
         """Of one size, whatever the count."""
+
+
+Writer = TokenWriter
