@@ -48,7 +48,8 @@ Out<const uint8_t> map_file(const nb::str& path) {
 }
 
 void make_table(FileTable* self, const std::vector<nb::str>& paths,
-                const std::vector<int64_t>& sizes, const std::vector<int64_t>& mtimes_ns) {
+                const std::vector<int64_t>& sizes, const std::vector<int64_t>& mtimes_ns,
+                const FileTable* after) {
   require(sizes.size() == paths.size() && mtimes_ns.size() == paths.size(),
           "paths, sizes and mtimes_ns differ in length");
   std::vector<FileTable::Entry> entries;
@@ -56,7 +57,7 @@ void make_table(FileTable* self, const std::vector<nb::str>& paths,
     require(sizes[i] >= 0, "a file's size is negative");
     entries.push_back({encode_path(paths[i]), sizes[i], mtimes_ns[i]});
   }
-  new (self) FileTable(std::move(entries));
+  new (self) FileTable(std::move(entries), after);
 }
 
 void make_ranges(OwnedRanges* self, const FileTable& table, In<int64_t> file, In<int64_t> offset,
@@ -80,6 +81,20 @@ void make_ranges(OwnedRanges* self, const FileTable& table, In<int64_t> file, In
   ranges.clustered = clustered;
   ranges.check();
   new (self) OwnedRanges(std::move(ranges));
+}
+
+nb::bytes read_range(const OwnedRanges& ranges, int64_t i) {
+  require(i >= 0 && i < ranges.count, "there is no such range");
+  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, ranges.size[i]));
+  if (!bytes.is_valid()) throw nb::python_error();
+  auto* out = reinterpret_cast<uint8_t*>(PyBytes_AsString(bytes.ptr()));
+  {
+    ReleasedGil released;
+    RangeReader reader(ranges, i, i + 1);
+    reader.read_into(i, out);
+    reader.finish();
+  }
+  return bytes;
 }
 
 Out<int64_t> copy(const std::vector<std::variant<nb::str, nb::bytes>>& sources, In<int64_t> source,
@@ -112,13 +127,17 @@ void bind_files(nb::module_& module) {
              "Copy pieces of files and of bytes into out. Returns the files that failed.");
 
   nb::class_<FileTable>(module, "FileTable", "Files, as they were when the data was opened.")
-      .def("__init__", &make_table, "paths"_a, "sizes"_a, "mtimes_ns"_a);
+      .def("__init__", &make_table, "paths"_a, "sizes"_a, "mtimes_ns"_a,
+           "after"_a.none() = nb::none(), nb::keep_alive<1, 5>())
+      .def("set_mtime", &FileTable::set_mtime, "file"_a, "mtime_ns"_a);
 
   nb::class_<OwnedRanges>(module, "Ranges",
                           "Byte ranges of a table's files. Where staged_at[i] is not negative, "
                           "range i is taken from that place in staged instead.")
       .def("__init__", &make_ranges, "table"_a, "file"_a, "offset"_a, "size"_a,
-           "staged"_a = nb::none(), "staged_at"_a = nb::none(), "clustered"_a = false);
+           "staged"_a = nb::none(), "staged_at"_a = nb::none(), "clustered"_a = false)
+      .def("__len__", [](const OwnedRanges& ranges) { return ranges.count; })
+      .def("read", &read_range, "i"_a, "The bytes of range i. Any thread may call it.");
 }
 
 }  // namespace shardfeed

@@ -102,10 +102,12 @@ class Descriptor {
   const int fd;
 };
 
-FileTable::FileTable(std::vector<Entry> entries)
-    : entries_(std::move(entries)),
+FileTable::FileTable(std::vector<Entry> entries, const FileTable* after)
+    : after_(after),
+      first_(after ? after->size() : 0),
+      entries_(std::move(entries)),
       open_(entries_.size()),
-      fits_in_cache_(entries_.size() <= descriptor_budget()) {
+      fits_in_cache_(static_cast<size_t>(size()) <= descriptor_budget()) {
   cache();  // now, because a fork while a worker sets it up would leave the child waiting for good
 }
 
@@ -119,6 +121,8 @@ FileTable::~FileTable() {
 }
 
 std::shared_ptr<Descriptor> FileTable::open(int64_t file) const {
+  if (file < first_) return after_->open(file);
+  file -= first_;
   Cache& shared = cache();
   std::unique_lock lock(shared.mutex);
   if (open_[file]) return open_[file];
@@ -148,6 +152,12 @@ std::shared_ptr<Descriptor> FileTable::open(int64_t file) const {
   return descriptor;
 }
 
+void FileTable::set_mtime(int64_t file, int64_t mtime_ns) {
+  require(file >= first_ && file < size(), "there is no such file in the table");
+  int64_t& known = entries_[file - first_].mtime_ns;
+  if (known != mtime_ns) known = mtime_ns;  // another thread may have set it, and be reading
+}
+
 void Ranges::check() const {
   for (int64_t i = 0; i < count; ++i) {
     require(file[i] >= 0 && file[i] < files->size(), "a range names no file of the table");
@@ -174,11 +184,16 @@ RangeReader::RangeReader(const Ranges& ranges, int64_t begin, int64_t end)
 }
 
 const uint8_t* RangeReader::read(int64_t i) {
+  uint8_t* const out = scratch(ranges_.size[i]);
+  read_into(i, out);
+  return out;
+}
+
+void RangeReader::read_into(int64_t i, uint8_t* out) {
   const int64_t size = ranges_.size[i], offset = ranges_.offset[i];
-  uint8_t* const out = scratch(size);
   if (ranges_.is_staged(i)) {
     std::copy_n(ranges_.staged + ranges_.staged_at[i], size, out);
-    return out;
+    return;
   }
 
   const int fd = hold(ranges_.file[i]);
@@ -196,7 +211,6 @@ const uint8_t* RangeReader::read(int64_t i) {
     if (got < 0 && errno != EINTR) fail(ranges_.path(i), errno);
     done += std::max<ssize_t>(got, 0);
   }
-  return out;
 }
 
 int RangeReader::hold(int64_t file) {

@@ -21,16 +21,23 @@ class FileTable {
     int64_t mtime_ns;
   };
 
-  explicit FileTable(std::vector<Entry> entries);
+  // The entries are numbered on from those of `after`, if given, which must outlive this table.
+  explicit FileTable(std::vector<Entry> entries, const FileTable* after = nullptr);
   FileTable(const FileTable&) = delete;
   ~FileTable();
 
-  int64_t size() const { return static_cast<int64_t>(entries_.size()); }
-  const Entry& operator[](int64_t file) const { return entries_[file]; }
+  int64_t size() const { return first_ + static_cast<int64_t>(entries_.size()); }
+  const Entry& operator[](int64_t file) const {
+    return file < first_ ? (*after_)[file] : entries_[file - first_];
+  }
   std::shared_ptr<Descriptor> open(int64_t file) const;
+  // For a file whose time was unknown at first. No reader may have been given the file yet.
+  void set_mtime(int64_t file, int64_t mtime_ns);
   bool fits_in_cache() const { return fits_in_cache_; }
 
  private:
+  const FileTable* after_;
+  int64_t first_;
   std::vector<Entry> entries_;
   mutable std::vector<std::shared_ptr<Descriptor>> open_;  // guarded by the cache's mutex
   bool fits_in_cache_;
@@ -70,6 +77,7 @@ class RangeReader {
 
   // The bytes of range i, aligned for any type, and valid until this thread's next read.
   const uint8_t* read(int64_t i);
+  void read_into(int64_t i, uint8_t* out);
 
   // Throws a DataError if a file that was read has changed. Some may have been checked before.
   void finish();

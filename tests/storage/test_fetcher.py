@@ -17,12 +17,11 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed import _native
-from shardfeed.storage import indexes
+from shardfeed.storage import indexes, segment_files, segments
 from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.reading import FileSet
-from shardfeed.storage.remote import fetcher, segment_files, segments
-from shardfeed.storage.remote.fetcher import Fetcher, RemoteFiles
-from support.storage import check_gather, extents, files_at, noise, shuffled_chunks
+from shardfeed.storage.remote import fetcher
+from support.storage import check_staging, extents, files_at, noise, shuffled_chunks
 
 CONTENTS = [noise(size, seed) for seed, size in enumerate([5 << 20, (3 << 20) + 17, 100, 0])]
 TOTAL = sum(map(len, CONTENTS))
@@ -36,7 +35,7 @@ def url(s3):
 
 @pytest.fixture
 def files(url, options):
-    return RemoteFiles(files_at(url, options), [True] * len(CONTENTS))
+    return FileSet(files_at(url, options))
 
 
 @pytest.fixture
@@ -45,9 +44,9 @@ def short_horizon(monkeypatch):
 
 
 def read_all(files, chunks=CHUNKS, after_each=lambda: None):
-    with closing(Fetcher(files, iter(chunks))) as reader:
+    with closing(files.reader(iter(chunks))) as reader:
         for chunk in chunks:
-            check_gather(reader, chunk, CONTENTS)
+            check_staging(reader, chunk, CONTENTS)
             after_each()
 
 
@@ -86,15 +85,15 @@ def test_requests_overlap_and_run_ahead(files, proxy):
         together.wait()
 
     proxy.fault = wait_for_the_others
-    with closing(Fetcher(files, iter(chunks))) as reader:
-        check_gather(reader, chunks[0], CONTENTS)
+    with closing(files.reader(iter(chunks))) as reader:
+        check_staging(reader, chunks[0], CONTENTS)
     assert len(proxy.reads) == 32
 
 
 def test_an_endless_order_is_followed(files, proxy):
-    with closing(Fetcher(files, itertools.cycle(CHUNKS))) as reader:
+    with closing(files.reader(itertools.cycle(CHUNKS))) as reader:
         for chunk in CHUNKS * 3:
-            check_gather(reader, chunk, CONTENTS)
+            check_staging(reader, chunk, CONTENTS)
     assert proxy.bytes_read == TOTAL
 
 
@@ -109,9 +108,9 @@ def test_any_ranges_come_back_right_whatever_was_foretold(files, monkeypatch, ch
     monkeypatch.setattr(fetcher, "_LONGEST_REQUEST", 100_000)
     monkeypatch.setattr(fetcher, "_REQUESTS_AHEAD", 4)
     chunks = [extents(chunk) for chunk in chunks]
-    with closing(Fetcher(files, None if skipped is None else iter(chunks[skipped:]))) as reader:
+    with closing(files.reader(None if skipped is None else iter(chunks[skipped:]))) as reader:
         for chunk in chunks:
-            check_gather(reader, chunk, CONTENTS)
+            check_staging(reader, chunk, CONTENTS)
 
 
 short_ranges = st.lists(st.tuples(st.just(0), st.integers(0, 40), st.integers(1, 60)), max_size=5)
@@ -128,17 +127,17 @@ def test_any_overlapping_segments_in_the_cache_are_used_rightly(web, monkeypatch
         with monkeypatch.context() as patch:
             patch.setattr(segments, "_cover", lambda cell, start, stop: ([], start, stop))
             segments.Segments().obtain(file, start, start + size, partial(file.store.get, file))
-    with closing(Fetcher(RemoteFiles([file], [True]), None)) as reader:
-        check_gather(reader, extents(wanted), [content])
+    with closing(FileSet([file]).reader()) as reader:
+        check_staging(reader, extents(wanted), [content])
 
 
 def test_a_range_across_cells_far_into_a_file(web):
     content = noise(segments.CELL + (1 << 20))
     web.files = {"/a.bin": content}
-    files = RemoteFiles(files_at(f"{web.url}/a.bin"), [True])
+    files = FileSet(files_at(f"{web.url}/a.bin"))
     for _ in ("fetched", "cached"):
-        with closing(Fetcher(files, None)) as reader:
-            check_gather(reader, extents([(0, segments.CELL - 99_999, 222_222)]), [content])
+        with closing(files.reader(None)) as reader:
+            check_staging(reader, extents([(0, segments.CELL - 99_999, 222_222)]), [content])
     assert len(web.log) == 3
 
 
@@ -190,7 +189,7 @@ def test_a_damaged_cache_file_is_fetched_again(files, proxy, cache, damage):
 
 
 def test_the_cache_survives_a_kill_in_the_middle_of_fetching(files, proxy, cache, tmp_path):
-    (tmp_path / "job").write_bytes(pickle.dumps((FileSet(files.files), CHUNKS)))
+    (tmp_path / "job").write_bytes(pickle.dumps((files, CHUNKS)))
     script = """if True:
         import pickle, sys
         files, chunks = pickle.load(open(sys.argv[1], "rb"))
@@ -223,14 +222,14 @@ def test_a_disk_that_fills_during_a_write_is_survived_and_told(files, cache, mon
 
 def test_the_last_of_a_disk_is_left_alone(files, proxy, cache, monkeypatch):
     monkeypatch.setattr(segments, "_SPARE", 2**62)
-    with pytest.warns(UserWarning, match=f"Cannot keep remote data in {cache}.*the disk is full"):
+    with pytest.warns(UserWarning, match=f"Cannot cache data in {cache}.*the disk is full"):
         read_all(files)
     assert (stored(cache), proxy.bytes_read) == ([], TOTAL)
 
 
 @given(st.lists(st.binary(max_size=30)))
-def test_a_checksum_does_not_hang_on_how_the_bytes_come(pieces):
-    checksum, whole = segment_files.Checksum(), b"".join(pieces)
+def test_a_checksum_does_not_depend_on_how_the_bytes_come(pieces):
+    checksum, whole = segment_files.WordSum(), b"".join(pieces)
     for piece in pieces:
         checksum.add(piece)
     words = [int.from_bytes(whole[at : at + 8], "little") for at in range(0, len(whole), 8)]
@@ -239,23 +238,23 @@ def test_a_checksum_does_not_hang_on_how_the_bytes_come(pieces):
 
 def test_an_unwritable_cache_is_survived_and_told(files, cache):
     (cache / "data").touch()
-    with pytest.warns(UserWarning, match="Cannot keep remote data"):
+    with pytest.warns(UserWarning, match="Cannot cache data"):
         read_all(files)
 
 
 def test_a_fault_is_raised_in_its_turn_and_may_pass(files, proxy):
     chunks = [extents([(0, 0, 9)]), extents([(1, 0, 1 << 17)])]
     proxy.fault = lambda seen: 503 if "/1.bin" in seen.path else None
-    with closing(Fetcher(files, iter(chunks))) as reader:
-        check_gather(reader, chunks[0], CONTENTS)
+    with closing(files.reader(iter(chunks))) as reader:
+        check_staging(reader, chunks[0], CONTENTS)
         with pytest.raises(sf.DataError, match=r"1\.bin.*503"):
-            reader.gather(chunks[1])
+            reader.stage(chunks[1])
         proxy.fault = lambda seen: None
-        check_gather(reader, chunks[1], CONTENTS)
+        check_staging(reader, chunks[1], CONTENTS)
 
 
 def test_staged_bytes_stay_valid_while_their_ranges_live(files):
-    with closing(FileSet(files.files).reader()) as reader:
+    with closing(files.reader()) as reader:
         kept = [reader.stage(extents([(0, at, 4096)])) for at in (0, 4096, 8192)]
     for at, ranges in zip((0, 4096, 8192), kept, strict=True):
         job = _native.ScanJob(ranges, 1, False, 7)
@@ -265,7 +264,7 @@ def test_staged_bytes_stay_valid_while_their_ranges_live(files):
 
 def test_closing_ends_a_wait(files, proxy):
     proxy.fail_reads("stall")
-    reader = FileSet(files.files).reader(iter(CHUNKS))
+    reader = files.reader(iter(CHUNKS))
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(reader.stage, CHUNKS[0])
         wait_until(lambda: proxy.reads)
@@ -276,19 +275,18 @@ def test_closing_ends_a_wait(files, proxy):
 
 def test_local_files_among_remote_ones_are_left_to_the_kernels(files, proxy, tmp_path):
     (tmp_path / "a.bin").write_bytes(b"local")
-    both = RemoteFiles([*files_at(tmp_path), files.files[0]], [False, True])
-    with closing(Fetcher(both, None)) as reader:
-        staged, staged_at = reader.gather(extents([(0, 0, 5), (1, 3, 4), (1, 9, 0)]))
-    assert (staged.tobytes(), staged_at.tolist()) == (CONTENTS[0][3:7], [-1, 0, 0])
+    with closing(FileSet([*files_at(tmp_path), files.files[0]]).reader()) as reader:
+        check_staging(reader, extents([(0, 0, 5), (1, 3, 4), (1, 9, 0)]), [b"local", CONTENTS[0]])
+    assert proxy.bytes_read == 4
 
 
 def test_scattered_reads_of_remote_files_warn_of_their_cost(files, tmp_path, recwarn):
     (tmp_path / "a.bin").write_bytes(b"local")
     FileSet(files_at(tmp_path)).expect_scattered_reads(4096)
-    FileSet(files.files).expect_scattered_reads(1 << 20)
+    files.expect_scattered_reads(1 << 20)
     assert not recwarn
     with pytest.warns(UserWarning, match='2,048 requests an epoch.*shuffle="local"'):
-        FileSet(files.files).expect_scattered_reads(4096)
+        files.expect_scattered_reads(4096)
 
 
 def test_the_limit_is_read_as_people_write_it(monkeypatch):

@@ -31,9 +31,9 @@ def test_a_table_checks_its_columns(sizes, message):
     "bad", [(2, 0, 1), (-1, 0, 1), (0, -1, 1), (0, 0, -1), (0, 10, 1), (1, 2**63 - 1, 2**63 - 1)]
 )
 def test_a_range_must_lie_in_a_file(table, bad):
-    _native.Ranges(table, *extents([(0, 0, 10), (0, 10, 0), (1, 2**40 - 1, 1)]))
+    _native.Ranges(table, *extents([(0, 0, 10), (0, 10, 0), (1, 2**40 - 1, 1)])[:3])
     with pytest.raises(ValueError, match="a range"):
-        _native.Ranges(table, *extents([(0, 0, 10), bad]))
+        _native.Ranges(table, *extents([(0, 0, 10), bad])[:3])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_range_must_lie_in_a_file(table, bad):
     ],
 )
 def test_a_staged_range_must_lie_in_the_staged_bytes(table, staged_at, message):
-    ranges, staged = extents([(0, 0, 4)]), np.zeros(6, np.uint8)
+    ranges, staged = extents([(0, 0, 4)])[:3], np.zeros(6, np.uint8)
     _native.Ranges(table, *ranges, staged, int64(2))
     with pytest.raises(ValueError, match=message):
         _native.Ranges(table, *ranges, staged, staged_at)

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.storage.remote import spans
-from shardfeed.storage.remote.spans import Spans
+from shardfeed.storage import spans
+from shardfeed.storage.spans import Spans
 
 any_spans = st.lists(st.tuples(st.integers(0, 80), st.integers(1, 20)), max_size=8).map(
     lambda pairs: Spans(*np.array([(at, at + n) for at, n in pairs], np.int64).reshape(-1, 2).T)

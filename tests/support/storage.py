@@ -38,8 +38,8 @@ def shuffled_chunks(sizes, piece=4096, block=1 << 18, blocks=4, per_chunk=32, se
     return [extents(order[at : at + per_chunk]) for at in range(0, len(order), per_chunk)]
 
 
-def check_gather(fetcher, chunk, contents):
-    """Gather a chunk, and hold each range to its file's content."""
-    staged, staged_at = fetcher.gather(chunk)
-    for file, offset, size, at in zip(*chunk, staged_at, strict=True):
-        assert staged[at : at + size].tobytes() == contents[file][offset : offset + size]
+def check_staging(reader, chunk, contents):
+    """Stage a chunk, and compare each range with its file's content."""
+    ranges = reader.stage(chunk)
+    for i, (file, offset, size) in enumerate(zip(*chunk[:3], strict=True)):
+        assert ranges.read(i) == contents[file][offset : offset + size]

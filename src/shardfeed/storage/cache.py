@@ -1,5 +1,7 @@
 """Where the cache is, and how much of the disk it may take."""
 
+import hashlib
+import json
 import os
 import re
 from pathlib import Path
@@ -25,3 +27,9 @@ def cache_limit() -> int:
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def digest(value: object) -> str:
+    """A short hash of a JSON value."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

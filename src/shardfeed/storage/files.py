@@ -7,12 +7,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
+
+import numpy as np
 
 from shardfeed._errors import DataError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+TO_THE_END = -1  # as the size of a range of a loose file
 
 
 class Store(ABC):
@@ -38,9 +42,43 @@ class Store(ABC):
     def remove(self, path: str) -> None:
         """Delete a file."""
 
+    def actual(self, file: "File") -> "File":
+        """The file with its own time or ETag as its version. See `DeferredStore`."""
+        return file
+
+    def is_folder(self, path: str) -> bool:
+        """Whether `path` is a folder. On a disk this is quick, however many files it holds."""
+        return self.listdir(path) is not None
+
+    def as_written(self, path: str) -> str | None:
+        """The whole path that `path` means as it stands, when a manifest in this store names it.
+
+        None for a bucket: a manifest from elsewhere may not name this machine's files.
+        """
+        return None
+
     def why_missing(self) -> str:
         """A sentence to add to the news that a path names nothing."""
         return ""
+
+
+class Overlay(Store):
+    """Reads its files in a way of its own, and passes all else to the store `beneath`."""
+
+    def __init__(self, beneath: Store) -> None:
+        self.beneath = beneath
+
+    def stat(self, path: str) -> "File | None":
+        return self.beneath.stat(path)
+
+    def listdir(self, path: str) -> list[str] | None:
+        return self.beneath.listdir(path)
+
+    def write(self, path: str, source: Path) -> None:
+        self.beneath.write(path, source)
+
+    def remove(self, path: str) -> None:
+        self.beneath.remove(path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +124,29 @@ class File:
         return io.BufferedReader(_Stream(self), buffer_size)
 
 
+class LooseFile(NamedTuple):
+    """A file that is not looked at until a batch needs it."""
+
+    store: Store
+    path: str
+
+
+class Extents(NamedTuple):
+    """Byte ranges, as three int64 arrays of one length.
+
+    `file` holds places in a `FileSet`. The number `len(file_set.files) + k` means `loose[k]`, and
+    such a range may have the size `TO_THE_END`.
+    """
+
+    file: np.ndarray
+    offset: np.ndarray
+    size: np.ndarray
+    loose: Sequence[File | LooseFile] = ()
+
+
 class _Stream(io.RawIOBase):
+    """The unbuffered stream beneath `File.open`."""
+
     def __init__(self, file: File) -> None:
         self._file = file
         self._at = 0

@@ -1,6 +1,5 @@
 """The cache of indexes: named arrays on disk, built once and mapped by every rank of a node."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -16,9 +15,10 @@ from shardfeed import _native
 from shardfeed._errors import ConfigError
 from shardfeed.storage import paths, published
 from shardfeed.storage.cache import cache_folder
+from shardfeed.storage.cache import digest as digest
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import StorageOptions
-from shardfeed.storage.remote.segments import Segments
+from shardfeed.storage.segments import Segments
 
 _DESCRIPTION = "index.json"
 
@@ -199,12 +199,6 @@ def cached_data_size() -> int:
 
 def clear_cached_data() -> None:
     Segments().clear()
-
-
-def digest(value: object) -> str:
-    """A short hash of a JSON value."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def _make_once(folder: Path, make: Callable[[Path], None]) -> Index:

@@ -15,6 +15,8 @@ _ABSENT = (FileNotFoundError, NotADirectoryError, ValueError)  # the last: no po
 
 
 class LocalStore(Store):
+    """Every file that the operating system can open."""
+
     def stat(self, path: str) -> File | None:
         try:
             status = os.stat(path)
@@ -33,6 +35,12 @@ class LocalStore(Store):
             return None
         except OSError as error:
             raise _unreadable(path, error) from error
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def as_written(self, path: str) -> str | None:
+        return None if "://" in path else os.path.abspath(path)
 
     def read(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         try:

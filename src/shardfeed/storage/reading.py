@@ -1,43 +1,57 @@
-"""Hands the byte ranges of batches to the native kernels."""
+"""Hands the byte ranges of batches to the kernels."""
 
+import itertools
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from shardfeed import _native
 from shardfeed._errors import warn
-from shardfeed.storage.files import File
-from shardfeed.storage.remote.fetcher import Fetcher, RemoteFiles
+from shardfeed.storage.cache import cache_limit
+from shardfeed.storage.decoded import HELD_IN_MEMORY, DecodedStore
+from shardfeed.storage.decoder import DecodedFiles, Decoder
+from shardfeed.storage.deferred import DeferredStore
+from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile, Store, for_each
+from shardfeed.storage.local import LocalStore
+from shardfeed.storage.loose import LooseReader
+from shardfeed.storage.remote.fetcher import Fetcher
 from shardfeed.storage.remote.store import RemoteStore
+from shardfeed.storage.segments import CELL
+from shardfeed.storage.spans import FileLine
+
+__all__ = ["TO_THE_END", "Extents", "FileSet", "LooseFile", "Reader", "direct_table"]
 
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
 
 
-class Extents(NamedTuple):
-    """Byte ranges, as three int64 arrays of one length."""
-
-    file: np.ndarray  # places in a `FileSet`
-    offset: np.ndarray
-    size: np.ndarray
-
-
 class FileSet:
-    """The files that a batcher reads."""
+    """The files that a batcher reads. `loose` holds the stores of any loose files."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[File], loose: Sequence[Store] = ()) -> None:
         self.files = files
-        remote = [isinstance(file.store, RemoteStore) for file in files]
+        self._loose = loose
+        stores = [file.store for file in files]
+        deferred = np.array([type(store) is DeferredStore for store in stores], bool)
+        kinds = [type(store.beneath if type(store) is DeferredStore else store) for store in stores]
+        remote = np.array([kind is RemoteStore for kind in kinds], bool)
+        decoded = np.array([kind is DecodedStore for kind in kinds], bool)
+        self._staged = remote | decoded  # the files that a kernel cannot read for itself
+        self._unchecked = deferred & ~remote if deferred.any() else None
+        unknown = (self._staged | deferred).tolist()
         self._table = _native.FileTable(
             [file.path for file in files],
             [file.size for file in files],
-            [0 if far else int(file.version) for file, far in zip(files, remote, strict=True)],
+            [0 if skip else int(file.version) for file, skip in zip(files, unknown, strict=True)],
         )
-        self._remote = RemoteFiles(files, remote) if any(remote) else None
-        self.costly = any(remote)  # whether a read in vain takes noticeable time, or money
+        self._remote = FileLine(files, remote, CELL) if remote.any() else None
+        self._decoded = DecodedFiles(files, decoded) if decoded.any() else None
+        self._fetches_loose = not all(isinstance(store, LocalStore) for store in loose)
+        # Whether a read in vain takes noticeable time, or money.
+        self.costly = bool(self._staged.any()) or self._fetches_loose
 
-    def __reduce__(self) -> tuple[type, tuple[Sequence[File]]]:
-        return FileSet, (self.files,)
+    def __reduce__(self) -> tuple[type, tuple[Sequence[File], Sequence[Store]]]:
+        return FileSet, (self.files, self._loose)
 
     def reader(
         self,
@@ -52,11 +66,18 @@ class FileSet:
         `clustered` promises that the neighbours of a short read are read soon, so that a disk
         should bring them in together.
         """
-        fetcher = Fetcher(self._remote, upcoming, endless) if self._remote else None
-        return Reader(self._table, fetcher, clustered)
+        count = bool(self._remote) + bool(self._decoded) + self._fetches_loose
+        copies = iter(itertools.tee(upcoming, count) if upcoming else [None] * count)
+        stagers: list[Fetcher | Decoder] = []
+        if self._remote:
+            stagers.append(Fetcher(self._remote, next(copies), endless))
+        if self._decoded:
+            stagers.append(Decoder(self._decoded, next(copies)))
+        loose = LooseReader(len(self.files), next(copies, None)) if self._loose else None
+        return Reader(self, stagers, loose, clustered)
 
     def expect_scattered_reads(self, size: int) -> None:
-        """Warn if reads of `size` bytes from all over the files will be slow or dear."""
+        """Warn if reads of `size` bytes from all over the files will be slow or expensive."""
         if self._remote and size < _WORTH_A_REQUEST:
             warn(
                 f"A full shuffle reads {self._remote.size / 2**20:,.0f} MiB of remote files, such "
@@ -64,23 +85,91 @@ class FileSet:
                 f"{self._remote.size // max(size, 1):,} requests an epoch, which are slow and may "
                 'each be billed. Pass shuffle="local" to fetch whole blocks.'
             )
+        if self._decoded and self._decoded.size > (room := cache_limit() or HELD_IN_MEMORY):
+            warn(
+                f"Compressed files, such as {self._decoded.first}, decode to "
+                f"{self._decoded.size / 2**20:,.1f} MiB, but the cache holds {room / 2**20:,.1f} "
+                "MiB. A full shuffle will decode the same parts again and again, which is very "
+                'slow. Pass shuffle="local", raise SHARDFEED_CACHE_LIMIT, or convert the files '
+                "once with `shardfeed prepare`."
+            )
+
+    def _check_deferred(self, places: np.ndarray) -> None:
+        """Look at the local deferred files among `places` that have not been read before."""
+        if self._unchecked is None:
+            return
+        places = places[places < len(self.files)]
+        new = np.unique(places[self._unchecked[places]]).tolist()
+        found = for_each(lambda i: self.files[i].store.actual(self.files[i]), new)
+        for place, file in zip(new, found, strict=True):
+            self._table.set_mtime(place, int(file.version))
+        self._unchecked[new] = False
 
 
 class Reader:
-    def __init__(self, table: _native.FileTable, fetcher: Fetcher | None, clustered: bool) -> None:
-        self._table = table
-        self._fetcher = fetcher
+    """Turns extents into `Ranges`, which native kernels and Python jobs read on any thread."""
+
+    def __init__(
+        self,
+        files: FileSet,
+        stagers: Sequence[Fetcher | Decoder],
+        loose: LooseReader | None,
+        clustered: bool,
+    ) -> None:
+        self._files = files
+        self._staged = files._staged
+        self._stagers = stagers
+        self._loose = loose
         self._clustered = clustered
+        self._spare: list[memoryview] = []
 
     def stage(self, extents: Extents) -> _native.Ranges:
-        """Wait until a kernel can read `extents` with no help from Python."""
-        ranges = _native.Ranges(self._table, *extents, clustered=self._clustered)  # checks them
-        if self._fetcher is None:
+        """Wait until `extents` can be read with no help from Python."""
+        table, (file, offset, size, _) = self._files._table, extents
+        fetched: dict[int, bytes] = {}
+        if self._loose and (opened := self._loose.open(extents)):
+            places = np.flatnonzero(file >= len(self._staged))
+            paths, file_sizes, mtimes, sizes, contents = map(list, zip(*opened, strict=True))
+            table = _native.FileTable(paths, file_sizes, mtimes, after=table)
+            file, size = file.copy(), size.copy()
+            file[places], size[places] = len(self._staged) + np.arange(len(places)), sizes
+            pairs = zip(places.tolist(), contents, strict=True)
+            fetched = {place: data for place, data in pairs if data is not None}
+        ranges = _native.Ranges(table, file, offset, size, clustered=self._clustered)  # checks them
+        self._files._check_deferred(file)
+        if not self._stagers and not fetched:
             return ranges
-        staged = self._fetcher.gather(extents)
-        return _native.Ranges(self._table, *extents, *staged, clustered=self._clustered)
+
+        in_memory = file < len(self._staged)
+        in_memory[in_memory] = self._staged[file[in_memory]]
+        in_memory[list(fetched)] = True
+        staged_size = size * in_memory
+        staged_at = np.where(in_memory, np.cumsum(staged_size) - staged_size, -1)
+        staged = self._borrow(int(staged_size.sum()))
+        for place, data in fetched.items():
+            staged.data[staged_at[place] : staged_at[place] + len(data)] = data
+        for stager in self._stagers:
+            stager.fill(extents, staged, staged_at)
+        return _native.Ranges(table, file, offset, size, staged, staged_at, self._clustered)
 
     def close(self) -> None:
         """Stop fetching, and make a waiting `stage` return or raise. Any thread may call it."""
-        if self._fetcher:
-            self._fetcher.close()
+        for stager in self._stagers:
+            stager.close()
+        if self._loose:
+            self._loose.close()
+
+    def _borrow(self, size: int) -> np.ndarray:
+        """A buffer that is used again once nothing refers to it: fresh memory is slow."""
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) < size:
+            memory = np.empty(size + size // 16 + 1, np.uint8).data
+        array = np.frombuffer(memory, np.uint8, size)  # the base of all views of it
+        weakref.finalize(array, self._spare.append, memory)
+        return array
+
+
+def direct_table(file: File) -> _native.FileTable | None:
+    """A table of this one file, if native code can read it with no help from Python."""
+    files = FileSet([file.store.actual(file)])
+    return None if files.costly else files._table

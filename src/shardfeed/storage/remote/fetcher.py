@@ -19,15 +19,13 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._errors import ShardfeedError
-from shardfeed.storage.files import File
-from shardfeed.storage.remote import spans
-from shardfeed.storage.remote.requests import Request, Requests
-from shardfeed.storage.remote.segment_files import LEASE, lease, remove
-from shardfeed.storage.remote.segments import CELL, Segment, Segments, in_memory
-from shardfeed.storage.remote.spans import Spans
+from shardfeed.storage import spans
+from shardfeed.storage.files import Extents, File
 from shardfeed.storage.remote.store import RemoteStore
-
-Chunk = tuple[np.ndarray, np.ndarray, np.ndarray]  # the file, offset and size of each range
+from shardfeed.storage.requests import Request, Requests
+from shardfeed.storage.segment_files import LEASE, lease, remove
+from shardfeed.storage.segments import CELL, Segment, Segments, in_memory
+from shardfeed.storage.spans import FileLine, Spans
 
 _HORIZON = 1 << 30  # bytes: two windows of the local shuffle, for one rank and 32-bit tokens
 _HORIZON_RANGES = 1 << 19
@@ -40,41 +38,20 @@ _LONGEST_REQUEST = 4 << 20
 _NEVER = np.iinfo(np.int64).max
 
 
-class RemoteFiles:
-    """Lays the remote files of a set out on one line, each on cells of its own."""
-
-    def __init__(self, files: Sequence[File], remote: Sequence[bool]) -> None:
-        sizes = np.array([file.size for file in files], np.int64)
-        self.files = files
-        self.remote = np.array(remote, bool)
-        self.size = int(sizes[self.remote].sum())
-        self.first = files[int(self.remote.argmax())]
-        widths = (sizes // CELL + 2) * CELL
-        self.base = np.cumsum(widths) - widths
-
-    def place(self, chunk: Chunk) -> tuple[np.ndarray, Spans]:
-        """Which ranges must be fetched, and where on the line they lie."""
-        file, offset, size = chunk
-        which = np.flatnonzero(self.remote[file] & (size > 0))
-        start = self.base[file[which]] + offset[which]
-        return which, Spans(start, start + size[which])
-
-
 class Fetcher:
+    """Copies ranges out of remote files. `upcoming` yields what `fill` will be given."""
+
     def __init__(
-        self, files: RemoteFiles, upcoming: Iterator[Chunk] | None, endless: bool = False
+        self, files: FileLine, upcoming: Iterator[Extents] | None, endless: bool = False
     ) -> None:
         self._lead_growth = 0.25 if endless else 8  # an endless run is sure to be broken off
         self._files = files
         self._upcoming = upcoming
         self._segments = Segments()
         self._queue = Requests()
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        share = self._segments.limit // max(1, int(ranks) if ranks.isdigit() else 1)
         # With no cache, or a tiny one, memory holds what is fetched ahead.
-        self._share = max(share, _LEAST_ROOM)
+        self._share = max(self._segments.share, _LEAST_ROOM)
         self._gathered = 0  # bytes
-        self._spare: list[memoryview] = []
         self._ahead: deque[Spans] = deque()  # the horizon, from the chunk being gathered on
         self._now = 0  # that chunk's number
         self._plan_at = 0
@@ -87,41 +64,26 @@ class Fetcher:
     def close(self) -> None:
         self._finalizer()
 
-    def gather(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of a chunk's remote ranges, and where each begins in them; -1 if local."""
+    def fill(self, extents: Extents, staged: np.ndarray, staged_at: np.ndarray) -> None:
+        """Copy each range of a remote file to its place in `staged`."""
         if self._queue.closed.is_set():
             raise ShardfeedError("The reader is closed.")
-        which, wanted = self._files.place(chunk)
+        which, wanted = self._files.place(extents)
         self._advance(wanted)
-        size = wanted.stop - wanted.start
-        at = np.cumsum(size) - size
-        staged = self._borrow(int(size.sum()))
-        staged_at = np.where(self._files.remote[chunk[0]], 0, -1).astype(np.int64)
-        staged_at[which] = at
-        self._gathered += len(staged)
+        self._gathered += wanted.total
 
         needed = np.unique(spans.overlaps(wanted, self._held)[1])
         # A request that failed long before its use deserves another try.
         self._repeat([i for i in needed.tolist() if self._requests[i].error], cached=True)
         while len(needed):
-            needed = self._copy(needed, wanted, staged, at)
+            needed = self._copy(needed, wanted, staged, staged_at[which])
             self._repeat(needed.tolist(), cached=False)
         self._segments.report()
-        return staged, staged_at
 
     @property
     def _room(self) -> int:
         """How many bytes may be held for later."""
         return min(self._share, _HORIZON) if self._segments.trouble else self._share
-
-    def _borrow(self, size: int) -> np.ndarray:
-        """A buffer that is used again once nothing refers to it: fresh memory is slow."""
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or len(memory) < size:
-            memory = np.empty(size + size // 16 + 1, np.uint8).data
-        array = np.frombuffer(memory, np.uint8, size)  # the base of all views of it
-        weakref.finalize(array, self._spare.append, memory)
-        return array
 
     def _advance(self, wanted: Spans) -> None:
         """Move the horizon on by one chunk, and see to it that this chunk is requested."""
@@ -251,6 +213,7 @@ def _fetch(
     cache: Segments | None, queue: Requests, file: File, base: int, start: int, stop: int
 ) -> list[Segment]:
     """The segments that cover a span, placed on the line."""
+    file = file.store.actual(file)
     get = functools.partial(cast(RemoteStore, file.store).get, file, end=queue.closed)
     if cache is None:
         found = [in_memory(start - base, stop - base, get)]

@@ -14,6 +14,8 @@ _IN_FLIGHT = 64
 
 
 class Request(Generic[T]):
+    """Work for a `Requests` queue. The work must not return None."""
+
     __slots__ = ("error", "result", "work")
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -28,7 +30,7 @@ class Requests:
     Unlike a `ThreadPoolExecutor`, it does not hold the program's exit up to fetch what is queued.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, in_flight: int = _IN_FLIGHT) -> None:
         self.closed = threading.Event()
         self._queue: deque[Request] = deque()
         self._changed = threading.Condition()
@@ -36,12 +38,15 @@ class Requests:
         self._threads = 0
         # A request holds a socket and a file, and they may take a quarter of the descriptors.
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._most = _IN_FLIGHT if descriptors < 0 else max(1, min(_IN_FLIGHT, descriptors // 8))
+        self._most = in_flight if descriptors < 0 else max(1, min(in_flight, descriptors // 8))
 
     def submit(self, requests: Iterable[Request], urgent: bool = False) -> None:
         with self._changed:
             self._check_open()
-            (self._queue.extendleft if urgent else self._queue.extend)(requests)
+            if urgent:
+                self._queue.extendleft(reversed(list(requests)))
+            else:
+                self._queue.extend(requests)
             more = min(len(self._queue), self._most - self._threads)
             self._threads += more
         for _ in range(more):

@@ -13,7 +13,7 @@ LEASE = 600  # seconds for which a needed segment is safe from eviction
 _trusted: set[str] = set()  # what this process has written or checked
 
 
-class Checksum:
+class WordSum:
     """A sum of words finds holes and flipped bits, at several times the speed of zlib's CRC."""
 
     def __init__(self) -> None:
@@ -31,12 +31,12 @@ class Checksum:
         return f"{self._sum % 2**64:016x}"
 
 
-class Writer:
+class SegmentWriter:
     """Takes a segment piece by piece. An error waits for `finish`."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self._checksum = Checksum()
+        self._checksum = WordSum()
         self._error: OSError | None = None
 
     def add(self, data: bytes) -> None:
@@ -48,7 +48,7 @@ class Writer:
         except OSError as error:
             self._error = error
 
-    def finish(self) -> Checksum:
+    def finish(self) -> WordSum:
         if self._error:
             raise self._error
         return self._checksum
@@ -57,7 +57,7 @@ class Writer:
 def adopt(path: str, size: int) -> bool:
     """Check a segment, as a power cut can leave a finished name on holes, and lease it."""
     if path not in _trusted:
-        checksum = Checksum()
+        checksum = WordSum()
         try:
             with open(path, "rb", buffering=0) as stream:
                 while piece := stream.read(1 << 18):

@@ -1,8 +1,11 @@
 """Sets of half-open intervals, as arrays."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from shardfeed.storage.files import Extents, File
 
 
 class Spans(NamedTuple):
@@ -17,6 +20,29 @@ class Spans(NamedTuple):
 
     def take(self, which: np.ndarray) -> "Spans":
         return Spans(self.start[which], self.stop[which])
+
+
+class FileLine:
+    """Lays files end to end, so that a range of any of the `chosen` ones is a single span.
+
+    Each file starts at a multiple of `alignment`, and at least that far after the one before.
+    """
+
+    def __init__(self, files: Sequence[File], chosen: np.ndarray, alignment: int) -> None:
+        sizes = np.array([file.size for file in files], np.int64)
+        self.files = files
+        self.size = int(sizes[chosen].sum())
+        self.first = files[int(chosen.argmax())]
+        widths = (sizes // alignment + 2) * alignment
+        self.base = np.cumsum(widths) - widths
+        self._chosen = np.append(chosen, False)  # the last stands for all loose files
+
+    def place(self, extents: Extents) -> tuple[np.ndarray, Spans]:
+        """Which ranges lie in the chosen files, and where on the line."""
+        file, offset, size, _ = extents
+        which = np.flatnonzero(self._chosen.take(file, mode="clip") & (size > 0))
+        start = self.base[file[which]] + offset[which]
+        return which, Spans(start, start + size[which])
 
 
 def union(spans: Spans, gap: int = 0) -> Spans:

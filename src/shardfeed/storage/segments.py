@@ -1,8 +1,9 @@
-"""Stretches of remote files on the local disk, shared by a node's processes, within a limit.
+"""Remote and decoded data on the local disk, shared by a node's processes, within a limit.
 
 A segment is a file `<cell>/<start>-<stop>-<checksum>`. A cell is a fixed stretch of one version of
-one remote file, which keeps listings short. While a segment is fetched it is `<start>-<stop>-part`,
-locked by its writer, so that others wait for it and do not fetch it too.
+one remote file, which keeps listings short, or one unit of a decoded file. While a segment is made
+it is `<start>-<stop>-<random>.part`, locked by its writer, so that others wait for it and do not
+make it too. Where locks do not reach all writers, each still has a file of its own.
 
 A segment's modification time says when it may be evicted: readers set it ahead while they still
 need the segment. The ledger holds the bytes in use, or more. Locks die with their process, so a
@@ -15,6 +16,7 @@ import fcntl
 import hashlib
 import os
 import re
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -23,9 +25,9 @@ from typing import BinaryIO, NamedTuple
 from shardfeed._errors import warn
 from shardfeed.storage.cache import cache_folder, cache_limit
 from shardfeed.storage.files import File
-from shardfeed.storage.remote.segment_files import (
+from shardfeed.storage.segment_files import (
     LEASE,
-    Writer,
+    SegmentWriter,
     adopt,
     is_locked,
     lease,
@@ -40,7 +42,7 @@ _SMALLEST = 1 << 16  # millions of smaller files would cost more than they save
 _BLOCK = 4096
 _SPARE = 1 << 29  # of the disk is never taken: checkpoints need it more
 _PATIENCE = 20  # seconds to wait for a segment that another process is fetching
-_NAME = re.compile(r"([0-9]+)-([0-9]+)-([0-9a-f]{16}|part)")
+_NAME = re.compile(r"([0-9]+)-([0-9]+)-[0-9a-f]{16}(\.part)?")
 
 _warned: set[str] = set()
 
@@ -48,24 +50,45 @@ Fetch = Callable[[int, int, Callable[[bytes], object]], None]  # passes a range 
 
 
 class Segment(NamedTuple):
+    """The bytes of a file from `start` to `stop`."""
+
     start: int
     stop: int
     source: str | bytes  # a path in the cache, or the bytes themselves
 
 
 class Segments:
+    """This node's cache of segments."""
+
     def __init__(self) -> None:
         self.folder = str(cache_folder() / "data")
         self.limit = cache_limit()
-        self.trouble = ""  # how the disk has failed us, if it has
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        self.share = self.limit // max(1, int(ranks) if ranks.isdigit() else 1)  # of one rank
+        self.trouble = ""  # why the disk cannot be used, if it cannot
         self._full_until = 0.0
 
     def obtain(self, file: File, start: int, stop: int, fetch: Fetch) -> list[Segment]:
         """Segments that cover a range within one cell, in order. Only what is absent is fetched."""
+        cell = f"{self._folder_of(ascii(file))}-{start // CELL}"
+        return self._obtain(cell, start, stop, fetch, _SMALLEST)
+
+    def obtain_whole(self, key: str, size: int, make: Callable[[], bytes]) -> str | bytes:
+        """The source of the one segment that holds the `size` bytes known by `key`."""
+
+        def fetch(start: int, stop: int, sink: Callable[[bytes], object]) -> None:
+            sink(make())
+
+        return self._obtain(self._folder_of(key), 0, size, fetch, smallest=0)[0].source
+
+    def _folder_of(self, key: str) -> str:
+        return f"{self.folder}/{hashlib.blake2b(key.encode(), digest_size=12).hexdigest()}"
+
+    def _obtain(
+        self, cell: str, start: int, stop: int, fetch: Fetch, smallest: int
+    ) -> list[Segment]:
         if not self.limit:
             return [in_memory(start, stop, fetch)]
-        name = hashlib.blake2b(ascii(file).encode(), digest_size=12).hexdigest()
-        cell = f"{self.folder}/{name}-{start // CELL}"
         deadline, pause = time.monotonic() + _PATIENCE, 0.002
         while True:
             found, start_missing, stop_missing = _cover(cell, start, stop)
@@ -73,7 +96,8 @@ class Segments:
                 return found
             missing = start_missing, stop_missing
             try:
-                new = self._add(cell, *missing, fetch)
+                small = stop_missing - start_missing < smallest
+                new = in_memory(*missing, fetch) if small else self._add(cell, *missing, fetch)
             except BlockingIOError:
                 if time.monotonic() < deadline:
                     time.sleep(pause)
@@ -84,11 +108,11 @@ class Segments:
             return [*before, new, *(one for one in found if one.start >= stop_missing)]
 
     def report(self) -> None:
-        """Warn, once a process, if the disk has failed us."""
+        """Warn, once a process, if the disk cannot be used."""
         if self.trouble and self.folder not in _warned:
             _warned.add(self.folder)
             warn(
-                f"Cannot keep remote data in {self.folder}: {self.trouble}. It is held in memory "
+                f"Cannot cache data in {self.folder}: {self.trouble}. It is held in memory "
                 "until used. Make room, or set SHARDFEED_CACHE to another folder."
             )
 
@@ -104,16 +128,16 @@ class Segments:
 
     def _add(self, cell: str, start: int, stop: int, fetch: Fetch) -> Segment:
         """Raises `BlockingIOError` if another is fetching this range, or just has."""
-        part, out = f"{cell}/{start}-{stop}-part", None
+        part, out = f"{cell}/{start}-{stop}-{secrets.token_hex(8)}.part", None
         try:
-            out = self._claim(part, stop - start) if stop - start >= _SMALLEST else None
+            out = self._claim(part, stop - start)
         except BlockingIOError:
             raise
         except OSError as error:
             self.trouble = error.strerror or str(error)
         if out is None:
             return in_memory(start, stop, fetch)
-        writer = Writer(out)
+        writer = SegmentWriter(out)
         try:
             fetch(start, stop, writer.add)
             path = f"{cell}/{start}-{stop}-{writer.finish()}"
@@ -141,9 +165,10 @@ class Segments:
         cell, name = os.path.split(part)
         with self._ledger() as ledger:
             for other in _listdir(cell):
-                taken = other != name or is_locked(part)
-                if taken and other.startswith(name.removesuffix("part")):
-                    raise BlockingIOError
+                if other.rpartition("-")[0] == name.rpartition("-")[0]:
+                    if not other.endswith(".part") or is_locked(f"{cell}/{other}"):
+                        raise BlockingIOError
+                    remove(f"{cell}/{other}")  # its writer has died
             count = os.pread(ledger.fileno(), 32, 0)
             used = int(count) if count.strip().isdigit() else self.size()
             room = min(self.limit, used + shutil.disk_usage(self.folder).free - _SPARE)
@@ -203,7 +228,7 @@ def in_memory(start: int, stop: int, fetch: Fetch) -> Segment:
 def _cover(cell: str, start: int, stop: int) -> tuple[list[Segment], int, int]:
     """Good segments that cover a range from its two ends, and the range left between them."""
     named = [(_NAME.fullmatch(name), f"{cell}/{name}") for name in _listdir(cell)]
-    known = [Segment(int(m[1]), int(m[2]), path) for m, path in named if m and m[3] != "part"]
+    known = [Segment(int(m[1]), int(m[2]), path) for m, path in named if m and not m[3]]
     head: list[Segment] = []
     tail: list[Segment] = []
     for one in sorted(known, key=lambda one: (one.start, -one.stop)):
