@@ -21,7 +21,7 @@ from speech import BUDGET, make_clips
 from token_data import write_shards
 
 import shardfeed as sf
-from shardfeed.loader.feed import default_threads
+from shardfeed.loader.supply import default_threads
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.speech import write_corpus

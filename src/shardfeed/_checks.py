@@ -35,6 +35,13 @@ def optional_integer(name: str, value: object, low: int = 1, high: int = LARGEST
     return None if value is None else integer(name, value, low, high)
 
 
+def flag(name: str, value: object) -> bool:
+    """Return `value` if it is True or False. Text such as "no" would count as true."""
+    if not isinstance(value := plain(value), bool):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def share(name: str, value: object) -> Fraction:
     """Return a weight or share as the exact number that was typed: 0.1 is one tenth."""
     if not isinstance(value, numbers.Real):  # NumPy's float32 prints as typed; its item does not

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from types import FrameType
@@ -27,6 +28,10 @@ class DataError(ShardfeedError):
     __module__ = "shardfeed"
 
 
+class BadSampleError(DataError):
+    """One sample cannot be made, although its storage works. `skip_bad` passes over these."""
+
+
 class StateError(ShardfeedError):
     """A saved state or a position does not belong to this loader."""
 
@@ -40,6 +45,12 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def raised_by_shardfeed(error: BaseException) -> bool:
+    """Whether a caught exception began in this package, and not in the user's code."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def some(names: Sequence[str]) -> str:

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from shardfeed.loader import devices
-from shardfeed.loader import loader as loader_module
+from shardfeed.loader import devices, supply
 from support.loader import assert_same_batch
 from support.tokens import EOS, joined, random_documents, write_bin
 
@@ -94,15 +93,15 @@ class SlowGpu:
 
 def test_copies_run_ahead_and_keep_their_buffers_until_they_end(view, monkeypatch):
     gpu = SlowGpu()
-    monkeypatch.setattr(loader_module, "delivery_to", lambda device: devices._Cuda(gpu, "cuda:0"))
+    monkeypatch.setattr(supply, "delivery_to", lambda device: devices._Cuda(gpu, "cuda:0"))
     loader = sf.Loader(view, 2, fields="input_ids")
     seen, ahead = [], 0
     for batch in loader:
         assert batch["input_ids"].recorded
         seen.append(batch["input_ids"].values)
         ahead += len(gpu.pending) > len(seen)
-        for job, _, _ in loader._pipeline._started:  # as if the step took long enough
-            job.wait()
+        for started, _, _ in loader._supply._pipeline._started:  # as if the step took long enough
+            started.job.wait()
     loader.close()
     monkeypatch.undo()
     expected = [batch["input_ids"] for batch in sf.Loader(view, 2, fields="input_ids")]

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import shardfeed as sf
+from shardfeed.datasets.tokens.batcher import TokenBatcher
 from support.loader import IDS, assert_same_batch, counting, pairs
 from support.speech import byte_tokenizer, clips, write_corpus
 
@@ -81,16 +82,19 @@ def test_a_failed_read_leaves_the_position_and_can_be_tried_again(view, tmp_path
     assert pairs(*seen, *loop) == [(0, sample) for sample in range(600)]
 
 
-def test_an_error_in_planning_comes_after_the_batches_before_it(view, monkeypatch):
-    loader = sf.Loader(view, 1, shuffle=False, fields=IDS)
-    batcher, seen = loader._feed.batcher, []
-    plan = batcher.plan
+@pytest.mark.parametrize("bad", [0, 1, 3, 5, 20, 84, 300])
+@pytest.mark.parametrize("prefetch", [0, 4])
+def test_an_error_in_planning_comes_at_its_own_step(view, monkeypatch, bad, prefetch):
+    loader = sf.Loader(view, 1, shuffle=False, fields=IDS, prefetch=prefetch)
+    locate, seen = TokenBatcher.locate, []
     monkeypatch.setattr(
-        batcher, "plan", lambda r, stage: 1 / 0 if 5 in r.sample else plan(r, stage)
+        TokenBatcher,
+        "locate",
+        lambda self, rows: 1 / 0 if bad in rows.sample else locate(self, rows),
     )
     with pytest.raises(ZeroDivisionError):
         seen.extend(loader)
-    assert (len(seen), loader.position) == (5, 5)
+    assert (len(seen), loader.position) == (bad, bad)
 
 
 def test_a_pickled_loader_goes_on_from_its_position(view):
@@ -115,7 +119,7 @@ def test_stats_are_flat_numbers_about_what_was_handed_over(tmp_path):
 
 
 def test_batches_that_were_hoarded_are_freed_but_for_a_few(view, monkeypatch):
-    monkeypatch.setattr("shardfeed.loader.buffers._SPARE_BYTES", 0)
+    monkeypatch.setattr("shardfeed._buffers._SPARE_BYTES", 0)
     loader = sf.Loader(view, 3, prefetch=2)
     hoard = list(loader)
     buffers = [weakref.ref(batch["input_ids"].base.base.obj) for batch in hoard]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.datasets.base import Rows
+from shardfeed.datasets.batches import BatchOptions, Rows
 
 IGNORED = -100
 
@@ -107,8 +107,10 @@ def read(views, fields=None, samples=None, sources=None, real=None):
     samples = np.arange(len(views[0])) if samples is None else np.array(samples, np.int64)
     sources = np.zeros_like(samples) if sources is None else np.array(sources, np.int64)
     real = np.ones(len(samples), bool) if real is None else np.array(real)
-    batcher = views[0]._batcher({f"s{i}": one for i, one in enumerate(views)}, fields, None, None)
-    return batcher.read(Rows(sources, samples, real, (0, len(samples))))
+    batcher = views[0]._batcher({f"s{i}": one for i, one in enumerate(views)}, BatchOptions(fields))
+    return batcher.read(
+        Rows.of(sources, samples, samples.astype(np.uint64), real, (0, len(samples)))
+    )
 
 
 def documents_of(corpus):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardfeed import _native
-from shardfeed.datasets.base import aligned_bytes
+from shardfeed._buffers import aligned_bytes
 from shardfeed.datasets.tokens.batcher import Cuts, FileRule
 from support.tokens import write_bin
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed import _native
-from shardfeed.datasets.base import Rows, aligned_bytes
+from shardfeed._buffers import aligned_bytes
+from shardfeed.datasets.batches import BatchOptions, Rows
 from support import token_reference as reference
 from support.token_reference import IGNORED, read
 from support.tokens import joined, write_bin, write_datatrove, write_dolma, write_megatron
@@ -166,9 +167,16 @@ def test_the_scan_finds_what_numpy_finds(isa, tmp_path, dtype):
 def test_a_plan_gives_each_step_from_one_buffer_and_counts_its_padding(tmp_path):
     documents = [[1, 2, 3], [4], [5, 6], [7, 8, 9, 10, 11]]
     view = sf.tokens(write_megatron(tmp_path / "a", documents)).rows(4)
-    batcher = view._batcher({"a": view}, ("packed", "sample_ids"), None, None)
-    rows = Rows(np.zeros(5, np.int64), np.array([3, 0, 1, 2, 2]), np.arange(5) < 4, (0, 3, 5))
-    plan, buffers = batcher.plan(rows, batcher.files.reader().stage), []
+    batcher = view._batcher({"a": view}, BatchOptions(("packed", "sample_ids")))
+    rows = Rows.of(
+        np.zeros(5, np.int64),
+        np.array([3, 0, 1, 2, 2]),
+        np.zeros(5, np.uint64),
+        np.arange(5) < 4,
+        (0, 3, 5),
+    )
+    located = batcher.locate(rows)
+    plan, buffers = located.plan(batcher.files.reader().stage(located.extents)), []
 
     def allocate(size):
         buffers.append(aligned_bytes(size))
@@ -176,7 +184,7 @@ def test_a_plan_gives_each_step_from_one_buffer_and_counts_its_padding(tmp_path)
         return buffers[-1]
 
     for step, used, samples in [(1, 2, [2, -1]), (0, 8, [3, 0, 1])]:
-        job, finish = plan.start(step, allocate)
+        job, finish, _ = plan.start(step, allocate)
         job.wait()
         batch = finish()
         assert (job.used, job.capacity) == (used, 4 * len(samples))

@@ -78,7 +78,7 @@ def _measure(target: Target, seconds: float) -> dict[str, Any]:
         "peak_memory_bytes": _peak_memory(),
         "added_memory_bytes": _peak_memory() - memory_before,
         "instruction_set": _native.available_isas()[0],
-        "threads": loader._threads if loader._prefetch else 0,
+        "threads": loader._supply.concurrency.prefetch and loader._supply.concurrency.threads,
         "fields": list(first),
         "batch_size": target.config.loader.get("batch_size"),
         "frame_budget": target.config.loader.get("frame_budget"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardfeed.cli.target import Target
-from shardfeed.datasets.base import Piece, Rows
+from shardfeed.datasets.batches import Piece, Rows
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.documents import Documents

@@ -6,7 +6,7 @@ from itertools import islice
 
 from shardfeed._checks import LARGEST, integer
 from shardfeed._errors import StateError
-from shardfeed.datasets.base import Rows
+from shardfeed.datasets.batches import Rows
 from shardfeed.loader.budget_steps import BudgetSteps
 from shardfeed.loader.loader import Loader
 from shardfeed.loader.run import Mark

@@ -1,103 +1,57 @@
-"""What the loader needs of a dataset. It knows no more of text or speech than this."""
+"""What the loader needs of a dataset, whatever its kind."""
 
+import copy
+import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
-from shardfeed import _native
-from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed.datasets.batches import Batcher, BatchOptions
 
-IGNORED = -100  # the target that losses skip
+Sample = dict[str, Any]
+MapFunction = Callable[[Any, np.random.Generator], Sample]
 
-Batch = dict[str, Any]
-Fields = str | Iterable[str] | None
-Allocate = Callable[[int], np.ndarray]  # a size in bytes -> a uint8 array, 64-byte aligned
-
-
-class Rows(NamedTuple):
-    """One rank's rows of one or more steps."""
-
-    source: np.ndarray  # int64: the place of each row's dataset among the batcher's
-    sample: np.ndarray  # int64: its index in that dataset
-    real: np.ndarray  # bool: False on rows that only fill the last step up
-    bounds: Sequence[int]  # step i has the rows from bounds[i] to bounds[i + 1]
-
-    @classmethod
-    def single(cls, sample: int) -> "Rows":
-        return cls(np.zeros(1, np.int64), np.array([sample], np.int64), np.ones(1, bool), (0, 1))
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A stretch of a file that went into a batch. `offset` and `length` count tokens or frames."""
-
-    row: int
-    source: str
-    sample: int  # -1 in a row that only fills the last step up
-    path: str
-    offset: int
-    length: int
-
-
-class Started(NamedTuple):
-    """A batch that is about to be read."""
-
-    job: _native.Job  # fills the batch's arrays, without the GIL
-    finish: Callable[[], Batch]  # for when the job is done; quick, as the training thread calls it
-
-
-class Plan(Protocol):
-    """Everything that Python must work out for some steps before kernels can read them."""
-
-    def start(self, step: int, allocate: Allocate) -> Started:
-        """Set up the plan's `step`-th batch. Quick, as the training thread calls it."""
-
-
-class Batcher(ABC):
-    """Turns rows of some datasets of one kind into batches."""
-
-    files: FileSet
-    unit: str  # what lengths count: "tokens" or "frames"
-    rows_per_plan: int  # how many rows are best planned in one go
-    row_bytes: int  # roughly what is read for one row
-
-    @abstractmethod
-    def extents(self, rows: Rows) -> Extents:
-        """The bytes that `plan` will stage for these rows."""
-
-    @abstractmethod
-    def plan(self, rows: Rows, stage: Callable[[Extents], _native.Ranges]) -> Plan:
-        """Do the slow Python work, off the training thread. Calls `stage` exactly once."""
-
-    @abstractmethod
-    def explain(self, rows: Rows) -> list[Piece]:
-        """Where these rows come from."""
-
-    def read(self, rows: Rows) -> Batch:
-        """The batch of one step, at once and into fresh arrays."""
-        reader = self.files.reader()
-        try:
-            job, finish = self.plan(rows, reader.stage).start(0, aligned_bytes)
-        finally:
-            reader.close()
-        job.wait()
-        return finish()
+_Self = TypeVar("_Self", bound="Dataset")
 
 
 class Dataset(ABC):
-    """A map-style dataset that a `Loader` can read natively."""
+    """A map-style dataset that a `Loader` can read.
+
+    Whatever depends on files being open or on `_maps` belongs in a `cached_property`. Those are
+    left out of copies and pickles, and computed again on first use.
+    """
+
+    _maps: tuple[MapFunction, ...] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    def __getitem__(self, index: int) -> Any: ...
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if not isinstance(getattr(type(self), name, None), cached_property)
+        }
+
+    def map(self: _Self, function: MapFunction) -> _Self:
+        """This dataset with `function(sample, rng)` applied to each sample as it is read.
+
+        The function returns the sample, as a dict, and any new key joins the batch. `rng` is a
+        NumPy `Generator` that differs between passes and is the same at any world size. Maps
+        chain, and change neither the order nor the state.
+        """
+        _check_map(function)
+        mapped = copy.copy(self)
+        mapped._maps = (*self._maps, function)
+        return mapped
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
@@ -111,15 +65,13 @@ class Dataset(ABC):
     def _block(self) -> int:
         """How many neighbouring samples `shuffle="local"` keeps together. Part of the order."""
 
+    def _amount(self, unit: str) -> float | None:
+        """How many "tokens" or "hours" one pass holds, or None if it has no such measure."""
+        return None
+
     @classmethod
     @abstractmethod
-    def _batcher(
-        cls,
-        sources: Mapping[str, "Dataset"],
-        fields: Fields,
-        pad_to: int | None,
-        pad_multiple: int | None,
-    ) -> Batcher:
+    def _batcher(cls, sources: Mapping[str, "Dataset"], options: BatchOptions) -> Batcher:
         """A batcher over `sources`, or a `ConfigError` if they cannot share a batch."""
 
 
@@ -127,12 +79,13 @@ class RaggedDataset(Dataset):
     """A dataset whose samples differ in length, so that a frame budget can batch it."""
 
     @abstractmethod
-    def _lengths(self, samples: np.ndarray) -> np.ndarray:
-        """The frames that each sample takes in a batch, as int64, with no payload read."""
+    def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        """Each sample's length in a batch, as int64, given its row's seed. No payload is read."""
 
     @property
     @abstractmethod
-    def _longest(self) -> int: ...
+    def _longest(self) -> int:
+        """The most that `_lengths` can give."""
 
     @property
     @abstractmethod
@@ -147,31 +100,13 @@ def checked_index(index: int, length: int) -> int:
     return index % length
 
 
-def field_names(
-    fields: Fields, presets: Mapping[str, Sequence[str]], others: Sequence[str]
-) -> tuple[str, ...]:
-    """Expand presets and keys to keys. The first preset is the default."""
-    if fields is None:
-        fields = next(iter(presets))
-    asked = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else [*fields]
-    if not asked:
-        raise ConfigError("fields is empty. Name a preset or keys, or leave it out.")
-    keys = [key for preset in presets.values() for key in preset]
-    known = dict.fromkeys([*presets, *keys, *others])
-    names = [one_of("field", name, known) for name in asked]
-    return tuple(dict.fromkeys(key for name in names for key in presets.get(name, [name])))
-
-
-def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each value that occurs, with its places."""
-    order = np.argsort(numbers, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-        if len(places):
-            yield int(numbers[places[0]]), places
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    """A fresh uint8 array that starts on a cache line."""
-    spare = np.empty(size + 64, np.uint8)
-    start = -spare.ctypes.data % 64
-    return spare[start : start + size]
+def _check_map(function: Any) -> None:
+    try:
+        inspect.signature(function).bind("sample", "rng")
+    except TypeError:
+        raise ConfigError(
+            f"map() takes a function of (sample, rng), which {function!r} is not. "
+            "If it needs no random numbers, let it accept rng all the same."
+        ) from None
+    except ValueError:  # a built-in that has no signature
+        pass

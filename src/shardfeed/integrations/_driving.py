@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, warn
-from shardfeed.datasets.base import Batch
+from shardfeed.datasets.batches import Batch
 from shardfeed.loader.devices import delivery_to
 from shardfeed.loader.loader import Loader
 from shardfeed.loader.ranks import Place
@@ -57,7 +57,7 @@ def bookmark(loader: Loader) -> Loader:
 def rest_of_epoch(loader: Loader) -> Iterator[Batch]:
     """Batches of tensors from the position on. Unlike a plain loop, this never starts again."""
     loader._last_event = None
-    if loader._device is not None:
+    if loader._supply.device is not None:
         return iter(loader)
     return map(delivery_to(import_extra("torch", "torch").device("cpu")).send, loader)
 
@@ -74,7 +74,7 @@ class FirstEpoch:
             )
         self._loader = bookmark(loader)
         self._loader.seek(position=0)
-        self._loader._counters = Counters()
+        self._loader._supply.counters = Counters()
         self._steps = len(self._loader)
         self.samples = epoch_size(loader)
         self.real_rows = 0  # of the latest batch; any after them are fillers
@@ -85,7 +85,10 @@ class FirstEpoch:
     def __iter__(self) -> Iterator[Batch]:
         with self._loader as loader:
             loader.seek(position=0)
-            before = loader._counters.samples
+            before = loader._supply.counters.samples
             for batch in rest_of_epoch(loader):
-                self.real_rows, before = loader._counters.samples - before, loader._counters.samples
+                self.real_rows, before = (
+                    loader._supply.counters.samples - before,
+                    loader._supply.counters.samples,
+                )
                 yield batch

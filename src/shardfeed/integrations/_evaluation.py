@@ -7,7 +7,7 @@ import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import recursively_apply
 
-from shardfeed.datasets.base import IGNORED, Batch
+from shardfeed.datasets.batches import IGNORED, Batch
 from shardfeed.integrations._driving import FirstEpoch
 from shardfeed.loader.loader import Loader
 from shardfeed.loader.ranks import Place

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import Batch
+from shardfeed.datasets.batches import Batch
 from shardfeed.integrations import _driving
 from shardfeed.loader.loader import Loader
 from shardfeed.loader.ranks import Place

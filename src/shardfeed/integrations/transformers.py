@@ -10,7 +10,7 @@ from typing import Any
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, StateError
-from shardfeed.datasets.base import Batch
+from shardfeed.datasets.batches import Batch
 from shardfeed.integrations import _driving
 from shardfeed.loader.loader import Loader
 from shardfeed.loader.ranks import Place

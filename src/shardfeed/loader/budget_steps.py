@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError, StateError
-from shardfeed.datasets.base import RaggedDataset, Rows, groups_of
+from shardfeed.datasets.base import RaggedDataset
+from shardfeed.datasets.batches import Rows, groups_of
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run, Window
 from shardfeed.loader.steps import Chunk, Step, Steps
@@ -24,6 +25,7 @@ class _Planned(NamedTuple):
 
     source: np.ndarray
     sample: np.ndarray
+    seeds: np.ndarray
     bounds: list[int]
 
 
@@ -49,10 +51,10 @@ class _Stretch:
             return Mark(position)
         return Mark(position, self.window._replace(taken=(*earlier, (budget, taken))))
 
-    def batch(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        source, sample, bounds = self.planned
+    def batch(self, number: int) -> tuple[np.ndarray, ...]:
+        *columns, bounds = self.planned
         rows = slice(*bounds[self.first + number : self.first + number + 2])
-        return source[rows], sample[rows]
+        return tuple(column[rows] for column in columns)
 
 
 class BudgetSteps(Steps):
@@ -114,7 +116,7 @@ class BudgetSteps(Steps):
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
         end = None if endless else self.run.epochs.around(mark.position).stop
-        batches: list[tuple[np.ndarray, np.ndarray]] = []
+        batches: list[tuple[np.ndarray, ...]] = []
         steps: list[Step] = []
         bounds = [0]
         while not steps or (
@@ -125,9 +127,9 @@ class BudgetSteps(Steps):
             batches.append(batch)
             bounds.append(bounds[-1] + len(batch[0]))
             steps.append(Step(mark, len(batch[0]) * real, mark.position - reached.position))
-        source, sample = map(np.concatenate, zip(*batches, strict=True))
+        source, sample, seeds = map(np.concatenate, zip(*batches, strict=True))
         reals = np.repeat([step.rows > 0 for step in steps], np.diff(bounds))
-        return Chunk(Rows(source, sample, reals, bounds), steps)
+        return Chunk(Rows.of(source, sample, seeds, reals, bounds), steps)
 
     def _has_whole_step(self, mark: Mark, end: int) -> bool:
         wanted = self.place.world_size
@@ -135,9 +137,7 @@ class BudgetSteps(Steps):
             return True  # known without planning
         return any(left >= wanted for left in accumulate(map(len, self._stretches(mark, end))))
 
-    def _step(
-        self, mark: Mark, end: int | None
-    ) -> tuple[tuple[np.ndarray, np.ndarray], bool, Mark]:
+    def _step(self, mark: Mark, end: int | None) -> tuple[tuple[np.ndarray, ...], bool, Mark]:
         """This rank's batch, whether it is real, and the mark after the step."""
         rank, wanted = self.place
         batch = None
@@ -149,8 +149,7 @@ class BudgetSteps(Steps):
             if wanted <= 0:
                 break
         if batch is None:
-            source, sample = stretch.batch(0)
-            return (source[:1], sample[:1]), False, mark
+            return tuple(column[:1] for column in stretch.batch(0)), False, mark
         return batch, True, mark
 
     def _stretches(self, mark: Mark, end: int | None) -> Iterator[_Stretch]:
@@ -197,7 +196,8 @@ class BudgetSteps(Steps):
     ) -> _Planned:
         source, drawn = self.run.timeline.draw(np.arange(start, end))
         sample = self.run.shuffle.samples(source, drawn)
-        lengths, identities = self._lengths(source, sample), self._first_ids[source] + sample
+        seeds = self.run.shuffle.seeds(source, drawn)
+        lengths, identities = self._lengths(source, sample, seeds), self._first_ids[source] + sample
 
         left = np.arange(end - start)
         for turn, (settings, taken) in enumerate([*earlier, (budget, 0)]):
@@ -212,12 +212,12 @@ class BudgetSteps(Steps):
             places = np.repeat(bounds[order] - (ends - sizes), sizes) + np.arange(sizes.sum())
             rows = left[items[places]]
             left = np.sort(rows)
-        return _Planned(source[rows], sample[rows], [0, *ends.tolist()])
+        return _Planned(source[rows], sample[rows], seeds[rows], [0, *ends.tolist()])
 
-    def _lengths(self, source: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    def _lengths(self, source: np.ndarray, sample: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         lengths = np.empty_like(sample)
         for place, rows in groups_of(source):
-            lengths[rows] = self._datasets[place]._lengths(sample[rows])
+            lengths[rows] = self._datasets[place]._lengths(sample[rows], seeds[rows])
         return lengths
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shardfeed._buffers import aligned_bytes
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import Batch, aligned_bytes
+from shardfeed.datasets.batches import Batch
 
 
 class Delivery:

@@ -1,12 +1,12 @@
 """A loader's data and settings, checked: the part of it that never changes."""
 
 import functools
-import os
 from typing import Any
 
 from shardfeed._checks import integer, optional_integer, plain
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import Batcher, Dataset, Fields, RaggedDataset
+from shardfeed.datasets.base import Dataset, RaggedDataset
+from shardfeed.datasets.batches import Batcher, BatchOptions, Fields
 from shardfeed.datasets.mix import Mix
 from shardfeed.loader.budget_steps import BudgetSteps, check_budget
 from shardfeed.loader.ranks import Place
@@ -42,7 +42,9 @@ class Feed:
         first = next(iter(self.sources.values()))
         if not (fields is None or isinstance(fields, str)) and hasattr(fields, "__iter__"):
             fields = tuple(fields)
-        self._make_batcher = functools.partial(first._batcher, self.sources, fields, *padding)
+        self._make_batcher = functools.partial(
+            first._batcher, self.sources, BatchOptions(fields, *padding)
+        )
         self.batcher: Batcher = self._make_batcher()
         budget = self._budget(frame_budget, padding, isinstance(first, RaggedDataset))
         if kind is True:
@@ -87,15 +89,6 @@ class Feed:
         budget = Budget(integer("frame_budget", frames), self.batch_size, *padding)
         check_budget(budget, self.sources)
         return budget
-
-
-def default_threads() -> int:
-    """Enough to hide a disk's latency, and few enough for a node's ranks to share its cores.
-
-    One core is left to the training thread, which reads batches too when it would have to wait.
-    """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(4, (cores or 1) - 1))
 
 
 def _as_mix(data: Any) -> Mix:

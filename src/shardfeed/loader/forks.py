@@ -1,20 +1,20 @@
-"""Holds a fork back until no thread is planning batches.
+"""Holds a fork back until no thread is planning or making a batch in Python.
 
-The child would wait for good on any lock that such a thread held: a tokenizer's, or an import's.
+The child would wait forever on any lock that such a thread held: a tokenizer's, or an import's.
 """
 
 import os
 import threading
 import weakref
 
-_PATIENCE = 10  # seconds: a tokenizer that hangs must not hang the parent too
+PATIENCE = 10  # seconds: user code that hangs must not hang a fork or an exit too
 
 _locks: set[weakref.ref] = set()
 _held: dict[int, list["threading.RLock"]] = {}  # by forking thread
 
 
 def new_lock() -> "threading.RLock":
-    """For a thread to hold while it plans."""
+    """For a thread to hold while it runs user code or a library."""
     lock = threading.RLock()
     _locks.add(weakref.ref(lock, _locks.discard))
     return lock
@@ -23,7 +23,7 @@ def new_lock() -> "threading.RLock":
 def _hold() -> None:
     held = _held[threading.get_ident()] = []
     for reference in _locks.copy():
-        if (lock := reference()) and lock.acquire(timeout=_PATIENCE):
+        if (lock := reference()) and lock.acquire(timeout=PATIENCE):
             held.append(lock)
 
 

@@ -1,24 +1,21 @@
 """The loader: a position in a run, and the ways to move it."""
 
-import os
-import weakref
+import copy
 from collections.abc import Iterator, Mapping
-from time import perf_counter
 from typing import Any, Literal
 
-from shardfeed._checks import LARGEST, integer, optional_integer
+from shardfeed._checks import LARGEST, integer
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import Batch, Dataset, Fields, Piece, Rows
+from shardfeed.datasets.base import Dataset
+from shardfeed.datasets.batches import Batch, Fields, Piece, Rows
 from shardfeed.datasets.mix import Mix
 from shardfeed.loader import state as states
-from shardfeed.loader.devices import checked_device, delivery_to
-from shardfeed.loader.feed import Feed, default_threads
-from shardfeed.loader.pipeline import Closed, Pipeline
+from shardfeed.loader.feed import Feed
 from shardfeed.loader.ranks import Placement
 from shardfeed.loader.resume import resume
 from shardfeed.loader.run import Mark
-from shardfeed.loader.stats import Counters
 from shardfeed.loader.steps import Steps
+from shardfeed.loader.supply import Supply
 
 
 class Loader:
@@ -43,6 +40,9 @@ class Loader:
         device: None for NumPy arrays; "cpu", "cuda" or a `torch.device` for tensors.
         prefetch: How many batches are read ahead. With 0, the loader starts no thread.
         threads: How many threads read them.
+        workers: How many processes run the user's code. With 0, it runs on those threads.
+        skip_bad: Whether a sample that cannot be made becomes an unscored row, with a warning,
+            instead of an error.
     """
 
     def __init__(
@@ -62,24 +62,20 @@ class Loader:
         device: Any = None,
         prefetch: int | None = None,
         threads: int | None = None,
+        workers: int = 0,
+        skip_bad: bool = False,
     ) -> None:
         self._placement = Placement(rank, world_size)
-        self._device = checked_device(device)
-        threads = optional_integer("threads", threads, 0, 1024)
-        self._threads = default_threads() if threads is None else threads
-        prefetch = optional_integer("prefetch", prefetch, 0, 65536)
-        self._prefetch = max(4, self._threads) if prefetch is None else prefetch
         self._feed = Feed(
             data, batch_size, frame_budget, pad_to, pad_multiple, fields, seed, shuffle, drop_last
         )
         self._run = self._feed.first_run
         self._mark = Mark(0)
-        self._counters = Counters()
+        names = list(self._feed.sources)
+        self._supply = Supply(names, device, prefetch, threads, workers, skip_bad)
         self._jumps = 0  # so that a running loop notices one
         self._last_event: Literal["load", "loop", "spent epoch"] | None = None
         self._cached_steps: Steps | None = None
-        self._pipeline: Pipeline | None = None
-        self._close_pipeline: weakref.finalize | None = None
 
     @property
     def position(self) -> int:
@@ -152,11 +148,7 @@ class Loader:
 
     def batch(self, step: int | None = None, *, position: int | None = None) -> Batch:
         """This rank's batch at a step or position, as `seek` counts. The loader stays put."""
-        delivery = delivery_to(self._device)
-        batch = self._feed.batcher.read(self._rows(step, position))
-        delivered = delivery.receive(delivery.send(batch))
-        delivery.close()
-        return delivered
+        return self._supply.read(self._feed.batcher, self._rows(step, position))
 
     def explain(self, step: int | None = None, *, position: int | None = None) -> list[Piece]:
         """The stretches of files that make up `batch(step)`."""
@@ -176,7 +168,7 @@ class Loader:
         run, mark, dropped = resume(states.decode(state), feed.first_run, feed.identities, remix)
         self._jump(mark)
         self._run, self._last_event = run, "load"
-        self._counters.dropped += dropped
+        self._supply.counters.dropped += dropped
 
     def stats(self) -> dict[str, float]:
         """This rank's throughput, padding and waiting, and the run's shares so far."""
@@ -185,15 +177,13 @@ class Loader:
         return {
             "position": self.position,
             "epoch": self.epoch,
-            **self._counters.summary(self._feed.batcher.unit),
+            **self._supply.counters.summary(self._feed.batcher.unit),
             **{f"share/{name}": counts.get(name, 0) / total for name in self._feed.sources},
         }
 
     def close(self) -> None:
-        """End the threads and free the buffers. Asking for another batch starts them again."""
-        close, self._pipeline, self._close_pipeline = self._close_pipeline, None, None
-        if close:  # only now, as a Ctrl-C may cut it short
-            close()
+        """End the threads and processes, and free the buffers. Another batch starts them again."""
+        self._supply.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -202,7 +192,7 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cached_steps": None, "_pipeline": None, "_close_pipeline": None}
+        return {**vars(self), "_cached_steps": None, "_supply": copy.copy(self._supply)}
 
     def __repr__(self) -> str:
         return f"<Loader in epoch {self.epoch}, at position {self.position:,}>"
@@ -210,7 +200,7 @@ class Loader:
     def _steps(self) -> Steps:
         steps, place = self._cached_steps, self._placement.now()
         if steps is None or steps.run is not self._run or steps.place != place:
-            self.close()
+            self._supply.stop()
             steps = self._cached_steps = self._feed.steps(self._run, place)
         return steps
 
@@ -225,13 +215,13 @@ class Loader:
         return self._steps().chunk(self._locate(step, position), 1, endless=True).rows
 
     def _jump(self, mark: Mark) -> None:
-        self.close()
+        self._supply.stop()
         self._mark, self._last_event = mark, None
         self._jumps += 1
 
     def _move(self, mark: Mark) -> None:
         if mark != self._mark:
-            self.close()
+            self._supply.stop()
             self._mark = mark
 
     def _begin_loop(self) -> int:
@@ -252,46 +242,14 @@ class Loader:
     def _drop_tail(self, end: int) -> None:
         if self.position < end:
             mark = self._steps().without_tail(self._mark, end)
-            self._counters.dropped += mark.position - self.position
+            self._supply.counters.dropped += mark.position - self.position
             self._move(mark)
 
     def _next(self, endless: bool) -> Batch:
-        asked = perf_counter()
-        pipeline = self._pipeline
-        try:
-            if (
-                pipeline is None
-                or (pipeline.endless, pipeline.process) != (endless, os.getpid())
-                or self._mark.position >= pipeline.end
-            ):
-                pipeline = self._start(endless)
-            batch, step, job = pipeline.take()
-            self._mark = step.after
-        except Closed:
-            self.close()
-            return self._next(endless)
-        except BaseException:
-            self.close()
-            raise
+        steps = self._cached_steps or self._steps()
+        batch, self._mark = self._supply.take(steps, self._feed.batcher, self._mark, endless)
         self._last_event = None if endless else "loop"
-        counters = self._counters
-        counters.batches += 1
-        counters.samples += step.rows
-        counters.dropped += step.dropped
-        counters.used += job.used
-        counters.capacity += job.capacity
-        counters.waited += perf_counter() - asked
         return batch
-
-    def _start(self, endless: bool) -> Pipeline:
-        self.close()
-        self._counters.since = self._counters.since or perf_counter()
-        steps, delivery = self._steps(), delivery_to(self._device)
-        pipeline = Pipeline(
-            steps, self._feed.batcher, self._mark, endless, delivery, self._prefetch, self._threads
-        )
-        self._pipeline, self._close_pipeline = pipeline, weakref.finalize(self, pipeline.close)
-        return pipeline
 
 
 class _Sampler:

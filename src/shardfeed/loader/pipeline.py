@@ -1,92 +1,35 @@
-"""Keeps batches ready.
+"""Keeps batches ready, from one place in a run onwards.
 
-A Python thread plans many steps at a time. The training thread turns each into a job for native
-workers, which never take the GIL. So only the rare planning competes with training for it.
+A planner thread works out many steps at a time. The training thread turns each into a job: a native
+one for workers that never take the GIL, or a Python one where user code or a decoder must run.
 """
 
 import os
 import threading
 from collections import deque
 from collections.abc import Iterator
-from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfeed import _native
-from shardfeed._checks import LARGEST
-from shardfeed.datasets.base import Batch, Batcher, Plan
-from shardfeed.loader import forks
-from shardfeed.loader.buffers import BufferPool
+from shardfeed._buffers import BufferPool
+from shardfeed.datasets.batches import Batcher, Call, Plan, PythonJob, Started
 from shardfeed.loader.devices import Delivery
+from shardfeed.loader.planner import Planner
+from shardfeed.loader.python_workers import PythonWorkers
 from shardfeed.loader.run import Mark
-from shardfeed.loader.steps import Step, Steps
-
-_CHUNKS_AHEAD = 2
-_PATIENCE = 10  # seconds: a tokenizer that hangs must not hang the exit too
-
-_Planned = tuple[Plan, list[Step]] | BaseException
+from shardfeed.loader.steps import Chunk, Steps
 
 
-class Closed(Exception):
-    """Another thread or a signal handler closed the pipeline while a batch was being taken."""
+class Restart(Exception):
+    """The pipeline cannot give the batch that is due, but a new one may."""
 
 
-class _Planner:
-    """Plans chunks in order: ahead on a thread, or when asked. An error takes its chunk's place."""
+class Concurrency(NamedTuple):
+    """How far a loader reads ahead, and with how many threads and processes."""
 
-    def __init__(
-        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, ahead: bool
-    ) -> None:
-        # A loop's next epoch may never come, so it is read ahead only where that costs nothing.
-        self.end = LARGEST
-        if not endless and batcher.files.costly:
-            self.end = steps.run.epochs.around(mark.position).stop
-        self._chunks = steps.chunks(mark, endless, self.end)
-        self._batcher = batcher
-        upcoming = (batcher.extents(chunk.rows) for chunk in steps.chunks(mark, endless, self.end))
-        clustered = steps.run.shuffle.kind == "local"
-        self._reader = batcher.files.reader(upcoming, clustered, endless)
-        self._planned: SimpleQueue[_Planned] = SimpleQueue()
-        self._requests: SimpleQueue[None] = SimpleQueue()
-        self._closed = False
-        self._thread = None
-        if ahead:
-            for _ in range(_CHUNKS_AHEAD):
-                self._requests.put(None)
-            self._thread = threading.Thread(target=self._work, name="shardfeed-plan", daemon=True)
-            self._thread.start()
-
-    def get(self, wait: bool) -> _Planned | None:
-        if self._thread is None:
-            return self._plan() if wait else None
-        try:
-            planned = self._planned.get(wait)
-        except Empty:
-            return None
-        self._requests.put(None)
-        return planned
-
-    def close(self) -> None:
-        self._closed = True
-        self._requests.put(None)
-        self._planned.put(Closed())
-        self._reader.close()
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(_PATIENCE)
-
-    def _plan(self) -> _Planned:
-        try:
-            chunk = next(self._chunks)
-            return self._batcher.plan(chunk.rows, self._reader.stage), chunk.steps
-        except BaseException as error:
-            return error
-
-    def _work(self) -> None:
-        planning = forks.new_lock()
-        while self._requests.get() is None and not self._closed:
-            with planning:
-                self._planned.put(planned := self._plan())
-            if isinstance(planned, BaseException):
-                return
+    prefetch: int
+    threads: int
+    workers: int
 
 
 class Pipeline:
@@ -99,25 +42,34 @@ class Pipeline:
         mark: Mark,
         endless: bool,
         delivery: Delivery,
-        prefetch: int,
-        threads: int,
+        concurrency: Concurrency,
+        call: Call,
     ) -> None:
+        prefetch, threads, workers = concurrency
+        self.steps = steps
+        self.mark = mark  # where the next batch begins
         self.endless = endless
         self.process = os.getpid()  # a forked child has none of the threads
+        self._first_mark = mark
         self._delivery = delivery
         self._prefetch = prefetch
         self._closed = False
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
-        self._workers = _native.Workers(min(threads, prefetch))
-        self._planner = _Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
-        self.end = self._planner.end  # the position at which it is spent
+        self._native_workers = _native.Workers(min(threads, prefetch))
+        # The training thread runs native jobs while it waits; for Python jobs a thread stands in.
+        python_threads = max(threads and threads + 1, 2 * workers)
+        self._python_workers = PythonWorkers(min(python_threads, prefetch and prefetch + 1), call)
+        self._planner = Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
+        self.end = self._planner.end  # the position at which it has no more to give
         self._plan: Plan
-        self._unstarted: Iterator[tuple[int, Step]] = iter(())
+        self._chunk: Chunk
+        self._unstarted: Iterator[int] = iter(())
         self._error: BaseException | None = None
-        self._started: deque[tuple[_native.Job, Any, Step]] = deque()
+        self._started: deque[tuple[Started, Chunk, int]] = deque()
         self._sent: Any = None  # the first started batch, if it is on its way to the device
 
-    def take(self) -> tuple[Batch, Step, _native.Job]:
+    def take(self) -> tuple[Any, Started, Chunk, int]:
+        """The next batch, its job, and its chunk with its step's number there."""
         try:
             taken = self._take()
         except Exception:
@@ -127,41 +79,61 @@ class Pipeline:
             return taken
         if threading.current_thread().daemon and not threading.main_thread().is_alive():
             raise SystemExit  # Python is exiting, so this thread must start nothing new
-        raise Closed
+        raise Restart  # another thread or a signal handler closed it meanwhile
+
+    def cancel(self) -> None:
+        """Make a thread that is taking a batch disregard its result or error, and start afresh."""
+        self._closed = True
 
     def close(self) -> None:
-        self._closed = True
-        self._workers.close()
+        self.cancel()
+        self._native_workers.close()
         self._started.clear()
         if self.process == os.getpid():
+            self._python_workers.stop()
             self._planner.close()
+            self._python_workers.join()
             self._delivery.close()
         self._pool.release()
 
-    def _take(self) -> tuple[Batch, Step, _native.Job]:
-        while len(self._started) <= self._prefetch and self._start(wait=not self._started):
+    def _take(self) -> tuple[Any, Started, Chunk, int]:
+        queue, delivery = self._started, self._delivery
+        while len(queue) <= self._prefetch and self._start(wait=not queue):
             pass
-        job, finish, step = self._started.popleft()
-        job.wait()
-        sent, self._sent = self._sent or self._delivery.send(finish()), None
-        if self._delivery.copies_ahead and self._started and self._started[0][0].succeeded:
-            self._sent = self._delivery.send(self._started[0][1]())
-        return self._delivery.receive(sent), step, job
+        started, chunk, number = queue.popleft()
+        started.job.wait()
+        sent, self._sent = self._sent or delivery.send(started.finish()), None
+        if delivery.copies_ahead and queue and queue[0][0].job.succeeded:
+            self._sent = delivery.send(queue[0][0].finish())
+        self.mark = chunk.steps[number].after
+        return delivery.receive(sent), started, chunk, number
 
     def _start(self, wait: bool) -> bool:
         """Start one more batch if it is planned, or if there is nothing else to do but wait."""
-        while (unstarted := next(self._unstarted, None)) is None:
+        while (number := next(self._unstarted, None)) is None:
             planned = self._error or self._planner.get(wait)
             if isinstance(planned, BaseException):
                 self._error = planned
                 if wait:  # only once the batches before it have been handed over
-                    raise planned
+                    raise self._when_due(planned)
                 return False
             if planned is None:
                 return False
-            self._plan, steps = planned
-            self._unstarted = enumerate(steps)
-        job, finish = self._plan.start(unstarted[0], self._pool.take)
-        self._workers.submit(job)
-        self._started.append((job, finish, unstarted[1]))
+            self._plan, self._chunk = planned
+            self._unstarted = iter(range(len(self._chunk.steps)))
+        started = self._plan.start(number, self._pool.take)
+        if type(started.job) is PythonJob:
+            self._python_workers.submit(started.job)
+        else:
+            self._native_workers.submit(started.job)  # type: ignore[arg-type]
+        self._started.append((started, self._chunk, number))
         return True
+
+    def _when_due(self, error: BaseException) -> BaseException:
+        """An error from planning ahead may belong to a later step of its chunk, or be out of date.
+
+        A new pipeline plans its first step alone, so only an error in that step is raised as it is.
+        """
+        if isinstance(error, Exception) and self.mark is not self._first_mark:
+            return Restart()
+        return error

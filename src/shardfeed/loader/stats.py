@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Counters:
+    """Totals for this rank, since its loader was made."""
+
     batches: int = 0
     samples: int = 0
     used: int = 0  # tokens or frames
     capacity: int = 0  # those and the padding
     dropped: int = 0
+    bad_samples: int = 0
     waited: float = 0.0
     since: float = 0.0  # when the first batch was asked for
 
@@ -26,4 +29,5 @@ class Counters:
             "wait_seconds": self.waited,
             "wait_share": self.waited / seconds,
             "dropped_samples": self.dropped,
+            "bad_samples": self.bad_samples,
         }

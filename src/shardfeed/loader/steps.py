@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._checks import LARGEST, integer
-from shardfeed.datasets.base import Rows
+from shardfeed.datasets.batches import Rows
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run
 
@@ -131,5 +131,6 @@ class FixedSteps(Steps):
             dealt = np.sort(np.argsort(lanes, kind="stable")[:, mine])
             kept = (dealt + stride * np.arange(count)[:, None]).ravel()
             source, drawn, real = source[kept], drawn[kept], real.ravel()[kept]
-        samples = self.run.shuffle.samples(source, drawn)
-        return Rows(source, samples, real.ravel(), range(0, count * size + 1, size))
+        shuffle = self.run.shuffle
+        samples, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)
+        return Rows.of(source, samples, seeds, real.ravel(), range(0, count * size + 1, size))

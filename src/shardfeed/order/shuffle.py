@@ -1,13 +1,12 @@
 """Which sample a source gives next."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
 
 from shardfeed import _native
+from shardfeed.order.seeds import key_of, row_seeds
 
 Shuffling = bool | Literal["local"]
 
@@ -29,13 +28,17 @@ class Shuffle:
         self.kind = kind
         self.sizes = np.array(list(sizes.values()), np.int64)
         self._blocks = np.array([blocks.get(name, 0) for name in sizes], np.int64)
-        self._keys = np.array([_key(seed, name) for name in sizes], np.uint64)
+        self._keys = np.array([key_of(seed, name) for name in sizes], np.uint64)
 
     def samples(self, source: np.ndarray, drawn: np.ndarray) -> np.ndarray:
         """The sample that each `source` gives when it has given `drawn` already."""
         if not self.kind:
             return np.remainder(drawn, self.sizes[source])
         return _native.shuffled_samples(source, drawn, self.sizes, self._blocks, self._keys)
+
+    def seeds(self, source: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        """The seed of each draw. Without a shuffle, every pass repeats the first one's."""
+        return row_seeds(self._keys[source], drawn if self.kind else drawn % self.sizes[source])
 
     def lanes(self, source: np.ndarray, drawn: np.ndarray) -> np.ndarray:
         """Sort keys that bring together the draws which a local shuffle reads side by side."""
@@ -46,10 +49,5 @@ class Shuffle:
         index, zeros = np.arange(size, dtype=np.int64), np.zeros(size, np.int64)
         if not self.kind or size < 2:
             return index
-        key = np.array([_key(self.seed, use)], np.uint64)
+        key = np.array([key_of(self.seed, use)], np.uint64)
         return _native.shuffled_samples(zeros, index, np.array([size], np.int64), zeros[:1], key)
-
-
-def _key(seed: int, name: object) -> int:
-    text = json.dumps([seed, name], separators=(",", ":"))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")

@@ -4,10 +4,7 @@ import contextlib
 import functools
 import os
 import pickle
-import queue
-import signal
 import socket
-import subprocess
 import sys
 import traceback
 from abc import ABC, abstractmethod
@@ -18,19 +15,7 @@ from typing import Any
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, ShardfeedError
-
-_ATTEMPTS = 3
-# Each worker has one core. Libraries' own threads would only fight over it.
-_ONE_THREAD = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "VECLIB_MAXIMUM_THREADS": "1",
-}
-
-
-class WorkerLost(Exception):
-    """A task's worker died on every attempt. The arguments are the task and the cause."""
+from shardfeed._processes import ATTEMPTS, ProcessPool, WorkerLost
 
 
 class Workers(ABC):
@@ -83,19 +68,12 @@ def _usable_cores() -> int:
 
 
 class _LocalWorkers(Workers):
-    """Child processes, started as they are needed, each fed by a thread.
-
-    Unlike those of `multiprocessing`, they neither fork a process that has threads nor run the
-    caller's script again; one that dies is replaced; and they end when their parent is killed.
-    """
+    """Helper processes on this machine, each fed by a thread."""
 
     def __init__(self, work: bytes, count: int) -> None:
-        self._work = work
         self._count = count
+        self._processes = ProcessPool(functools.partial(_answer, work), count)
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="shardfeed-prepare")
-        self._children: list[subprocess.Popen] = []
-        self._idle: queue.SimpleQueue[subprocess.Popen] = queue.SimpleQueue()
-        self._closed = False
 
     def _submit(self, task: Any) -> Callable[[], Any]:
         return self._threads.submit(self._run, task).result
@@ -104,66 +82,15 @@ class _LocalWorkers(Workers):
         return 3 * self._count + 1
 
     def _run(self, task: Any) -> Any:
-        for _ in range(_ATTEMPTS):
-            messages = [task]
-            try:
-                child = self._idle.get_nowait()
-            except queue.Empty:
-                child, messages = self._start(), [self._work, task]
-            assert child.stdin is not None
-            assert child.stdout is not None
-            try:
-                for message in messages:
-                    pickle.dump(message, child.stdin)
-                child.stdin.flush()
-                result, error = pickle.load(child.stdout)
-            except (OSError, EOFError, pickle.UnpicklingError):
-                status = child.wait()
-                if self._closed:
-                    break
-                continue
-            self._idle.put(child)
-            if error:
-                raise error
-            return result
-        raise WorkerLost(task, signal.strsignal(-status) if status < 0 else f"status {status}")
-
-    def _start(self) -> subprocess.Popen:
-        program = (
-            "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # Ctrl-C
-            f"sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-        )
-        child = subprocess.Popen(
-            [sys.executable, "-c", program, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, **_ONE_THREAD},
-        )
-        self._children.append(child)
-        return child
+        result, error = self._processes.call(task)
+        if error:
+            raise error
+        return result
 
     def close(self) -> None:
-        self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for child in self._children:
-            child.kill()
+        self._processes.close()
         self._threads.shutdown()
-        for child in self._children:
-            child.kill()  # a thread may have started one since
-            with contextlib.suppress(OSError), child:
-                pass
-
-
-def serve() -> None:
-    """A local worker's life: unpickle the function, then answer tasks until the pipe closes."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what libraries print must not get among the answers
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    with contextlib.suppress(EOFError, pickle.UnpicklingError):
-        work = pickle.load(sys.stdin.buffer)
-        while True:
-            pickle.dump(_answer(work, pickle.load(sys.stdin.buffer)), answers)
-            answers.flush()
 
 
 _unpickled = functools.lru_cache(maxsize=1)(pickle.loads)
@@ -199,7 +126,7 @@ class _RayWorkers(Workers):
         self._cores = 0
         self._submitted = 0
         self._work = ray.put(work)
-        self._function = ray.remote(num_cpus=1, max_retries=_ATTEMPTS + 2)(_answer)
+        self._function = ray.remote(num_cpus=1, max_retries=ATTEMPTS + 2)(_answer)
 
     def _submit(self, task: Any) -> Callable[[], Any]:
         if self._submitted % 64 == 0:  # clusters grow and shrink

@@ -7,7 +7,7 @@ import numpy as np
 from shardfeed.cli.contents import Contents
 from shardfeed.cli.summary import Summary
 from shardfeed.cli.target import Target
-from shardfeed.datasets.base import Rows
+from shardfeed.datasets.batches import Rows
 from shardfeed.datasets.mix import Mix
 
 _COLOURS = 8  # in the style sheet; the last is for all sources that have none of their own

@@ -4,17 +4,19 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed import _native
-from shardfeed.datasets.base import (
+from shardfeed._buffers import Allocate
+from shardfeed.datasets.batches import (
     IGNORED,
-    Allocate,
     Batch,
     Batcher,
     Fields,
+    Located,
     Piece,
     Rows,
     Started,
@@ -138,10 +140,11 @@ class SpeechBatcher(Batcher):
         count = sum(len(selection.rows) for selection in self._selections)
         self.row_bytes = 2 * self._bands * frames // max(count, 1)
 
-    def extents(self, rows: Rows) -> Extents:
-        if self._loose or self._dtype is None:
-            return Extents(*np.empty((3, 0), np.int64))
-        return self._extents(self._locate(rows))
+    def locate(self, rows: Rows) -> Located:
+        located = self._locate(rows)
+        unstaged = self._loose or self._dtype is None
+        extents = Extents(*np.empty((3, 0), np.int64)) if unstaged else self._extents(located)
+        return Located(extents, partial(self._plan, rows, located))
 
     def explain(self, rows: Rows) -> list[Piece]:
         located, pieces = self._locate(rows), []
@@ -150,12 +153,11 @@ class SpeechBatcher(Batcher):
             for place in range(begin, end):
                 recipe, row = located[place]
                 source, path = self._names[rows.source[place]], recipe.corpus.path(row)
-                sample = int(rows.sample[place]) if rows.real[place] else -1
+                sample = int(rows.sample_ids[place])
                 pieces.append(Piece(place - begin, source, sample, path, 0, lengths[place]))
         return pieces
 
-    def plan(self, rows: Rows, stage: Callable[[Extents], _native.Ranges]) -> _Plan:
-        ranges, located = stage(self.extents(rows)), self._locate(rows)
+    def _plan(self, rows: Rows, located: _Located, ranges: _native.Ranges) -> _Plan:
         if self._loose and self._dtype is not None:
             ranges = self._stage_loose(located)
         table = np.empty((len(rows.sample), 3), np.int64)
@@ -201,11 +203,11 @@ class SpeechBatcher(Batcher):
         lengths: np.ndarray,
         lists: Mapping[str, list],
     ) -> _Step:
-        real = rows.real[own]
+        real = rows.sample_ids[own] >= 0
         width = self._pad_to or _rounded_up(int(lengths.max()), self._pad_multiple)
         values: dict[str, Any] = {name: items[own] for name, items in lists.items()}
-        values["mel_lengths"], values["source_ids"] = lengths, rows.source[own]
-        values["sample_ids"] = np.where(real, rows.sample[own], -1)
+        values["mel_lengths"], values["source_ids"] = lengths, rows.source_ids[own]
+        values["sample_ids"] = rows.sample_ids[own]
         if "attention_mask" in self._fields:
             values["attention_mask"] = np.arange(width) < (lengths * real)[:, None]
         unscored = []

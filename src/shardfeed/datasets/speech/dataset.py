@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike
 
 from shardfeed._checks import integer, one_of, share
 from shardfeed._errors import ConfigError, DataError, warn
-from shardfeed.datasets.base import Dataset, Fields, RaggedDataset, Rows, checked_index
+from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
+from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.datasets.speech.recipe import NORMALIZATIONS, Recipe
@@ -105,9 +106,6 @@ class Utterances(RaggedDataset):
         self._selection = selection
         self._corpus = recipe.corpus
 
-    def __reduce__(self) -> tuple[type, tuple[Recipe, Selection]]:
-        return Utterances, (self._recipe, self._selection)
-
     def __repr__(self) -> str:
         return f"Utterances({len(self):,} of {self.bands} bands, {self.hours:,.2f} hours)"
 
@@ -192,7 +190,7 @@ class Utterances(RaggedDataset):
     @cached_property
     def _single(self) -> SpeechBatcher:
         return self._batcher(
-            {"default": self}, ("speech", "utterance_ids", "transcripts"), None, None
+            {"default": self}, BatchOptions(("speech", "utterance_ids", "transcripts"))
         )
 
     def _identity(self) -> dict[str, Any]:
@@ -209,13 +207,7 @@ class Utterances(RaggedDataset):
         return max(1, _BLOCK_BYTES * len(self) // max(1, 2 * self.bands * self._selection.frames))
 
     @classmethod
-    def _batcher(
-        cls,
-        sources: Mapping[str, Dataset],
-        fields: Fields,
-        pad_to: int | None,
-        pad_multiple: int | None,
-    ) -> SpeechBatcher:
+    def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> SpeechBatcher:
         parts = {}
         for name, source in sources.items():
             if not isinstance(source, Utterances):
@@ -224,9 +216,9 @@ class Utterances(RaggedDataset):
                     "utterances. Give each kind its own loader."
                 )
             parts[name] = (source._recipe, source._selection)
-        return SpeechBatcher(parts, fields, pad_to, pad_multiple)
+        return SpeechBatcher(parts, options.fields, options.pad_to, options.pad_multiple)
 
-    def _lengths(self, samples: np.ndarray) -> np.ndarray:
+    def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return self._recipe.lengths(self._selection.rows[samples])
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import Fields, field_names
+from shardfeed.datasets.batches import Fields, field_names
 from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.datasets.speech.selection import Selection
 from shardfeed.formats.speech.corpus import MelCorpus

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed import _native
+from shardfeed._buffers import Allocate
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import (
-    Allocate,
+from shardfeed.datasets.batches import (
     Batch,
     Batcher,
     Fields,
+    Located,
     Piece,
     Plan,
     Rows,
@@ -121,27 +123,27 @@ class TokenBatcher(Batcher):
         self.row_bytes = (self._seq_len + 1) * int(self._width.max())
         self.rows_per_plan = min(max((1 << 24) // self._seq_len, 256), 16384)
 
-    def extents(self, rows: Rows) -> Extents:
-        return self._extents(self._locator.pieces(rows.source, rows.sample))
-
-    def plan(self, rows: Rows, stage: Callable[[Extents], _native.Ranges]) -> Plan:
+    def locate(self, rows: Rows) -> Located:
         pieces = self._locator.pieces(rows.source, rows.sample)
+        return Located(self._extents(pieces), partial(self._plan, rows, pieces))
+
+    def _plan(self, rows: Rows, pieces: Pieces, ranges: _native.Ranges) -> Plan:
         bounds = [int(bound) for bound in rows.bounds]
         for count in {end - begin for begin, end in pairwise(bounds)} - self._layouts.keys():
             self._layouts[count] = self._layout(count)
         plan = _native.GatherPlan(
             self._spec,
-            stage(self._extents(pieces)),
+            ranges,
             pieces.placed,
             offsets(np.bincount(pieces.row, minlength=len(rows.sample))),
-            rows.source,
-            np.where(rows.real, rows.sample, -1),
+            rows.source_ids,
+            rows.sample_ids,
         )
         return _TokenPlan(plan, bounds, self._layouts)
 
     def explain(self, rows: Rows) -> list[Piece]:
         pieces = self._locator.pieces(rows.source, rows.sample)
-        sources, samples = rows.source.tolist(), np.where(rows.real, rows.sample, -1).tolist()
+        sources, samples = rows.source.tolist(), rows.sample_ids.tolist()
         files = self.files.files
         return [
             Piece(row, self._names[sources[row]], samples[row], files[shard].path, start, placed)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.datasets.base import IGNORED
+from shardfeed.datasets.batches import IGNORED
 from shardfeed.datasets.tokens.shards import Stream, offsets
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardfeed._checks import LARGEST, integer, optional_integer
 from shardfeed._errors import ConfigError, DataError, warn
-from shardfeed.datasets.base import IGNORED, Batcher, Dataset, Fields, Rows, checked_index
+from shardfeed.datasets.base import Dataset, checked_index
+from shardfeed.datasets.batches import IGNORED, Batcher, BatchOptions, Rows
 from shardfeed.datasets.tokens.batcher import LARGEST_BATCH, TokenBatcher
 from shardfeed.datasets.tokens.documents import Documents, documents
 from shardfeed.datasets.tokens.pieces import Grid, Locator, Pieces, Recipe
@@ -37,13 +38,6 @@ class TokenView(Dataset):
     def __repr__(self) -> str:
         return f"<{self._name}({self.seq_len}) of {self._recipe.stream}: {len(self):,} samples>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Mapped indexes and native objects stay behind, and are found again on first use."""
-        cached = [
-            key for key in vars(self) if isinstance(getattr(type(self), key, 0), cached_property)
-        ]
-        return {key: value for key, value in vars(self).items() if key not in cached}
-
     @property
     def seq_len(self) -> int:
         return self._recipe.seq_len
@@ -66,14 +60,8 @@ class TokenView(Dataset):
         return max(_BLOCK_TOKENS // self.seq_len, 1)
 
     @classmethod
-    def _batcher(
-        cls,
-        sources: Mapping[str, Dataset],
-        fields: Fields,
-        pad_to: int | None,
-        pad_multiple: int | None,
-    ) -> Batcher:
-        if pad_to is not None or pad_multiple is not None:
+    def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
+        if options.pad_to is not None or options.pad_multiple is not None:
             raise ConfigError(
                 "pad_to and pad_multiple are for speech. A token view's seq_len sets the width."
             )
@@ -85,11 +73,11 @@ class TokenView(Dataset):
                     "Give it a Loader of its own."
                 )
             views[name] = (source._recipe, source._locator)
-        return TokenBatcher(views, fields)
+        return TokenBatcher(views, options.fields)
 
     @cached_property
     def _own_batcher(self) -> Batcher:
-        return self._batcher({"default": self}, None, None, None)
+        return self._batcher({"default": self}, BatchOptions())
 
 
 class _GridView(TokenView):

@@ -1,10 +1,11 @@
 """Memory for batches. Fresh memory costs a page fault each 4 KiB, many times a batch's own work."""
 
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
-from shardfeed.datasets.base import Allocate
+Allocate = Callable[[int], np.ndarray]  # a size in bytes -> a uint8 array, 64-byte aligned
 
 _SPARE_BYTES = 1 << 27  # kept beyond what prefetching needs, for callers that hold many batches
 
@@ -46,3 +47,10 @@ class BufferPool:
         self._free.clear()
         self._lent.clear()
         self._dead.clear()
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """A fresh uint8 array that starts on a cache line."""
+    spare = np.empty(size + 64, np.uint8)
+    start = -spare.ctypes.data % 64
+    return spare[start : start + size]

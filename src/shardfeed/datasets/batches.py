@@ -1,0 +1,256 @@
+"""How the loader asks any kind of dataset for batches.
+
+`Rows` go to a `Batcher`, which works in three stages:
+
+1. `locate` finds the rows' bytes. For remote files this runs far ahead, to guide fetching.
+2. `Located.plan` does the slow Python work for many steps at once, on the planner thread.
+3. `Plan.start` makes one step's job, which a worker thread then runs.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from shardfeed import _native
+from shardfeed._buffers import Allocate, aligned_bytes
+from shardfeed._checks import one_of
+from shardfeed._errors import BadSampleError, ConfigError
+from shardfeed.order.seeds import key_of, row_seeds, stream_seeds
+from shardfeed.storage.reading import Extents, FileSet
+
+IGNORED = -100  # the target that losses skip
+
+Batch = dict[str, Any]
+Fields = str | Iterable[str] | None
+Call = Callable[[Any], Any]  # runs `Batcher.user_code` on a task, here or in a worker process
+
+
+class BatchOptions(NamedTuple):
+    """The loader's arguments that shape a batch. A kind of dataset refuses those that it lacks."""
+
+    fields: Fields = None
+    pad_to: int | None = None
+    pad_multiple: int | None = None
+    fold_to: int | None = None
+
+
+class Rows(NamedTuple):
+    """One rank's rows of one or more steps. Each array has one entry per row.
+
+    `source` and `sample` say what to read. `source_ids` and `sample_ids` are what the user is told,
+    which differs for filler rows and for the parts of an extended dataset.
+    """
+
+    source: np.ndarray  # int64: the number of the row's dataset among the batcher's
+    sample: np.ndarray  # int64: its index in that dataset
+    seeds: np.ndarray  # uint64: pass them through `stream_seeds` for each use
+    source_ids: np.ndarray  # int64
+    sample_ids: np.ndarray  # int64: -1 in a filler row, which only completes an epoch's last step
+    bounds: Sequence[int]  # step i has the rows from bounds[i] to bounds[i + 1]
+
+    @classmethod
+    def of(
+        cls,
+        source: np.ndarray,
+        sample: np.ndarray,
+        seeds: np.ndarray,
+        real: np.ndarray,
+        bounds: Sequence[int],
+    ) -> "Rows":
+        return cls(source, sample, seeds, source, np.where(real, sample, -1), bounds)
+
+    @classmethod
+    def single(cls, sample: int) -> "Rows":
+        """The row for `data[sample]`, seeded as in an unshuffled loader with seed 0."""
+        source, samples = np.zeros(1, np.int64), np.array([sample], np.int64)
+        seeds = row_seeds(np.array([key_of(0, "default")], np.uint64), samples)
+        return cls(source, samples, seeds, source, samples, (0, 1))
+
+    @property
+    def real(self) -> np.ndarray:
+        """False for filler rows."""
+        return self.sample_ids >= 0
+
+    @property
+    def seeds_field(self) -> np.ndarray:
+        """The values of the batch's field `seeds`."""
+        return stream_seeds(self.seeds, "seeds")
+
+    def step(self, number: int) -> "Rows":
+        """The rows of one step alone."""
+        begin, end = self.bounds[number], self.bounds[number + 1]
+        return Rows._make([*(array[begin:end] for array in self[:5]), (0, end - begin)])
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of a file that went into a batch. `offset` and `length` count tokens or frames."""
+
+    row: int
+    source: str
+    sample: int  # -1 in a filler row
+    path: str
+    offset: int
+    length: int
+
+
+class BadRow(NamedTuple):
+    """A row whose sample could not be made, and which holds unscored zeros instead.
+
+    Batchers report these and never raise for them: the loader raises at the row's own step, or
+    counts it under `skip_bad`. A failure of storage is not a bad row, and is raised as usual.
+    """
+
+    row: int  # counted from the start of its step
+    message: str  # whole sentences: the file or utterance, the cause and the remedy
+    cause: BaseException | None = None
+
+
+class Filled(NamedTuple):
+    """What a `PythonJob` makes."""
+
+    batch: Batch
+    used: int  # tokens or frames, without padding
+    capacity: int  # with padding
+    bad_rows: Sequence[BadRow] = ()
+
+
+class PythonJob:
+    """Makes one batch in Python, for user code and decoders. It mirrors the native `Job`.
+
+    `work` runs on a worker thread, beside other jobs. It must reach user code only through the
+    `Call` that it is given, and should release the GIL for anything slow.
+    """
+
+    used: int
+    capacity: int
+    bad_rows: Sequence[BadRow]
+
+    def __init__(self, work: Callable[[Call], Filled]) -> None:
+        self.succeeded = False
+        self._work = work
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def run(self, call: Call) -> None:
+        try:
+            self._batch, self.used, self.capacity, self.bad_rows = self._work(call)
+            self.succeeded = True
+        except BaseException as error:
+            self.fail(error)
+        else:
+            self._unfinished.release()
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self._unfinished.release()
+
+    def wait(self) -> None:
+        """Block until the job has run, and raise its error."""
+        with self._unfinished:
+            if self._error is not None:
+                raise self._error
+
+    def started(self) -> "Started":
+        return Started(self, lambda: self._batch)
+
+
+class Started(NamedTuple):
+    """A batch that is about to be made."""
+
+    job: "_native.Job | PythonJob"  # a native job fills the batch's arrays without the GIL
+    finish: Callable[[], Batch]  # for when the job is done; quick, as the training thread calls it
+    known_bad_rows: Sequence[BadRow] = ()  # found while planning; the job reports any others
+
+    def bad_rows(self) -> list[BadRow]:
+        """All bad rows of the finished job, each once and in order."""
+        found = [BadRow(*bad) for bad in (*self.job.bad_rows, *self.known_bad_rows)]
+        return [bad for _, bad in sorted({bad.row: bad for bad in found}.items())]
+
+
+class Plan(Protocol):
+    """Everything that Python must work out for some steps before their jobs can run."""
+
+    def start(self, step: int, allocate: Allocate) -> Started:
+        """Set up the plan's `step`-th batch. Quick, as the training thread calls it.
+
+        Only this method may call `allocate`; a job may not.
+        """
+
+
+class Located(NamedTuple):
+    """The bytes that some rows need, and how to go on once they can be read."""
+
+    extents: Extents
+    plan: Callable[[_native.Ranges], Plan]  # takes the extents, staged
+
+
+class Batcher(ABC):
+    """Turns rows of some datasets of one kind into batches."""
+
+    files: FileSet
+    unit: str  # what lengths count: "tokens", "frames" or "units"
+    rows_per_plan: int  # how many rows are best planned in one go
+    row_bytes: int  # roughly what is read for one row
+    user_code: Callable[[Any], Any] | None = None  # pickled once for each worker process
+
+    @abstractmethod
+    def locate(self, rows: Rows) -> Located:
+        """Find the rows' bytes, with no payload read and no user code run."""
+
+    @abstractmethod
+    def explain(self, rows: Rows) -> list[Piece]:
+        """Where these rows come from."""
+
+    def run(self, rows: Rows, call: Call | None = None) -> Started:
+        """Run the job of one step on this thread, into fresh arrays."""
+        extents, plan = self.locate(rows)
+        reader = self.files.reader()
+        try:
+            started = plan(reader.stage(extents)).start(0, aligned_bytes)
+        finally:
+            reader.close()
+        if isinstance(started.job, PythonJob):
+            started.job.run(call or self.user_code or no_user_code)
+        started.job.wait()
+        return started
+
+    def read(self, rows: Rows) -> Batch:
+        """The batch of one step, at once. A bad sample raises."""
+        started = self.run(rows)
+        for bad in started.bad_rows():
+            raise BadSampleError(bad.message) from bad.cause
+        return started.finish()
+
+
+def no_user_code(task: Any) -> Any:
+    """The `Call` of a batcher that has no user code."""
+    raise TypeError("The batcher has no user code to call.")
+
+
+def field_names(
+    fields: Fields, presets: Mapping[str, Sequence[str]], others: Sequence[str]
+) -> tuple[str, ...]:
+    """Expand presets and keys to keys. The first preset is the default."""
+    if fields is None:
+        fields = next(iter(presets))
+    asked = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else [*fields]
+    if not asked:
+        raise ConfigError("fields is empty. Name a preset or keys, or leave it out.")
+    keys = [key for preset in presets.values() for key in preset]
+    known = dict.fromkeys([*presets, *keys, *others])
+    names = [one_of("field", name, known) for name in asked]
+    return tuple(dict.fromkeys(key for name in names for key in presets.get(name, [name])))
+
+
+def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each value that occurs, with its places."""
+    order = np.argsort(numbers, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        if len(places):
+            yield int(numbers[places[0]]), places

@@ -1,0 +1,63 @@
+"""Joins values of the user's own into a batch."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardfeed._errors import ConfigError
+from shardfeed.datasets.batches import Batch
+
+_NUMBERS = (bool, int, float, np.number, np.bool_)
+
+
+def new_fields(samples: Sequence[Mapping[str, Any] | None], known: Collection[str]) -> Batch:
+    """The samples' keys that are not `known`, each collated. A bad row's sample is None."""
+    keys = dict.fromkeys(key for sample in samples if sample for key in sample if key not in known)
+    return {key: collated(key, [sample and sample.get(key) for sample in samples]) for key in keys}
+
+
+def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
+    """Numbers and arrays stacked, with ragged ones padded; anything else as a list.
+
+    A list of numbers counts as an array. A row whose value is None is all padding.
+    """
+    if all(type(value) in _NUMBERS[:3] for value in values):
+        stacked = np.array(values)
+        return list(values) if stacked.dtype.kind == "O" else stacked  # too large for 64 bits
+    arrays = {}
+    for row, value in enumerate(values):
+        if value is not None:
+            if (array := _as_array(value)) is None:
+                return list(values)
+            arrays[row] = array
+    if not arrays:
+        return list(values)
+
+    shapes = {array.shape for array in arrays.values()}
+    if len({len(shape) for shape in shapes}) > 1:
+        raise ConfigError(
+            f"The values of {key!r} cannot be stacked, as their shapes include "
+            f"{min(shapes, key=len)} and {max(shapes, key=len)}. Give all the same number of axes."
+        )
+    # An empty list has no type of its own.
+    types = {array.dtype for row, array in arrays.items() if array.size or array is values[row]}
+    dtype = np.result_type(*types or {np.int64})
+    shape = (len(values), *map(max, zip(*shapes, strict=True)))
+    stacked = np.empty(shape, dtype)
+    if len(shapes) > 1 or len(arrays) < len(values):
+        stacked[...] = padding if dtype.kind == "i" else 0
+    for row, array in arrays.items():
+        stacked[(row, *map(slice, array.shape))] = array
+    return stacked
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    """None unless the value is a number, or an array, tensor or nested list of numbers."""
+    if not (isinstance(value, (*_NUMBERS, list, tuple)) or hasattr(value, "__array__")):
+        return None
+    try:
+        array = np.asarray(value)
+    except (RuntimeError, TypeError, ValueError):  # ragged inside, or of a type that NumPy lacks
+        return None
+    return array if array.dtype.kind in "biufc" else None

@@ -1,0 +1,44 @@
+"""What a loader does about a sample that cannot be made: raise, or warn and count."""
+
+from collections.abc import Sequence
+
+from shardfeed._errors import BadSampleError, warn
+from shardfeed.datasets.batches import BadRow, Rows
+
+# A run stops once bad samples exceed both of these, as something larger than a sample is wrong.
+_MOST_SAMPLES = 100
+_MOST_SHARE = 0.01
+
+
+class BadSamplePolicy:
+    """Applies `skip_bad` to the bad rows of a step."""
+
+    def __init__(self, skip: bool, names: Sequence[str]) -> None:
+        self._skip = skip
+        self._names = list(names)
+
+    def admit(self, bad_rows: Sequence[BadRow], rows: Rows, earlier: int, read: int) -> int:
+        """Warn of each bad sample of one step and return their number, or else raise.
+
+        `earlier` samples were bad before this step, and `read` were read, this step's included.
+        A filler row only repeats a sample, which is reported in the row where it is real.
+        """
+        bad_rows = [bad for bad in bad_rows if rows.sample_ids[bad.row] >= 0]
+        total = earlier + len(bad_rows)
+        for bad in bad_rows:
+            name = self._names[rows.source_ids[bad.row]]
+            sample = f"sample {rows.sample_ids[bad.row]} of the source {name!r}"
+            repair = f"After repairing the data, resume with load_state_dict(changed=[{name!r}])."
+            if not self._skip:
+                raise BadSampleError(
+                    f"{bad.message} To go on with {sample} as an unscored row, pass skip_bad=True "
+                    f"to the Loader. {repair}"
+                ) from bad.cause
+            if total > max(_MOST_SAMPLES, _MOST_SHARE * read):
+                raise BadSampleError(
+                    f"{total:,} of the {read:,} samples that this rank has read are bad, and "
+                    f"skip_bad stops past {_MOST_SAMPLES} and {_MOST_SHARE:.0%}. The latest is "
+                    f"{sample}: {bad.message} {repair}"
+                ) from bad.cause
+            warn(f"Skipping {sample}, whose row is not scored. {bad.message}")
+        return len(bad_rows)

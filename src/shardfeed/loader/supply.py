@@ -1,0 +1,145 @@
+"""Makes a loader's batches and counts them. It owns the loader's threads and processes."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from shardfeed._checks import flag, integer, optional_integer
+from shardfeed.datasets.batches import Batch, Batcher, Call, Rows, no_user_code
+from shardfeed.loader.bad_samples import BadSamplePolicy
+from shardfeed.loader.devices import checked_device, delivery_to
+from shardfeed.loader.pipeline import Concurrency, Pipeline, Restart
+from shardfeed.loader.python_workers import UserCodeRunner
+from shardfeed.loader.run import Mark
+from shardfeed.loader.stats import Counters
+from shardfeed.loader.steps import Steps
+
+
+class Supply:
+    """Gives the batch at any mark, and reads ahead on the guess that the next step follows.
+
+    It keeps no position of its own: asked for another mark, it starts a new pipeline there. A copy
+    or a pickle has the same settings and counters, and none of the threads.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        device: Any,
+        prefetch: int | None,
+        threads: int | None,
+        workers: int,
+        skip_bad: bool,
+    ) -> None:
+        self.device = checked_device(device)
+        self.concurrency = _checked_concurrency(prefetch, threads, workers)
+        self.counters = Counters()
+        self._policy = BadSamplePolicy(flag("skip_bad", skip_bad), names)
+        self._pipeline: Pipeline | None = None
+        self._close_pipeline: weakref.finalize | None = None
+        self._runner: UserCodeRunner | None = None
+        self._close_runner: weakref.finalize | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = "_pipeline", "_close_pipeline", "_runner", "_close_runner"
+        return {**vars(self), **dict.fromkeys(running)}
+
+    def take(self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool) -> tuple[Batch, Mark]:
+        """The batch of the step that begins at `mark`, and the mark after that step."""
+        asked, counters = perf_counter(), self.counters
+        while True:
+            pipeline = self._pipeline
+            try:
+                if (
+                    pipeline is None
+                    or pipeline.mark != mark
+                    or pipeline.steps is not steps
+                    or pipeline.endless != endless
+                    or pipeline.process != os.getpid()
+                    or mark.position >= pipeline.end
+                ):
+                    pipeline = self._start(steps, batcher, mark, endless)
+                batch, started, chunk, number = pipeline.take()
+                step, job = chunk.steps[number], started.job
+                if job.bad_rows or started.known_bad_rows:
+                    counters.bad_samples += self._policy.admit(
+                        started.bad_rows(),
+                        chunk.rows.step(number),
+                        counters.bad_samples,
+                        counters.samples + step.rows,
+                    )
+                break
+            except Restart:
+                self.stop()
+            except BaseException:
+                self.stop()
+                raise
+        counters.batches += 1
+        counters.samples += step.rows
+        counters.dropped += step.dropped
+        counters.used += job.used
+        counters.capacity += job.capacity
+        counters.waited += perf_counter() - asked
+        return batch, step.after
+
+    def read(self, batcher: Batcher, rows: Rows) -> Batch:
+        """The batch of one step's rows, made now and left out of the counters."""
+        started = batcher.run(rows, self._call(batcher))
+        if bad_rows := started.bad_rows():
+            self._policy.admit(bad_rows, rows, -len(bad_rows), 0)
+        delivery = delivery_to(self.device)
+        delivered = delivery.receive(delivery.send(started.finish()))
+        delivery.close()
+        return delivered
+
+    def stop(self) -> None:
+        """Stop reading ahead. Worker processes stay, as starting them again is slow."""
+        close, self._pipeline, self._close_pipeline = self._close_pipeline, None, None
+        if close:  # only now, as a Ctrl-C may cut it short
+            close()
+
+    def close(self) -> None:
+        """End all threads and processes, and free the buffers."""
+        close, self._runner, self._close_runner = self._close_runner, None, None
+        if self._pipeline:
+            self._pipeline.cancel()
+        if close:  # first, so that no thread still waits for a process
+            close()
+        self.stop()
+
+    def _start(self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool) -> Pipeline:
+        self.stop()
+        self.counters.since = self.counters.since or perf_counter()
+        delivery, call = delivery_to(self.device), self._call(batcher)
+        pipeline = Pipeline(steps, batcher, mark, endless, delivery, self.concurrency, call)
+        self._pipeline, self._close_pipeline = pipeline, weakref.finalize(self, pipeline.close)
+        return pipeline
+
+    def _call(self, batcher: Batcher) -> Call:
+        if batcher.user_code is None:
+            return no_user_code
+        runner = self._runner
+        if runner is None or runner.process != os.getpid():
+            runner = UserCodeRunner(batcher.user_code, self.concurrency.workers)
+            self._runner, self._close_runner = runner, weakref.finalize(self, runner.close)
+        return runner
+
+
+def default_threads() -> int:
+    """Enough to hide a disk's latency, and few enough for a node's ranks to share its cores.
+
+    One core is left to the training thread, which reads batches too when it would have to wait.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(4, (cores or 1) - 1))
+
+
+def _checked_concurrency(prefetch: int | None, threads: int | None, workers: int) -> Concurrency:
+    workers = integer("workers", workers, 0, 512)
+    threads = optional_integer("threads", threads, 0, 1024)
+    threads = default_threads() if threads is None else threads
+    prefetch = optional_integer("prefetch", prefetch, 0, 65536)
+    prefetch = max(4, threads, 2 * workers) if prefetch is None else prefetch
+    return Concurrency(prefetch, threads, workers)
