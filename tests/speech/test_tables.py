@@ -1,16 +1,20 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfeed import DataError
 from shardfeed.formats import lines
+from shardfeed.formats.json_documents import JsonDocument
 from shardfeed.formats.tables import Column, Table
 from shardfeed.storage.local import LOCAL
 
@@ -25,6 +29,8 @@ JSONL = "".join(
     json.dumps(dict(zip(["segment_id", "transcript", "duration_s"], row, strict=True))) + "\n"
     for row in ROWS
 )
+ARRAY = "[" + ",\n".join(JSONL.splitlines()) + "]"
+INDENTED = [json.dumps(json.loads(line), indent=1) for line in JSONL.splitlines()]
 
 
 @pytest.fixture
@@ -52,6 +58,13 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 unmarked": CLEAN.encode("utf-16-be"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN[:9].encode()) + bz2.compress(CLEAN[9:].encode()),
+    "zstd": zstandard.compress(CLEAN[:9].encode()) + zstandard.compress(CLEAN[9:].encode()),
+    "zstd from pzstd": b"\x50\x2a\x4d\x18\x01\0\0\0?" + zstandard.compress(CLEAN.encode()),
+    "json array": ARRAY,
+    "json array from windows": f"[\r\n{','.join(INDENTED)}\r\n]\r\n".encode("utf-16"),
+    "json objects in a row": "\n".join(INDENTED),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
@@ -89,7 +102,11 @@ BAD = {
     "2 columns 'transcript'": CLEAN.replace("duration_s", "transcript"),
     "line 3: not valid JSON": JSONL[:-5],
     "line 1: not valid JSON": "// exported today\n" + JSONL,
-    "line 1: not a JSON object": json.dumps([{"a": 1}]),
+    "line 1: not a JSON object": json.dumps([{"a": 1}, 2]),
+    "line 3: not valid JSON .the array has no": ARRAY[:-1],
+    "line 3: not valid JSON .more follows": ARRAY + ARRAY,
+    "cut short.*does not end": zstandard.compress(CLEAN.encode())[:-3],
+    "cut short or corrupt .Compressed file ended": lzma.compress(CLEAN.encode())[:-9],
     "line 2: 'transcript' holds": JSONL.replace('"NA"', "[1]"),
     "is empty": "",
     "spreadsheet": b"PK\x03\x04" + bytes(40),
@@ -147,3 +164,39 @@ def test_what_a_csv_writer_wrote_comes_back_with_its_lines(
         expected.append((str(number), text, None, out.getvalue().count("\n") + 1))
         writer.writerow([number, text])
     assert read(out.getvalue(), with_lines=True) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [
+        (1, 2.5, (1.0, 2.5)),
+        (True, None, (True, None)),
+        (None, 1.5, (None, 1.5)),
+        (1, "x", ("1", "x")),
+        ([1.5, {"a": "é"}], 2**70, ('[1.5, {"a": "é"}]', str(2**70))),
+    ],
+)
+def test_a_json_value_keeps_its_type(read, first, last, expected):
+    content = "\n".join(json.dumps({"v": value}) for value in [first] * 99 + [last])
+    rows = read(content, {"v": Column(["v"], "value")})
+    assert (*rows[0], *rows[-1]) == expected
+
+
+@given(
+    records=st.lists(st.dictionaries(st.text(max_size=3), st.text() | st.integers()), max_size=9),
+    indent=st.sampled_from([None, 1]),
+    block=st.integers(4, 99),
+)
+def test_an_array_reads_the_same_in_blocks_of_any_size(tmp_path, records, indent, block):
+    (tmp_path / "a").write_text(json.dumps(records, indent=indent, ensure_ascii=False), "utf-8")
+    found = JsonDocument(LOCAL.stat(str(tmp_path / "a")), block)
+    assert [json.loads(text) for _, text in found] == records
+
+
+@given(st.lists(st.text("ab\r", max_size=9), max_size=20), st.integers(1, 30))
+def test_spans_divide_a_file_s_lines_between_them(tmp_path, texts, size):
+    (tmp_path / "a").write_bytes("\n".join(texts).encode())
+    file = LOCAL.stat(str(tmp_path / "a"))
+    spans = [range(at, at + size) for at in range(0, file.size, size)]
+    found = b"".join(block for span in spans for _, block in lines.Lines(file, span=span))
+    assert found == b"".join(block for _, block in lines.Lines(file))

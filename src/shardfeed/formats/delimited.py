@@ -130,7 +130,7 @@ class Delimited:
                 skip(
                     f"{self._file}, line {lines[row.number - 1]}: {row.actual_columns} values "
                     f"separated by {self.separator!r}, where the table has {self._width} columns: "
-                    f"{row.text[:80]!r}. Mend or remove the line; a value that holds the "
+                    f"{row.text[:80]!r}. Fix or remove the line; a value that holds the "
                     "separator needs quotes."
                 )
         finished = fits[-1] and rows.column(self._width - 1)[-1].as_py() == _SENTINEL

@@ -3,15 +3,13 @@
 import codecs
 from collections.abc import Iterator
 
-import pyarrow as pa
-
 from shardfeed._errors import DataError
+from shardfeed.formats import compression
 from shardfeed.storage.files import File, refuse_lfs_pointer
 
 BLOCK = 4 << 20
 LONGEST_RECORD = 64 << 20
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
     codecs.BOM_UTF32_BE: "utf-32",
@@ -23,14 +21,20 @@ _MARKS = {
 class Lines:
     """Iterates over (first line's number, block). Every line ends in a bare newline.
 
-    With `checked=False`, bytes that are not UTF-8 are left for the caller to find.
+    Args:
+        checked: if false, bytes that are not UTF-8 are left for the caller to find.
+        span: read only the lines that begin in this range of bytes, and number them from 1. It is
+            for files that are `divisible`.
     """
 
-    def __init__(self, file: File, block: int | None = None, checked: bool = True) -> None:
+    def __init__(
+        self, file: File, block: int | None = None, checked: bool = True, span: range | None = None
+    ) -> None:
         self.consumed = 0  # bytes of the file as it is stored
         self._file = file
         self._block = block or BLOCK
         self._checked = checked
+        self._span = span
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
         line, rest = 1, b""
@@ -53,15 +57,20 @@ class Lines:
 
     def pieces(self) -> Iterator[bytes]:
         """The text, unpacked and as UTF-8 if it was wider, but otherwise as it stands."""
+        if self._span is not None:
+            start, stop = self._line_start(self._span.start), self._line_start(self._span.stop)
+            for at in range(start, stop, self._block):
+                self.consumed = min(at + self._block, stop)
+                yield self._file.read(at, self.consumed - at)
+            return
         head = self._file.read(0, min(self._file.size, 32))
         refuse_lfs_pointer(self._file, head)
         if head.startswith(b"PK\x03\x04"):
             raise DataError(
                 f"{self._file} is a zip archive or a spreadsheet. Save the table as CSV (UTF-8)."
             )
-        codec = next((c for start, c in _COMPRESSIONS.items() if head.startswith(start)), None)
         with self._file.open(1 << 16) as stored:
-            stream = pa.CompressedInputStream(stored, codec) if codec else stored
+            stream = compression.decompressed(stored, compression.codec_of(head))
             try:
                 piece = stream.read(self._block)
                 encoding = _wide_encoding(piece)
@@ -72,10 +81,18 @@ class Lines:
                     piece = stream.read(self._block)
                 if decoder:
                     decoder.decode(b"", final=True)
-            except (OSError, UnicodeError, pa.ArrowException) as error:
+            except (*compression.ERRORS, UnicodeError) as error:
                 raise DataError(
                     f"{self._file} is cut short or corrupt ({error}). Copy or write it again."
                 ) from error
+
+    def _line_start(self, at: int) -> int:
+        """The first place from `at` on that follows a newline, or an end of the file."""
+        size = self._file.size
+        for start in range(at - 1, size, 1 << 16) if at else ():
+            if found := self._file.read(start, min(1 << 16, size - start)).find(b"\n") + 1:
+                return start + found
+        return size if at else 0
 
     def _cleaned(self, block: bytes, line: int) -> bytes:
         if b"\r" in block:
@@ -90,6 +107,13 @@ class Lines:
                 line += block.count(b"\n", 0, error.start)
                 raise DataError(f"{self._file}, line {line}: {not_utf8(error)}") from None
         return block
+
+
+def divisible(file: File) -> bool:
+    """Whether a file's lines can be read from the middle: it is plain, and they end in newlines."""
+    head = file.read(0, min(file.size, 1 << 16))
+    plain = not (compression.codec_of(head) or _wide_encoding(head))
+    return plain and (b"\n" in head or b"\r" not in head)
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:

@@ -1,0 +1,240 @@
+"""A faster engine than `tokenizers`, used only where it gives the same ids.
+
+The engine is gigatoken. Three guards keep its ids equal to those of `tokenizers`:
+
+1. Only tested versions of it are used, and only for tested kinds of tokenizer.
+2. A text on which the two could differ is encoded by `tokenizers`: one with a character that their
+   Unicode tables class differently, or with an added token that has matching rules of its own.
+3. A sample of all text is encoded by both. A difference raises `EngineMismatch`.
+"""
+
+import importlib.metadata
+import json
+import mmap
+import random
+import re
+import threading
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardfeed._errors import ShardfeedError
+
+# Add a version or a pattern only once `benchmarks/engines.py` passes with it.
+TESTED_VERSIONS = ("0.10.0",)
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+TESTED_PATTERNS = {
+    "llama3": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",
+    "qwen2": rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",
+    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
+    rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",
+}
+
+_SAMPLED = 1 / 400  # of the text, which takes about a tenth of the time
+_SAMPLE = 2048  # characters that are compared at once, at most
+_GROWTH = 256 << 20  # bytes of memory after which the engine is reloaded, to empty its word cache
+_CACHED = 10  # bytes that the cache takes for a character of text in which no word repeats
+_UNSEEN, _SAME, _DIFFERENT = range(3)
+_NEIGHBOURS = "aA1!\t"  # one of each class of character that the patterns tell apart
+
+
+class EngineMismatch(ShardfeedError):
+    """The fast engine gave other ids than `tokenizers`. Nothing that it encoded can be trusted."""
+
+
+def reference_name() -> str:
+    return f"tokenizers {importlib.metadata.version('tokenizers')}"
+
+
+def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
+    """The fast engine for a `tokenizer.json`, or None if it is not installed or not safe for it.
+
+    `reference` is the `tokenizers.Tokenizer` of the same definition, with no truncation or padding.
+    """
+    try:
+        version = importlib.metadata.version("gigatoken")
+        config = json.loads(definition)
+        if version in TESTED_VERSIONS and _is_tested(config):
+            return FastEngine(definition, config, reference, f"gigatoken {version}")
+    except Exception:  # it is missing, or refuses the tokenizer with an error of any class
+        pass
+    return None
+
+
+def _is_tested(config: dict[str, Any]) -> bool:
+    """Whether this is byte-level BPE that splits words as GPT-2 does, or by a tested pattern."""
+    model, splitter = config["model"], config["pre_tokenizer"] or {}
+    *splits, last = splitter.get("pretokenizers") or [splitter]
+    options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+    tested_splits = [
+        [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
+        for pattern in TESTED_PATTERNS.values()
+    ]
+    return (
+        model.get("type", "BPE") == "BPE"
+        and "merges" in model
+        and not any(map(model.get, options))
+        and config["normalizer"] in (None, {"type": "NFC"})
+        and last.get("type") == "ByteLevel"
+        and not last["add_prefix_space"]
+        and (not splits if last.get("use_regex", True) else splits in tested_splits)
+    )
+
+
+class FastEngine:
+    """Encodes as `reference.encode(text, add_special_tokens=False)` does. Make it by `fast_engine`.
+
+    Threads may share it. It cannot be pickled.
+    """
+
+    def __init__(self, definition: str, config: dict[str, Any], reference: Any, name: str) -> None:
+        self.name = name
+        self._reference = reference
+        self._composes = config["normalizer"] is not None
+        # The engine sees only text that NFC leaves alone, as Unicode versions compose differently.
+        self._definition = (
+            json.dumps(config | {"normalizer": None}) if self._composes else definition
+        )
+        self._engine = _load(self._definition)
+        self._characters = _CharacterCheck(config, type(reference), self._composes)
+        self._lock = threading.Lock()
+        self._random = random.Random(0)
+        self._owed = 4.0 * _SAMPLE  # characters to compare
+        self._resident = _resident_bytes()
+        self._cached = 0  # a bound on the cache's growth since memory was last looked at
+
+        added = config.get("added_tokens") or []
+        for token in added:
+            ids = [reference.token_to_id(token["content"])]
+            if self._engine.encode(token["content"]).tolist() != ids:
+                raise EngineMismatch(f"{name} does not find the token {token['content']!r}.")
+        self._ruled = np.array([reference.token_to_id(t["content"]) for t in added if _is_ruled(t)])
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each text's ids, as uint32."""
+        with self._lock:
+            self._limit_memory()
+            encoded = self._encode(texts)
+            size = sum(map(len, texts))
+            self._cached += size * _CACHED
+            self._owed += size * _SAMPLED
+            self._compare(texts, encoded)
+        return encoded
+
+    def _limit_memory(self) -> None:
+        if self._cached < (_GROWTH // 4 if self._resident else _GROWTH):
+            return
+        self._cached = 0
+        if not self._resident or _resident_bytes() - self._resident > _GROWTH:
+            del self._engine
+            self._engine = _load(self._definition)
+            self._resident = _resident_bytes()
+
+    def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        stored = [text.encode() for text in texts]
+        encoded = list(map(self._engine.encode, stored))
+        wide = [n for n, text in enumerate(texts) if not text.isascii()]
+        unsafe: set[int] = set()
+        if disputed := self._characters.disputed(b"".join([stored[n] for n in wide])):
+            unsafe.update(n for n in wide if not disputed.isdisjoint(texts[n]))
+        if self._composes:
+            unsafe.update(n for n in wide if not unicodedata.is_normalized("NFC", texts[n]))
+        if len(self._ruled) and texts:
+            ends = np.cumsum([len(ids) for ids in encoded])
+            found = np.flatnonzero(np.isin(np.concatenate(encoded), self._ruled))
+            unsafe.update(np.searchsorted(ends, found, "right").tolist())
+        for n in unsafe:
+            encoded[n] = np.array(_ids(self._reference, texts[n]), np.uint32)
+        return encoded
+
+    def _compare(self, texts: Sequence[str], encoded: Sequence[np.ndarray]) -> None:
+        for n in self._random.sample(range(len(texts)), min(len(texts), 64)):
+            if self._owed <= 0:
+                return
+            text, ids = texts[n], encoded[n]
+            if len(text) > _SAMPLE:
+                start = self._random.randrange(len(text) - _SAMPLE)
+                text = text[start : start + _SAMPLE]
+                [ids] = self._encode([text])
+            if ids.tolist() != _ids(self._reference, text):
+                raise EngineMismatch(f"{self.name} and tokenizers differ on {text[:60]!r}.")
+            self._owed -= len(text) + 16
+
+
+def _is_ruled(token: dict[str, Any]) -> bool:
+    """Whether an added token could swallow spaces, or overlap another."""
+    plain = re.fullmatch(r"<[!-;=?-~]+>", token["content"])
+    return not plain or any(map(token.get, ("lstrip", "rstrip", "single_word")))
+
+
+class _CharacterCheck:
+    """Finds the characters that the two libraries class differently, as each is first seen.
+
+    They follow different versions of Unicode, so a new letter may be a sign to one of them. Both
+    encode the character between others, with a vocabulary whose merges show every word boundary.
+    """
+
+    def __init__(self, config: dict[str, Any], reference_class: Any, composes: bool) -> None:
+        alphabet = _byte_alphabet()
+        pairs = [
+            pair
+            for neighbour in _NEIGHBOURS.encode()
+            for byte in range(128, 256)
+            for pair in [(byte, neighbour) if byte < 192 else (neighbour, byte)]
+        ]
+        merges = [f"{alphabet[left]} {alphabet[right]}" for left, right in pairs]
+        tokens = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
+        model = {"type": "BPE", "vocab": {t: n for n, t in enumerate(tokens)}, "merges": merges}
+        bare = {"normalizer": None, "post_processor": None, "truncation": None, "padding": None}
+        definition = json.dumps(config | bare | {"model": model, "added_tokens": []})
+        self._fast, self._reference = _load(definition), reference_class.from_str(definition)
+        self._composes = composes
+        self._verdicts = np.full(0x110000, _UNSEEN, np.uint8)
+
+    def disputed(self, text: bytes) -> set[str]:
+        """Those characters of UTF-8 text on which the libraries differ."""
+        stored = np.frombuffer(text, np.uint8)
+        wide = stored[stored >= 128].tobytes().decode()
+        points = np.frombuffer(wide.encode("utf-32-le"), "<u4")
+        points = np.unique(points[self._verdicts[points] != _SAME])
+        for point in points[self._verdicts[points] == _UNSEEN].tolist():
+            self._verdicts[point] = _SAME if self._agree(chr(point)) else _DIFFERENT
+        return set(map(chr, points[self._verdicts[points] == _DIFFERENT].tolist()))
+
+    def _agree(self, character: str) -> bool:
+        if self._composes and unicodedata.category(character) == "Cn":
+            return False  # Python cannot tell whether NFC would change it
+        probe = "".join(one + character + one for one in _NEIGHBOURS) + f"\na'{character}a"
+        return bool(self._fast.encode(probe).tolist() == _ids(self._reference, probe))
+
+
+def _byte_alphabet() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = iter(range(256, 512))
+    return [chr(byte if byte in printable else next(others)) for byte in range(256)]
+
+
+def _resident_bytes() -> int:
+    """The memory of this process, or 0 where the system does not tell."""
+    try:
+        with open("/proc/self/statm") as pages:
+            return int(pages.read().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
+def _load(definition: str) -> Any:
+    import gigatoken
+
+    return gigatoken.Tokenizer.from_json(definition)
+
+
+def _ids(reference: Any, text: str) -> list[int]:
+    return reference.encode(text, add_special_tokens=False).ids
