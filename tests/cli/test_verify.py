@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from shardfeed.cli.verify import audit
+from shardfeed.inspection.verify import audit
 from support.commands import run, run_json, write_tokenizer
 from support.speech import (
     clips,
@@ -22,7 +22,7 @@ from support.tokens import random_documents, write_bin, write_llmc, write_megatr
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(audit, "CHUNK", 200)
-    monkeypatch.setattr("shardfeed.cli.verify.tokens.CHUNK", 168)
+    monkeypatch.setattr("shardfeed.inspection.verify.tokens.CHUNK", 168)
 
 
 def problems(*args):

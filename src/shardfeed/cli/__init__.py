@@ -36,7 +36,7 @@ app.command()(bench.bench)
 
 
 def main() -> None:
-    """Run a command. What is the user's to mend comes as a message, not as a traceback."""
+    """Run a command. An error that the user can fix is a message, not a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():

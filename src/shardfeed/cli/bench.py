@@ -1,16 +1,13 @@
 """`shardfeed bench`: how fast the loader is on the user's own shards."""
 
-import resource
-import sys
-from contextlib import suppress
-from time import perf_counter
 from typing import Annotated, Any
 
 import typer
 
-from shardfeed import _native
+from shardfeed.cli.options import with_target
 from shardfeed.cli.output import AsJson, amount, byte_size, say, show_facts, show_json
-from shardfeed.cli.target import Target, with_target
+from shardfeed.inspection.speed import measure_speed
+from shardfeed.inspection.target import Target
 
 
 @with_target
@@ -43,49 +40,11 @@ def bench(
     """
     given = {"fields": fields, "threads": threads, "device": device}
     target.overrides |= {key: value for key, value in given.items() if value is not None}
-    result = _measure(target, seconds)
+    result = measure_speed(target, seconds)
     if as_json:
         show_json(result)
     else:
         _show(target.name, result)
-
-
-def _measure(target: Target, seconds: float) -> dict[str, Any]:
-    device = target.overrides.get("device")  # not a config's, which may name a GPU elsewhere
-    memory_before, began = _peak_memory(), perf_counter()
-    target.assume_sizes()
-    with target.loader(device=device) as loader:
-        opened = perf_counter()
-        batches = loader.stream()
-        first = next(batches)
-        start, before = perf_counter(), loader.stats()
-        while perf_counter() - start < seconds:
-            next(batches)
-        elapsed, after = perf_counter() - start, loader.stats()
-
-    unit, mel = loader._feed.batcher.unit, target.is_speech
-    count, units = after["batches"] - before["batches"], after[unit] - before[unit]
-    return {
-        "unit": unit,
-        f"{unit}_per_second": units / elapsed,
-        "batches_per_second": count / elapsed,
-        "batches": count,
-        "seconds": elapsed,
-        "epochs": loader.position / len(target.data),
-        "padding": after["padding"],
-        "open_seconds": opened - began,
-        "first_batch_seconds": start - began,
-        "peak_memory_bytes": _peak_memory(),
-        "added_memory_bytes": _peak_memory() - memory_before,
-        "instruction_set": _native.available_isas()[0],
-        "threads": loader._supply.concurrency.prefetch and loader._supply.concurrency.threads,
-        "fields": list(first),
-        "batch_size": target.config.loader.get("batch_size"),
-        "frame_budget": target.config.loader.get("frame_budget"),
-        "seq_len": None if mel else target.parts[0].source.settings["seq_len"],
-        "shuffle": loader._run.shuffle.kind,
-        "device": device,
-    }
 
 
 def _show(name: str, result: dict[str, Any]) -> None:
@@ -114,12 +73,3 @@ def _show(name: str, result: dict[str, Any]) -> None:
             f"It went through the data {result['epochs']:,.0f} times in {result['seconds']:.1f} s, "
             "so this is the speed from a warm cache."
         )
-
-
-def _peak_memory() -> int:
-    with suppress(OSError), open("/proc/self/status") as status:  # getrusage counts the parent too
-        for line in status:
-            if line.startswith("VmHWM:"):
-                return int(line.split()[1]) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardfeed.cli.options import RunSteps, with_target
 from shardfeed.cli.output import (
     AsJson,
     byte_size,
@@ -15,13 +16,9 @@ from shardfeed.cli.output import (
     show_json,
     show_table,
 )
-from shardfeed.cli.summary import FRAMES_A_SECOND, Facts, Summary
-from shardfeed.cli.target import Target, with_target
-
-RunSteps = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", help="The run's length in steps. [default: one epoch]"),
-]
+from shardfeed.inspection.lengths import FRAMES_A_SECOND
+from shardfeed.inspection.summary import DataSummary, Facts
+from shardfeed.inspection.target import Target
 
 _BAR = 40  # columns
 _MOST_DETAILED = 4  # sources that are shown in full; more make a table
@@ -44,7 +41,7 @@ def inspect(
       shardfeed inspect data.yaml --steps 100000 --world-size 64
     """
     target.take_splits_apart()
-    summary = Summary(target, scan=not quick, steps=steps)
+    summary = DataSummary(target, scan=not quick, steps=steps)
     facts = summary.facts
     if as_json:
         show_json(facts)

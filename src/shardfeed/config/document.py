@@ -14,7 +14,7 @@ LARGEST = 16 << 20  # bytes; a blend of 100,000 sources fits
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
-class Key(str):
+class YamlKey(str):
     """A mapping's key, which knows its line."""
 
     line: int
@@ -24,11 +24,13 @@ def read_document(file: File) -> dict[str, Any]:
     import yaml
 
     if file.size > LARGEST:
-        raise ConfigError(f"{file} has {file.size:,} bytes, so it is no config. Check the path.")
+        raise ConfigError(
+            f"{file} has {file.size:,} bytes, which is too many for a config. Check the path."
+        )
     text = _text(file)
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-        document = None if root is None else _Walk(file).value(root)
+        document = None if root is None else _NodeReader(file).value(root)
     except yaml.MarkedYAMLError as error:
         # The library's own text quotes the line, which may hold a secret.
         mark = error.problem_mark or error.context_mark
@@ -60,7 +62,9 @@ def _text(file: File) -> str:
         ) from None
 
 
-class _Walk:
+class _NodeReader:
+    """Turns YAML nodes into values, and refuses tags, repeated keys and runaway aliases."""
+
     def __init__(self, file: File) -> None:
         self._file = file
         self._values_left = 50_000 + 16 * file.size  # aliases of aliases multiply
@@ -89,7 +93,7 @@ class _Walk:
             elif name.value in own:
                 raise self._error(name, f"{name.value!r} is given twice. Remove one.")
             else:
-                key = Key(name.value)
+                key = YamlKey(name.value)
                 key.line = name.start_mark.line + 1
                 own[key] = self.value(value)
         return merged | own

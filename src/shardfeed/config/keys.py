@@ -1,7 +1,11 @@
 """Every key of a config, by the call that it is an argument of, with the reader of its value."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from shardfeed._checks import one_of
 from shardfeed.config import values
-from shardfeed.config.values import Reader, number, truth, whole_number, word
+from shardfeed.config.values import Reader, ValueOrigin, number, truth, whole_number, word
 
 Keys = dict[str, Reader]
 
@@ -10,6 +14,8 @@ KINDS: Keys = {"tokens": values.paths, "utterances": values.paths}
 # The arguments of `sf.tokens` and `sf.utterances`.
 OPENING: dict[str, Keys] = {
     "tokens": {
+        "column": word,
+        "mask": truth,
         "dtype": word,
         "eos": whole_number,
         "bos": whole_number,
@@ -17,14 +23,20 @@ OPENING: dict[str, Keys] = {
         "storage_options": values.storage_options,
     },
     "utterances": {
+        "features": word,
+        "bands": whole_number,
+        "sample_rate": whole_number,
+        "language": word,
         "tokenizer": values.tokenizer,
-        "normalize": word,
+        "prompt": word,
+        "normalize": values.normalize,
         "max_frames": whole_number,
         "max_tokens": whole_number,
         "too_long": word,
         "mel_dtype": word,
         "columns": values.names,
         "root": values.path,
+        "skip_missing": truth,
         "storage_options": values.storage_options,
     },
 }
@@ -33,57 +45,99 @@ VIEWS: dict[str, Keys] = {
     "windows": {},
     "blocks": {"align": whole_number, "end_token": whole_number, "segments": values.whole_numbers},
     "rows": {"pad_id": whole_number, "stored_pad": whole_number},
-    "pack": {"pad_id": whole_number},
+    "pack": {"pad_id": whole_number, "too_long": word, "document_multiple": whole_number},
 }
 
-_PARTS: Keys = {"split": word, "splits": values.shares, "weight": number}
+AUGMENT: Keys = {
+    "speeds": values.numbers,
+    "noise": values.paths,
+    "snr": values.numbers,
+    "time_masks": whole_number,
+    "band_masks": whole_number,
+}
 
-# All that a source of each kind takes, but for its view's own keys.
+
+def _augment(value: Any, origin: ValueOrigin) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise values.expected("a mapping such as {speeds: [0.9, 1, 1.1], time_masks: 2}", value)
+    given = {one_of("key", key, AUGMENT): one for key, one in value.items()}
+    return {key: AUGMENT[key](one, origin) for key, one in given.items() if one is not None}
+
+
+_OF_ANY_KIND: Keys = {
+    "where": word,
+    "split": word,
+    "splits": values.shares,
+    "split_by": word,
+    "map": values.functions,
+    "extended": values.additions,
+    "weight": number,
+}
+
+# All that a source of each kind takes, apart from its view's own keys.
 OF_KIND: dict[str, Keys] = {
-    "tokens": {
-        **OPENING["tokens"],
-        **_PARTS,
-        "split_by": word,
-        "view": word,
-        "seq_len": whole_number,
-    },
-    "utterances": {**OPENING["utterances"], **_PARTS, "by": word},
+    "tokens": {**OPENING["tokens"], **_OF_ANY_KIND, "view": word, "seq_len": whole_number},
+    "utterances": {**OPENING["utterances"], **_OF_ANY_KIND, "by": word, "augment": _augment},
 }
 
-SOURCE: Keys = {
+IN_SOURCE: Keys = {
     key: reader
     for keys in (KINDS, *OF_KIND.values(), *VIEWS.values())
     for key, reader in keys.items()
 }
 
+# The arguments of `sf.mix` that a group takes too.
+WEIGHING: Keys = {"weights": values.weights, "temperature": number, "unit": word}
+
 MIX: Keys = {
-    "weights": values.weights,
-    "temperature": number,
+    **WEIGHING,
     "schedule": values.schedule,
-    "size": whole_number,
+    "size": values.amount,
+    "max_passes": values.numbers_by_name,
     "method": word,
 }
 
 LOADER: Keys = {
-    "batch_size": whole_number,
+    "batch_size": values.batch_size,
     "frame_budget": whole_number,
     "pad_to": whole_number,
     "pad_multiple": whole_number,
+    "fold_to": whole_number,
     "fields": values.words,
     "seed": whole_number,
     "shuffle": truth,
     "drop_last": truth,
+    "skip_bad": truth,
     "rank": whole_number,
     "world_size": whole_number,
     "device": word,
     "prefetch": whole_number,
     "threads": whole_number,
+    "workers": whole_number,
 }
 
-# A source's keys may stand at the top too, for all sources.
-TOP: Keys = {
-    "sources": lambda value, origin: value,  # read source by source
-    **{key: reader for key, reader in SOURCE.items() if key != "weight"},
+_SOURCES: Keys = {"sources": lambda value, origin: value}  # read source by source
+
+# A source's keys may also stand in a group or at the top, for all sources below.
+IN_GROUP: Keys = {
+    **_SOURCES,
+    **{k: read for k, read in IN_SOURCE.items() if k not in KINDS},
+    **WEIGHING,
+}
+AT_TOP: Keys = {
+    **_SOURCES,
+    **{k: read for k, read in IN_SOURCE.items() if k != "weight"},
     **MIX,
     **LOADER,
 }
+
+# The keys of the first release. Stored configs use them, so none may be renamed or removed.
+_FIRST_RELEASE = """
+    align batch_size bos by columns device drop_last dtype end_token eos fields frame_budget
+    max_frames max_tokens mel_dtype method normalize pad_id pad_multiple pad_to prefetch rank root
+    schedule seed segments seq_len shuffle size sources split split_by splits storage_options
+    stored_pad temperature threads tokenizer tokens too_long utterances view vocab_size weight
+    weights world_size
+""".split()  # noqa: SIM905
+TOP: Keys = {key: AT_TOP[key] for key in _FIRST_RELEASE if key != "weight"}
+SOURCE: Keys = {key: IN_SOURCE[key] for key in _FIRST_RELEASE if key in IN_SOURCE}

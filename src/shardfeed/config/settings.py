@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,60 +9,65 @@ from typing import Any, NamedTuple
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed.config import keys, values
+from shardfeed.config.blends import read_blend
 from shardfeed.config.document import read_document
-from shardfeed.config.values import Origin
-from shardfeed.formats.splits import VALIDATION
+from shardfeed.config.sources import Settings, SourceConfig, present, read_source, unsuitable
+from shardfeed.config.values import ValueOrigin
 from shardfeed.storage.paths import Path, resolve
 
-Settings = dict[str, Any]
-
+_DATA_KEYS = {"sources", *keys.KINDS}
 _USUAL_MISTAKES = {
     "path": "Name the data with `tokens: PATH` or `utterances: PATH`.",
     "paths": "Name the data with `tokens: PATH` or `utterances: PATH`.",
     "manifest": "Name it with `utterances: PATH`.",
     "loader": "The loader's keys, such as batch_size, stand at the top.",
     "mix": "The mix's keys, such as sources and temperature, stand at the top.",
+    "groups": "A group is a source that has `sources` of its own.",
+    "filter": "Write the condition as `where: score >= 3`.",
+    "num_workers": "Did you mean 'workers'? Only a config with a map needs any.",
 }
 
 
-class Source(NamedTuple):
-    kind: str  # "tokens" or "utterances"
-    paths: list[str]
-    settings: Settings  # `split` stays only if it picks among `splits`, or among files by name
-    splits: dict[str, list[str]]  # the paths of each that has a share or paths of its own
+class MixConfig(NamedTuple):
+    """The config's mix, or one of its groups."""
+
+    prefix: str  # of its members' full names: "" at the top, or "code/"
+    members: dict[str, Any]  # a `SourceConfig` or a `MixConfig` by name
+    arguments: Settings  # of `sf.mix`
     place: str  # for messages
 
-    def arguments(self, names: Mapping[str, object]) -> Settings:
-        return {key: value for key, value in self.settings.items() if key in names}
+    def sources(self) -> Iterator[SourceConfig]:
+        for member in self.members.values():
+            yield from member.sources() if isinstance(member, MixConfig) else [member]
 
 
 class Config(NamedTuple):
     """Settings whose keys are known to fit. No data has been looked at."""
 
     path: str  # safe to show; empty if there is no file
-    sources: dict[str, Source]
+    sources: dict[str, SourceConfig]  # those of groups too, by full name
     named: bool  # whether the sources have names of their own, and so always make a mix
-    mix: Settings
+    mix: MixConfig
     loader: Settings
 
 
 def read_config(path: Path, overrides: Mapping[str, Any]) -> Config:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"Expected the path of a YAML file, not a {type(path).__name__}.")
-    options = _typed(overrides, keys.TOP, Origin(), "").get("storage_options")
-    store, whole = resolve(path, options)
-    file = store.stat(whole)
+    options = _Reader().typed(overrides, keys.AT_TOP).get("storage_options")
+    store, shown = resolve(path, options)
+    file = store.stat(shown)
     if file is None:
-        raise ConfigError(f"There is no file {whole}. Give the path of a YAML config.")
+        raise ConfigError(f"There is no file {shown}. Give the path of a YAML config.")
     # A URL as it was typed: its login serves for the data beside it too.
     typed = os.fspath(path)
-    origin = Origin(typed if "://" in whole and "://" in typed else whole)
-    return _config(read_document(file), origin, whole, overrides)
+    origin = ValueOrigin(typed if "://" in shown and "://" in typed else shown)
+    return _config(read_document(file), origin, shown, overrides)
 
 
 def config_of(settings: Mapping[str, Any]) -> Config:
     """A config with no file behind it."""
-    return _config({}, Origin(), "", settings)
+    return _config({}, ValueOrigin(), "", settings)
 
 
 @contextmanager
@@ -78,69 +81,119 @@ def located(place: str) -> Iterator[None]:
         raise ConfigError(f"{place}: {str(error).rstrip('.')}.") from error.__cause__
 
 
-def _config(document: Settings, origin: Origin, path: str, given: Mapping[str, Any]) -> Config:
-    overrides = _typed(given, keys.TOP, Origin(), "")
-    replaced = set(overrides)
-    if replaced & {"sources", *keys.KINDS}:
-        replaced |= {"sources", *keys.KINDS}
-    if "weights" in replaced:
-        replaced.add("weight")
-    top = _present(_typed(document, keys.TOP, origin, path, replaced) | overrides)
-
+def _config(document: Settings, origin: ValueOrigin, path: str, given: Mapping[str, Any]) -> Config:
+    overrides = _Reader().typed(given, keys.AT_TOP)
+    replaced = set(overrides) | (_DATA_KEYS if overrides.keys() & _DATA_KEYS else set())
+    top = present(_Reader(origin, path, replaced).typed(document, keys.AT_TOP) | overrides)
     with located(path):
-        if len(top.keys() & {"sources", *keys.KINDS}) != 1:
+        if len(top.keys() & _DATA_KEYS) != 1:
             raise ConfigError("Name the data with exactly one of tokens, utterances and sources.")
-    listed: dict[str, Settings] = {"default": {}}
-    if "sources" in overrides:
-        listed = _sources(top["sources"], Origin(), "", set(overrides) - {"weights"})
-    elif "sources" in top:
-        listed = _sources(top["sources"], origin, path, replaced - {"sources", *keys.KINDS})
 
-    shared = {key: value for key, value in top.items() if key in keys.SOURCE}
-    sources, unused = {}, set(shared)
-    for name, own in listed.items():
-        place = _place(path, f"source {name!r}" if "sources" in top else "")
-        with located(place):
-            sources[name], suitable = _source(own, shared, place)
-        unused -= suitable
+    # Weights replace only the top's, as a group weighs other sources. None removes all.
+    replaced = (
+        overrides.keys() - _DATA_KEYS - (present(overrides).keys() & {"weights", "temperature"})
+    )
+    if "sources" in overrides:
+        reader = _Reader(ValueOrigin(), path, replaced - {"weights"})
+    else:
+        reader = _Reader(origin, path, replaced | ({"weight"} if "weights" in replaced else set()))
+    weighed = "weights" in overrides and "sources" not in overrides
+    mix, _ = reader.mix("", top, {}, ignore_own_weights=weighed)
+
+    sources = {source.name: source for source in mix.sources()}
     with located(path):
-        for key in sorted(unused):
-            raise _unsuitable(key)
-        mix = {key: value for key, value in top.items() if key in keys.MIX}
-        mix |= _own_weights(sources, mix)
+        if len(sources) < len(list(mix.sources())):
+            raise ConfigError("A source has the name group/source of another. Rename one.")
     loader = {key: value for key, value in top.items() if key in keys.LOADER}
     return Config(path, sources, "sources" in top, mix, loader)
 
 
-def _typed(
-    given: Mapping[str, Any],
-    known: keys.Keys,
-    origin: Origin,
-    path: str,
-    replaced: set[str] | frozenset[str] = frozenset(),
-) -> Settings:
-    """Each value as its key reads it. Those that are `replaced` are left out unread."""
-    typed = {}
-    for written, value in given.items():
-        place = _place(path, f"line {written.line}" if hasattr(written, "line") else "")
+class _Reader:
+    """Reads the mappings of one config. Keys that an override has `replaced` are left unread."""
+
+    def __init__(
+        self, origin: ValueOrigin | None = None, path: str = "", replaced: set[str] | None = None
+    ) -> None:
+        self._origin = origin or ValueOrigin()
+        self._path = path
+        self._replaced = replaced or set()
+
+    def typed(self, given: Mapping[str, Any], known: keys.Keys) -> Settings:
+        """Each value as its key reads it."""
+        typed = {}
+        for written, value in given.items():
+            place = self._place(f"line {written.line}" if hasattr(written, "line") else "")
+            with located(place):
+                key = _known(str(written), known)
+                if key == "split" and values.is_shares(value):
+                    key = "splits"
+                if key in typed:
+                    raise ConfigError("The shares are given twice, by split and splits. Keep one.")
+            if key not in self._replaced:
+                with located(", ".join(filter(None, [place, key]))):
+                    typed[key] = None if value is None else known[key](value, self._origin)
+        return typed
+
+    def mix(
+        self, prefix: str, own: Settings, inherited: Settings, ignore_own_weights: bool = False
+    ) -> tuple[MixConfig, set[str]]:
+        """The top or a group, and the keys that suit some source in it."""
+        place = self._place(f"group {prefix[:-1]!r}" if prefix else "")
+        shared = {k: value for k, value in own.items() if k in keys.IN_SOURCE and k != "weight"}
+        listed = self._members(own["sources"], place) if "sources" in own else {"default": {}}
+        unit = {"unit": own.get("unit", inherited.get("unit"))}  # a group inherits it too
+        members: dict[str, Any] = {}
+        used: set[str] = set()
+        for name, settings in listed.items():
+            if ignore_own_weights:
+                settings.pop("weight", None)
+            if "sources" in settings:
+                members[name], suitable = self.mix(
+                    f"{prefix}{name}/", settings, inherited | shared | unit
+                )
+            else:
+                where = self._place(f"source {prefix + name!r}" if "sources" in own else "")
+                with located(where):
+                    source = read_source(prefix + name, settings, inherited | shared, where)
+                members[name], suitable = source
+            used |= suitable
         with located(place):
-            key = _known(str(written), known)
-            if key == "split" and values.is_shares(value):
-                key = "splits"
-            if key in typed:
-                raise ConfigError("The shares are given twice, by split and by splits. Keep one.")
-        if key not in replaced:
-            with located(_place(place, key)):
-                typed[key] = None if value is None else known[key](value, origin)
-    return typed
+            for key in sorted(present(shared).keys() - used):
+                raise unsuitable(key)
+            if "extended" in shared and "sources" in own:
+                raise ConfigError("extended adds data to one source. Move it into that source.")
+            arguments = {
+                key: value for key, value in present(own | unit).items() if key in keys.MIX
+            }
+            arguments |= _own_weights(listed, members, arguments)
+        return MixConfig(prefix, members, arguments, place), used
+
+    def _members(self, given: Any, place: str) -> dict[str, Settings]:
+        with located(", ".join(filter(None, [place, "sources"]))):
+            if given is not None and not isinstance(given, Mapping):
+                given = read_blend(given)
+            if not given:
+                raise ConfigError("there are none")
+        listed = {
+            str(n): own if isinstance(own, Mapping) else {"tokens": own} for n, own in given.items()
+        }
+        return {
+            name: self.typed(own, keys.IN_GROUP if "sources" in own else keys.IN_SOURCE)
+            for name, own in listed.items()
+        }
+
+    def _place(self, part: str) -> str:
+        return ", ".join(filter(None, [self._path, part]))
 
 
 def _known(key: str, known: keys.Keys) -> str:
     if key not in known:
-        elsewhere = "at the top" if key in keys.TOP else "in a source"
-        if key in keys.TOP | keys.SOURCE:
+        if key in keys.AT_TOP | keys.IN_SOURCE:
+            elsewhere = "at the top" if key in keys.MIX | keys.LOADER else "in a source"
             hint = " Did you mean 'weights'?" if key == "weight" else ""
             raise ConfigError(f"The key {key!r} belongs {elsewhere}.{hint}")
+        if key in keys.AUGMENT:
+            raise ConfigError(f"The key {key!r} belongs in `augment: {{{key}: ...}}`.")
         if key in _USUAL_MISTAKES:
             raise ConfigError(f"Unknown key {key!r}. {_USUAL_MISTAKES[key]}")
         if (lowered := re.sub(r"[-\s]", "_", key.lower())) in known:
@@ -148,127 +201,22 @@ def _known(key: str, known: keys.Keys) -> str:
     return one_of("key", key, known)
 
 
-def _sources(given: Any, origin: Origin, path: str, replaced: set[str]) -> dict[str, Settings]:
-    with located(_place(path, "sources")):
-        if not isinstance(given, Mapping):
-            given = _blend(given)
-        if not given:
-            raise ConfigError("there are none")
-    return {
-        str(name): _typed(
-            own if isinstance(own, Mapping) else {"tokens": own},
-            keys.SOURCE,
-            origin,
-            path,
-            replaced,
-        )
-        for name, own in given.items()
-    }
-
-
-def _blend(given: Any) -> dict[str, Settings]:
-    """Megatron's `30 a 70 b`, or its `a b`, as one string or a list."""
-    try:
-        items = shlex.split(given) if isinstance(given, str) else given
-    except ValueError:
-        raise ConfigError("a quote is not closed") from None
-    if not isinstance(items, list | tuple) or any(isinstance(i, dict | list | None) for i in items):
-        raise ConfigError(
-            "expected sources by name, such as {web: {tokens: web/}}, or a blend such as "
-            "`30 web 70 code`"
-        )
-    weights: list[Any] = [None] * len(items)
-    if any(map(values.is_number, items)):
-        weights, items = list(items[::2]), items[1::2]
-        if len(weights) != len(items) or not all(map(values.is_number, weights)):
-            raise ConfigError("a blend has a weight before every path, as in `30 web 70 code`")
-    paths = [os.fspath(item) if isinstance(item, os.PathLike) else str(item) for item in items]
-    rows = zip(_names(paths), paths, weights, strict=True)
-    return {name: {"tokens": path, "weight": weight} for name, path, weight in rows}
-
-
-def _names(paths: list[str]) -> list[str]:
-    """The shortest end of each path that no other has, so that names outlast a move of the data.
-
-    A source's order hangs on its name, so this never changes.
-    """
-    bare = [re.sub(r"^\w+://(.*@)?|\?[\w-]+=.*", "", path) for path in paths]  # without secrets
-    bare = [re.sub(r"\.(bin|idx)$", "", path) for path in bare]
-    parts = [[part for part in path.split("/") if part not in ("", ".")] or ["."] for path in bare]
-    ends = [["/".join(own[-n:]) for n in range(1, len(own) + 1)] for own in parts]
-    counts = Counter(end for own in ends for end in own)
-    names = [next((end for end in own if counts[end] == 1), own[-1]) for own in ends]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ConfigError(f"{name} is listed twice. List it once, with both weights added")
-    return names
-
-
-def _source(own: Settings, shared: Settings, place: str) -> tuple[Source, set[str]]:
-    """A source with the shared settings that suit it, and the keys that do."""
-    settings = _present(shared | own)
-    kinds = [kind for kind in keys.KINDS if kind in settings]
-    if len(kinds) != 1:
-        raise ConfigError("Name its data with either `tokens: PATH` or `utterances: PATH`.")
-    kind = kinds[0]
-    suitable = {kind, *keys.OF_KIND[kind]}
-    if kind == "tokens":
-        settings["view"] = one_of("view", settings.get("view", "windows"), keys.VIEWS)
-        suitable |= keys.VIEWS[settings["view"]].keys()
-    if "splits" not in settings:
-        suitable.discard("split_by")
-    for key in sorted(_present(own).keys() - suitable):
-        raise _unsuitable(key)
-    settings = {key: value for key, value in settings.items() if key in suitable}
-
-    paths = settings.pop(kind)
-    splits = {name: paths for name, share in settings.get("splits", {}).items() if share}
-    if isinstance(paths, dict):
-        splits, paths = paths, paths[_split(settings.pop("split", "train"), paths)]
-        if settings.pop("splits", None) and "splits" in own:
-            raise ConfigError("It has a path for each split, so it takes no shares. Remove splits.")
-    elif "splits" in settings:
-        settings["split"] = _split(settings.get("split", "train"), settings["splits"])
-    elif "split" in settings and kind == "utterances":
-        raise ConfigError(
-            f"There is no split {settings['split']!r}. Divide the utterances with `splits: 98,2`, "
-            "or name a manifest for each, as in `utterances: {train: a.parquet, val: b.parquet}`."
-        )
-    return Source(kind, paths, settings, splits, place), suitable
-
-
-def _split(asked: object, known: Mapping[str, object]) -> str:
-    if asked in VALIDATION and asked not in known:
-        asked = next((name for name in VALIDATION if name in known), asked)
-    return one_of("split", asked, known)
-
-
-def _unsuitable(key: str) -> ConfigError:
-    if key == "split_by":
-        return ConfigError("split_by needs shares of tokens to cut by, such as `splits: 98,2`.")
-    if views := [view for view, own in keys.VIEWS.items() if key in own]:
-        return ConfigError(f"{key} is for the view {' or '.join(views)}. Set view, or remove it.")
-    kind = next(kind for kind, own in keys.OF_KIND.items() if key in own)
-    return ConfigError(f"{key} is for {kind} only. Remove it.")
-
-
-def _own_weights(sources: Mapping[str, Source], mix: Settings) -> Settings:
-    weights = {name: source.settings.get("weight") for name, source in sources.items()}
-    if not _present(weights):
+def _own_weights(
+    listed: Mapping[str, Settings], members: Mapping[str, Any], arguments: Settings
+) -> Settings:
+    """The `weights` that the members' own `weight` keys make, if they have any."""
+    weights = {name: settings.get("weight") for name, settings in listed.items()}
+    if not present(weights):
         return {}
-    if "weights" in mix:
-        raise ConfigError("Give either a weight in each source or weights at the top, not both.")
-    for name, source in sources.items():
-        if "by" in source.settings:
-            raise ConfigError(f"by divides {name!r}, so weigh its parts with weights at the top.")
+    if "weights" in arguments:
+        raise ConfigError(
+            "Give either a weight in each source or weights beside sources, not both."
+        )
+    for name, member in members.items():
+        if isinstance(member, SourceConfig) and "by" in member.settings:
+            raise ConfigError(
+                f"by divides {name!r}, so weigh its parts with weights beside sources."
+            )
         if weights[name] is None:
             raise ConfigError(f"The source {name!r} has no weight. Give one to all, or to none.")
     return {"weights": weights}
-
-
-def _present(settings: Mapping[str, Any]) -> Settings:
-    return {key: value for key, value in settings.items() if value is not None}
-
-
-def _place(*parts: str) -> str:
-    return ", ".join(filter(None, parts))

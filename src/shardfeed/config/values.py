@@ -12,25 +12,31 @@ _NUMBER = re.compile(r"[+-]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SPLITS = ("train", "val", "test")
+_FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 
 
-class Origin(NamedTuple):
+class ValueOrigin(NamedTuple):
     """Where values were written: in the config at `path`, or without one in a call or a command."""
 
     path: str = ""
 
-    def whole(self, path: str) -> str:
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.path
+
+    def absolute(self, path: str) -> str:
+        """A path as it is meant here: relative to the config's folder, variables filled in."""
         path = self.expanded(path)
         if not self.path or not path or path.startswith(("/", "~")) or "://" in path:
             return path
-        if "://" not in self.path:
+        if not self.is_remote:
             return os.path.join(os.path.dirname(self.path), path)
         address, mark, query = self.path.partition("?")
         return f"{address.rpartition('/')[0]}/{path}{mark}{query}"
 
     def expanded(self, value: str) -> str:
         def variable(match: re.Match[str]) -> str:
-            if "://" in self.path:  # it could send this machine's secrets to any server
+            if self.is_remote:  # it could send this machine's secrets to any server
                 raise ConfigError(f"{match[0]} works only in a local config. Download this one")
             if not os.environ.get(match[1]):
                 raise ConfigError(f"the variable {match[1]} is not set")
@@ -39,7 +45,7 @@ class Origin(NamedTuple):
         return _VARIABLE.sub(variable, value) if self.path else value
 
 
-Reader = Callable[[Any, Origin], Any]
+Reader = Callable[[Any, ValueOrigin], Any]
 
 
 def expected(what: str, value: object) -> ConfigError:
@@ -54,13 +60,13 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def word(value: Any, origin: Origin) -> Any:
+def word(value: Any, origin: ValueOrigin) -> Any:
     if isinstance(value, list | dict):
         raise expected("one word", value)
     return value
 
 
-def number(value: Any, origin: Origin) -> Any:
+def number(value: Any, origin: ValueOrigin) -> Any:
     if not isinstance(value, str | list | dict | None):
         return value
     if not isinstance(value, str) or not is_number(value):
@@ -69,14 +75,34 @@ def number(value: Any, origin: Origin) -> Any:
     return int(exact) if exact == int(exact) else float(exact)
 
 
-def whole_number(value: Any, origin: Origin) -> Any:
+def whole_number(value: Any, origin: ValueOrigin) -> Any:
     # 120.000 is a hundred and twenty thousand to some, so it is not taken for 120.
     if isinstance(value, str) and not (is_number(value) and not re.search(r"\.\d{3}$", value)):
         raise expected("a whole number such as 2048, 1_000_000 or 1e6", value)
     return number(value, origin)
 
 
-def truth(value: Any, origin: Origin) -> Any:
+def amount(value: Any, origin: ValueOrigin) -> Any:
+    """A number of samples, or text such as "10B tokens", which the API converts."""
+    if isinstance(value, str) and re.search(r"[a-df-z]", value, re.IGNORECASE):
+        return value
+    return whole_number(value, origin)
+
+
+def batch_size(value: Any, origin: ValueOrigin) -> Any:
+    if isinstance(value, Mapping):
+        return _by_position(value, whole_number, origin)
+    return whole_number(value, origin)
+
+
+def _by_position(changes: Mapping[Any, Any], read: Reader, origin: ValueOrigin) -> dict[Any, Any]:
+    typed = {amount(at, origin): read(given, origin) for at, given in changes.items()}
+    if len(typed) < len(changes):
+        raise ConfigError("two of its keys are the same number")
+    return typed
+
+
+def truth(value: Any, origin: ValueOrigin) -> Any:
     """What is neither true nor false, such as "local", is for the API to judge."""
     return _TRUTH.get(value.lower(), value) if isinstance(value, str) else word(value, origin)
 
@@ -85,34 +111,34 @@ def _items(value: Any) -> Any:
     return re.split(r"\s*[,\s]\s*", value.strip()) if isinstance(value, str) else value
 
 
-def words(value: Any, origin: Origin) -> Any:
+def words(value: Any, origin: ValueOrigin) -> Any:
     value = _items(value)
     if isinstance(value, dict):
         raise expected("a word or a list of words", value)
     return [word(one, origin) for one in value] if isinstance(value, list) else value
 
 
-def whole_numbers(value: Any, origin: Origin) -> Any:
+def whole_numbers(value: Any, origin: ValueOrigin) -> Any:
     value = words(value, origin)
     return [whole_number(one, origin) for one in value] if isinstance(value, list) else value
 
 
-def names(value: Any, origin: Origin) -> dict[str, Any]:
+def names(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise expected("a mapping such as {transcript: sentence}", value)
     return {str(key): word(name, origin) for key, name in value.items()}
 
 
-def path(value: Any, origin: Origin) -> str:
+def path(value: Any, origin: ValueOrigin) -> str:
     if not isinstance(value, str | os.PathLike):
         hint = '. Put "quotes" around one that begins with {' if isinstance(value, dict) else ""
         raise ConfigError(f"{expected('a path', value)}{hint}")
     if "\0" in (text := os.fspath(value)):
         raise ConfigError("a path cannot hold a null character")
-    return origin.whole(text)
+    return origin.absolute(text)
 
 
-def paths(value: Any, origin: Origin) -> list[str] | dict[str, list[str]]:
+def paths(value: Any, origin: ValueOrigin) -> list[str] | dict[str, list[str]]:
     """One path, a list, or either for each split."""
 
     def listed(given: Any) -> list[str]:
@@ -125,29 +151,78 @@ def paths(value: Any, origin: Origin) -> list[str] | dict[str, list[str]]:
     return listed(value)
 
 
-def tokenizer(value: Any, origin: Origin) -> Any:
+def tokenizer(value: Any, origin: ValueOrigin) -> Any:
     """A path where there is one; else a name on the hub."""
     if not isinstance(value, str):
         return word(value, origin)
-    beside = origin.whole(value)
+    beside = origin.absolute(value)
     is_path = value.endswith(".json") or value.startswith(".") or os.path.exists(beside)
     return beside if is_path else origin.expanded(value)
 
 
-def weights(value: Any, origin: Origin) -> Any:
+def numbers(value: Any, origin: ValueOrigin) -> Any:
+    """One number, or several."""
+    if is_number(value):
+        return number(value, origin)
+    value = words(value, origin)
+    return tuple(number(one, origin) for one in value) if isinstance(value, list) else value
+
+
+def normalize(value: Any, origin: ValueOrigin) -> Any:
+    """A method's name, or a mean and a standard deviation: each a number, or one for each band."""
+    if isinstance(value, str) and "," in value:
+        value = _items(value)
+    if isinstance(value, dict) and value.keys() == {"mean", "std"}:
+        value = [value["mean"], value["std"]]
+    if isinstance(value, dict) or (isinstance(value, list) and len(value) != 2):
+        raise expected("a name such as per_bin, or [mean, std]", value)
+    return tuple(numbers(one, origin) for one in value) if isinstance(value, list) else value
+
+
+def additions(value: Any, origin: ValueOrigin) -> list[Any]:
+    """The data that extends a source, in the order in which it was added."""
+    return [paths(one, origin) for one in (value if isinstance(value, list | tuple) else [value])]
+
+
+class FunctionName(NamedTuple):
+    """A function that a config names. Nothing is imported until the dataset is built."""
+
+    name: str  # package.module:function
+    folder: str  # the config's, or empty
+
+
+def functions(value: Any, origin: ValueOrigin) -> list[Any]:
+    if origin.is_remote:
+        raise ConfigError(
+            "a config at a URL may not name code to run. Download it and read it first, or pass "
+            "map= yourself"
+        )
+    listed = list(value) if isinstance(value, list | tuple) else [value]
+    for one in listed:
+        if not (callable(one) or (isinstance(one, str) and _FUNCTION.fullmatch(one))):
+            raise expected("package.module:function, or a list of them", one)
+    folder = os.path.dirname(origin.path)
+    return [one if callable(one) else FunctionName(one, folder) for one in listed]
+
+
+def weights(value: Any, origin: ValueOrigin) -> Any:
     value = _items(value)
     if isinstance(value, Mapping):
-        return {str(name): number(weight, origin) for name, weight in value.items()}
+        return numbers_by_name(value, origin)
     return [number(weight, origin) for weight in value] if isinstance(value, list) else value
 
 
-def schedule(value: Any, origin: Origin) -> dict[int, Any]:
+def numbers_by_name(value: Any, origin: ValueOrigin) -> Any:
+    """One number, or one for each source."""
+    if isinstance(value, Mapping):
+        return {str(name): number(one, origin) for name, one in value.items()}
+    return number(value, origin)
+
+
+def schedule(value: Any, origin: ValueOrigin) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
-        raise expected("weights by sample count, such as {1e6: {web: 1, code: 1}}", value)
-    changes = {whole_number(at, origin): weights(given, origin) for at, given in value.items()}
-    if len(changes) < len(value):
-        raise ConfigError("two of its keys are the same number")
-    return changes
+        raise expected("weights by position, such as {1e6: {web: 1, code: 1}}", value)
+    return _by_position(value, weights, origin)
 
 
 def is_shares(value: object) -> bool:
@@ -156,16 +231,20 @@ def is_shares(value: object) -> bool:
     return isinstance(value, list | Mapping) or (len(parts) > 1 and all(map(is_number, parts)))
 
 
-def shares(value: Any, origin: Origin) -> dict[str, Any]:
+def shares(value: Any, origin: ValueOrigin) -> dict[str, Any]:
+    """The arguments of `split`: a share for each part, and perhaps `by`."""
     if isinstance(value, Mapping):
-        return {str(name): number(share, origin) for name, share in value.items()}
+        return {
+            str(name): (word if name == "by" and not is_number(share) else number)(share, origin)
+            for name, share in value.items()
+        }
     listed = _items(value.replace("/", ",")) if isinstance(value, str) else value
     if not isinstance(listed, list | tuple) or not 1 < len(listed) <= len(_SPLITS):
         raise expected("shares such as 98,2,0 or {train: 98, val: 2}", value)
     return {name: number(share, origin) for name, share in zip(_SPLITS, listed, strict=False)}
 
 
-def storage_options(value: Any, origin: Origin, depth: int = 0, numeric: bool = False) -> Any:
+def storage_options(value: Any, origin: ValueOrigin, depth: int = 0, numeric: bool = False) -> Any:
     """No message shows a value. Only retries take numbers: a key of digits must stay text."""
     if isinstance(value, Mapping) and depth < 4:
         return {

@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 
 from shardfeed._errors import ConfigError
-from shardfeed.cli.explain import Tokenizer
-from shardfeed.cli.inspect import RunSteps
+from shardfeed.cli.options import RunSteps, Tokenizer, with_target
 from shardfeed.cli.output import AsJson, byte_size, say, show_json
 from shardfeed.cli.report.page import SIGNATURE, page
-from shardfeed.cli.report.survey import Survey
-from shardfeed.cli.target import Target, with_target
 from shardfeed.config.building import load_tokenizer
+from shardfeed.inspection.survey import Survey
+from shardfeed.inspection.target import Target
 
 
 @with_target

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.cli.contents import Entry, decoded
 from shardfeed.cli.output import counted, percent
 from shardfeed.cli.report.charts import Axis, Plot, heat_map, linear
 from shardfeed.cli.report.markup import Html, tag
-from shardfeed.cli.report.survey import Survey
-from shardfeed.cli.summary import FRAMES_A_SECOND
+from shardfeed.inspection.contents import Entry, decoded
+from shardfeed.inspection.lengths import FRAMES_A_SECOND
+from shardfeed.inspection.survey import Survey
 
 _MAPPED_ROWS = 64
 _QUOTED_ROWS = 4
@@ -20,7 +20,7 @@ _HEAD, _TAIL = 56, 16  # tokens that are quoted of each
 
 
 def sample_batch(survey: Survey, step: int, tokenizer: Any, opened: bool) -> Html:
-    entries = survey.contents.entries(survey.rows(step))
+    entries = survey.entries(step)
     rows = [[*own] for _, own in groupby(entries, lambda entry: entry["row"])]
     if survey.target.is_speech:
         width = survey.width(np.array([entry["length"] for entry in entries]))
@@ -28,7 +28,6 @@ def sample_batch(survey: Survey, step: int, tokenizer: Any, opened: bool) -> Htm
         shown = [_utterance(survey, row[0], width) for row in _spread(rows, _QUOTED_ROWS)]
     else:
         width = survey.datasets[entries[0]["source"]].seq_len
-        _leave_out_stored_padding(survey, entries)
         shape = f"{counted(len(rows), 'row')} of {width:,} tokens"
         shown = [_row(survey, row, width, tokenizer) for row in _telling(rows)]
     padding = 1 - sum(entry["length"] for entry in entries) / (width * len(rows))
@@ -50,14 +49,6 @@ def _telling(rows: list[list[Entry]]) -> list[list[Entry]]:
         turns[row[0]["source"]] += 1
         ranked.append((turns[row[0]["source"]], len(row) == 1, row[0]["row"]))
     return [rows[number] for number in sorted(n for *_, n in sorted(ranked)[:_QUOTED_ROWS])]
-
-
-def _leave_out_stored_padding(survey: Survey, entries: list[Entry]) -> None:
-    for entry in entries:
-        pad = survey.datasets[entry["source"]]._recipe.stored_pad
-        if pad is not None:
-            real = np.flatnonzero(np.array(survey.contents.tokens(entry)) != pad)
-            entry["length"] = int(real[-1]) + 1 if len(real) else 0
 
 
 def _map(survey: Survey, rows: list[list[Entry]], width: int) -> Html:

@@ -11,8 +11,8 @@ from shardfeed.cli.output import amount, byte_size, counted, duration, percent
 from shardfeed.cli.report.batches import sample_batch
 from shardfeed.cli.report.charts import HALF, THIRD, WIDE, Plot, as_percent, doubling, linear
 from shardfeed.cli.report.markup import Html, joined, table, tag
-from shardfeed.cli.report.survey import Survey
-from shardfeed.cli.summary import FRAMES_A_SECOND, doubling_edges, even_edges
+from shardfeed.inspection.lengths import FRAMES_A_SECOND, doubling_edges, even_edges
+from shardfeed.inspection.survey import Survey
 
 SIGNATURE = '<meta name="generator" content="shardfeed">'  # by which a report may be overwritten
 
@@ -197,7 +197,7 @@ def _lengths(survey: Survey) -> Html:
 def _padding(survey: Survey) -> Html:
     shares = [1 - used / capacity for used, capacity in survey.padding]
     unit, steps = (
-        survey.loader._feed.batcher.unit,
+        survey.target.unit,
         f"first {counted(len(shares), 'batch', 'batches')}",
     )
     if not any(shares):

@@ -24,6 +24,8 @@ _THREADS = 8  # they wait for a disk or a network, or hash without the GIL
 
 
 class Problem(NamedTuple):
+    """A fault that was found."""
+
     kind: Kind
     path: str
     message: str
@@ -84,7 +86,7 @@ class Audit:
     def queue_checksum(self, file: File) -> None:
         """For a file that no other check reads through."""
         if (metadata := self.metadata(file.store, file.folder)) and file.name in metadata.files:
-            self.queue(file, file.path, file.size, lambda: Pass(self, file).finish())
+            self.queue(file, file.path, file.size, lambda: FileReading(self, file).finish())
 
     def run(self) -> None:
         def one(path: str, size: int, check: Callable[[], None]) -> None:
@@ -132,7 +134,7 @@ class Audit:
         return Path(self._exits.enter_context(folder))
 
 
-class Pass:
+class FileReading:
     """Reads a file once from front to back, and compares it with its recorded checksum."""
 
     def __init__(self, audit: Audit, file: File) -> None:

@@ -5,18 +5,19 @@ from functools import partial
 import numpy as np
 
 from shardfeed._checks import optional_integer
-from shardfeed.cli.verify.audit import CHUNK, Audit, Pass
-from shardfeed.config.settings import Source, located
+from shardfeed.config.settings import located
+from shardfeed.config.sources import SourceConfig
 from shardfeed.datasets.tokens.opening import integer_dtype, of_split
 from shardfeed.formats.tokens import SIDE_SUFFIXES, SUFFIXES, open_tokens
 from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.inspection.verify.audit import CHUNK, Audit, FileReading
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import expand_braces, find, resolver
 
 _DESCRIBED = {".idx": ".bin", ".ds.index": ".ds"}  # the suffix of an index, and of its tokens
 
 
-def token_checks(audit: Audit, source: Source) -> None:
+def token_checks(audit: Audit, source: SourceConfig) -> None:
     settings = source.settings
     split = None if "splits" in settings else settings.get("split")
     with located(source.place):
@@ -32,7 +33,7 @@ def token_checks(audit: Audit, source: Source) -> None:
         audit.queue_rest_of(store, folder)
 
 
-def _find(audit: Audit, source: Source) -> tuple[list[File], list[tuple[Store, str]]]:
+def _find(audit: Audit, source: SourceConfig) -> tuple[list[File], list[tuple[Store, str]]]:
     """The token files, and the folders that were named whole."""
     options = source.settings.get("storage_options")
     resolve, files, folders = resolver(options), [], []
@@ -65,7 +66,7 @@ def _tokens_of(audit: Audit, file: File) -> File | None:
 
 
 def _check(audit: Audit, file: File, dtype: np.dtype | None, vocab_size: int | None) -> None:
-    reading, metadata = Pass(audit, file), audit.metadata(file.store, file.folder)
+    reading, metadata = FileReading(audit, file), audit.metadata(file.store, file.folder)
     if vocab_size is None and metadata and file.name in metadata.files:
         vocab_size = metadata.vocab_size
     with audit.watching(file):
@@ -78,7 +79,9 @@ def _check(audit: Audit, file: File, dtype: np.dtype | None, vocab_size: int | N
     reading.finish()
 
 
-def _check_ids(audit: Audit, stored: TokenFile, reading: Pass, vocab_size: int | None) -> None:
+def _check_ids(
+    audit: Audit, stored: TokenFile, reading: FileReading, vocab_size: int | None
+) -> None:
     width, limit = stored.dtype.itemsize, vocab_size or 2**63
     outside, example = 0, ""
     for start in range(0, stored.num_tokens, CHUNK // width):

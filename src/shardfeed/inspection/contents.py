@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.cli.target import Target
 from shardfeed.datasets.batches import Piece, Rows
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.shards import read_tokens
+from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import Loader
 
 Entry = dict[str, Any]  # a `Piece`'s fields, and more
@@ -20,7 +20,7 @@ Entry = dict[str, Any]  # a `Piece`'s fields, and more
 
 class Contents:
     def __init__(self, target: Target, loader: Loader, documents: bool = True) -> None:
-        self._data = {part.name: part.data for part in target.parts}
+        self._data = {part.name: part.data[0] for part in target.sources.values()}
         self._batcher = loader._feed.batcher
         self._documents = documents
         self._shard_numbers = cache(self._number_shards)

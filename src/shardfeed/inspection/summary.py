@@ -1,102 +1,51 @@
 """The facts about some data that `inspect` prints and `report` draws, as JSON values."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from shardfeed.cli.target import Target
-from shardfeed.config.building import Part
+from shardfeed.config.building import OpenedSource
 from shardfeed.datasets.mix import Mix
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.views import TokenView
 from shardfeed.formats.metadata import read_metadata
 from shardfeed.formats.speech.arrays import chunks
+from shardfeed.inspection.lengths import FRAMES_A_SECOND, LengthCounts
+from shardfeed.inspection.target import Target
 from shardfeed.order.weights import shares
 from shardfeed.storage.files import File
 
 Facts = dict[str, Any]
 
-FRAMES_A_SECOND = 100
 
+class DataSummary:
+    """The facts of each source, their totals, and those of the run and the mix."""
 
-class Lengths:
-    """How often each length occurs. It stays small, as few lengths can differ."""
-
-    def __init__(self, pieces: Iterable[np.ndarray] = ()) -> None:
-        self.counts: Counter[int] = Counter()
-        for piece in pieces:
-            self.add(piece)
-
-    def add(self, lengths: np.ndarray) -> None:
-        values, counts = np.unique(lengths, return_counts=True)
-        self.counts.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-
-    def histogram(self, edges: list[int]) -> list[int]:
-        """How many lengths lie from each edge to before the next."""
-        bins = np.searchsorted(edges, list(self.counts), "right") - 1
-        counts = np.bincount(bins, list(self.counts.values()), len(edges) - 1)
-        return counts.astype(np.int64).tolist()
-
-    def summary(self, unit: str) -> Facts | None:
-        if not self.counts:
-            return None
-        values, counts = np.array(sorted(self.counts.items())).T
-        ranks = np.cumsum(counts)
-        median, p99 = values[np.searchsorted(ranks, ranks[-1] * np.array([0.5, 0.99]))].tolist()
-        low, high = int(values[0]), int(values[-1])
-        edges = doubling_edges(low, high) if unit == "tokens" else even_edges(high, 12)
-        bins = zip(pairwise(edges), self.histogram(edges), strict=True)
-        return {
-            "unit": unit,
-            "min": low,
-            "median": median,
-            "mean": float(values @ counts / ranks[-1]),
-            "p99": p99,
-            "max": high,
-            "histogram": [{"from": a, "below": b, "count": count} for (a, b), count in bins],
-        }
-
-
-def doubling_edges(low: int, high: int, steps: int = 1) -> list[int]:
-    """Edges around `low` to `high`, with `steps` bins from each power of two to the next."""
-    powers = range((max(low, 1).bit_length() - 1) * steps, high.bit_length() * steps + 1)
-    return sorted({math.ceil(2 ** (power / steps)) for power in powers})
-
-
-def even_edges(high: int, most_bins: int) -> list[int]:
-    """Edges from 0 past `high`, a round number apart."""
-    widths = (first * 10**power for power in range(19) for first in (1, 2, 5))
-    width = next(width for width in widths if width * most_bins > high)
-    return list(range(0, high + width + 1, width))
-
-
-class Summary:
     def __init__(self, target: Target, *, scan: bool = True, steps: int | None = None) -> None:
         """Without `scan`, no index of documents is built for its own sake."""
         self._scan = scan
-        self.lengths: dict[str, Lengths] = {}
+        self.lengths: dict[str, LengthCounts] = {}
         data = target.data if target.has_samples else None
         views: Facts = data.sources if isinstance(data, Mix) else {"default": data}
         sources = [
-            self._speech(part.name, part.data)
-            if isinstance(part.data, Utterances)
-            else self._tokens(part, part.data, views.get(part.name))
-            for part in target.parts
+            self._speech(part.name, part.data[0])
+            if isinstance(part.data[0], Utterances)
+            else self._tokens(part, part.data[0], views.get(part.name))
+            for part in target.sources.values()
         ]
         self.facts: Facts = {"path": target.name, **_totals(target, sources), "sources": sources}
         self.facts["run"] = None if data is None else _run(target, len(data), steps)
-        blended = isinstance(data, Mix) and not target.apart
+        blended = isinstance(data, Mix) and not target.splits_apart
         self.facts["mix"] = _mix(data, self.facts["run"]["samples"]) if blended else None
 
-    def _tokens(self, part: Part, corpus: Corpus, view: TokenView | None) -> Facts:
+    def _tokens(self, part: OpenedSource, corpus: Corpus, view: TokenView | None) -> Facts:
         stream = corpus._stream
         known = self._scan and stream.has_documents
-        lengths = self.lengths[part.name] = Lengths(corpus._documents.lengths() if known else ())
+        lengths = self.lengths[part.name] = LengthCounts(
+            corpus._documents.lengths() if known else ()
+        )
         recorded = read_metadata(corpus.shards[0]._stored.file)
         facts = {
             "name": part.name,
@@ -129,11 +78,11 @@ class Summary:
 
     def _speech(self, name: str, speech: Utterances) -> Facts:
         corpus, rows = speech._corpus, speech._selection.rows
-        lengths = self.lengths[name] = Lengths()
+        lengths = self.lengths[name] = LengthCounts()
         counts, frames = np.zeros((2, len(corpus.languages)))
         used, widths, size, cut = np.zeros(len(corpus.shards), bool), set(), 0, 0
         for chunk in chunks(len(rows)):
-            own, kept = rows[chunk], speech._lengths(np.arange(chunk.start, chunk.stop))
+            own, kept = rows[chunk], speech._recipe.lengths(rows[chunk])
             lengths.add(kept)
             counts += np.bincount(corpus.language_numbers[own], minlength=len(counts))
             frames += np.bincount(corpus.language_numbers[own], kept, len(counts))
@@ -166,8 +115,8 @@ class Summary:
             "lengths": lengths.summary("frames"),
         }
 
-    def all_lengths(self) -> Lengths:
-        joined = Lengths()
+    def all_lengths(self) -> LengthCounts:
+        joined = LengthCounts()
         for lengths in self.lengths.values():
             joined.counts.update(lengths.counts)
         return joined
@@ -194,7 +143,11 @@ def _totals(target: Target, sources: list[Facts]) -> Facts:
     def kinds(key: str) -> str:
         return ", ".join(dict.fromkeys(one for s in sources for one in s[key].split(", ") if one))
 
-    corpora = {id(p.data._corpus): p.data for p in target.parts if isinstance(p.data, Utterances)}
+    corpora = {
+        id(p.data[0]._corpus): p.data[0]
+        for p in target.sources.values()
+        if isinstance(p.data[0], Utterances)
+    }
     facts = {"kind": kinds("kind"), "format": kinds("format"), "dtype": kinds("dtype")}
     if not corpora:
         return facts | {
@@ -207,7 +160,7 @@ def _totals(target: Target, sources: list[Facts]) -> Facts:
             sums = languages.setdefault(language, dict.fromkeys(own, 0))
             sums.update({key: sums[key] + value for key, value in own.items()})
     # Not the parts' sum: a value of `by` all of whose rows are left out has no part.
-    wholes = {id(part.whole): part.whole for part in target.parts}.values()
+    wholes = {id(part.undivided[0]): part.undivided[0] for part in target.sources.values()}.values()
     skipped = sum((Counter(getattr(whole, "skipped", {})) for whole in wholes), Counter[str]())
     return facts | {
         "shards": len({shard for data in corpora.values() for shard in data._corpus.shards}),
@@ -222,7 +175,7 @@ def _run(target: Target, epoch: int, steps: int | None) -> Facts:
     facts: Facts = {"epoch_samples": epoch, "samples": epoch, "steps": steps}
     if steps is not None:
         target.require_batches("--steps")
-    if target.has_batches and not target.apart:
+    if target.has_batches and not target.splits_apart:
         loader = target.loader(fields="sample_ids")
         facts |= {
             "world_size": loader.world_size,

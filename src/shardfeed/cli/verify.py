@@ -1,15 +1,14 @@
 """`shardfeed verify`: reads everything, and goes on past each fault."""
 
 from collections import Counter
-from time import perf_counter
 from typing import Any
 
 import typer
 
+from shardfeed.cli.options import with_target
 from shardfeed.cli.output import AsJson, byte_size, counted, duration, say, show_json
-from shardfeed.cli.target import Target, with_target
-from shardfeed.cli.verify.audit import Audit
-from shardfeed.cli.verify.tokens import token_checks
+from shardfeed.inspection.target import Target
+from shardfeed.inspection.verify import verify_target
 
 _SHOWN = 10  # problems of one kind in one file; --json has all
 
@@ -25,31 +24,12 @@ def verify(target: Target, as_json: AsJson = False) -> None:
       shardfeed verify fineweb/ --vocab-size 50257
       shardfeed verify data.yaml --json
     """
-    began = perf_counter()
-    with Audit() as audit:
-        for source in target.whole_sources():
-            if source.kind == "tokens":
-                token_checks(audit, source)
-            else:
-                from shardfeed.cli.verify.speech import speech_checks  # it imports PyArrow
-
-                speech_checks(audit, source)
-        audit.run()
-    unit = "utterances" if target.is_speech else "tokens"
-    result = {
-        "path": target.name,
-        "ok": not audit.problems,
-        **{key: audit.counts[key] for key in ("files", "bytes", "checksums", unit)},
-        "largest_id": audit.largest_id,
-        "files_without_vocab_size": audit.counts["files_without_vocab_size"],
-        "seconds": perf_counter() - began,
-        "problems": [problem._asdict() for problem in audit.problems],
-    }
+    result = verify_target(target)
     if as_json:
         show_json(result)
     else:
         _show(result)
-    if audit.problems:
+    if not result["ok"]:
         raise typer.Exit(1)
 
 

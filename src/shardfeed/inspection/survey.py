@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed.cli.contents import Contents
-from shardfeed.cli.summary import Summary
-from shardfeed.cli.target import Target
-from shardfeed.datasets.batches import Rows
 from shardfeed.datasets.mix import Mix
+from shardfeed.inspection.contents import Contents, Entry
+from shardfeed.inspection.summary import DataSummary
+from shardfeed.inspection.target import Target
 
 _COLOURS = 8  # in the style sheet; the last is for all sources that have none of their own
 _MEASURED_STEPS = 120
@@ -25,7 +24,7 @@ class Scatter(NamedTuple):
 class Survey:
     def __init__(self, target: Target, steps: int | None) -> None:
         self.target = target
-        self.summary = Summary(target, steps=steps)
+        self.summary = DataSummary(target, steps=steps)
         self.facts = self.summary.facts
         self.loader = target.loader(fields="sample_ids")
         self.contents = Contents(target, self.loader)
@@ -58,8 +57,15 @@ class Survey:
         named = {colour: name for name, colour in self._colours.items()}
         return named | ({"other": f"{others:,} other sources"} if others else {})
 
-    def rows(self, step: int) -> Rows:
-        return self.loader._rows(step, None)
+    def entries(self, step: int) -> list[Entry]:
+        """What rank 0's batch holds, without any padding that was stored with it."""
+        entries = self.contents.entries(self.loader._rows(step, None))
+        for entry in entries:
+            pad = self.target.sources[entry["source"]].source.settings.get("stored_pad")
+            if pad is not None:
+                real = np.flatnonzero(np.array(self.contents.tokens(entry)) != pad)
+                entry["length"] = int(real[-1]) + 1 if len(real) else 0
+        return entries
 
     def width(self, lengths: np.ndarray) -> int:
         """Of a speech batch with these rows."""
@@ -94,7 +100,7 @@ class Survey:
             count, max(1, _MEASURED_TOKENS // max(seq_len * (self.loader._feed.batch_size or 1), 1))
         )
         # Only reading shows how much of a row is padding that was stored with it.
-        trims = any("stored_pad" in part.source.settings for part in self.target.parts)
+        trims = any("stored_pad" in part.source.settings for part in self.target.sources.values())
         masks = self.target.loader(fields="attention_mask") if trims else None
 
         padding, files, mark = [], [], steps.at_step(0)

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardfeed import _native
-from shardfeed.cli.verify.audit import Audit, Pass
-from shardfeed.config.settings import Source, located
+from shardfeed.config.settings import located
+from shardfeed.config.sources import SourceConfig
 from shardfeed.datasets.speech.dataset import checked_columns
 from shardfeed.formats.speech import sources as speech
 from shardfeed.formats.speech.arrays import Strings, group_by
@@ -19,6 +19,7 @@ from shardfeed.formats.speech.indexing import write_rows
 from shardfeed.formats.speech.manifests import read_rows
 from shardfeed.formats.speech.shards import find_members, mel_files, scan_tar
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Reference, Shard
+from shardfeed.inspection.verify.audit import Audit, FileReading
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter
 from shardfeed.storage.paths import resolve
@@ -37,7 +38,7 @@ class _Wanted(NamedTuple):
         return self.names.arrow().take(self.rows)
 
 
-def speech_checks(audit: Audit, source: Source) -> None:
+def speech_checks(audit: Audit, source: SourceConfig) -> None:
     options, root = source.settings.get("storage_options"), source.settings.get("root")
     with located(source.place):
         columns = checked_columns(source.settings.get("columns", {}))
@@ -57,7 +58,7 @@ def speech_checks(audit: Audit, source: Source) -> None:
             found = speech.find_sources(path, options)
         for one in (one for one in found if not audit.is_queued(one)):
             if isinstance(one, File) and speech.is_manifest(one):
-                audit.queue(one, one.path, one.size, Pass(audit, one).finish)
+                audit.queue(one, one.path, one.size, FileReading(audit, one).finish)
                 with audit.watching(one):
                     queue_shards_of(one)
             else:
@@ -122,7 +123,7 @@ def _check_shard(audit: Audit, shard: Shard, wanted: _Wanted | None, bands: _Ban
     if isinstance(shard, Folder):
         found += _check_folder(audit, shard, wanted)
     else:
-        reading = Pass(audit, shard)
+        reading = FileReading(audit, shard)
         with audit.watching(shard):
             found += _check_tar(audit, shard, wanted, reading)
         reading.finish()
@@ -131,7 +132,7 @@ def _check_shard(audit: Audit, shard: Shard, wanted: _Wanted | None, bands: _Ban
 
 
 def _check_tar(
-    audit: Audit, tar: File, wanted: _Wanted | None, reading: Pass
+    audit: Audit, tar: File, wanted: _Wanted | None, reading: FileReading
 ) -> Iterator[tuple[str, int]]:
     members = scan_tar(tar)
     for number in _chosen(audit, tar, wanted, members.keys):
@@ -162,7 +163,7 @@ def _check_folder(
                 continue
             head = file.read(0, min(file.size, _native.LONGEST_MEL_HEADER))
             header, fault = _native.mel_header(head, file.size)
-            reading = Pass(audit, file)
+            reading = FileReading(audit, file)
             if _check_mel(audit, file, path, [*header], fault.decode(errors="replace"), reading):
                 yield name, header[1]
             reading.finish()
@@ -184,7 +185,7 @@ def _chosen(audit: Audit, shard: Shard, wanted: _Wanted | None, keys: pa.Array) 
 
 
 def _check_mel(
-    audit: Audit, file: File, name: str, header: list[int], fault: str, reading: Pass
+    audit: Audit, file: File, name: str, header: list[int], fault: str, reading: FileReading
 ) -> bool:
     """Returns whether it is a spectrogram at all."""
     remedy = "Write it again, or remove its row."

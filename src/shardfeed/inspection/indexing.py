@@ -1,0 +1,86 @@
+"""Builds, lists and deletes the indexes of a target's data."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from shardfeed.config.building import samples_of
+from shardfeed.config.sources import SourceConfig
+from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.datasets.tokens.documents import documents
+from shardfeed.formats.speech.sources import find_sources
+from shardfeed.formats.tokens import SUFFIXES
+from shardfeed.inspection.target import Target
+from shardfeed.storage import indexes
+from shardfeed.storage.files import File
+from shardfeed.storage.indexes import IndexInfo
+from shardfeed.storage.paths import find, resolve
+
+
+def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
+    target.take_splits_apart()
+    with indexes.recording() as used, indexes.publishing() if publish else nullcontext() as done:
+        for split in target.each_split():
+            for opened in split.sources.values():
+                for data in opened.data:
+                    if isinstance(data, Corpus) and data._stream.has_documents:
+                        documents(data._stream, "index")
+                if "seq_len" in opened.source.settings or opened.source.kind == "utterances":
+                    samples_of(opened)
+    folders = set(map(str, used))
+    result = {"cached": [info for info in indexes.list_cached() if info.path in folders]}
+    return result | ({"published": done} if publish else {})
+
+
+def list_indexes(target: Target | None) -> dict[str, Any]:
+    if target is None:
+        return {"cached": indexes.list_cached(), "remote_bytes": indexes.cached_data_size()}
+    return {
+        "cached": [*filter(_covers(target), indexes.list_cached())],
+        "published": _beside(target, indexes.list_published),
+    }
+
+
+def clear_indexes(target: Target | None, clear: bool, unpublish: bool) -> dict[str, Any]:
+    if target is None:
+        size = indexes.cached_data_size()
+        indexes.clear_cached_data()
+        return {"cached": indexes.clear_cached(), "remote_bytes": size}
+    result = {"cached": indexes.clear_cached(_covers(target))} if clear else {}
+    return result | ({"published": _beside(target, indexes.clear_published)} if unpublish else {})
+
+
+def _covers(target: Target) -> Callable[[IndexInfo], bool]:
+    """Whether an index is of the target's data. It looks at none, as that may be gone."""
+    roots = {resolve(path, _options(source))[1] for source, path in _paths(target)}
+    names = roots | {root.removesuffix(".idx") + ".bin" for root in roots}
+    starts = tuple(re.split(r"[*?[{]", f"{root}/")[0] for root in roots)
+    return lambda info: info.covers in names or info.covers.startswith(starts)
+
+
+def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[IndexInfo]:
+    """Act on each folder of the data: an index is published beside the first of its files."""
+    found: dict[str, list[IndexInfo]] = {}
+    for source, path in _paths(target):
+        options = _options(source)
+        if source.kind == "tokens":
+            folders = [file.folder for file in find(path, SUFFIXES, options, ".bin")[0].files]
+        else:
+            shards = find_sources(path, options)
+            folders = [one.folder if isinstance(one, File) else one.path for one in shards]
+        for folder in set(folders) - found.keys():
+            # By way of the path as it was typed, whose login or query the folder needs too.
+            way = posixpath.relpath(f"/{folder}", "/" + resolve(path, options)[1])
+            address, *query = re.split(r"(\?[\w-]+=.*)", path)
+            found[folder] = act("".join([address, "/", way, *query]), options)
+    return [info for folder in sorted(found) for info in found[folder]]
+
+
+def _paths(target: Target) -> list[tuple[SourceConfig, str]]:
+    return [(source, path) for source in target.whole_sources() for path in source.paths]
+
+
+def _options(source: SourceConfig) -> Any:
+    return source.settings.get("storage_options")
