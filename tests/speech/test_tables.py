@@ -177,7 +177,7 @@ def test_what_a_csv_writer_wrote_comes_back_with_its_lines(
     ],
 )
 def test_a_json_value_keeps_its_type(read, first, last, expected):
-    content = "\n".join(json.dumps({"v": value}) for value in [first] * 99 + [last])
+    content = "".join(json.dumps({"v": value}) + "\n" for value in [first] * 99 + [last])
     rows = read(content, {"v": Column(["v"], "value")})
     assert (*rows[0], *rows[-1]) == expected
 
