@@ -1,7 +1,110 @@
+#include <nanobind/stl/string.h>
+
+#include <cmath>
+#include <functional>
+
+#include "audio/decode.h"
+#include "audio/log_mel.h"
 #include "bindings.h"
 
 namespace shardfeed {
+namespace {
 
-void bind_audio(nb::module_&) {}
+using Filters = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+void make_libraries(AudioLibraries* self, const nb::callable& address_of) {
+  const auto find = [&](auto& function, const char* name) {
+    function =
+        reinterpret_cast<std::decay_t<decltype(function)>>(nb::cast<uintptr_t>(address_of(name)));
+  };
+  new (self) AudioLibraries{};
+  find(self->sf_open_virtual, "sf_open_virtual");
+  find(self->sf_seek, "sf_seek");
+  find(self->sf_readf_float, "sf_readf_float");
+  find(self->sf_error, "sf_error");
+  find(self->sf_error_number, "sf_error_number");
+  find(self->sf_close, "sf_close");
+  find(self->soxr_oneshot, "soxr_oneshot");
+}
+
+// Calls `use` without the GIL, on the bytes that Python's read(offset, size) gives.
+template <class Use>
+auto with_audio(const nb::callable& read, int64_t size, Use use) {
+  require(size >= 0, "the size is negative");
+  nb::bytes held;
+  ReleasedGil released;
+  EncodedAudio audio(size, [&](int64_t offset, int64_t count) {
+    nb::gil_scoped_acquire acquired;
+    held = nb::cast<nb::bytes>(read(offset, count));
+    require(static_cast<int64_t>(held.size()) == count, "read() must give all that is asked");
+    return std::string_view(held.c_str(), held.size());
+  });
+  return use(audio);
+}
+
+AudioPart checked_part(double start, double duration, int64_t channel, double longest) {
+  require(start >= 0 && longest >= 0 && !std::isnan(duration), "a time is negative or NaN");
+  return {start, duration, channel, longest};
+}
+
+nb::tuple probe(const AudioLibraries& libraries, const nb::callable& read, int64_t size) {
+  const AudioInfo info =
+      with_audio(read, size, [&](EncodedAudio& audio) { return probe_audio(libraries, audio); });
+  return nb::make_tuple(info.rate, info.channels, info.samples);
+}
+
+nb::tuple decode(const AudioLibraries& libraries, const nb::callable& read, int64_t size,
+                 double start, double duration, int64_t channel, double longest) {
+  const AudioPart part = checked_part(start, duration, channel, longest);
+  std::vector<float> samples;
+  const int64_t rate = with_audio(read, size, [&](EncodedAudio& audio) {
+    return decode_audio(libraries, audio, part, samples);
+  });
+  return nb::make_tuple(to_numpy(std::move(samples)), rate);
+}
+
+void check(In<float> samples, int64_t rate, double start, double duration, double longest) {
+  require(rate > 0, "the rate must be positive");
+  check_decoded(samples.data(), length(samples), rate, checked_part(start, duration, -1, longest));
+}
+
+void make_log_mel(LogMel* self, const std::string& style, In<float> window, Filters filters) {
+  require(style == "whisper" || style == "nemo" || style == "kaldi", "no such style");
+  const MelStyle chosen = style == "whisper" ? MelStyle::whisper
+                          : style == "nemo"  ? MelStyle::nemo
+                                             : MelStyle::kaldi;
+  new (self) LogMel(chosen, to_vector(window), filters.data(), filters.shape(0), filters.shape(1));
+}
+
+Out<float> log_mel(const LogMel& self, In<float> samples) {
+  std::vector<float> mel;
+  {
+    ReleasedGil released;
+    mel.resize(self.bands() * self.frames(length(samples)));
+    self(samples.data(), length(samples), mel.data());
+  }
+  return to_numpy(std::move(mel));
+}
+
+}  // namespace
+
+void bind_audio(nb::module_& module) {
+  nb::exception<BadAudio>(module, "AudioError", PyExc_ValueError);
+  nb::exception<UnsupportedAudio>(module, "UnsupportedAudio");
+
+  nb::class_<AudioLibraries>(module, "AudioLibraries",
+                             "libsndfile and soxr, by the addresses of their functions.")
+      .def("__init__", &make_libraries, "address_of"_a)
+      .def("probe", &probe, "read"_a, "size"_a,
+           "(rate, channels, samples) of a file whose bytes read(offset, size) gives.")
+      .def("decode", &decode, "read"_a, "size"_a, "start"_a, "duration"_a, "channel"_a, "longest"_a,
+           "(samples, rate). A negative duration is all, and a negative channel the mean.");
+  module.def("check_decoded", &check, "samples"_a, "rate"_a, "start"_a, "duration"_a, "longest"_a,
+             "The checks of AudioLibraries.decode, for samples that come from elsewhere.");
+
+  nb::class_<LogMel>(module, "LogMel", "Log-mel spectrograms of 16 kHz audio by one recipe.")
+      .def("__init__", &make_log_mel, "style"_a, "window"_a, "filters"_a)
+      .def("__call__", &log_mel, "samples"_a, "The values of [bands, frames], flat.");
+}
 
 }  // namespace shardfeed

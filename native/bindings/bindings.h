@@ -92,5 +92,6 @@ void bind_order(nb::module_& module);
 void bind_workers(nb::module_& module);
 void bind_speech(nb::module_& module);
 void bind_audio(nb::module_& module);
+void bind_speech_batches(nb::module_& module);
 
 }  // namespace shardfeed

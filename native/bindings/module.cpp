@@ -29,4 +29,5 @@ NB_MODULE(_native, module) {
   bind_order(module);
   bind_speech(module);
   bind_audio(module);
+  bind_speech_batches(module);
 }

@@ -3,6 +3,10 @@
 #include <atomic>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace shardfeed {
 namespace {
 
@@ -11,7 +15,10 @@ constexpr const char* kNames[] = {"portable", "avx2", "neon"};
 Isa best() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  return __builtin_cpu_supports("avx2") ? Isa::avx2 : Isa::portable;  // AVX2 implies F16C
+  // A hypervisor can mask F16C and leave AVX2. Not every compiler's builtin knows F16C.
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  return __builtin_cpu_supports("avx2") && f16c ? Isa::avx2 : Isa::portable;
 #elif defined(__aarch64__)
   return Isa::neon;
 #else

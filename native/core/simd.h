@@ -15,12 +15,45 @@
 #include <arm_neon.h>
 #endif
 
+// A loop must be compiled inside the caller that names its instruction set.
+#define SHARDFEED_INLINED __attribute__((always_inline))
+
 namespace shardfeed {
 
 using Half = uint16_t;
 using Lanes = float __attribute__((vector_size(32)));
 using LaneBits = int32_t __attribute__((vector_size(32)));
 constexpr int64_t kFloats = 8;
+
+// Picks eight of the sixteen lanes of a and b.
+template <int... kPicks>
+SHARDFEED_INLINED inline void pick(const Lanes& a, const Lanes& b, Lanes& to) {
+#if defined(__clang__)
+  to = __builtin_shufflevector(a, b, kPicks...);
+#else
+  to = __builtin_shuffle(a, b, LaneBits{kPicks...});
+#endif
+}
+
+SHARDFEED_INLINED inline void transpose(Lanes (&rows)[kFloats]) {
+  Lanes pairs[kFloats], fours[kFloats];
+#pragma GCC unroll 4
+  for (int i = 0; i < kFloats; i += 2) {
+    pick<0, 8, 1, 9, 4, 12, 5, 13>(rows[i], rows[i + 1], pairs[i]);
+    pick<2, 10, 3, 11, 6, 14, 7, 15>(rows[i], rows[i + 1], pairs[i + 1]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kFloats; i += 2) {
+    const int from = i / 4 * 4 + i % 4 / 2;
+    pick<0, 1, 8, 9, 4, 5, 12, 13>(pairs[from], pairs[from + 2], fours[i]);
+    pick<2, 3, 10, 11, 6, 7, 14, 15>(pairs[from], pairs[from + 2], fours[i + 1]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    pick<0, 1, 2, 3, 8, 9, 10, 11>(fours[i], fours[i + 4], rows[i]);
+    pick<4, 5, 6, 7, 12, 13, 14, 15>(fours[i], fours[i + 4], rows[i + 4]);
+  }
+}
 
 struct FloatLanes {
   static void load(const float* from, Lanes& to) { std::memcpy(&to, from, sizeof to); }

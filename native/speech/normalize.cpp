@@ -9,9 +9,6 @@
 #include "core/simd.h"
 #include "speech/mel_shards.h"
 
-// The loops must be compiled inside their caller, which names the instruction set.
-#define INLINED __attribute__((always_inline))
-
 namespace shardfeed {
 namespace {
 
@@ -30,7 +27,7 @@ float* aligned_floats(int64_t count) {
 
 // The last eight values. Where there are fewer, the first fills the lanes before it.
 template <class Io, class In>
-INLINED inline void load_last(const In* values, int64_t count, Lanes& x) {
+SHARDFEED_INLINED inline void load_last(const In* values, int64_t count, Lanes& x) {
   if (count >= kFloats) return Io::load(values + count - kFloats, x);
   In padded[kFloats];
   for (int64_t i = 0; i < kFloats; ++i)
@@ -40,10 +37,11 @@ INLINED inline void load_last(const In* values, int64_t count, Lanes& x) {
 
 // Writes one band of a row: the first frames of `in`, each changed by `map`, and then padding.
 template <class Io, class In, class Out, class Map>
-INLINED inline void write_band(const In* in, Out* out, const PaddedRow& row, Out padding, Map map) {
+SHARDFEED_INLINED inline void write_band(const In* in, Out* out, const PaddedRow& row, Out padding,
+                                         Map map) {
   const int64_t kept = row.kept;
   Lanes x;
-  const auto put = [&](int64_t at) INLINED {
+  const auto put = [&](int64_t at) SHARDFEED_INLINED {
     Io::load(in + at, x);
     map(x);
     Io::store(x, out + at);
@@ -67,7 +65,7 @@ INLINED inline void write_band(const In* in, Out* out, const PaddedRow& row, Out
   std::fill(out + kept, out + row.width, padding);
 }
 
-INLINED inline float total(const Lanes& x) {
+SHARDFEED_INLINED inline float total(const Lanes& x) {
   return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }
 
@@ -78,9 +76,10 @@ struct Moments {
 // Writes a band's differences from `origin` to `out`, which has room for eight more before it, and
 // sums them up in one fixed order.
 template <class Io, class In>
-INLINED inline Moments differences(const In* in, int64_t count, float origin, float* out) {
+SHARDFEED_INLINED inline Moments differences(const In* in, int64_t count, float origin,
+                                             float* out) {
   Lanes sums[2] = {}, squares[2] = {}, x;
-  const auto add = [&](int64_t at, int half) INLINED {
+  const auto add = [&](int64_t at, int half) SHARDFEED_INLINED {
     Io::load(in + at, x);
     x -= origin;
     Io::store(x, out + at);
@@ -103,8 +102,8 @@ INLINED inline Moments differences(const In* in, int64_t count, float origin, fl
 // One pass finds a band's mean and variance, if it sums differences from a value near the mean.
 // That also keeps a constant band exact, and so at 0.
 template <class Io, class In, class Out>
-INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo, Out* out,
-                                const PaddedRow& row) {
+SHARDFEED_INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo, Out* out,
+                                          const PaddedRow& row) {
   const int64_t frames = mel.frames, stride = (frames / kFloats + 2) * kFloats;
   const float correction = nemo && frames > 1 ? float(frames) / (frames - 1) : 1;
   float* const scratch = aligned_floats(2 * stride) + kFloats;
@@ -127,7 +126,7 @@ INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo,
     }
     if (b > 0) {
       write_band<Io>(scratch + (b - 1) % 2 * stride, out + (b - 1) * row.width, row, Out{0},
-                     [&](Lanes& x) INLINED { x = (x - last_shift) * last_scale; });
+                     [&](Lanes& x) SHARDFEED_INLINED { x = (x - last_shift) * last_scale; });
     }
   }
   return true;
@@ -135,10 +134,10 @@ INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo,
 
 // For the normalisations that treat all bands alike.
 template <class Io, class In, class Out>
-INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, Out* out,
-                            const PaddedRow& row) {
+SHARDFEED_INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, Out* out,
+                                      const PaddedRow& row) {
   const int64_t count = mel.bands * mel.frames;
-  const auto magnitudes = [](const Lanes& x, LaneBits& most) INLINED {
+  const auto magnitudes = [](const Lanes& x, LaneBits& most) SHARDFEED_INLINED {
     const LaneBits size = LaneBits(x) & INT32_MAX;  // these order as their values, with NaN last
     most = size > most ? size : most;
   };
@@ -168,17 +167,17 @@ INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, 
   for (int64_t b = 0; b < mel.bands; ++b, in += mel.frames, out += row.width) {
     if (whisper) {
       write_band<Io>(in, out, row, silence[0],
-                     [&](Lanes& z) INLINED { z = ((z > floor ? z : floor) + 4) / 4; });
+                     [&](Lanes& z) SHARDFEED_INLINED { z = ((z > floor ? z : floor) + 4) / 4; });
     } else {
-      write_band<Io>(in, out, row, Out{0}, [](Lanes&) INLINED {});
+      write_band<Io>(in, out, row, Out{0}, [](Lanes&) SHARDFEED_INLINED {});
     }
   }
   return true;
 }
 
 template <class Io, class In, class Out>
-INLINED inline bool apply(const In* in, const Spectrogram& mel, Normalization how, Out* out,
-                          const PaddedRow& row) {
+SHARDFEED_INLINED inline bool apply(const In* in, const Spectrogram& mel, Normalization how,
+                                    Out* out, const PaddedRow& row) {
   if (how == Normalization::per_bin || how == Normalization::nemo)
     return standardize<Io>(in, mel, how == Normalization::nemo, out, row);
   return rescale<Io>(in, mel, how == Normalization::whisper, out, row);
@@ -186,7 +185,7 @@ INLINED inline bool apply(const In* in, const Spectrogram& mel, Normalization ho
 
 // The rarer layouts are first copied to float32, band by band.
 template <class Io, class In>
-INLINED inline const float* rearranged(const Spectrogram& mel) {
+SHARDFEED_INLINED inline const float* rearranged(const Spectrogram& mel) {
   thread_local std::vector<float> copy;
   copy.resize(mel.bands * mel.frames);
   const In* const in = reinterpret_cast<const In*>(mel.values);
@@ -207,7 +206,8 @@ INLINED inline const float* rearranged(const Spectrogram& mel) {
 }
 
 template <class Io, class Out>
-INLINED inline bool from_layout(const Spectrogram& mel, Normalization how, const PaddedRow& row) {
+SHARDFEED_INLINED inline bool from_layout(const Spectrogram& mel, Normalization how,
+                                          const PaddedRow& row) {
   Out* const out = reinterpret_cast<Out*>(row.values);
   if (mel.layout == 2)
     return apply<Io>(reinterpret_cast<const Half*>(mel.values), mel, how, out, row);
@@ -219,7 +219,8 @@ INLINED inline bool from_layout(const Spectrogram& mel, Normalization how, const
 }
 
 template <class Io>
-INLINED inline bool with(const Spectrogram& mel, Normalization how, const PaddedRow& row) {
+SHARDFEED_INLINED inline bool with(const Spectrogram& mel, Normalization how,
+                                   const PaddedRow& row) {
   return row.value_size == 2 ? from_layout<Io, Half>(mel, how, row)
                              : from_layout<Io, float>(mel, how, row);
 }

@@ -1,0 +1,226 @@
+#include "audio/decode.h"
+
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <string>
+
+#include "audio/containers.h"
+
+namespace shardfeed {
+namespace {
+
+constexpr int kReadMode = 0x10, kTypeMask = 0x0fff0000, kMpeg = 0x230000;  // from sndfile.h
+constexpr int64_t kUnknown = INT64_MAX;
+constexpr int64_t kValuesAtATime = 1 << 16;  // headers lie, so no memory is taken on their word
+constexpr int64_t kLowestRate = 1000;        // upsampling from less would take any amount of memory
+constexpr int64_t kMpegDelay = 3 * 1152;     // the samples that gapless decoding may drop
+constexpr int64_t kMpegWarmUp = 16 * 1152;
+constexpr float kLoudest = 1e12f;  // the squares of a spectrum must stay finite
+
+std::string seconds(double value) {
+  char text[32];
+  std::snprintf(text, sizeof text, "%.6g s", std::round(value * 100) / 100);
+  return text;
+}
+
+int64_t to_samples(double time, int64_t rate) { return std::llrint(std::min(time * rate, 0x1p61)); }
+
+// An open libsndfile handle that reads through an EncodedAudio.
+class SoundFile {
+ public:
+  SoundFile(const AudioLibraries& libraries, EncodedAudio& audio)
+      : libraries_(libraries), audio_(audio), handle_(nullptr, libraries.sf_close) {
+    check_container(audio);
+    SndfileCallbacks callbacks{size, seek_bytes, read_bytes, nullptr, tell};
+    handle_.reset(libraries.sf_open_virtual(&callbacks, kReadMode, &info_, this));
+    check();
+    if (info_.frames <= 0) throw UnsupportedAudio("its header gives a length of 0");
+    if (info_.rate < kLowestRate)
+      throw BadAudio("its header gives a sample rate of " + std::to_string(info_.rate) + " Hz");
+  }
+
+  const SndfileInfo& info() const { return info_; }
+  bool is_mpeg() const { return (info_.format & kTypeMask) == kMpeg; }
+
+  // An MP3 frame may begin many frames earlier, and libsndfile gives silence if it has not read
+  // them.
+  bool seek(int64_t sample) {
+    const int64_t from = is_mpeg() ? std::max<int64_t>(0, sample - kMpegWarmUp) : sample;
+    const bool found = from == 0 || libraries_.sf_seek(handle_.get(), from, SEEK_SET) == from;
+    if (failure_) std::rethrow_exception(failure_);
+    std::vector<float> dropped;
+    return found && (from == sample || read(sample - from, 0, dropped) == sample - from);
+  }
+
+  // Appends up to `most` samples of one channel, or of the mean of all. Returns how many.
+  int64_t read(int64_t most, int64_t channel, std::vector<float>& out) {
+    const int64_t channels = info_.channels, before = out.size();
+    most = std::min(most, kValuesAtATime / channels);
+    out.resize(before + most * channels);
+    float* const block = out.data() + before;
+    const int64_t count = libraries_.sf_readf_float(handle_.get(), block, most);
+    check();
+    for (int64_t i = 0; channels > 1 && i < count; ++i) {
+      const float* const values = block + i * channels;
+      float sum = values[0];
+      for (int64_t c = 1; c < channels; ++c) sum += values[c];
+      block[i] = channel < 0 ? sum / channels : values[channel];
+    }
+    out.resize(before + count);
+    return count;
+  }
+
+ private:
+  void check() const {
+    if (failure_) std::rethrow_exception(failure_);
+    // Why an open failed is kept in a global, which other threads overwrite.
+    if (!handle_) throw UnsupportedAudio("libsndfile cannot open it");
+    if (const int error = libraries_.sf_error(handle_.get())) {
+      std::string cause = libraries_.sf_error_number(error);
+      if (is_mpeg()) throw UnsupportedAudio(cause);
+      if (!cause.empty() && cause.back() == '.') cause.pop_back();
+      throw BadAudio("it cannot be decoded (" + cause + ")");
+    }
+  }
+
+  static SoundFile& of(void* user) { return *static_cast<SoundFile*>(user); }
+  static int64_t size(void* user) { return of(user).audio_.size(); }
+  static int64_t tell(void* user) { return of(user).at_; }
+
+  static int64_t seek_bytes(int64_t offset, int whence, void* user) {
+    const int64_t base = whence == SEEK_SET ? 0 : whence == SEEK_CUR ? tell(user) : size(user);
+    if (offset < -base || offset > INT64_MAX - base) return -1;
+    return of(user).at_ = base + offset;
+  }
+
+  // An exception must not unwind through C, so it is kept until libsndfile has returned.
+  static int64_t read_bytes(void* out, int64_t count, void* user) {
+    SoundFile& self = of(user);
+    if (self.failure_) return 0;
+    try {
+      const std::string_view bytes = self.audio_.at(self.at_, count);
+      std::copy(bytes.begin(), bytes.end(), static_cast<char*>(out));
+      self.at_ += bytes.size();
+      return bytes.size();
+    } catch (const std::exception&) {
+      self.failure_ = std::current_exception();
+      return 0;
+    }
+  }
+
+  const AudioLibraries& libraries_;
+  EncodedAudio& audio_;
+  int64_t at_ = 0;
+  std::exception_ptr failure_;
+  SndfileInfo info_{};
+  std::unique_ptr<void, int (*)(void*)> handle_;
+};
+
+// libsndfile believes an MP3's Xing frame, or else guesses from the first frame's bit rate.
+int64_t true_length(const SoundFile& file, EncodedAudio& audio) {
+  if (!file.is_mpeg()) return file.info().frames;
+  const MpegFrames frames = count_mpeg_frames(audio);
+  if (!frames.uniform) throw UnsupportedAudio("its sample rate or channels change");
+  if (frames.count == 0) throw UnsupportedAudio("its frames cannot be counted");
+  if (frames.stated > 0 && std::abs(frames.stated - frames.count) <= 1)
+    return std::min(file.info().frames, frames.samples);
+  if (frames.stated > frames.count && frames.last_is_cut) {
+    throw BadAudio("it is cut short: " + std::to_string(frames.count) + " of " +
+                   std::to_string(frames.stated) + " frames are there");
+  }
+  return frames.samples;
+}
+
+}  // namespace
+
+AudioInfo probe_audio(const AudioLibraries& libraries, EncodedAudio& audio) {
+  SoundFile file(libraries, audio);
+  int64_t length = true_length(file, audio);
+  if (length == kUnknown) {  // as in a FLAC that was written to a pipe
+    std::vector<float> block;
+    for (length = 0; file.read(kUnknown, 0, block); block.clear()) length += block.size();
+  }
+  return {file.info().rate, file.info().channels, length};
+}
+
+int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const AudioPart& part,
+                     std::vector<float>& samples) {
+  SoundFile file(libraries, audio);
+  const auto [stated, rate, channels, format, sections, seekable] = file.info();
+  if (part.channel >= channels) {
+    throw BadAudio("it has no channel " + std::to_string(part.channel) + ", only " +
+                   std::to_string(channels) + " numbered from 0");
+  }
+  const int64_t first = to_samples(part.start, rate);
+  int64_t wanted = to_samples(part.longest, rate) + 1;
+  if (part.duration >= 0) wanted = std::min(wanted, to_samples(part.duration, rate));
+
+  // Counting an MP3's frames reads all of it, which a segment from its middle can do without.
+  const bool inside = part.duration >= 0 && first + wanted + kMpegDelay <= stated;
+  const int64_t length = inside ? stated : true_length(file, audio);
+  if (length > stated) throw UnsupportedAudio("its header understates its length");
+  if (first >= length) {
+    throw BadAudio("its offset, " + seconds(part.start) + ", is past its end at " +
+                   seconds(double(length) / rate));
+  }
+  if (first > 0 && !file.seek(first)) throw UnsupportedAudio("libsndfile cannot seek in it");
+
+  wanted = std::min(wanted, length - first);
+  samples.clear();
+  int64_t missing = wanted;
+  while (missing > 0) {
+    const int64_t count = file.read(missing, part.channel, samples);
+    if (count == 0) break;
+    missing -= count;
+  }
+  if (file.is_mpeg() && missing > kMpegDelay) throw UnsupportedAudio("libsndfile stops early");
+  if (!file.is_mpeg() && missing > 0 && length != kUnknown) {
+    throw BadAudio("it is cut short: it ends at " + seconds(double(first + samples.size()) / rate) +
+                   " of " + seconds(double(length) / rate));
+  }
+  check_decoded(samples.data(), samples.size(), rate, part);
+  return rate;
+}
+
+void check_decoded(const float* samples, int64_t count, int64_t rate, const AudioPart& part) {
+  const double found = double(count) / rate;
+  if (count > to_samples(part.longest, rate)) {
+    throw BadAudio("it is longer than its stated duration: it goes on past " +
+                   seconds(part.longest));
+  }
+  // Manifests overstate a whole file by up to a second, and Kaldi lets a segment overshoot by half.
+  const double overshoot = (part.start == 0 ? 1 : 0.5) + 1.0 / rate;
+  if (part.duration >= 0 && part.duration - found > overshoot) {
+    throw BadAudio("its segment ends at " + seconds(part.start + part.duration) + ", past its end" +
+                   (count ? " at " + seconds(part.start + found) : ""));
+  }
+  if (count == 0) throw BadAudio(part.start > 0 ? "its offset is past its end" : "it is empty");
+
+  int32_t most = 0;  // as integers, magnitudes keep their order, with NaN last
+  for (int64_t i = 0; i < count; ++i) {
+    int32_t bits;
+    std::memcpy(&bits, samples + i, sizeof bits);
+    most = std::max(most, bits & INT32_MAX);
+  }
+  float peak;
+  std::memcpy(&peak, &most, sizeof peak);
+  if (!std::isfinite(peak)) throw BadAudio("it holds samples that are NaN or infinite");
+  if (peak > kLoudest) throw BadAudio("its samples lie far outside -1 to 1");
+}
+
+void resample(const AudioLibraries& libraries, const std::vector<float>& samples, double from_rate,
+              double to_rate, std::vector<float>& out) {
+  if (!libraries.soxr_oneshot) throw UnsupportedAudio("soxr can be called only from Python");
+  out.resize(samples.size() * to_rate / from_rate + 1);
+  size_t done = 0;
+  if (const char* error =
+          libraries.soxr_oneshot(from_rate, to_rate, 1, samples.data(), samples.size(), nullptr,
+                                 out.data(), out.size(), &done, nullptr, nullptr, nullptr))
+    throw BadAudio(std::string("it cannot be resampled (") + error + ")");
+  out.resize(done);
+}
+
+}  // namespace shardfeed

@@ -1,0 +1,273 @@
+// Eight frames are transformed at once, one in each vector lane. So the FFT is the textbook's
+// scalar one with no shuffles, and each lane's result is free of the vector's width.
+#include "audio/log_mel.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "core/errors.h"
+#include "core/simd.h"
+
+namespace shardfeed {
+namespace {
+
+constexpr int64_t kWindow = LogMel::kWindow, kHop = LogMel::kHop;
+constexpr int64_t kWhisperSamples = 30 * 16000;
+constexpr float kPreemphasis = 0.97f;
+
+constexpr int fft_size(MelStyle style) { return style == MelStyle::whisper ? 400 : 512; }
+constexpr int radix_of(int size) { return size % 4 == 0 ? 4 : size % 5 == 0 ? 5 : 2; }
+
+using Rotation = MelTables::Rotation;
+
+struct Complex {
+  Lanes re, im;
+};
+
+SHARDFEED_INLINED inline void rotate(Complex& z, Rotation by) {
+  z = {z.re * by.re - z.im * by.im, z.re * by.im + z.im * by.re};
+}
+
+// Replaces x and y with a + b and a - b.
+SHARDFEED_INLINED inline void sum_and_difference(const Complex& a, const Complex& b, Complex& x,
+                                                 Complex& y) {
+  const Complex sum{a.re + b.re, a.im + b.im}, difference{a.re - b.re, a.im - b.im};
+  x = sum, y = difference;
+}
+
+// Replaces x and y with a - ib and a + ib.
+SHARDFEED_INLINED inline void quarter_turns(const Complex& a, const Complex& b, Complex& x,
+                                            Complex& y) {
+  x = {a.re + b.im, a.im - b.re};
+  y = {a.re - b.im, a.im + b.re};
+}
+
+// The discrete Fourier transforms of 2, 4 and 5 points.
+SHARDFEED_INLINED inline void butterfly(Complex (&z)[2]) {
+  sum_and_difference(z[0], z[1], z[0], z[1]);
+}
+
+SHARDFEED_INLINED inline void butterfly(Complex (&z)[4]) {
+  Complex a, b, c, d;
+  sum_and_difference(z[0], z[2], a, b);
+  sum_and_difference(z[1], z[3], c, d);
+  sum_and_difference(a, c, z[0], z[2]);
+  quarter_turns(b, d, z[1], z[3]);
+}
+
+SHARDFEED_INLINED inline void butterfly(Complex (&z)[5]) {
+  constexpr float cos1 = 0.309016994f, cos2 = -0.809016994f;  // of a fifth and two fifths of a turn
+  constexpr float sin1 = 0.951056516f, sin2 = 0.587785252f;
+  Complex a, b, c, d;
+  sum_and_difference(z[1], z[4], a, b);
+  sum_and_difference(z[2], z[3], c, d);
+  const Complex o = z[0];
+  z[0] = {o.re + (a.re + c.re), o.im + (a.im + c.im)};
+  quarter_turns({o.re + (a.re * cos1 + c.re * cos2), o.im + (a.im * cos1 + c.im * cos2)},
+                {b.re * sin1 + d.re * sin2, b.im * sin1 + d.im * sin2}, z[1], z[4]);
+  quarter_turns({o.re + (a.re * cos2 + c.re * cos1), o.im + (a.im * cos2 + c.im * cos1)},
+                {b.re * sin2 - d.re * sin1, b.im * sin2 - d.im * sin1}, z[2], z[3]);
+}
+
+// An FFT of kPoints in place, by decimation in frequency. This pass splits each stretch of kSize.
+template <int kPoints, int kSize = kPoints>
+SHARDFEED_INLINED inline void transform(Complex* values, const Rotation* rotations) {
+  constexpr int kRadix = radix_of(kSize), kStride = kSize / kRadix;
+  for (int k = 0; k < kStride; ++k) {
+    for (int first = k; first < kPoints; first += kSize) {
+      Complex* const at = values + first;
+      Complex z[kRadix];
+#pragma GCC unroll 5
+      for (int j = 0; j < kRadix; ++j) z[j] = at[j * kStride];
+      butterfly(z);
+#pragma GCC unroll 5
+      for (int j = 0; j < kRadix; ++j) {
+        if (j > 0 && k > 0) rotate(z[j], rotations[j * k * (2 * kPoints / kSize)]);
+        at[j * kStride] = z[j];
+      }
+    }
+  }
+  if constexpr (kStride > 1) transform<kPoints, kStride>(values, rotations);
+}
+
+// Where `transform` leaves a frequency: its digits come out reversed.
+int32_t place_of(int frequency, int size) {
+  if (size == 1) return 0;
+  const int radix = radix_of(size), stride = size / radix;
+  return frequency % radix * stride + place_of(frequency / radix, stride);
+}
+
+// The FFT took even samples as real parts and odd ones as imaginary. This separates the two.
+template <int kPoints>
+SHARDFEED_INLINED inline void power_spectrum(const Complex* values, const MelTables& tables,
+                                             Lanes* power) {
+  for (int k = 0; k <= kPoints / 2; ++k) {
+    const Complex &a = values[tables.places[k]], &b = values[tables.places[kPoints - k]];
+    Complex even{a.re + b.re, a.im - b.im}, odd{a.im + b.im, b.re - a.re}, low, high;
+    rotate(odd, tables.rotations[k]);
+    sum_and_difference(even, odd, low, high);
+    power[k] = low.re * low.re + low.im * low.im;
+    power[kPoints - k] = high.re * high.re + high.im * high.im;
+  }
+}
+
+// Of positive normal numbers, to within float32's rounding.
+SHARDFEED_INLINED inline void natural_log(Lanes& x) {
+  constexpr int32_t kRootHalf = 0x3f3504f3;
+  const LaneBits shifted = LaneBits(x) - kRootHalf;
+  const Lanes exponent = __builtin_convertvector(shifted >> 23, Lanes);
+  const Lanes mantissa = Lanes((shifted & 0x7fffff) + kRootHalf);
+  const Lanes s = (mantissa - 1) / (mantissa + 1), q = s * s;  // the series of 2 atanh(s)
+  x = exponent * 0.693147181f + s * (2 + q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7))));
+}
+
+template <MelStyle kStyle>
+SHARDFEED_INLINED inline void to_log_scale(Lanes& energy) {
+  if constexpr (kStyle == MelStyle::nemo) {
+    energy += 0x1p-24f;
+  } else {
+    const Lanes floor = Lanes{} + (kStyle == MelStyle::whisper ? 1e-10f : FLT_EPSILON);
+    const LaneBits below = (LaneBits(energy) - LaneBits(floor)) >> 31;
+    energy = Lanes((below & LaneBits(floor)) | (~below & LaneBits(energy)));
+  }
+  natural_log(energy);
+  if constexpr (kStyle == MelStyle::whisper) energy *= 0.434294482f;
+}
+
+// Puts sample n of eight frames in out[n], ready for the FFT.
+template <MelStyle kStyle>
+SHARDFEED_INLINED inline void load_frames(const float* samples, const float* window, Lanes* out) {
+  Lanes sum = {};
+  for (int n = 0; n < kWindow; n += kFloats) {
+    Lanes block[kFloats];
+#pragma GCC unroll 8
+    for (int i = 0; i < kFloats; ++i) FloatLanes::load(samples + i * kHop + n, block[i]);
+    transpose(block);
+#pragma GCC unroll 8
+    for (int i = 0; i < kFloats; ++i)
+      out[n + i] = kStyle == MelStyle::kaldi ? block[i] : block[i] * window[n + i];
+    sum += ((block[0] + block[1]) + (block[2] + block[3])) +
+           ((block[4] + block[5]) + (block[6] + block[7]));
+  }
+  if constexpr (kStyle == MelStyle::kaldi) {  // it centres and pre-emphasises frame by frame
+    const Lanes mean = sum / float(kWindow);
+    Lanes last = out[0] - mean;
+    for (int n = 0; n < kWindow; ++n) {
+      const Lanes centred = out[n] - mean;
+      out[n] = (centred - last * kPreemphasis) * window[n];
+      last = centred;
+    }
+  }
+  // Where the window lies in a longer FFT changes only the phases.
+  std::fill(out + kWindow, out + fft_size(kStyle), Lanes{});
+}
+
+template <MelStyle kStyle>
+SHARDFEED_INLINED inline void log_mels(const MelTables& tables, const float* padded, int64_t frames,
+                                       float* out) {
+  constexpr int kPoints = fft_size(kStyle) / 2;
+  union alignas(64) {
+    Lanes samples[2 * kPoints];
+    Complex values[kPoints];
+  } buffer;
+  alignas(64) Lanes power[kPoints + 1];
+  for (int64_t first = 0; first < frames; first += kFloats) {
+    load_frames<kStyle>(padded + first * kHop, tables.window.data(), buffer.samples);
+    transform<kPoints>(buffer.values, tables.rotations.data());
+    power_spectrum<kPoints>(buffer.values, tables, power);
+
+    const float* weight = tables.weights.data();
+    float* to = out + first;
+    for (const auto [first_bin, count] : tables.filters) {
+      Lanes energy = {};
+      for (int i = 0; i < count; ++i) energy += power[first_bin + i] * *weight++;
+      to_log_scale<kStyle>(energy);
+      if (first + kFloats <= frames) {
+        FloatLanes::store(energy, to);
+      } else {
+        float last[kFloats];
+        FloatLanes::store(energy, last);
+        std::copy_n(last, frames - first, to);
+      }
+      to += frames;
+    }
+  }
+}
+
+// The samples with the recipe's edges, such that frame f starts at f * kHop. Whole vectors of
+// frames can be read.
+SHARDFEED_INLINED inline void pad(MelStyle style, const float* samples, int64_t count,
+                                  float* padded, int64_t size) {
+  const int64_t margin = style == MelStyle::kaldi ? 0 : kWindow / 2;
+  float* const own = padded + margin;
+  std::fill(padded, own, 0.0f);
+  std::fill(own + count, padded + size, 0.0f);
+  if (style == MelStyle::nemo) {
+    own[0] = samples[0];
+    for (int64_t i = 1; i < count; ++i) own[i] = samples[i] - kPreemphasis * samples[i - 1];
+  } else {
+    std::copy_n(samples, count, own);
+  }
+  if (style == MelStyle::whisper) {  // it fills a clip up to 30 s with silence, and then reflects
+    const int64_t last = std::clamp(kWhisperSamples, count, count + kWindow) - 1;
+    for (int64_t i = 1; i <= margin; ++i) own[-i] = own[i], own[last + i] = own[last - i];
+  }
+}
+
+SHARDFEED_INLINED inline void compute(const MelTables& tables, const float* samples, int64_t count,
+                                      int64_t frames, float* out) {
+  thread_local std::vector<float> scratch;
+  const int64_t size = count + 2 * kWindow + kFloats * kHop;
+  if (static_cast<int64_t>(scratch.size()) < size) scratch.resize(size);
+  float* const padded = scratch.data();
+  pad(tables.style, samples, count, padded, size);
+  if (tables.style == MelStyle::whisper) log_mels<MelStyle::whisper>(tables, padded, frames, out);
+  if (tables.style == MelStyle::nemo) log_mels<MelStyle::nemo>(tables, padded, frames, out);
+  if (tables.style == MelStyle::kaldi) log_mels<MelStyle::kaldi>(tables, padded, frames, out);
+}
+
+#if defined(__x86_64__)
+SHARDFEED_AVX2 void compute_avx2(const MelTables& tables, const float* samples, int64_t count,
+                                 int64_t frames, float* out) {
+  compute(tables, samples, count, frames, out);
+}
+#endif
+
+}  // namespace
+
+LogMel::LogMel(MelStyle style, std::vector<float> window, const float* filters, int64_t bands,
+               int64_t bins)
+    : tables_{style, std::move(window), {}, {}, {}, {}} {
+  const int size = fft_size(style), points = size / 2;
+  require(tables_.window.size() == kWindow, "the window has 400 samples");
+  require(bands > 0 && bins == points + 1, "the filters do not suit the FFT");
+  for (float& value : tables_.window) value /= 2;  // power_spectrum() leaves out its halves
+  for (int k = 0; k < size; ++k) {
+    const double angle = -2 * M_PI * k / size;
+    tables_.rotations.push_back({float(std::cos(angle)), float(std::sin(angle))});
+  }
+  for (int k = 0; k <= points; ++k) tables_.places.push_back(place_of(k % points, points));
+  for (const float* row = filters; row < filters + bands * bins; row += bins) {
+    int32_t first = 0, end = bins;
+    while (first < end && row[first] == 0) ++first;
+    while (end > first && row[end - 1] == 0) --end;
+    tables_.filters.push_back({first, end - first});
+    tables_.weights.insert(tables_.weights.end(), row + first, row + end);
+  }
+}
+
+int64_t LogMel::frames(int64_t samples) const {
+  if (tables_.style != MelStyle::kaldi) return samples / kHop;
+  return samples < kWindow ? 0 : 1 + (samples - kWindow) / kHop;
+}
+
+void LogMel::operator()(const float* samples, int64_t count, float* out) const {
+  if (frames(count) == 0) return;
+#if defined(__x86_64__)
+  if (active_isa() == Isa::avx2) return compute_avx2(tables_, samples, count, frames(count), out);
+#endif
+  compute(tables_, samples, count, frames(count), out);  // NEON is part of every aarch64
+}
+
+}  // namespace shardfeed

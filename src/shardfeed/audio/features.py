@@ -1,0 +1,86 @@
+"""The log-mel recipes of Whisper, NeMo and Kaldi: their windows and filters, for the kernel."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shardfeed import _native
+
+RATE = 16_000  # of the audio that every recipe takes
+FRAMES_PER_SECOND = 100
+
+_HOP = RATE // FRAMES_PER_SECOND
+_WINDOW = 400
+
+
+class FeatureRecipe(NamedTuple):
+    """A value of `features=`: how the kernel computes it, and its defaults."""
+
+    style: str
+    bands: int
+    normalize: str
+
+
+FEATURES = {
+    "whisper": FeatureRecipe("whisper", 80, "whisper"),
+    "nemo": FeatureRecipe("nemo", 80, "nemo"),
+    "cohere": FeatureRecipe("nemo", 128, "nemo"),
+    "kaldi": FeatureRecipe("kaldi", 80, "none"),
+}
+
+
+def log_mel(
+    samples: np.ndarray, features: str, bands: int, dtype: DTypeLike = "float32"
+) -> np.ndarray:
+    """`[bands, frames]` of 16 kHz samples, not normalised."""
+    mel = kernel(features, bands)(samples).reshape(bands, -1)
+    if not mel.size:
+        raise _native.AudioError("it is shorter than one frame")
+    return mel.astype(dtype, copy=False)
+
+
+def planned_frames(seconds: np.ndarray, features: str | None, rate: int = RATE) -> np.ndarray:
+    """The frames of 10 ms that audio of these lengths takes in a batch, as int64.
+
+    A waveform's last frame may be partly filled. Features have only whole ones.
+    """
+    samples = np.floor(np.asarray(seconds, np.float64) * rate + 0.5).astype(np.int64)
+    if features is None:
+        return -(-samples * FRAMES_PER_SECOND // rate)
+    if FEATURES[features].style == "kaldi":  # its windows lie wholly inside the audio
+        return np.maximum(0, (samples - _WINDOW) // _HOP + 1)
+    return samples // _HOP
+
+
+@functools.cache
+def kernel(features: str, bands: int) -> _native.LogMel:
+    style = FEATURES[features].style
+    if style == "whisper":  # Hann's window, periodic
+        window, filters = np.hanning(_WINDOW + 1)[:-1], _slaney_filters(bands, _WINDOW)
+    elif style == "nemo":
+        window, filters = np.hanning(_WINDOW), _slaney_filters(bands, 512)
+    else:  # Povey's window. Kaldi takes samples on the scale of 16-bit integers.
+        window, filters = 32768 * np.hanning(_WINDOW) ** 0.85, _kaldi_filters(bands, 512)
+    return _native.LogMel(style, window.astype(np.float32), filters.astype(np.float32))
+
+
+def _slaney_filters(bands: int, size: int) -> np.ndarray:
+    """Triangles of equal area, `[bands, size // 2 + 1]`, from 0 to 8,000 Hz."""
+    step = np.log(6.4) / 27  # the scale is linear up to 1,000 Hz, which is 15, and then logarithmic
+    mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / step, bands + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))
+    areas = (edges[2:] - edges[:-2])[:, None] / 2
+    return _triangles(edges, np.fft.rfftfreq(size, 1 / RATE)) / areas
+
+
+def _kaldi_filters(bands: int, size: int) -> np.ndarray:
+    """Triangles of equal height and width on HTK's mel scale, from 20 to 8,000 Hz."""
+    mels = np.log1p(np.fft.rfftfreq(size, 1 / RATE) / 700)
+    return _triangles(np.linspace(np.log1p(20 / 700), mels[-1], bands + 2), mels)
+
+
+def _triangles(edges: np.ndarray, points: np.ndarray) -> np.ndarray:
+    low, peak, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    return np.maximum(0, np.minimum((points - low) / (peak - low), (high - points) / (high - peak)))

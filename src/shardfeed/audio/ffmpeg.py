@@ -1,0 +1,180 @@
+"""Decodes, through PyAV, what libsndfile cannot read or would read wrongly."""
+
+import contextlib
+import io
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shardfeed._checks import import_extra
+from shardfeed._errors import ConfigError
+from shardfeed._native import AudioError
+from shardfeed.audio.encoded import ReadBytes
+
+# FFmpeg also knows playlists and other formats that name further files or URLs. None is allowed.
+_FORMATS = "aac,ac3,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav,wv"
+_OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+
+_TIMED = {"aac", "matroska", "mov", "mp3"}  # whose packets' times can be trusted
+_WARM_UP = 1.2  # seconds decoded before a segment, as a packet depends on those before it
+_SHORTFALL = 0.2  # seconds by which a header's duration may pass what is decoded
+_LOWEST_RATE = 1000
+
+
+def probe(read: ReadBytes, size: int, reason: str) -> tuple[int, int, int]:
+    """The rate, channels and samples. `reason` says why libsndfile was not enough."""
+    with _opened(read, size, reason) as stream:
+        if stated := _stated_seconds(stream):
+            return stream.rate, stream.channels, round(stated * stream.rate)
+        return stream.rate, stream.channels, sum(block.shape[1] for _, block in _blocks(stream, 0))
+
+
+def decode(
+    read: ReadBytes, size: int, start: float, most: float, channel: int | None, reason: str
+) -> tuple[np.ndarray, int]:
+    """Up to `most` seconds of mono float32 samples from `start`, and their rate."""
+    with _opened(read, size, reason) as stream:
+        rate, stated = stream.rate, _stated_seconds(stream)
+        first = round(start * rate)
+        last = first + round(min(most, stated - start if stated else math.inf, 1e9) * rate)
+        pieces, end = [np.zeros(0, np.float32)], 0
+        for at, block in _blocks(stream, start):
+            pieces.append(_mono(block[:, max(0, first - at) : max(0, last - at)], channel))
+            if (end := at + block.shape[1]) >= last:
+                break
+        else:
+            _check_whole(stream, end / rate)
+        return np.concatenate(pieces), rate
+
+
+@contextlib.contextmanager
+def _opened(read: ReadBytes, size: int, reason: str) -> Iterator[Any]:
+    """The file's first audio stream. FFmpeg's errors leave the block as `AudioError`."""
+    try:
+        av = import_extra("av", "audio")
+    except ConfigError as error:
+        raise AudioError(f"it cannot be decoded without PyAV, as {reason}. {error}") from None
+    source = _ByteStream(read, size)
+    try:
+        with av.open(
+            io.BufferedReader(source, 1 << 18),
+            "r",
+            container_options=_OPTIONS,
+            io_open=_refuse_to_open,
+            metadata_errors="ignore",
+        ) as container:
+            streams = container.streams.audio
+            if not streams or not streams[0].codec_context or streams[0].rate < _LOWEST_RATE:
+                raise AudioError("it cannot be decoded (it holds no audio)")
+            yield streams[0]
+    except av.FFmpegError as error:
+        raise AudioError(f"it cannot be decoded ({error.strerror})") from None
+    finally:
+        if source.failure:  # not the audio's fault, whatever FFmpeg made of it
+            raise source.failure
+
+
+def _refuse_to_open(url: str, *_: object) -> NoReturn:
+    raise AudioError(f"it cannot be decoded (it refers to another file, {url!r})")
+
+
+def _format(stream: Any) -> str:
+    return stream.container.format.name.partition(",")[0]
+
+
+def _stated_seconds(stream: Any) -> float | None:
+    """The duration of an MP4 file, which is exact. That of other formats may be an estimate."""
+    if _format(stream) == "mov" and stream.duration:
+        return float(stream.duration * stream.time_base)
+    return None
+
+
+def _check_whole(stream: Any, decoded: float) -> None:
+    """Compare the seconds up to the last packet with those that the header promises, if any."""
+    container, promised = stream.container, _stated_seconds(stream)
+    if _format(stream) == "matroska" and len(container.streams) == 1 and container.duration:
+        promised = (container.duration - (container.start_time or 0)) / 1e6
+    if promised and 0 < decoded < promised - _SHORTFALL:
+        raise AudioError(f"it is cut short: it ends at {decoded:.2f} s of {promised:.2f} s")
+
+
+def _blocks(stream: Any, start: float) -> Iterator[tuple[int, np.ndarray]]:
+    """Float32 `[channels, samples]` blocks from `start` or earlier, each with its first sample."""
+    container, rate, origin = stream.container, stream.rate, stream.start_time or 0
+    if _format(stream) == "mp3":  # its header is wrong, and with it the samples to be trimmed
+        stream.codec_context.options, origin = {"flags2": "+skip_manual"}, 0
+    skipping = start > _WARM_UP and _format(stream) in _TIMED
+    begin = origin + int((start - _WARM_UP) / stream.time_base)
+    if skipping and _format(stream) == "mov":
+        container.seek(begin, stream=stream)
+    at = None if skipping else 0
+    for packet in container.demux(stream):
+        if at is None and packet.pts is not None and packet.pts < begin:
+            continue
+        for frame in _frames(packet, lenient=_format(stream) == "mp3"):
+            if frame.sample_rate != rate:
+                raise AudioError(f"its sample rate changes from {rate} to {frame.sample_rate} Hz")
+            if at is None:
+                at = round((frame.pts - origin) * stream.time_base * rate)
+            yield at, _as_floats(frame)
+            at += frame.samples
+
+
+def _frames(packet: Any, lenient: bool) -> list[Any]:
+    """A packet's frames. Where two MP3 files were joined, a packet may hold their tags."""
+    try:
+        return packet.decode()
+    except ValueError:
+        if lenient and (b"ID3" in (content := bytes(packet)) or b"TAG" in content):
+            return []
+        raise
+
+
+def _as_floats(frame: Any) -> np.ndarray:
+    block = frame.to_ndarray()
+    if not frame.format.is_planar:
+        block = block.reshape(frame.samples, -1).T
+    if block.dtype.kind == "f":
+        return block.astype(np.float32, copy=False)
+    scaled = block.astype(np.float32) / np.float32(2 ** (8 * block.itemsize - 1))
+    return scaled - 1 if block.dtype.kind == "u" else scaled
+
+
+def _mono(block: np.ndarray, channel: int | None) -> np.ndarray:
+    if channel is None:
+        return block[0] if len(block) == 1 else sum(block[1:], block[0]) / np.float32(len(block))
+    if channel >= len(block):
+        raise AudioError(f"it has no channel {channel}, only {len(block)} numbered from 0")
+    return block[channel]
+
+
+class _ByteStream(io.RawIOBase):
+    """A seekable stream over an audio file's bytes, which keeps the error of a failed read."""
+
+    def __init__(self, read: ReadBytes, size: int) -> None:
+        self._read, self._size, self._at = read, size, 0
+        self.failure: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        count = min(len(buffer), self._size - self._at)
+        if count <= 0 or self.failure:
+            return 0
+        try:
+            buffer[:count] = self._read(self._at, count)
+        except Exception as error:
+            self.failure = error
+            return 0
+        self._at += count
+        return count
