@@ -5,6 +5,7 @@ import typing as _typing
 
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, StateError
 from shardfeed.config import load
+from shardfeed.datasets.foreign import dataset
 from shardfeed.datasets.mix import mix
 from shardfeed.datasets.speech.dataset import utterances
 from shardfeed.datasets.tokens.opening import tokens
@@ -19,6 +20,7 @@ __all__ = [
     "Loader",
     "ShardfeedError",
     "StateError",
+    "dataset",
     "load",
     "mix",
     "prepare",

@@ -6,6 +6,7 @@ caller's script again. One that dies is replaced, and they end when their parent
 
 import contextlib
 import io
+import marshal
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -248,6 +249,8 @@ def dumps(value: Any, buffer_callback: Any = None) -> bytes:
         """Extends cloudpickle's treatment of `__main__` to modules that were loaded by path."""
 
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, CodeType):  # cloudpickle drops the file's name from tracebacks
+                return marshal.loads, (marshal.dumps(item),)
             if isinstance(item, FunctionType | type) and not _can_import(item.__module__):
                 cloudpickle.register_pickle_by_value(sys.modules[item.__module__])
             return super().reducer_override(item)

@@ -42,7 +42,9 @@ def test_tensors_equal_the_arrays(view, device):
         assert_same_batch(on_host(got), on_host(expected))
 
 
-@pytest.mark.parametrize(("device", "message"), [("gpu", "not a device"), ("cuda:99", "finds")])
+@pytest.mark.parametrize(
+    ("device", "message"), [("gpu", "not a device"), ("cuda:99", "finds"), ("ipu", "cannot use")]
+)
 def test_a_missing_device_is_refused_at_construction(view, device, message):
     with pytest.raises(sf.ConfigError, match=message):
         sf.Loader(view, 4, device=device)
@@ -54,18 +56,31 @@ class SlowGpu:
     """
 
     uint8 = None
+    Tensor = torch.Tensor
 
     def __init__(self):
         self.pending, self.copied = [], 0
         stream = SimpleNamespace(
             record_event=self.record_event, wait_event=lambda e: e.synchronize()
         )
+        self.current, self.contexts, self.streams = "cuda:0", set(), 0
         self.cuda = SimpleNamespace(
-            Stream=lambda device: stream,
+            Stream=lambda device: setattr(self, "streams", self.streams + 1) or stream,
             current_stream=lambda device: stream,
-            stream=contextlib.nullcontext,
-            device=contextlib.nullcontext,
+            stream=self.on_stream,
+            device=self.on_device,
         )
+
+    @contextlib.contextmanager
+    def on_device(self, device):
+        before, self.current = self.current, device
+        yield
+        self.current = before
+
+    @contextlib.contextmanager
+    def on_stream(self, stream):
+        yield
+        self.contexts.add(self.current)
 
     def empty(self, size, dtype, device, pin_memory):
         return SimpleNamespace(numpy=lambda: np.empty(size, np.uint8))
@@ -93,16 +108,22 @@ class SlowGpu:
 
 def test_copies_run_ahead_and_keep_their_buffers_until_they_end(view, monkeypatch):
     gpu = SlowGpu()
-    monkeypatch.setattr(supply, "delivery_to", lambda device: devices._Cuda(gpu, "cuda:0"))
+    monkeypatch.setattr(supply, "delivery_to", lambda device: devices._Cuda(gpu, "cuda:3"))
     loader = sf.Loader(view, 2, fields="input_ids")
     seen, ahead = [], 0
     for batch in loader:
         assert batch["input_ids"].recorded
         seen.append(batch["input_ids"].values)
         ahead += len(gpu.pending) > len(seen)
-        for started, _, _ in loader._supply._pipeline._started:  # as if the step took long enough
+        for (
+            started,
+            _,
+            _,
+        ) in loader._supply._running.pipeline._started:  # as if the step took long enough
             started.job.wait()
+    loader.batch(0)
     loader.close()
+    assert (gpu.contexts, gpu.streams) == ({"cuda:3"}, 1)
     monkeypatch.undo()
     expected = [batch["input_ids"] for batch in sf.Loader(view, 2, fields="input_ids")]
     np.testing.assert_array_equal(seen, expected)

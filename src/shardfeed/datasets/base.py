@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,14 @@ Sample = dict[str, Any]
 MapFunction = Callable[[Any, np.random.Generator], Sample]
 
 _Self = TypeVar("_Self", bound="Dataset")
+
+
+class MapStyle(Protocol):
+    """Anything with a length and indexing."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Dataset(ABC):

@@ -1,20 +1,36 @@
 """Joins values of the user's own into a batch."""
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import Batch
+from shardfeed.datasets.batches import IGNORED, Batch
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
+_LOSS_KEYS = ("labels", "targets")  # by convention, losses skip -100 in these
 
 
 def new_fields(samples: Sequence[Mapping[str, Any] | None], known: Collection[str]) -> Batch:
     """The samples' keys that are not `known`, each collated. A bad row's sample is None."""
     keys = dict.fromkeys(key for sample in samples if sample for key in sample if key not in known)
     return {key: collated(key, [sample and sample.get(key) for sample in samples]) for key in keys}
+
+
+def default_collate(samples: Sequence[Any]) -> Any:
+    """A batch with the structure of one sample: a dict of columns, a tuple of them, or just one."""
+    if all(isinstance(sample, Mapping) for sample in samples):
+        keys = dict.fromkeys(key for sample in samples for key in sample)
+        return {key: _column(key, [sample.get(key) for sample in samples]) for key in keys}
+    if all(isinstance(sample, tuple) and len(sample) == len(samples[0]) for sample in samples):
+        return tuple(default_collate(column) for column in zip(*samples, strict=True))
+    return collated("samples", samples)
+
+
+def _column(key: object, values: Sequence[Any]) -> Any:
+    return collated(key, values, IGNORED if key in _LOSS_KEYS else 0)
 
 
 def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
@@ -61,3 +77,44 @@ def _as_array(value: Any) -> np.ndarray | None:
     except (RuntimeError, TypeError, ValueError):  # ragged inside, or of a type that NumPy lacks
         return None
     return array if array.dtype.kind in "biufc" else None
+
+
+def copied(value: Any) -> Any:
+    """A copy that shares no container, array or tensor with `value`. Quicker than `deepcopy`."""
+    if isinstance(value, Mapping):
+        return {key: copied(item) for key, item in value.items()}
+    if type(value) is list and value and isinstance(value[0], _NUMBERS):
+        return value.copy()
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if isinstance(value, np.ndarray):
+        return np.array(value)
+    return value.clone() if hasattr(value, "clone") else copy.deepcopy(value)
+
+
+def blank(value: Any) -> Any:
+    """A value of the same structure, with zeros for numbers and nothing for text."""
+    if isinstance(value, Mapping):
+        return {key: blank(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(map(blank, value))
+    if isinstance(value, (*_NUMBERS, str, bytes)):
+        return type(value)()
+    if isinstance(value, np.ndarray):
+        return np.zeros_like(value)
+    return value.new_zeros(value.shape) if hasattr(value, "new_zeros") else value
+
+
+def unscored(sample: Any) -> Any:
+    """The sample with -100 throughout its `labels` and `targets`, if those are signed integers."""
+    if not isinstance(sample, Mapping):
+        return sample
+    sample = dict(sample)
+    for key in _LOSS_KEYS:
+        if (array := _as_array(value := sample.get(key))) is not None and array.dtype.kind == "i":
+            ignored = np.full_like(array, IGNORED)
+            if hasattr(value, "new_tensor"):
+                sample[key] = value.new_tensor(ignored)  # type: ignore[union-attr]
+            else:
+                sample[key] = ignored if hasattr(value, "dtype") else ignored.tolist()
+    return sample

@@ -1,21 +1,26 @@
 """What a loader does about a sample that cannot be made: raise, or warn and count."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from shardfeed._errors import BadSampleError, warn
-from shardfeed.datasets.batches import BadRow, Rows
+from shardfeed.datasets.base import Dataset
+from shardfeed.datasets.batches import BadRow, Batch, Batcher, Call, Rows
 
 # A run stops once bad samples exceed both of these, as something larger than a sample is wrong.
 _MOST_SAMPLES = 100
 _MOST_SHARE = 0.01
+_STAND_INS = 100  # samples that are tried as the model for a batch in which every row is bad
 
 
 class BadSamplePolicy:
     """Applies `skip_bad` to the bad rows of a step."""
 
-    def __init__(self, skip: bool, names: Sequence[str]) -> None:
+    def __init__(self, skip: bool, sources: Mapping[str, Dataset]) -> None:
         self._skip = skip
-        self._names = list(names)
+        self._names = list(sources)
+        self._sources = sources
 
     def admit(self, bad_rows: Sequence[BadRow], rows: Rows, earlier: int, read: int) -> int:
         """Warn of each bad sample of one step and return their number, or else raise.
@@ -42,3 +47,18 @@ class BadSamplePolicy:
                 ) from bad.cause
             warn(f"Skipping {sample}, whose row is not scored. {bad.message}")
         return len(bad_rows)
+
+    def missing_fields(self, batch: Batch, batcher: Batcher, rows: Rows, call: Call) -> Batch:
+        """Blank values for the keys that `batch` lacks, and that a good sample's batch has."""
+        source, count = rows.source[:1], len(rows.sample)
+        for sample in range(min(_STAND_INS, len(self._sources[self._names[source[0]]]))):
+            started = batcher.run(Rows.single(sample)._replace(source=source), call)
+            if not started.bad_rows():
+                return {
+                    key: np.zeros((count, *value.shape[1:]), value.dtype)
+                    if isinstance(value, np.ndarray)
+                    else [None] * count
+                    for key, value in started.finish().items()
+                    if key not in batch
+                }
+        return {}

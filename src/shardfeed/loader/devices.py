@@ -1,7 +1,9 @@
 """Hands a batch's arrays over as NumPy arrays, or as tensors on a device."""
 
+import functools
+import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,14 +33,14 @@ class Delivery:
 
 
 class _Tensors(Delivery):
-    """Tensors: over the same memory on the CPU, else copied there and then."""
+    """Tensors: over the same memory on the CPU, or else copied to the device at once."""
 
     def __init__(self, torch: Any, device: Any) -> None:
-        share = torch.from_numpy
-        self._convert = share if device.type == "cpu" else lambda array: share(array).to(device)
+        self._torch = torch
+        self._move = None if device.type == "cpu" else lambda tensor: tensor.to(device)
 
     def send(self, batch: Batch) -> Any:
-        return _converted(batch, self._convert)
+        return _converted(batch, self._torch, self._move)
 
 
 class _Cuda(Delivery):
@@ -49,7 +51,7 @@ class _Cuda(Delivery):
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch = torch
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._stream = _side_stream(torch, device, os.getpid())
         self._copying: deque[tuple[Any, Batch]] = deque()  # keeps buffers out of the pool
 
     def allocate(self, size: int) -> np.ndarray:
@@ -62,13 +64,14 @@ class _Cuda(Delivery):
             self._copying.popleft()
         tensors = []
 
-        def copy(array: np.ndarray) -> Any:
-            tensors.append(self._torch.from_numpy(array).to(self._device, non_blocking=True))
+        def copy(tensor: Any) -> Any:
+            tensors.append(tensor.to(self._device, non_blocking=True))
             return tensors[-1]
 
-        with self._torch.cuda.stream(self._stream):
-            on_device = _converted(batch, copy)
-        copied = self._stream.record_event()
+        # Leaving a stream restores that of the current device, which would make a context on GPU 0.
+        with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
+            on_device = _converted(batch, self._torch, copy)
+            copied = self._stream.record_event()
         self._copying.append((copied, batch))
         return on_device, tensors, copied
 
@@ -83,6 +86,13 @@ class _Cuda(Delivery):
     def close(self) -> None:
         while self._copying:
             self._copying.popleft()[0].synchronize()
+
+
+@functools.cache
+def _side_stream(torch: Any, device: Any, process: int) -> Any:
+    """One for each device. PyTorch deals streams from a pool of 32, which others use too."""
+    with torch.cuda.device(device):
+        return torch.cuda.Stream(device)
 
 
 def checked_device(device: object) -> Any:
@@ -101,6 +111,15 @@ def checked_device(device: object) -> Any:
             f"device={device!r} was asked for, but PyTorch finds {torch.cuda.device_count()} GPUs. "
             "Check the driver and CUDA_VISIBLE_DEVICES, or use device='cpu'."
         )
+    if checked.type not in ("cpu", "cuda"):
+        try:
+            torch.empty(0, device=checked)
+        except Exception as error:  # each backend has its own type
+            cause = str(error).partition("\n")[0][:200]
+            raise ConfigError(
+                f"device={device!r} was asked for, but PyTorch cannot use it here ({cause}). "
+                "Use None, 'cpu' or a device that this machine has."
+            ) from error
     return checked
 
 
@@ -114,11 +133,21 @@ def delivery_to(device: Any) -> Delivery:
     return _Cuda(torch, torch.device("cuda", index))
 
 
-def _converted(batch: Batch, convert: Callable[[np.ndarray], Any]) -> Batch:
-    result = dict(batch)
-    for key, value in batch.items():
-        if isinstance(value, np.ndarray):
-            result[key] = convert(value)
-        elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-            result[key] = [convert(array) for array in value]
-    return result
+def _converted(value: Any, torch: Any, move: Callable[[Any], Any] | None) -> Any:
+    """A batch with its numeric arrays as tensors, and `move` applied to every tensor."""
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biufc":
+            return value
+        try:
+            tensor = torch.from_numpy(value)
+        except ValueError:  # the user's own array, reversed or in the other byte order
+            tensor = torch.from_numpy(value.astype(value.dtype.newbyteorder("="), "C"))
+        return move(tensor) if move else tensor
+    if isinstance(value, Mapping):
+        return {key: _converted(item, torch, move) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        if not value or (isinstance(value[0], str) and isinstance(value, list)):
+            return value
+        items = [_converted(item, torch, move) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return move(value) if move and isinstance(value, torch.Tensor) else value

@@ -2,12 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
 from shardfeed._checks import flag, integer, optional_integer
+from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.batches import Batch, Batcher, Call, Rows, no_user_code
+from shardfeed.datasets.user_code import Maps
 from shardfeed.loader.bad_samples import BadSamplePolicy
 from shardfeed.loader.devices import checked_device, delivery_to
 from shardfeed.loader.pipeline import Concurrency, Pipeline, Restart
@@ -26,7 +28,7 @@ class Supply:
 
     def __init__(
         self,
-        names: Sequence[str],
+        sources: Mapping[str, Dataset],
         device: Any,
         prefetch: int | None,
         threads: int | None,
@@ -36,21 +38,22 @@ class Supply:
         self.device = checked_device(device)
         self.concurrency = _checked_concurrency(prefetch, threads, workers)
         self.counters = Counters()
-        self._policy = BadSamplePolicy(flag("skip_bad", skip_bad), names)
-        self._pipeline: Pipeline | None = None
-        self._close_pipeline: weakref.finalize | None = None
-        self._runner: UserCodeRunner | None = None
-        self._close_runner: weakref.finalize | None = None
+        self._policy = BadSamplePolicy(flag("skip_bad", skip_bad), sources)
+        self._running = _Running()
+        weakref.finalize(self, self._running.close)
 
     def __getstate__(self) -> dict[str, Any]:
-        running = "_pipeline", "_close_pipeline", "_runner", "_close_runner"
-        return {**vars(self), **dict.fromkeys(running)}
+        return {**vars(self), "_running": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _running=_Running())
+        weakref.finalize(self, self._running.close)
 
     def take(self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool) -> tuple[Batch, Mark]:
         """The batch of the step that begins at `mark`, and the mark after that step."""
         asked, counters = perf_counter(), self.counters
         while True:
-            pipeline = self._pipeline
+            pipeline = self._running.pipeline
             try:
                 if (
                     pipeline is None
@@ -64,12 +67,12 @@ class Supply:
                 batch, started, chunk, number = pipeline.take()
                 step, job = chunk.steps[number], started.job
                 if job.bad_rows or started.known_bad_rows:
-                    counters.bad_samples += self._policy.admit(
-                        started.bad_rows(),
-                        chunk.rows.step(number),
-                        counters.bad_samples,
-                        counters.samples + step.rows,
+                    rows, bad_rows = chunk.rows.step(number), started.bad_rows()
+                    bad = self._policy.admit(
+                        bad_rows, rows, counters.bad_samples, counters.samples + step.rows
                     )
+                    batch = self._completed(batch, batcher, rows, len(bad_rows))
+                    counters.bad_samples += bad
                 break
             except Restart:
                 self.stop()
@@ -89,42 +92,66 @@ class Supply:
         started = batcher.run(rows, self._call(batcher))
         if bad_rows := started.bad_rows():
             self._policy.admit(bad_rows, rows, -len(bad_rows), 0)
-        delivery = delivery_to(self.device)
-        delivered = delivery.receive(delivery.send(started.finish()))
-        delivery.close()
-        return delivered
+        return self._completed(self._delivered(started.finish()), batcher, rows, len(bad_rows))
 
     def stop(self) -> None:
         """Stop reading ahead. Worker processes stay, as starting them again is slow."""
-        close, self._pipeline, self._close_pipeline = self._close_pipeline, None, None
-        if close:  # only now, as a Ctrl-C may cut it short
-            close()
+        self._running.stop()
 
     def close(self) -> None:
         """End all threads and processes, and free the buffers."""
-        close, self._runner, self._close_runner = self._close_runner, None, None
-        if self._pipeline:
-            self._pipeline.cancel()
-        if close:  # first, so that no thread still waits for a process
-            close()
-        self.stop()
+        self._running.close()
 
     def _start(self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool) -> Pipeline:
         self.stop()
         self.counters.since = self.counters.since or perf_counter()
         delivery, call = delivery_to(self.device), self._call(batcher)
         pipeline = Pipeline(steps, batcher, mark, endless, delivery, self.concurrency, call)
-        self._pipeline, self._close_pipeline = pipeline, weakref.finalize(self, pipeline.close)
+        self._running.pipeline = pipeline
         return pipeline
+
+    def _delivered(self, batch: Batch) -> Batch:
+        delivery = delivery_to(self.device)
+        delivered = delivery.receive(delivery.send(batch))
+        delivery.close()
+        return delivered
+
+    def _completed(self, batch: Batch, batcher: Batcher, rows: Rows, bad_rows: int) -> Batch:
+        """If every row is bad, no map has added its keys, and the training step would miss them."""
+        if bad_rows < len(rows.sample) or not isinstance(batcher.user_code, Maps):
+            return batch
+        missing = self._policy.missing_fields(batch, batcher, rows, self._call(batcher))
+        return batch | self._delivered(missing)
 
     def _call(self, batcher: Batcher) -> Call:
         if batcher.user_code is None:
             return no_user_code
-        runner = self._runner
+        runner = self._running.runner
         if runner is None or runner.process != os.getpid():
             runner = UserCodeRunner(batcher.user_code, self.concurrency.workers)
-            self._runner, self._close_runner = runner, weakref.finalize(self, runner.close)
+            self._running.runner = runner
         return runner
+
+
+class _Running:
+    """The threads and processes of a `Supply`, held apart so that its finalizer can end them."""
+
+    def __init__(self) -> None:
+        self.pipeline: Pipeline | None = None
+        self.runner: UserCodeRunner | None = None
+
+    def stop(self) -> None:
+        pipeline, self.pipeline = self.pipeline, None
+        if pipeline:  # only now, as a Ctrl-C may cut it short
+            pipeline.close()
+
+    def close(self) -> None:
+        runner, self.runner = self.runner, None
+        if self.pipeline:
+            self.pipeline.cancel()
+        if runner:  # first, so that no thread is left waiting for a process
+            runner.close()
+        self.stop()
 
 
 def default_threads() -> int:

@@ -1,0 +1,190 @@
+"""Batches of `sf.dataset`. Reading, mapping and collating are all user code, run in one call."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardfeed._buffers import Allocate
+from shardfeed._checks import one_of
+from shardfeed._errors import BadSampleError, ConfigError, DataError
+from shardfeed.datasets.base import MapStyle
+from shardfeed.datasets.batches import (
+    Batch,
+    Batcher,
+    Call,
+    Fields,
+    Filled,
+    Located,
+    Piece,
+    PythonJob,
+    Rows,
+    Started,
+    groups_of,
+)
+from shardfeed.datasets.collation import blank, copied, default_collate, unscored
+from shardfeed.datasets.user_code import Failure, Maps, failure, is_samples_fault, name_of
+from shardfeed.storage.reading import Extents, FileSet
+
+Collate = Callable[[list[Any]], Any]
+
+_OWN_FIELDS = ("source_ids", "sample_ids", "seeds", "scored")
+_STAND_INS = 100  # samples that are tried as the model for a batch in which every row is bad
+
+
+class ItemReader:
+    """Reads samples from the user's objects, and applies their maps."""
+
+    def __init__(self, items: Sequence[MapStyle], maps: Maps) -> None:
+        self.items = items
+        self.maps = maps
+
+    def samples(self, rows: Rows) -> list[Any]:
+        """Each row's sample, or a `Failure`."""
+        samples: list[Any] = [None] * len(rows.sample)
+        for source, places in groups_of(rows.source):
+            # A map may write to its sample, which must not change the user's own data.
+            own = copied if self.maps.functions[source] else None
+            for row, sample in zip(places.tolist(), self._read(rows, source, places), strict=True):
+                samples[row] = own(sample) if own and type(sample) is not Failure else sample
+        return self.maps((rows, samples))
+
+    def _read(self, rows: Rows, source: int, places: np.ndarray) -> Sequence[Any]:
+        items = self.items[source]
+        if read_many := getattr(items, "__getitems__", None):  # as PyTorch's DataLoader does
+            try:
+                many = read_many(rows.sample[places].tolist())
+                if isinstance(many, list) and len(many) == len(places):
+                    return many
+            except Exception as error:
+                if not is_samples_fault(error):
+                    raise
+        return [self._read_one(items, rows, row) for row in places.tolist()]
+
+    def _read_one(self, items: MapStyle, rows: Rows, row: int) -> Any:
+        try:
+            if (sample := items[int(rows.sample[row])]) is None:
+                raise ValueError("the dataset gave None")
+        except Exception as error:
+            return failure(error, f"Reading {self.maps.describe(rows, row)}")
+        return sample
+
+
+class _BatchMaker(NamedTuple):
+    """The batcher's user code: from rows to a collated batch, and the rows that failed."""
+
+    reader: ItemReader
+    collate: Collate | None
+
+    def __call__(self, rows: Rows) -> tuple[Any, dict[int, Failure]]:
+        samples = self.reader.samples(rows)
+        failures = {row: one for row, one in enumerate(samples) if type(one) is Failure}
+        if failures:
+            stand_in = unscored(blank(self._any_good(samples, rows)))
+            for row in failures:
+                samples[row] = copied(stand_in)
+        for row in np.flatnonzero(~rows.real).tolist():
+            samples[row] = unscored(samples[row])
+        if self.collate is None:
+            return default_collate(samples), failures
+        try:
+            return self.collate(samples), failures
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
+            raise DataError(
+                f"The collate function {name_of(self.collate)} raised {error!r} on the samples "
+                f"{rows.sample[:32].tolist()}. Fix the function or the samples."
+            ) from error
+
+    def _any_good(self, samples: list[Any], rows: Rows) -> Any:
+        """A sample whose keys and shapes a bad row can take."""
+        for sample in samples:
+            if type(sample) is not Failure:
+                return sample
+        source = rows.source[:1]
+        for number in range(min(_STAND_INS, len(self.reader.items[source[0]]))):
+            [sample] = self.reader.samples(Rows.single(number)._replace(source=source))
+            if type(sample) is not Failure:
+                return sample
+        raise BadSampleError(samples[0].message) from samples[0].cause.error
+
+
+class ForeignBatcher(Batcher):
+    """Makes each batch with a Python job. It reads no files itself."""
+
+    rows_per_plan = 16384
+    row_bytes = 0
+
+    def __init__(
+        self,
+        reader: ItemReader,
+        collate: Collate | None,
+        lengths: Sequence[np.ndarray],
+        fields: Fields,
+    ) -> None:
+        """`lengths` has an array for each source, or is empty."""
+        self.files = FileSet([])
+        self.unit = "frames" if lengths else "samples"
+        self.user_code = _BatchMaker(reader, collate)
+        self._names = reader.maps.names
+        self._lengths = lengths
+        listed = isinstance(fields, Iterable) and not isinstance(fields, str)
+        self._fields = [*fields] if listed else [] if fields is None else [fields]  # type: ignore[misc]
+
+    def locate(self, rows: Rows) -> Located:
+        nothing = Extents(*(np.empty(0, np.int64) for _ in range(3)))
+        return Located(nothing, lambda ranges: _ForeignPlan(self._fill, rows))
+
+    def explain(self, rows: Rows) -> list[Piece]:
+        columns = rows.source.tolist(), rows.sample_ids.tolist(), self._row_lengths(rows).tolist()
+        return [
+            Piece(row, self._names[source], sample, "", 0, length)
+            for row, (source, sample, length) in enumerate(zip(*columns, strict=True))
+        ]
+
+    def _row_lengths(self, rows: Rows) -> np.ndarray:
+        lengths = np.ones(len(rows.sample), np.int64)
+        for source, places in groups_of(rows.source) if self._lengths else ():
+            lengths[places] = self._lengths[source][rows.sample[places]]
+        return lengths
+
+    def _fill(self, rows: Rows, call: Call) -> Filled:
+        batch, failures = call(rows)
+        scored = rows.real
+        scored[list(failures)] = False
+        if self._fields:
+            batch = self._with_fields(batch, rows, scored)
+        lengths = self._row_lengths(rows)
+        used, capacity = int(lengths[rows.real].sum()), len(lengths) * int(lengths.max())
+        return Filled(batch, used, capacity, [one.bad_row(row) for row, one in failures.items()])
+
+    def _with_fields(self, batch: Any, rows: Rows, scored: np.ndarray) -> Batch:
+        """Add the fields of ours that were asked for. Naming any of the user's narrows to those."""
+        if not isinstance(batch, Mapping):
+            raise ConfigError(
+                f"fields= needs batches that are dicts, and these are of type "
+                f"{type(batch).__name__}. Make samples dicts, with map(), or leave fields out."
+            )
+        values = rows.source_ids.copy(), rows.sample_ids.copy(), rows.seeds_field, scored
+        own = dict(zip(_OWN_FIELDS, values, strict=True))
+        known = [*map(str, batch), *own]
+        names = [one_of("field", name, known) for name in self._fields]
+        if clashes := [name for name in names if name in own and name in batch]:
+            raise ConfigError(
+                f"The samples have a key {clashes[0]!r}, which is also one of the loader's fields. "
+                "Rename it, with map()."
+            )
+        everything = {**batch, **own}
+        return {name: everything[name] for name in ([*batch] if {*names} <= {*own} else []) + names}
+
+
+class _ForeignPlan(NamedTuple):
+    """Some steps' rows. Nothing more can be worked out before the user's code runs."""
+
+    fill: Callable[[Rows, Call], Filled]
+    rows: Rows
+
+    def start(self, step: int, allocate: Allocate) -> Started:
+        return PythonJob(partial(self.fill, self.rows.step(step))).started()
