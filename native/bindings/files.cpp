@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -40,6 +41,7 @@ Out<const uint8_t> map_file(const nb::str& path) {
     mapping->address = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, fd, 0);
     good = mapping->address != MAP_FAILED;
     if (good) mapping->size = status.st_size;
+    flock(fd, LOCK_SH | LOCK_NB);  // it lasts as long as the mapping, and tells others of it
   }
   if (!good) PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path.ptr());
   if (fd >= 0) close(fd);

@@ -5,6 +5,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import time
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -12,14 +16,21 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from shardfeed.storage import indexes
+from shardfeed import _progress
+from shardfeed.storage import index_cache, index_files, indexes
+from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.indexes import cached_index
 from support.storage import files_at
 
 BUILDER = """
-import os, sys, time
+import fcntl, os, sys, time
 from shardfeed.storage.indexes import cached_index
 from shardfeed.storage.paths import find
+
+def refuse(*arguments):
+    raise OSError(37, "No locks available")
+
+fcntl.flock = {"local": lambda *_: None, "none": refuse}.get(sys.argv[2], fcntl.flock)
 
 def build(writer):
     writer.append("a", [1])
@@ -94,10 +105,11 @@ def test_a_damaged_index_is_built_again(data, index_of, name, content):
     assert index_of(data)["bytes"].tobytes() == b"abcde"
 
 
-def test_the_start_after_a_kill_works(data):
+def test_the_start_after_a_kill_works_and_clears_up(data, cache):
     with builder(data, "die") as killed:
         assert killed.wait() == -signal.SIGKILL
     assert builder(data, "live").communicate()[0] == "built\n[1 2]\n"
+    assert not list(cache.rglob("*.unfinished"))
 
 
 def test_eight_ranks_build_it_once(data):
@@ -184,3 +196,142 @@ def test_a_published_index_of_the_first_release_is_still_found(data, index_of, b
     for path in data.glob("*.bin"):
         os.utime(path, ns=(10**18, 10**18))
     assert (index_of(data)["bytes"].tobytes(), builds) == (b"abcde", [])
+
+
+def flip(path, bit):
+    """As a faulty disk would: in place, and leaving the modification time."""
+    before = path.stat()
+    with open(path, "r+b") as file:
+        [byte] = os.pread(file.fileno(), 1, bit // 8)
+        os.pwrite(file.fileno(), bytes([byte ^ 1 << bit % 8]), bit // 8)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def is_right(index):
+    return (index["bytes"].tobytes(), index.facts) == (b"abcde", {"count": 2})
+
+
+def test_no_flipped_bit_in_a_cached_index_is_served(data, index_of):
+    rng, folder = np.random.default_rng(0), index_of(data).folder
+    for path in sorted(path for path in folder.iterdir() if path.stat().st_size):
+        for _ in range(15):
+            flip(path, rng.integers(8 * path.stat().st_size))
+            assert is_right(index_of(data))
+
+
+def test_no_flipped_bit_in_a_published_index_is_served(data, index_of):
+    with indexes.publishing() as done:
+        index_of(data)
+    path = Path(done[0].path)
+    for bit in range(0, 8 * path.stat().st_size, 29):
+        flip(path, bit)
+        indexes.clear_cached()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert is_right(index_of(data))
+        flip(path, bit)
+
+
+def test_a_large_index_is_read_whole_only_after_a_change_or_a_week(data, index_of, monkeypatch):
+    read, checksum = [], index_files._checksum
+    monkeypatch.setattr(index_files, "_ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(index_files, "_checksum", lambda path: read.append(path) or checksum(path))
+    folder = index_of(data).folder
+    assert is_right(index_of(data))
+    assert not read
+    os.utime(folder / ".checked", (0, 0))
+    index_of(data)
+    index_of(data)
+    assert len(read) == 3
+    flip(folder / "bytes", 3)
+    assert is_right(index_of(data))
+
+
+@pytest.mark.parametrize("locks", ["local", "none"])
+def test_four_builders_with_no_working_lock_all_get_the_index(data, cache, locks):
+    outputs = [rank.communicate()[0] for rank in [builder(data, locks) for _ in range(4)]]
+    assert all(output.endswith("[1 2]\n") for output in outputs)
+    assert (len(indexes.list_cached()), list(cache.rglob("*.unfinished"))) == (1, [])
+
+
+@pytest.mark.parametrize("lost", ["everything", "one array"])
+def test_a_cache_deleted_during_a_build_makes_it_start_again(data, cache, builds, lost):
+    def build(writer):
+        writer.append("a", [1])
+        if not builds:
+            shutil.rmtree(cache) if lost == "everything" else next(cache.rglob("a")).unlink()
+        builds.append(1)
+        writer.append("a", [2])
+
+    assert cached_index("test-1", files_at(data), None, build)["a"].tolist() == [1, 2]
+
+
+def test_a_pickled_index_whose_folder_is_gone_says_so(data, index_of):
+    saved = pickle.dumps(index_of(data))
+    indexes.clear_cached()
+    with pytest.raises(sf.DataError, match="Open the data again"):
+        pickle.loads(saved)
+    index_of(data)
+    assert is_right(pickle.loads(saved))
+
+
+def test_a_builder_and_a_waiter_both_write_to_the_log(data, monkeypatch, capsys):
+    monkeypatch.setattr(_progress, "_FIRST_LINE", 0.01)
+    files, log = files_at(data), ""
+    waiter = threading.Thread(target=cached_index, args=["test-1", files, None, None])
+    expected = [
+        f"]: building the index test-1 of {data}/a.bin and 1 more",
+        f":{os.getpid()}, which is building the index test-1",
+        "Counting: 1 of 4 rows (25%), about 0:00:",
+    ]
+
+    def build(writer):
+        nonlocal log
+        waiter.start()
+        deadline = time.monotonic() + 30
+        with _progress.progress("Counting", 4, "rows") as advance:
+            advance(1)
+            while not all(line in log for line in expected) and time.monotonic() < deadline:
+                time.sleep(0.01)
+                log += capsys.readouterr().err
+
+    cached_index("test-1", files, None, build)
+    waiter.join()
+    assert [line for line in expected if line not in log] == []
+
+
+def test_a_builder_can_copy_from_an_earlier_index_which_is_then_evicted(data, index_of):
+    index_of(data)
+    other_settings = index_of(data / "a.bin", settings=1).folder
+    os.utime(other_settings, (time.time() - 60,) * 2)
+    (data / "c.bin").write_bytes(b"f")
+    seen = []
+
+    def build(writer):
+        seen.extend(index["bytes"].tobytes() for index in writer.earlier())
+
+    newest = cached_index("test-1", files_at(data), None, build).folder
+    assert seen == [b"abcde", b"abc"]
+    assert {info.path for info in indexes.list_cached()} == {str(newest), str(other_settings)}
+
+
+def test_an_idle_index_is_evicted_but_not_one_that_is_mapped(data, index_of):
+    idle, held = index_of(data, settings=1).folder, index_of(data, settings=2)
+    for folder in (idle, held.folder):
+        os.utime(folder, (0, 0))
+    index_cache.sweep()
+    assert (idle.exists(), held.folder.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("home", [None, "/dev/null/home"])
+def test_with_no_home_the_cache_is_a_temporary_folder(data, index_of, monkeypatch, tmp_path, home):
+    for name in ("SHARDFEED_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    if home:
+        monkeypatch.setenv("HOME", home)
+    monkeypatch.setattr("pwd.getpwuid", lambda user: {}[user])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert index_of(data).folder.is_relative_to(tmp_path / f"shardfeed-{os.getuid()}")
+    monkeypatch.setenv("SHARDFEED_CACHE", "~nobody-at-all/cache")
+    with pytest.raises(sf.ConfigError, match="Give a whole path"):
+        cache_folder()

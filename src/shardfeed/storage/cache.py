@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from shardfeed._errors import ConfigError
@@ -12,14 +14,38 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i)?)?b?\s*", re.IGNORECASE
 
 
 def cache_folder() -> Path:
+    named = os.environ.get("SHARDFEED_CACHE")
+    if not named:
+        return _default_folder()
+    folder = os.path.expanduser(named)
+    if folder.startswith("~"):
+        raise ConfigError(
+            f"SHARDFEED_CACHE is {named!r}, but there is no such home folder. Give a whole path."
+        )
+    return Path(folder).absolute()
+
+
+def _default_folder() -> Path:
+    """The user's cache folder or, with no home that can be written to, a temporary one."""
     from platformdirs import user_cache_dir
 
-    folder = os.environ.get("SHARDFEED_CACHE") or user_cache_dir("shardfeed")
-    return Path(folder).expanduser().absolute()
+    with suppress(RuntimeError, KeyError):
+        folder = Path(user_cache_dir("shardfeed"))
+        existing = next(one for one in (folder, *folder.parents) if os.path.exists(one))
+        if folder.is_absolute() and existing.is_dir() and os.access(existing, os.W_OK):
+            return folder
+    with suppress(OSError):
+        folder = Path(tempfile.gettempdir(), f"shardfeed-{os.getuid()}")
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.lstat().st_uid == os.getuid():  # anyone could have made it first
+            return folder
+    raise ConfigError(
+        "There is no home or temporary folder for the cache. Set SHARDFEED_CACHE to a folder."
+    )
 
 
 def cache_limit() -> int:
-    """How many bytes of remote files a node may keep. Indexes do not count."""
+    """How many bytes of remote and decoded data a node may keep. Indexes do not count."""
     text = os.environ.get("SHARDFEED_CACHE_LIMIT") or "16GiB"
     match = _SIZE.fullmatch(text)
     if match is None:

@@ -1,70 +1,81 @@
 """Indexes put beside the data, so that no other node has to scan it.
 
 Each is one uncompressed zip file in the folder `.shardfeed` beside the first file that it covers.
+The zip format's own checksums find any damage as it is unpacked.
 """
 
 import posixpath
-import re
 import shutil
-import tempfile
+import struct
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from shardfeed._errors import warn
+from shardfeed._errors import ConfigError, warn
 from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.index_cache import unfinished_path
+from shardfeed.storage.index_files import Index, is_name, open_if_sound, seal
 
 _FOLDER = ".shardfeed"
 _SUFFIX = ".index"
-_MEMBER = re.compile(r"\w[\w.-]*")
 _STEP = 32 << 20
+_DAMAGE = (zipfile.BadZipFile, EOFError, ValueError, OverflowError, RuntimeError, struct.error)
 
 
 def places(files: Sequence[File]) -> list[tuple[str, int, str]]:
     """What identifies the files wherever their folder is mounted or served."""
     home = "/" + files[0].folder
-    return [(posixpath.relpath("/" + file.path, home), file.size, file.version) for file in files]
+    folders = {one: posixpath.relpath("/" + one, home) for one in {file.folder for file in files}}
+    return [
+        (f"{folders[file.folder]}/{file.name}".removeprefix("./"), file.size, file.version)
+        for file in files
+    ]
 
 
-def publish(folder: Path, name: str, beside: File) -> str:
-    """Put the index in `folder` beside the data, and return its path."""
-    path = _path(name, beside)
-    with tempfile.NamedTemporaryFile(dir=folder.parent, suffix=".unfinished") as packed:
-        with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
-            for member in sorted(folder.iterdir()):
+def publish(index: Index, name: str, beside: File) -> str:
+    """Put an index beside the data, and return its path."""
+    path, scratch = _path(name, beside), unfinished_path(index.folder)
+    try:
+        scratch.mkdir()
+        with zipfile.ZipFile(scratch / "packed", "w", strict_timestamps=False) as archive:
+            for member in index.files:
                 archive.write(member, member.name)
-        packed.flush()
-        beside.store.write(path, Path(packed.name))
+        beside.store.write(path, scratch / "packed")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot pack the index {index.folder} for publishing: {error.strerror or error}. "
+            "See that SHARDFEED_CACHE is a writable folder with room, and publish again."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     return path
 
 
 def fetch(name: str, beside: File, folder: Path) -> bool:
-    """Unpack a published index into the new `folder`, if there is a sound one."""
+    """Unpack a published index into the empty `folder`, if there is a sound one."""
     file = beside.store.stat(_path(name, beside))
     if file is None:
         return False
-    folder.mkdir()
-    try:
-        with zipfile.ZipFile(file.open(_STEP)) as archive:
-            for member in archive.infolist():
-                if member.compress_type or member.flag_bits & 1 or not is_name(member.filename):
-                    raise zipfile.BadZipFile(f"unexpected member {member.filename!r}")
-                with archive.open(member) as source, open(folder / member.filename, "wb") as out:
-                    shutil.copyfileobj(source, out, _STEP)
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-        warn_damaged(name, beside)
-        shutil.rmtree(folder)
-        return False
-    return True
+    with suppress(*_DAMAGE):
+        seal(folder, _unpack(file, folder))
+        if open_if_sound(folder):
+            return True
+    warn(f"{file} is damaged, so the index is built here. Publish it again.")
+    shutil.rmtree(folder)
+    return False
 
 
-def warn_damaged(name: str, beside: File) -> None:
-    warn(f"{_path(name, beside)} is damaged, so the index is built here. Publish it again.")
-
-
-def is_name(name: str) -> bool:
-    """Whether an array's name is a plain file name. A published index may come from anyone."""
-    return _MEMBER.fullmatch(name) is not None
+def _unpack(file: File, folder: Path) -> dict[str, int]:
+    """Returns the checksum of each member."""
+    with zipfile.ZipFile(file.open(_STEP)) as archive:
+        for member in archive.infolist():
+            plain = not member.compress_type and not member.flag_bits & 1
+            if not (plain and is_name(member.filename) and 0 <= member.header_offset < file.size):
+                raise zipfile.BadZipFile(f"unexpected member {member.filename!r}")
+            with archive.open(member) as source, open(folder / member.filename, "wb") as out:
+                shutil.copyfileobj(source, out, _STEP)
+        return {member.filename: member.CRC for member in archive.infolist()}
 
 
 def published_in(store: Store, folder: str) -> list[File]:

@@ -1,7 +1,6 @@
-"""Writing, checking, leasing and locking one file of the cache of segments."""
+"""Writing, checking and leasing one file of the cache of segments."""
 
 import contextlib
-import fcntl
 import os
 import time
 from typing import BinaryIO
@@ -93,28 +92,3 @@ def remove(path: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def lock(path: str, how: int, flags: int = 0) -> BinaryIO:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | flags, 0o666)
-    stream = os.fdopen(descriptor, "r+b", buffering=0)
-    try:
-        fcntl.flock(stream, how)
-    except BaseException:
-        stream.close()
-        raise
-    return stream
-
-
-def unlock(stream: BinaryIO) -> None:
-    with contextlib.suppress(OSError), stream:
-        fcntl.flock(stream, fcntl.LOCK_UN)  # closing is not enough where a fork holds a copy
-
-
-def is_locked(path: str) -> bool:
-    try:
-        with open(path, "rb") as stream:
-            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

@@ -25,16 +25,14 @@ from typing import BinaryIO, NamedTuple
 from shardfeed._errors import warn
 from shardfeed.storage.cache import cache_folder, cache_limit
 from shardfeed.storage.files import File
+from shardfeed.storage.locks import is_locked, lock, unlock
 from shardfeed.storage.segment_files import (
     LEASE,
     SegmentWriter,
     adopt,
-    is_locked,
     lease,
-    lock,
     remove,
     trust,
-    unlock,
 )
 
 CELL = 16 << 20  # no segment crosses a multiple of this
@@ -182,7 +180,7 @@ class Segments:
                     return None
             _write_count(ledger, used + cost)
             os.makedirs(cell, exist_ok=True)
-            return lock(part, fcntl.LOCK_EX | fcntl.LOCK_NB, os.O_TRUNC)
+            return lock(part, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[BinaryIO]:
