@@ -17,9 +17,15 @@ nb::tuple to_python(MelTar tar) {
                         to_python(std::move(tar.side_contents)));
 }
 
+nb::tuple to_python(TarListing tar) {
+  return nb::make_tuple(to_python(std::move(tar.names)), to_numpy(std::move(tar.ranges)),
+                        to_python(std::move(tar.contents)));
+}
+
+template <auto scan>
 nb::tuple scan_on_disk(const FileTable& table, bool with_sides) {
   require(table.size() == 1, "the table must hold one file");
-  MelTar found;
+  std::invoke_result_t<decltype(scan), TarReader&, bool> found;
   {
     ReleasedGil released;
     int64_t file = 0, offset = 0, size = 0;
@@ -29,12 +35,18 @@ nb::tuple scan_on_disk(const FileTable& table, bool with_sides) {
       offset = from, size = count;
       return std::string_view(reinterpret_cast<const char*>(reader.read(0)), size);
     });
-    found = scan_mel_tar(tar, with_sides);
+    try {
+      found = scan(tar, with_sides);
+    } catch (const BrokenTar&) {
+      reader.finish();  // a file that changed meanwhile is reported as that
+      throw;
+    }
     reader.finish();
   }
   return to_python(std::move(found));
 }
 
+template <auto scan>
 nb::tuple scan_through(const std::function<nb::bytes(int64_t, int64_t)>& read, std::string path,
                        int64_t size, bool with_sides) {
   nb::bytes window;
@@ -42,7 +54,7 @@ nb::tuple scan_through(const std::function<nb::bytes(int64_t, int64_t)>& read, s
     window = read(offset, count);
     return std::string_view(window.c_str(), window.size());
   });
-  return to_python(scan_mel_tar(tar, with_sides));
+  return to_python(scan(tar, with_sides));
 }
 
 nb::tuple mel_header(const nb::bytes& head, int64_t size) {
@@ -87,14 +99,21 @@ Out<uint64_t> hash_strings(In<int64_t> ends, In<uint8_t> bytes, In<int64_t> rows
 }  // namespace
 
 void bind_speech(nb::module_& module) {
+  nb::exception<BrokenTar>(module, "BrokenTar",
+                           nb::module_::import_("shardfeed._errors").attr("DataError"));
   module.attr("LONGEST_MEL_HEADER") = kLongestMelHeader;
   module.attr("FRAME_MAJOR") = kFrameMajor;
   module.def("mel_header", &mel_header, "head"_a, "size"_a,
              "((offset, bands, frames, layout), fault) of a .npy file that starts with head.");
-  module.def("scan_mel_tar", &scan_on_disk, "table"_a, "with_sides"_a,
+  module.def("scan_mel_tar", &scan_on_disk<scan_mel_tar>, "table"_a, "with_sides"_a,
              "(keys, headers, faults, side names, side contents) of a table's one file.");
-  module.def("scan_mel_tar_through", &scan_through, "read"_a, "path"_a, "size"_a, "with_sides"_a,
+  module.def("scan_mel_tar_through", &scan_through<scan_mel_tar>, "read"_a, "path"_a, "size"_a,
+             "with_sides"_a,
              "The same, where read(offset, size) gives at least that many bytes of the tar.");
+  module.def("list_tar", &scan_on_disk<list_tar>, "table"_a, "with_sides"_a,
+             "(names, offsets and sizes, side contents) of a table's one file.");
+  module.def("list_tar_through", &scan_through<list_tar>, "read"_a, "path"_a, "size"_a,
+             "with_sides"_a, "The same, through read(offset, size).");
   module.def("take_strings", &take_strings, "ends"_a, "bytes"_a, "rows"_a,
              "Some strings of a column.");
   module.def("hash_strings", &hash_strings, "ends"_a, "bytes"_a, "rows"_a,

@@ -7,7 +7,6 @@ namespace shardfeed {
 namespace {
 
 constexpr std::string_view kMelSuffix = ".mel.npy";
-constexpr int64_t kLargestSide = 1 << 20;  // larger ones describe no single utterance
 constexpr auto kNowhere = std::string_view::npos;
 
 bool starts_with(std::string_view text, std::string_view start) {
@@ -74,8 +73,7 @@ MelTar scan_mel_tar(TarReader& tar, bool with_sides) {
     while (starts_with(name, "./")) name.remove_prefix(2);
     if (starts_with(name.substr(name.rfind('/') + 1), "._")) continue;  // macOS's attributes
 
-    const bool is_side = ends_with(name, ".txt") || ends_with(name, ".json");
-    if (with_sides && is_side && member.plain && member.size <= kLargestSide) {
+    if (with_sides && is_side_file(member)) {
       found.side_names.push_back(name);
       found.side_contents.push_back(tar.read(member.offset, member.size));
     }

@@ -34,7 +34,7 @@ struct MelTar {
   Strings keys;                  // names, without that suffix and a leading "./"
   std::vector<int64_t> headers;  // offset in the tar, bands, frames, layout
   Strings faults;
-  // One entry a .txt or .json member, if they were asked for.
+  // One entry a side file, if they were asked for.
   Strings side_names;
   Strings side_contents;
 };

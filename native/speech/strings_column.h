@@ -35,7 +35,7 @@ struct StringsView {
   }
 };
 
-// FNV-1a, then SplitMix64's finaliser. Users' splits hang on it, so it never changes.
+// FNV-1a, then SplitMix64's finaliser. Users' splits depend on it, so it never changes.
 inline uint64_t stable_hash(std::string_view text) {
   uint64_t hash = 0xcbf29ce484222325;
   for (const uint8_t byte : text) hash = (hash ^ byte) * 0x100000001b3;

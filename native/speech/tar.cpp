@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kBlock = 512;
 constexpr int64_t kWindow = 8192;  // spans the small members and headers between two large ones
 constexpr int64_t kLongestExtension = 1 << 20;
+constexpr int64_t kLargestSide = 1 << 20;  // larger ones describe no single utterance
 
 std::string_view until_nul(std::string_view field) { return field.substr(0, field.find('\0')); }
 
@@ -93,6 +94,7 @@ bool TarReader::next(Member& member) {
       member.offset = offset;
       member.size = size;
       member.plain &= type == '0' || type == '\0' || type == '7';
+      member.folder = type == '5' || (!member.name.empty() && member.name.back() == '/');
       return true;
     }
   }
@@ -118,13 +120,32 @@ void TarReader::apply_pax(std::string_view records, Member& member) const {
 }
 
 void TarReader::corrupt() const {
-  throw DataError(path_ + (at_ ? " is corrupt" : " is not a tar") + ": the header at byte " +
+  throw BrokenTar(path_ + (at_ ? " is corrupt" : " is not a tar") + ": the header at byte " +
                   std::to_string(at_) + " is not valid. Copy or write it again.");
 }
 
 void TarReader::cut_short(const std::string& where) const {
-  throw DataError(path_ + " is cut short: it ends at byte " + std::to_string(size_) + ", " + where +
+  throw BrokenTar(path_ + " is cut short: it ends at byte " + std::to_string(size_) + ", " + where +
                   ". Copy or write it again.");
+}
+
+bool is_side_file(const TarReader::Member& member) {
+  const size_t dot = std::min(member.name.rfind('.'), member.name.size());
+  const std::string_view suffix = std::string_view(member.name).substr(dot);
+  return member.plain && member.size <= kLargestSide &&
+         (suffix == ".txt" || suffix == ".lab" || suffix == ".json");
+}
+
+TarListing list_tar(TarReader& tar, bool with_sides) {
+  TarListing found;
+  for (TarReader::Member member; tar.next(member);) {
+    if (member.folder) continue;
+    found.names.push_back(member.name);
+    found.ranges.insert(found.ranges.end(), {member.offset, member.plain ? member.size : -1});
+    const bool wanted = with_sides && is_side_file(member);
+    found.contents.push_back(wanted ? tar.read(member.offset, member.size) : std::string_view());
+  }
+  return found;
 }
 
 }  // namespace shardfeed

@@ -11,7 +11,7 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.formats import tables
-from shardfeed.formats.speech import arrays, corpus, indexing
+from shardfeed.formats.speech import arrays, indexing, mels
 from support.speech import (
     assert_holds,
     clips,
@@ -82,7 +82,7 @@ def test_the_index_holds_no_path_of_this_machine(tmp_path, cache):
             if file.suffix != ".json":
                 assert str(tmp_path).encode() not in file.read_bytes()
     speech = sf.utterances(tmp_path)
-    assert str(tmp_path) not in repr([speech._corpus._rows.facts, speech._identity()])
+    assert str(tmp_path) not in repr([speech._corpus.table._rows.facts, speech._identity()])
 
 
 CHANGES = {
@@ -113,7 +113,7 @@ def test_a_rewritten_loose_file_is_noticed_when_opened_or_else_when_read(tmp_pat
     write_folder(tmp_path / "a", some := clips([5, 9, 7]))
     assert_holds(manifest, some)
 
-    monkeypatch.setattr(corpus, "_PROBES", 1)
+    monkeypatch.setattr(mels, "_PROBES", 1)
     write_folder(tmp_path / "a", some := clips([5, 11, 7]))
     with pytest.raises(sf.DataError, match=r"u000001\.mel\.npy was changed.*open the data again"):
         sf.utterances(manifest)[1]
@@ -132,7 +132,7 @@ def test_a_tar_cut_short_in_a_run_is_an_error_that_leaves_the_position(tmp_path)
 
 
 def test_an_interrupted_build_leaves_nothing_that_is_trusted(tmp_path, monkeypatch):
-    def interrupt(tar, ids):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
     manifest = write_corpus(tmp_path, some := clips([5, 6, 7]), 1)

@@ -1,28 +1,25 @@
 """`sf.utterances` and the dataset that it returns."""
 
-import itertools
+import copy
 import os
-import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardfeed._checks import integer, one_of, share
+from shardfeed._checks import flag, integer, one_of
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.labels import Labeler
+from shardfeed.datasets.speech.parts import by_share, by_value
 from shardfeed.datasets.speech.recipe import NORMALIZATIONS, Recipe
 from shardfeed.datasets.speech.selection import Limit, Selection
-from shardfeed.formats.metadata import read_all_metadata
-from shardfeed.formats.speech.corpus import MelCorpus
-from shardfeed.formats.speech.sources import Source, find_sources
-from shardfeed.storage.files import File
+from shardfeed.formats.speech.corpus import Reading
+from shardfeed.formats.speech.opening import open_corpus
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
@@ -42,6 +39,8 @@ def utterances(
     mel_dtype: DTypeLike = "float16",
     columns: Mapping[str, str] | None = None,
     root: Path | None = None,
+    language: str | None = None,
+    skip_missing: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> "Utterances":
     """Open mel spectrograms with their transcripts. The first call builds an index.
@@ -59,6 +58,9 @@ def utterances(
         mel_dtype: "float16" or "float32", for batches.
         columns: the manifest's names for ours, as in `{"transcript": "sentence"}`.
         root: the folder where the shards are now, if the manifest's paths are out of date.
+        language: of the utterances for which the corpus gives none.
+        skip_missing: leave out, and count in `skipped`, the rows whose file or member is missing
+            and those of broken tars, instead of raising an error.
         storage_options: settings for an object store.
     """
     truncate = one_of("too_long", too_long, ("skip", "truncate")) == "truncate"
@@ -69,32 +71,21 @@ def utterances(
     dtype = np.dtype(one_of("mel_dtype", type_name, ("float16", "float32")))
     if normalize is not None:
         one_of("normalize", normalize, NORMALIZATIONS)
-    if root is not None and not isinstance(root, str | os.PathLike):
-        raise ConfigError(f"root must be a path, not {root!r}.")
-    names = checked_columns({} if columns is None else columns)
+    reading = _checked_reading(columns, root, language, skip_missing, storage_options)
 
-    sources = find_sources(manifest, storage_options)
-    recorded = _recorded_normalizations(sources)
-    corpus = MelCorpus(sources, names, root, storage_options)
-    recorded |= _recorded_normalizations(corpus.tars)
+    corpus = open_corpus(manifest, reading)
+    recorded = {one.normalize: file for one, file in corpus.payload.recorded.items()}
     if normalize is None and len(recorded) > 1:
         made = " and ".join(f"{file} for {name!r}" for name, file in recorded.items())
-        raise ConfigError(f"The data was prepared unlike: {made}. Choose one with normalize=.")
+        raise ConfigError(
+            f"These files were prepared for different normalisations: {made}. Choose one with "
+            "normalize=."
+        )
     normalize = normalize or one_of("normalize", next(iter(recorded), "per_bin"), NORMALIZATIONS)
 
     recipe = Recipe(corpus, limit.max_frames, normalize, dtype, labeler)
     whole = Utterances(recipe, Selection.whole(corpus, limit))
-    left_out = len(corpus) - len(whole)
-    if left_out > 0.01 * len(corpus):
-        message = (
-            f"{left_out:,} of the {len(corpus):,} utterances of {sources[0]} are left out: "
-            f"{whole.skipped}. "
-            + (f"Raise max_frames={max_frames}" if "too_long" in whole.skipped else "Mend them")
-            + " to keep more."
-        )
-        if left_out == len(corpus):
-            raise DataError(message)
-        warn(message)
+    _report_left_out(whole, limit.max_frames)
     return whole
 
 
@@ -133,7 +124,7 @@ class Utterances(RaggedDataset):
 
     @property
     def skipped(self) -> dict[str, int]:
-        """How many rows are left out as "blank_transcript", "too_long" or "no_frames", if any."""
+        """How many rows are left out for each reason that occurs, such as "too_long"."""
         return self._selection.skipped
 
     @property
@@ -148,44 +139,29 @@ class Utterances(RaggedDataset):
 
         Values are text, and an empty one is "unknown". Those with only skipped rows are left out.
         """
-        if not isinstance(column, str):
-            raise ConfigError(f"by() takes the name of a column, not {column!r}.")
-        codes, values = self._corpus.column(column)
-        if values == ["unknown"]:
-            raise ConfigError(
-                f"No utterance of {self._corpus.sources[0]} has a {column!r} to group by. Check "
-                "the name, or map it with columns=."
-            )
-        _warn_of_twins(column, values)
-        parts = self._selection.partition(["by", column], len(values), codes.__getitem__)
-        numeric = all(re.fullmatch("-?[0-9]{1,19}", value) for value in values)
-        order = sorted(range(len(values)), key=lambda i: int(values[i]) if numeric else values[i])
-        return {values[i]: Utterances(self._recipe, parts[i]) for i in order if parts[i].frames}
+        return {key: self._part(part) for key, part in by_value(self._selection, column).items()}
 
-    def split(self, /, **shares: float) -> dict[str, "Utterances"]:
+    def split(self, /, **shares: float | str) -> dict[str, "Utterances"]:
         """Disjoint parts, as in `split(train=98, val=2)`, of about those shares.
 
         A hash of its id places each utterance, so it stays in its part when data is added,
-        removed or reordered. A part whose share is 0 is empty.
+        removed or reordered. A part whose share is 0 is empty. With `by="speaker"`, a hash of
+        that column's value places it, so that each value is in one part only.
         """
-        exact = {name: share(f"The share of {name}", shares[name]) for name in sorted(shares)}
-        if not (total := sum(exact.values())):
-            raise ConfigError("split() needs a share above 0, as in split(train=98, val=2).")
-        ends = [int(end * 2**63 / total) for end in itertools.accumulate(exact.values())]
+        column = None  # a number is the share of a part that is called "by"
+        if isinstance(shares.get("by"), str | None):
+            column = cast(str | None, shares.pop("by", None))
+        parts = by_share(self._selection, shares, column)
+        return {name: self._part(part) for name, part in parts.items()}
 
-        def part_of(rows: np.ndarray) -> np.ndarray:
-            points = self._corpus.ids.hashes(rows) >> np.uint64(1)
-            return np.searchsorted(np.array(ends, np.uint64), points, "right")
+    def _part(self, selection: Selection) -> "Utterances":
+        """Other rows, with the same settings and maps."""
+        part = copy.copy(self)
+        part._selection = selection
+        return part
 
-        selections = self._selection.partition(["split", ends], len(ends), part_of)
-        parts = {n: Utterances(self._recipe, s) for n, s in zip(exact, selections, strict=True)}
-        for name, part in parts.items():
-            if exact[name] and not len(part):
-                raise ConfigError(
-                    f"The split {name!r} gets none of the {len(self):,} utterances at a share of "
-                    f"{float(exact[name] / total):.3%}. Raise its share, or add data."
-                )
-        return {name: parts[name] for name in shares}
+    def _amount(self, unit: str) -> float | None:
+        return self.hours if unit == "hours" else None
 
     @cached_property
     def _single(self) -> SpeechBatcher:
@@ -230,17 +206,46 @@ class Utterances(RaggedDataset):
         return self._selection.frames
 
 
-def _warn_of_twins(column: str, values: Sequence[str]) -> None:
-    """A slip of spelling makes a tiny group, which a temperature then oversamples."""
-    seen: dict[str, str] = {}
-    for value in values:
-        plain = unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
-        if (other := seen.setdefault(plain, value)) != value:
-            warn(
-                f"The column {column!r} holds both {other!r} and {value!r}, which become separate "
-                "groups. If they mean the same, spell them alike."
-            )
-            return
+def _report_left_out(whole: Utterances, max_frames: int) -> None:
+    """Warn of missing rows, and of any others above 1%. A dataset of no rows is an error."""
+    total, skipped = len(whole._corpus), whole.skipped
+    left_out = total - len(whole)
+    few = left_out - skipped.get("marked_to_skip", 0) <= 0.01 * total
+    if few and len(whole) and "missing" not in skipped:
+        return
+    message = (
+        f"{left_out:,} of the {total:,} utterances of {whole._corpus.table.name} are left out: "
+        f"{skipped}."
+    )
+    if "missing" in skipped:
+        row = whole._selection.left_out("missing")[0]
+        name, path = whole._corpus.table.ids[row], whole._corpus.payload.path(row)
+        message += f" The first that is missing or broken is {name!r}, in {path}."
+    remedy = f"Raise max_frames={max_frames}" if "too_long" in skipped else "Fix them"
+    message += f" {remedy} to keep more."
+    if not len(whole):
+        raise DataError(message)
+    warn(message)
+
+
+def _checked_reading(
+    columns: object,
+    root: Path | None,
+    language: str | None,
+    skip_missing: bool,
+    options: StorageOptions | None,
+) -> Reading:
+    if root is not None and not isinstance(root, str | os.PathLike):
+        raise ConfigError(f"root must be a path, not {root!r}.")
+    if language is not None and not (isinstance(language, str) and language):
+        raise ConfigError(f'language must be a code such as "en", not {language!r}.')
+    return Reading(
+        columns=checked_columns({} if columns is None else columns),
+        root=root,
+        options=options,
+        skip_missing=flag("skip_missing", skip_missing),
+        language=language,
+    )
 
 
 def checked_columns(columns: object) -> dict[str, str]:
@@ -249,12 +254,3 @@ def checked_columns(columns: object) -> dict[str, str]:
     for ours in columns:
         one_of("key of columns", ours, (*_COLUMNS, *_UNREAD_COLUMNS))
     return {ours: columns[ours] for ours in _COLUMNS if ours in columns}
-
-
-def _recorded_normalizations(sources: Sequence[Source]) -> dict[str, File]:
-    files = [source for source in sources if isinstance(source, File)]
-    return {
-        metadata.normalize: file
-        for file, metadata in zip(files, read_all_metadata(files), strict=True)
-        if metadata and metadata.normalize
-    }

@@ -9,7 +9,7 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import Fields, field_names
 from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.datasets.speech.selection import Selection
-from shardfeed.formats.speech.corpus import MelCorpus
+from shardfeed.formats.speech.corpus import SpeechCorpus
 
 NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")  # as the kernel numbers them
 MEL_FIELDS = frozenset({"mel", "input_features"})
@@ -30,7 +30,7 @@ class Recipe:
     Its methods take rows of the corpus, and give one value each.
     """
 
-    corpus: MelCorpus
+    corpus: SpeechCorpus
     max_frames: int
     normalize: str
     dtype: np.dtype

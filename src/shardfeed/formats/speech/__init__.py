@@ -1,1 +1,1 @@
-"""Mel shards and their manifests: from a path to where each utterance lies."""
+"""Speech corpora: from a path to a table of utterances, and to where each one's payload lies."""

@@ -1,192 +1,116 @@
-"""Every row of some manifests, with the place of its spectrogram, as memory-mapped arrays.
+"""A speech corpus: a table of utterances, and the payload (mels or audio) of each row."""
 
-There are two indexes, because only the manifests tell which shards the second depends on:
-
-- rows: ids, transcripts, languages and shard numbers, from the manifests;
-- places: offsets, frame counts and layouts, from the shards.
-
-Neither holds a path of this machine.
-"""
-
-import hashlib
-import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed import _native
 from shardfeed._errors import DataError
-from shardfeed.formats.speech.arrays import Strings
-from shardfeed.formats.speech.sources import Folder, Reference, Source, locate_shards
-from shardfeed.storage.files import File, for_each
-from shardfeed.storage.indexes import Index, IndexWriter, cached_index, digest
+from shardfeed.formats.speech.table import UtteranceTable
+from shardfeed.storage.files import File
+from shardfeed.storage.indexes import Index, IndexWriter
 from shardfeed.storage.paths import Path, StorageOptions
+from shardfeed.storage.reading import Extents
 
-# Saved states hold a hash of this many bytes from the middle of this many spectrograms.
-_PROBES, _PROBE_BYTES = 256, 128
-_WATCHED_FILES = 1024  # of folders without a manifest, whose versions key the cache
-
-
-class _StaleError(DataError):
-    """A loose file is no longer as the index describes it."""
+LOOSE = -1  # in place of an archive's number, for a payload that is a file of its own
 
 
-class MelCorpus:
-    """Rows are numbered in the order of the sources, and none is left out."""
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The settings with which a corpus is opened."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # the manifest's names for ours
+    root: Path | None = None
+    options: StorageOptions | None = None
+    skip_missing: bool = False
+    language: str | None = None  # of the rows that give none
+    # For audio:
+    transcripts: bool = True  # False accepts audio that has none, such as noise
+    features: str | None = None  # with `sample_rate`, it decides how many frames a second makes
+    sample_rate: int = 16_000
+
+
+class Recorded(NamedTuple):
+    """What `shardfeed prepare` recorded of some mels."""
+
+    features: str | None
+    normalize: str
+
+
+class Payload(ABC):
+    """Where the spectrogram or the audio of each row lies. Methods take rows of the table."""
+
+    format: str  # for people, as in "mel tars"
+    archives: Sequence[File]  # the files that hold many rows each
+    has_loose: bool  # whether some rows are files of their own
+    bands: int | None  # None for audio
+    recorded: Mapping[Recorded, File]  # each with one of the files that it describes
+    identity: Mapping[str, Any]  # what a saved state knows the payloads by
+    mean_bytes_per_frame: float
+
+    @abstractmethod
+    def frames(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's length in frames of 10 ms, as int64. No payload is read."""
+
+    @abstractmethod
+    def missing(self, rows: np.ndarray) -> np.ndarray:
+        """Whether `skip_missing` leaves each row out."""
+
+    @abstractmethod
+    def extents(self, rows: np.ndarray) -> Extents:
+        """Each row's bytes. Its file is a place in `archives`, or `LOOSE`."""
+
+    @abstractmethod
+    def files(self, rows: np.ndarray) -> list[File]:
+        """Each row's file as it is now. Loose ones are too many to look at before their use."""
+
+    @abstractmethod
+    def path(self, row: int) -> str:
+        """The archive or the loose file that holds a row."""
+
+
+class SpeechCorpus:
+    """Every row of some manifests or shards, in their order. None is left out here.
+
+    It pickles as `reopen`, a call that opens it again, because the cache may be gone by then.
+    """
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        columns: Mapping[str, str],
-        root: Path | None,
-        options: StorageOptions | None,
+        self, table: UtteranceTable, payload: Payload, reopen: Callable[[], "SpeechCorpus"]
     ) -> None:
-        self._columns = dict(columns)
-        self._source_files, listings = _versions(sources)
-        self._settings = [self._columns, listings]
-        self.sources = sources
-        self._rows = cached_index("mel-rows-1", self._source_files, self._settings, self._list)
-        self.ids, self.transcripts = Strings(self._rows, "id"), Strings(self._rows, "transcript")
-        self.languages: list[str] = self._rows.facts["languages"]
+        self.table = table
+        self.payload = payload
+        self.identity = {"manifest": table.digest, **payload.identity}
+        self._reopen = reopen
 
-        references = [Reference(*fields) for fields in self._rows.facts["shards"]]
-        self.shards = locate_shards(references, sources, root, options)
-        self.tars = [*dict.fromkeys(shard for shard in self.shards if isinstance(shard, File))]
-        self.has_folders = any(isinstance(shard, Folder) for shard in self.shards)
-        try:
-            self._open_places()
-        except _StaleError:
-            self._open_places()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self._reopen, self.identity)
 
     def __len__(self) -> int:
-        return len(self.frames)
-
-    @property
-    def frames(self) -> np.ndarray:
-        return self._places["frames"]
-
-    @property
-    def offsets(self) -> np.ndarray:
-        return self._places["offset"]
-
-    @property
-    def layouts(self) -> np.ndarray:
-        return self._places["layout"]
-
-    @property
-    def shard_numbers(self) -> np.ndarray:
-        return self._rows["shard"]
-
-    @property
-    def language_numbers(self) -> np.ndarray:
-        return self._rows["language"]
-
-    @property
-    def blank(self) -> np.ndarray:
-        """Whether each transcript is empty, or only white space."""
-        return self._rows["blank"]
-
-    def sizes(self, rows: np.ndarray) -> np.ndarray:
-        """The bytes of these rows' values."""
-        widths = (self.layouts[rows] % _native.FRAME_MAJOR).astype(np.int64)
-        sizes: np.ndarray = widths * self.frames[rows] * self.bands
-        return sizes
-
-    def path(self, row: int) -> str:
-        """The tar or the loose file that holds a row's spectrogram."""
-        shard = self.shards[self.shard_numbers[row]]
-        if isinstance(shard, File):
-            return shard.path
-        return f"{shard.path}/{Strings(self._places, 'name')[self._places['name_number'][row]]}"
-
-    def files(self, rows: np.ndarray) -> list[File]:
-        """Those files as they are now. Loose ones are too many to look at before they are used."""
-        ends = (self.offsets[rows] + self.sizes(rows)).tolist()
-
-        def look(place: int) -> File:
-            shard = self.shards[self.shard_numbers[rows[place]]]
-            if isinstance(shard, File):
-                return shard
-            file = shard.store.stat(path := self.path(rows[place]))
-            if file is None or file.size != ends[place]:
-                self._stale(path, "changed" if file else "removed")
-            return file
-
-        return for_each(look, range(len(rows)))
-
-    def column(self, name: str) -> tuple[np.ndarray, list[str]]:
-        """A number for each row, and the values of the column `name` that they stand for."""
-        if name in ("language", self._columns.get("language")):
-            return self.language_numbers, self.languages
-
-        def build(writer: IndexWriter) -> None:
-            from shardfeed.formats.speech.indexing import write_labels
-
-            write_labels(writer, self.sources, self._columns, name)
-
-        index = cached_index("mel-column-1", self._source_files, [self._settings, name], build)
-        return index["codes"], index.facts["values"]
+        return len(self.table)
 
     def derived_index(
         self, kind: str, settings: object, build: Callable[[IndexWriter], None]
     ) -> Index:
-        """An index that hangs on these rows and their lengths."""
-        key = [self._settings, self.identity["manifest"], self.identity["lengths"], settings]
-        return cached_index(kind, self._source_files, key, build)
+        """An index that depends on these rows and their lengths."""
+        return self.table.derived_index(kind, [self.identity["lengths"], settings], build)
 
-    def _list(self, writer: IndexWriter) -> None:
-        from shardfeed.formats.speech.indexing import write_rows
+    def __getattr__(self, name: str) -> Any:  # until the batcher and the commands have moved
+        if name in ("frames", "offsets", "layouts", "shard_numbers"):
+            payload: Any = self.payload
+            index = payload._rows if name == "shard_numbers" else payload._places
+            return index[{"frames": "frames"}.get(name, name.split("_")[0].rstrip("s"))]
+        name = {"has_folders": "has_loose", "tars": "archives"}.get(name, name)
+        return getattr(self.table if hasattr(self.table, name) else self.payload, name)
 
-        write_rows(writer, self.sources, self._columns)
 
-    def _open_places(self) -> None:
-        def build(writer: IndexWriter) -> None:
-            from shardfeed.formats.speech.indexing import write_places
-
-            write_places(writer, self._rows, self.shards)
-
-        numbers = {tar: number for number, tar in enumerate(self.tars)}
-        which = digest([numbers[s] if isinstance(s, File) else None for s in self.shards])
-        key = [*self._source_files, *self.tars], [self._settings, which]
-        self._places = cached_index("mel-places-1", *key, build)
-        self.bands: int = self._places.facts["bands"]
-        if self.has_folders:  # no key covers their files, so each opening looks at some
-            probed = self._probe()
-        else:
-            kept = cached_index("mel-probes-1", *key, lambda w: w.facts.update(hash=self._probe()))
-            probed = kept.facts["hash"]
-        self.identity = {
-            "bands": self.bands,
-            "manifest": self._rows.facts["digest"],
-            "lengths": self._places.facts["digest"],
-            "spectrograms": probed,
-        }
-
-    def _probe(self) -> str:
-        count = min(len(self), _PROBES)
-        rows = np.arange(count) * (len(self) - 1) // max(count - 1, 1)
-        sizes = self.sizes(rows)
-        lengths = np.minimum(sizes, _PROBE_BYTES)
-        starts = self.offsets[rows] + (sizes - lengths) // 2
-        reads = [*zip(self.files(rows), starts.tolist(), lengths.tolist(), strict=True)]
-        parts = for_each(lambda read: read[0].read(*read[1:]), reads)
-        return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
-
-    def _stale(self, path: str, how: str) -> NoReturn:
-        shutil.rmtree(self._places.folder, ignore_errors=True)
-        raise _StaleError(
-            f"{path} was {how} after it was indexed. Restore it, or open the data again, which "
-            "builds a new index unless an old one is published beside the data."
+def _reopened(reopen: Callable[[], SpeechCorpus], identity: Mapping[str, Any]) -> SpeechCorpus:
+    corpus = reopen()
+    if corpus.identity != identity:
+        raise DataError(
+            f"The data of {corpus.table.name} changed after the dataset was pickled. Restore it, "
+            "or open it again with sf.utterances."
         )
-
-
-def _versions(sources: Sequence[Source]) -> tuple[list[File], list[str]]:
-    """Files whose change means that the sources have changed, and a hash of each folder's names."""
-    folders = [source for source in sources if isinstance(source, Folder)]
-    each = max(1, _WATCHED_FILES // max(len(folders), 1))
-    watched = [(f, name) for f in folders for name in f.names[:: -(-len(f.names) // each)]]
-    watched += [(f, next(n for n in f.names if n.endswith(".npy"))) for f in folders[:1]]
-    loose = for_each(lambda pair: pair[0].file(pair[1]), watched)
-    files = [source for source in (*sources, *loose) if isinstance(source, File)]
-    return files, [digest(folder.names) for folder in folders]
+    return corpus

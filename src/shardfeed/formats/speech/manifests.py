@@ -15,39 +15,40 @@ import pyarrow.compute as pc
 from shardfeed._errors import ConfigError, DataError, spelt
 from shardfeed.formats.speech.shards import scan_tar
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard, Source, is_manifest, stem
+from shardfeed.formats.speech.table_writer import OtherColumns, columns_of
 from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.storage.files import File, for_each
 
-UNKNOWN = "unknown"  # stands for a language, or another value to group by, that is not given
-
+_OWN = ("segment_id", "transcript", "language")
 _PIECE = 1 << 14
 _Advance = Callable[[int], None]
 
 
-class Listed(NamedTuple):
+class MelRows(NamedTuple):
     """Some rows, as Arrow arrays without nulls."""
 
     ids: pa.Array
     transcripts: pa.Array
-    labels: pa.Array  # the language, or whichever column was asked for
+    languages: pa.Array
     shards: pa.Array | None  # paths as written; None if the source is the shard
     members: pa.Array | None  # files' names or tar members' keys, if they are known
+    others: OtherColumns  # empty unless they were asked for
 
 
 def read_rows(
-    source: Source, columns: Mapping[str, str], advance: _Advance, label: str | None = None
-) -> Iterator[Listed]:
-    """`columns` maps our names to the source's. `label` is read in place of the language."""
+    source: Source, columns: Mapping[str, str], advance: _Advance, with_others: bool = False
+) -> Iterator[MelRows]:
+    """`columns` maps our names to the source's."""
     if isinstance(source, File) and is_manifest(source):
-        yield from _from_manifest(source, columns, advance, label)
+        yield from _from_manifest(source, columns, advance, with_others)
     else:
-        yield from _from_shard(source, columns, label)
+        yield from _from_shard(source, columns, with_others)
         advance(source.size if isinstance(source, File) else 1)
 
 
 def _from_manifest(
-    file: File, columns: Mapping[str, str], advance: _Advance, label: str | None
-) -> Iterator[Listed]:
+    file: File, columns: Mapping[str, str], advance: _Advance, with_others: bool
+) -> Iterator[MelRows]:
     if file.name.endswith(".npy") or (file.size > 512 and file.read(257, 5) == b"ustar"):
         raise ConfigError(
             f"{file} is not a manifest. Give a tar under a name that ends in .tar, and "
@@ -62,20 +63,22 @@ def _from_manifest(
     for name in (*needed, *(name for name in ours if name in columns)):
         if name not in found:
             raise _no_column(table, name, theirs[name])
-    if label is not None and not table.find(columns.get(label, label)):
-        raise ConfigError(
-            f"{file} has no column {label!r} to group by. Choose from {spelt(table.names)}."
-        )
     wanted = {
         "segment_id": Column([theirs["segment_id"]], "key", required=False),
         "transcript": Column([theirs["transcript"]]),
-        "label": Column([columns.get(label or "language", label or "language")], "key", False),
+        "language": Column([theirs["language"]], "key", required=False),
     }
     if place:
         wanted[place] = Column([theirs[place]], "key")
     keys = [name for name in ("segment_id", place) if name in found]
-    for batch in table.read(wanted, advance):
-        rows = _complete_rows(table, batch, keys, theirs)
+    taken = {table.find(theirs[name]) for name in _OWN}
+    others = [
+        n for n in table.names if with_others and n not in taken and table.names.count(n) == 1
+    ]
+    kept = {f"other {name}": Column([name], "value") for name in others}
+    for batch in table.read(wanted | kept, advance):
+        batch = _complete_rows(table, batch, [*wanted], keys, theirs)
+        rows = {name: batch[name].fill_null("") for name in wanted}
         if not len(ids := rows["segment_id"]):
             continue
         members = None
@@ -89,16 +92,20 @@ def _from_manifest(
             shards = pc.replace_substring_regex(shards, "/?[^/]*$", "", max_replacements=1)
             if "segment_id" not in found:
                 ids = pc.replace_substring_regex(members, r"(\.mel)?\.npy$", "")
-        labels = pc.if_else(pc.equal(rows["label"], ""), UNKNOWN, rows["label"])
-        yield Listed(ids, rows["transcript"], labels, shards, members)
+        arrays = {name: batch[f"other {name}"] for name in others}
+        rest = OtherColumns(arrays, typed=table.format != "csv")
+        yield MelRows(ids, rows["transcript"], rows["language"], shards, members, rest)
 
 
 def _complete_rows(
-    table: Table, batch: pa.RecordBatch, keys: Sequence[str], theirs: Mapping[str, str]
-) -> dict[str, pa.Array]:
-    """The batch's columns, with "" for null, less the rows that hold nothing at all."""
-    rows = {name: batch[name].fill_null("") for name in batch.schema.names if name != LINE}
-    empty = {name: pc.binary_length(values).to_numpy() == 0 for name, values in rows.items()}
+    table: Table,
+    batch: pa.RecordBatch,
+    names: Sequence[str],
+    keys: Sequence[str],
+    theirs: Mapping[str, str],
+) -> pa.RecordBatch:
+    """The batch, less the rows that have nothing in the columns `names`. All have the `keys`."""
+    empty = {name: pc.binary_length(batch[name]).fill_null(0).to_numpy() == 0 for name in names}
     keep = ~np.logical_and.reduce([*empty.values()])
     for key in keys:
         if len(lacking := np.flatnonzero(empty[key] & keep)):
@@ -106,7 +113,7 @@ def _complete_rows(
                 f"{table.where(batch[LINE][lacking[0]].as_py())}: {theirs[key]!r} is empty. "
                 "Fill it in, or remove the row."
             )
-    return rows if keep.all() else {name: values.filter(keep) for name, values in rows.items()}
+    return batch if keep.all() else batch.filter(keep)
 
 
 def _refuse_secrets(manifest: File, paths: pa.Array) -> None:
@@ -125,7 +132,7 @@ def _no_column(table: Table, ours: str, theirs: str) -> DataError:
     return DataError(f"{table.file} has no column {theirs!r}, only {spelt(table.names)}. {remedy}")
 
 
-def _from_shard(shard: Shard, columns: Mapping[str, str], label: str | None) -> Iterator[Listed]:
+def _from_shard(shard: Shard, columns: Mapping[str, str], with_others: bool) -> Iterator[MelRows]:
     read_side: Callable[[str], bytes]
     if isinstance(shard, Folder):
         keys = [name[: -len(MEL_SUFFIX)] for name in shard.names if name.endswith(MEL_SUFFIX)]
@@ -159,23 +166,25 @@ def _from_shard(shard: Shard, columns: Mapping[str, str], label: str | None) -> 
         except (ValueError, RecursionError) as error:
             raise DataError(f"{shard}: cannot read {name} ({error}). Write it again.") from error
 
-    def row(key: str) -> tuple[bytes, ...]:
+    theirs = [columns.get(name, name) for name in _OWN]
+
+    def row(key: str) -> tuple[Any, ...]:
         facts = side(f"{key}.json", _json_object) or {}
         text = side(f"{key}.txt", lambda text: text.rstrip("\r\n"))
-        segment, transcript, group = (
-            "" if (value := facts.get(columns.get(name, name))) is None else str(value)
-            for name in ("segment_id", "transcript", label or "language")
+        segment, transcript, language = (
+            "" if (value := facts.get(name)) is None else str(value) for name in theirs
         )
-        texts = segment or key.rpartition("/")[2], text or transcript, group.strip() or UNKNOWN
+        texts = segment or key.rpartition("/")[2], text or transcript, language.strip()
         member = key + MEL_SUFFIX if isinstance(shard, Folder) else key
-        return *(text.encode(errors="replace") for text in texts), os.fsencode(member)
+        return *(text.encode(errors="replace") for text in texts), os.fsencode(member), facts
 
     for start in range(0, len(keys), _PIECE):
         piece = keys[start : start + _PIECE]
         rows = for_each(row, piece) if isinstance(shard, Folder) else [*map(row, piece)]
-        *texts, stored = zip(*rows, strict=True)
-        ids, transcripts, labels = (pa.array(column, pa.string()) for column in texts)
-        yield Listed(ids, transcripts, labels, None, pa.array(stored, pa.binary()))
+        *texts, stored, facts = zip(*rows, strict=True)
+        ids, transcripts, languages = (pa.array(column, pa.string()) for column in texts)
+        others = columns_of(facts if with_others else (), theirs)
+        yield MelRows(ids, transcripts, languages, None, pa.array(stored, pa.binary()), others)
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -14,26 +14,21 @@ from shardfeed import _native
 from shardfeed._errors import DataError
 from shardfeed.formats.speech.arrays import arrow_strings
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard
-from shardfeed.storage.files import File, for_each, refuse_lfs_pointer
-from shardfeed.storage.local import LocalStore
+from shardfeed.formats.speech.tars import scanned
+from shardfeed.storage.files import File, for_each
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _SHARDS_AT_ONCE = 8
 _MOST_FOLDERS = 64  # that an id may leave out of its member's name
-_REMOTE_WINDOW = 8 << 20  # a request costs as much as megabytes do
 _AUDIO_SUFFIX = r"(?i)\.(wav|flac|mp3|ogg|oga|opus|m4a|mp4|aac|webm|wma|aiff?|sph|au|amr)$"
-_PACKED = {
-    b"\x1f\x8b": "gunzip",
-    b"\x28\xb5\x2f\xfd": "unzstd",
-    b"\xfd7zXZ\0": "unxz",
-    b"BZh91AY": "bunzip2",
-    b"\x04\x22\x4d\x18": "unlz4",
-}
+_OR_SKIP = "Or pass skip_missing=True to leave out and count such rows."
 
 
-class Members(NamedTuple):
+class MelMembers(NamedTuple):
+    """What a mel tar holds."""
+
     keys: pa.Array  # the spectrograms' names, without their suffix
     headers: np.ndarray  # [n, 4]: the offset of the values, bands, frames and layout
     faults: pa.Array  # why a member is unusable; empty for a good one
@@ -41,64 +36,52 @@ class Members(NamedTuple):
     side_contents: pa.Array
 
 
-def scan_tar(tar: File, with_sides: bool = False) -> Members:
-    head = tar.read(0, min(tar.size, 32))
-    for start, command in _PACKED.items():
-        if head.startswith(start):
-            raise DataError(
-                f"{tar} is compressed, so it cannot be read at random. Unpack it to a plain .tar "
-                f"with {command}."
-            )
-    refuse_lfs_pointer(tar, head)
-
-    def window(offset: int, size: int) -> bytes:
-        return tar.read(offset, min(max(size, _REMOTE_WINDOW), tar.size - offset))
-
-    if isinstance(tar.store, LocalStore):
-        table = _native.FileTable([tar.path], [tar.size], [int(tar.version)])
-        found = _native.scan_mel_tar(table, with_sides)
-    else:
-        found = _native.scan_mel_tar_through(window, tar.path, tar.size, with_sides)
-    keys, headers, *others = found
-    return Members(
+def scan_tar(tar: File, with_sides: bool = False) -> MelMembers:
+    scans = _native.scan_mel_tar, _native.scan_mel_tar_through
+    keys, headers, *others = scanned(tar, *scans, with_sides)
+    return MelMembers(
         arrow_strings(*keys), headers.reshape(-1, 4), *(arrow_strings(*o) for o in others)
     )
 
 
-def in_tar(tar: File, ids: pa.Array) -> np.ndarray:
-    """The header of each id's spectrogram."""
-    members = scan_tar(tar)
-    chosen = _match(tar, ids, members.keys)
-    headers: np.ndarray = members.headers[chosen]
-    if len(faulty := chosen[headers[:, 3] == 0]):
+def in_tar(tar: File, ids: pa.Array, skip_missing: bool) -> np.ndarray:
+    """The header of each id's spectrogram. With `skip_missing`, zeros where there is none."""
+    headers = np.zeros((len(ids), 4), np.int64)
+    try:
+        members = scan_tar(tar)
+    except _native.BrokenTar as error:
+        if skip_missing:
+            return headers
+        raise DataError(f"{error} {_OR_SKIP}") from None
+    chosen = _match(tar, ids, members.keys, skip_missing)
+    headers[chosen >= 0] = members.headers[chosen[chosen >= 0]]
+    if len(faulty := chosen[headers[:, 3] == 0]) and not skip_missing:
         key, fault = _shown(members.keys[faulty[0]]), _shown(members.faults[faulty[0]])
-        raise DataError(f"{tar}: {key}{MEL_SUFFIX} {fault}. Write it again, or remove its row.")
+        raise DataError(
+            f"{tar}: {key}{MEL_SUFFIX} {fault}. Write it again, or remove its row. {_OR_SKIP}"
+        )
     return headers
 
 
-def names_in_folder(folder: Folder, ids: pa.Array) -> pa.Array:
-    """The name of each id's file."""
+def names_in_folder(folder: Folder, ids: pa.Array, skip_missing: bool) -> pa.Array:
+    """The name of each id's file. With `skip_missing`, an empty one where there is none."""
     names = [os.fsencode(name) for name in mel_files(folder)]
     keys = pa.array([name[: -len(MEL_SUFFIX)] for name in names], pa.large_binary())
-    return pa.array(names, pa.large_binary()).take(_match(folder, ids, keys))
+    chosen = _match(folder, ids, keys, skip_missing)
+    return pa.array([b"", *names], pa.large_binary()).take(chosen + 1)
 
 
-def in_folder(folder: Folder, names: pa.Array) -> np.ndarray:
-    """The header of each file."""
+def in_folder(folder: Folder, names: pa.Array, skip_missing: bool) -> np.ndarray:
+    """The header of each file. With `skip_missing`, zeros where there is none."""
 
     def look(name: bytes) -> tuple[int, int, int, int]:
-        file = folder.file(os.fsdecode(name))
-        if file is None:
-            raise DataError(
-                f"{folder}/{os.fsdecode(name)} is missing. Restore it, or remove its row."
-            )
-        head = file.read(0, min(file.size, _native.LONGEST_MEL_HEADER))
-        header: tuple[int, int, int, int]
-        header, fault = _native.mel_header(head, file.size)
-        if fault:
-            raise DataError(
-                f"{file} {fault.decode(errors='replace')}. Write it again, or remove its row."
-            )
+        header, fault = (0, 0, 0, 0), "is missing. Restore it"
+        if name and (file := folder.file(os.fsdecode(name))):
+            head = file.read(0, min(file.size, _native.LONGEST_MEL_HEADER))
+            header, cause = _native.mel_header(head, file.size)
+            fault = f"{cause.decode(errors='replace')}. Write it again" if cause else ""
+        if fault and not skip_missing:
+            raise DataError(f"{folder}/{os.fsdecode(name)} {fault}, or remove its row. {_OR_SKIP}")
         return header
 
     pieces = (names[start : start + 4096].to_pylist() for start in range(0, len(names), 4096))
@@ -148,17 +131,17 @@ def find_members(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
     return chosen
 
 
-def _match(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
+def _match(shard: Shard, ids: pa.Array, keys: pa.Array, skip_missing: bool) -> np.ndarray:
     chosen = find_members(shard, ids, keys)
     missing = np.flatnonzero(chosen < 0)
-    if not len(missing):
+    if skip_missing or not len(missing):
         return chosen
     raise DataError(
         f"{shard} has no {_shown(ids[missing[0]])}{MEL_SUFFIX}"
         + (f", nor {len(missing) - 1:,} more" if len(missing) > 1 else "")
         + ", which the manifest lists"
         + (f" (it holds {_shown(keys[0])}{MEL_SUFFIX}, for one)" if len(keys) else "")
-        + ". Restore the shard, or remove those rows."
+        + f". Restore the shard, or remove those rows. {_OR_SKIP}"
     )
 
 

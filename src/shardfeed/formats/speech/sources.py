@@ -10,7 +10,6 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import folder_metadata
 from shardfeed.formats.splits import splits_named
 from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.local import LocalStore
 from shardfeed.storage.paths import Path, Paths, StorageOptions, find, natural, resolve, resolver
 
 MEL_SUFFIX = ".mel.npy"
@@ -62,8 +61,7 @@ def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
     except DataError:
         if isinstance(paths, str | os.PathLike):  # `prepare` writes its manifest last
             store, path = resolve(paths, options)
-            if isinstance(store, LocalStore):
-                folder_metadata(store, os.path.dirname(path))
+            folder_metadata(store, os.path.dirname(path))
         raise
     for found in matches:
         if found.kind != "folder":
@@ -105,7 +103,7 @@ def _in_folder(store: Store, path: str, depth: int = 0) -> list[Source]:
             return _in_folder(store, f"{path}/{name}", depth + 1)
         if file := store.stat(f"{path}/{name}"):
             return [file]
-        raise DataError(f"{path}/{name} is a broken link or not a regular file. Mend or remove it.")
+        raise DataError(f"{path}/{name} is a broken link or not a regular file. Fix or remove it.")
 
     found = {
         name: inside for name, inside in zip(chosen, for_each(look, chosen), strict=True) if inside
@@ -134,14 +132,15 @@ def locate_shards(
     sources: Sequence[Source],
     root: Path | None,
     options: StorageOptions | None,
-) -> list[Shard]:
-    """Where the shards are now."""
+    skip_missing: bool = False,
+) -> list[Shard | None]:
+    """Where the shards are now. With `skip_missing`, None for one that is not found."""
     resolve_path = resolver(options)
     root_folder = None if root is None else resolve_path(root)
     # Shards that were written side by side have moved together, which saves most looks.
     moved: dict[tuple[int, str], tuple[Store, str]] = {}
 
-    def locate(reference: Reference) -> Shard:
+    def locate(reference: Reference) -> Shard | None:
         source = sources[reference.source]
         if reference.path is None:
             return source
@@ -155,6 +154,8 @@ def locate_shards(
                 if path.endswith(f"/{name}"):
                     moved.setdefault((reference.source, parent), (store, path[: -len(name) - 1]))
                 return shard
+        if skip_missing:  # the folder's first file may be the only one that is missing
+            return locate(reference._replace(first_file=None)) if reference.first_file else None
         written = "/".join(filter(None, reference[1:]))
         raise DataError(
             f"{source} names {written}, which is not "
@@ -163,7 +164,8 @@ def locate_shards(
                 if root_folder
                 else "there or beside the manifest. "
             )
-            + "Set root= to the folder where the shards are now, or restore the file."
+            + "Set root= to the folder where the shards are now, or restore the file. Or pass "
+            "skip_missing=True to leave out and count its rows."
         )
 
     groups = {(r.source, (r.path or "").rpartition("/")[0]): r for r in reversed(references)}
@@ -185,8 +187,8 @@ def _candidates(
     if root is None and "://" in written:
         same = written.split("/", 3)[:3] == origin  # then it is read with the manifest's login
         yield (manifest.store, written) if same else resolve(written)
-    elif root is None and written.startswith("/") and isinstance(manifest.store, LocalStore):
-        yield resolve(written)
+    elif root is None and written.startswith("/") and (own := manifest.store.as_written(written)):
+        yield manifest.store, own
     store, base = root or (manifest.store, manifest.folder)
     parts = [part for part in written.split("/") if part not in ("", ".")]
     for dropped in range(len(parts)):
@@ -194,8 +196,13 @@ def _candidates(
     if reference.first_file is not None:
         yield store, f"{base}/{stem(manifest.name)}"
         yield store, base
-    if root is None and isinstance(store, LocalStore) and parts and "://" not in written:
-        yield store, _joined(os.getcwd(), parts)
+    if (
+        root is None
+        and parts
+        and "://" not in written
+        and (own := store.as_written("/".join(parts)))
+    ):
+        yield store, own
 
 
 def _joined(base: str, parts: Sequence[str]) -> str:
@@ -210,19 +217,20 @@ def _shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
     bare = _TAR.sub("", path)
     if file := store.stat(f"{bare}.tar"):
         return file
-    # A listing would tell as well, but takes long on a folder of many files.
-    if os.path.isdir(bare) if isinstance(store, LocalStore) else store.listdir(bare):
+    if store.is_folder(bare):
         return Folder(bare, store)
     return store.stat(path)
 
 
 def _refuse_confusion(
-    references: Sequence[Reference], shards: Sequence[Shard], sources: Sequence[Source]
+    references: Sequence[Reference], shards: Sequence[Shard | None], sources: Sequence[Source]
 ) -> None:
     """`en/0.tar` and `de/0.tar` must not be taken for one `0.tar`, nor one shard for two."""
     seen: dict[tuple[int, str], str] = {}
     alone = {source.path for source in sources if not is_manifest(source)}
     for reference, shard in zip(references, shards, strict=True):
+        if shard is None:
+            continue
         if reference.path is not None and shard.path in alone:
             raise ConfigError(
                 f"{shard} would be read twice: by itself, and as a shard of "
