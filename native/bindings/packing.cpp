@@ -14,11 +14,12 @@ Arrays to_arrays(PackedRows rows) {
           to_numpy(std::move(rows.stored))};
 }
 
-Arrays add(Packer& packer, In<int64_t> stored) {
+Arrays add(Packer& packer, In<int64_t> position, In<int64_t> stored) {
+  require(position.size() == stored.size(), "position and stored differ in length");
   PackedRows rows;
   {
     ReleasedGil released;
-    for (int64_t i = 0; i < length(stored); ++i) packer.add(stored(i), rows);
+    for (int64_t i = 0; i < length(stored); ++i) packer.add(position(i), stored(i), rows);
   }
   return to_arrays(std::move(rows));
 }
@@ -33,8 +34,8 @@ Arrays finish(Packer& packer) {
 
 void bind_packing(nb::module_& module) {
   nb::class_<Packer>(module, "Packer", "Packs a stream's pieces into rows. For one thread.")
-      .def(nb::init<int64_t, int64_t>(), "seq_len"_a, "window"_a)
-      .def("add", &add, "stored"_a,
+      .def(nb::init<int64_t, int64_t, int64_t>(), "seq_len"_a, "group_tokens"_a, "multiple"_a)
+      .def("add", &add, "position"_a, "stored"_a,
            "The rows that are now final: their sizes, and their pieces' positions and lengths.")
       .def("finish", &finish, "The remaining rows.");
 }

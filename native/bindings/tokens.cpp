@@ -1,5 +1,3 @@
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -13,14 +11,27 @@
 namespace shardfeed {
 namespace {
 
-constexpr std::array<const char*, kOutputs> kOutputNames = {
-    "input_ids",      "targets",         "labels",     "position_ids", "document_ids",
-    "attention_mask", "segment_targets", "source_ids", "sample_ids",   "cu_seqlens"};
+// What a batch can hold: the kernel's arrays, in the order of `Output`, and then plain values.
+enum Value { kMaxSeqlen = kOutputs, kNumTargets, kUseCache, kFields };
+constexpr std::array<const char*, kFields> kFieldNames = {
+    "input_ids",    "targets",        "labels",          "position_ids",
+    "document_ids", "attention_mask", "segment_targets", "source_ids",
+    "sample_ids",   "seeds",          "scored",          "cu_seqlens",
+    "seq_lengths",  "max_seqlen",     "num_targets",     "use_cache"};
 
-using Rules = nb::ndarray<const int64_t, nb::shape<-1, sizeof(FileRule) / sizeof(int64_t)>,
+template <class Rule>
+using Rules = nb::ndarray<const int64_t, nb::shape<-1, sizeof(Rule) / sizeof(int64_t)>,
                           nb::c_contig, nb::device::cpu>;
+using Matrix = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// A format, with what it takes to hand a batch over as a dict of NumPy arrays.
+struct NamedFormat : BatchFormat {
+  std::vector<std::pair<nb::object, int>> fields;  // each key of a batch, and its field's number
+  nb::object ndarray, int64, int32, boolean;       // NumPy's
+};
 
 struct OwnedSpec : GatherSpec {
+  nb::object owner;
   std::vector<In<int64_t>> arrays;
 };
 
@@ -29,60 +40,167 @@ struct OwnedPlan : GatherPlan {
   std::vector<In<int64_t>> arrays;
 };
 
-void make_spec(OwnedSpec* self, int64_t seq_len, Rules rules, std::vector<In<int64_t>> tables,
-               std::vector<int64_t> segments, const std::vector<std::string>& outputs,
-               bool counts_targets) {
+// The memory of a Python buffer. The buffer protocol costs a fraction of what nb::ndarray does.
+struct WritableBytes {
+  explicit WritableBytes(nb::handle buffer) {
+    if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_WRITABLE) != 0) throw nb::python_error();
+  }
+  WritableBytes(const WritableBytes&) = delete;
+  ~WritableBytes() { PyBuffer_Release(&view); }
+
+  Py_buffer view;
+};
+
+// A token job that writes to a Python buffer.
+template <class Kernel>
+struct Buffered : WritableBytes, Kernel {
+  template <class... Args>
+  explicit Buffered(nb::handle buffer, const Args&... args)
+      : WritableBytes(buffer), Kernel(static_cast<uint8_t*>(view.buf), view.len, args...) {}
+};
+
+using BoundGather = Owning<Buffered<GatherJob>>;
+using BoundAssemble = Owning<Buffered<AssembleJob>>;
+
+void make_format(NamedFormat* self, int64_t seq_len, int64_t row_length,
+                 std::vector<int64_t> segments, const nb::dict& fields) {
+  NamedFormat format;
+  format.seq_len = seq_len;
+  format.row_length = row_length;
+  format.segments = std::move(segments);
+  for (const auto [key, name] : fields) {
+    const auto* const names = kFieldNames.data();
+    const int field = std::find(names, names + kFields, nb::cast<std::string>(name)) - names;
+    require(field < kFields, "a field has an unknown name");
+    format.fields.emplace_back(nb::borrow(key), field);
+    if (field < kOutputs) format.wanted[field] = true;
+    if (field == kMaxSeqlen) format.wanted[kCuSeqlens] = true;
+    if (field == kNumTargets) format.counts_targets = true;
+  }
+  format.check();
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  format.ndarray = numpy.attr("ndarray");
+  format.int64 = numpy.attr("dtype")("int64");
+  format.int32 = numpy.attr("dtype")("int32");
+  format.boolean = numpy.attr("dtype")("bool");
+  new (self) NamedFormat(std::move(format));
+}
+
+nb::object field_of(const TokenJob& job, nb::handle buffer, int field) {
+  const auto& format = static_cast<const NamedFormat&>(job.format());
+  const int64_t rows = job.samples() * format.rows_per_sample();
+  const auto array = [&](const nb::object& dtype, int64_t skipped, auto... shape) {
+    return format.ndarray(nb::make_tuple(shape...), dtype, buffer,
+                          job.layout().offset[field] + skipped);
+  };
+  switch (field) {
+    case kMaxSeqlen:
+      return nb::int_(job.max_seqlen);
+    case kNumTargets:
+      return nb::int_(job.num_targets);
+    case kUseCache:
+      return nb::bool_(false);
+    case kCuSeqlens:
+      return array(format.int32, 0, job.num_sequences + 1);
+    case kSeqLengths:
+      return array(format.int32, 0, job.num_sequences);
+    case kScored:
+      return array(format.boolean, 0, rows);
+    case kSourceIds:
+    case kSampleIds:
+    case kSeeds:
+      return array(format.int64, 0, rows);
+    case kSegmentTargets: {
+      nb::list parts;
+      for (size_t i = 0; i < format.segments.size(); ++i) {
+        const int64_t start = format.segments[i], skipped = 8 * rows * (start - format.segments[0]);
+        parts.append(array(format.int64, skipped, rows, format.segment_end(i) - start));
+      }
+      return std::move(parts);
+    }
+    default:
+      return array(format.int64, 0, rows, format.row_length);
+  }
+}
+
+template <class Bound>
+nb::typed<nb::dict, nb::str, nb::any> batch_of(const Bound& job) {
+  require(job.done(), "the job is not done");
+  nb::dict batch;
+  for (const auto& [key, field] : static_cast<const NamedFormat&>(job.format()).fields)
+    batch[key] = field_of(job, job.view.obj, field);
+  return batch;
+}
+
+template <class Rule>
+std::vector<Rule> to_rules(const Rules<Rule>& rows) {
+  std::vector<Rule> rules(rows.shape(0));
+  if (rows.size()) std::memcpy(rules.data(), rows.data(), rows.nbytes());
+  return rules;
+}
+
+void make_spec(OwnedSpec* self, const NamedFormat& format, Rules<SourceRule> sources,
+               Rules<ShardRule> shards, const std::vector<nb::str>& paths,
+               std::vector<In<int64_t>> tables) {
   OwnedSpec spec;
-  spec.seq_len = seq_len;
-  spec.rules.resize(rules.shape(0));
-  if (rules.size()) std::memcpy(spec.rules.data(), rules.data(), rules.nbytes());
+  spec.format = &format;
+  spec.owner = nb::find(format);
+  spec.sources = to_rules<SourceRule>(sources);
+  spec.shards = to_rules<ShardRule>(shards);
+  for (const nb::str& path : paths) {
+    const nb::bytes encoded = nb::steal<nb::bytes>(PyUnicode_EncodeFSDefault(path.ptr()));
+    if (!encoded.is_valid()) throw nb::python_error();
+    spec.paths.emplace_back(encoded.c_str(), encoded.size());
+  }
   for (const auto& table : tables)
     spec.tables.push_back({table.data(), table.data() + table.size()});
   spec.arrays = std::move(tables);
-  spec.segments = std::move(segments);
-  for (const std::string& name : outputs) {
-    const auto found = std::find(kOutputNames.begin(), kOutputNames.end(), name);
-    require(found != kOutputNames.end(), "an output has an unknown name");
-    spec.wanted[found - kOutputNames.begin()] = true;
-  }
-  spec.counts_targets = counts_targets;
   spec.check();
   new (self) OwnedSpec(std::move(spec));
 }
 
-std::pair<int64_t, std::map<std::string, int64_t>> layout(const OwnedSpec& spec, int64_t rows) {
-  const Layout layout = spec.layout(rows);
-  std::map<std::string, int64_t> offsets;
-  for (int output = 0; output < kOutputs; ++output)
-    if (spec.wanted[output]) offsets[kOutputNames[output]] = layout.offset[output];
-  return {layout.size, offsets};
-}
-
-void make_plan(OwnedPlan* self, const OwnedSpec& spec, const OwnedRanges& ranges,
-               In<int64_t> placed, In<int64_t> first_piece, In<int64_t> source_ids,
-               In<int64_t> sample_ids) {
-  const int64_t rows = length(source_ids);
-  require(length(placed) == ranges.count, "placed and ranges differ in length");
-  require(length(sample_ids) == rows && length(first_piece) == rows + 1,
-          "first_piece, source_ids and sample_ids disagree on the number of rows");
-  OwnedPlan plan{{&spec, &ranges, placed.data(), rows, first_piece.data(), source_ids.data(),
-                  sample_ids.data()},
-                 nb::make_tuple(nb::find(spec), nb::find(ranges)),
-                 {placed, first_piece, source_ids, sample_ids}};
+void make_plan(OwnedPlan* self, const OwnedSpec& spec, const OwnedRanges& ranges, In<int64_t> shard,
+               In<int64_t> start, In<int64_t> placed, In<int64_t> first_range,
+               In<int64_t> first_piece, In<int64_t> source, In<int64_t> source_ids,
+               In<int64_t> sample_ids, In<int64_t> seeds) {
+  const int64_t pieces = length(shard), samples = length(source);
+  require(length(start) == pieces && length(placed) == pieces && length(first_range) == pieces + 1,
+          "shard, start, placed and first_range disagree on the number of pieces");
+  require(length(source_ids) == samples && length(sample_ids) == samples &&
+              length(seeds) == samples && length(first_piece) == samples + 1,
+          "first_piece, source, the ids and seeds disagree on the number of samples");
+  OwnedPlan plan{
+      {&spec, &ranges, pieces, shard.data(), start.data(), placed.data(), first_range.data(),
+       samples, first_piece.data(), source.data(), source_ids.data(), sample_ids.data(),
+       seeds.data()},
+      nb::make_tuple(nb::find(spec), nb::find(ranges)),
+      {shard, start, placed, first_range, first_piece, source, source_ids, sample_ids, seeds}};
   plan.check();
   new (self) OwnedPlan(std::move(plan));
 }
 
-// The buffer protocol costs a fraction of what nb::ndarray does, and this runs once a batch.
-void make_gather(Owning<GatherJob>* self, nb::pointer_and_handle<OwnedPlan> plan, int64_t begin,
+void make_gather(BoundGather* self, nb::pointer_and_handle<OwnedPlan> plan, int64_t begin,
                  int64_t end, nb::handle buffer) {
-  const nb::object view = nb::steal(PyMemoryView_FromObject(buffer.ptr()));
-  if (!view.is_valid()) throw nb::python_error();
-  const Py_buffer* memory = PyMemoryView_GET_BUFFER(view.ptr());
-  require(!memory->readonly && PyBuffer_IsContiguous(memory, 'C'),
-          "the buffer must be writable and contiguous");
-  new (self) Owning<GatherJob>(nb::make_tuple(plan.h, view), *plan.p, begin, end,
-                               static_cast<uint8_t*>(memory->buf), memory->len);
+  new (self) BoundGather(nb::borrow(plan.h), buffer, *plan.p, begin, end);
+}
+
+void make_assemble(BoundAssemble* self, const NamedFormat& format, nb::handle buffer,
+                   Matrix input_ids, Matrix targets, Matrix attention_mask, Matrix document_ids,
+                   In<int64_t> source_ids, In<int64_t> sample_ids, In<int64_t> seeds,
+                   In<bool> bad) {
+  const int64_t samples = length(source_ids);
+  for (const Matrix& one : {input_ids, targets, attention_mask, document_ids})
+    require(one.shape(0) == source_ids.size() && length(one) == samples * format.seq_len,
+            "an array is not [samples, seq_len]");
+  require(length(sample_ids) == samples && length(seeds) == samples && length(bad) == samples,
+          "source_ids, sample_ids, seeds and bad differ in length");
+  const AssembleJob::Inputs inputs{input_ids.data(),    targets.data(),    attention_mask.data(),
+                                   document_ids.data(), source_ids.data(), sample_ids.data(),
+                                   seeds.data(),        bad.data()};
+  const nb::tuple owners =
+      nb::make_tuple<nb::rv_policy::reference>(nb::find(format), input_ids, targets, attention_mask,
+                                               document_ids, source_ids, sample_ids, seeds, bad);
+  new (self) BoundAssemble(owners, buffer, format, samples, inputs);
 }
 
 void make_scan(Owning<ScanJob>* self, const OwnedRanges& ranges, int64_t width, bool is_signed,
@@ -98,20 +216,29 @@ Out<int64_t> scanned_places(const Owning<ScanJob>& job) {
 }  // namespace
 
 void bind_tokens(nb::module_& module) {
-  nb::class_<OwnedSpec>(module, "GatherSpec", "What is the same for all token batches of a loader.")
-      .def("__init__", &make_spec, "seq_len"_a, "rules"_a, "tables"_a, "segments"_a, "outputs"_a,
-           "counts_targets"_a)
-      .def("layout", &layout, "rows"_a, "A batch's size and its arrays' offsets, in bytes.");
+  nb::class_<NamedFormat>(module, "BatchFormat",
+                          "What token batches hold. `fields` maps each key to a field's name.")
+      .def("__init__", &make_format, "seq_len"_a, "row_length"_a, "segments"_a, "fields"_a)
+      .def(
+          "size",
+          [](const NamedFormat& self, int64_t samples) { return self.layout(samples).size; },
+          "samples"_a, "The bytes that a batch's buffer needs.");
 
-  nb::class_<OwnedPlan>(module, "GatherPlan", "The pieces that make up the rows of some batches.")
-      .def("__init__", &make_plan, "spec"_a, "ranges"_a, "placed"_a, "first_piece"_a,
-           "source_ids"_a, "sample_ids"_a);
+  nb::class_<OwnedSpec>(module, "GatherSpec", "How a loader's token sources are read.")
+      .def("__init__", &make_spec, "format"_a, "sources"_a, "shards"_a, "paths"_a, "tables"_a);
 
-  nb::class_<Owning<GatherJob>, Job>(module, "GatherJob", "Fills a buffer with a plan's rows.")
+  nb::class_<OwnedPlan>(module, "GatherPlan", "The pieces that make up some batches' samples.")
+      .def("__init__", &make_plan, "spec"_a, "ranges"_a, "shard"_a, "start"_a, "placed"_a,
+           "first_range"_a, "first_piece"_a, "source"_a, "source_ids"_a, "sample_ids"_a, "seeds"_a);
+
+  nb::class_<BoundGather, Job>(module, "GatherJob", "Fills a buffer with a plan's samples.")
       .def("__init__", &make_gather, "plan"_a, "begin"_a, "end"_a, "buffer"_a)
-      .def_ro("num_sequences", &GatherJob::num_sequences)
-      .def_ro("max_seqlen", &GatherJob::max_seqlen)
-      .def_ro("num_targets", &GatherJob::num_targets);
+      .def("batch", &batch_of<BoundGather>, "The finished job's fields, over its buffer.");
+
+  nb::class_<BoundAssemble, Job>(module, "AssembleJob", "Fills a buffer with the given samples.")
+      .def("__init__", &make_assemble, "format"_a, "buffer"_a, "input_ids"_a, "targets"_a,
+           "attention_mask"_a, "document_ids"_a, "source_ids"_a, "sample_ids"_a, "seeds"_a, "bad"_a)
+      .def("batch", &batch_of<BoundAssemble>, "The finished job's fields, over its buffer.");
 
   nb::class_<Owning<ScanJob>, Job>(module, "ScanJob", "Finds one id in ranges of tokens.")
       .def("__init__", &make_scan, "ranges"_a, "width"_a, "is_signed"_a, "id"_a)

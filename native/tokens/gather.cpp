@@ -1,173 +1,219 @@
 #include "tokens/gather.h"
 
 #include <algorithm>
-#include <limits>
-#include <string>
 
 #include "core/errors.h"
 
 namespace shardfeed {
 namespace {
 
-constexpr int64_t kIgnored = -100;
-constexpr int64_t kLargestBatch = std::numeric_limits<int32_t>::max();  // for cu_seqlens' sake
+// Ends the work on one sample, which then becomes a blank row.
+struct BadSample {
+  std::string message;
+};
+
+int64_t round_up(int64_t count, int64_t multiple) {
+  return multiple == 1 ? count : (count + multiple - 1) / multiple * multiple;
+}
+
+bool rises_to(const int64_t* firsts, int64_t count, int64_t total) {
+  return firsts[0] == 0 && firsts[count] == total &&
+         std::adjacent_find(firsts, firsts + count + 1, std::greater_equal<>()) ==
+             firsts + count + 1;
+}
+
+// The tokens that a piece's ranges hold.
+int64_t checked_length(const GatherPlan& plan, int64_t piece) {
+  require(static_cast<uint64_t>(plan.shard[piece]) < plan.spec->shards.size(),
+          "a piece names no shard");
+  const ShardRule& rule = plan.spec->shards[plan.shard[piece]];
+  const int64_t* const size = plan.ranges->size;
+  const int64_t end = plan.first_range[piece + 1];
+  int64_t tokens = 0;
+  for (int64_t i = plan.first_range[piece]; i < end; ++i) {
+    const int64_t count = rule.type.count_in(size[i]);
+    require(count * rule.type.width == size[i], "a range must hold whole tokens");
+    if (rule.mask_width)
+      require(++i < end && size[i] == count * rule.mask_width, "a range of ids lacks its mask");
+    tokens += count;
+  }
+  return tokens;
+}
+
+// `bytes` themselves, or a copy of them in `spare` if they are not aligned for their type.
+Tokens aligned(const uint8_t* bytes, int64_t size, TokenType type, std::vector<uint8_t>& spare) {
+  if (reinterpret_cast<uintptr_t>(bytes) & (type.width - 1)) {
+    spare.assign(bytes, bytes + size);
+    bytes = spare.data();
+  }
+  return {bytes, type.count_in(size), type};
+}
+
+int64_t checked_count(const GatherPlan& plan, int64_t begin, int64_t end) {
+  require(0 <= begin && begin <= end && end <= plan.samples, "the samples lie outside the plan");
+  return end - begin;
+}
 
 }  // namespace
 
 void GatherSpec::check() const {
-  require(seq_len > 0 && seq_len <= kLargestBatch, "seq_len is out of range");
-  for (const FileRule& rule : rules) {
+  require(paths.size() == shards.size(), "there must be one path a shard");
+  for (const SourceRule& rule : sources) {
+    require(rule.vocab_size >= 0, "vocab_size is negative");
+    require(rule.document_multiple > 0 && format->seq_len % rule.document_multiple == 0,
+            "document_multiple must divide seq_len");
+  }
+  for (const ShardRule& rule : shards) {
     require(rule.type.valid(), "a token's width must be 1, 2, 4 or 8");
-    require(rule.data_offset >= 0 && rule.vocab_size >= 0, "a rule holds a negative size");
+    require(!rule.mask_width || TokenType{rule.mask_width, 1}.valid(),
+            "a mask's width must be 1, 2, 4 or 8");
     require(rule.cuts >= Cuts::none && rule.cuts <= Cuts::table, "a rule names no kind of cut");
     require(rule.cuts != Cuts::every || rule.mark > 0, "a stored row must hold tokens");
     require(rule.cuts != Cuts::table || static_cast<uint64_t>(rule.mark) < tables.size(),
             "a rule names no table");
   }
-  int64_t previous = -1;
-  for (int64_t start : segments) {
-    require(start > previous && start < seq_len, "segments must rise, and start inside a row");
-    previous = start;
-  }
-  require(!wanted[kSegmentTargets] || !segments.empty(), "segment_targets needs segments");
-}
-
-Layout GatherSpec::layout(int64_t rows) const {
-  require(rows >= 0 && rows <= kLargestBatch / seq_len, "a batch must hold under 2^31 tokens");
-  Layout layout{};
-  for (int output = 0; output < kOutputs; ++output) {
-    layout.offset[output] = wanted[output] ? layout.size : -1;
-    if (!wanted[output]) continue;
-    int64_t bytes = rows * seq_len * 8;
-    if (output == kSegmentTargets) bytes = rows * (seq_len - segments.front()) * 8;
-    if (output == kSourceIds || output == kSampleIds) bytes = rows * 8;
-    if (output == kCuSeqlens) bytes = (rows * seq_len + 1) * 4;
-    layout.size += (bytes + 63) / 64 * 64;
-  }
-  return layout;
 }
 
 void GatherPlan::check() const {
-  require(static_cast<int64_t>(spec->rules.size()) == ranges->files->size(),
-          "there must be one rule a file");
-  require(first_piece[0] == 0 && first_piece[rows] == ranges->count &&
-              std::is_sorted(first_piece, first_piece + rows + 1),
-          "first_piece must rise from 0 to the number of ranges");
-  for (int64_t row = 0; row < rows; ++row) {
-    require(first_piece[row] < first_piece[row + 1], "a row must have a piece");
-    int64_t room = spec->seq_len;
-    for (int64_t i = first_piece[row]; i < first_piece[row + 1]; ++i) {
-      require(placed[i] >= 0 && placed[i] <= room, "a row's pieces must fit in it");
-      require(placed[i] * spec->rules[ranges->file[i]].type.width <= ranges->size[i],
-              "a piece places more tokens than its range holds");
-      room -= placed[i];
+  require(rises_to(first_piece, samples, pieces), "first_piece must rise to the number of pieces");
+  require(rises_to(first_range, pieces, ranges->count),
+          "first_range must rise to the number of ranges");
+  const BatchFormat& format = *spec->format;
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    require(static_cast<uint64_t>(source[sample]) < spec->sources.size(),
+            "a sample names no source");
+    const SourceRule& rule = spec->sources[source[sample]];
+    int64_t room = format.seq_len;
+    for (int64_t i = first_piece[sample]; i < first_piece[sample + 1]; ++i) {
+      require(start[i] >= 0, "a piece starts before its file");
+      require(placed[i] >= 0 && placed[i] <= room, "a sample's pieces must fit in it");
+      require(placed[i] <= checked_length(*this, i),
+              "a piece places more tokens than its ranges hold");
+      require(format.segments.empty() || (placed[i] == format.seq_len && !rule.trims),
+              "a sample with segments must be one whole piece");
+      room -= round_up(placed[i], rule.document_multiple);
     }
   }
 }
 
-GatherJob::GatherJob(const GatherPlan& plan, int64_t begin, int64_t end, uint8_t* buffer,
-                     int64_t size)
-    : plan_(plan), spec_(*plan.spec), begin_(begin), buffer_(buffer) {
-  require(0 <= begin && begin <= end && end <= plan.rows, "the rows lie outside the plan");
-  rows_ = end - begin;
-  layout_ = spec_.layout(rows_);
-  require(size >= layout_.size, "the buffer is too small");
-  require(reinterpret_cast<uintptr_t>(buffer) % 8 == 0, "the buffer is not aligned");
-  const auto& wanted = spec_.wanted;
-  wants_documents_ = wanted[kPositionIds] || wanted[kDocumentIds] || wanted[kCuSeqlens];
-  capacity = rows_ * spec_.seq_len;
-}
-
-template <class T>
-T* GatherJob::array(Output output) const {
-  const int64_t offset = layout_.offset[output];
-  return offset < 0 ? nullptr : reinterpret_cast<T*>(buffer_ + offset);
-}
-
-int64_t* GatherJob::row_of(Output output, int64_t row) const {
-  int64_t* const first = array(output);
-  return first ? first + row * spec_.seq_len : nullptr;
-}
+GatherJob::GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int64_t begin,
+                     int64_t end)
+    : TokenJob(buffer, size, *plan.spec->format, checked_count(plan, begin, end)),
+      plan_(plan),
+      spec_(*plan.spec),
+      begin_(begin) {}
 
 void GatherJob::run() {
-  const auto& wanted = spec_.wanted;
-  std::vector<int64_t> spare;
-  if (!wanted[kTargets] && (wanted[kLabels] || wanted[kSegmentTargets] || spec_.counts_targets)) {
-    spare.resize(spec_.seq_len);
-    spare_targets_ = spare.data();
-  }
-  if (auto* out = array(kSourceIds)) std::copy_n(plan_.source_ids + begin_, rows_, out);
-  if (auto* out = array(kSampleIds)) std::copy_n(plan_.sample_ids + begin_, rows_, out);
-  if (auto* out = array<int32_t>(kCuSeqlens)) out[0] = 0;
-
-  RangeReader reader(*plan_.ranges, plan_.first_piece[begin_], plan_.first_piece[begin_ + rows_]);
-  for (int64_t row = 0; row < rows_; ++row) gather_row(reader, row);
-  reader.finish();
+  RangeReader reader(*plan_.ranges, plan_.first_range[plan_.first_piece[begin_]],
+                     plan_.first_range[plan_.first_piece[begin_ + samples()]]);
+  for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample);
+  reader.finish();  // a file that has changed is an error, and explains any bad sample
 }
 
-void GatherJob::gather_row(RangeReader& reader, int64_t row) {
-  const int64_t first = plan_.first_piece[begin_ + row], last = plan_.first_piece[begin_ + row + 1];
-  const bool real = plan_.sample_ids[begin_ + row] >= 0;
-  const FileRule& rule = spec_.rules[plan_.ranges->file[first]];  // a row has one source
-  int64_t* const inputs = row_of(kInputIds, row);
-  int64_t* const targets = spare_targets_ ? spare_targets_ : row_of(kTargets, row);
+void GatherJob::gather_sample(RangeReader& reader, int64_t sample) {
+  const int64_t at = begin_ + sample;
+  Sample out{spec_.sources[plan_.source[at]], part_of(kInputIds, sample), targets_of(sample),
+             attention_mask_of(sample)};
+  bool bad = false;
+  try {
+    for (int64_t piece = plan_.first_piece[at]; piece < plan_.first_piece[at + 1]; ++piece)
+      place_piece(reader, piece, out);
+    if (wants_documents()) cuts_.push_back(out.column);
+    pad(out, format().seq_len);
+  } catch (BadSample& fault) {
+    bad_rows.emplace_back(sample, std::move(fault.message));
+    bad = true;
+  }
+  complete(sample, {plan_.source_ids[at], plan_.sample_ids[at], plan_.seeds[at], out.tokens, bad},
+           cuts_);
+}
 
-  int64_t column = 0;
-  cuts_.clear();
-  for (int64_t piece = first; piece < last; ++piece) {
-    const Tokens stored = read_piece(reader, piece);
-    const int64_t placed = std::min(plan_.placed[piece], stored.count);
-    if (placed == 0) continue;
-    if (inputs) widen(stored.slice(0, placed), inputs + column);
-    if (targets) {
-      widen(stored.slice(1, stored.count), targets + column);
-      if (stored.count == placed) targets[column + placed - 1] = rule.closing;
+void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
+  const SourceRule& rule = out.rule;
+  Tokens ids = read_ids(reader, piece);
+  if (rule.trims) ids = without_trailing(ids, rule.stored_pad);
+  const int64_t placed = std::min(plan_.placed[piece], ids.count);
+  if (placed == 0) return;
+  ids.count = std::min(ids.count, placed + 1);
+  if (const int64_t bad = rule.vocab_size ? find_outside(ids, rule.vocab_size) : -1; bad >= 0)
+    reject(piece, bad,
+           "has the id " + std::to_string(ids[bad]) + ", but vocab_size is " +
+               std::to_string(rule.vocab_size) + ". Check vocab_size, dtype and the file.");
+
+  if (wants_documents()) find_cuts(piece, ids.slice(0, placed), out.column);
+  if (out.attention_mask) fill(out.attention_mask + out.column, placed, 1);
+  if (out.inputs) widen(ids.slice(0, placed), out.inputs + out.column);
+  if (out.targets) {
+    int64_t* const targets = out.targets + out.column;
+    widen(ids.slice(1, ids.count), targets);
+    const bool masked = spec_.shards[plan_.shard[piece]].mask_width != 0;
+    bool first_learnt = true;
+    if (masked) {
+      const int64_t first_id = ids[0];  // reading the mask invalidates `ids`
+      first_learnt = apply_mask(piece, read_mask(reader, piece, ids.count), first_id, targets);
     }
-    if (wants_documents_) find_cuts(piece, stored.slice(0, placed), column);
-    column += placed;
+    // A closing target is scored if the token before it is learnt.
+    const auto close = [&](int64_t last) {
+      const bool learnt = !masked || (last == 0 ? first_learnt : targets[last - 1] != kIgnored);
+      targets[last] = learnt ? rule.closing : kIgnored;
+    };
+    if (ids.count == placed) close(placed - 1);
+    const auto& segments = format().segments;
+    for (size_t i = segments.size(); i-- > 1;) close(segments[i] - 1);  // each looks to its left
+    if (!segments.empty()) fill(targets, segments.front(), kIgnored);
   }
-
-  const int64_t counted = real ? column : 0;
-  used += counted;
-  if (inputs) fill(inputs + column, spec_.seq_len - column, rule.pad_id);
-  if (int64_t* const mask = row_of(kAttentionMask, row)) {
-    fill(mask, counted, 1);
-    fill(mask + counted, spec_.seq_len - counted, 0);
-  }
-  if (targets) {
-    fill(targets + counted, spec_.seq_len - counted, kIgnored);
-    score(row, targets, real ? rule.closing : kIgnored);
-  }
-  if (wants_documents_) {
-    cuts_.insert(cuts_.end(), {column, spec_.seq_len});
-    number_documents(row);
-  }
+  out.column += placed;
+  out.tokens += placed;
+  pad(out, round_up(out.column, rule.document_multiple));
 }
 
-// The tokens that a piece places, and the one after them if there is one.
-Tokens GatherJob::read_piece(RangeReader& reader, int64_t piece) const {
-  const Ranges& ranges = *plan_.ranges;
-  const FileRule& rule = spec_.rules[ranges.file[piece]];
-  Tokens tokens{reader.read(piece), ranges.size[piece] / rule.type.width, rule.type};
-  if (rule.trims) tokens = without_trailing(tokens, rule.stored_pad);
-  tokens.count = std::min(tokens.count, plan_.placed[piece] + 1);
+// A piece of several runs is copied together, and its mask too, as ranges are read in order.
+Tokens GatherJob::read_ids(RangeReader& reader, int64_t piece) {
+  const ShardRule& rule = spec_.shards[plan_.shard[piece]];
+  const int64_t first = plan_.first_range[piece], end = plan_.first_range[piece + 1];
+  const int64_t* const size = plan_.ranges->size;
+  if (end - first == (rule.mask_width ? 2 : 1))
+    return aligned(reader.read(first), size[first], rule.type, joined_ids_);
 
-  const int64_t bad = rule.vocab_size ? find_outside(tokens, rule.vocab_size) : -1;
-  if (bad < 0) return tokens;
-  reader.finish();  // a file that has changed is the better explanation
-  throw DataError(ranges.path(piece) + ": the token at offset " +
-                  std::to_string(place_in_file(piece) + bad) + " has the id " +
-                  std::to_string(tokens[bad]) + ", but vocab_size is " +
-                  std::to_string(rule.vocab_size) + ". Check vocab_size, dtype and the file.");
+  joined_ids_.clear();
+  joined_mask_.clear();
+  for (int64_t i = first; i < end; ++i) {
+    auto& joined = rule.mask_width && (i - first) % 2 ? joined_mask_ : joined_ids_;
+    const uint8_t* const bytes = reader.read(i);
+    joined.insert(joined.end(), bytes, bytes + size[i]);
+  }
+  return {joined_ids_.data(), rule.type.count_in(joined_ids_.size()), rule.type};
 }
 
-int64_t GatherJob::place_in_file(int64_t piece) const {
-  const FileRule& rule = spec_.rules[plan_.ranges->file[piece]];
-  return (plan_.ranges->offset[piece] - rule.data_offset) / rule.type.width;
+// The first `count` entries of the mask of the piece that read_ids() has just read.
+Tokens GatherJob::read_mask(RangeReader& reader, int64_t piece, int64_t count) {
+  const TokenType type{spec_.shards[plan_.shard[piece]].mask_width, true};
+  const int64_t range = plan_.first_range[piece] + 1;
+  if (plan_.first_range[piece + 1] > range + 1) return {joined_mask_.data(), count, type};
+  return aligned(reader.read(range), plan_.ranges->size[range], type, joined_mask_).slice(0, count);
+}
+
+// Masks the targets of a piece's tokens, and returns whether its first token is learnt.
+bool GatherJob::apply_mask(int64_t piece, Tokens mask, int64_t first_id, int64_t* targets) const {
+  const Tokens following = mask.slice(1, mask.count);
+  if (!spec_.shards[plan_.shard[piece]].mask_labels) {
+    replace_where_zero(following, kIgnored, targets);
+    return mask[0] != 0;
+  }
+  const bool first_fits = mask[0] == kIgnored || mask[0] == first_id;
+  const int64_t bad = first_fits ? 1 + find_mismatch(following, targets, kIgnored) : 0;
+  if (bad < mask.count)
+    reject(piece, bad,
+           "has the id " + std::to_string(bad ? targets[bad - 1] : first_id) + " but the label " +
+               std::to_string(mask[bad]) +
+               ". A label must be -100 or its own token: labels that are shifted already would be "
+               "shifted twice. Write them unshifted, or name another column with mask=.");
+  widen(following, targets);
+  return mask[0] != kIgnored;
 }
 
 void GatherJob::find_cuts(int64_t piece, Tokens tokens, int64_t column) {
-  const FileRule& rule = spec_.rules[plan_.ranges->file[piece]];
+  const ShardRule& rule = spec_.shards[plan_.shard[piece]];
   cuts_.push_back(column);
   switch (rule.cuts) {
     case Cuts::none:
@@ -177,54 +223,31 @@ void GatherJob::find_cuts(int64_t piece, Tokens tokens, int64_t column) {
     case Cuts::before_id:
       return find_all(tokens, rule.mark, column, cuts_);
     case Cuts::every:
-      for (int64_t i = rule.mark - place_in_file(piece) % rule.mark; i < tokens.count;
-           i += rule.mark)
+      for (int64_t i = rule.mark - plan_.start[piece] % rule.mark; i < tokens.count; i += rule.mark)
         cuts_.push_back(column + i);
       return;
     case Cuts::table:
       const auto [begin, end] = spec_.tables[rule.mark];
-      const int64_t from = rule.table_base + place_in_file(piece);
+      const int64_t from = rule.table_base + plan_.start[piece];
       for (auto* start = std::upper_bound(begin, end, from);
            start != end && *start > from && *start - from < tokens.count; ++start)
         cuts_.push_back(column + (*start - from));
   }
 }
 
-// Applies the segments to a row's targets, and derives what follows from them.
-void GatherJob::score(int64_t row, int64_t* targets, int64_t closing) {
-  const int64_t width = spec_.seq_len;
-  const auto& starts = spec_.segments;
-  if (!starts.empty()) fill(targets, starts.front(), kIgnored);
-  for (size_t i = 0; i < starts.size(); ++i) {
-    const int64_t start = starts[i], end = i + 1 < starts.size() ? starts[i + 1] : width;
-    targets[end - 1] = closing;
-    if (int64_t* const out = array(kSegmentTargets))
-      std::copy(targets + start, targets + end,
-                out + rows_ * (start - starts.front()) + row * (end - start));
-  }
-
-  int64_t* const labels = row_of(kLabels, row);
-  if (labels) {
-    labels[0] = kIgnored;
-    std::copy_n(targets, width - 1, labels + 1);
-  }
-  if (spec_.counts_targets)
-    num_targets += count_unequal(labels && spare_targets_ ? labels : targets, width, kIgnored);
+// Pads the sample up to the column `end`.
+void GatherJob::pad(Sample& out, int64_t end) const {
+  const int64_t count = end - out.column;
+  if (count == 0) return;
+  if (out.inputs) fill(out.inputs + out.column, count, out.rule.pad_id);
+  if (out.targets) fill(out.targets + out.column, count, kIgnored);
+  if (out.attention_mask) fill(out.attention_mask + out.column, count, 0);
+  out.column = end;
 }
 
-void GatherJob::number_documents(int64_t row) {
-  int64_t* const positions = row_of(kPositionIds, row);
-  int64_t* const documents = row_of(kDocumentIds, row);
-  int32_t* const ends = array<int32_t>(kCuSeqlens);
-  int64_t start = 0, number = 0;
-  for (int64_t end : cuts_) {
-    if (end <= start) continue;
-    if (positions) count_up(positions + start, end - start);
-    if (documents) fill(documents + start, end - start, number++);
-    if (ends) ends[++num_sequences] = static_cast<int32_t>(row * spec_.seq_len + end);
-    max_seqlen = std::max(max_seqlen, end - start);
-    start = end;
-  }
+void GatherJob::reject(int64_t piece, int64_t place, const std::string& fault) const {
+  throw BadSample{spec_.paths[plan_.shard[piece]] + ": the token at offset " +
+                  std::to_string(plan_.start[piece] + place) + " " + fault};
 }
 
 }  // namespace shardfeed

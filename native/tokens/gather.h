@@ -1,12 +1,12 @@
-// Fills a batch of tokens from pieces of files: reads, widens, shifts and finds documents.
+// Fills a batch of tokens from pieces of shards: reads, widens, shifts, masks and finds documents.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <string>
 #include <vector>
 
-#include "core/workers.h"
 #include "storage/files.h"
+#include "tokens/fields.h"
 #include "tokens/token_loops.h"
 
 namespace shardfeed {
@@ -20,104 +20,96 @@ enum class Cuts : int64_t {
   table,      // where the table with the mark's number says
 };
 
-// How the pieces of one file are read. Python writes it as a row of int64s.
-struct FileRule {
+// How the pieces of one shard are read. Python writes it as a row of int64s.
+struct ShardRule {
   TokenType type;
-  int64_t data_offset;  // of the file's first token, in bytes
+  int64_t mask_width;   // of an entry of its loss mask, in bytes; 0 if it has no mask
+  int64_t mask_labels;  // whether an entry is -100 or the token's id; else it is zero or not
   Cuts cuts;
   int64_t mark;
   int64_t table_base;  // the position that a table gives to the file's first token
+};
+
+// How the pieces of one source become samples. Python writes it as a row of int64s.
+struct SourceRule {
   int64_t vocab_size;  // 0 if ids are not checked
   int64_t closing;     // the target of a token that nothing follows
   int64_t pad_id;
   int64_t trims;  // whether a trailing run of stored_pad is padding
   int64_t stored_pad;
+  int64_t document_multiple;  // each piece is padded to a multiple of this
 };
 
-// The arrays of a batch, in their order in its buffer. All are int64 but the last.
-enum Output {
-  kInputIds,
-  kTargets,
-  kLabels,
-  kPositionIds,
-  kDocumentIds,
-  kAttentionMask,
-  kSegmentTargets,  // a [rows, length] array a segment, end to end
-  kSourceIds,
-  kSampleIds,
-  kCuSeqlens,  // int32. It has room for the worst case, so it comes last
-  kOutputs,
-};
-
-struct Layout {
-  std::array<int64_t, kOutputs> offset;  // in bytes; -1 if the array is not wanted
-  int64_t size;
-};
-
-// What is the same for all batches of a loader.
+// How a loader's sources are read.
 struct GatherSpec {
   struct Table {  // rising positions of document starts
     const int64_t* begin;
     const int64_t* end;
   };
 
-  int64_t seq_len = 0;
-  std::vector<FileRule> rules;  // one a file
+  const BatchFormat* format = nullptr;
+  std::vector<SourceRule> sources;
+  std::vector<ShardRule> shards;
+  std::vector<std::string> paths;  // of the shards, for messages
   std::vector<Table> tables;
-  std::vector<int64_t> segments;  // the columns where scored segments start
-  std::array<bool, kOutputs> wanted{};
-  bool counts_targets = false;
 
   void check() const;
-  Layout layout(int64_t rows) const;
 };
 
-// The rows of some batches. A row is pieces laid side by side, then padding. Piece i is the first
-// placed[i] tokens of range i; a token after them in the range is the last one's target.
+// The samples of some batches. A sample is pieces laid side by side, then padding. A piece is
+// ranges of bytes laid end to end; in a shard with a mask, each range of ids is followed by the
+// range of its mask. Its first `placed` tokens are inputs, and one after them is the last target.
 struct GatherPlan {
   const GatherSpec* spec = nullptr;
   const Ranges* ranges = nullptr;
+
+  int64_t pieces = 0;
+  const int64_t* shard = nullptr;
+  const int64_t* start = nullptr;  // the first token's number in its file
   const int64_t* placed = nullptr;
-  int64_t rows = 0;
-  const int64_t* first_piece = nullptr;  // of each row, and then the number of pieces
+  const int64_t* first_range = nullptr;  // of each piece, and then the number of ranges
+
+  int64_t samples = 0;
+  const int64_t* first_piece = nullptr;  // of each sample, and then the number of pieces
+  const int64_t* source = nullptr;       // the number of its rule
   const int64_t* source_ids = nullptr;
   const int64_t* sample_ids = nullptr;  // negative in a filler row, which is not scored
+  const int64_t* seeds = nullptr;
 
   void check() const;
 };
 
-class GatherJob : public Job {
+class GatherJob : public TokenJob {
  public:
-  // Will write the plan's rows [begin, end) to `buffer`, as the spec lays them out.
-  GatherJob(const GatherPlan& plan, int64_t begin, int64_t end, uint8_t* buffer, int64_t size);
-
-  int64_t num_sequences = 0;  // cu_seqlens holds one entry more
-  int64_t max_seqlen = 0;
-  int64_t num_targets = 0;
+  // Will write the plan's samples [begin, end) to `buffer`, as the format lays them out.
+  GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int64_t begin, int64_t end);
 
  protected:
   void run() override;
 
  private:
-  template <class T = int64_t>
-  T* array(Output output) const;
-  int64_t* row_of(Output output, int64_t row) const;
+  // The sample that is being written. An array that is not needed is null.
+  struct Sample {
+    const SourceRule& rule;
+    int64_t *inputs, *targets, *attention_mask;
+    int64_t column = 0;  // where the next piece goes
+    int64_t tokens = 0;  // how many so far are not padding
+  };
 
-  void gather_row(RangeReader& reader, int64_t row);
-  Tokens read_piece(RangeReader& reader, int64_t piece) const;
-  int64_t place_in_file(int64_t piece) const;
+  void gather_sample(RangeReader& reader, int64_t sample);
+  void place_piece(RangeReader& reader, int64_t piece, Sample& out);
+  Tokens read_ids(RangeReader& reader, int64_t piece);
+  Tokens read_mask(RangeReader& reader, int64_t piece, int64_t count);
+  bool apply_mask(int64_t piece, Tokens mask, int64_t first_id, int64_t* targets) const;
   void find_cuts(int64_t piece, Tokens tokens, int64_t column);
-  void score(int64_t row, int64_t* targets, int64_t closing);
-  void number_documents(int64_t row);
+  void pad(Sample& out, int64_t end) const;
+  [[noreturn]] void reject(int64_t piece, int64_t place, const std::string& fault) const;
 
   const GatherPlan& plan_;
   const GatherSpec& spec_;
-  int64_t begin_, rows_;
-  uint8_t* buffer_;
-  Layout layout_;
-  bool wants_documents_;
-  int64_t* spare_targets_ = nullptr;  // one row, where targets are needed but not handed out
-  std::vector<int64_t> cuts_;         // the row's columns where documents start; may repeat
+  int64_t begin_;
+  std::vector<int64_t> cuts_;  // the sample's columns where documents start; may repeat
+  std::vector<uint8_t> joined_ids_, joined_mask_;  // of a piece that cannot be used where it lies
 };
 
 }  // namespace shardfeed

@@ -11,20 +11,22 @@ struct PackedRows {
   std::vector<int64_t> position, stored;  // of each piece, row after row
 };
 
-// Best-fit decreasing over a window of the stream at a time, so that a row's pieces lie near each
-// other. The pieces of a window's emptiest rows get a second chance in the next.
+// Best-fit decreasing over one packing group of consecutive pieces at a time, so that a row's
+// pieces lie near each other. The pieces of a group's emptiest rows get a second chance in the
+// next.
 class Packer {
  public:
-  Packer(int64_t seq_len, int64_t window);
+  // A group holds about `group_tokens`. Each piece takes up a multiple of `multiple` columns.
+  Packer(int64_t seq_len, int64_t group_tokens, int64_t multiple);
 
   // Takes the stream's next piece. A length of seq_len + 1 stands for seq_len tokens of a document
   // that goes on.
-  void add(int64_t stored, PackedRows& out);
+  void add(int64_t position, int64_t stored, PackedRows& out);
   void finish(PackedRows& out);
 
  private:
   struct Piece {
-    int64_t position, stored, placed, row;
+    int64_t position, stored, columns, row;
     bool carried;
   };
   struct Row {
@@ -34,10 +36,10 @@ class Packer {
 
   std::vector<Row> fit();
   std::vector<bool> choose_carried(const std::vector<Row>& rows) const;
-  void close_window(bool last, PackedRows& out);
+  void close_group(bool last, PackedRows& out);
 
-  int64_t seq_len_, window_;
-  int64_t position_ = 0, window_start_ = 0;
+  int64_t seq_len_, group_tokens_, multiple_;
+  int64_t group_columns_ = 0;  // of the pieces added since the last group closed
   std::vector<Piece> pieces_;  // in the stream's order
 };
 

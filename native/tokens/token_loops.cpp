@@ -112,6 +112,30 @@ Tokens without_trailing(Tokens tokens, int64_t id) {
   return tokens;
 }
 
+void replace_where_zero(Tokens mask, int64_t value, int64_t* values) {
+  constexpr auto loop = [](auto* __restrict in, int64_t n, int64_t other, int64_t* __restrict to) {
+    for (int64_t i = 0; i < n; ++i) {
+      const int64_t replaced = in[i] == 0 ? -1 : 0;  // all bits; a branch would not be vectorised
+      to[i] = (to[i] & ~replaced) | (other & replaced);
+    }
+  };
+  typed(mask, [&](auto* in) { vectorised(loop, in, mask.count, value, values); });
+}
+
+int64_t find_mismatch(Tokens tokens, const int64_t* values, int64_t wildcard) {
+  constexpr auto count_wrong = [](auto* in, const int64_t* expected, int64_t n, int64_t any) {
+    int64_t wrong = 0;
+    for (int64_t i = 0; i < n; ++i) wrong += (in[i] != expected[i]) & (in[i] != any);
+    return wrong;
+  };
+  return typed(tokens, [&](auto* in) {
+    if (vectorised(count_wrong, in, values, tokens.count, wildcard) == 0) return tokens.count;
+    int64_t i = 0;
+    while (i < tokens.count && (in[i] == values[i] || in[i] == wildcard)) ++i;
+    return i;
+  });
+}
+
 void fill(int64_t* out, int64_t count, int64_t value) {
   constexpr auto loop = [](int64_t* to, int64_t n, int64_t same) {
     for (int64_t i = 0; i < n; ++i) to[i] = same;

@@ -12,6 +12,7 @@ struct TokenType {
   int64_t is_signed;
 
   bool valid() const { return width == 1 || width == 2 || width == 4 || width == 8; }
+  int64_t count_in(int64_t bytes) const { return bytes >> __builtin_ctzll(width); }
 };
 
 // Stored tokens in memory, aligned for their type.
@@ -35,6 +36,13 @@ void find_all(Tokens tokens, int64_t id, int64_t shift, std::vector<int64_t>& pl
 int64_t find_outside(Tokens tokens, int64_t limit);
 
 Tokens without_trailing(Tokens tokens, int64_t id);
+
+// Sets values[i] to `value` wherever mask[i] is zero.
+void replace_where_zero(Tokens mask, int64_t value, int64_t* values);
+
+// The place of the first token that equals neither its entry of `values` nor `wildcard`, or else
+// the number of tokens.
+int64_t find_mismatch(Tokens tokens, const int64_t* values, int64_t wildcard);
 
 void fill(int64_t* out, int64_t count, int64_t value);
 

@@ -11,4 +11,5 @@ def strict_warnings():
         warnings.filterwarnings("default", module="torch|megatron|transformers")
         warnings.filterwarnings("ignore", "The separator .* never occurs")
         warnings.filterwarnings("ignore", r".* drops [\d,]+ tokens")
+        warnings.filterwarnings("ignore", r".* documents as too long")
         yield

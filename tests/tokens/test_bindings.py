@@ -5,23 +5,29 @@ import pytest
 
 from shardfeed import _native
 from shardfeed._buffers import aligned_bytes
-from shardfeed.datasets.tokens.batcher import Cuts, FileRule
+from shardfeed.datasets.tokens.gathering import Cuts, ShardRule, SourceRule
 from support.tokens import write_bin
 
-RULE = FileRule(2, False, 0, Cuts.NONE, 0, 0, 0, -100, 0, False, 0)
+RULE = ShardRule(2, False, 0, False, Cuts.NONE, 0, 0)
+SOURCE = SourceRule(0, -100, 0, False, 0, 1)
 
 
 def ints(*values):
     return np.array(values, np.int64)
 
 
-def spec(seq_len=4, rules=(RULE,), segments=(), outputs=("input_ids",), tables=()):
-    return _native.GatherSpec(seq_len, ints(*rules), tables, segments, outputs, False)
+def batch_format(seq_len=4, row_length=4, segments=(), field="input_ids"):
+    return _native.BatchFormat(seq_len, row_length, segments, {"key": field})
 
 
-def plan(ranges, placed=(2, 2), first_piece=(0, 2), sources=(0,), samples=(0,), **settings):
-    arrays = (ints(*values) for values in (placed, first_piece, sources, samples))
-    return _native.GatherPlan(spec(**settings), ranges, *arrays)
+def plan(ranges, rules=(RULE,), source=SOURCE, tables=(), form=(), **changed):
+    """One sample of two pieces."""
+    spec = _native.GatherSpec(batch_format(**dict(form)), ints(source), ints(*rules), ["a"], tables)
+    pieces = {"shard": (0, 0), "start": (1, 5), "placed": (2, 2), "first_range": (0, 1, 2)}
+    samples = dict.fromkeys(["source", "source_ids", "sample_ids", "seeds"], (0,))
+    arrays = {**pieces, "first_piece": (0, 2), **samples, **changed}
+    arrays["source"] = arrays.pop("rule_number", (0,))
+    return _native.GatherPlan(spec, ranges, **{key: ints(*one) for key, one in arrays.items()})
 
 
 @pytest.fixture
@@ -40,12 +46,10 @@ def test_a_job_keeps_alive_all_that_it_uses(ranges):
 
 def test_a_damaged_table_of_documents_cannot_break_cu_seqlens(ranges):
     rules, tables = [RULE._replace(cuts=Cuts.TABLE)], [ints(2, 2, -(2**63), 2**63 - 1, 0, 6)]
-    buffer = aligned_bytes(64)
-    job = _native.GatherJob(
-        plan(ranges, rules=rules, tables=tables, outputs=["cu_seqlens"]), 0, 1, buffer
-    )
+    planned = plan(ranges, rules=rules, tables=tables, form={"field": "cu_seqlens"})
+    job = _native.GatherJob(planned, 0, 1, aligned_bytes(64))
     job.wait()
-    ends = buffer.view(np.int32)[: job.num_sequences + 1]
+    ends = job.batch()["key"]
     assert (ends[0], ends[-1]) == (0, 4)
     assert (np.diff(ends) > 0).all()
 
@@ -53,26 +57,37 @@ def test_a_damaged_table_of_documents_cannot_break_cu_seqlens(ranges):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"seq_len": 0}, "seq_len"),
-        ({"seq_len": 2**31}, "seq_len"),
-        ({"rules": [RULE._replace(width=3)]}, "width"),
-        ({"rules": [RULE._replace(vocab_size=-1)]}, "negative"),
+        ({"form": {"seq_len": 0}}, "seq_len"),
+        ({"form": {"seq_len": 2**31}}, "seq_len"),
+        ({"form": {"row_length": 3}}, "row_length must divide"),
+        ({"form": {"segments": (2, 2)}}, "segments must rise"),
+        ({"form": {"segments": (4,)}}, "segments must rise"),
+        ({"form": {"segments": (1,), "row_length": 2}}, "cannot be cut"),
+        ({"form": {"segments": (1,)}}, "one whole piece"),
+        ({"form": {"field": "segment_targets"}}, "needs segments"),
+        ({"form": {"field": "mel"}}, "unknown name"),
+        ({"source": SOURCE._replace(vocab_size=-1)}, "negative"),
+        ({"source": SOURCE._replace(document_multiple=0)}, "must divide"),
+        ({"source": SOURCE._replace(document_multiple=4)}, "must fit"),
+        ({"rules": [RULE._replace(width=3)]}, "token's width"),
+        ({"rules": [RULE._replace(width=4)]}, "whole tokens"),
+        ({"rules": [RULE._replace(mask_width=3)]}, "mask's width"),
+        ({"rules": [RULE._replace(mask_width=1)]}, "lacks its mask"),
         ({"rules": [RULE._replace(cuts=9)]}, "kind of cut"),
         ({"rules": [RULE._replace(cuts=Cuts.EVERY)]}, "stored row"),
         ({"rules": [RULE._replace(cuts=Cuts.TABLE)]}, "no table"),
-        ({"rules": [RULE, RULE]}, "one rule a file"),
-        ({"segments": (2, 2)}, "segments must rise"),
-        ({"segments": (4,)}, "segments must rise"),
-        ({"outputs": ["segment_targets"]}, "needs segments"),
-        ({"outputs": ["mel"]}, "unknown name"),
-        ({"placed": (2,)}, "differ in length"),
+        ({"rules": [RULE, RULE]}, "one path a shard"),
+        ({"shard": (0, 1)}, "no shard"),
+        ({"start": (0, -1)}, "before its file"),
+        ({"rule_number": (-1,)}, "no source"),
+        ({"placed": (2,)}, "number of pieces"),
         ({"placed": (3, 2)}, "must fit"),
         ({"placed": (-1, 2)}, "must fit"),
         ({"placed": (1, 3)}, "more tokens than its range"),
+        ({"first_range": (0, 2, 2)}, "first_range must rise"),
+        ({"first_range": (0, 9, 2)}, "first_range must rise"),
         ({"first_piece": (0, 3)}, "first_piece must rise"),
-        ({"first_piece": (0, 9, 2), "sources": (0, 0), "samples": (0, 0)}, "first_piece must rise"),
-        ({"first_piece": (0, 2, 2), "sources": (0, 0), "samples": (0, 0)}, "must have a piece"),
-        ({"samples": (0, 0)}, "number of rows"),
+        ({"seeds": (0, 0)}, "number of samples"),
     ],
 )
 def test_a_wrong_spec_or_plan_is_refused(ranges, settings, message):
@@ -88,7 +103,7 @@ def test_a_wrong_spec_or_plan_is_refused(ranges, settings, message):
         (0, 1, aligned_bytes(63), "too small"),
         (0, 1, aligned_bytes(640)[1:], "not aligned"),
         (0, 1, aligned_bytes(640)[::2], "contiguous"),
-        (0, 1, bytes(640), "writable"),
+        (0, 1, np.frombuffer(bytes(640), np.uint8), "read-only"),
     ],
     ids=range(6),
 )
@@ -97,13 +112,20 @@ def test_a_wrong_job_is_refused(ranges, begin, end, buffer, message):
         _native.GatherJob(plan(ranges), begin, end, buffer)
 
 
+def test_arrays_of_the_wrong_shape_are_not_assembled():
+    right, one = np.zeros((1, 4), np.int64), ints(0)
+    arrays = right, right, right[:, :3].copy(), right, one, one, one, one > 0
+    with pytest.raises(ValueError, match=r"not \[samples, seq_len\]"):
+        _native.AssembleJob(batch_format(), aligned_bytes(64), *arrays)
+
+
 def test_wrong_scans_and_packings_are_refused(ranges):
     with pytest.raises(ValueError, match="width"):
         _native.ScanJob(ranges, 0, False, 1)
     with pytest.raises(ValueError, match="not done"):
         _native.ScanJob(ranges, 2, False, 1).places()
     with pytest.raises(ValueError, match="seq_len"):
-        _native.Packer(0, 10)
+        _native.Packer(0, 10, 1)
     for length in (0, 6):
         with pytest.raises(ValueError, match="a piece must hold"):
-            _native.Packer(4, 10).add(ints(length))
+            _native.Packer(4, 10, 1).add(ints(0), ints(length))

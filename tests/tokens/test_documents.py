@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from shardfeed.datasets.tokens import documents
+from shardfeed.datasets.tokens import scanning
 from support.token_reference import documents_of, read
 from support.tokens import EOS, joined, random_documents, write_bin, write_megatron
 
@@ -54,8 +54,8 @@ def test_empty_documents_keep_their_numbers_among_shards_of_all_kinds(tmp_path):
 
 @pytest.mark.parametrize("mark", ["eos", "bos"])
 def test_a_scan_in_many_reads_and_jobs_misses_nothing(tmp_path, monkeypatch, mark):
-    monkeypatch.setattr(documents, "_READ", 16)
-    monkeypatch.setattr(documents, "_READS_PER_JOB", 3)
+    monkeypatch.setattr(scanning, "_READ", 16)
+    monkeypatch.setattr(scanning, "_READS_PER_JOB", 3)
     expected = []
     for number, dtype in enumerate(["uint16", "int64", "uint32"]):
         some = [one.tolist() for one in random_documents(150, 40 // (1 + 9 * number), seed=number)]
@@ -108,13 +108,13 @@ def test_a_shard_that_changes_during_a_run_is_an_error(tmp_path, fault, already_
 BUILD = """
 import os, sys, shardfeed as sf
 from shardfeed.storage.indexes import IndexWriter
-finish = IndexWriter._finish
+finish = IndexWriter.finish
 def finish_loudly(*arguments):
     print("built", flush=True)
     if sys.argv[2] == "die":
         os.kill(os.getpid(), 9)
     finish(*arguments)
-IndexWriter._finish = finish_loudly
+IndexWriter.finish = finish_loudly
 print(len(sf.tokens(sys.argv[1], eos=9).pack(4)))
 """
 

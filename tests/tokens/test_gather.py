@@ -12,7 +12,7 @@ from shardfeed import _native
 from shardfeed._buffers import aligned_bytes
 from shardfeed.datasets.batches import BatchOptions, Rows
 from support import token_reference as reference
-from support.token_reference import IGNORED, read
+from support.token_reference import IGNORED, assert_same, read
 from support.tokens import joined, write_bin, write_datatrove, write_dolma, write_megatron
 
 DTYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"]
@@ -62,23 +62,18 @@ def draw_view(draw, folder, seq_len):
         view = corpus.rows(seq_len, pad_id=pad_id, stored_pad=stored_pad)
         return view, list(reference.rows(shards, seq_len, closing, pad_id, stored_pad))
     if name == "pack":
-        view = corpus.pack(seq_len, pad_id=pad_id)
-        return view, list(reference.pack(shards, seq_len, closing, pad_id))
+        too_long = draw(st.sampled_from(["split", "truncate", "skip"]))
+        multiple = draw(st.sampled_from([n for n in (1, 2, 3, 5, 8) if seq_len % n == 0]))
+        rows = list(reference.pack(shards, seq_len, closing, pad_id, too_long, multiple))
+        assume(rows)
+        view = corpus.pack(seq_len, pad_id=pad_id, too_long=too_long, document_multiple=multiple)
+        return view, rows
     assume(max(shard.num_tokens for shard in corpus.shards) > seq_len)
     if name == "blocks":
         return corpus.blocks(seq_len, end_token=pad_id), list(
             reference.blocks(shards, seq_len, pad_id)
         )
     return corpus.windows(seq_len), list(reference.windows(shards, seq_len))
-
-
-def assert_same(batch, expected):
-    for key, value in batch.items():
-        assert type(value) is type(expected[key]), key
-        assert np.array_equal(value, expected[key]), key
-        if isinstance(value, np.ndarray):
-            assert value.dtype == expected[key].dtype
-            assert value.flags.c_contiguous
 
 
 @settings(max_examples=150)

@@ -73,7 +73,7 @@ class DataSummary:
             "seq_len": view.seq_len,
             "samples": len(view),
             "dropped_tokens": dropped,
-            "padding": 1 - filled if view._recipe.whole_documents else 0.0,
+            "padding": 1 - filled if view._rules.whole_documents else 0.0,
         }
 
     def _speech(self, name: str, speech: Utterances) -> Facts:

@@ -11,33 +11,46 @@ _PIECES_AT_ONCE = 1 << 16
 
 
 class PackedRows(NamedTuple):
-    """Some rows. A position counts tokens through the documents laid end to end."""
+    """Some rows, each of which is pieces of documents."""
 
     sizes: np.ndarray  # of each row, in pieces
-    position: np.ndarray  # of each piece, row after row
+    position: np.ndarray  # of each piece's first token, row after row
     stored: np.ndarray  # its length; seq_len + 1 for seq_len tokens of a document that goes on
 
 
-def window_tokens(seq_len: int) -> int:
-    """How much of the stream is packed together. More would pad less, but scatter a row's reads."""
+def group_tokens(seq_len: int) -> int:
+    """The size of a packing group. A larger one would pad less, but scatter a row's reads."""
     return max(1 << 20, 64 * seq_len)
 
 
-def pack(lengths: Iterable[np.ndarray], seq_len: int) -> Iterator[PackedRows]:
-    """Pack documents whose lengths come in chunks. How they are chunked makes no difference."""
-    packer = _native.Packer(seq_len, window_tokens(seq_len))
-    for chunk in lengths:
-        for stored in _cut(chunk, seq_len):
-            yield PackedRows(*packer.add(stored))
+def pack(
+    documents: Iterable[tuple[np.ndarray, np.ndarray]],
+    seq_len: int,
+    too_long: str = "split",
+    multiple: int = 1,
+) -> Iterator[PackedRows]:
+    """Pack documents that come as chunks of positions and lengths, however they are chunked.
+
+    One that is longer than `seq_len` is "split" into pieces, cut off ("truncate") or left out
+    ("skip"). Each piece takes up a multiple of `multiple` columns.
+    """
+    packer = _native.Packer(seq_len, group_tokens(seq_len), multiple)
+    for positions, lengths in documents:
+        counts = -(-lengths // seq_len)
+        if too_long != "split":
+            counts[counts > 1] = too_long == "truncate"
+        for position, stored in _cut(positions, lengths, counts, seq_len):
+            yield PackedRows(*packer.add(position, stored))
     yield PackedRows(*packer.finish())
 
 
-def _cut(lengths: np.ndarray, seq_len: int) -> Iterator[np.ndarray]:
-    """The documents' pieces: as many of `seq_len` tokens as each holds, and a rest."""
-    counts = -(-lengths // seq_len)
+def _cut(
+    positions: np.ndarray, lengths: np.ndarray, counts: np.ndarray, seq_len: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The first `counts` pieces of each document. All but a document's last hold `seq_len`."""
     ends, total = np.cumsum(counts), int(counts.sum())
     for first in range(0, total, _PIECES_AT_ONCE):
         piece = np.arange(first, min(first + _PIECES_AT_ONCE, total))
         document = np.searchsorted(ends, piece, "right")
         taken = (piece - ends[document] + counts[document]) * seq_len
-        yield np.minimum(lengths[document] - taken, seq_len + 1)
+        yield positions[document] + taken, np.minimum(lengths[document] - taken, seq_len + 1)

@@ -1,252 +1,107 @@
-"""Turns rows of token views into batches, through the native gather kernel."""
+"""Turns rows of token views into batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import IntEnum
-from functools import partial
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from shardfeed import _native
 from shardfeed._buffers import Allocate
-from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import (
-    Batch,
-    Batcher,
-    Fields,
-    Located,
-    Piece,
-    Plan,
-    Rows,
-    Started,
-    field_names,
-)
-from shardfeed.datasets.tokens.documents import document_index
-from shardfeed.datasets.tokens.pieces import JoinedLocator, Locator, Pieces, Recipe
-from shardfeed.datasets.tokens.shards import offsets
-from shardfeed.formats.tokens.npy import RowBounds
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed._errors import ConfigError, warn
+from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Rows, Started
+from shardfeed.datasets.tokens.fields import TokenFields, batch_keys
+from shardfeed.datasets.tokens.gathering import Gatherer
+from shardfeed.datasets.tokens.pieces import Locator, RowRules
 
-LARGEST_BATCH = 2**31 - 1  # tokens; cu_seqlens is int32
-
-_PRESETS = {
-    "lm": ("input_ids", "targets"),
-    "packed": ("input_ids", "targets", "position_ids", "cu_seqlens", "max_seqlen"),
-    "hf": (
-        "input_ids",
-        "labels",
-        "position_ids",
-        "cu_seq_lens_q",
-        "cu_seq_lens_k",
-        "max_length_q",
-        "max_length_k",
-        "use_cache",
-    ),
-}
-_OTHER_FIELDS = (
-    "document_ids",
-    "attention_mask",
-    "source_ids",
-    "sample_ids",
-    "num_targets",
-    "segment_targets",
-)
-_SYNONYMS = {
-    "cu_seq_lens_q": "cu_seqlens",
-    "cu_seq_lens_k": "cu_seqlens",
-    "max_length_q": "max_seqlen",
-    "max_length_k": "max_seqlen",
-}
-_DOCUMENT_FIELDS = ("position_ids", "document_ids", "cu_seqlens", "max_seqlen")
-_INT64, _INT32 = np.dtype(np.int64), np.dtype(np.int32)
-
-
-class Cuts(IntEnum):
-    """As in native/tokens/gather.h."""
-
-    NONE = 0
-    AFTER_ID = 1
-    BEFORE_ID = 2
-    EVERY = 3
-    TABLE = 4
-
-
-class FileRule(NamedTuple):
-    """As in native/tokens/gather.h."""
-
-    width: int
-    is_signed: bool
-    data_offset: int
-    cuts: Cuts
-    mark: int
-    table_base: int
-    vocab_size: int
-    closing: int
-    pad_id: int
-    trims: bool
-    stored_pad: int
-
-
-# Takes one field's value from a finished job and its buffer.
-Take = Callable[[_native.GatherJob, np.ndarray], Any]
+Views = Mapping[str, tuple[RowRules, Locator]]
 
 
 class TokenBatcher(Batcher):
+    """Batches of token views that have no maps. Each is one job of the native gather kernel."""
+
     unit = "tokens"
 
-    def __init__(self, views: Mapping[str, tuple[Recipe, Locator]], fields: Fields) -> None:
+    def __init__(self, views: Views, options: BatchOptions) -> None:
         self._names = list(views)
-        recipes, locators = zip(*views.values(), strict=True)
-        self._seq_len = _shared("seq_len", self._names, [recipe.seq_len for recipe in recipes])
-        self._segments = _shared("segments", self._names, [recipe.segments for recipe in recipes])
-        self._keys = _keys(fields, self._segments)
-        wanted = {_SYNONYMS.get(key, key): key for key in self._keys}
-        document_key = next((wanted[name] for name in _DOCUMENT_FIELDS if name in wanted), None)
+        self._rules = [rules for rules, _ in views.values()]
+        seq_len, segments = self._shared("seq_len"), self._shared("segments")
+        keys = batch_keys(options.fields, segments)
+        self._fields = TokenFields(keys, seq_len, options.fold_to or seq_len, segments)
+        if key := self._fields.document_key:
+            for rules in self._rules:
+                rules.stream.require_documents(f"The field {key}")
+        self._compare_tokenizers()
 
-        self._locator = JoinedLocator(locators, [len(recipe.stream.shards) for recipe in recipes])
-        recipes = tuple(recipes[source] for source in self._locator.order)
-        self.files = FileSet([s._stored.file for recipe in recipes for s in recipe.stream.shards])
-        tables: list[np.ndarray] = []
-        rules = np.array(
-            [rule for recipe in recipes for rule in _rules(recipe, document_key, tables)], np.int64
-        )
-        self._width, self._data_offset = rules[:, 0].copy(), rules[:, 2].copy()
-
-        outputs = wanted.keys() - {"max_seqlen", "num_targets", "use_cache"}
-        if "max_seqlen" in wanted:
-            outputs.add("cu_seqlens")
-        self._spec = _native.GatherSpec(
-            self._seq_len, rules, tables, self._segments, list(outputs), "num_targets" in wanted
-        )
-        self._layouts: dict[int, tuple[int, list[tuple[str, Take]]]] = {}
-        self.row_bytes = (self._seq_len + 1) * int(self._width.max())
-        self.rows_per_plan = min(max((1 << 24) // self._seq_len, 256), 16384)
+        self._gatherer = self._make_gatherer(list(views.values()))
+        self.files = self._gatherer.files
+        self.row_bytes = self._gatherer.row_bytes
+        self.rows_per_plan = min(max((1 << 24) // seq_len, 256), 16384)
 
     def locate(self, rows: Rows) -> Located:
-        pieces = self._locator.pieces(rows.source, rows.sample)
-        return Located(self._extents(pieces), partial(self._plan, rows, pieces))
-
-    def _plan(self, rows: Rows, pieces: Pieces, ranges: _native.Ranges) -> Plan:
+        extents, plan = self._gatherer.locate(rows)
         bounds = [int(bound) for bound in rows.bounds]
-        for count in {end - begin for begin, end in pairwise(bounds)} - self._layouts.keys():
-            self._layouts[count] = self._layout(count)
-        plan = _native.GatherPlan(
-            self._spec,
-            ranges,
-            pieces.placed,
-            offsets(np.bincount(pieces.row, minlength=len(rows.sample))),
-            rows.source_ids,
-            rows.sample_ids,
-        )
-        return _TokenPlan(plan, bounds, self._layouts)
+
+        def planned(ranges: _native.Ranges) -> _NativePlan:
+            counts = {end - begin for begin, end in pairwise(bounds)}
+            sizes = {count: self._fields.buffer_size(count) for count in counts}
+            return _NativePlan(plan(ranges), bounds, sizes)
+
+        return Located(extents, planned)
 
     def explain(self, rows: Rows) -> list[Piece]:
-        pieces = self._locator.pieces(rows.source, rows.sample)
-        sources, samples = rows.source.tolist(), rows.sample_ids.tolist()
-        files = self.files.files
+        width, paths = self._fields.row_length, self._gatherer.paths
+        folds = self._fields.seq_len // width  # if above 1, a sample is one piece of seq_len
+        names = [self._names[source] for source in rows.source.tolist()]
+        samples = rows.sample_ids.tolist()
+        columns = (column.tolist() for column in self._gatherer.pieces(rows))
         return [
-            Piece(row, self._names[sources[row]], samples[row], files[shard].path, start, placed)
-            for row, shard, start, placed, _ in zip(*(c.tolist() for c in pieces), strict=True)
+            Piece(
+                row * folds + fold,
+                names[row],
+                samples[row],
+                paths[shard],
+                start + fold * width,
+                placed // folds,
+            )
+            for row, shard, start, placed, _ in zip(*columns, strict=True)
+            for fold in range(folds)
         ]
 
-    def _extents(self, pieces: Pieces) -> Extents:
-        width = self._width[pieces.shard]
-        offset = self._data_offset[pieces.shard] + pieces.start * width
-        return Extents(pieces.shard, offset, pieces.stored * width)
+    def _make_gatherer(self, views: Sequence[tuple[RowRules, Locator]]) -> Gatherer:
+        return Gatherer(views, self._fields, [bool(self._fields.document_key)] * len(views))
 
-    def _layout(self, rows: int) -> tuple[int, list[tuple[str, Take]]]:
-        """The size of a batch's buffer, and how to take each field from it."""
-        if rows * self._seq_len > LARGEST_BATCH:
-            raise ConfigError(
-                f"{rows:,} rows of {self._seq_len:,} tokens are too many for one batch, which "
-                f"holds up to {LARGEST_BATCH:,}. Lower batch_size."
-            )
-        size, at = self._spec.layout(rows)
-        return size, [(key, self._take(_SYNONYMS.get(key, key), rows, at)) for key in self._keys]
+    def _shared(self, setting: str) -> Any:
+        values = [getattr(rules, setting) for rules in self._rules]
+        for name, value in zip(self._names, values, strict=True):
+            if value != values[0]:
+                raise ConfigError(
+                    f"Sources that share a batch need the same {setting}, but {self._names[0]!r} "
+                    f"has {values[0] or None} and {name!r} has {value or None}."
+                )
+        return values[0]
 
-    def _take(self, name: str, rows: int, at: Mapping[str, int]) -> Take:
-        if name == "use_cache":
-            return lambda job, buffer: False
-        if name in ("max_seqlen", "num_targets"):
-            return lambda job, buffer: getattr(job, name)
-        offset = at[name]
-        if name == "cu_seqlens":
-            return lambda job, buffer: np.ndarray(job.num_sequences + 1, _INT32, buffer, offset)
-        if name == "segment_targets":
-            parts = [
-                ((rows, end - start), offset + 8 * rows * (start - self._segments[0]))
-                for start, end in pairwise([*self._segments, self._seq_len])
-            ]
-            return lambda job, buffer: [np.ndarray(s, _INT64, buffer, first) for s, first in parts]
-        shape = (rows,) if name in ("source_ids", "sample_ids") else (rows, self._seq_len)
-        return lambda job, buffer: np.ndarray(shape, _INT64, buffer, offset)
+    def _compare_tokenizers(self) -> None:
+        recorded = zip(self._rules[::-1], self._names[::-1], strict=True)
+        first_user = {rules.stream.tokenizer: name for rules, name in recorded}
+        known = [(name, tokenizer) for tokenizer, name in first_user.items() if tokenizer][::-1]
+        for i, (name, tokenizer) in enumerate(known):
+            for other_name, other in known[:i]:
+                if tokenizer.differs(other):
+                    return warn(
+                        f"The source {other_name!r} was prepared with {other}, but {name!r} with "
+                        f"{tokenizer}, so the same id may mean different tokens in them. Prepare "
+                        "both with the model's tokenizer."
+                    )
 
 
-class _TokenPlan(NamedTuple):
+class _NativePlan(NamedTuple):
+    """Some steps, each of which the gather kernel makes alone."""
+
     plan: _native.GatherPlan
     bounds: list[int]
-    layouts: Mapping[int, tuple[int, list[tuple[str, Take]]]]
+    sizes: Mapping[int, int]  # of a batch's buffer, by its number of samples
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        begin, end = self.bounds[step], self.bounds[step + 1]
-        size, takes = self.layouts[end - begin]
-        buffer = allocate(size)
-        job = _native.GatherJob(self.plan, begin, end, buffer)
-
-        def finish() -> Batch:
-            return {key: take(job, buffer) for key, take in takes}
-
-        return Started(job, finish)
-
-
-def _shared(what: str, names: Sequence[str], values: Sequence[Any]) -> Any:
-    for name, value in zip(names, values, strict=True):
-        if value != values[0]:
-            raise ConfigError(
-                f"Sources that share a batch need the same {what}, but {names[0]!r} has "
-                f"{values[0] or None} and {name!r} has {value or None}."
-            )
-    return values[0]
-
-
-def _keys(fields: Fields, segments: Sequence[int]) -> tuple[str, ...]:
-    keys = field_names(fields, _PRESETS, _OTHER_FIELDS)
-    if "segment_targets" in keys:
-        if not segments:
-            raise ConfigError("The field segment_targets needs a view of blocks(segments=...).")
-    elif segments and "targets" in keys:  # "hf" must hold nothing but the model's arguments
-        return (*keys, "segment_targets")
-    return keys
-
-
-def _rules(
-    recipe: Recipe, document_key: str | None, tables: list[np.ndarray]
-) -> Iterator[FileRule]:
-    """One rule a shard. If one needs the stream's table of documents, that joins `tables`."""
-    stream, table = recipe.stream, len(tables)
-    finds_documents = document_key is not None and not recipe.whole_documents
-    if finds_documents:
-        stream.require_documents(f"The field {document_key}")
-    same = (
-        stream.vocab_size or 0,
-        recipe.closing,
-        recipe.pad_id,
-        recipe.stored_pad is not None,
-        recipe.stored_pad or 0,
-    )
-    for shard, edge in zip(stream.shards, stream.edges.tolist(), strict=False):
-        stored, cuts, mark = shard._stored, Cuts.NONE, 0
-        if not finds_documents:
-            pass
-        elif isinstance(stored.bounds, RowBounds):
-            cuts, mark = Cuts.EVERY, stored.bounds.length
-        elif stored.bounds:
-            cuts, mark = Cuts.TABLE, table
-            if len(tables) == table:
-                tables.append(document_index(stream)["starts"])
-        elif stream.separator:
-            mark, shift = stream.separator
-            cuts = Cuts.AFTER_ID if shift else Cuts.BEFORE_ID
-        width, signed = stored.dtype.itemsize, stored.dtype.kind == "i"
-        yield FileRule(width, signed, stored.data_offset, cuts, mark, edge - shard.start, *same)
+        plan, bounds, sizes = self
+        begin, end = bounds[step], bounds[step + 1]
+        job = _native.GatherJob(plan, begin, end, allocate(sizes[end - begin]))
+        return Started(job, job.batch)

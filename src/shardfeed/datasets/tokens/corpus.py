@@ -1,33 +1,41 @@
 """A corpus: token shards, their documents, and the ways to view them as samples."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from shardfeed._checks import one_of
+from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import checked_index
-from shardfeed.datasets.tokens.documents import Documents, documents
+from shardfeed.datasets.tokens.document_views import RowView
+from shardfeed.datasets.tokens.documents import Documents
+from shardfeed.datasets.tokens.filtering import KeptDocuments, Selection
 from shardfeed.datasets.tokens.packed import PackView
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 from shardfeed.datasets.tokens.splitting import split_stream
-from shardfeed.datasets.tokens.views import BlockView, RowView, TokenView, WindowView
+from shardfeed.datasets.tokens.views import BlockView, TokenView, WindowView
+
+if TYPE_CHECKING:
+    from shardfeed.datasets.filters import Condition
 
 
 class Corpus:
     """Token shards, as `sf.tokens` opened them. Take a view of it to get samples."""
 
-    def __init__(self, stream: Stream, dtype: np.dtype) -> None:
+    def __init__(
+        self, stream: Stream, dtype: np.dtype, conditions: tuple["Condition", ...] = ()
+    ) -> None:
         self._stream = stream
         self._dtype = dtype
+        self._selection = Selection(stream, conditions)
 
     def __repr__(self) -> str:
-        return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {self._stream}>"
+        return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {self._selection}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self._stream, self._dtype)
+        return Corpus, (self._stream, self._dtype, self._selection.conditions)
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -40,7 +48,14 @@ class Corpus:
 
     @property
     def num_tokens(self) -> int:
-        return self._stream.num_tokens
+        """After `where`, this and the documents are those that it keeps."""
+        return self._kept.num_tokens if self._kept else self._stream.num_tokens
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many "documents" and "tokens" of the shards `where` has left out."""
+        tokens = self._stream.num_tokens - self.num_tokens
+        return {"documents": self._kept.left_out if self._kept else 0, "tokens": tokens}
 
     @property
     def num_documents(self) -> int:
@@ -49,15 +64,32 @@ class Corpus:
 
     def document(self, index: int) -> np.ndarray:
         """A document's tokens as int64, with its separator if one is stored."""
-        index = checked_index(index, self.num_documents)
-        empty = self._documents.empty  # the i-th of them is document number empty[i] + i
-        before = bisect_left(range(len(empty)), index, key=lambda i: empty[i] + i)
-        if before < len(empty) and empty[before] + before == index:
+        number = self._documents.number_of(checked_index(index, self.num_documents))
+        if number is None:
             return np.zeros(0, np.int64)
-        edges = self._documents.positions(np.arange(2) + (index - before))
-        (shard,), (start,) = (array.tolist() for array in self._stream.locate(edges[:1]))
-        end = start + int(edges[1] - edges[0])
-        return read_tokens(self.shards[shard], start, end, self._stream.vocab_size)
+        position, length = self._documents.span(number)
+        (shard,), (start,) = (array.tolist() for array in self._stream.locate(np.array([position])))
+        return read_tokens(
+            self._stream.shard(shard), start, start + length, self._stream.vocab_size
+        )
+
+    def where(self, condition: str) -> "Corpus":
+        """The documents that meet a condition, such as `"length >= 64 and score > 3"`.
+
+        It may name `length`, in tokens, and the columns of the shards' tables. No token is copied,
+        and the result is cached. Read it with `pack` or `rows`.
+        """
+        from shardfeed.datasets.filters import Condition
+
+        self._stream.require_documents("where()")
+        conditions = (*self._selection.conditions, Condition(condition))
+        filtered = Corpus(self._stream, self._dtype, conditions)
+        if not filtered.num_tokens and self._stream.paths:
+            raise ConfigError(
+                f"There is no document in {filtered._selection}: all "
+                f"{filtered.left_out['documents']:,} are left out. Loosen the condition."
+            )
+        return filtered
 
     def split(
         self, /, *, by: Literal["document", "shard"] = "document", **shares: float
@@ -68,15 +100,16 @@ class Corpus:
         `by="shard"` between files. It builds no index.
         """
         by_shard = one_of("value of by=", by, ("document", "shard")) == "shard"
-        parts = split_stream(self._stream, shares, by_shard)
-        return {name: Corpus(stream, self._dtype) for name, stream in parts.items()}
+        parts = split_stream(self._stream, shares, by_shard, self._kept)
+        conditions = self._selection.conditions
+        return {name: Corpus(stream, self._dtype, conditions) for name, stream in parts.items()}
 
     def windows(self, seq_len: int) -> TokenView:
         """Consecutive windows of each shard. Every target is the next stored token.
 
         A shard of `n` tokens gives `(n - 1) // seq_len` samples, and its tail is dropped.
         """
-        return WindowView(self._stream, seq_len)
+        return WindowView(self._unfiltered("windows"), seq_len)
 
     def blocks(
         self,
@@ -95,22 +128,48 @@ class Corpus:
             segments: The columns where scored segments start. Targets before the first are -100,
                 and batches gain `segment_targets`, a list of one array a segment.
         """
-        return BlockView(self._stream, seq_len, align, end_token, segments)
+        return BlockView(self._unfiltered("blocks"), seq_len, align, end_token, segments)
 
     def rows(self, seq_len: int, *, pad_id: int = 0, stored_pad: int | None = None) -> TokenView:
         """One stored row or document a sample, cut or padded to `seq_len`.
 
         A trailing run of `stored_pad` counts as padding, and so becomes `pad_id`.
         """
-        return RowView(self._stream, seq_len, pad_id, stored_pad)
+        return RowView(self._selection, seq_len, pad_id, stored_pad)
 
-    def pack(self, seq_len: int, *, pad_id: int = 0) -> TokenView:
-        """Whole documents packed into rows, best-fit, with no token lost.
+    def pack(
+        self,
+        seq_len: int,
+        *,
+        pad_id: int = 0,
+        too_long: Literal["split", "truncate", "skip"] | None = None,
+        document_multiple: int = 1,
+    ) -> TokenView:
+        """Whole documents packed into rows, best-fit. The first use builds a cached plan.
 
-        Only a document longer than `seq_len` is cut. The first use builds a cached plan.
+        Args:
+            seq_len: The length of a row.
+            pad_id: The id that fills what is left of a row.
+            too_long: What becomes of a document longer than `seq_len`: "split" into pieces,
+                "truncate" or "skip". By default "skip" if the data has a loss mask, else "split".
+            document_multiple: Pads each document to a multiple of this, which must divide
+                `seq_len`, as context parallelism needs.
         """
-        return PackView(self._stream, seq_len, pad_id)
+        return PackView(self._selection, seq_len, pad_id, too_long, document_multiple)
+
+    def _unfiltered(self, view: str) -> Stream:
+        if self._selection.conditions:
+            raise ConfigError(
+                f"{view}() cuts the shards wherever a sample ends, so it cannot leave out "
+                f"documents of {self._selection}. Use pack() or rows()."
+            )
+        return self._stream
+
+    @property
+    def _kept(self) -> KeptDocuments | None:
+        documents = self._documents if self._selection.conditions else None
+        return documents if isinstance(documents, KeptDocuments) else None
 
     @cached_property
     def _documents(self) -> Documents:
-        return documents(self._stream, "Counting or reading documents")
+        return self._selection.documents("Counting or reading documents")

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.datasets.batches import IGNORED
-from shardfeed.datasets.tokens.shards import Stream, offsets
+from shardfeed.datasets.batches import IGNORED, groups_of
+from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.formats.tokens.runs import offsets
 
 
 class Pieces(NamedTuple):
@@ -22,7 +23,7 @@ class Pieces(NamedTuple):
 Locator = Callable[[np.ndarray], Pieces]  # gives the pieces of the i-th sample as row i
 
 
-class Recipe(NamedTuple):
+class RowRules(NamedTuple):
     """How a view's pieces become rows."""
 
     stream: Stream
@@ -32,6 +33,7 @@ class Recipe(NamedTuple):
     pad_id: int = 0
     stored_pad: int | None = None
     segments: tuple[int, ...] = ()
+    document_multiple: int = 1
 
 
 class Grid:
@@ -60,6 +62,13 @@ class Grid:
         placed = np.full(len(samples), self._seq_len)
         return Pieces(np.arange(len(samples)), shard, start, placed, self._stored[shard])
 
+    def samples_between(self, shard: int, start: int, end: int) -> np.ndarray:
+        """The samples that read any token of a shard's file from `start` to before `end`."""
+        origin = self._origins[shard]
+        first = max((start - origin - self._stored[shard]) // self._seq_len + 1, 0)
+        last = min((end - origin - 1) // self._seq_len + 1, self._counts[shard])
+        return np.asarray(self._firsts[shard] + np.arange(first, last))
+
 
 class JoinedLocator:
     """The pieces of rows from many sources. Shards are numbered through all of them."""
@@ -86,11 +95,9 @@ class JoinedLocator:
         if len(self._groups) == 1 or len(sample) == 0:
             return self._groups[0][0](sample)
 
-        group = self._group[source]
-        by_group = np.argsort(group, kind="stable")
         parts = []
-        for rows in np.split(by_group, np.flatnonzero(np.diff(group[by_group])) + 1):
-            locator, first_shard = self._groups[group[rows[0]]]
+        for group, rows in groups_of(self._group[source]):
+            locator, first_shard = self._groups[group]
             part = locator(sample[rows])
             parts.append(part._replace(row=rows[part.row], shard=part.shard + first_shard))
         columns = [np.concatenate(column) for column in zip(*parts, strict=True)]

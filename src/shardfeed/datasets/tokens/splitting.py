@@ -7,31 +7,51 @@ import numpy as np
 
 from shardfeed._checks import share
 from shardfeed._errors import ConfigError
+from shardfeed.datasets.tokens.filtering import KeptDocuments
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 
 _REACH = 1 << 16  # tokens that are searched for a separator at a time
 
 
-def split_stream(stream: Stream, shares: Mapping[str, float], by_shard: bool) -> dict[str, Stream]:
+def split_stream(
+    stream: Stream, shares: Mapping[str, float], by_shard: bool, kept: KeptDocuments | None
+) -> dict[str, Stream]:
+    """The parts of a stream. Where a filter has `kept` some documents, shares count only those."""
     exact = {name: share(f"The share of {name!r}", value) for name, value in shares.items()}
     total = sum(exact.values())
     if not total:
         raise ConfigError("split needs a share above 0, as in split(train=98, val=2).")
 
-    parts, begin, so_far = {}, 0, Fraction(0)
+    num_tokens = (kept or stream).num_tokens
+    parts, begin, tokens_before, so_far = {}, 0, 0, Fraction(0)
     for name, value in exact.items():
         so_far += value
-        end = _cut_near(stream, round(stream.num_tokens * so_far / total), by_shard)
-        if value and end == begin:
+        wanted = round(num_tokens * so_far / total)
+        if kept:
+            end, tokens = _cut_among(kept, stream, wanted, by_shard)
+        else:
+            end = tokens = _cut_near(stream, wanted, by_shard)
+        if value and tokens == tokens_before:
             unit, other = ("shards", 'leave by="shard" out') if by_shard else ("documents", None)
             raise ConfigError(
                 f"The split {name!r} would be empty: its share is "
-                f"{float(stream.num_tokens * value / total):,.0f} of the {stream.num_tokens:,} "
+                f"{float(num_tokens * value / total):,.0f} of the {num_tokens:,} "
                 f"tokens in {stream}, and cuts fall between {unit}. Raise its share, or "
                 f"{other or 'set it to 0'}."
             )
-        parts[name], begin = stream.between(begin, end), end
+        parts[name], begin, tokens_before = stream.between(begin, end), end, tokens
     return parts
+
+
+def _cut_among(kept: KeptDocuments, stream: Stream, wanted: int, by_shard: bool) -> tuple[int, int]:
+    """The allowed cut that has nearest to `wanted` kept tokens before it, and how many it has."""
+    cuts, before = kept.starts, kept.tokens_before
+    if by_shard:
+        cuts, before = stream.edges, before[np.searchsorted(cuts, stream.edges)]
+    after = int(np.searchsorted(before, wanted))
+    nearest = min(max(after - 1, 0), after, key=lambda cut: abs(before[cut] - wanted))
+    tokens = int(before[nearest])
+    return {0: 0, kept.num_tokens: stream.num_tokens}.get(tokens, int(cuts[nearest])), tokens
 
 
 def _cut_near(stream: Stream, position: int, by_shard: bool) -> int:
@@ -40,7 +60,7 @@ def _cut_near(stream: Stream, position: int, by_shard: bool) -> int:
     edge = int(stream.edges[number])
     if position == edge:
         return position
-    shard = stream.shards[number]
+    shard = stream.shard(number)
     token = shard.start + position - edge
     cuts = [shard.start, shard.start + shard.num_tokens]
     if by_shard:

@@ -8,24 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import LARGEST, integer, optional_integer
+from shardfeed._checks import integer
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.datasets.base import Dataset, checked_index
 from shardfeed.datasets.batches import IGNORED, Batcher, BatchOptions, Rows
-from shardfeed.datasets.tokens.batcher import LARGEST_BATCH, TokenBatcher
-from shardfeed.datasets.tokens.documents import Documents, documents
-from shardfeed.datasets.tokens.pieces import Grid, Locator, Pieces, Recipe
-from shardfeed.datasets.tokens.shards import Stream, check_storable
-from shardfeed.storage.indexes import digest
+from shardfeed.datasets.tokens.batcher import TokenBatcher
+from shardfeed.datasets.tokens.documents import Documents
+from shardfeed.datasets.tokens.fields import LARGEST_BATCH
+from shardfeed.datasets.tokens.filtering import Selection
+from shardfeed.datasets.tokens.maps import MappedTokenBatcher
+from shardfeed.datasets.tokens.pieces import Grid, Locator, RowRules
+from shardfeed.datasets.tokens.shards import Stream
 
-_BLOCK_TOKENS = 1 << 19  # part of the order under shuffle="local"
+BLOCK_TOKENS = 1 << 19  # part of the order under shuffle="local"
 
 
 class TokenView(Dataset):
-    """A corpus as samples of `seq_len` tokens. `view[i]` holds `input_ids` and `targets`."""
+    """A corpus as samples of `seq_len` tokens.
+
+    `view[i]` holds `input_ids` and `targets`, and any keys that the view's maps add.
+    """
 
     _name: str
-    _recipe: Recipe
+    _selection: Selection
+    _rules: RowRules
     _length: int
 
     def __len__(self) -> int:
@@ -33,14 +39,14 @@ class TokenView(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         batch = self._own_batcher.read(Rows.single(checked_index(index, self._length)))
-        return {key: batch[key][0] for key in ("input_ids", "targets")}
+        return {key: values[0] for key, values in batch.items() if key != "segment_targets"}
 
     def __repr__(self) -> str:
-        return f"<{self._name}({self.seq_len}) of {self._recipe.stream}: {len(self):,} samples>"
+        return f"<{self._name}({self.seq_len}) of {self._selection}: {len(self):,} samples>"
 
     @property
     def seq_len(self) -> int:
-        return self._recipe.seq_len
+        return self._rules.seq_len
 
     @property
     @abstractmethod
@@ -51,13 +57,32 @@ class TokenView(Dataset):
     @abstractmethod
     def _locator(self) -> Locator: ...
 
+    @abstractmethod
+    def _real_tokens(self) -> int:
+        """How many tokens the samples hold, padding aside."""
+
+    @abstractmethod
+    def _samples_holding(self, number: int) -> np.ndarray:
+        """The samples that hold any token of the document with this number in `_documents`."""
+
+    def _samples_of(self, document: int) -> np.ndarray:
+        """The samples that hold any token of `corpus.document(document)`, in order."""
+        documents = self._documents
+        number = documents.number_of(
+            checked_index(document, documents.count + len(documents.empty))
+        )
+        return np.zeros(0, np.int64) if number is None else self._samples_holding(number)
+
+    def _amount(self, unit: str) -> float | None:
+        return self._real_tokens() if unit == "tokens" else None
+
     def _identity(self) -> dict[str, Any]:
         # Only what decides which tokens a sample holds: pad_id and the like may change at a resume.
-        return {"view": self._name, "seq_len": self.seq_len, **self._recipe.stream.identity}
+        return {"view": self._name, "seq_len": self.seq_len, **self._rules.stream.identity}
 
     @property
     def _block(self) -> int:
-        return max(_BLOCK_TOKENS // self.seq_len, 1)
+        return max(BLOCK_TOKENS // self.seq_len, 1)
 
     @classmethod
     def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
@@ -72,20 +97,30 @@ class TokenView(Dataset):
                     f"The source {name!r} is no token view, so it cannot share a batch with one. "
                     "Give it a Loader of its own."
                 )
-            views[name] = (source._recipe, source._locator)
-        return TokenBatcher(views, options.fields)
+            if options.fold_to is not None:
+                _check_fold(name, source, options.fold_to)
+            views[name] = (source._rules, source._locator)
+        if any(source._maps for source in sources.values()):
+            return MappedTokenBatcher(views, options, sources)
+        return TokenBatcher(views, options)
 
     @cached_property
     def _own_batcher(self) -> Batcher:
         return self._batcher({"default": self}, BatchOptions())
 
+    @cached_property
+    def _documents(self) -> Documents:
+        return self._selection.documents(f"Finding the documents of {self._name}()")
+
 
 class _GridView(TokenView):
-    def __init__(self, recipe: Recipe, origins: np.ndarray, overlap: int) -> None:
+    """A view whose samples lie at even steps through each shard."""
+
+    def __init__(self, rules: RowRules, origins: np.ndarray, overlap: int) -> None:
         """Samples follow each shard's origin, and read `overlap` tokens of the next."""
-        stream, seq_len = recipe.stream, recipe.seq_len
+        stream, seq_len = rules.stream, rules.seq_len
         counts = np.maximum(stream.starts + stream.lengths - origins - overlap, 0) // seq_len
-        self._recipe = recipe
+        self._selection, self._rules = Selection(stream), rules
         self._grid = Grid(seq_len, origins, counts, np.full(len(counts), seq_len + overlap))
         self._length = len(self._grid)
         if not self._length:
@@ -111,16 +146,28 @@ class _GridView(TokenView):
     def _locator(self) -> Locator:
         return self._grid
 
+    def _real_tokens(self) -> int:
+        return self._length * self.seq_len
+
+    def _samples_holding(self, number: int) -> np.ndarray:
+        position, length = self._documents.span(number)
+        (shard,), (start,) = self._rules.stream.locate(np.array([position]))
+        return self._grid.samples_between(shard, start, start + length)
+
 
 class WindowView(_GridView):
+    """Consecutive windows of each shard."""
+
     _name = "windows"
 
     def __init__(self, stream: Stream, seq_len: int) -> None:
-        recipe = Recipe(stream, checked_seq_len(stream, seq_len), whole_documents=False)
-        super().__init__(recipe, stream.starts, overlap=1)
+        rules = RowRules(stream, checked_seq_len(stream, seq_len), whole_documents=False)
+        super().__init__(rules, stream.starts, overlap=1)
 
 
 class BlockView(_GridView):
+    """Records of a fixed length, none of which takes a target from the next."""
+
     _name = "blocks"
 
     def __init__(
@@ -134,7 +181,7 @@ class BlockView(_GridView):
         seq_len = checked_seq_len(stream, seq_len)
         if align is not None:
             _check_alignment(stream, seq_len, integer("align", align))
-        recipe = Recipe(
+        rules = RowRules(
             stream,
             seq_len,
             whole_documents=False,
@@ -142,88 +189,41 @@ class BlockView(_GridView):
             segments=() if segments is None else _checked_segments(segments, seq_len),
         )
         # Records keep to their file's grid, also where a split has cut through one.
-        super().__init__(recipe, -(-stream.starts // seq_len) * seq_len, overlap=0)
-
-
-class DocumentView(TokenView):
-    """A view in which no piece crosses from one document into the next."""
-
-    def __init__(
-        self, stream: Stream, seq_len: int, pad_id: int, stored_pad: int | None = None
-    ) -> None:
-        self._recipe = Recipe(
-            stream,
-            checked_seq_len(stream, seq_len),
-            whole_documents=True,
-            closing=IGNORED if stream.bos is None else stream.bos,
-            pad_id=integer("pad_id", pad_id, 0),
-            stored_pad=optional_integer("stored_pad", stored_pad, -LARGEST),
-        )
-        self._num_documents = self._documents.count
-
-    @abstractmethod
-    def _pieces(self, samples: np.ndarray) -> Pieces: ...
-
-    @property
-    def _locator(self) -> Locator:
-        return self._pieces
-
-    def _identity(self) -> dict[str, Any]:
-        count = self._num_documents
-        some = self._documents.positions(np.arange(64) * count // 64).tolist()
-        return {**super()._identity(), "documents": count, "boundaries": digest(some)}
-
-    @cached_property
-    def _documents(self) -> Documents:
-        return documents(self._recipe.stream, f"{self._name}()")
-
-
-class RowView(DocumentView):
-    _name = "rows"
-
-    def __init__(self, stream: Stream, seq_len: int, pad_id: int, stored_pad: int | None) -> None:
-        super().__init__(stream, seq_len, pad_id, stored_pad)
-        if stored_pad is not None:
-            check_storable("stored_pad", stored_pad, stream.shards)
-        self._length = self._num_documents
-
-    @property
-    def dropped_tokens(self) -> int:
-        """How many stored tokens lie beyond `seq_len` in their row. Stored padding counts too."""
-        chunks = self._documents.lengths()
-        return sum(int(np.maximum(lengths - self.seq_len, 0).sum()) for lengths in chunks)
-
-    @property
-    def _block(self) -> int:
-        return max(_BLOCK_TOKENS * self._length // self._recipe.stream.num_tokens, 1)
-
-    def _pieces(self, samples: np.ndarray) -> Pieces:
-        position = self._documents.positions(samples)
-        length = self._documents.positions(samples + 1) - position
-        # Whether stored padding is trailing shows only at the document's end.
-        trims = self._recipe.stored_pad is not None
-        stored = length if trims else np.minimum(length, self.seq_len + 1)
-        shard, start = self._recipe.stream.locate(position)
-        return Pieces(
-            np.arange(len(samples)), shard, start, np.minimum(length, self.seq_len), stored
-        )
+        super().__init__(rules, -(-stream.starts // seq_len) * seq_len, overlap=0)
 
 
 def checked_seq_len(stream: Stream, seq_len: int) -> int:
-    if not stream.shards:
+    if not stream.paths:
         raise ConfigError("This part of the corpus is empty. Give it a share above 0 in split().")
     return integer("seq_len", seq_len, 1, LARGEST_BATCH)
+
+
+def _check_fold(name: str, view: TokenView, fold_to: int) -> None:
+    if not isinstance(view, WindowView):
+        raise ConfigError(
+            f"fold_to cuts only windows, and the source {name!r} is {view._name}({view.seq_len}), "
+            "whose documents or records would be cut apart. Use windows(), or leave fold_to out."
+        )
+    if view._rules.stream.masked:
+        raise ConfigError(
+            f"fold_to cannot cut the source {name!r}: it has a loss mask, and answers would be "
+            "parted from their prompts. Leave fold_to out."
+        )
+    if view.seq_len % integer("fold_to", fold_to):
+        raise ConfigError(
+            f"fold_to={fold_to} must divide seq_len, which is {view.seq_len} in {name!r}."
+        )
 
 
 def _check_alignment(stream: Stream, seq_len: int, align: int) -> None:
     if seq_len % align:
         raise ConfigError(f"align={align} must divide seq_len={seq_len}.")
-    for shard in stream.shards:
-        if shard._stored.num_tokens % align:
-            raise DataError(
-                f"{shard.path} has {shard._stored.num_tokens:,} tokens, which align={align} does "
-                "not divide. It is cut short, or align or dtype is wrong."
-            )
+    lengths = stream.kinds["num_tokens"]
+    for shard in np.flatnonzero(lengths % align):
+        raise DataError(
+            f"{stream.paths[shard]} has {lengths[shard]:,} tokens, which align={align} does not "
+            "divide. It is cut short, or align or dtype is wrong."
+        )
 
 
 def _checked_segments(segments: Sequence[int], seq_len: int) -> tuple[int, ...]:

@@ -1,0 +1,131 @@
+// The arrays of a token batch, and those of them that follow from targets and document boundaries.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "core/workers.h"
+
+namespace shardfeed {
+
+constexpr int64_t kIgnored = -100;  // the target that losses skip
+
+// The arrays of a batch, in their order in its buffer. They are int64 unless noted.
+enum Output {
+  kInputIds,
+  kTargets,
+  kLabels,
+  kPositionIds,
+  kDocumentIds,
+  kAttentionMask,
+  kSegmentTargets,  // a [samples, length] array a segment, end to end
+  kSourceIds,       // this and the next three have one entry a row
+  kSampleIds,
+  kSeeds,
+  kScored,      // bool
+  kCuSeqlens,   // int32. These two have room for the worst case, so they come last
+  kSeqLengths,  // int32
+  kOutputs,
+};
+
+struct Layout {
+  std::array<int64_t, kOutputs> offset;  // in bytes; -1 if the array is not wanted
+  int64_t size;
+};
+
+// What all batches of a loader hold. A sample of seq_len tokens is cut into rows of row_length.
+struct BatchFormat {
+  int64_t seq_len = 0;
+  int64_t row_length = 0;
+  std::vector<int64_t> segments;  // the columns where scored segments start
+  std::array<bool, kOutputs> wanted{};
+  bool counts_targets = false;
+
+  void check() const;
+  Layout layout(int64_t samples) const;
+  int64_t rows_per_sample() const { return seq_len / row_length; }
+  int64_t segment_end(size_t i) const {
+    return i + 1 < segments.size() ? segments[i + 1] : seq_len;
+  }
+};
+
+// What a batch says of each sample as a whole.
+struct SampleFacts {
+  int64_t source;
+  int64_t sample;  // negative in a filler row
+  int64_t seed;
+  int64_t tokens;  // those that are not padding
+  bool bad;        // whether it could not be made, so that its arrays hold nothing of use
+
+  bool scored() const { return sample >= 0 && !bad; }
+};
+
+// A job that fills a buffer with a token batch. For each sample, a subclass writes the input ids,
+// the targets and the attention mask, lists the document boundaries, and calls complete().
+class TokenJob : public Job {
+ public:
+  const BatchFormat& format() const { return format_; }
+  const Layout& layout() const { return layout_; }
+  int64_t samples() const { return samples_; }
+
+  int64_t num_sequences = 0;  // cu_seqlens holds one entry more
+  int64_t max_seqlen = 0;
+  int64_t num_targets = 0;
+
+ protected:
+  TokenJob(uint8_t* buffer, int64_t size, const BatchFormat& format, int64_t samples);
+
+  // A sample's part of a [samples, seq_len] array, or null if that array is not wanted.
+  int64_t* part_of(Output output, int64_t sample) const;
+
+  // These two give scratch memory if the array is only needed to derive others, and else null.
+  int64_t* targets_of(int64_t sample);
+  int64_t* attention_mask_of(int64_t sample);
+
+  bool wants_documents() const { return wants_documents_; }
+
+  // Derives the sample's other fields. `cuts` holds the columns where its documents start, in
+  // order; it may repeat a column, and is used up.
+  void complete(int64_t sample, const SampleFacts& facts, std::vector<int64_t>& cuts);
+
+ private:
+  template <class T = int64_t>
+  T* array(Output output) const;
+
+  void unscore(int64_t sample, const SampleFacts& facts);
+  void write_facts(int64_t sample, const SampleFacts& facts);
+  void write_labels(int64_t sample, const int64_t* targets);
+  void write_segments(int64_t sample, const int64_t* targets);
+  void write_sequences(int64_t sample, const std::vector<int64_t>& ends);
+
+  const BatchFormat& format_;
+  int64_t samples_;
+  uint8_t* buffer_;
+  Layout layout_;
+  bool wants_documents_;
+  std::vector<int64_t> spare_targets_, spare_mask_;
+};
+
+// Makes a batch of samples that the user's own code has changed.
+class AssembleJob : public TokenJob {
+ public:
+  // The first four are [samples, seq_len] arrays.
+  struct Inputs {
+    const int64_t *input_ids, *targets, *attention_mask, *document_ids;
+    const int64_t *source_ids, *sample_ids, *seeds;
+    const bool* bad;
+  };
+
+  AssembleJob(uint8_t* buffer, int64_t size, const BatchFormat& format, int64_t samples,
+              Inputs inputs)
+      : TokenJob(buffer, size, format, samples), inputs_(inputs) {}
+
+ protected:
+  void run() override;
+
+ private:
+  Inputs inputs_;
+};
+
+}  // namespace shardfeed

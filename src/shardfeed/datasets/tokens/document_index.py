@@ -1,0 +1,149 @@
+"""The cached index of where a stream's documents start.
+
+| array | holds |
+|---|---|
+| starts | the rising positions of the documents that are not empty, and then the stream's end |
+| empty | for each empty document, how many that are not empty precede it |
+| shards | `_SHARD` records, with which a later index can copy the shards that have not changed |
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from itertools import groupby, islice
+
+import numpy as np
+
+from shardfeed._errors import warn
+from shardfeed._progress import progress
+from shardfeed.datasets.tokens.scanning import DocumentFinder
+from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.formats.tokens.base import CHUNK
+from shardfeed.storage.cache import digest
+from shardfeed.storage.files import File
+from shardfeed.storage.indexes import Index, IndexWriter, cached_index
+
+# The last three count all that precedes the shard. A final record holds their totals.
+_SHARD = np.dtype(
+    [(name, "<i8") for name in ("key", "separators", "position", "documents", "empty")]
+)
+_MOST_EARLIER = 32  # indexes that are searched for shards to copy
+
+
+def stream_index(
+    kind: str,
+    stream: Stream,
+    settings: object,
+    build: Callable[[IndexWriter], None],
+    more_files: Sequence[File] = (),
+) -> Index:
+    """A cached index that depends on a stream's documents, on `settings` and on `more_files`."""
+    separator = None if stream.kinds["indexed"].all() else stream.separator
+    files = [*stream.index_files, *more_files]
+    # The same corpus with more shards replaces this index. Another part of a split does not.
+    cut_off = stream.kinds["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
+    series = [separator, settings, int(stream.starts[0]), int(cut_off)]
+    return cached_index(kind, files, [stream.identity, separator, settings], build, series=series)
+
+
+def document_index(stream: Stream) -> Index:
+    index = stream_index("documents-1", stream, None, lambda writer: _Build(stream, writer).run())
+    if stream.separator and index.facts["separators"] == 0:
+        warn(
+            f"The separator {stream.separator[0]} never occurs in {stream}, so each shard is one "
+            "document. Check eos, bos and dtype."
+        )
+    return index
+
+
+class _Build:
+    """Writes a stream's index. A shard that an earlier index covers is copied, and not read."""
+
+    def __init__(self, stream: Stream, writer: IndexWriter) -> None:
+        self._stream, self._writer = stream, writer
+        self._shards = np.zeros(len(stream.paths) + 1, _SHARD)
+        self._shards["position"] = stream.edges
+        self._shards["key"][:-1] = [_key(shard, stream.separator) for shard in stream.shards]
+
+    def run(self) -> None:
+        stream, writer = self._stream, self._writer
+        copies = self._find_copies()
+        unread = [number for number in range(len(stream.paths)) if number not in copies]
+        writer.append("empty", [])
+        with (
+            progress("Indexing documents", int(stream.lengths[unread].sum()), "tokens") as advance,
+            closing(DocumentFinder(stream, unread)) as finder,
+        ):
+            for origin, shards in groupby(range(len(stream.paths)), copies.get):
+                numbers = list(shards)
+                if origin:
+                    self._copy(numbers[0], numbers[-1] + 1, *origin)
+                    continue
+                for number in numbers:
+                    self._read(number, finder.starts(number), advance)
+        self._shards["separators"][:-1] += finder.separators
+        writer.append("starts", [stream.num_tokens])
+        writer.append("shards", self._shards.view(np.int64))
+        scans = not stream.kinds["indexed"].all()
+        writer.facts["separators"] = int(self._shards["separators"].sum()) if scans else None
+
+    def _find_copies(self) -> dict[int, tuple[Index, int]]:
+        """For each shard that an earlier index has: that index, and what to add to its number."""
+        missing = dict(enumerate(self._shards["key"][:-1].tolist()))
+        copies = {}
+        for index in islice(self._writer.earlier(), _MOST_EARLIER):
+            try:
+                keys = index["shards"].view(_SHARD)["key"][:-1].tolist()
+            except KeyError:  # the first release kept no such records
+                continue
+            places = {key: place for place, key in enumerate(keys)}
+            for number in [number for number, key in missing.items() if key in places]:
+                copies[number] = index, places[missing.pop(number)] - number
+            if not missing:
+                break
+        return copies
+
+    def _copy(self, first: int, end: int, index: Index, shift: int) -> None:
+        old = index["shards"].view(_SHARD)[first + shift : end + shift + 1]
+        new = self._shards[first : end + 1]
+        new["separators"][:-1] = old["separators"][:-1]
+        for count in ("documents", "empty"):
+            new[count] = old[count] - old[count][0] + new[count][0]
+        for name, count, values in (
+            ("starts", "documents", "position"),
+            ("empty", "empty", "documents"),
+        ):
+            entries = index[name][old[count][0] : old[count][-1]]
+            moved = new[values][0] - old[values][0]
+            for begin in range(0, len(entries), CHUNK):
+                self._writer.append(name, entries[begin : begin + CHUNK] + moved)
+
+    def _read(
+        self, number: int, chunks: Iterable[np.ndarray], advance: Callable[[int], None]
+    ) -> None:
+        before, after = self._shards[number], self._shards[number + 1]
+        after["documents"], after["empty"] = before["documents"], before["empty"]
+
+        def record(edges: np.ndarray) -> None:
+            filled = edges[1:] > edges[:-1]
+            self._writer.append("starts", edges[:-1][filled] + before["position"])
+            if not filled.all():
+                self._writer.append("empty", after["documents"] + np.cumsum(filled)[~filled])
+            after["documents"] += np.count_nonzero(filled)
+            after["empty"] += np.count_nonzero(~filled)
+            advance(int(np.diff(edges).sum()))
+
+        last = np.zeros(0, np.int64)  # whether a document is empty shows only at the next start
+        for chunk in chunks:
+            edges = np.concatenate([last, chunk])
+            record(edges)
+            last = edges[-1:]
+        record(np.append(last, self._stream.lengths[number]))
+
+
+def _key(shard: Shard, separator: tuple[int, int] | None) -> int:
+    """A hash of all that the shard's documents depend on."""
+    stored = shard._stored
+    files = [stored.file, stored.bounds.side_file if stored.bounds else None]
+    versions = [(file.path, file.size, file.version) for file in files if file]
+    layout = stored.dtype.str, stored.fingerprint, shard.start, shard.num_tokens
+    return int(digest([versions, layout, None if stored.bounds else separator])[:15], 16)

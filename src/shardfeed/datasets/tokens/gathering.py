@@ -1,0 +1,151 @@
+"""Describes token sources, and pieces of their shards, to the native gather kernel."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfeed import _native
+from shardfeed.datasets.batches import Rows
+from shardfeed.datasets.tokens.document_index import document_index
+from shardfeed.datasets.tokens.fields import TokenFields
+from shardfeed.datasets.tokens.joined_streams import JoinedStreams
+from shardfeed.datasets.tokens.pieces import JoinedLocator, Locator, Pieces, RowRules
+from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.formats.tokens.runs import offsets
+from shardfeed.storage.reading import Extents, FileSet
+
+
+class Cuts(IntEnum):
+    """Where documents start inside a piece, as in native/tokens/gather.h."""
+
+    NONE = 0
+    AFTER_ID = 1
+    BEFORE_ID = 2
+    EVERY = 3
+    TABLE = 4
+
+
+class ShardRule(NamedTuple):
+    """How one shard is read, as in native/tokens/gather.h. With arrays, how several are."""
+
+    width: int | np.ndarray
+    signed: bool | np.ndarray
+    mask_width: int | np.ndarray
+    mask_labels: bool | np.ndarray
+    cuts: Cuts | np.ndarray
+    mark: int | np.ndarray
+    table_base: int | np.ndarray
+
+
+class SourceRule(NamedTuple):
+    """How one source's pieces become samples, as in native/tokens/gather.h."""
+
+    vocab_size: int
+    closing: int
+    pad_id: int
+    trims: bool
+    stored_pad: int
+    document_multiple: int
+
+
+class Gatherer:
+    """Reads the samples of some views into the arrays that `fields` names.
+
+    `with_documents` says for each view whether the kernel should find its documents' starts.
+    """
+
+    def __init__(
+        self,
+        views: Sequence[tuple[RowRules, Locator]],
+        fields: TokenFields,
+        with_documents: Sequence[bool],
+    ) -> None:
+        rules, locators = zip(*views, strict=True)
+        self._locator = JoinedLocator(locators, [len(one.stream.paths) for one in rules])
+        self._streams = JoinedStreams([rules[source].stream for source in self._locator.order])
+        self.paths = self._streams.paths
+        self.files = FileSet(self._streams.files)
+        self._width = np.array(self._streams.kinds["width"])
+        self._mask_width = np.array(self._streams.kinds["mask_width"])
+        self.row_bytes = (fields.seq_len + 1) * int(self._width.max())
+
+        tables: list[np.ndarray] = []
+        shard_rules = [
+            _shard_rules(
+                rules[i].stream, with_documents[i] and not rules[i].whole_documents, tables
+            )
+            for i in self._locator.order
+        ]
+        source_rules = np.array([_source_rule(one) for one in rules], np.int64)
+        self._spec = _native.GatherSpec(
+            fields.format, source_rules, np.concatenate(shard_rules), self.paths, tables
+        )
+
+    def pieces(self, rows: Rows) -> Pieces:
+        """The rows' pieces. Their shards are places in `paths`."""
+        return self._locator.pieces(rows.source, rows.sample)
+
+    def locate(self, rows: Rows) -> tuple[Extents, Callable[[_native.Ranges], _native.GatherPlan]]:
+        """The rows' bytes, and a function that makes the kernel's plan once they are staged."""
+        pieces = self.pieces(rows)
+        extents, first_range = self._extents(pieces)
+
+        def plan(ranges: _native.Ranges) -> _native.GatherPlan:
+            first_piece = offsets(np.bincount(pieces.row, minlength=len(rows.sample)))
+            return _native.GatherPlan(
+                self._spec,
+                ranges,
+                *(pieces.shard, pieces.start, pieces.placed, first_range),
+                *(first_piece, rows.source, rows.source_ids, rows.sample_ids, rows.seeds_field),
+            )
+
+        return extents, plan
+
+    def _extents(self, pieces: Pieces) -> tuple[Extents, np.ndarray]:
+        """Each run's ids, followed by its mask if it has one; and each piece's first extent."""
+        runs = self._streams.byte_runs(pieces.shard, pieces.start, pieces.stored)
+        shard = pieces.shard
+        if len(runs.tokens) > len(shard):
+            shard = np.repeat(shard, np.diff(runs.first))
+        ids = runs.file, runs.offset, runs.tokens * self._width[shard]
+        if runs.mask_file is None or runs.mask_offset is None:
+            return Extents(*ids), runs.first
+
+        masks = runs.mask_file, runs.mask_offset, runs.tokens * self._mask_width[shard]
+        file, offset, size = (
+            np.column_stack(pair).ravel() for pair in zip(ids, masks, strict=True)
+        )
+        if (present := file >= 0).all():
+            return Extents(file, offset, size), 2 * runs.first
+        first = offsets(present)[2 * runs.first]
+        return Extents(file[present], offset[present], size[present]), first
+
+
+def _source_rule(rules: RowRules) -> SourceRule:
+    return SourceRule(
+        rules.stream.vocab_size or 0,
+        rules.closing,
+        rules.pad_id,
+        rules.stored_pad is not None,
+        rules.stored_pad or 0,
+        rules.document_multiple,
+    )
+
+
+def _shard_rules(stream: Stream, finds_documents: bool, tables: list[np.ndarray]) -> np.ndarray:
+    """One row a shard. If any needs the stream's table of documents, that is added to `tables`."""
+    kinds = stream.kinds
+    cuts, mark = np.zeros((2, len(kinds)), np.int64)
+    if finds_documents:
+        if stream.separator:
+            separator, shift = stream.separator
+            cuts[:], mark[:] = Cuts.AFTER_ID if shift else Cuts.BEFORE_ID, separator
+        fixed = kinds["row_length"] > 0
+        cuts[fixed], mark[fixed] = Cuts.EVERY, kinds["row_length"][fixed]
+        if (listed := kinds["indexed"] & ~fixed).any():
+            cuts[listed], mark[listed] = Cuts.TABLE, len(tables)
+            tables.append(document_index(stream)["starts"])
+    stored = (kinds[name] for name in ShardRule._fields[:4])
+    return np.column_stack([*stored, cuts, mark, stream.edges[:-1] - stream.starts])
