@@ -29,5 +29,15 @@ def web():
 def no_cloud_settings(monkeypatch):
     """Keeps the developer's own accounts and limits out of the tests."""
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "SHARDFEED_CACHE_", "LOCAL_WORLD_SIZE")):
+        if name.startswith(
+            (
+                "AWS_",
+                "GOOGLE_",
+                "AZURE_",
+                "HF_TOKEN",
+                "HF_ENDPOINT",
+                "SHARDFEED_CACHE_",
+                "LOCAL_WORLD_SIZE",
+            )
+        ):
             monkeypatch.delenv(name)

@@ -181,7 +181,7 @@ def test_published_indexes_spare_other_nodes_the_scan(places, s3, monkeypatch, k
     assert len(published) >= 2
     indexes.clear_cached()
     with monkeypatch.context() as patch:
-        patch.setattr(indexes, "IndexWriter", lambda folder: pytest.fail("it was built again"))
+        patch.setattr(indexes, "IndexWriter", lambda *_: pytest.fail("it was built again"))
         data = open_data(kind, root, s3.options())
     assert_same(sf.Loader(data, 4), sf.Loader(open_data(kind, places[0]), 4))
 

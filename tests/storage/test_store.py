@@ -7,12 +7,13 @@ import socket
 import subprocess
 import sys
 import traceback
+from urllib.parse import unquote
 
 import pytest
 
 import shardfeed as sf
 from shardfeed.storage.remote.urls import parse
-from support.s3 import BUCKET, KEY_ID, SECRET
+from support.s3 import BUCKET, KEY_ID, SECRET, s3_server
 from support.storage import QUICK_RETRIES, files_at, noise
 from support.web import Web
 
@@ -34,8 +35,10 @@ def everything_shown(error):
     return "".join(traceback.format_exception(error)) + repr(chain)
 
 
-@pytest.mark.parametrize("fault", [500, 503, 429, "drop", "cut", "stall"])
-def test_a_passing_fault_is_retried(url, proxy, options, fault):
+@pytest.mark.parametrize(
+    "fault", [500, 503, 429, "drop", "cut", "stall", "ExpiredToken", "RequestTimeout"]
+)
+def test_a_temporary_fault_is_retried(url, proxy, options, fault):
     stalls = {"client_options": {"read_timeout": "1s"}} if fault == "stall" else {}
     [file] = files_at(url, options | stalls)
     proxy.fail_reads(fault, times=2)
@@ -285,3 +288,56 @@ def test_gs_and_az_urls_reach_their_endpoints(web):
     [file] = files_at("az://box/d/a.bin?sv=1&sig=hunter22", azure)
     assert (file.path, file.read(1)) == ("az://box/d/a.bin", b"bc")
     assert web.log[-1][0].endswith("sig=hunter22")
+
+
+def test_an_outage_is_retried_until_the_timeout_however_many_tries_it_takes(url, proxy, s3):
+    quick = {"backoff": {"init_backoff": 0.001, "max_backoff": 0.002}}
+    [file] = files_at(url, s3.options(proxy.port, retry_config=quick))
+    proxy.fail_reads(503, times=30)
+    assert file.read(0, 9) == DATA[:9]
+    [file] = files_at(url, s3.options(proxy.port, retry_config=quick | {"retry_timeout": 0.1}))
+    proxy.fail_reads(503)
+    with pytest.raises(sf.DataError, match="allow a longer retry_timeout"):
+        file.read(0, 9)
+
+
+@pytest.mark.parametrize("name", ["redirect", "status code: 404", "NotPartial", "builder error"])
+def test_a_name_is_not_taken_for_the_cause_of_a_failure(s3, proxy, options, name):
+    [file] = files_at(s3.put({f"{name}/a.bin": b"abc"}) + f"/{name}/a.bin", options)
+    proxy.fault = lambda seen, faults=[403, "drop", "drop"]: faults.pop()
+    with pytest.raises(sf.DataError, match="403 Forbidden, 3 times"):
+        file.read()
+
+
+@pytest.mark.parametrize(
+    "path", ["/c%2B%2B/a.bin", "/refs%2Fpr%2F1/a%20b/%C3%A9.bin", "/c++/a%3Db%2520.bin"]
+)
+def test_a_web_server_is_sent_the_escapes_that_were_written(web, path):
+    web.files = {unquote(path): b"abc"}
+    [file] = files_at(f"{web.url}{path}?sig=1")
+    assert (file.read(), file.sibling(file.name)) == (b"abc", file)
+    assert {target for target, _ in web.log} == {f"{path}?sig=1"}
+
+
+@pytest.fixture(scope="module")
+def literal_s3():
+    """SeaweedFS drops the second slash of a key, as Amazon does not. Moto keeps it."""
+    with s3_server(moto=True) as server:
+        yield server
+
+
+def test_keys_with_a_doubled_slash_are_listed_and_read(literal_s3):
+    url, options = (
+        literal_s3.put({"a.bin": b"a", "/b.bin": b"b", "/d/c.bin": b"c"}),
+        literal_s3.options(),
+    )
+    wanted = {"": b"ab", "/": b"ab", "//b.bin": b"b", "//d/c.bin": b"c", "/**/*.bin": b"abc"}
+    for path, content in wanted.items():
+        files = pickle.loads(pickle.dumps(files_at(url + path, options)))
+        assert b"".join(file.read() for file in files) == content
+    literal_s3.put({"/b.bin": b"B"}, url)
+    with pytest.raises(sf.DataError, match="was replaced"):
+        files[1].read()
+    literal_s3.put({"/a.bin": b"A"}, url)
+    with pytest.raises(sf.DataError, match=r"holds both .*Remove or rename one"):
+        files_at(url, options)

@@ -22,7 +22,7 @@ class Seen:
 
 
 class Proxy(Server):
-    """`fault(seen)` may return an HTTP status, "cut", "drop" or "stall"."""
+    """`fault(seen)` may return an HTTP status, "cut", "drop", "stall" or an S3 error code."""
 
     def __init__(self, upstream_port):
         super().__init__(_Handler)
@@ -80,6 +80,10 @@ class _Handler(Handler):
         time.sleep(self.server.delay)
         if isinstance(fault, int):
             return self.answer(fault, [("Content-Length", "0")])
+        if fault and fault[0].isupper():
+            body = f"<Error><Code>{fault}</Code></Error>".encode()
+            self.answer(400, [("Content-Length", str(len(body)))])
+            return self.wfile.write(body * (self.command != "HEAD"))
         if fault == "drop":
             return self.hang_up()
         try:

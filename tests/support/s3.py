@@ -68,12 +68,12 @@ class S3:
 
 
 @contextlib.contextmanager
-def s3_server():
-    weed = shutil.which("weed")
+def s3_server(moto=False):
+    weed = not moto and shutil.which("weed")
     with tempfile.TemporaryDirectory(prefix="s3-") as folder:
         port, *others = _free_ports(8)
-        moto = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        command = _weed_command(weed, folder, port, others) if weed else moto
+        in_python = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        command = _weed_command(weed, folder, port, others) if weed else in_python
         log = Path(folder, "log")
         with log.open("wb") as out:
             process = subprocess.Popen(command, cwd=folder, stdout=out, stderr=out)

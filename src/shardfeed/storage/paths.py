@@ -19,7 +19,7 @@ Paths = Path | Iterable[Path]
 StorageOptions = Mapping[str, Any]
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_COLLAPSED_URL = re.compile(r"^(s3a?|gs|az|https?):/(?!/)")  # as pathlib leaves one
+_COLLAPSED_URL = re.compile(r"^(s3a?|gs|az|hf|https?):/(?!/)")  # as pathlib leaves one
 _WILDCARD = re.compile(r"[*?[]")
 _IMPOSSIBLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
 _MOST_BRACES = 12
@@ -41,7 +41,7 @@ def resolve(path: Path, options: StorageOptions | None = None) -> tuple[Store, s
 
 def resolver(options: StorageOptions | None = None) -> Callable[[Path], tuple[Store, str]]:
     """`resolve` for many paths. Those of one bucket share a store, and so its listings."""
-    stores: dict[urls.Origin, Store] = {}
+    stores: dict[urls.Origin, RemoteStore] = {}
 
     def resolve_one(path: Path) -> tuple[Store, str]:
         text = _COLLAPSED_URL.sub(r"\1://", os.fspath(path))
@@ -54,6 +54,8 @@ def resolver(options: StorageOptions | None = None) -> Callable[[Path], tuple[St
         origin, whole = urls.parse(text)
         if origin not in stores:
             stores[origin] = RemoteStore.at(origin, options)
+        if "//" in text.partition("://")[2].rpartition("@")[2]:
+            stores[origin].learn_spelling(whole)
         return stores[origin], whole
 
     return resolve_one
@@ -123,7 +125,7 @@ def files_among(store: Store, paths: Sequence[str]) -> list[File]:
     def look(path: str) -> File | None:
         file = store.stat(path)
         if file is None and store.listdir(path) is None:
-            raise DataError(f"{path} is a broken link or not a regular file. Mend or remove it.")
+            raise DataError(f"{path} is a broken link or not a regular file. Fix or remove it.")
         return file
 
     return [file for file in for_each(look, sorted(set(paths), key=natural)) if file]

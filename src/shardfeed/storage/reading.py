@@ -1,12 +1,12 @@
 """Hands the byte ranges of batches to the kernels."""
 
 import itertools
-import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shardfeed import _native
+from shardfeed._buffers import BufferPool, aligned_bytes
 from shardfeed._errors import warn
 from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.decoded import HELD_IN_MEMORY, DecodedStore
@@ -22,6 +22,7 @@ from shardfeed.storage.spans import FileLine
 
 __all__ = ["TO_THE_END", "Extents", "FileSet", "LooseFile", "Reader", "direct_table"]
 
+_CHUNKS_ALIVE = 4  # being staged, planned ahead and in use
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
 
 
@@ -121,7 +122,7 @@ class Reader:
         self._stagers = stagers
         self._loose = loose
         self._clustered = clustered
-        self._spare: list[memoryview] = []
+        self._buffers = BufferPool(aligned_bytes, _CHUNKS_ALIVE)
 
     def stage(self, extents: Extents) -> _native.Ranges:
         """Wait until `extents` can be read with no help from Python."""
@@ -145,7 +146,7 @@ class Reader:
         in_memory[list(fetched)] = True
         staged_size = size * in_memory
         staged_at = np.where(in_memory, np.cumsum(staged_size) - staged_size, -1)
-        staged = self._borrow(int(staged_size.sum()))
+        staged = self._buffers.take(int(staged_size.sum()))
         for place, data in fetched.items():
             staged.data[staged_at[place] : staged_at[place] + len(data)] = data
         for stager in self._stagers:
@@ -158,15 +159,6 @@ class Reader:
             stager.close()
         if self._loose:
             self._loose.close()
-
-    def _borrow(self, size: int) -> np.ndarray:
-        """A buffer that is used again once nothing refers to it: fresh memory is slow."""
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or len(memory) < size:
-            memory = np.empty(size + size // 16 + 1, np.uint8).data
-        array = np.frombuffer(memory, np.uint8, size)  # the base of all views of it
-        weakref.finalize(array, self._spare.append, memory)
-        return array
 
 
 def direct_table(file: File) -> _native.FileTable | None:

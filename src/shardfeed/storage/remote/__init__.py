@@ -1,4 +1,4 @@
 """Object stores and web servers.
 
-`store` answers for files, through a `client`. `fetcher` reads ahead of a loader, into `segments`.
+`store` answers for files, through a `client`. `fetcher` reads ahead of a loader, into the cache.
 """

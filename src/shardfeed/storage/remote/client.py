@@ -1,38 +1,44 @@
 """Single requests through obstore. Its errors quote URLs and keys, so none gets past here."""
 
+import functools
+import importlib.util
 import re
+import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
-from shardfeed.storage.remote import relay
-from shardfeed.storage.remote.options import environment, store_arguments
+from shardfeed._processes import dumps
+from shardfeed.storage.remote import hub, relay, urls
+from shardfeed.storage.remote.boto import BotoBucket, ProfileCredentials, boto_failure
+from shardfeed.storage.remote.failures import CHANGED, EXPIRED, ODD_KEY, Failure, classify
+from shardfeed.storage.remote.options import StoreSettings, environment, with_profile
 from shardfeed.storage.remote.urls import Origin
 
-_STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore", "http": "HTTPStore"}
+_STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _SECRET_NAME = re.compile("key|secret|token|passw|auth|cookie|sas|credential", re.IGNORECASE)
 _STREAM_STEP = 1 << 18  # the most that a broken connection makes us fetch twice
-
-CHANGED = 412
-UNTRUSTED = 526
+_HAS_CHANGED = Failure(CHANGED, "it has changed", False)
 
 Sink = Callable[[bytes], object]  # takes the pieces of a range in order, and never raises
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
+    """What a store says of one object."""
+
     size: int
-    version: str  # the ETag without its quotes; else "@" and the modification time
+    version: str  # the ETag without its quotes; else "@" and the modification time; "" if unknown
 
 
-class Failure(NamedTuple):
-    """Why a request failed, in words that are safe to show."""
+class FolderInfo(NamedTuple):
+    """What a store says of one folder."""
 
-    status: int  # of HTTP; 0 where no whole answer came
-    reason: str
-    passing: bool  # whether the same request may yet succeed
+    files: dict[str, ObjectInfo]
+    folders: list[str]
+    spellings: dict[str, str]  # the true key of each name whose key obstore cannot represent
 
 
 _clients: "weakref.WeakValueDictionary[str, Client]" = weakref.WeakValueDictionary()
@@ -40,35 +46,31 @@ _clients: "weakref.WeakValueDictionary[str, Client]" = weakref.WeakValueDictiona
 
 def connect(origin: Origin, options: Mapping[str, Any]) -> "Client":
     """A client, shared with all that use the same settings: each holds a pool of connections."""
-    settings = repr([vars(origin), options, environment(origin)])
+    token = hub.token(options) if origin.kind == "hf" else ""
+    settings = repr([vars(origin), options, environment(origin), token])
     client = _clients.get(settings)
     if client is None:
-        client = _clients[settings] = Client(origin, options)
+        kind = {"s3": S3Client, "http": WebClient, "hf": HubClient}.get(origin.kind, Client)
+        client = _clients[settings] = kind(origin, options)
     return client
 
 
 class Client:
+    """The requests to one bucket."""
+
+    lists = True  # whether folders can be listed
+    _sends_if_match = True
+
     def __init__(self, origin: Origin, options: Mapping[str, Any]) -> None:
         self.origin = origin
-        self.options = dict(options)
+        self._given = options  # kept, as `connect` knows a provider by its address
+        self.options = with_profile(origin, options)
         self.answered = False  # whether any request has succeeded
-        stores = import_extra("obstore.store", "cloud")
-        arguments = store_arguments(origin, options)
+        self._settings = StoreSettings(origin, self.options)
         secrets = {origin.user, origin.password, origin.query}
-        secrets.update(_secrets([arguments, environment(origin)]))
+        secrets.update(_secrets([self._settings.arguments, environment(origin)]))
         self._secrets = sorted((one for one in secrets if len(one) > 3), key=len, reverse=True)
-        url = origin.url
-        if origin.kind == "http" and origin.query:
-            url = f"{url}/?{origin.query}"
-        try:
-            self._store = getattr(stores, _STORES[origin.kind]).from_url(url, **arguments)
-            return
-        except Exception as error:
-            problem = self._scrub(str(error).partition("\n")[0])
-        raise ConfigError(
-            f"Cannot set up {origin.url}: {problem.rstrip('.')}. Check storage_options, which "
-            "takes obstore's names, such as endpoint, region, access_key_id and skip_signature."
-        )
+        self._store = self._make_store()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return connect, (self.origin, self.options)
@@ -76,7 +78,7 @@ class Client:
     def request(self, verb: str, *arguments: object) -> Any:
         """What the method `_verb` returns, or a `Failure`."""
         if relay.needed():
-            result = relay.call(self.request, verb, *arguments)
+            result = relay.request(self._pickled, verb, *arguments)
         else:
             try:
                 result = getattr(self, f"_{verb}")(*arguments)
@@ -85,91 +87,91 @@ class Client:
         self.answered |= not isinstance(result, Failure)
         return result
 
-    def get(self, key: str, entry: Entry, start: int, stop: int, sink: Sink) -> Failure | None:
+    def get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> Failure | None:
         """Pass a range on as it comes. Pieces stay in the core's cache; a whole one would not."""
         failure: Failure | None
         if relay.needed():
-            parts, failure = self.request("get_parts", key, entry, start, stop)
+            parts, failure = self.request("get_parts", key, info, start, stop)
             for part in parts:
                 sink(part)
         else:
-            failure = self.request("get", key, entry, start, stop, sink)
+            failure = self.request("get", key, info, start, stop, sink)
         return failure
 
-    def _head(self, key: str) -> Entry:
-        if self.origin.kind != "http":
-            return _entry(self._store.head(key))
-        try:  # a URL signed for GET refuses HEAD
-            answer = self._store.get(key, options={"range": (0, 1)})
-        except Exception as error:
-            if self._failure(error).status == 416:
-                return Entry(0, "@empty")
-            raise
-        entry = _entry(answer.meta)
-        answer.bytes()  # frees the connection for the next request
-        return entry
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return dumps(self)
 
-    def _list(self, key: str) -> tuple[dict[str, Entry], list[str]]:
-        """A folder's files and folders, by name."""
+    def _make_store(self, path: str = "") -> Any:
+        stores = import_extra("obstore.store", "cloud")
+        kind = getattr(stores, _STORES.get(self.origin.kind, "HTTPStore"))
+        try:
+            with self._settings.overridden_variables_hidden():
+                return kind.from_url(self._settings.url(path), **self._settings.arguments)
+        except Exception as error:
+            problem = self._scrub(str(error).partition("\n")[0])
+        raise ConfigError(
+            f"Cannot set up {self.origin.url}: {problem.rstrip('.')}. Check storage_options, which "
+            "takes obstore's names, such as endpoint, region, access_key_id and skip_signature."
+        )
+
+    def _head(self, key: str) -> ObjectInfo | Failure:
+        return _info(self._store.head(key))
+
+    def _list(self, key: str) -> FolderInfo | Failure:
         listing = self._store.list_with_delimiter(key or None)
         start = len(key) + bool(key)
-        files = {meta["path"][start:]: _entry(meta) for meta in listing["objects"]}
+        files = {meta["path"][start:]: _info(meta) for meta in listing["objects"]}
         files.pop("", None)  # the object that marks a folder
-        return files, [prefix[start:] for prefix in listing["common_prefixes"]]
+        return FolderInfo(files, [prefix[start:] for prefix in listing["common_prefixes"]], {})
 
-    def _list_all(self, key: str, most: int) -> dict[str, Entry] | None:
+    def _list_all(self, key: str, most: int) -> dict[str, ObjectInfo] | None:
         """All files below a folder, by their paths from it, or None if there are too many."""
         start, files = len(key) + bool(key), {}
         for page in self._store.list(key or None, chunk_size=1000):
-            files.update({meta["path"][start:]: _entry(meta) for meta in page})
+            files.update({meta["path"][start:]: _info(meta) for meta in page})
             if len(files) > most:
                 return None
         return files
 
-    def _get(self, key: str, entry: Entry, start: int, stop: int, sink: Sink) -> Failure | None:
+    def _download(self, key: str, options: Mapping[str, Any]) -> Any:
+        return self._store.get(key, options=options)
+
+    def _pieces(self, key: str, info: ObjectInfo, start: int, stop: int) -> Iterable[bytes] | None:
+        """None if the object has changed."""
         options: dict[str, Any] = {"range": (start, stop)}
-        if not entry.version.startswith(("@", "W/")):  # If-Match takes only strong tags
-            options["if_match"] = f'"{entry.version}"'
-        answer = self._store.get(key, options=options)
-        if _entry(answer.meta) != entry:  # some servers ignore If-Match
-            return Failure(CHANGED, "it has changed", False)
-        for part in answer.stream(_STREAM_STEP):
-            start += len(part)
+        if self._sends_if_match and not info.version.startswith(("@", "W/")):  # only strong tags
+            options["if_match"] = f'"{info.version}"'
+        answer = self._download(key, options)
+        # Some servers ignore If-Match.
+        return answer.stream(_STREAM_STEP) if _info(answer.meta) == info else None
+
+    def _get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> Failure | None:
+        pieces = self._pieces(key, info, start, stop)
+        if pieces is None:
+            return _HAS_CHANGED
+        for piece in pieces:
+            start += len(piece)
             if start > stop:
                 return Failure(200, "the server sent more than was asked for", False)
-            sink(part)
+            sink(piece)
         return None if start == stop else Failure(0, "the answer ended early", True)
 
     def _get_parts(self, *what: Any) -> tuple[list[bytes], Failure | None]:
         parts: list[bytes] = []
-        return parts, self.request("get", *what, parts.append)
+        return parts, self.request("get", *what, lambda part: parts.append(bytes(part)))
 
-    def _put(self, key: str, source: Path) -> None:
+    def _put(self, key: str, source: Path) -> Failure | None:
         self._store.put(key, source, chunk_size=max(8 << 20, source.stat().st_size // 9000))
+        return None
 
-    def _delete(self, key: str) -> None:
+    def _delete(self, key: str) -> Failure | None:
         self._store.delete(key)
+        return None
 
     def _failure(self, error: Exception) -> Failure:
-        text = str(error)
-        summary = text.partition("\n\nDebug source")[0]
-        if found := re.search(r"status code: ((\d{3})[A-Za-z ]*)", summary):
-            status, code = int(found[2]), re.search(r"<Code>(\w+)</Code>", summary)
-            reason = f"the server answered {found[1]}" + (f" ({code[1]})" if code else "")
-            return Failure(status, reason, status >= 500 or status in (408, 429))
-        if "TimedOut" in text or "timed out" in text:
-            return Failure(0, "the request timed out", True)
-        if "InvalidCertificate" in text:
-            return Failure(UNTRUSTED, "the server's certificate is not trusted", False)
-        if "redirect" in summary.lower():
-            return Failure(301, "the server sent the request elsewhere", False)
-        if "Range request not supported" in summary or "NotPartial" in text:
-            return Failure(200, "the server does not serve byte ranges", False)
-        cause = re.search(r'message: "([^"]+)"', text)
-        reason = summary.partition("\n")[0].rpartition(" - ")[2]
-        reason += f" ({cause[1]})" if cause else ""
-        mistake = isinstance(error, ValueError | TypeError) or "builder error" in summary
-        return Failure(0, self._scrub(reason), not mistake)
+        failure = classify(error)
+        return failure._replace(reason=self._scrub(failure.reason))
 
     def _scrub(self, text: str) -> str:
         for secret in self._secrets:
@@ -177,9 +179,133 @@ class Client:
         return re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
 
 
-def _entry(meta: Mapping[str, Any]) -> Entry:
+class S3Client(Client):
+    """Renews expired keys, and turns to boto3 for the keys that obstore cannot represent."""
+
+    _renewed_at = 0.0
+
+    @functools.cached_property
+    def _boto(self) -> BotoBucket:
+        provider = self.options.get("credential_provider")
+        return BotoBucket(self.origin.url.partition("://")[2], self._settings.merged, provider)
+
+    def _head(self, key: str) -> ObjectInfo | Failure:
+        try:
+            return super()._head(key)
+        except Exception as error:
+            failure = self._failure(error)
+        if failure.status != 400 or not self.answered:
+            return failure
+        self._renew()  # the answer to a HEAD has no body to say that the keys have expired
+        return failure._replace(temporary=True)
+
+    def _list(self, key: str) -> FolderInfo | Failure:
+        try:
+            if not urls.is_odd(key):
+                return super()._list(key)
+        except Exception as error:
+            if classify(error).status != ODD_KEY or not importlib.util.find_spec("boto3"):
+                raise
+        found, keys = FolderInfo({}, [], {}), dict[tuple[str, bool], str]()
+        for true_key, info in self._boto.walk(f"{key}/" if key else ""):
+            name = true_key.rpartition("/")[2]
+            if (twin := keys.setdefault((name, info is None), true_key)) != true_key:
+                reason = f"it holds both {twin} and {true_key}, which are the same path"
+                return Failure(ODD_KEY, reason, False, remedy="Remove or rename one of them.")
+            if info is None:
+                found.folders.append(name)
+            else:
+                found.files[name] = ObjectInfo(*info)
+            if urls.is_odd(true_key):
+                found.spellings[name] = true_key
+        return found
+
+    def _pieces(self, key: str, info: ObjectInfo, start: int, stop: int) -> Iterable[bytes] | None:
+        if urls.is_odd(key):
+            return self._boto.get(key, info.version, start, stop)
+        return super()._pieces(key, info, start, stop)
+
+    def _failure(self, error: Exception) -> Failure:
+        failure = boto_failure(error) or super()._failure(error)
+        if failure.code in EXPIRED:
+            self._renew()
+        return failure
+
+    def _renew(self) -> None:
+        """Make obstore forget its keys. Of the many requests that fail at once, one does it."""
+        if time.monotonic() > self._renewed_at + 1:
+            self._renewed_at = time.monotonic()
+            if isinstance(provider := self.options.get("credential_provider"), ProfileCredentials):
+                provider.expired()
+            self._store = self._make_store()
+            vars(self).pop("_boto", None)
+
+
+class WebClient(Client):
+    """The requests to one web server."""
+
+    lists = False
+
+    def __init__(self, origin: Origin, options: Mapping[str, Any]) -> None:
+        super().__init__(origin, options)
+        self._store_at = functools.lru_cache(64)(self._make_store)
+
+    def _head(self, key: str) -> ObjectInfo | Failure:
+        try:  # a URL signed for GET refuses HEAD
+            answer = self._download(key, {"range": (0, 1)})
+        except Exception as error:
+            if self._failure(error).status == 416:
+                return ObjectInfo(0, "@empty")
+            raise
+        info = _info(answer.meta)
+        answer.bytes()  # frees the connection for the next request
+        return info
+
+    def _download(self, key: str, options: Mapping[str, Any]) -> Any:
+        # obstore would escape an escape again, except in a store's own URL.
+        escaped, plain = urls.split_escaped(key)
+        return (self._store_at(escaped) if escaped else self._store).get(plain, options=options)
+
+
+class HubClient(WebClient):
+    """The requests to the Hugging Face Hub, which is only read."""
+
+    lists = True
+    _sends_if_match = False  # the Hub and the server that it redirects to have different ETags
+    _READ_ONLY = Failure(405, "hf:// is read-only", False, remedy="Use a folder or a bucket.")
+
+    def _head(self, key: str) -> ObjectInfo | Failure:
+        return super()._head(key) if hub.download_path(key) else Failure(404, "a folder", False)
+
+    def _list(self, key: str) -> FolderInfo | Failure:
+        headers = self._settings.arguments["client_options"].get("default_headers", {})
+        found = hub.list_folder(self._settings.url(), headers, key)
+        if isinstance(found, Failure):
+            return self._advised(found)
+        return FolderInfo({n: ObjectInfo(size, "") for n, size in found[0].items()}, found[1], {})
+
+    def _list_all(self, key: str, most: int) -> None:
+        """A listing has no ETags, so it would save no request."""
+
+    def _download(self, key: str, options: Mapping[str, Any]) -> Any:
+        return super()._download(hub.download_path(key) or "", options)
+
+    def _put(self, key: str, source: Path) -> Failure:
+        return self._READ_ONLY
+
+    def _delete(self, key: str) -> Failure:
+        return self._READ_ONLY
+
+    def _failure(self, error: Exception) -> Failure:
+        return self._advised(super()._failure(error))
+
+    def _advised(self, failure: Failure) -> Failure:
+        return failure._replace(remedy=hub.REMEDY) if failure.status in (401, 403) else failure
+
+
+def _info(meta: Mapping[str, Any]) -> ObjectInfo:
     tag = (meta["e_tag"] or "").strip('"')  # listings and headers differ on the quotes
-    return Entry(meta["size"], tag or f"@{meta['last_modified'].timestamp():.0f}")
+    return ObjectInfo(meta["size"], tag or f"@{meta['last_modified'].timestamp():.0f}")
 
 
 def _secrets(value: object, secret: bool = False) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Files in a bucket or on a web server."""
 
 import bisect
+import contextlib
 import hashlib
 import itertools
 import random
@@ -12,39 +13,38 @@ from typing import Any
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.remote.client import (
-    CHANGED,
-    UNTRUSTED,
-    Client,
-    Entry,
-    Failure,
-    Sink,
-    connect,
-)
+from shardfeed.storage.remote.client import Client, ObjectInfo, Sink, connect
+from shardfeed.storage.remote.failures import CHANGED, Failure
 from shardfeed.storage.remote.options import Retries
-from shardfeed.storage.remote.urls import Origin, key_of
+from shardfeed.storage.remote.urls import Origin, is_odd, key_of
 
 _LOOKS_BEFORE_LISTING = 16  # so many files of one folder are asked for singly
 _LONGEST_GUESSED_LISTING = 50_000
 _FIRST_CONTACT_RETRIES = 4  # a store that has never answered is more likely misnamed than down
+_SHORTEST_WAIT = 0.001  # seconds
 _GAP = 1 << 16
 _REQUEST = 8 << 20
 
 _jitter = random.SystemRandom()  # leaves the program's own generator alone
 
-Listing = dict[str, Entry | None]  # None for a folder
+_Contents = dict[str, ObjectInfo | None]  # None for a folder
 
 
 class RemoteStore(Store):
     """It remembers its listings, and so shows a folder as it was when the data was opened."""
 
-    def __init__(self, client: Client, found_any: bool = False) -> None:
+    def __init__(
+        self, client: Client, found_any: bool = False, spellings: dict[str, str] | None = None
+    ) -> None:
         self._client = client
         self._origin = client.origin
         self._retries = Retries.of(client.options)
-        self._listings: dict[str, Listing] = {}
+        self._listings: dict[str, _Contents] = {}
         self._looks: dict[str, tuple[Iterator[int], threading.Event]] = {}
         self._found_any = found_any
+        self._spellings = (
+            spellings or {}
+        )  # the true keys of paths, where they hold "//" or the like
 
     @classmethod
     def at(cls, origin: Origin, options: Mapping[str, Any] | None) -> "RemoteStore":
@@ -52,8 +52,8 @@ class RemoteStore(Store):
             raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
         return cls(connect(origin, options or {}))
 
-    def __reduce__(self) -> tuple[type, tuple[Client, bool]]:
-        return RemoteStore, (self._client, self._found_any)
+    def __reduce__(self) -> tuple[type, tuple[Client, bool, dict[str, str]]]:
+        return RemoteStore, (self._client, self._found_any, self._spellings)
 
     def stat(self, path: str) -> File | None:
         key = key_of(path)
@@ -64,14 +64,24 @@ class RemoteStore(Store):
 
     def listdir(self, path: str) -> list[str] | None:
         key = key_of(path)
-        if self._origin.kind == "http":
+        if not self._client.lists:
             return None
         if key not in self._listings and not self._is_absent(key):
-            files, folders = self._succeed("list", path, key)
+            files, folders, spellings = self._succeed("list", path, self._spellings.get(key, key))
+            self._found_any |= bool(files)
+            self._spellings |= {f"{key}/{n}".lstrip("/"): true for n, true in spellings.items()}
             # Azure lists a folder as an empty file too.
             kept = {name: one for name, one in files.items() if one.size or name not in folders}
             self._listings[key] = dict.fromkeys(folders) | kept
         return list(self._listings.get(key, ())) or None
+
+    def learn_spelling(self, path: str) -> None:
+        """List the folders above a path that was written with "//", which its key may hold too."""
+        if self._origin.kind == "s3":
+            parts = key_of(path).split("/")
+            for count in range(len(parts)):
+                with contextlib.suppress(DataError):  # listing may be allowed only further down
+                    self.listdir("/".join([self._origin.url, *parts[:count]]))
 
     def read(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         spans: list[list[int]] = []
@@ -103,7 +113,8 @@ class RemoteStore(Store):
     ) -> None:
         """One range, in one request unless that fails. Setting `end` stops the retries."""
         key = key_of(file.path)
-        entry = Entry(file.size, file.version.removesuffix(self._salt))
+        key = self._spellings.get(key, key)
+        entry = ObjectInfo(file.size, file.version.removesuffix(self._salt))
 
         def take(piece: bytes) -> None:
             nonlocal start
@@ -119,8 +130,8 @@ class RemoteStore(Store):
                 raise DataError(
                     f"{file} was {how} after it was opened. Restore it, or open the data again."
                 )
-            error = _error(f"read {file} from byte {start:,}", result, attempt)
-            if not result.passing:
+            error = result.error(f"read {file} from byte {start:,}", attempt)
+            if not result.temporary:
                 break
         raise error
 
@@ -133,7 +144,7 @@ class RemoteStore(Store):
         self._succeed("delete", path, key_of(path))
 
     def why_missing(self) -> str:
-        if self._origin.kind != "http":
+        if self._client.lists:
             return ""
         return " A web server lists no folders: name each file, or a range such as {000..127}."
 
@@ -145,24 +156,28 @@ class RemoteStore(Store):
             return ""
         return "#" + hashlib.blake2b(self._origin.query.encode(), digest_size=4).hexdigest()
 
-    def _look(self, key: str, path: str) -> Entry | None:
+    def _look(self, key: str, path: str) -> ObjectInfo | None:
         folder, _, name = key.rpartition("/")
-        web = self._origin.kind == "http"
+        web = not self._client.lists
         if self._is_absent(key):
             return None
-        if folder not in self._listings and not web:
+        if is_odd(self._spellings.get(folder, "")):
+            self.listdir(path.rpartition("/")[0])
+        elif folder not in self._listings and not web:
             self._list_if_busy(folder)
         if (listing := self._listings.get(folder)) is not None:
-            return listing.get(name)
+            listed = listing.get(name)
+            if listed is None or listed.version:
+                return listed
         result, attempts = self._try("head", key)
         if not isinstance(result, Failure):
-            entry: Entry = result
+            entry: ObjectInfo = result
             self._found_any = True
             return entry if entry.size or self.listdir(path) is None else None
         # Signed URLs and public buckets answer 403 for a side file that is not there.
         if result.status == 404 or (result.status == 403 and web and self._found_any):
             return None
-        raise _error(f"open {path}", result, attempts)
+        raise result.error(f"open {path}", attempts)
 
     def _is_absent(self, key: str) -> bool:
         """Whether the listing of some folder above it rules `key` out."""
@@ -182,7 +197,7 @@ class RemoteStore(Store):
             return
         below = self._client.request("list_all", folder, _LONGEST_GUESSED_LISTING)
         if isinstance(below, dict):
-            listing: Listing = {key.partition("/")[0]: None for key in below if "/" in key}
+            listing: _Contents = {key.partition("/")[0]: None for key in below if "/" in key}
             for name, entry in below.items():
                 if name and "/" not in name and (entry.size or name not in listing):
                     listing[name] = entry
@@ -192,45 +207,30 @@ class RemoteStore(Store):
     def _succeed(self, verb: str, path: str, *arguments: object) -> Any:
         result, attempts = self._try(verb, *arguments)
         if isinstance(result, Failure):
-            raise _error(f"{'write' if verb == 'put' else verb} {path}", result, attempts)
+            raise result.error(f"{'write' if verb == 'put' else verb} {path}", attempts)
         return result
 
     def _try(self, verb: str, *arguments: object) -> tuple[Any, int]:
         for attempt in self._attempts():
             result = self._client.request(verb, *arguments)
-            if not isinstance(result, Failure) or not result.passing:
+            if not isinstance(result, Failure) or not result.temporary:
                 break
-            if not self._client.answered and not result.status and attempt > _FIRST_CONTACT_RETRIES:
+            unproven = not (self._client.answered or self._found_any) and self._retries.is_default
+            if unproven and result.status in (0, 400) and attempt > _FIRST_CONTACT_RETRIES:
                 break
         return result, attempt
 
     def _attempts(self, end: threading.Event | None = None) -> Iterator[int]:
-        """Count from 1, waiting ever longer in between."""
+        """Count from 1, waiting ever longer in between, until either bound is reached."""
         retries, wait = self._retries, self._retries.first_wait
         deadline = time.monotonic() + retries.total
         yield 1
-        for attempt in range(2, retries.count + 2):
+        for attempt in itertools.count(2):
+            left = deadline - time.monotonic()
+            if left <= 0 or (retries.count is not None and attempt > retries.count + 1):
+                return
             wait = min(wait, retries.longest_wait)
-            pause = wait * _jitter.uniform(0.5, 1)
-            if time.monotonic() > deadline or (end or threading.Event()).wait(pause):
+            if (end or threading.Event()).wait(min(left, wait * _jitter.uniform(0.5, 1))):
                 return
             yield attempt
-            wait *= retries.base
-
-
-def _error(action: str, failure: Failure, attempts: int) -> DataError:
-    remedy = {
-        200: "Serve the files from a server that does, or download them.",
-        301: "Set the bucket's region, in storage_options or AWS_REGION.",
-        400: "Check the region and the credentials, which may have expired.",
-        401: "Check the credentials.",
-        403: "Check that the credentials are right and current, and allow this.",
-        404: "Check the bucket's name and the endpoint.",
-        UNTRUSTED: "Give its authority as root_certificate, in client_options of storage_options.",
-    }.get(
-        failure.status,
-        "Check the endpoint, the credentials and the network, or allow more tries with "
-        "retry_config in storage_options. A public bucket needs skip_signature=True there.",
-    )
-    tries = f", {attempts} times" if attempts > 1 else ""
-    return DataError(f"Cannot {action}: {failure.reason}{tries}. {remedy}")
+            wait = max(wait * retries.base, _SHORTEST_WAIT)
