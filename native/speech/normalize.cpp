@@ -132,34 +132,56 @@ SHARDFEED_INLINED inline bool standardize(const In* in, const Spectrogram& mel, 
   return true;
 }
 
+// Keeps each lane's largest magnitude. As integers, these order as their values, with NaN last.
+SHARDFEED_INLINED inline void keep_largest(const Lanes& x, LaneBits& most) {
+  const LaneBits size = LaneBits(x) & INT32_MAX;
+  most = size > most ? size : most;
+}
+
+template <class Out>
+SHARDFEED_INLINED inline bool fits(const LaneBits& largest) {
+  const float limit = std::is_same_v<Out, Half> ? 65504 : std::numeric_limits<float>::max();
+  for (int64_t i = 0; i < kFloats; ++i)
+    if (!(Lanes(largest)[i] <= limit)) return false;
+  return true;
+}
+
+template <class Io, class In, class Out>
+SHARDFEED_INLINED inline bool standardize_globally(const In* in, const Spectrogram& mel,
+                                                   const Normalization& how, Out* out,
+                                                   const PaddedRow& row) {
+  LaneBits largest = {};
+  for (int64_t b = 0; b < mel.bands; ++b, in += mel.frames, out += row.width) {
+    const float mean = how.mean[b], deviation = how.deviation[b];
+    write_band<Io>(in, out, row, Out{0}, [&](Lanes& x) SHARDFEED_INLINED {
+      x = (x - mean) / deviation;
+      keep_largest(x, largest);
+    });
+  }
+  return fits<Out>(largest);
+}
+
 // For the normalisations that treat all bands alike.
 template <class Io, class In, class Out>
 SHARDFEED_INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool whisper, Out* out,
                                       const PaddedRow& row) {
   const int64_t count = mel.bands * mel.frames;
-  const auto magnitudes = [](const Lanes& x, LaneBits& most) SHARDFEED_INLINED {
-    const LaneBits size = LaneBits(x) & INT32_MAX;  // these order as their values, with NaN last
-    most = size > most ? size : most;
-  };
   Lanes x, y, highest;
   LaneBits largest = {};
   load_last<Io>(in, count, highest);
-  magnitudes(highest, largest);
+  keep_largest(highest, largest);
   for (int64_t at = 0; at < count - kFloats; at += 2 * kFloats) {
     Io::load(in + at, x);
     Io::load(in + std::min(at + kFloats, count - kFloats), y);
     LaneBits both = LaneBits(x) & INT32_MAX;
-    magnitudes(y, both);
+    keep_largest(y, both);
     largest = both > largest ? both : largest;
     x = x > y ? x : y;
     highest = x > highest ? x : highest;
   }
-  const float limit = std::is_same_v<Out, Half> ? 65504 : std::numeric_limits<float>::max();
+  if (!fits<Out>(largest)) return false;
   float peak = highest[0];
-  for (int64_t i = 0; i < kFloats; ++i) {
-    if (!(Lanes(largest)[i] <= limit)) return false;
-    peak = std::max(peak, highest[i]);
-  }
+  for (int64_t i = 1; i < kFloats; ++i) peak = std::max(peak, highest[i]);
 
   const Lanes floor = Lanes{} + (peak - kWhisperRange);
   Out silence[kFloats];
@@ -176,11 +198,12 @@ SHARDFEED_INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool
 }
 
 template <class Io, class In, class Out>
-SHARDFEED_INLINED inline bool apply(const In* in, const Spectrogram& mel, Normalization how,
+SHARDFEED_INLINED inline bool apply(const In* in, const Spectrogram& mel, const Normalization& how,
                                     Out* out, const PaddedRow& row) {
-  if (how == Normalization::per_bin || how == Normalization::nemo)
-    return standardize<Io>(in, mel, how == Normalization::nemo, out, row);
-  return rescale<Io>(in, mel, how == Normalization::whisper, out, row);
+  if (how.kind == Normalization::per_bin || how.kind == Normalization::nemo)
+    return standardize<Io>(in, mel, how.kind == Normalization::nemo, out, row);
+  if (how.kind == Normalization::global) return standardize_globally<Io>(in, mel, how, out, row);
+  return rescale<Io>(in, mel, how.kind == Normalization::whisper, out, row);
 }
 
 // The rarer layouts are first copied to float32, band by band.
@@ -206,7 +229,7 @@ SHARDFEED_INLINED inline const float* rearranged(const Spectrogram& mel) {
 }
 
 template <class Io, class Out>
-SHARDFEED_INLINED inline bool from_layout(const Spectrogram& mel, Normalization how,
+SHARDFEED_INLINED inline bool from_layout(const Spectrogram& mel, const Normalization& how,
                                           const PaddedRow& row) {
   Out* const out = reinterpret_cast<Out*>(row.values);
   if (mel.layout == 2)
@@ -219,25 +242,26 @@ SHARDFEED_INLINED inline bool from_layout(const Spectrogram& mel, Normalization 
 }
 
 template <class Io>
-SHARDFEED_INLINED inline bool with(const Spectrogram& mel, Normalization how,
+SHARDFEED_INLINED inline bool with(const Spectrogram& mel, const Normalization& how,
                                    const PaddedRow& row) {
   return row.value_size == 2 ? from_layout<Io, Half>(mel, how, row)
                              : from_layout<Io, float>(mel, how, row);
 }
 
 // One function an instruction set, each with every conversion inlined.
-__attribute__((flatten)) bool with_portable(const Spectrogram& mel, Normalization how,
+__attribute__((flatten)) bool with_portable(const Spectrogram& mel, const Normalization& how,
                                             const PaddedRow& row) {
   return with<PortableLanes>(mel, how, row);
 }
 
 #if defined(__x86_64__)
-SHARDFEED_AVX2 __attribute__((flatten)) bool with_avx2(const Spectrogram& mel, Normalization how,
-                                                       const PaddedRow& row) {
+SHARDFEED_AVX2
+__attribute__((flatten)) bool with_avx2(const Spectrogram& mel, const Normalization& how,
+                                        const PaddedRow& row) {
   return with<Avx2Lanes>(mel, how, row);
 }
 #elif defined(__aarch64__)
-__attribute__((flatten)) bool with_neon(const Spectrogram& mel, Normalization how,
+__attribute__((flatten)) bool with_neon(const Spectrogram& mel, const Normalization& how,
                                         const PaddedRow& row) {
   return with<NeonLanes>(mel, how, row);
 }
@@ -245,7 +269,7 @@ __attribute__((flatten)) bool with_neon(const Spectrogram& mel, Normalization ho
 
 }  // namespace
 
-bool normalize(const Spectrogram& mel, Normalization how, const PaddedRow& row) {
+bool normalize(const Spectrogram& mel, const Normalization& how, const PaddedRow& row) {
 #if defined(__x86_64__)
   if (active_isa() == Isa::avx2) return with_avx2(mel, how, row);
 #elif defined(__aarch64__)

@@ -2,10 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace shardfeed {
 
-enum class Normalization { none, per_bin, nemo, whisper };
+struct Normalization {
+  enum Kind { none, per_bin, nemo, whisper, global };
+
+  Kind kind;
+  std::vector<float> mean, deviation;  // of each band, for `global`
+};
 
 struct Spectrogram {
   const uint8_t* values;
@@ -23,6 +29,6 @@ struct PaddedRow {
 
 // Every instruction set gives the same bits. Returns false, with the row undefined, if a value is
 // NaN, infinite, or too large for the row's type.
-bool normalize(const Spectrogram& mel, Normalization how, const PaddedRow& row);
+bool normalize(const Spectrogram& mel, const Normalization& how, const PaddedRow& row);
 
 }  // namespace shardfeed

@@ -70,7 +70,7 @@ def test_an_epoch_equals_the_reference(tmp_path, isa, normalize, bands, stored, 
     assert sorted(seen) == list(range(len(some)))
 
 
-def test_the_default_fields_hang_on_the_tokenizer(manifest):
+def test_the_default_fields_depend_on_the_tokenizer(manifest):
     with_one = whole(sf.utterances(manifest, tokenizer=byte_tokenizer))
     assert [*with_one] == ["mel", "mel_lengths", "labels", "token_lengths", "languages"]
     assert [*whole(sf.utterances(manifest))] == ["mel", "mel_lengths", "transcripts", "languages"]
@@ -130,7 +130,7 @@ def test_a_mel_that_is_not_finite_is_named_when_its_batch_is_due(tmp_path, some,
     assert loader.position == 4
 
 
-def test_unlike_sources_share_a_batch_each_with_its_own_settings(tmp_path, manifest, some):
+def test_different_sources_share_a_batch_each_with_its_own_settings(tmp_path, manifest, some):
     others = clips([9, 90, 5], seed=1, dtype="f4")
     a = sf.utterances(manifest, tokenizer=byte_tokenizer)
     loose = write_folder(tmp_path / "loose", others)

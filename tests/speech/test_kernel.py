@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import shardfeed as sf
 from shardfeed import _native
 from support.speech import assert_close, reference
 
@@ -20,18 +19,27 @@ def job(mel, normalize="none", dtype=np.float16, width=None, kept=None, layout=N
     bands, frames = mel.shape
     width = width or frames
     layout = layout or mel.itemsize + frame_major * _native.FRAME_MAJOR
-    rows = np.array([[layout, kept or min(frames, width), NORMALIZATIONS.index(normalize)]])
+    table = np.array([[layout, kept or min(frames, width), 0, 0]])
+    treatment = _native.Treatment(bands, None, NORMALIZATIONS.index(normalize), [], [], 0, 0, 0, 0)
+    rows = _native.SpeechRows(ranges, table, False, (treatment,), None, None)
     out = np.full((bands, width), np.nan, dtype)
     memory = out.reshape(-1).view(np.uint8)[short:]
-    return _native.MelJob(
-        ranges, rows, 0, 1, bands, width, out.itemsize, b"clip", data[:0], memory
-    ), out
+    return _native.SpeechJob(rows, 0, 1, bands, width, out.itemsize, b"clip", data[:0], memory), out
 
 
 def run(mel, *args, **options):
     started, out = job(mel, *args, **options)
     started.wait()
+    assert not started.bad_rows
     return out
+
+
+def fault_of(mel, *args, **options):
+    started, out = job(mel, *args, **options)
+    started.wait()
+    [(row, message)] = started.bad_rows
+    assert (row, out.any()) == (0, False)
+    return message
 
 
 def noise(bands, frames, seed=0):
@@ -102,14 +110,12 @@ def test_a_value_that_is_not_finite_is_found_wherever_it_lies(isa, normalize, va
         for place in range(2 * frames):
             mel = noise(2, frames).astype(stored)
             mel.flat[place] = value
-            with pytest.raises(sf.DataError, match="'clip' holds NaN, infinity"):
-                run(mel, normalize, width=5)
+            assert "'clip' holds NaN, infinity" in fault_of(mel, normalize, width=5)
 
 
 def test_a_value_past_float16s_range_is_refused_not_made_infinite(isa):
     mel = np.full((1, 9), 1e5, "f4")
-    with pytest.raises(sf.DataError, match="too large for mel_dtype"):
-        run(mel)
+    assert "too large for mel_dtype" in fault_of(mel)
     assert (run(mel, dtype="f4") == 1e5).all()
 
 

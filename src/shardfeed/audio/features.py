@@ -10,6 +10,7 @@ from shardfeed import _native
 
 RATE = 16_000  # of the audio that every recipe takes
 FRAMES_PER_SECOND = 100
+MOST_BANDS = 512
 
 _HOP = RATE // FRAMES_PER_SECOND
 _WINDOW = 400

@@ -2,28 +2,32 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardfeed._checks import flag, integer, one_of
+from shardfeed._checks import flag, one_of
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.speech.batcher import SpeechBatcher
-from shardfeed.datasets.speech.labels import Labeler
+from shardfeed.datasets.speech.fields import TEXT_FIELDS
 from shardfeed.datasets.speech.parts import by_share, by_value
-from shardfeed.datasets.speech.recipe import NORMALIZATIONS, Recipe
+from shardfeed.datasets.speech.rows import SpeechSource
 from shardfeed.datasets.speech.selection import Limit, Selection
+from shardfeed.datasets.speech.settings import Normalize, SpeechSettings, checked_settings
+from shardfeed.datasets.user_code import Maps
 from shardfeed.formats.speech.corpus import Reading
 from shardfeed.formats.speech.opening import open_corpus
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
-_BLOCK_BYTES = 4 << 20  # part of the order under shuffle="local"
+# Both are part of the order under shuffle="local". The second is typical of FLAC.
+_BLOCK_BYTES, _AUDIO_FRAME_BYTES = 4 << 20, 160
 _COLUMNS = ("segment_id", "language", "transcript", "shard_path", "mel_path")
 _UNREAD_COLUMNS = ("duration_s", "n_mel_frames")  # lengths come from the arrays
 
@@ -31,8 +35,12 @@ _UNREAD_COLUMNS = ("duration_s", "n_mel_frames")  # lengths come from the arrays
 def utterances(
     manifest: Paths,
     *,
+    features: str | None = None,
+    bands: int | None = None,
+    sample_rate: int = 16_000,
     tokenizer: Any = None,
-    normalize: str | None = None,
+    prompt: str | None = None,
+    normalize: Normalize = None,
     max_frames: int = 3500,
     max_tokens: int = 448,
     too_long: str = "skip",
@@ -48,10 +56,16 @@ def utterances(
     Args:
         manifest: a Parquet, JSONL, CSV or TSV manifest, a tar that describes itself, a folder of
             either or of extracted shards, a pattern, or a list of these.
+        features: for audio, "whisper", "nemo", "cohere" or "kaldi" gives log-mels, and None gives
+            waveforms.
+        bands: of those features, if not the recipe's usual number.
+        sample_rate: of waveforms. Audio at another rate is resampled.
         tokenizer: an object with `encode(text)`, or a function of `(text, language)`. Labels are
             exactly its output. Without one, batches hold transcripts instead.
-        normalize: "per_bin", "nemo", "whisper" or "none". By default what `shardfeed prepare`
-            recorded, else "per_bin".
+        prompt: "whisper" puts each row's language and task tokens before its labels.
+        normalize: "per_bin", "nemo", "whisper", "none", or `(mean, std)` with a value for each
+            band. By default that of `features`, or what `shardfeed prepare` recorded; else
+            "per_bin" for mels and "none" for waveforms.
         max_frames: longer utterances are left out, and counted in `skipped`.
         max_tokens: an utterance with more labels keeps its row, but is not scored.
         too_long: "truncate" cuts frames and labels to those limits instead.
@@ -63,28 +77,23 @@ def utterances(
             and those of broken tars, instead of raising an error.
         storage_options: settings for an object store.
     """
-    truncate = one_of("too_long", too_long, ("skip", "truncate")) == "truncate"
-    limit = Limit(integer("max_frames", max_frames), truncate)
-    max_tokens = integer("max_tokens", max_tokens)
-    labeler = None if tokenizer is None else Labeler(tokenizer, max_tokens, truncate)
-    type_name = getattr(mel_dtype, "__name__", str(mel_dtype)).removeprefix("torch.")
-    dtype = np.dtype(one_of("mel_dtype", type_name, ("float16", "float32")))
-    if normalize is not None:
-        one_of("normalize", normalize, NORMALIZATIONS)
+    settings = checked_settings(
+        features=features,
+        bands=bands,
+        sample_rate=sample_rate,
+        normalize=normalize,
+        mel_dtype=mel_dtype,
+        tokenizer=tokenizer,
+        prompt=prompt,
+        max_frames=max_frames,
+        max_tokens=max_tokens,
+        too_long=too_long,
+    )
     reading = _checked_reading(columns, root, language, skip_missing, storage_options)
-
+    reading = replace(reading, features=settings.features, sample_rate=settings.sample_rate)
     corpus = open_corpus(manifest, reading)
-    recorded = {one.normalize: file for one, file in corpus.payload.recorded.items()}
-    if normalize is None and len(recorded) > 1:
-        made = " and ".join(f"{file} for {name!r}" for name, file in recorded.items())
-        raise ConfigError(
-            f"These files were prepared for different normalisations: {made}. Choose one with "
-            "normalize=."
-        )
-    normalize = normalize or one_of("normalize", next(iter(recorded), "per_bin"), NORMALIZATIONS)
-
-    recipe = Recipe(corpus, limit.max_frames, normalize, dtype, labeler)
-    whole = Utterances(recipe, Selection.whole(corpus, limit))
+    limit = Limit(settings.max_frames, settings.truncate)
+    whole = Utterances(Selection.whole(corpus, limit), settings.completed(corpus.payload))
     _report_left_out(whole, limit.max_frames)
     return whole
 
@@ -92,30 +101,31 @@ def utterances(
 class Utterances(RaggedDataset):
     """A map-style dataset of utterances, in the manifest's order. Made by `sf.utterances`."""
 
-    def __init__(self, recipe: Recipe, selection: Selection) -> None:
-        self._recipe = recipe
+    def __init__(self, selection: Selection, settings: SpeechSettings) -> None:
         self._selection = selection
-        self._corpus = recipe.corpus
+        self._settings = settings
+        self._corpus = selection.corpus
 
     def __repr__(self) -> str:
-        return f"Utterances({len(self):,} of {self.bands} bands, {self.hours:,.2f} hours)"
+        form = f"of {self.bands} bands" if self.bands else f"at {self._settings.sample_rate:,} Hz"
+        return f"Utterances({len(self):,} {form}, {self.hours:,.2f} hours)"
 
     def __len__(self) -> int:
         return len(self._selection.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """`mel` as [bands, frames], `utterance_id`, `language`, `transcript` and any `labels`."""
+        """`mel` [bands, frames] or `audio`, any `labels`, the text's keys, and those of maps."""
         batch = self._single.read(Rows.single(checked_index(index, len(self))))
-        item = {"mel": batch["mel"][0]}
-        if "labels" in batch:
-            item["labels"] = batch["labels"][0, : batch["token_lengths"][0]]
-        return item | {
-            key: batch[f"{key}s"][0] for key in ("utterance_id", "language", "transcript")
-        }
+        del batch["mel_lengths" if self.bands else "audio_lengths"]
+        if "token_lengths" in batch:
+            batch["labels"] = batch["labels"][:, : batch.pop("token_lengths")[0]]
+        texts = {key: batch.pop(name)[0] for key, name in TEXT_FIELDS.items()}
+        return {name: values[0] for name, values in batch.items()} | texts
 
     @property
-    def bands(self) -> int:
-        return self._corpus.bands
+    def bands(self) -> int | None:
+        """None for waveforms."""
+        return self._settings.bands
 
     @property
     def hours(self) -> float:
@@ -130,7 +140,8 @@ class Utterances(RaggedDataset):
     @property
     def unscored(self) -> int:
         """How many of the utterances that this process has read have more than `max_tokens`."""
-        seen = np.array([*self._recipe.labeler.unscored] if self._recipe.labeler else [], np.int64)
+        labeler = self._settings.labeler
+        seen = np.array([*labeler.unscored] if labeler else [], np.int64)
         rows = self._selection.rows
         return int(np.sum(np.searchsorted(rows, seen, "right") - np.searchsorted(rows, seen)))
 
@@ -154,6 +165,57 @@ class Utterances(RaggedDataset):
         parts = by_share(self._selection, shares, column)
         return {name: self._part(part) for name, part in parts.items()}
 
+    def augment(
+        self,
+        *,
+        speeds: Sequence[float] | None = None,
+        noise: Paths | None = None,
+        snr: tuple[float, float] = (10, 20),
+        noise_share: float = 1.0,
+        time_masks: int = 0,
+        time_mask_share: float = 0.05,
+        band_masks: int = 0,
+        band_mask_width: int | None = None,
+        storage_options: StorageOptions | None = None,
+    ) -> "Utterances":
+        """These utterances, changed at random: anew in each pass, and alike at any world size.
+
+        Speed and noise come before any maps, and masks come last. A second call adds to the first.
+
+        Args:
+            speeds: each row is played at one of these, which changes its pitch too. A speed that
+                would make it longer than `max_frames` becomes 1. They are part of the order.
+            noise: a folder or manifest of audio, from which a random stretch is added.
+            snr: the range of the ratio of speech to noise, in dB.
+            noise_share: the share of rows that get noise.
+            time_masks: how many stretches of frames to mask, as SpecAugment does.
+            time_mask_share: the most of a row's frames that one takes.
+            band_masks: how many runs of bands to mask.
+            band_mask_width: the most bands that one takes. By default a third, and at most 27.
+            storage_options: settings for the object store of `noise`.
+        """
+        settings = self._settings
+        if (speeds is not None or noise is not None) and not settings.decodes:
+            raise ConfigError(
+                f"speeds and noise need audio, and {self._corpus.table.name} holds stored mels. "
+                "Open the audio with features=, or use only time_masks and band_masks."
+            )
+        augmentation = settings.augmentation.with_masks(
+            time_masks, time_mask_share, band_masks, band_mask_width
+        )
+        if (time_masks or band_masks) and not settings.bands:
+            raise ConfigError(
+                "time_masks and band_masks need mels, and these utterances give waveforms. Pass "
+                "features= to sf.utterances, or let the model mask its own features."
+            )
+        if speeds is not None:
+            augmentation = augmentation.with_speeds(speeds)
+        if noise is not None:
+            augmentation = augmentation.with_noise(noise, snr, noise_share, storage_options)
+        augmented = copy.copy(self)
+        augmented._settings = replace(settings, augmentation=augmentation)
+        return augmented
+
     def _part(self, selection: Selection) -> "Utterances":
         """Other rows, with the same settings and maps."""
         part = copy.copy(self)
@@ -169,18 +231,26 @@ class Utterances(RaggedDataset):
             {"default": self}, BatchOptions(("speech", "utterance_ids", "transcripts"))
         )
 
+    @property
+    def _source(self) -> SpeechSource:
+        return SpeechSource(self._selection, self._settings, bool(self._maps))
+
     def _identity(self) -> dict[str, Any]:
+        speeds = self._settings.augmentation.speeds
         return {
             "kind": "utterances",
             "utterances": len(self),
             "frames": self._selection.frames,
             "rows": self._selection.checksum,
             **self._corpus.identity,
+            **({"speeds": [*speeds]} if speeds else {}),
         }
 
     @property
     def _block(self) -> int:
-        return max(1, _BLOCK_BYTES * len(self) // max(1, 2 * self.bands * self._selection.frames))
+        stored_bands = self._corpus.payload.bands
+        frame_bytes = 2 * stored_bands if stored_bands else _AUDIO_FRAME_BYTES
+        return max(1, _BLOCK_BYTES * len(self) // max(1, frame_bytes * self._selection.frames))
 
     @classmethod
     def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> SpeechBatcher:
@@ -191,15 +261,15 @@ class Utterances(RaggedDataset):
                     f"The source {name!r} is not speech, so it cannot share a batch with "
                     "utterances. Give each kind its own loader."
                 )
-            parts[name] = (source._recipe, source._selection)
-        return SpeechBatcher(parts, options.fields, options.pad_to, options.pad_multiple)
+            parts[name] = source._source
+        return SpeechBatcher(parts, options, Maps.of(sources))
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return self._recipe.lengths(self._selection.rows[samples])
+        return self._source.family.speeds_and_frames(self._selection.rows[samples], seeds)[1]
 
     @property
     def _longest(self) -> int:
-        return self._selection.longest
+        return self._source.longest
 
     @property
     def _total_length(self) -> int:

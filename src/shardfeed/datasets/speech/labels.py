@@ -1,91 +1,113 @@
 """From transcripts to token ids, with whichever tokenizer the user has."""
 
-import inspect
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardfeed._errors import ConfigError, DataError, warn
+import numpy as np
+
+from shardfeed._errors import ConfigError, warn
+from shardfeed.datasets.speech.prompts import WhisperPrompt
+from shardfeed.datasets.speech.selection import Selection
+from shardfeed.datasets.speech.tokenizers import TranscriptEncoder
+from shardfeed.datasets.user_code import Failure, failure
 
 
 class Labeler:
-    """Tokenizes, and keeps count of the transcripts that are too long to be scored."""
+    """Makes labels, as int64 bytes, and keeps count of those that are too long to be scored."""
 
-    def __init__(self, tokenizer: Any, max_tokens: int, truncate: bool) -> None:
-        _check(tokenizer)
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, prompt: str | None, max_tokens: int, truncate: bool) -> None:
+        self._encoder = TranscriptEncoder(tokenizer)
+        self._prompt = WhisperPrompt(self._encoder.tokenizer) if prompt else None
         self._max_tokens = max_tokens
         self._truncate = truncate
+        self._turn = threading.Lock()  # so that a tokenizer need not be thread-safe
         self.unscored: set[int] = set()  # rows of the corpus
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_turn"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turn=threading.Lock())
+
     def encode(
-        self, texts: list[str], languages: list[str], name_of: Callable[[int], str]
-    ) -> list[bytes | None]:
-        """Each transcript's labels as int64 bytes, or None if it has too many."""
-        try:
-            outputs = list(self._outputs(texts, languages))
-        except Exception:
-            for place, text in enumerate(texts):  # once more, to learn which it was
-                try:
-                    list(self._outputs([text], [languages[place]]))
-                except Exception as error:
-                    raise DataError(
-                        f"The tokenizer failed on the utterance {name_of(place)!r} in language "
-                        f"{languages[place]!r}: {error!r}. Mend the tokenizer or the row."
-                    ) from error
-            raise
-        labels, most = map(_packed, outputs), 8 * self._max_tokens
-        return [ids[:most] if self._truncate or len(ids) <= most else None for ids in labels]
+        self, texts: list[str], languages: list[str], id_of: Callable[[int], str]
+    ) -> tuple[list[bytes | None], dict[int, Failure]]:
+        """Each text's labels, or None if it has too many or failed; and the failures, by number."""
+        labels, errors = self._encode(texts, languages)
+        failures = {
+            number: failure(
+                error,
+                f"The tokenizer, on the utterance {id_of(number)!r} in language "
+                f"{languages[number]!r},",
+            )
+            for number, error in errors.items()
+        }
+        most = 8 * self._max_tokens
+        if errors or max(map(len, labels)) > most:
+            return [
+                None if n in errors else self.limited(x) for n, x in enumerate(labels)
+            ], failures
+        return labels, failures  # type: ignore[return-value]
+
+    def counts(self, texts: list[str], languages: list[str]) -> np.ndarray:
+        """How many labels each text has, whatever `max_tokens`; -1 where the tokenizer fails."""
+        labels, errors = self._encode(texts, languages)
+        counts = np.array([*map(len, labels)], np.int64) // 8
+        counts[[*errors]] = -1
+        return counts
+
+    def limited(self, labels: bytes) -> bytes | None:
+        """The labels under `max_tokens`: as they are, cut, or None."""
+        most = 8 * self._max_tokens
+        return labels[:most] if self._truncate or len(labels) <= most else None
+
+    def check_languages(self, selection: Selection) -> None:
+        """Raise now for a language that the prompt lacks, and not when its first row is read."""
+        if self._prompt:
+            self._prompt.check_languages(selection)
 
     def count_unscored(self, row: int, name: str) -> None:
         if not self.unscored:
             warn(
                 f"The transcript of {name!r} has more than max_tokens={self._max_tokens} tokens, "
-                "so its labels are all -100. Others like it are counted in the dataset's "
+                "so its labels are all -100. A CTC loss takes that for silence: leave such rows "
+                "out by the field `scored`. Others like it are counted in the dataset's "
                 "`unscored`. Raise max_tokens if the model allows."
             )
         self.unscored.add(row)
 
-    def _outputs(self, texts: list[str], languages: Sequence[str]) -> Any:
-        tokenizer = self._tokenizer
-        if not hasattr(tokenizer, "encode"):
-            return map(tokenizer, texts, languages)
-        # These two encode a list without the GIL. An `encode` of the user's own is respected.
-        owner = next((kind for kind in type(tokenizer).__mro__ if "encode" in vars(kind)), object)
-        library = owner.__module__.partition(".")[0]
-        if "encode" not in getattr(tokenizer, "__dict__", ()):
-            if library == "transformers" and getattr(tokenizer, "is_fast", False):
-                return tokenizer(texts, return_attention_mask=False)["input_ids"]
-            if library == "tokenizers" and tokenizer.padding is None:  # else to the longest
-                return getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)(texts)
-        return map(tokenizer.encode, texts)
+    def _encode(
+        self, texts: list[str], languages: Sequence[str]
+    ) -> tuple[list[bytes], dict[int, Exception]]:
+        errors: dict[int, Exception] = {}
+        with self._turn:
+            try:
+                outputs = self._outputs(texts, languages)
+            except Exception:  # once more, one at a time, to learn which it was
+                outputs = []
+                for number, (text, language) in enumerate(zip(texts, languages, strict=True)):
+                    try:
+                        outputs += self._outputs([text], [language])
+                    except Exception as error:
+                        errors[number] = error
+                        outputs.append([])
+        labels = [packed(ids, "The tokenizer's output") for ids in outputs]
+        return labels, errors
+
+    def _outputs(self, texts: list[str], languages: Sequence[str]) -> list[Any]:
+        outputs = self._encoder.encode(texts, languages)
+        return [*map(self._prompt.added, outputs, languages)] if self._prompt else outputs
 
 
-def _packed(output: Any) -> bytes:
+def packed(output: Any, what: str) -> bytes:
+    """Token ids as int64 bytes. They may be a list, an array, a tensor or an `Encoding`."""
     ids = output if type(output) is list else getattr(output, "ids", output)
     try:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         return struct.pack(f"{len(ids)}q", *ids)  # faster than NumPy or array
     except (TypeError, struct.error):
         raise ConfigError(
-            f"The tokenizer gave {repr(output)[:80]}. It must give a flat list of token ids."
+            f"{what} must be a flat list of token ids, not {repr(output)[:80]}."
         ) from None
-
-
-def _check(tokenizer: Any) -> None:
-    wanted = "tokenizer must have encode(text), or be a function of (text, language)"
-    if isinstance(tokenizer, str):
-        raise ConfigError(
-            f"{wanted}, not a name. Load it first, as with "
-            f"tokenizers.Tokenizer.from_pretrained({tokenizer!r})."
-        )
-    if hasattr(tokenizer, "encode"):
-        return
-    if hasattr(tokenizer, "tokenizer"):
-        raise ConfigError(f"{wanted}. Of a processor, pass processor.tokenizer.")
-    try:
-        inspect.signature(tokenizer).bind("text", "language")
-    except TypeError:
-        raise ConfigError(f"{wanted}, which {tokenizer!r} is not.") from None
-    except ValueError:  # a built-in that tells no signature
-        pass

@@ -1,0 +1,173 @@
+"""The fields of a speech batch: which there are, and all but the mels or waveforms themselves."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardfeed._errors import ConfigError
+from shardfeed.datasets.batches import IGNORED, Batch, Fields, Rows, field_names
+from shardfeed.datasets.collation import collated
+from shardfeed.datasets.speech.rows import SourceFamily, Sources, UtteranceRows
+from shardfeed.datasets.speech.settings import SpeechSettings, warn_of_recipes
+from shardfeed.formats.speech.table import UtteranceTable
+
+# The keys of a sample that has its own text, and the fields that list them.
+TEXT_FIELDS = {
+    "utterance_id": "utterance_ids",
+    "language": "languages",
+    "transcript": "transcripts",
+}
+TOKENIZED_FIELDS = ("labels", "token_lengths", "num_targets")
+
+_OTHERS = (*TEXT_FIELDS.values(), "source_ids", "sample_ids", "seeds", "scored", *TOKENIZED_FIELDS)
+_NULLS = {"int": -1, "float": float("nan"), "bool": False}  # what a column's missing values become
+
+
+class SignalNames(NamedTuple):
+    """The fields for the mels or waveforms."""
+
+    signal: str
+    lengths: str
+    for_hf: str  # another name for `signal`
+
+
+MELS = SignalNames("mel", "mel_lengths", "input_features")
+WAVEFORMS = SignalNames("audio", "audio_lengths", "input_values")
+
+
+class SpeechFields:
+    """The fields that a loader was asked for, checked against its sources."""
+
+    def __init__(self, fields: Fields, sources: Sources, families: Sequence[SourceFamily]) -> None:
+        self.signal_names = own = MELS if families[0].settings.bands else WAVEFORMS
+        tokenizes = any(family.settings.labeler for family in families)
+        text = ("labels", "token_lengths") if tokenizes else ("transcripts",)
+        presets = {
+            "speech": (own.signal, own.lengths, *text, "languages"),
+            "hf": (own.for_hf, "attention_mask", "labels"),
+        }
+        if isinstance(fields, Iterable) and not isinstance(fields, str):
+            fields = [*fields]
+        ours = [*presets, *own, "attention_mask", *_OTHERS]
+        asked = fields if isinstance(fields, list) else [fields or "speech"]
+        # Listing a corpus's columns builds an index, so it is done only if one may be meant.
+        kinds = {} if all(name in ours for name in asked) else _column_kinds(families)
+        self.names = field_names(fields, presets, [*_OTHERS, *kinds])
+        self.columns = {name: kinds[name] for name in self.names if name not in ours}
+        self.has_signal = self.wants(own.signal, own.for_hf)
+        self.has_labels = self.wants(*TOKENIZED_FIELDS, "scored")
+        for name, (selection, settings, has_maps) in sources.items():
+            if settings.labeler and self.has_labels:
+                settings.labeler.check_languages(selection)
+            elif not has_maps:  # a map may return labels
+                self.refuse_labels(f"the source {name!r} has none")
+
+    def wants(self, *names: str) -> bool:
+        return any(name in self.names for name in names)
+
+    def refuse_labels(self, why: str) -> None:
+        """For a source without a tokenizer: raise if a field needs one."""
+        for name in TOKENIZED_FIELDS:
+            if name in self.names:
+                raise ConfigError(
+                    f"The field {name!r} needs a tokenizer, and {why}. Pass tokenizer= to "
+                    "sf.utterances, or choose other fields."
+                )
+
+    def texts(self, utterances: UtteranceRows, everything: bool) -> dict[str, list]:
+        """Each row's id, and its language, transcript and columns if they are needed."""
+        texts = {"utterance_ids": utterances.collect(lambda table, rows: table.ids.take(rows))}
+        if everything or self.has_labels or self.wants("languages"):
+            texts["languages"] = utterances.collect(UtteranceTable.languages_of)
+        if everything or self.has_labels or self.wants("transcripts"):
+            texts["transcripts"] = utterances.collect(lambda t, rows: t.transcripts.take(rows))
+        for name in self.columns:
+            texts[name] = utterances.collect(lambda t, rows, name=name: _column(t, name, rows))  # type: ignore[misc]
+        return texts
+
+    def values(
+        self,
+        rows: Rows,
+        texts: Mapping[str, list],
+        labels: Sequence[bytes | None] | None,
+        lengths: np.ndarray,
+        bad: Collection[int],
+    ) -> Batch:
+        """Those asked for of one step's fields, but for the signal and its mask.
+
+        `labels` holds each row's as int64 bytes, or None if it is not to be scored.
+        """
+        values: dict[str, Any] = {
+            **texts,
+            self.signal_names.lengths: lengths,
+            "source_ids": rows.source_ids,
+            "sample_ids": rows.sample_ids,
+        }
+        if "seeds" in self.names:
+            values["seeds"] = rows.seeds_field
+        for name, kind in self.columns.items():
+            null = _NULLS.get(kind)
+            values[name] = collated(name, [null if one is None else one for one in texts[name]])
+        if labels is not None:
+            scored = rows.real
+            scored[[*bad, *(row for row, ids in enumerate(labels) if ids is None)]] = False
+            kept = [ids if keep else b"" for ids, keep in zip(labels, scored.tolist(), strict=True)]
+            values |= label_fields(kept) | {"scored": scored}  # type: ignore[arg-type]
+        return {name: values.get(name) for name in self.names}
+
+    def attended(self, rows: Rows, lengths: np.ndarray) -> np.ndarray:
+        """How much of each row `attention_mask` marks.
+
+        Filler rows of waveforms keep their mask: CTC models derive lengths from it, and fail on 0.
+        """
+        return lengths * rows.real if self.signal_names is MELS else lengths
+
+
+def label_fields(labels: Sequence[bytes]) -> Batch:
+    counts = np.array([*map(len, labels)]) // 8
+    flat = np.frombuffer(b"".join(labels), np.int64)
+    padded = np.full((len(counts), max(1, counts.max())), IGNORED)
+    padded[np.arange(padded.shape[1]) < counts[:, None]] = flat
+    targets = int(np.count_nonzero(flat != IGNORED))
+    return {"labels": padded, "token_lengths": counts, "num_targets": targets}
+
+
+def check_alike(sources: Sources, pad_to: int | None) -> None:
+    """Raise unless the sources can share a batch of this width."""
+    first, model = next(iter(sources.items()))
+    for name, source in sources.items():
+        for own, other in zip(_form(source.settings), _form(model.settings), strict=True):
+            if own != other:
+                raise ConfigError(
+                    f"The source {name!r} has {own} and {first!r} has {other}, so they cannot "
+                    "share a batch. Make them alike, or give each its own loader."
+                )
+        if pad_to is not None and source.longest > pad_to:
+            slowed = " once it is slowed down" if source.selection.longest <= pad_to else ""
+            raise ConfigError(
+                f"The source {name!r} has an utterance of {source.longest:,} frames{slowed}, more "
+                f"than pad_to={pad_to}. Pass max_frames={pad_to} to sf.utterances, or raise pad_to."
+            )
+    warn_of_recipes({f"the source {name!r}": s.settings.features for name, s in sources.items()})
+
+
+def _form(settings: SpeechSettings) -> tuple[str, str]:
+    signal = f"{settings.bands} bands" if settings.bands else f"{settings.sample_rate} Hz waveforms"
+    return signal, f"{settings.dtype} as mel_dtype"
+
+
+def _column_kinds(families: Sequence[SourceFamily]) -> dict[str, str]:
+    """The kind of each column that any source has. One whose kinds clash counts as text."""
+    kinds: dict[str, str] = {}
+    for table in (family.corpus.table for family in families):
+        for name in table.column_names:
+            both = {kind := table.column(name).kind, kinds.get(name, kind)}
+            kinds[name] = (
+                kind if len(both) == 1 else "float" if both == {"int", "float"} else "text"
+            )
+    return kinds
+
+
+def _column(table: UtteranceTable, name: str, rows: np.ndarray) -> list:
+    return table.column(name).take(rows) if name in table.column_names else [None] * len(rows)

@@ -1,0 +1,201 @@
+"""Which bytes each row needs, and how the kernel or Python turns them into mels or samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardfeed import _native, audio
+from shardfeed._errors import DataError
+from shardfeed.audio.decoding import DURATION_SLACK, libraries
+from shardfeed.datasets.speech.rows import FamilyRows, SourceFamily, UtteranceRows
+from shardfeed.formats.speech.corpus import LOOSE, Payload
+from shardfeed.order.seeds import stream_seeds
+from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile
+from shardfeed.storage.reading import FileSet
+
+# The structs SpeechRow and ClipToDecode of native/speech/batch.h.
+_ROW = np.dtype([(name, np.int64) for name in ("layout", "kept", "treatment", "mask_seed")])
+_CLIP_FIELDS = ("start", "duration", "channel", "longest", "rate", "recording_size", "level")
+_CLIP = np.dtype([(name, np.float64) for name in _CLIP_FIELDS])
+
+_SHORT_RECORDING = 1 << 20  # bytes: a segment of a larger one is read without the rest
+
+
+class UnusableAudio(Exception):
+    """A row's audio or noise is bad. The text names the file, the cause and the remedy."""
+
+
+class PayloadFiles:
+    """The files of a batcher's families and of their noise, as one `FileSet`."""
+
+    def __init__(self, families: Sequence[SourceFamily]) -> None:
+        noises = [family.settings.augmentation.noise for family in families]
+        corpora = [f.corpus for f in families] + [noise.corpus for noise in noises if noise]
+        payloads = dict.fromkeys(corpus.payload for corpus in corpora)
+        files: dict[File, int] = {}
+        self._numbers = {  # each ends with LOOSE, which is -1, so that this maps to itself
+            payload: np.array([*(files.setdefault(f, len(files)) for f in payload.archives), LOOSE])
+            for payload in payloads
+        }
+        stores = {id(store): store for payload in payloads for store in _stores(payload)}
+        self.set = FileSet([*files], [*stores.values()])
+        self.noisy = any(noises)
+        self.decodes = any(family.settings.decodes for family in families)
+
+    def extents(self, payload: Payload, rows: np.ndarray, loose: list[File | LooseFile]) -> Extents:
+        """The bytes of some rows, numbered as in `set`. Their loose files are added to `loose`."""
+        archive, offset, size, _ = payload.extents(rows)
+        file = self._numbers[payload][archive]
+        if payload.has_loose and len(places := np.flatnonzero(file == LOOSE)):
+            file[places] = len(self.set.files) + len(loose) + np.arange(len(places))
+            loose += getattr(payload, "loose_files", payload.files)(rows[places])
+        return Extents(file, offset, size)
+
+
+class RowPayloads:
+    """The payloads of some rows. Each row has one range, and a second if any source has noise."""
+
+    def __init__(self, files: PayloadFiles, utterances: UtteranceRows, read: bool) -> None:
+        self._files = files
+        self._utterances = utterances
+        self._stride = 1 + files.noisy
+        count = len(utterances) * self._stride if read else 0
+        self._loose: list[File | LooseFile] = []
+        self.extents = Extents(*np.zeros((3, count), np.int64), self._loose)
+        self._clips = np.zeros(count, _CLIP) if files.decodes and read else None
+        self._noise_rows = np.zeros(len(utterances), np.int64)
+        self.table = np.zeros(len(utterances), _ROW)
+        self.table["layout"] = _native.LEFT_TO_PYTHON
+        for group in utterances.groups:
+            self._describe(group)
+            if read:
+                self._locate(group)
+
+    def for_kernel(
+        self, ranges: _native.Ranges, treatments: tuple[_native.Treatment, ...], left: Sequence[int]
+    ) -> _native.SpeechRows:
+        """The rows as the kernel takes them. It leaves those at the places `left` to Python."""
+        table = self.table.copy()
+        table["layout"][left] = _native.LEFT_TO_PYTHON
+        clips = None if self._clips is None else _as_columns(self._clips)
+        decoders = None if clips is None else libraries()
+        noisy = self._files.noisy and len(ranges) > 0
+        return _native.SpeechRows(ranges, _as_columns(table), noisy, treatments, decoders, clips)
+
+    def load(self, ranges: _native.Ranges, place: int) -> np.ndarray:
+        """A row's stored mel, or its samples with speed and noise, as a writable float32 array."""
+        (corpus, settings, _), row = self._utterances[place]
+        first = place * self._stride
+        if not settings.decodes:
+            return _stored_mel(ranges.read(first), self.table["layout"][place], settings.bands)
+        try:
+            samples = self._decode(ranges, first, corpus.payload, row)
+        except audio.AudioError as error:
+            raise UnusableAudio(
+                f"{self._utterances.describe(place)}: {error}. Fix the file or its row."
+            ) from None
+        assert self._clips is not None
+        if (noise := settings.augmentation.noise) and (level := self._clips["level"][first + 1]):
+            payload, row = noise.corpus.payload, int(self._noise_rows[place])
+            try:
+                _native.add_noise(samples, self._decode(ranges, first + 1, payload, row), level)
+            except audio.AudioError as error:
+                raise UnusableAudio(
+                    f"{payload.path(row)}, drawn as noise: {error}. Fix the file or its row."
+                ) from None
+        return samples
+
+    def _decode(self, ranges: _native.Ranges, number: int, payload: Any, row: int) -> np.ndarray:
+        assert self._clips is not None
+        start, duration, channel, longest, rate, recording_size, _ = self._clips[number].item()
+        try:
+            content = b"" if recording_size else ranges.read(number)
+        except DataError:
+            payload.clip(row)  # a loose file that is absent is a bad sample, and this says so
+            raise
+        return audio.decode(
+            content or payload.clip(row).encoded,
+            rate,
+            start=start,
+            duration=None if duration < 0 else duration,
+            channel=None if channel < 0 else int(channel),
+            longest=longest,
+        )
+
+    def _describe(self, group: FamilyRows) -> None:
+        settings, places = group.family.settings, group.places
+        self.table["kept"][places] = settings.values_in(self._utterances.frames[places])
+        self.table["treatment"][places] = group.number
+        if settings.augmentation.time_masks or settings.augmentation.band_masks:
+            seeds = self._utterances.rows.seeds[places]
+            self.table["mask_seed"][places] = stream_seeds(seeds, "masks")
+
+    def _locate(self, group: FamilyRows) -> None:
+        _, (corpus, settings, _), places, rows, speeds = group
+        payload: Any = corpus.payload
+        numbers = places * self._stride
+        self._add_ranges(numbers, payload, rows)
+        if self._files.noisy:  # an empty range, unless there is noise for it
+            self.extents.file[numbers + 1] = self.extents.file[numbers]
+        if not settings.decodes:
+            self.table["layout"][places] = payload.layouts(rows)
+            return
+        self.table["layout"][places] = _native.ENCODED_AUDIO
+        seconds = payload.seconds(rows)
+        rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
+        self._add_clips(numbers, *payload.parts(rows), seconds + DURATION_SLACK, rate)
+        if noise := settings.augmentation.noise:
+            seeds = self._utterances.rows.seeds[places]
+            drawn = noise.draw(seconds / speeds + DURATION_SLACK, seeds)
+            self._noise_rows[places] = drawn.rows
+            rows, start, duration, level = (values[drawn.level > 0] for values in drawn)
+            numbers, payload = numbers[drawn.level > 0] + 1, noise.corpus.payload
+            own_start, _, channel = payload.parts(rows)
+            self._add_ranges(numbers, payload, rows)
+            self._add_clips(
+                numbers, own_start + start, duration, channel, np.inf, settings.sample_rate, level
+            )
+
+    def _add_ranges(self, numbers: np.ndarray, payload: Payload, rows: np.ndarray) -> None:
+        found = self._files.extents(payload, rows, self._loose)
+        for array, values in zip(self.extents[:3], found[:3], strict=True):
+            array[numbers] = values
+
+    def _add_clips(
+        self,
+        numbers: np.ndarray,
+        start: np.ndarray,
+        duration: np.ndarray,
+        channel: np.ndarray,
+        longest: Any,
+        rate: Any,
+        level: Any = 0,
+    ) -> None:
+        assert self._clips is not None
+        size = self.extents.size[numbers]
+        # A segment that starts at 0 in a file of unknown size is usually all of it.
+        is_long = np.where(size == TO_THE_END, start > 0, size > _SHORT_RECORDING)
+        recording_size = np.where(is_long & (duration >= 0), size, 0)
+        self.extents.size[numbers[recording_size != 0]] = 0
+        columns = start, duration, channel, longest, rate, recording_size, level
+        for name, values in zip(_CLIP_FIELDS, columns, strict=True):
+            self._clips[name][numbers] = values
+
+
+def _stores(payload: Any) -> Any:
+    if hasattr(payload, "loose_stores"):
+        return payload.loose_stores
+    return [s.store for s in payload.shards if s and not isinstance(s, File)]
+
+
+def _as_columns(records: np.ndarray) -> np.ndarray:
+    return records.view(records.dtype[0]).reshape(len(records), -1)
+
+
+def _stored_mel(data: bytes, layout: int, bands: int | None) -> np.ndarray:
+    values = np.frombuffer(data, f"<f{layout % _native.FRAME_MAJOR}")
+    assert bands is not None
+    mel = values.reshape((bands, -1), order="F" if layout > _native.FRAME_MAJOR else "C")
+    with np.errstate(over="ignore"):  # the kernel reports what is too large
+        return mel.astype(np.float32, order="C")
