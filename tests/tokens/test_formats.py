@@ -84,7 +84,8 @@ def test_32_bit_ids_with_no_dtype_are_refused_with_the_remedy(tmp_path, name, co
     with pytest.raises(sf.DataError, match=rf'{name} .* looks 32-bit.*dtype="uint32"'):
         sf.tokens(path)
     assert np.array_equal(sf.tokens(path, dtype="uint32").blocks(count)[0]["input_ids"], tokens)
-    assert sf.tokens(path, dtype="uint16").num_tokens == 2 * count
+    with pytest.warns(UserWarning, match='dtype="uint32"'):
+        assert sf.tokens(path, dtype="uint16").num_tokens == 2 * count
 
 
 def test_a_tiny_vocabulary_is_not_taken_for_32_bits(tmp_path):

@@ -51,7 +51,7 @@ def test_a_set_of_paths_is_sorted(tmp_path):
 
 def test_a_list_of_shards_and_their_side_files_holds_each_shard_once(tmp_path):
     write_megatron(tmp_path / "a", [[1, 2], [3]])
-    (fill(tmp_path, "b.ds") / "b.ds.loss").write_bytes(bytes(6))
+    (fill(tmp_path, "b.ds") / "b.ds.loss").write_bytes(b"\1" * 5)
     assert names(sf.tokens(sorted(tmp_path.iterdir()), dtype="uint16")) == ["a.bin", "b.ds"]
 
 

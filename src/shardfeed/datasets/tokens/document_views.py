@@ -76,7 +76,7 @@ class RowView(DocumentView):
     ) -> None:
         super().__init__(selection, seq_len, pad_id, stored_pad)
         if stored_pad is not None:
-            check_storable("stored_pad", stored_pad, selection.stream.shards)
+            check_storable("stored_pad", stored_pad, selection.stream)
         self._length = self._documents.count
 
     @property

@@ -10,7 +10,7 @@ from shardfeed import _native
 from shardfeed.datasets.batches import Rows
 from shardfeed.datasets.tokens.document_index import document_index
 from shardfeed.datasets.tokens.fields import TokenFields
-from shardfeed.datasets.tokens.joined_streams import JoinedStreams
+from shardfeed.datasets.tokens.joined import JoinedStreams
 from shardfeed.datasets.tokens.pieces import JoinedLocator, Locator, Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.runs import offsets

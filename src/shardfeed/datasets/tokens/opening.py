@@ -1,7 +1,7 @@
-"""`sf.tokens`: from paths to a corpus."""
+"""`sf.tokens`: from paths, or from a listing, to a corpus."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,15 +9,26 @@ from numpy.typing import DTypeLike
 from shardfeed._checks import optional_integer
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.datasets.tokens.finding import find_paths, token_files
 from shardfeed.datasets.tokens.shards import RecordedTokenizer, Stream, check_storable
-from shardfeed.formats.metadata import NAME, Metadata, folder_metadata, read_all_metadata
-from shardfeed.formats.splits import has_word, splits_named
-from shardfeed.formats.tokens import SHARD_OF_SIDE, SIDE_SUFFIXES, SUFFIXES, open_tokens
-from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.formats.metadata import Metadata, read_all_metadata
+from shardfeed.formats.splits import MissingSplit, in_split
+from shardfeed.formats.tokens.base import corrupt
 from shardfeed.formats.tokens.catalog import Catalog
-from shardfeed.formats.tokens.datatrove import UNSHUFFLED
-from shardfeed.storage.files import File, for_each
-from shardfeed.storage.paths import Found, Paths, StorageOptions, find
+from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, save_listing
+from shardfeed.formats.tokens.look import ReadOptions
+from shardfeed.formats.tokens.surveying import survey
+from shardfeed.storage.files import File
+from shardfeed.storage.paths import Found, Path, Paths, StorageOptions, resolve
+
+
+class _Vocabulary(NamedTuple):
+    """What a corpus's ids mean."""
+
+    eos: int | None
+    bos: int | None
+    vocab_size: int | None
+    tokenizer: RecordedTokenizer | None = None
 
 
 def tokens(
@@ -25,18 +36,27 @@ def tokens(
     *,
     split: str | None = None,
     dtype: DTypeLike | None = None,
+    column: str | None = None,
+    mask: bool | str | None = None,
     eos: int | None = None,
     bos: int | None = None,
     vocab_size: int | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Corpus:
-    """Open token shards where they lie. It takes one look at each, and scans none.
+    """Open token shards where they lie.
+
+    It takes one look at each. Arrow, Parquet, MDS and LitData files are surveyed once, and what
+    that finds is cached.
 
     Args:
-        paths: A file, folder, glob, brace range, Megatron prefix or URL, or a list of them.
-            Matches sort naturally; a list keeps its order.
-        split: Keep only files with this word in their name, such as "train" or "val".
+        paths: A file, folder, glob, brace range, Megatron prefix or URL, or a list of them; or one
+            listing. Matches sort naturally; a list keeps its order.
+        split: Keep only files with this word in their name or folder, such as "train" or "val".
         dtype: Of files that do not record theirs; by default uint16.
+        column: The column of a table that holds the ids; by default `input_ids`, else `tokens`.
+        mask: The loss mask. By default it is that of `prepare chat`, or a table's `labels`, or else
+            its `assistant_masks` and `completion_mask`. True also uses other libraries' side files,
+            a name chooses a column, and False ignores every mask.
         eos: The id that ends each document, in files without an index of documents.
         bos: The id that begins each. In `rows` and `pack` it is also a document's last target.
         vocab_size: Makes an id outside `range(vocab_size)` an error when it is read.
@@ -44,30 +64,50 @@ def tokens(
     """
     if split is not None and not (isinstance(split, str) and split):
         raise ConfigError(f'split must be a word such as "train", not {split!r}.')
-    eos, bos = optional_integer("eos", eos, 0), optional_integer("bos", bos, 0)
-    vocab_size = optional_integer("vocab_size", vocab_size)
-    bare_dtype = None if dtype is None else integer_dtype(dtype)
+    options = read_options(dtype, column, mask)
+    given = _Vocabulary(
+        optional_integer("eos", eos, 0),
+        optional_integer("bos", bos, 0),
+        optional_integer("vocab_size", vocab_size),
+    )
 
-    found = find(paths, SUFFIXES, storage_options, prefix_of=".bin")
-    files = [file for one in _without_side_files(found) for file in _token_files(one, split)]
-    if split is not None:
-        files = of_split(files, split)
+    found = find_paths(paths, storage_options)
+    listings = [one.files[0] for one in found if one.kind == "file" and is_listing(one.files[0])]
+    if listings and len(found) > 1:
+        raise ConfigError(f"The listing {listings[0]} cannot share a list. Open it alone, and mix.")
+    if listings:
+        catalog, vocabulary = _listed(listings[0], split, options, given, storage_options)
+    else:
+        files = token_files(found, split)
+        vocabulary = _recorded(files, given)
+        catalog = survey(files, options)
+    _report(catalog)
 
-    recorded = read_all_metadata(files)
-    if eos is None and bos is None:
-        eos = _agreed("eos", files, recorded)
-        bos = _agreed("bos", files, recorded)
-    if vocab_size is None:
-        vocab_size = _agreed("vocab_size", files, recorded)
-
-    stored = _without_empty(for_each(lambda file: open_tokens(file, bare_dtype), files))
-    tokenizers = [
-        RecordedTokenizer(one.tokenizer, one.vocabulary, one.vocab_size) for one in recorded if one
-    ]
-    stream = Stream(Catalog(stored), eos, bos, vocab_size, tokenizers[0] if tokenizers else None)
+    stream = Stream(catalog, *vocabulary)
     _check_ids(stream)
-    common = np.result_type(*{one.dtype for one in stored})  # float for uint64 with signed
-    return Corpus(stream, common if common.kind in "iu" else np.dtype(np.int64))
+    return Corpus(stream, catalog.dtype)
+
+
+def write_listing(corpus: Corpus, path: Path, storage_options: StorageOptions | None = None) -> str:
+    """Describe all of a corpus's shards in one file, which `sf.tokens` opens. Returns its path."""
+    stream = corpus._stream
+    if stream.num_tokens != stream.catalog.edges[-1]:
+        raise ConfigError("A listing describes a whole corpus. Write it before split().")
+    store, whole = resolve(path, storage_options)
+    if (existing := store.stat(whole)) and not is_listing(existing):
+        raise ConfigError(f"{whole} exists and is no listing. Choose a name that ends in .listing.")
+    vocabulary = _Vocabulary(stream.eos, stream.bos, stream.vocab_size, stream.tokenizer)
+    save_listing(Listing(stream.catalog, vocabulary._asdict()), store, whole)
+    return whole
+
+
+def read_options(dtype: DTypeLike | None, column: object, mask: object) -> ReadOptions:
+    """The arguments of `sf.tokens` that say how to read a file, checked."""
+    if column is not None and not (isinstance(column, str) and column):
+        raise ConfigError(f'column must be a name such as "input_ids", not {column!r}.')
+    if mask is not None and not isinstance(mask, bool) and not (isinstance(mask, str) and mask):
+        raise ConfigError(f"mask must be True, False or the name of a column, not {mask!r}.")
+    return ReadOptions(None if dtype is None else integer_dtype(dtype), column, mask)
 
 
 def integer_dtype(value: DTypeLike) -> np.dtype:
@@ -82,102 +122,112 @@ def integer_dtype(value: DTypeLike) -> np.dtype:
     return dtype
 
 
-def _without_side_files(found: list[Found]) -> list[Found]:
-    """A list of all that a folder holds names each shard once, not once more by its index."""
-    listed = {one.path for one in found}
-
-    def beside_its_shard(path: str) -> bool:
-        return any(
-            path.endswith(side) and path.removesuffix(side) + shard in listed
-            for side, shard in SHARD_OF_SIDE.items()
+def _listed(
+    file: File,
+    split: str | None,
+    options: ReadOptions,
+    given: _Vocabulary,
+    storage_options: StorageOptions | None,
+) -> tuple[Catalog, _Vocabulary]:
+    """A listing has settled which files are read, and how. What the ids mean may be overridden."""
+    catalog, settings = load_listing(file, storage_options)
+    for name, value, listed in zip(options._fields, options, catalog.options, strict=True):
+        if value is not None and (listed is None or value != listed):
+            raise ConfigError(
+                f"{file} was written with {name}={listed}, not {value}. Leave {name}= out, or "
+                "write the listing again with it."
+            )
+    if split is not None and not all(in_split(catalog.paths, split)):
+        raise MissingSplit(
+            f"Not all files in {file} are of the split {split!r}. Write a listing for each split, "
+            "or divide the corpus with .split(train=98, val=2)."
         )
+    return catalog, _overridden(_listed_vocabulary(file, settings), given)
 
-    return [one for one in found if not (one.kind == "file" and beside_its_shard(one.path))]
 
-
-def _token_files(found: Found, split: str | None) -> list[File]:
-    if found.kind == "file":
-        file = found.files[0]
-        if not file.name.endswith(".idx"):
-            return [file]
-        if data := file.sibling(file.name[:-4] + ".bin"):
-            return [data]
-        raise DataError(f"{file} is an index, and its .bin is missing. Put the two side by side.")
-
-    files = [file for file in found.files if not file.name.endswith(SIDE_SUFFIXES)]
-    if found.kind == "folder" and (metadata := folder_metadata(found.store, found.path)):
-        written = {name for name in metadata.files if name.endswith(SUFFIXES)}
-        if missing := sorted(written - {file.name for file in files}):
-            warn(f"{found.path} lacks {some(missing)}, which its {NAME} lists. Copy it again.")
-    if not files:
-        raise DataError(
-            f"{found.path} holds no token files ({', '.join(SUFFIXES)}). For those in folders "
-            "below, use a pattern such as folder/**/*.bin."
+def _listed_vocabulary(file: File, settings: Mapping[str, Any]) -> _Vocabulary:
+    try:
+        eos, bos = (optional_integer(name, settings[name], 0) for name in ("eos", "bos"))
+        tokenizer = RecordedTokenizer(*settings["tokenizer"]) if settings["tokenizer"] else None
+        return _Vocabulary(
+            eos, bos, optional_integer("vocab_size", settings["vocab_size"]), tokenizer
         )
-    if split is None:
-        _check_one_split(found, files)
-    return _without_repeats(found, files)
+    except (ConfigError, KeyError, TypeError) as error:
+        raise corrupt(file, "its settings cannot be read") from error
 
 
-def of_split(files: Sequence[File], split: str) -> list[File]:
-    if kept := [file for file in files if has_word(file.name, split)]:
-        return kept
-    raise ConfigError(
-        f"No file in {files[0].folder} has the word {split!r} in its name; there is "
-        f"{some([file.name for file in files])}. Name another split, or leave split= out and "
-        "divide the corpus with .split(train=98, val=2)."
-    )
+def _overridden(recorded: _Vocabulary, given: _Vocabulary) -> _Vocabulary:
+    separators = recorded if given.eos is None and given.bos is None else given
+    return _Vocabulary(*separators[:2], given.vocab_size or recorded.vocab_size, recorded.tokenizer)
 
 
-def _check_one_split(found: Found, files: Sequence[File]) -> None:
-    """Held-out files that slip into training spoil every evaluation, and nothing would show it."""
-    examples: dict[tuple[str, ...], str] = {}
-    for name in {re.sub("[0-9]+", "0", file.name): file.name for file in files}.values():
-        examples.setdefault(splits_named(name), name)
-    if len(examples.keys() - {(), ("train",)}) == 0 or len(examples) == 1:
-        return
-    message = (
-        f"{found.path} holds several splits ({', '.join(examples.values())}). "
-        'Choose one, with split="train" or a narrower pattern.'
-    )
-    if found.kind == "folder" and len(examples.keys() - {()}) > 1:
-        raise ConfigError(message)
-    warn(message)
+def _recorded(files: Sequence[File], given: _Vocabulary) -> _Vocabulary:
+    """What is not given, as `prepare` recorded it for all the files, if it did."""
+    found = {
+        id(one): (one, file) for one, file in zip(read_all_metadata(files), files, strict=True)
+    }
+    folders = list(found.values())
+    eos, bos, vocab_size, _ = given
+    if eos is None and bos is None:
+        eos, bos = _agreed("eos", folders), _agreed("bos", folders)
+    return _Vocabulary(eos, bos, vocab_size or _agreed("vocab_size", folders), _tokenizer(folders))
 
 
-def _without_repeats(found: Found, files: list[File]) -> list[File]:
-    """datatrove leaves its unshuffled files beside the shuffled ones, with the same tokens."""
-    shuffled = {f.folder for f in files if f.name.endswith(".ds") and UNSHUFFLED not in f.name}
-    repeats = {f for f in files if f.name.endswith(UNSHUFFLED) and f.folder in shuffled}
-    if not repeats:
-        return files
-    warn(
-        f"Leaving out {some(sorted(file.name for file in repeats))} in {found.path}: the shuffled "
-        "files there hold the same tokens. To read them all the same, list them by name."
-    )
-    return [file for file in files if file not in repeats]
-
-
-def _without_empty(stored: list[TokenFile]) -> list[TokenFile]:
-    empty = [one.file.path for one in stored if not one.num_tokens]
-    if len(empty) == len(stored):
-        raise DataError(f"No tokens: {some(empty)} is empty. Copy or write the data again.")
-    if empty:
-        warn(f"Leaving out what is empty: {some(empty)}.")
-    return [one for one in stored if one.num_tokens]
-
-
-def _agreed(name: str, files: Sequence[File], recorded: Sequence[Metadata | None]) -> int | None:
-    """The value that `prepare` recorded for all the files, if it did."""
-    values: list[int | None] = [getattr(metadata, name, None) for metadata in recorded]
-    where = dict(zip(values, files, strict=True))
+def _agreed(name: str, folders: Sequence[tuple[Metadata | None, File]]) -> int | None:
+    where: dict[int | None, File] = {getattr(one, name, None): file for one, file in folders}
     known = [(value, file) for value, file in where.items() if value is not None]
     if len(known) > 1:
         both = " but ".join(f"{value} in {file.folder}" for value, file in known[:2])
         raise ConfigError(
             f"The recorded {name} is {both}. Open them apart and mix them, or give {name}=."
         )
-    return values[0] if len(where) == 1 else None
+    return next(iter(where)) if len(where) == 1 else None
+
+
+def _tokenizer(folders: Sequence[tuple[Metadata | None, File]]) -> RecordedTokenizer | None:
+    known = [
+        (RecordedTokenizer(one.tokenizer, one.vocabulary, one.vocab_size), file.folder)
+        for one, file in folders
+        if one and (one.tokenizer or one.vocabulary)
+    ]
+    if other := next((one for one in known if one[0].differs(known[0][0])), None):
+        warn(
+            f"{known[0][1]} was prepared with {known[0][0]}, but {other[1]} with {other[0]}. The "
+            "same id then means different tokens. Prepare them with one tokenizer."
+        )
+    return known[0][0] if known else None
+
+
+def _report(catalog: Catalog) -> None:
+    """Say what opening found amiss, on every start, though only the first looks at the files."""
+
+    def named(places: Sequence[int]) -> str:
+        return some([catalog.files[place].path for place in places])
+
+    empty = catalog.facts["empty"]
+    if not catalog.paths:
+        raise DataError(f"No tokens: {named(empty)} is empty. Copy or write the data again.")
+    if empty:
+        warn(f"Leaving out what is empty: {named(empty)}.")
+    for doubt, places in catalog.facts["doubts"].items():
+        warn(f"{named(places)}: {doubt}")
+
+    _, column, mask = catalog.options
+    if not any(one.column for one in catalog.encodings) and (column or isinstance(mask, str)):
+        argument = f"column={column!r}" if column else f"mask={mask!r}"
+        raise ConfigError(
+            f"{argument} names a column, but {catalog.paths[0]} is no table. Leave it out; "
+            "mask=True uses a mask that lies beside the tokens."
+        )
+    masked = catalog.shards["mask_width"] > 0
+    if mask and not masked.any():
+        raise ConfigError(f"{catalog.paths[0]} has no loss mask beside it. Leave mask= out.")
+    if masked.any() and not masked.all():
+        warn(
+            f"{catalog.paths[int(masked.argmax())]} has a loss mask, but "
+            f"{named(catalog.shards['file'][~masked].tolist())} has none, so every token there is "
+            "learnt. If that is meant, open them apart and mix them."
+        )
 
 
 def _check_ids(stream: Stream) -> None:
@@ -185,5 +235,9 @@ def _check_ids(stream: Stream) -> None:
         if value is not None and stream.vocab_size is not None and value >= stream.vocab_size:
             raise ConfigError(f"{name}={value} is not below vocab_size={stream.vocab_size}.")
     if stream.separator:
-        unindexed = (shard for shard in stream.shards if not shard._stored.bounds)
-        check_storable("bos" if stream.eos is None else "eos", stream.separator[0], unindexed)
+        name = "bos" if stream.eos is None else "eos"
+        check_storable(name, stream.separator[0], stream, ~stream.kinds["indexed"])
+
+
+def of_split(files: Sequence[File], split: str) -> list[File]:
+    return token_files([Found(file.path, "file", [file], file.store) for file in files], split)

@@ -1,6 +1,6 @@
 """The shards of a corpus, as one stream of tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
+from shardfeed.datasets.tokens.joined import ByteRuns, JoinedStreams
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.catalog import Catalog
-from shardfeed.formats.tokens.runs import ByteRuns
-from shardfeed.formats.tokens.runs import offsets as offsets
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import digest
 
@@ -29,11 +28,11 @@ class Shard:
     @property
     def format(self) -> str:
         """The name of the file's format, such as "megatron", "npy" or "arrow"."""
-        return self._catalog.format(self._number)
+        return self._catalog.encoding(self._number).format
 
     @property
     def dtype(self) -> np.dtype:
-        return self._catalog.dtype(self._number)
+        return np.dtype(self._catalog.encoding(self._number).dtype)
 
     @property
     def _stored(self) -> TokenFile:
@@ -85,7 +84,7 @@ class Stream:
         self._begin, end = span or (0, int(catalog.edges[-1]))
         first = int(np.searchsorted(catalog.edges, self._begin, "right")) - 1
         last = int(np.searchsorted(catalog.edges, end)) if end > self._begin else first
-        self._numbers = range(first, last)  # in the catalog
+        self.numbers = slice(first, last)  # of its shards, in the catalog
 
         edges = np.clip(catalog.edges[first : last + 1], self._begin, end)
         self.edges = edges - self._begin  # each shard's position, and then the end
@@ -93,7 +92,7 @@ class Stream:
         self.starts = edges[:-1] - catalog.edges[first:last]  # in their files
         self.num_tokens = end - self._begin
         self.paths = catalog.paths[first:last]
-        self.kinds = catalog.kinds[first:last]
+        self.kinds = catalog.shards[first:last]
         self.masked = bool(self.kinds["mask_width"].any())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,17 +111,17 @@ class Stream:
 
     def shard(self, number: int) -> Shard:
         start, length = int(self.starts[number]), int(self.lengths[number])
-        return Shard(self.catalog, self._numbers[number], self.paths[number], start, length)
+        return Shard(self.catalog, self.numbers.start + number, self.paths[number], start, length)
 
-    @cached_property
+    @property
     def files(self) -> Sequence[File]:
-        """All that `byte_runs` points into: token files, masks beside them, and decoded units."""
-        return self.catalog.files(self._numbers)
+        """As `JoinedStreams.files`."""
+        return self._alone.files
 
     @property
     def index_files(self) -> list[File]:
         """The files on which the documents depend: the token files, and then their indexes."""
-        return self.catalog.index_files(self._numbers)
+        return self.catalog.index_files(self.numbers)
 
     @property
     def separator(self) -> tuple[int, int] | None:
@@ -134,7 +133,7 @@ class Stream:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Part of stored states."""
-        contents = self.catalog.contents(self._numbers)
+        contents = self.catalog.contents(self.numbers)
         content = list(zip(*contents, self.starts.tolist(), self.lengths.tolist(), strict=True))
         return {"shards": len(content), "tokens": self.num_tokens, "content": digest(content)}
 
@@ -157,11 +156,15 @@ class Stream:
 
     def byte_runs(self, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> ByteRuns:
         """Where in `files` each piece lies: `count` tokens of a shard's file, from `start`."""
-        return self.catalog.byte_runs(self._numbers, shard, start, count, self.masked)
+        return self._alone.byte_runs(shard, start, count)
 
     def between(self, begin: int, end: int) -> "Stream":
         span = (self._begin + begin, self._begin + end)
         return Stream(self.catalog, self.eos, self.bos, self.vocab_size, self.tokenizer, span)
+
+    @cached_property
+    def _alone(self) -> JoinedStreams:
+        return JoinedStreams([self])
 
 
 def read_tokens(shard: Shard, start: int, end: int, vocab_size: int | None = None) -> np.ndarray:
@@ -181,10 +184,13 @@ def read_mask(shard: Shard, start: int, end: int) -> np.ndarray | None:
     return shard._stored.read_mask(start, end)
 
 
-def check_storable(name: str, value: int, shards: Iterable[Shard]) -> None:
-    for dtype, shard in {shard.dtype: shard for shard in shards}.items():
-        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+def check_storable(name: str, value: int, stream: Stream, among: np.ndarray | None = None) -> None:
+    """Raise if the dtype of a shard cannot hold an id. `among` says which shards to check."""
+    for number, encoding in enumerate(stream.catalog.encodings):
+        dtype = np.dtype(encoding.dtype)
+        shards = (stream.kinds["encoding"] == number) & (True if among is None else among)
+        if shards.any() and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
             raise ConfigError(
-                f"{shard.path} holds {dtype} tokens, so {name}={value} cannot occur in it. "
-                f"Check {name} and dtype."
+                f"{stream.paths[int(shards.argmax())]} holds {dtype} tokens, so {name}={value} "
+                f"cannot occur in it. Check {name} and dtype."
             )

@@ -1,41 +1,74 @@
-"""Token files. Each format is a module whose `read` returns None for another format's file."""
+"""Token files. A format is a module with a `FORMAT`, and one entry in `FORMATS`."""
 
-import numpy as np
+from collections.abc import Mapping
 
-from shardfeed.formats.tokens import datatrove, dolma, headerless, llmc, megatron, npy
-from shardfeed.formats.tokens.base import Look, TokenFile
-from shardfeed.formats.tokens.writing import TokenWriter
+from shardfeed.formats.tokens import (
+    arrow,
+    datatrove,
+    dolma,
+    headerless,
+    litdata,
+    llmc,
+    mds,
+    megatron,
+    npy,
+    parquet,
+    prepared,
+)
+from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.formats.tokens.look import Look, ReadOptions
 from shardfeed.storage.files import File, refuse_lfs_pointer
 
-# The strongest evidence comes first.
-READERS = (
-    megatron.read,
-    llmc.read,
-    npy.read,
-    dolma.read,
-    datatrove.read,
+# The strongest evidence comes first. The last one reads or refuses whatever is left.
+FORMATS = (
+    megatron.FORMAT,
+    llmc.FORMAT,
+    npy.FORMAT,
+    arrow.FORMAT,
+    parquet.FORMAT,
+    mds.FORMAT,
+    litdata.FORMAT,
+    dolma.FORMAT,
+    datatrove.FORMAT,
+    headerless.FORMAT,
 )
-WRITERS: dict[str, type[TokenWriter]] = {
-    "megatron": megatron.MegatronWriter,
-    "llmc": llmc.LlmcWriter,
-    "npy": npy.NpyWriter,
-}
-SUFFIXES = (".bin", ".npy", ".ds")
-SHARD_OF_SIDE = {
-    ".idx": ".bin",
-    ".ds.index": ".ds",
-    ".ds.metadata": ".ds",
-    ".ds.loss": ".ds",
-    ".csv.gz": ".npy",
-}
-SIDE_SUFFIXES = (*SHARD_OF_SIDE, ".json", ".pkl", *megatron.CACHE_SUFFIXES)
+
+WRITERS = {one.name: one.writer for one in FORMATS if one.writer}
+CONTAINERS = {one.name: one.container for one in FORMATS if one.container}
+SUFFIXES = tuple(dict.fromkeys(s for one in FORMATS if not one.container for s in one.suffixes))
+TABLE_SUFFIXES = tuple(s for one in FORMATS if one.container for s in one.suffixes)
+_SIDES = (*(pair for one in FORMATS for pair in one.sides.items()), *prepared.SIDES)
+_NO_TOKENS = (*(side for side, _ in _SIDES), ".json", ".pkl", *megatron.CACHE_SUFFIXES)
+SIDE_SUFFIXES = _NO_TOKENS
 
 
-def open_tokens(file: File, dtype: np.dtype | None = None) -> TokenFile:
-    """Tell a file's format from its content. `dtype` serves where the format records none."""
-    look = Look.at(file, dtype)
+def is_side_file(name: str) -> bool:
+    """Whether a file that lies among shards is known by its name to be none."""
+    return name.endswith(_NO_TOKENS) or name.startswith(dolma.MASK_PREFIX)
+
+
+def sides_of(shard: str) -> list[str]:
+    """The names that the side files of a shard would have."""
+    names = [shard.removesuffix(own) + side for side, own in _SIDES if shard.endswith(own)]
+    if shard.startswith(dolma.IDS_PREFIX):
+        names.append(dolma.MASK_PREFIX + shard.removeprefix(dolma.IDS_PREFIX))
+    return names
+
+
+def shards_of(side_file: str) -> list[str]:
+    """The names that the shard of a side file would have."""
+    if side_file.startswith(dolma.MASK_PREFIX):
+        return [dolma.IDS_PREFIX + side_file.removeprefix(dolma.MASK_PREFIX)]
+    return [side_file.removesuffix(side) + own for side, own in _SIDES if side_file.endswith(side)]
+
+
+def open_tokens(
+    file: File, options: ReadOptions | None = None, nearby: Mapping[str, File] | None = None
+) -> TokenFile:
+    """Tell a file's format from its content, and find its ids. `nearby` is as in `Look`."""
+    if not isinstance(options, ReadOptions):
+        options = ReadOptions(options)
+    look = Look.at(file, options, nearby)
     refuse_lfs_pointer(file, look.head)
-    for read in READERS:
-        if found := read(look):
-            return found
-    return headerless.read(look)
+    stored = next(found for one in FORMATS if (found := one.read(look)))
+    return stored if stored.format in CONTAINERS else prepared.with_sides(stored, look)

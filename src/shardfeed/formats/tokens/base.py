@@ -1,27 +1,21 @@
-"""What a reader of a token format is given, and what it gives back."""
+"""What a reader of a token format gives back: a `TokenFile`, and its parts."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.runs import ByteRuns, Runs
+from shardfeed.formats.tokens.runs import Runs
 from shardfeed.storage.files import File
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# The ranges that are hashed. They are part of stored states, so they never change.
-_HEAD = 2048
-_SAMPLE = 1024
-
 CHUNK = 1 << 18  # documents that are read from a format's index at a time
+NOT_LEARNT = -100  # in a column of labels
 
 
 class Bounds(ABC):
@@ -64,11 +58,26 @@ class SeekableBounds(Bounds):
             yield starts
 
 
+class RowBounds(SeekableBounds):
+    """Documents that all have one length."""
+
+    def __init__(self, rows: int, length: int) -> None:
+        super().__init__(None, rows, rows * length)
+        self.length = length
+
+    def _read(self, first: int, last: int) -> np.ndarray:
+        return np.arange(first, last, dtype=np.int64) * self.length
+
+
 class Columns(ABC):
     """The columns that describe a file's documents, for `Corpus.where`."""
 
     file: File  # that holds them
-    names: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def names(self) -> tuple[str, ...]:
+        """The columns that hold one value a document."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> Iterator["pa.Table"]:
@@ -78,9 +87,10 @@ class Columns(ABC):
 class Mask(NamedTuple):
     """How a loss mask is stored. Its entry i says whether token i is learnt."""
 
-    name: str  # of its column or side file
-    dtype: np.dtype
+    name: str  # of its columns, or of its kind of side file
+    width: int  # of an entry, in bytes
     labels: bool  # whether an entry is -100 or the token's id; else it is 0 or not
+    side_file: File | None = None  # None if it lies in the same file as the ids
 
 
 class TokenFile(NamedTuple):
@@ -91,14 +101,17 @@ class TokenFile(NamedTuple):
     dtype: np.dtype
     fingerprint: str
     runs: Runs
-    sources: tuple[File, ...]  # what the runs point into: `file`, a side file, or decoded units
+    source: File  # what the runs point into: `file` itself, or its decoded form
     bounds: Bounds | None = None
     mask: Mask | None = None
     columns: Columns | None = None
+    column: str | None = None  # that holds the ids, in a container
+    groups: np.ndarray | None = None  # a container's groups of rows: the key and tokens of each
+    doubts: tuple[str, ...] = ()  # warnings for the user, to follow the file's name
 
     @property
     def num_tokens(self) -> int:
-        return int(self.runs.position[-1])
+        return int(self.runs.position[-1] - self.runs.position[0])
 
     @property
     def data_offset(self) -> int:
@@ -106,72 +119,41 @@ class TokenFile(NamedTuple):
 
     def read(self, start: int, end: int) -> np.ndarray:
         """The ids of the tokens from `start` to before `end`, as they are stored."""
-        runs = self._cut(start, end)
-        return self._values(runs.file, runs.offset, runs.tokens, self.dtype)
+        return self._values(self.source, self.runs.offset, self.dtype, start, end)
 
     def read_mask(self, start: int, end: int) -> np.ndarray | None:
         """Whether each of those tokens is learnt, or None if the file has no mask."""
-        runs = self._cut(start, end)
-        if self.mask is None or runs.mask_file is None or runs.mask_offset is None:
+        if self.mask is None:
             return None
-        values = self._values(runs.mask_file, runs.mask_offset, runs.tokens, self.mask.dtype)
-        return np.asarray(values != (-100 if self.mask.labels else 0))
-
-    def _cut(self, start: int, end: int) -> ByteRuns:
-        mask_width = np.array([self.mask.dtype.itemsize]) if self.mask else None
-        width = np.array([self.dtype.itemsize])
-        return self.runs.cut(np.array([start]), np.array([end - start]), width, mask_width)
+        source, dtype = self.mask.side_file or self.source, np.dtype(f"<i{self.mask.width}")
+        values = self._values(source, self.runs.mask_offset, dtype, start, end)
+        if self.mask.labels:
+            return learnt_labels(self.file, self.mask.name, values, self.read(start, end))
+        return values.astype(bool)
 
     def _values(
-        self, files: np.ndarray, places: np.ndarray, counts: np.ndarray, dtype: np.dtype
+        self, source: File, places: np.ndarray, dtype: np.dtype, start: int, end: int
     ) -> np.ndarray:
-        parts = []
-        runs = zip(files.tolist(), places.tolist(), (counts * dtype.itemsize).tolist(), strict=True)
-        for file, ranges in groupby(runs, itemgetter(0)):
-            parts += self.sources[file].read_ranges([one[1:] for one in ranges])
-        return np.frombuffer(b"".join(parts), dtype)
+        if start >= end:
+            return np.zeros(0, dtype)
+        position = self.runs.position[:1] + start
+        parts = self.runs.cut(self.runs.find(position), position, np.array([end - start]))
+        begins = places[parts.run] + parts.skipped * dtype.itemsize
+        ranges = zip(begins.tolist(), (parts.tokens * dtype.itemsize).tolist(), strict=True)
+        return np.frombuffer(b"".join(source.read_ranges(list(ranges))), dtype)
 
 
-class Look(NamedTuple):
-    """The one look that opening takes at a file: its head, middle and tail."""
-
-    file: File
-    samples: list[bytes]  # each starts at a multiple of 8
-    dtype: np.dtype | None  # the user's
-
-    @classmethod
-    def at(cls, file: File, dtype: np.dtype | None) -> "Look":
-        ranges = [(0, file.size)]
-        if file.size > _HEAD + 2 * _SAMPLE:
-            middle, tail = file.size // 16 * 8, (file.size - _SAMPLE) // 8 * 8
-            ranges = [(0, _HEAD), (middle, _SAMPLE), (tail, file.size - tail)]
-        return cls(file, file.read_ranges(ranges) if file.size else [b""], dtype)
-
-    @property
-    def head(self) -> bytes:
-        return self.samples[0]
-
-    def looks_32_bit(self) -> bool:
-        """Whether, read as uint16, every second id would be 0 to 3 and the others would not."""
-        if self.file.size % 4:
-            return False
-        data = b"".join(self.samples)
-        if data[3::4].strip(b"\0") or data[2::4].strip(b"\0\1\2\3"):
-            return False
-        return bool(np.count_nonzero(np.frombuffer(data, "<u2")[::2] > 3) >= 8)
-
-    def found(
-        self, format: str, dtype: np.dtype, data_offset: int = 0, bounds: Bounds | None = None
-    ) -> TokenFile:
-        count, spare = divmod(self.file.size - data_offset, dtype.itemsize)
-        if spare:
-            raise DataError(
-                f"{self.file} has {self.file.size:,} bytes, which is no whole number of {dtype} "
-                "tokens. It is cut short, or dtype is wrong."
-            )
-        fingerprint = hashlib.blake2b(b"".join(self.samples), digest_size=8).hexdigest()
-        runs = Runs.of([count], data_offset)
-        return TokenFile(self.file, format, dtype, fingerprint, runs, (self.file,), bounds)
+def learnt_labels(file: File, name: str, labels: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Which tokens a column of labels marks as learnt."""
+    learnt: np.ndarray = labels != NOT_LEARNT
+    if (wrong := learnt & (labels != ids)).any():
+        at = int(wrong.argmax())
+        raise DataError(
+            f"{file}: the column {name!r} has {labels[at]} where the token is {ids[at]}. A label "
+            "must be -100 or the token itself; labels that are shifted already would be shifted "
+            "twice. Write them unshifted, or pass mask=False to learn every token."
+        )
+    return learnt
 
 
 def corrupt(file: File | None, cause: str) -> DataError:

@@ -1,93 +1,170 @@
-"""A catalog: what is known of a corpus's token files, as arrays with one entry a file."""
+"""A catalog: what opening has learnt of a corpus's files, as a few arrays.
 
-from collections.abc import Sequence
+It is what the cache and a listing store, so a later start looks at no shard and makes few objects.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed.formats.tokens.base import TokenFile
-from shardfeed.formats.tokens.npy import RowBounds
-from shardfeed.formats.tokens.runs import ByteRuns, Runs, offsets
+from shardfeed._errors import DataError
+from shardfeed.formats.tokens import CONTAINERS, open_tokens
+from shardfeed.formats.tokens.base import Mask, TokenFile
+from shardfeed.formats.tokens.look import ReadOptions
+from shardfeed.formats.tokens.rows import RowReader
+from shardfeed.formats.tokens.runs import Runs, offsets
 from shardfeed.storage.files import File
 
-KIND = np.dtype(
+# One record a shard. Listings store it, so a change needs a new version of their format.
+SHARD = np.dtype(
     [
         ("num_tokens", "<i8"),
-        ("width", "<i8"),  # of an id, in bytes
+        ("row_length", "<i8"),  # the length of all its documents, if they have one; else 0
+        ("runs", "<i8"),  # how many it has in the table of runs
+        ("groups", "<i8"),  # and in the table of groups
+        ("file", "<i4"),  # a place in the catalog's files, as are the next three; those may be -1
+        ("index_file", "<i4"),
+        ("mask_file", "<i4"),
+        ("columns_file", "<i4"),
+        ("fingerprint", "S16"),
+        ("encoding", "<u2"),  # a place in the catalog's encodings
+        ("width", "u1"),  # of an id, in bytes
         ("signed", "?"),
-        ("mask_width", "<i8"),  # 0 if there is no mask
+        ("mask_width", "u1"),  # 0 if there is no mask
         ("mask_labels", "?"),  # as `Mask.labels`
         ("indexed", "?"),  # whether the format records where documents start
-        ("row_length", "<i8"),  # the length of all its documents, if the format fixes one; else 0
+        ("decoded", "?"),  # whether its runs point into its decoded form
     ]
 )
+# The arrays, which are all flat. `groups` has two entries a group, and the last three are `Runs`.
+ARRAYS = {"shards": "u1", "groups": "<i8", "position": "<i8", "offset": "<i8", "mask_offset": "<i8"}
+
+
+class Encoding(NamedTuple):
+    """How a shard stores its tokens. Most of a corpus's shards share one."""
+
+    format: str
+    dtype: str
+    column: str | None
+    mask: str | None
 
 
 class Catalog:
     """Token files that are not empty, in order."""
 
-    def __init__(self, stored: Sequence[TokenFile]) -> None:
-        self._stored = stored
-        self.paths = [one.file.path for one in stored]
-        self.kinds = np.array([_kind(one) for one in stored], KIND)
-        self.edges = offsets(self.kinds["num_tokens"])
-        self._first_file = offsets([len(one.sources) for one in stored])
-        runs = [one.runs for one in stored]
-        first = np.repeat(self._first_file[:-1], [len(one.file) for one in runs])
-        _, file, offset, mask_file, mask_offset = map(np.concatenate, zip(*runs, strict=True))
-        self._runs = Runs(
-            offsets(np.concatenate([np.diff(one.position) for one in runs])),
-            file + first,
-            offset,
-            np.where(mask_file < 0, -1, mask_file + first),
-            mask_offset,
-        )
+    def __init__(
+        self,
+        files: Sequence[File],
+        options: ReadOptions,
+        arrays: Mapping[str, np.ndarray],
+        facts: Mapping[str, Any],
+        reopen: "Callable[[], Catalog] | None" = None,
+    ) -> None:
+        """`facts` are as `surveying` leaves them. With `reopen`, a pickle holds that instead."""
+        self.files, self.options, self.arrays, self.facts = files, options, arrays, facts
+        self._reopen = reopen
+        self.shards = arrays["shards"].view(SHARD)
+        self.encodings = [Encoding(*one) for one in facts["encodings"]]
+        self.edges = offsets(self.shards["num_tokens"])
+        self.runs = Runs(arrays["position"], arrays["offset"], arrays["mask_offset"])
+        self.first_run = offsets(self.shards["runs"])
+        self.opened: dict[int, TokenFile] = {}  # by number, the shards that have been looked at
+        self._first_group = offsets(self.shards["groups"])
+        self._token_files = self._files_at(self.shards["file"])
+        self.paths = [file.path for file in self._token_files]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._reopen:
+            return self._reopen, ()
+        return Catalog, (self.files, self.options, self.arrays, self.facts)
+
+    def encoding(self, number: int) -> Encoding:
+        return self.encodings[int(self.shards["encoding"][number])]
 
     def token_file(self, number: int) -> TokenFile:
-        return self._stored[number]
+        """A shard in full. For a format that is no container, the first use takes a look at it."""
+        if number not in self.opened:
+            container = self.encoding(number).format in CONTAINERS
+            self.opened[number] = self._restored(number) if container else self._reopened(number)
+        return self.opened[number]
 
-    def format(self, number: int) -> str:
-        return self._stored[number].format
+    def sources(self, numbers: slice) -> list[File]:
+        """For each of these shards, the file that its runs point into."""
+        sources = self._token_files[numbers]
+        for place in np.flatnonzero(self.shards["decoded"][numbers]).tolist():
+            sources[place] = self.token_file(numbers.start + place).source
+        return sources
 
-    def dtype(self, number: int) -> np.dtype:
-        return self._stored[number].dtype
+    def side_files(self, field: str, numbers: slice) -> list[File]:
+        """The side files of one kind, of those of these shards that have one."""
+        places = self.shards[field][numbers]
+        return self._files_at(places[places >= 0])
 
-    def files(self, numbers: range) -> list[File]:
-        return [file for number in numbers for file in self._stored[number].sources]
+    def index_files(self, numbers: slice) -> list[File]:
+        return self._token_files[numbers] + self.side_files("index_file", numbers)
 
-    def index_files(self, numbers: range) -> list[File]:
-        stored = [self._stored[number] for number in numbers]
-        sides = [one.bounds.side_file for one in stored if one.bounds and one.bounds.side_file]
-        return [one.file for one in stored] + sides
-
-    def contents(self, numbers: range) -> tuple[list[int], list[str], list[str]]:
-        stored = [self._stored[number] for number in numbers]
+    def contents(self, numbers: slice) -> tuple[list[int], list[str], list[str]]:
+        """What identifies each shard wherever it lies: its size, dtype and fingerprint."""
+        shards = self.shards[numbers]
+        dtypes = np.array([one.dtype for one in self.encodings], object)
         return (
-            [one.file.size for one in stored],
-            [one.dtype.str for one in stored],
-            [one.fingerprint for one in stored],
+            [file.size for file in self._token_files[numbers]],
+            list(dtypes[shards["encoding"]]),
+            list(map(bytes.decode, shards["fingerprint"].tolist())),
         )
 
-    def byte_runs(
-        self, numbers: range, shard: np.ndarray, start: np.ndarray, count: np.ndarray, masked: bool
-    ) -> ByteRuns:
-        shard = shard + numbers.start
-        mask_width = self.kinds["mask_width"][shard] if masked else None
-        runs = self._runs.cut(
-            self.edges[shard] + start, count, self.kinds["width"][shard], mask_width
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """A type that holds the ids of all shards."""
+        common = np.result_type(*{one.dtype for one in self.encodings})  # float, for uint64 and int
+        return common if common.kind in "iu" else np.dtype(np.int64)
+
+    def _files_at(self, places: np.ndarray) -> list[File]:
+        return list(map(self.files.__getitem__, places.tolist()))
+
+    def _mask(self, number: int) -> Mask | None:
+        shard, name = self.shards[number], self.encoding(number).mask
+        if name is None:
+            return None
+        side_file = self.files[shard["mask_file"]] if shard["mask_file"] >= 0 else None
+        return Mask(name, int(shard["mask_width"]), bool(shard["mask_labels"]), side_file)
+
+    def _reopened(self, number: int) -> TokenFile:
+        shard, file = self.shards[number], self._token_files[number]
+        for field in ("index_file", "columns_file"):
+            for side_file in self.side_files(field, slice(number, number + 1)):
+                side_file.store.actual(side_file)  # checks it against its listing
+        stored = open_tokens(file, self.options._replace(mask=False))
+        known = (int(shard["num_tokens"]), bool(shard["indexed"]))
+        if (stored.num_tokens, stored.bounds is not None) != known:
+            raise DataError(
+                f"A side file of {file} was added or removed after the corpus was opened or "
+                "listed. Restore it, or open and list the data again."
+            )
+        return stored._replace(mask=self._mask(number))
+
+    def _restored(self, number: int) -> TokenFile:
+        shard, file, encoding = (
+            self.shards[number],
+            self._token_files[number],
+            self.encoding(number),
         )
-        if skipped := self._first_file[numbers.start]:
-            mask_file = None if runs.mask_file is None else np.maximum(runs.mask_file - skipped, -1)
-            return runs._replace(file=runs.file - skipped, mask_file=mask_file)
-        return runs
-
-
-def _kind(stored: TokenFile) -> tuple[int, ...]:
-    return (
-        stored.num_tokens,
-        stored.dtype.itemsize,
-        stored.dtype.kind == "i",
-        stored.mask.dtype.itemsize if stored.mask else 0,
-        bool(stored.mask and stored.mask.labels),
-        stored.bounds is not None,
-        stored.bounds.length if isinstance(stored.bounds, RowBounds) else 0,
-    )
+        reader = RowReader(CONTAINERS[encoding.format], file, self.options)
+        first, last = self._first_group[number : number + 2]
+        groups = self.arrays["groups"][2 * first : 2 * last].reshape(-1, 2)
+        token_size = int(shard["width"]) + int(shard["mask_width"])
+        return TokenFile(
+            file,
+            encoding.format,
+            np.dtype(encoding.dtype),
+            shard["fingerprint"].decode(),
+            self.runs.part(*self.first_run[number : number + 2]),
+            reader.decoded_file(groups, token_size) if shard["decoded"] else file,
+            reader.bounds(groups, int(shard["row_length"])),
+            self._mask(number),
+            reader.columns(groups),
+            encoding.column,
+            groups,
+        )

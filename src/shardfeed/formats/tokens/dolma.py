@@ -1,4 +1,7 @@
-"""Dolma and OLMo: bare tokens in a file called `x.npy`, and documents in an optional `x.csv.gz`."""
+"""Dolma and OLMo: bare tokens in a file called `x.npy`, and documents in an optional `x.csv.gz`.
+
+open-instruct writes the same, with a loss mask beside each part.
+"""
 
 import csv
 import gzip
@@ -9,15 +12,24 @@ from itertools import islice
 
 import numpy as np
 
-from shardfeed.formats.tokens.base import CHUNK, Bounds, Look, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.headerless import assumed_dtype
+from shardfeed._errors import DataError
+from shardfeed.formats.tokens.base import CHUNK, Bounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.foreign import refuse_foreign
+from shardfeed.formats.tokens.headerless import bare_ids
+from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.side_masks import with_side_mask
+from shardfeed.formats.tokens.widths import likelier_dtype
 from shardfeed.storage.files import File
+
+IDS_PREFIX, MASK_PREFIX = "token_ids_part_", "labels_mask_part_"  # of open-instruct's files
 
 _SMALL_SIDE_FILE = 1 << 16
 _LONGEST_LINE = 1 << 20
 
 
-class _SideFile(Bounds):
+class _DocumentSpans(Bounds):
+    """The `.csv.gz` file."""
+
     def __init__(self, side_file: File, file: File, width: int) -> None:
         self.side_file: File = side_file
         self._file = file
@@ -32,22 +44,45 @@ class _SideFile(Bounds):
 
 
 def read(look: Look) -> TokenFile | None:
-    file = look.file
-    if not file.name.endswith(".npy"):
+    name = look.file.name
+    if not name.endswith(".npy"):
         return None
-    side_file = file.sibling(file.name[:-4] + ".csv.gz")
+    if name.startswith(MASK_PREFIX):
+        raise DataError(
+            f"{look.file} is a loss mask, not token ids. Open the {IDS_PREFIX}* files beside it, "
+            "with mask=True."
+        )
+    mask = None
+    if name.startswith(IDS_PREFIX):
+        mask = look.sibling(MASK_PREFIX + name.removeprefix(IDS_PREFIX))
+    return with_side_mask(_ids(look, mask), look, MASK_PREFIX + "*", mask)
+
+
+def _ids(look: Look, mask: File | None) -> TokenFile:
+    file, dtype = look.file, look.options.dtype
+    side_file = look.sibling(file.name[:-4] + ".csv.gz")
+    if (
+        dtype is None
+        and mask
+        and file.size in (mask.size * width for width in (1, 2, 4, 8) if mask.size)
+    ):
+        dtype = np.dtype(f"<u{file.size // mask.size}")  # the mask has a byte a token
+        look = look._replace(options=look.options._replace(dtype=dtype))
     if side_file is None:
-        return look.found("dolma", assumed_dtype(look))
+        return bare_ids(look, "dolma")
 
     # The side file's last row tells the width, but all the rest must be unpacked to reach it. For
     # a large file the content decides, and the side file confirms it once documents are read.
-    if side_file.size <= _SMALL_SIDE_FILE:
-        count = max((end for _, end in _spans(side_file, file.size)), default=0)
-        dtype = look.dtype or np.dtype("<u4" if file.size > 2 * count else "<u2")
-        check_size(file, count * dtype.itemsize, side_file)
+    if side_file.size > _SMALL_SIDE_FILE:
+        if dtype is not None:
+            return bare_ids(look, "dolma", _DocumentSpans(side_file, file, dtype.itemsize))
+        refuse_foreign(look)
+        dtype = np.dtype(likelier_dtype(b"".join(look.samples), np.dtype("<u2")) or "<u2")
     else:
-        dtype = look.dtype or np.dtype("<u4" if look.looks_32_bit() else "<u2")
-    return look.found("dolma", dtype, bounds=_SideFile(side_file, file, dtype.itemsize))
+        count = max((end for _, end in _spans(side_file, file.size)), default=0)
+        dtype = dtype or np.dtype("<u4" if file.size > 2 * count else "<u2")
+        check_size(file, count * dtype.itemsize, side_file)
+    return look.found("dolma", dtype, bounds=_DocumentSpans(side_file, file, dtype.itemsize))
 
 
 def _spans(side_file: File, limit: int) -> Iterator[tuple[int, int]]:
@@ -82,3 +117,6 @@ def _lines(text: io.TextIOWrapper, side_file: File, tokens: int) -> Iterator[str
         if lines < 0 or characters < 0:
             raise corrupt(side_file, "it unpacks to far more than its tokens need")
         yield line
+
+
+FORMAT = TokenFormat("dolma", read, (".npy",), {".csv.gz": ".npy"})

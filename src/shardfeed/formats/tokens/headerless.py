@@ -3,36 +3,39 @@
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import Look, TokenFile
+from shardfeed.formats.tokens.base import Bounds, TokenFile
+from shardfeed.formats.tokens.foreign import refuse_foreign
+from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.widths import likelier_dtype, width_doubt
 
 _UINT16 = np.dtype("<u2")
-_NOT_TOKENS = {
-    b"\x1f\x8b\x08\x00": "compressed with gzip. Unpack it",
-    b"\x1f\x8b\x08\x08": "compressed with gzip. Unpack it",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it",
-    b"PK\x03\x04": "a zip archive, as torch.save and np.savez write. Store the ids with np.save",
-    b"PAR1": "a Parquet file. Tokenize it with `shardfeed prepare text`",
-}
 
 
 def read(look: Look) -> TokenFile:
-    if look.dtype is None and not look.file.name.endswith(".bin"):
+    if look.options.dtype is None and not look.file.name.endswith(".bin"):
+        refuse_foreign(look)
         raise DataError(
-            f"{look.file} is in no known token format. If it holds bare token ids, give their "
-            'dtype, such as dtype="uint16". If it holds text, run `shardfeed prepare text`.'
+            f"{look.file} is in no known token format. If it holds bare token ids and no header, "
+            'give their dtype, such as dtype="uint16". If it holds text, run `shardfeed prepare '
+            "text`."
         )
-    return look.found("headerless", assumed_dtype(look))
+    return bare_ids(look, "headerless")
 
 
-def assumed_dtype(look: Look) -> np.dtype:
-    """The user's dtype; else uint16, unless the content speaks against it."""
-    if look.dtype is not None:
-        return look.dtype
-    if verdict := _NOT_TOKENS.get(look.head[:4]):
-        raise DataError(f"{look.file} is {verdict}. If it does hold bare ids, give their dtype.")
-    if look.looks_32_bit():
+def bare_ids(look: Look, format: str, bounds: Bounds | None = None) -> TokenFile:
+    """A file that records no dtype: the user's, or else uint16, checked against the content."""
+    refuse_foreign(look)
+    dtype, data = look.options.dtype, b"".join(look.samples)
+    if dtype is not None:
+        doubt = width_doubt(data, dtype)
+        return look.found(format, dtype, bounds=bounds)._replace(doubts=(doubt,) if doubt else ())
+    if likely := likelier_dtype(data, _UINT16):
         raise DataError(
-            f"{look.file} has no header and looks 32-bit: read as uint16, every second id would "
-            'be 0 to 3. Pass dtype="uint32", or whatever dtype it was written with.'
+            f"{look.file} has no header and looks {8 * np.dtype(likely).itemsize}-bit: read as "
+            f'uint16, every second id would be 0 or nearly so. Pass dtype="{likely}", or whatever '
+            "dtype it was written with."
         )
-    return _UINT16
+    return look.found(format, _UINT16, bounds=bounds)
+
+
+FORMAT = TokenFormat("headerless", read, (".bin",))

@@ -5,7 +5,8 @@ import struct
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
-from shardfeed.formats.tokens.base import Look, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.base import TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.look import Look, TokenFormat
 from shardfeed.formats.tokens.writing import MOST_INT32, TokenWriter
 
 HEADER_SIZE = 1024
@@ -36,6 +37,8 @@ def read(look: Look) -> TokenFile | None:
 
 
 class LlmcWriter(TokenWriter):
+    """Writes the header that llm.c has for the width of the ids."""
+
     def _header(self, count: int) -> bytes:
         if count > MOST_INT32:
             raise ConfigError(
@@ -44,3 +47,6 @@ class LlmcWriter(TokenWriter):
             )
         magic = next(magic for magic, (_, dtype) in KINDS.items() if dtype == self.dtype)
         return struct.pack("<3i", magic, KINDS[magic][0], count).ljust(HEADER_SIZE, b"\0")
+
+
+FORMAT = TokenFormat("llmc", read, (".bin",), writer=LlmcWriter)

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.base import SeekableBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.look import Look, TokenFormat
 from shardfeed.formats.tokens.writing import MOST_INT32, TokenWriter
 from shardfeed.storage.files import File, refuse_lfs_pointer
 
@@ -26,7 +27,9 @@ CACHE_SUFFIXES = (
 )
 
 
-class _Index(SeekableBounds):
+class _MegatronIndex(SeekableBounds):
+    """The `.idx` file."""
+
     def __init__(self, index: File, data_size: int) -> None:
         self._file = index
         self.dtype, self._sequences, self._documents, self._lengths_at = _read_header(index)
@@ -84,10 +87,10 @@ class _Index(SeekableBounds):
 
 def read(look: Look) -> TokenFile | None:
     file = look.file
-    index_file = file.sibling(file.name[:-4] + ".idx") if file.name.endswith(".bin") else None
+    index_file = look.sibling(file.name[:-4] + ".idx") if file.name.endswith(".bin") else None
     if index_file is None:
         return None
-    index = _Index(index_file, file.size)
+    index = _MegatronIndex(index_file, file.size)
     check_size(file, index.described_size(), index_file)
     return look.found("megatron", index.dtype, bounds=index)
 
@@ -146,3 +149,6 @@ class MegatronWriter(TokenWriter):
 
     def _header(self, count: int) -> bytes:
         return b""
+
+
+FORMAT = TokenFormat("megatron", read, (".bin",), {".idx": ".bin"}, MegatronWriter)

@@ -7,19 +7,11 @@ import math
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import Look, SeekableBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.base import RowBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.look import Look, TokenFormat
 from shardfeed.formats.tokens.writing import TokenWriter
 
 MAGIC = b"\x93NUMPY"
-
-
-class RowBounds(SeekableBounds):
-    def __init__(self, rows: int, length: int) -> None:
-        super().__init__(None, rows, rows * length)
-        self.length = length
-
-    def _read(self, first: int, last: int) -> np.ndarray:
-        return np.arange(first, last, dtype=np.int64) * self.length
 
 
 def read(look: Look) -> TokenFile | None:
@@ -33,6 +25,11 @@ def read(look: Look) -> TokenFile | None:
     except Exception as error:  # NumPy lets the errors of Python's own parser through
         raise corrupt(file, "its NumPy header cannot be read") from error
 
+    if dtype.kind == "O":
+        raise DataError(
+            f"{file} holds object values: a pickle, as NeMo and Megatron-Bridge pack sequences, "
+            "which is unsafe to load. Write the rows as Parquet or Arrow."
+        )
     if dtype.kind not in "iu":
         raise DataError(f"{file} holds {dtype} values, not token ids. Save an integer array.")
     if dtype.byteorder == ">":
@@ -57,6 +54,8 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 class NpyWriter(TokenWriter):
+    """Writes a 1-D array."""
+
     suffix = ".npy"
 
     def _header(self, count: int) -> bytes:
@@ -65,3 +64,6 @@ class NpyWriter(TokenWriter):
         fields = {"descr": self.dtype.str, "fortran_order": False, "shape": (count,)}
         np.lib.format.write_array_header_1_0(header, fields)
         return header.getvalue()
+
+
+FORMAT = TokenFormat("npy", read, (".npy",), writer=NpyWriter)

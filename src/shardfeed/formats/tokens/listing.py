@@ -1,0 +1,244 @@
+"""Listings: one file that holds a corpus's catalog, so that opening it touches no shard.
+
+A listing is an uncompressed zip file; docs/token-files.md has its layout. Users store it, so every
+later release reads every version.
+"""
+
+import json
+import posixpath
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.formats.tokens import FORMATS
+from shardfeed.formats.tokens.base import corrupt
+from shardfeed.formats.tokens.catalog import ARRAYS, Catalog
+from shardfeed.formats.tokens.containers import MALFORMED
+from shardfeed.formats.tokens.look import Look, ReadOptions
+from shardfeed.storage.deferred import DeferredStore
+from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.indexes import IndexWriter, cached_index
+from shardfeed.storage.paths import StorageOptions, resolver
+
+SUFFIX = ".listing"
+VERSION = 1
+
+_DESCRIPTION = "listing.json"
+_LARGEST_IN_MEMORY = 1 << 26  # bytes; the arrays of a larger listing are mapped from the cache
+_STEP = 1 << 24
+
+
+class Listing(NamedTuple):
+    """The content of a listing."""
+
+    catalog: Catalog
+    settings: Mapping[str, Any]  # what the corpus was opened with, beyond the catalog's options
+
+
+def is_listing(file: File) -> bool:
+    """By its name, or else by its first member's."""
+    if file.name.endswith(SUFFIX):
+        return True
+    if any(file.name.endswith(one.suffixes) for one in FORMATS) or file.size < 42:
+        return False
+    head = file.read(0, 42)
+    return head.startswith(b"PK\3\4") and head[30:] == _DESCRIPTION.encode()
+
+
+def save_listing(listing: Listing, store: Store, path: str) -> None:
+    """Write a listing, which appears whole or not at all. It takes a look at every file."""
+    catalog, home = listing.catalog, path.rpartition("/")[0]
+    files = for_each(lambda file: file.store.actual(file), catalog.files)
+    folders = {folder: place for place, folder in enumerate(dict.fromkeys(f.folder for f in files))}
+    description = {
+        "version": VERSION,
+        "folders": [_relative(folder, home) for folder in folders],
+        "options": catalog.options.as_json(),
+        "facts": catalog.facts,
+        "settings": listing.settings,
+    }
+    members = {
+        _DESCRIPTION: json.dumps(description).encode(),
+        "folder": np.array([folders[file.folder] for file in files], "<i4").data,
+        "name": _joined([file.name for file in files]),
+        "size": np.array([file.size for file in files], "<i8").data,
+        "version": _joined(for_each(lambda one: f"{_fingerprint(one)} {one.version}", files)),
+        **{
+            name: catalog.arrays[name].astype(dtype, copy=False).data
+            for name, dtype in ARRAYS.items()
+        },
+    }
+    with tempfile.NamedTemporaryFile(suffix=SUFFIX) as packed:
+        with zipfile.ZipFile(packed, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(
+                    zipfile.ZipInfo(name), memoryview(data).cast("B") if len(data) else b""
+                )
+        packed.flush()
+        store.write(path, Path(packed.name))
+
+
+def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
+    """Read a listing. Each of its files is checked against it when it is first used."""
+    with _opened(file) as archive:
+        description = json.loads(archive.read(_DESCRIPTION))
+        if description["version"] > VERSION:
+            raise DataError(
+                f"{file} has version {description['version']}, but this release reads up to "
+                f"{VERSION}. Run: pip install --upgrade shardfeed"
+            )
+        files = _files(file, archive, description["folders"], storage_options)
+        dtype, column, mask = description["options"]
+        options = ReadOptions(None if dtype is None else np.dtype(dtype), column, mask)
+        catalog = _catalog(file, files, options, description["facts"], archive)
+        _check(catalog)
+        return Listing(catalog, dict(description["settings"]))
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(file.open(1 << 16)) as archive:
+            if any(one.compress_type or one.flag_bits & 1 for one in archive.infolist()):
+                raise ValueError("a member is compressed or encrypted")
+            yield archive
+    except (*MALFORMED, zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
+        raise corrupt(file, f"it cannot be read as a listing ({str(error)[:200]})") from error
+
+
+def _catalog(
+    file: File,
+    files: Sequence[File],
+    options: ReadOptions,
+    facts: Mapping[str, Any],
+    archive: zipfile.ZipFile,
+) -> Catalog:
+    if file.size <= _LARGEST_IN_MEMORY:
+        arrays = {name: np.frombuffer(archive.read(name), dtype) for name, dtype in ARRAYS.items()}
+        return Catalog(files, options, arrays, facts)
+    return _mapped_catalog(file, files, options, facts)
+
+
+def _mapped_catalog(
+    file: File, files: Sequence[File], options: ReadOptions, facts: Mapping[str, Any]
+) -> Catalog:
+    def unpack(writer: IndexWriter) -> None:
+        with _opened(file) as archive:
+            for name, dtype in ARRAYS.items():
+                writer.append(name, [], dtype)
+                with archive.open(name) as member:
+                    while data := member.read(_STEP):
+                        writer.append(name, np.frombuffer(data, dtype), dtype)
+
+    index = cached_index("listing-1", [file], None, unpack)
+    reopen = partial(_mapped_catalog, file, files, options, facts)
+    return Catalog(files, options, {name: index[name] for name in ARRAYS}, facts, reopen)
+
+
+def _check(catalog: Catalog) -> None:
+    """A listing may come from anyone, and the kernel relies on these."""
+    shards, runs = catalog.shards, catalog.runs
+    dtypes = [np.dtype(one.dtype) for one in catalog.encodings]
+    widths = np.array([one.itemsize if one.kind in "iu" else 0 for one in dtypes])
+    masked = np.array([one.mask is not None for one in catalog.encodings])
+    sides = np.concatenate([shards[f"{kind}_file"] for kind in ("index", "mask", "columns")])
+    sound = (
+        {one.format for one in catalog.encodings} <= {one.name for one in FORMATS}
+        and min(shards[name].min() for name in ("num_tokens", "runs", "width")) > 0
+        and min(shards[name].min() for name in ("row_length", "groups", "file")) >= 0
+        and sides.max() < len(catalog.files)
+        and (widths[shards["encoding"]] == shards["width"]).all()
+        and np.isin(shards["mask_width"], (0, 1, 2, 4, 8)).all()
+        and (masked[shards["encoding"]] == (shards["mask_width"] > 0)).all()
+        and len(runs.position) - 1
+        == len(runs.offset)
+        == len(runs.mask_offset)
+        == catalog.first_run[-1]
+        and np.array_equal(runs.position[catalog.first_run], catalog.edges)
+        and 2 * shards["groups"].sum() == len(catalog.arrays["groups"])
+    )
+    if not sound:
+        raise ValueError("its arrays contradict each other")
+
+
+def _files(
+    listing: File, archive: zipfile.ZipFile, folders: Sequence[str], options: StorageOptions | None
+) -> list[File]:
+    resolve, check = resolver(options), partial(_check_file, listing.path)
+    deferred: dict[int, DeferredStore] = {}
+    prefixes, stores = [], []
+    for folder in folders:
+        store, whole = listing.store, _absolute(folder, listing.folder)
+        if _origin(folder):
+            if _origin(listing.path):
+                raise DataError(f"{listing} names files in another store. Copy it to this machine.")
+            store, whole = resolve(folder)
+        prefixes.append(whole + "/")
+        stores.append(deferred.setdefault(id(store), DeferredStore(store, check)))
+    folder_of = np.frombuffer(archive.read("folder"), "<i4").tolist()
+    names, versions = (_split(archive.read(member)) for member in ("name", "version"))
+    sizes = np.frombuffer(archive.read("size"), "<i8").tolist()
+    return [
+        File(prefixes[folder] + name, size, version, stores[folder])
+        for folder, name, size, version in zip(folder_of, names, sizes, versions, strict=True)
+    ]
+
+
+def _check_file(listing: str, described: File, found: File | None) -> None:
+    """A file that has its listed time or ETag is the same. A copy is known by its content."""
+    if found is None:
+        raise DataError(
+            f"{described}, which {listing} lists, does not exist. A listing names files relative "
+            "to itself, so move the two together, or write the listing again."
+        )
+    fingerprint, _, version = described.version.partition(" ")
+    if found.size != described.size or (
+        found.version != version and _fingerprint(found) != fingerprint
+    ):
+        raise DataError(
+            f"{found} has changed since {listing} was written. Restore it, or write the listing "
+            "again with `shardfeed index PATH --listing FILE`."
+        )
+
+
+def _fingerprint(file: File) -> str:
+    return Look.at(file, ReadOptions()).fingerprint()
+
+
+def _origin(path: str) -> str:
+    """The scheme and host of a URL; nothing for a path on this machine."""
+    return "/".join(path.split("/", 3)[:3]) if "://" in path else ""
+
+
+def _relative(folder: str, home: str) -> str:
+    origin = _origin(home)
+    if _origin(folder) == origin:
+        return posixpath.relpath(
+            folder.removeprefix(origin) or "/", home.removeprefix(origin) or "/"
+        )
+    if origin:
+        raise ConfigError(
+            f"A listing in {origin} cannot name {folder}. Write it beside the data, or on this "
+            "machine."
+        )
+    return folder
+
+
+def _absolute(folder: str, home: str) -> str:
+    origin = _origin(home)
+    return origin + posixpath.normpath(f"{home.removeprefix(origin)}/{folder}").rstrip("/")
+
+
+def _joined(texts: Sequence[str]) -> bytes:
+    return "\0".join(texts).encode(errors="surrogateescape")
+
+
+def _split(data: bytes) -> list[str]:
+    return data.decode(errors="surrogateescape").split("\0")

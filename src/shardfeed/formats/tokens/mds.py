@@ -1,0 +1,146 @@
+"""Mosaic Streaming's MDS. A shard describes its columns in JSON, between offsets and samples."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.formats.tokens.containers import Cells, parsing
+from shardfeed.formats.tokens.items import ItemContainer, ItemField, decompressed
+from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.rows import read_rows
+from shardfeed.formats.tokens.runs import concatenated
+from shardfeed.formats.tokens.widths import width_doubt
+from shardfeed.storage.files import File, Store
+
+_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
+_INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
+_DTYPE_CODES = dict(zip((8, 9, 16, 17, 32, 33, 64, 65), _INTEGERS, strict=True))
+_SCALARS = {"int": "int64", "str": "str"} | {n: n for n in (*_INTEGERS, "float32", "float64")}
+_LONGEST_HEADER = 10  # of an array with one axis: its dtype, its number of axes, and its length
+
+
+class MdsContainer(ItemContainer):
+    """An MDS shard, compressed as a whole or not at all."""
+
+    format, title = "mds", "MDS"
+
+    def __init__(self, file: File, dtype: np.dtype | None) -> None:
+        super().__init__(file, dtype)
+        if codec := _CODECS.get(file.name.rpartition(".")[2]):
+            self._unpacked = decompressed(file.read(), codec)
+        start = 4 + 4 * len(self._edges)
+        config = json.loads(self._read_one(start, int(self._edges[0]) - start))
+        columns = (config[f"column_{key}"] for key in ("names", "encodings", "sizes"))
+        self._describe(
+            [
+                ItemField(
+                    str(name), str(kind), size and int(size), size is None, _SCALARS.get(kind)
+                )
+                for name, kind, size in zip(*columns, strict=True)
+            ]
+        )
+
+    def _lists(self, field: ItemField, begin: np.ndarray, size: np.ndarray) -> Cells:
+        encoding, *arguments = field.type.split(":")
+        if encoding == "bytes":
+            return self._bytes(field, begin, size)
+        if encoding == "json":
+            return self._json(field, self._read(begin, size))
+        if encoding != "ndarray" or (arguments and arguments[0] not in _INTEGERS):
+            raise self.unreadable(field.name)
+        if len(arguments) < 2:
+            return self._arrays(field, begin, size, arguments[0] if arguments else None)
+        if sum(axis != "1" for axis in arguments[1].split(",")) > 1:
+            raise self.unreadable(field.name)
+        return self._plain(np.dtype(arguments[0]), begin, size)
+
+    def _bytes(self, field: ItemField, begin: np.ndarray, size: np.ndarray) -> Cells:
+        if self.dtype is None:
+            raise ConfigError(
+                f"{self.file}: the column {field.name!r} holds bytes, with no record of their "
+                'type. Give the dtype that they were written with: llm-foundry\'s is dtype="int64".'
+            )
+        if (size % self.dtype.itemsize).any():
+            raise ConfigError(
+                f"{self.file}: a row of {field.name!r} holds no whole number of {self.dtype} "
+                "values. Give the dtype that they were written with."
+            )
+        sample = b"".join(self._read(begin[:4], np.minimum(size[:4], 1024) // 8 * 8))
+        self.doubts += filter(None, [width_doubt(sample, self.dtype)])
+        return self._plain(self.dtype, begin, size)
+
+    def _json(self, field: ItemField, texts: Sequence[bytes | memoryview]) -> Cells:
+        rows = [json.loads(bytes(text)) for text in texts]
+        if not all(isinstance(row, list) and {*map(type, row)} <= {int, bool} for row in rows):
+            raise self.unreadable(field.name)
+        values = concatenated([np.array(row, np.int64) for row in rows])
+        lengths = np.array([*map(len, rows)], np.int64)
+        return Cells(values.dtype, lengths, None, lambda count: values[:count])
+
+    def _arrays(
+        self, field: ItemField, begin: np.ndarray, size: np.ndarray, dtype: str | None
+    ) -> Cells:
+        """Arrays that start with their shape and, if `dtype` is None, with their dtype before."""
+        if len(begin) == 0:
+            return self._plain(np.dtype(dtype or "int32"), begin, size)
+        # Rows of one size have one header, and looking at two spares reading the whole shard.
+        rows = np.array([0, -1]) if (size == size[0]).all() else np.arange(len(begin))
+        heads = self._read(begin[rows], np.minimum(size[rows], _LONGEST_HEADER))
+        padded = b"".join(bytes(head).ljust(_LONGEST_HEADER, b"\0") for head in heads)
+        headers, skipped = np.frombuffer(padded, np.uint8).reshape(len(rows), -1), 0
+        if dtype is None:
+            codes, headers, skipped = set(headers[:, 0].tolist()), headers[:, 1:], 1
+            if len(codes) > 1 or (dtype := _DTYPE_CODES.get(codes.pop())) is None:
+                raise self.unreadable(field.name)
+        if (headers[:, 0] >> 2 != 1).any():
+            raise DataError(
+                f"{self.file}: the arrays in the column {field.name!r} have more than one axis. "
+                "Write each row as a flat array."
+            )
+        digits = 1 << (headers[:, 0].astype(np.int64) & 3)
+        length = np.where(np.arange(8) < digits[:, None], headers[:, 1:9], 0).view("<i8")[:, 0]
+        if (skipped + 1 + digits + length * np.dtype(dtype).itemsize != size[rows]).any():
+            raise ValueError("the shape of an array does not match its size")
+        header = np.resize(skipped + 1 + digits, len(begin))
+        return self._plain(np.dtype(dtype), begin + header, size - header)
+
+
+def read(look: Look) -> TokenFile | None:
+    return read_rows(MdsContainer, look) if look.file.name.endswith(FORMAT.suffixes) else None
+
+
+def indexed_files(store: Store, folder: str) -> list[str] | None:
+    """The shards that `index.json` lists, which may lie in folders below.
+
+    Mosaic's own reader leaves an unpacked copy beside a compressed shard. That one is preferred.
+    """
+    index = store.stat(f"{folder}/index.json")
+    if index is None:
+        return None
+    with parsing(index, "an index of shards"):
+        values = json.loads(index.read())
+        if not isinstance(values, dict) or not {"version", "shards"} <= values.keys():
+            return None
+        names = []
+        for shard in values["shards"]:
+            if shard["format"] != "mds":
+                raise DataError(
+                    f"{index} lists shards in Mosaic's {shard['format']!r} format. Write them "
+                    "with MDSWriter, or tokenize text with `shardfeed prepare text`."
+                )
+            name, packed = str(shard["raw_data"]["basename"]), shard["zip_data"]
+            unpacked = not packed or store.stat(f"{folder}/{name}")
+            names.append(name if unpacked else str(packed["basename"]))
+        return names
+
+
+FORMAT = TokenFormat(
+    "mds",
+    read,
+    (".mds", *(f".mds.{suffix}" for suffix in _CODECS)),
+    container=MdsContainer,
+    manifest=indexed_files,
+)
