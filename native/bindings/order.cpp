@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "order/batching.h"
 #include "order/blend.h"
+#include "order/dealing.h"
 #include "order/shuffle.h"
 
 namespace shardfeed {
@@ -39,11 +40,23 @@ Out<int64_t> shuffled_samples(In<int64_t> source, In<int64_t> drawn, In<int64_t>
   return to_numpy(std::move(samples));
 }
 
+Out<int64_t> draws_of_sample(int64_t sample, In<int64_t> passes, int64_t size, int64_t block,
+                             uint64_t key) {
+  require(sample >= 0 && sample < size && size <= kLargest && block >= 0,
+          "the sample, the size or the block is out of range");
+  std::vector<int64_t> drawn(passes.size());
+  unlocked(length(passes), [&] {
+    for (int64_t i = 0; i < length(passes); ++i) {
+      require(passes(i) >= 0 && passes(i) <= kLargest / size, "a pass is out of range");
+      drawn[i] = Shuffled{size, block, key}.drawn(sample, passes(i));
+    }
+  });
+  return to_numpy(std::move(drawn));
+}
+
 std::pair<Out<int64_t>, Out<int64_t>> draw_evenly(In<int64_t> weights, In<int64_t> children,
                                                   In<int64_t> positions) {
-  require(weights.size() % 2 == 1 && children.size() + 1 == weights.size(),
-          "weights and children do not make a tree");
-  const WeightTree tree{(length(weights) + 1) / 2, weights.data(), children.data()};
+  const WeightTree tree(to_vector(weights), to_vector(children));
   std::vector<int64_t> source(positions.size()), drawn(positions.size());
   unlocked(length(positions), [&] {
     for (int64_t i = 0; i < length(positions); ++i) {
@@ -53,6 +66,41 @@ std::pair<Out<int64_t>, Out<int64_t>> draw_evenly(In<int64_t> weights, In<int64_
     }
   });
   return {to_numpy(std::move(source)), to_numpy(std::move(drawn))};
+}
+
+Out<int64_t> count_evenly(In<int64_t> weights, In<int64_t> children, int64_t position) {
+  const WeightTree tree(to_vector(weights), to_vector(children));
+  require(position >= 0, "the position is out of range");
+  std::vector<int64_t> given;
+  tree.count(position, given);
+  given.resize(tree.sources());
+  return to_numpy(std::move(given));
+}
+
+Out<int64_t> place_evenly(In<int64_t> weights, In<int64_t> children, int64_t source,
+                          In<int64_t> drawn) {
+  const WeightTree tree(to_vector(weights), to_vector(children));
+  require(source >= 0 && source < tree.sources(), "the source is out of range");
+  std::vector<int64_t> positions(drawn.size());
+  unlocked(length(drawn), [&] {
+    for (int64_t i = 0; i < length(drawn); ++i) {
+      require(drawn(i) >= 0, "a count is out of range");
+      positions[i] = tree.position({source, drawn(i)});
+    }
+  });
+  return to_numpy(std::move(positions));
+}
+
+Out<int64_t> deal_evenly(In<int64_t> weights, In<int64_t> children, In<int64_t> sizes,
+                         In<int64_t> offsets, In<int64_t> bounds, int64_t first, int64_t rows) {
+  const WeightTree tree(to_vector(weights), to_vector(children));
+  Dealer dealer(tree, to_vector(sizes), to_vector(offsets));
+  std::vector<int64_t> positions;
+  unlocked(length(bounds) * kShuffleLanes, [&] {
+    for (int64_t step = 1; step < length(bounds); ++step)
+      dealer.deal(bounds(step - 1), bounds(step), first, rows, positions);
+  });
+  return to_numpy(std::move(positions));
 }
 
 std::tuple<Out<int64_t>, Out<int64_t>, Out<int64_t>> draw_greedily(In<double> shares,
@@ -88,11 +136,22 @@ std::pair<Out<int64_t>, Out<int64_t>> batch(In<int64_t> widths, In<int64_t> iden
 }  // namespace
 
 void bind_order(nb::module_& module) {
-  module.attr("LANES") = kLanes;
+  module.attr("LANES") = kShuffleLanes;
+  module.def("lane_in_turn", &lane_in_turn, "turn"_a,
+             "The lane that comes so many turns into a step's deal, and the other way round.");
   module.def("shuffled_samples", &shuffled_samples, "source"_a, "drawn"_a, "sizes"_a, "blocks"_a,
              "keys"_a, "The sample that each source gives after it has given so many.");
+  module.def("draws_of_sample", &draws_of_sample, "sample"_a, "passes"_a, "size"_a, "block"_a,
+             "key"_a, "The inverse of shuffled_samples: the count at which each pass gives it.");
   module.def("draw_evenly", &draw_evenly, "weights"_a, "children"_a, "positions"_a,
              "The source at each position, and how many samples it gave before.");
+  module.def("count_evenly", &count_evenly, "weights"_a, "children"_a, "position"_a,
+             "How many samples each source gives before a position.");
+  module.def("place_evenly", &place_evenly, "weights"_a, "children"_a, "source"_a, "drawn"_a,
+             "The inverse of draw_evenly: where a source is drawn after it has given so many.");
+  module.def("deal_evenly", &deal_evenly, "weights"_a, "children"_a, "sizes"_a, "offsets"_a,
+             "bounds"_a, "first"_a, "rows"_a,
+             "For each step between two bounds, the positions of one slice in the order by lane.");
   module.def("draw_greedily", &draw_greedily, "shares"_a, "counts"_a, "positions"_a, "stop"_a,
              "Like draw_evenly by Megatron's rule, from counts on. Also gives the counts at stop.");
   module.def("batch_by_width", &batch, "widths"_a, "identities"_a, "budget"_a, "most_rows"_a,

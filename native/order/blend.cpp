@@ -6,22 +6,57 @@
 
 namespace shardfeed {
 
+using Wide = unsigned __int128;
+
+WeightTree::WeightTree(std::vector<int64_t> weight, std::vector<int64_t> children)
+    : weight_(std::move(weight)),
+      children_(std::move(children)),
+      parent_(weight_.size(), -1),
+      sources_(static_cast<int64_t>(weight_.size() + 1) / 2) {
+  require(weight_.size() % 2 == 1 && children_.size() + 1 == weight_.size(),
+          "weights and children do not make a tree");
+  for (int64_t node = sources_; node <= root(); ++node) {
+    require(weight_[node] <= int64_t{1} << 62, "a weight is out of range");
+    for (const int64_t child : {left(node), right(node)}) {
+      require(child >= 0 && child < node, "a child is not numbered below its parent");
+      require(parent_[child] < 0, "a child has two parents");
+      require(weight_[child] > 0 && weight_[child] < weight_[node], "a child outweighs its parent");
+      parent_[child] = node;
+    }
+  }
+}
+
 Draw WeightTree::draw(int64_t position) const {
-  using Wide = unsigned __int128;
-  int64_t node = 2 * sources - 2;
-  while (node >= sources) {
-    const int64_t left = children[2 * (node - sources)], right = children[2 * (node - sources) + 1];
-    require(std::min(left, right) >= 0 && std::max(left, right) < node,
-            "a child is not numbered below its parent");
-    require(weight[left] > 0 && weight[left] < weight[node], "a child outweighs its parent");
-    const Wide step = Wide{2} * weight[left], whole = Wide{2} * weight[node];
-    const Wide scaled = step * position + weight[node];
+  int64_t node = root();
+  while (node >= sources_) {
+    const Wide step = Wide{2} * weight_[left(node)], whole = Wide{2} * weight_[node];
+    const Wide scaled = step * position + weight_[node];
     const auto gone_left = static_cast<int64_t>(scaled / whole);
     const bool goes_left = scaled + step >= whole * (gone_left + 1);
-    node = goes_left ? left : right;
+    node = goes_left ? left(node) : right(node);
     position = goes_left ? gone_left : position - gone_left;
   }
   return {node, position};
+}
+
+int64_t WeightTree::position(Draw draw) const {
+  Wide position = draw.drawn;
+  for (int64_t node = draw.source; node != root(); node = parent_[node]) {
+    const bool is_left = node == left(parent_[node]);  // which wins a tie
+    position = ((2 * position + 1) * weight_[parent_[node]] - is_left) / (Wide{2} * weight_[node]);
+    if (position >= static_cast<Wide>(kNever)) return kNever;
+  }
+  return static_cast<int64_t>(position);
+}
+
+void WeightTree::count(int64_t position, std::vector<int64_t>& given) const {
+  given.resize(weight_.size());
+  given[root()] = position;
+  for (int64_t node = root(); node >= sources_; --node) {
+    const Wide scaled = Wide{2} * weight_[left(node)] * given[node] + weight_[node];
+    given[left(node)] = static_cast<int64_t>(scaled / (Wide{2} * weight_[node]));
+    given[right(node)] = given[node] - given[left(node)];
+  }
 }
 
 GreedyBlend::GreedyBlend(std::vector<double> shares, const std::vector<int64_t>& counts)

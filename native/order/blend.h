@@ -13,12 +13,29 @@ struct Draw {
 
 // A binary tree of weights, with the sources as leaves. Of a node's first p samples, exactly
 // round(p * the left child's share) go left.
-struct WeightTree {
-  int64_t sources;
-  const int64_t* weight;    // of the sources, then of the inner nodes; the root is last
-  const int64_t* children;  // two for each inner node, both numbered below it
+class WeightTree {
+ public:
+  // `weight` lists the sources, then the inner nodes; the root is last. `children` has two entries
+  // for each inner node, both numbered below it.
+  WeightTree(std::vector<int64_t> weight, std::vector<int64_t> children);
 
+  int64_t sources() const { return sources_; }
   Draw draw(int64_t position) const;
+  // The inverse of `draw`, or kNever if that is beyond all positions.
+  int64_t position(Draw draw) const;
+  // Sets `given[s]` to how many of the first `position` samples source s gives. The entries after
+  // the sources' are scratch space.
+  void count(int64_t position, std::vector<int64_t>& given) const;
+
+  static constexpr int64_t kNever = INT64_MAX;
+
+ private:
+  int64_t root() const { return 2 * sources_ - 2; }
+  int64_t left(int64_t node) const { return children_[2 * (node - sources_)]; }
+  int64_t right(int64_t node) const { return children_[2 * (node - sources_) + 1]; }
+
+  std::vector<int64_t> weight_, children_, parent_;
+  int64_t sources_;
 };
 
 // Megatron's rule: each sample goes to the source that lags most behind its share. It can only

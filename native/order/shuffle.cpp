@@ -46,30 +46,70 @@ int64_t Permutation::operator()(int64_t index) const {
   return static_cast<int64_t>(value);
 }
 
-// Picture the blocks laid end to end in a shuffled order. Each lane owns an equal stretch of that
-// line and goes along it a window at a time, shuffling inside the window.
-int64_t shuffle_locally(int64_t index, int64_t size, int64_t block, uint64_t key) {
-  block = std::clamp<int64_t>(size / kLanes, 1, block);  // a small source still has many blocks
-  const int64_t lane = index % kLanes, along = index / kLanes;
-  const int64_t lane_start = lane * (size / kLanes) + std::min(lane, size % kLanes);
-  const int64_t lane_size = size / kLanes + (lane < size % kLanes);
+int64_t Permutation::inverse(int64_t index) const {
+  if (size_ == 1) return 0;
+  uint64_t value = index;
+  do {
+    uint64_t high = value >> low_bits_, low = value - (high << low_bits_);
+    uint64_t round_key = key_ + (2 * kRoundPairs + 1) * kGolden;
+    for (int pair = 0; pair < kRoundPairs; ++pair) {
+      low ^= scramble(high ^ (round_key -= kGolden)) >> (64 - low_bits_);
+      high ^= scramble(low ^ (round_key -= kGolden)) >> (64 - high_bits_);
+    }
+    value = high << low_bits_ | low;
+  } while (value >= size_);
+  return static_cast<int64_t>(value);
+}
 
-  const int64_t window = kWindowBlocks * block, behind = along - along % window;
-  const Permutation inside(std::min(window, lane_size - behind),
-                           derive(derive(key, kWindows), lane_start + behind));
-  int64_t place = lane_start + behind + inside(along - behind);
+LocalPermutation::LocalPermutation(int64_t size, int64_t block, uint64_t key)
+    : size_(size),
+      block_(std::clamp<int64_t>(size / kShuffleLanes, 1, block)),  // many, even in a small source
+      blocks_(size / block_),
+      window_(kWindowBlocks * block_),
+      // It gives each pass other blocks, and another short one at the line's end.
+      rotation_(static_cast<int64_t>(derive(key, kRotation) % size)),
+      key_(key) {}
 
-  const int64_t blocks = size / block;
-  if (place / block < blocks)
-    place = Permutation(blocks, derive(key, kBlocks))(place / block) * block + place % block;
-  // The rotation gives each pass other blocks, and another short one at the line's end.
-  return static_cast<int64_t>((place + derive(key, kRotation) % size) % size);
+int64_t LocalPermutation::lane_start(int64_t lane) const {
+  return lane * (size_ / kShuffleLanes) + std::min(lane, size_ % kShuffleLanes);
+}
+
+Permutation LocalPermutation::window_order(int64_t lane, int64_t behind) const {
+  const int64_t start = lane_start(lane) + behind;
+  return {std::min(window_, lane_start(lane + 1) - start), derive(derive(key_, kWindows), start)};
+}
+
+int64_t LocalPermutation::operator()(int64_t index) const {
+  const int64_t lane = index % kShuffleLanes, along = index / kShuffleLanes;
+  const int64_t behind = along - along % window_;
+  int64_t place = lane_start(lane) + behind + window_order(lane, behind)(along - behind);
+  if (place / block_ < blocks_)
+    place = Permutation(blocks_, derive(key_, kBlocks))(place / block_) * block_ + place % block_;
+  return (place + rotation_) % size_;
+}
+
+int64_t LocalPermutation::inverse(int64_t value) const {
+  int64_t place = (value - rotation_ + size_) % size_;
+  if (place / block_ < blocks_) {
+    const Permutation blocks(blocks_, derive(key_, kBlocks));
+    place = blocks.inverse(place / block_) * block_ + place % block_;
+  }
+  int64_t lane = 0;
+  while (lane_start(lane + 1) <= place) ++lane;
+  const int64_t shuffled = place - lane_start(lane), behind = shuffled - shuffled % window_;
+  return (behind + window_order(lane, behind).inverse(shuffled - behind)) * kShuffleLanes + lane;
 }
 
 int64_t Shuffled::sample(int64_t drawn) const {
   const uint64_t pass_key = derive(key, drawn / size);
-  return block ? shuffle_locally(drawn % size, size, block, pass_key)
+  return block ? LocalPermutation(size, block, pass_key)(drawn % size)
                : Permutation(size, pass_key)(drawn % size);
+}
+
+int64_t Shuffled::drawn(int64_t sample, int64_t pass) const {
+  const uint64_t pass_key = derive(key, pass);
+  return pass * size + (block ? LocalPermutation(size, block, pass_key).inverse(sample)
+                              : Permutation(size, pass_key).inverse(sample));
 }
 
 }  // namespace shardfeed

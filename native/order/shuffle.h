@@ -15,6 +15,7 @@ class Permutation {
  public:
   Permutation(int64_t size, uint64_t key);
   int64_t operator()(int64_t index) const;
+  int64_t inverse(int64_t value) const;
 
  private:
   uint64_t size_, key_;
@@ -22,10 +23,25 @@ class Permutation {
 };
 
 // Successive indices of a local shuffle take turns among this many lanes.
-constexpr int64_t kLanes = 64;
+constexpr int64_t kShuffleLanes = 64;
 
 // A permutation of [0, size) under which each lane reads few blocks of neighbours at a time.
-int64_t shuffle_locally(int64_t index, int64_t size, int64_t block, uint64_t key);
+// Picture the blocks laid end to end in a shuffled order. Each lane owns an equal stretch of that
+// line and goes along it a shuffle window at a time, shuffling inside the window.
+class LocalPermutation {
+ public:
+  LocalPermutation(int64_t size, int64_t block, uint64_t key);
+  int64_t operator()(int64_t index) const;
+  int64_t inverse(int64_t value) const;
+
+ private:
+  int64_t lane_start(int64_t lane) const;
+  // The order inside the shuffle window that begins `behind` samples into a lane.
+  Permutation window_order(int64_t lane, int64_t behind) const;
+
+  int64_t size_, block_, blocks_, window_, rotation_;
+  uint64_t key_;
+};
 
 // How one source is shuffled.
 struct Shuffled {
@@ -35,6 +51,8 @@ struct Shuffled {
 
   // The source's sample number `drawn`, counted over all passes. Each pass has its own order.
   int64_t sample(int64_t drawn) const;
+  // The inverse: the count at which the source gives `sample` in that pass.
+  int64_t drawn(int64_t sample, int64_t pass) const;
 };
 
 }  // namespace shardfeed

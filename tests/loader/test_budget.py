@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed.order import batching
-from support.loader import common_state, looped, pairs, ranks, streamed
+from support.loader import as_version_1, common_state, looped, pairs, ranks, streamed
 from support.speech import clips, write_corpus
 
 SIZE = 150
@@ -85,7 +85,7 @@ def test_steps_and_positions_name_the_batches_of_the_stream(speech):
         assert streamed([loader], 1) == by_position == pairs(other.batch(step))
         assert [(0, piece.sample) for piece in other.explain(step)] == by_position
     other.seek(40)
-    assert other.state_dict() == loader.state_dict()
+    assert as_version_1(other.state_dict()) == as_version_1(loader.state_dict())
 
 
 def test_places_that_a_budget_cannot_name_are_refused(speech):

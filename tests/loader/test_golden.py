@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from support.loader import ranks, streamed
+from support.loader import as_version_1, ranks, streamed
 from support.tokens import write_bin, write_sparse
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "token_runs_v1.json").read_text())
@@ -49,7 +49,7 @@ def stopped(runs, name):
 @pytest.mark.parametrize("name", GOLDEN)
 def test_the_order_and_the_state_are_as_released(runs, name):
     loaders = stopped(runs, name)
-    assert loaders[0].state_dict() == GOLDEN[name]["state"]
+    assert as_version_1(loaders[0].state_dict()) == GOLDEN[name]["state"]
     assert streamed(loaders, 3) == list(map(tuple, GOLDEN[name]["next"]))
 
 

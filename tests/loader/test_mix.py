@@ -41,7 +41,7 @@ def test_each_source_gives_all_its_samples_once_a_pass(sources, weights, shuffle
             assert len(set(one_pass)) == len(one_pass)
 
 
-def test_a_sources_order_hangs_on_the_seed_and_its_name_alone(sources):
+def test_a_sources_order_depends_on_the_seed_and_its_name_alone(sources):
     alone = streamed(ranks(sf.mix({"math": sources["math"]}), 1, 40), 1)
     mixed = streamed(ranks(sf.mix(sources, [1, 2, 9]), 1, 100), 1)
     assert of_source(mixed, 2)[:40] == of_source(alone, 0)
@@ -195,7 +195,7 @@ def test_a_loader_says_what_to_use_instead_of_data_that_it_cannot_read(sources, 
         (sources, "sf.mix"),
         (range(5), "DataLoader"),
         (sf.mix([range(5)]), "DataLoader"),
-        (sf.mix([sf.mix(sources)]), "Flatten"),
+        (sf.mix([sf.mix(sources, size=9)]), "no size"),
         (sf.mix([corpus.windows(4), corpus.windows(8)]), "same seq_len"),
     ]:
         with pytest.raises(sf.ConfigError, match=advice):

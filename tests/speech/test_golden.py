@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
+from support.loader import as_version_1
 from support.speech import clips, write_corpus
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are left out")
@@ -50,7 +51,7 @@ def taken(loader, steps):
 
 def run(loader):
     batches = taken(loader, SAVED_AT)
-    state = json.loads(json.dumps(loader.state_dict()))
+    state = json.loads(json.dumps(as_version_1(loader.state_dict())))
     after = taken(loader, 2)
     checksum = hashlib.sha256(json.dumps(batches + taken(loader, 2000)).encode()).hexdigest()[:16]
     return {"first": batches[:2], "checksum": checksum, "state": state, "after": after}

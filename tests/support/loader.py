@@ -56,6 +56,14 @@ def common_state(loaders):
     return state
 
 
+def as_version_1(state):
+    """A state without what version 2 appends to it, or keeps of the time before a remix."""
+    phases = [phase for phase in state["phases"] if phase[0] >= state["remixed_at"]]
+    sources = [source[:3] for source in state["sources"]]
+    kept = {"version": 1, "sources": sources, "phases": phases, "origin": state["origin"][:2]}
+    return state | kept
+
+
 def assert_same_batch(got, expected):
     assert got.keys() == expected.keys()
     for key, value in expected.items():

@@ -1,36 +1,29 @@
 """A weighted blend of datasets."""
 
-from collections.abc import Iterable, Mapping
-from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._checks import integer, one_of, share
+from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, warn
-from shardfeed.datasets.base import checked_index
-from shardfeed.order.timeline import METHODS, Phase, Timeline
-from shardfeed.order.weights import shares, tempered
+from shardfeed.datasets.amounts import samples_in, seq_len_of
+from shardfeed.datasets.base import MapStyle, checked_index
+from shardfeed.datasets.mix_settings import (
+    GivenWeights,
+    WeightRules,
+    amount_of,
+    checked_caps,
+    named_sources,
+    unfillable,
+)
+from shardfeed.order.caps import UnfillableError
+from shardfeed.order.timeline import METHODS, Timeline
+from shardfeed.order.weighting import MixPlan, Weighting
+from shardfeed.order.weights import shares
 
-
-class MapStyle(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-GivenWeights = Mapping[Any, float] | Iterable[float]
-_NO_LISTS = (str, set, frozenset)  # a set's order differs from rank to rank
-
-
-class Tally(NamedTuple):
-    """What one source gives to the first epoch."""
-
-    name: str
-    size: int
-    share: float
-    drawn: int
-    passes: float
+MANY_PASSES = 10  # beyond which a source counts as repeated very often
 
 
 def mix(
@@ -38,9 +31,11 @@ def mix(
     weights: GivenWeights | None = None,
     *,
     temperature: float | None = None,
-    schedule: Mapping[int, GivenWeights] | None = None,
-    size: int | None = None,
+    schedule: Mapping[Any, GivenWeights] | None = None,
+    size: int | str | None = None,
     method: str = "even",
+    unit: str = "samples",
+    max_passes: float | Mapping[str, float] | None = None,
 ) -> "Mix":
     """Blend datasets so that, at every point, each has given within 2 samples of its share.
 
@@ -48,147 +43,196 @@ def mix(
 
     Args:
         sources: Datasets by name, or a list, whose names are then "0", "1" and so on. A `Loader`
-            needs shardfeed's own; otherwise anything with `__len__` and `__getitem__` will do.
-        weights: Each source's share of the samples, at any scale. By default its size, and then
-            an epoch holds every sample once.
+            needs shardfeed's own; otherwise anything with `__len__` and `__getitem__` will do. A
+            source may be a mix without a size or a schedule: a group.
+        weights: Each source's share, at any scale. By default its size, and then an epoch holds
+            every sample once.
         temperature: Raises all weights to `1 / temperature`. Above 1, it favours small sources.
-        schedule: Other weights, by the number of samples from which they hold.
-        size: The samples in an epoch. By default, the sum of the sources' sizes.
+        schedule: Other weights, by the position from which they hold: a number of samples, or an
+            amount such as "900B tokens".
+        size: The samples in an epoch, or an amount. By default, the sum of the sources' sizes.
         method: "even", or "megatron" for Megatron's choice of source, sample for sample.
+        unit: What weights and sizes count: "samples", "tokens" (without padding) or "hours".
+        max_passes: How often `size` samples may draw a source: one number for all, or a dict by
+            the name of a source, a group or a leaf. Its weight is lowered evenly to fit.
     """
-    named = _named_sources(sources)
-    sizes = {name: len(source) for name, source in named.items()}
-    if not any(sizes.values()):
+    named = named_sources(sources)
+    groups = {name: one for name, one in named.items() if isinstance(one, Mix) and one._is_group}
+    leaves = _leaves(named, groups)
+    if not any(map(len, leaves.values())):
         raise ConfigError("Every source of the mix is empty. Check their paths and lengths.")
-    weigh = METHODS[one_of("method", method, METHODS)].weigh
-    heat = Fraction(1) if temperature is None else share("temperature", temperature)
-    if heat == 0:
-        raise ConfigError("temperature must be above 0. Use 1 to leave the weights as they are.")
+    method, seq_len = one_of("method", method, METHODS), seq_len_of(leaves.values())
+    if max_passes is not None and size is None:
+        raise ConfigError("max_passes limits the draws of a whole run, so it needs size= too.")
 
-    phases: list[Phase] = []
-    for start, given in _changes(sizes if weights is None else weights, schedule, method):
-        checked = _checked_weights(given, sizes, f"schedule[{start}]" if start else "weights")
-        phase = Phase(start, method, weigh(checked if heat == 1 else tempered(checked, heat)))
-        if not phases or phase.weights != phases[-1].weights:
-            phases.append(phase)
-
-    size = _sample_count("size", sum(sizes.values()) if size is None else size, 1)
-    _warn_of_unused(named, phases, size)
-    return Mix(named, phases, size)
+    inner = {name: group._plan.weighting for name, group in groups.items()}
+    rules = WeightRules(named, inner, leaves, unit, temperature, method)
+    weighting = rules.weighting(weights, schedule, seq_len)
+    everything = sum(map(len, named.values()))
+    plain = all(one is None for one in (weights, size)) and not schedule and rules.heat == 1
+    plan = MixPlan(
+        weighting,
+        method,
+        everything if size is None else samples_in("size", size, seq_len, low=1),
+        checked_caps(max_passes, leaves),
+        plain and method == "even" and all(one._plan.one_pass_epochs for one in groups.values()),
+    )
+    try:
+        blend = Mix(
+            named, leaves, plan, is_group=size is None and not schedule and method == "even"
+        )
+    except UnfillableError:
+        raise unfillable(plan, 0, {}) from None
+    _warn_of_unused(blend)
+    return blend
 
 
 class Mix:
-    """A map-style blend of datasets, made by `shardfeed.mix`."""
+    """A map-style blend of datasets, made by `shardfeed.mix`.
 
-    def __init__(self, sources: Mapping[str, Any], phases: list[Phase], size: int) -> None:
+    Indexing goes through `sources`, each group by its own weights. A `Loader` reads `leaves` as one
+    flat blend instead, and only that applies `max_passes` inside a group.
+    """
+
+    def __init__(
+        self, sources: Mapping[str, Any], leaves: Mapping[str, Any], plan: MixPlan, is_group: bool
+    ) -> None:
         self._sources = dict(sources)
+        self._leaves = dict(leaves)
         self._datasets = list(sources.values())
-        self._timeline = Timeline(list(sources), phases)
-        self._size = size
+        self._plan = plan
+        self._is_group = is_group  # whether it can be one
+        self._timeline = Timeline(list(leaves), plan.phases())
 
     @classmethod
     def _of_one(cls, dataset: MapStyle) -> "Mix":
-        return cls({"default": dataset}, [Phase(0, "even", (("default", 1),))], len(dataset))
+        named = {"default": dataset}
+        weighting = WeightRules(named, {}, named, "samples", None, "even").weighting(None, {}, None)
+        return cls(named, named, MixPlan(weighting, "even", len(dataset), {}, True), is_group=True)
 
     @property
     def sources(self) -> dict[str, Any]:
-        """The datasets by name, in the order that `source_ids` and `locate` count."""
+        """The mix's own sources by name, in the order that `locate` counts."""
         return dict(self._sources)
 
+    @property
+    def leaves(self) -> dict[str, Any]:
+        """The datasets, with those of groups as `group/name`, in the order of `source_ids`."""
+        return dict(self._leaves)
+
     def __len__(self) -> int:
-        return self._size
+        return self._plan.size
 
     def __getitem__(self, index: int) -> Any:
         source, sample = self.locate(index)
         return self._datasets[source][sample]
 
     def __repr__(self) -> str:
-        return f"<Mix of {len(self._sources):,} sources, {self._size:,} samples an epoch>"
+        return f"<Mix of {len(self._sources):,} sources, {len(self):,} samples an epoch>"
 
     def locate(self, index: int) -> tuple[int, int]:
         """The number of sample `index`'s source and its index there: unshuffled, and wrapping."""
-        [source], [drawn] = self._timeline.draw(np.array([checked_index(index, self._size)]))
+        [source], [drawn] = self._own_timeline.draw(np.array([checked_index(index, len(self))]))
         return int(source), int(drawn) % len(self._datasets[source])
 
     def describe(self) -> str:
-        """A table of each source's size, share, samples drawn and passes made in an epoch."""
-        rows = [("source", "size", "share", "drawn", "passes")]
-        rows += [
-            (t.name, f"{t.size:,}", f"{t.share:.2%}", f"{t.drawn:,}", f"{t.passes:,.2f}")
-            for t in self._tally()
-        ]
+        """A table of each group's and source's size, share, samples drawn and passes in an epoch.
+
+        A mix that is weighted in tokens or hours also shows how many of those are drawn.
+        """
+        unit = self._plan.weighting.unit
+        counted, places = unit != "samples", 1 if unit == "hours" else 0
+        tallies = tally(self)
+        total = sum(getattr(one, unit) for one in tallies if not one.is_group) if counted else 1
+        rows = [["source", "size", "share", "drawn", "passes"] + [unit, f"of {unit}"] * counted]
+        for one in tallies:
+            cells = [f"{one.size:,}", f"{one.share:.2%}", f"{one.drawn:,}", f"{one.passes:,.2f}"]
+            if counted:
+                cells += f"{getattr(one, unit):,.{places}f}", f"{getattr(one, unit) / total:.2%}"
+            rows.append(["  " * one.depth + one.name, *cells])
         first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows
         )
 
-    def _tally(self) -> list[Tally]:
-        counts = self._timeline.counts(self._size)
-        rows = [(name, len(data), counts.get(name, 0)) for name, data in self._sources.items()]
-        return [Tally(name, size, n / self._size, n, n / max(size, 1)) for name, size, n in rows]
+    @cached_property
+    def _own_timeline(self) -> Timeline:
+        if not any(self._plan.weighting.members.values()):
+            return self._timeline
+        return Timeline(list(self._sources), self._plan.member_phases())
 
 
-def _sample_count(name: str, value: object, low: int) -> int:
-    """Counts this large are often written as 1e12."""
-    whole = int(value) if isinstance(value, float) and value.is_integer() else value
-    return integer(name, whole, low)
+class Tally(NamedTuple):
+    """What one leaf, or one group, gives to a stretch of the run."""
+
+    name: str
+    is_group: bool
+    depth: int  # how many groups it lies in
+    size: int
+    share: float  # of the samples
+    drawn: int
+    passes: float
+    tokens: float | None  # drawn, without padding
+    hours: float | None
+
+    @property
+    def repeated(self) -> bool:
+        """Whether it is a source that is drawn so often that the user should be told."""
+        return not self.is_group and self.passes > MANY_PASSES
 
 
-def _named_sources(sources: object) -> dict[str, Any]:
-    if isinstance(sources, _NO_LISTS) or not isinstance(sources, Iterable):
-        raise ConfigError(f"sources must be a dict or a list of datasets, not {sources!r}.")
-    pairs = list(sources.items() if isinstance(sources, Mapping) else enumerate(sources))
-    named = {str(name): source for name, source in pairs}
-    if not pairs or len(named) < len(pairs):
-        raise ConfigError("A mix needs at least one source, and a different name for each.")
-    for name, source in named.items():
-        sized = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-        if isinstance(source, str) or not sized:
+def tally(blend: Mix, samples: int | None = None) -> list[Tally]:
+    """Each group and leaf's part in the first `samples`, by default an epoch. Groups come first."""
+    samples = len(blend) if samples is None else samples
+    counts, leaves = blend._timeline.counts(samples), blend._leaves
+
+    def amount(names: list[str], unit: str) -> float | None:
+        total = 0.0
+        for name in names:
+            if (whole := amount_of(leaves[name], unit)) is None:
+                return None
+            total += whole * counts.get(name, 0) / max(len(leaves[name]), 1)
+        return total
+
+    tallies = []
+    for name, is_group, depth, names in branches(blend._plan.weighting):
+        size, drawn = sum(len(leaves[n]) for n in names), sum(counts.get(n, 0) for n in names)
+        part, passes = drawn / max(samples, 1), drawn / max(size, 1)
+        amounts = amount(names, "tokens"), amount(names, "hours")
+        tallies.append(Tally(name, is_group, depth, size, part, drawn, passes, *amounts))
+    return tallies
+
+
+def branches(
+    weighting: Weighting, prefix: str = "", depth: int = 0
+) -> Iterator[tuple[str, bool, int, list[str]]]:
+    """Each group and leaf, top down: its full name, whether it is a group, its depth and leaves."""
+    for name, group in weighting.members.items():
+        leaves = [prefix + leaf for leaf in weighting.leaves_of[name]]
+        yield prefix + name, group is not None, depth, leaves
+        if group:
+            yield from branches(group, f"{prefix}{name}/", depth + 1)
+
+
+def _leaves(sources: Mapping[str, Any], groups: Mapping[str, Mix]) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    for name, source in sources.items():
+        own = {name: source}
+        if name in groups:
+            own = {f"{name}/{inner}": leaf for inner, leaf in groups[name]._leaves.items()}
+        for twice in own.keys() & leaves.keys():
             raise ConfigError(
-                f"The source {name!r} is a {type(source).__name__}, not a dataset. Give a view "
-                "such as sf.tokens(path).windows(2048), or any object with len() and indexing."
+                f"Two sources are named {twice!r}, one through its group. Rename one."
             )
-    return named
+        leaves |= own
+    return leaves
 
 
-def _changes(first: object, schedule: object, method: str) -> list[tuple[int, object]]:
-    """Each set of weights, after the position from which it holds."""
-    if schedule is None:
-        schedule = {}
-    if not isinstance(schedule, Mapping):
-        raise ConfigError(f"schedule must map sample counts to weights, not {schedule!r}.")
-    if schedule and method == "megatron":
-        raise ConfigError("method='megatron' takes no schedule. Use method='even'.")
-    changes = {_sample_count("A schedule's key", at, 0): given for at, given in schedule.items()}
-    return sorted({0: first, **changes}.items())
-
-
-def _checked_weights(given: object, sizes: Mapping[str, int], what: str) -> dict[str, Fraction]:
-    """An exact weight for each source, in the sources' order."""
-    if isinstance(given, _NO_LISTS) or not isinstance(given, Iterable):
-        raise ConfigError(f"{what} must be a dict or a list of numbers, not {given!r}.")
-    if hasattr(given, "items"):  # a pandas Series has names too, and is no Mapping
-        named = {str(name): weight for name, weight in given.items()}
-    elif len(listed := list(given)) == len(sizes):
-        named = dict(zip(sizes, listed, strict=True))
-    else:
-        raise ConfigError(f"{what} has {len(listed)} entries for {len(sizes)} sources.")
-    for name in named.keys() - sizes.keys():
-        one_of(f"source in {what}:", name, sizes)
-    if missing := [name for name in sizes if name not in named]:
-        raise ConfigError(f"{what} leaves out {missing[0]!r}. Give it 0 to draw nothing from it.")
-
-    weights = {name: share(f"{what}[{name!r}]", named[name]) for name in sizes}
-    if not any(weights.values()):
-        raise ConfigError(f"Every entry of {what} is 0. Give at least one source a weight.")
-    if empty := [name for name, weight in weights.items() if weight and not sizes[name]]:
-        raise ConfigError(f"The source {empty[0]!r} has a weight but no samples. Leave it out.")
-    return weights
-
-
-def _warn_of_unused(names: Iterable[str], phases: list[Phase], size: int) -> None:
+def _warn_of_unused(blend: Mix) -> None:
+    size, phases = len(blend), blend._timeline.phases
     used = {name for p in phases for name, part in shares(p.weights).items() if part * size >= 0.5}
-    if unused := [repr(name) for name in names if name not in used]:
+    members = blend._plan.weighting.leaves_of
+    if unused := [repr(name) for name, leaves in members.items() if used.isdisjoint(leaves)]:
         warn(
             f"The mix will never draw from {', '.join(unused)} in an epoch of {size:,} samples: "
             "the weight is 0 or too small. Raise it, or leave the source out."

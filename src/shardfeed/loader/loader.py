@@ -1,21 +1,27 @@
 """The loader: a position in a run, and the ways to move it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from shardfeed._checks import LARGEST, integer
-from shardfeed._errors import ConfigError
+from shardfeed._checks import LARGEST, integer, one_of, plain
+from shardfeed._errors import ConfigError, StateError
+from shardfeed.datasets.amounts import samples_in
 from shardfeed.datasets.base import Dataset
-from shardfeed.datasets.batches import Batch, Fields, Piece, Rows
+from shardfeed.datasets.batches import Batch, BatchOptions, Fields, Piece, Rows
 from shardfeed.datasets.mix import Mix
+from shardfeed.datasets.mix_settings import leaves_named
 from shardfeed.loader import state as states
+from shardfeed.loader.cursor import Cursor, Loop
 from shardfeed.loader.feed import Feed
+from shardfeed.loader.finding import find
 from shardfeed.loader.ranks import Placement
 from shardfeed.loader.resume import resume
 from shardfeed.loader.run import Mark
-from shardfeed.loader.steps import Steps
 from shardfeed.loader.supply import Supply
+from shardfeed.order.batching import Budget
+
+Position = int | str  # a number of samples, or an amount such as "10B tokens"
 
 
 class Loader:
@@ -25,11 +31,13 @@ class Loader:
     `stream()` never ends. A batch is a dict, valid for as long as anything refers to it.
 
     Args:
-        data: A view of `tokens`, `utterances`, or a `mix` of either.
-        batch_size: Rows for each rank; with `frame_budget`, the most that a batch may have.
+        data: A view of `tokens`, `utterances`, a `dataset`, or a `mix` of one of these kinds.
+        batch_size: Samples for each rank, or a ramp of them by position, as in
+            `{0: 2, "10B tokens": 8}`. With `frame_budget`, the most that a batch may have.
         frame_budget: For speech, the most that rows times padded frames may come to.
         pad_to: For speech, the exact width of every batch.
         pad_multiple: For speech, what widths are rounded up to.
+        fold_to: For windows of tokens, the length of the rows that each sample is cut into.
         fields: What a batch holds: a preset, or a tuple of presets and keys.
         seed: Decides the order. Give every rank the same.
         shuffle: True for a full shuffle, "local" for one that suits object stores, or False.
@@ -48,11 +56,12 @@ class Loader:
     def __init__(
         self,
         data: Dataset | Mix,
-        batch_size: int | None = None,
+        batch_size: int | Mapping[Any, int] | None = None,
         *,
         frame_budget: int | None = None,
         pad_to: int | None = None,
         pad_multiple: int | None = None,
+        fold_to: int | None = None,
         fields: Fields = None,
         seed: int = 0,
         shuffle: bool | Literal["local"] = True,
@@ -65,35 +74,42 @@ class Loader:
         workers: int = 0,
         skip_bad: bool = False,
     ) -> None:
-        self._placement = Placement(rank, world_size)
-        self._feed = Feed(
-            data, batch_size, frame_budget, pad_to, pad_multiple, fields, seed, shuffle, drop_last
-        )
-        self._run = self._feed.first_run
-        self._mark = Mark(0)
-        names = list(self._feed.sources)
-        self._supply = Supply(names, device, prefetch, threads, workers, skip_bad)
-        self._jumps = 0  # so that a running loop notices one
-        self._last_event: Literal["load", "loop", "spent epoch"] | None = None
-        self._cached_steps: Steps | None = None
+        placement = Placement(rank, world_size)
+        options = BatchOptions(fields, pad_to, pad_multiple, fold_to)
+        feed = Feed(data, batch_size, frame_budget, options, seed, shuffle, drop_last)
+        self._feed = feed
+        self._cursor = Cursor(feed, placement)
+        self._supply = Supply(feed.sources, device, prefetch, threads, workers, skip_bad)
 
     @property
     def position(self) -> int:
         """The samples behind the loader, over all ranks, from the run's start."""
-        return self._mark.position
+        return self._cursor.position
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._run.epochs.number_at(self.position)
+        return self._cursor.epoch
+
+    @property
+    def batches_done(self) -> int | None:
+        """The batches handed over in the whole run. None once it has loaded a version 1 state."""
+        history = self._cursor.history
+        return history.batches if history.complete else None
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in this rank's next batch. Under a frame budget, the most, if that is set."""
+        sizes = self._feed.sizes
+        return sizes.most_rows if isinstance(sizes, Budget) else sizes.size_at(self.position)
 
     @property
     def rank(self) -> int:
-        return self._placement.now().rank
+        return self._cursor.placement.now().rank
 
     @property
     def world_size(self) -> int:
-        return self._placement.now().world_size
+        return self._cursor.placement.now().world_size
 
     @property
     def sampler(self) -> "_Sampler":
@@ -101,30 +117,21 @@ class Loader:
         return _Sampler(self)
 
     def __len__(self) -> int:
-        """The steps of a whole epoch. Under a frame budget, this plans the present one."""
-        epoch = self._run.epochs.around(self.position)
-        if epoch.start < self._run.origin.position:  # partly of other settings: count the next
-            epoch = self._run.epochs.around(epoch.stop)
-        return self._steps().count(epoch)
+        """The steps of a whole epoch. Under a ramp or a frame budget, of the present one."""
+        run = self._cursor.run
+        epoch = run.epochs.around(self.position)
+        if epoch.start < run.origin.position:  # partly of other settings: count the next
+            epoch = run.epochs.around(epoch.stop)
+        return self._cursor.steps().count_from(Mark(epoch.start), epoch.stop)
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches from the position to the end of its epoch, equally many on every rank."""
-        steps = self._steps()
-        epoch = self._run.epochs.around(self.position)
-        if (
-            epoch.start == self.position
-            and steps.without_tail(self._mark, epoch.stop) != self._mark
-        ):
-            raise ConfigError(
-                f"An epoch of {len(epoch):,} samples is less than one step on {self.world_size} "
-                "ranks, so drop_last would leave nothing. Use smaller batches, drop_last=False "
-                "or stream()."
-            )
-        return _Batches(self, endless=False)
+        self._cursor.steps().check_epoch(self._cursor.mark)
+        return Loop(self._cursor, self._supply, endless=False)
 
     def stream(self) -> Iterator[Batch]:
         """Endless batches from the position on, with nothing dropped between epochs."""
-        return _Batches(self, endless=True)
+        return Loop(self._cursor, self._supply, endless=True)
 
     def set_epoch(self, epoch: int) -> None:
         """Jump to the start of `epoch`, unless the loader is in it.
@@ -132,54 +139,100 @@ class Loader:
         Just after loading a state saved on that epoch's last batch, the next loop is empty
         instead: a trainer that resumes with the saved epoch does not replay it.
         """
-        epochs = self._run.epochs
-        epoch = integer("epoch", epoch, 0, LARGEST // epochs.size)
-        loaded = self._last_event in ("load", "spent epoch")
-        if loaded and self.position == epochs.start_of(epoch + 1):
-            self._last_event = "spent epoch"
-        elif epoch != self.epoch:
-            self._jump(self._steps().at_position(epochs.start_of(epoch)))
-        elif loaded:
-            self._last_event = "load"
+        self._cursor.set_epoch(integer("epoch", epoch, 0, LARGEST // self._cursor.epoch_size))
 
-    def seek(self, step: int | None = None, *, position: int | None = None) -> None:
+    def seek(self, step: int | None = None, *, position: Position | None = None) -> None:
         """Move to a step of `stream()`, counted from position 0, or to a position."""
-        self._jump(self._locate(step, position))
+        self._cursor.jump(self._locate(step, position))
+        self._supply.stop()
 
-    def batch(self, step: int | None = None, *, position: int | None = None) -> Batch:
+    def skip(self, steps: int) -> None:
+        """Pass over the next steps without reading them. Call it on every rank.
+
+        The loader ends up where taking and discarding those batches would leave it, but they do
+        not count in `batches_done`.
+        """
+        if count := integer("steps", steps, 0):
+            self._cursor.skip(count)
+            self._supply.stop()
+
+    def batch(self, step: int | None = None, *, position: Position | None = None) -> Batch:
         """This rank's batch at a step or position, as `seek` counts. The loader stays put."""
         return self._supply.read(self._feed.batcher, self._rows(step, position))
 
-    def explain(self, step: int | None = None, *, position: int | None = None) -> list[Piece]:
+    def explain(self, step: int | None = None, *, position: Position | None = None) -> list[Piece]:
         """The stretches of files that make up `batch(step)`."""
         return self._feed.batcher.explain(self._rows(step, position))
 
+    def position_of(self, n: int) -> int:
+        """Where the run's `n`-th batch began, from 0, through every resize, skip and seek.
+
+        From `batches_done` on, it is where that batch will begin under the present settings.
+        """
+        if (route := self._cursor.own_route()) is None:
+            raise StateError(
+                "This run has gone on from a version 1 state, which has no history. Log "
+                "loader.position before each batch instead."
+            )
+        return route.step(integer("n", n, 0)).position
+
+    def find(self, source: str | int, sample: int, until: Position | None = None) -> list[int]:
+        """The positions at which a sample is drawn before `until`, by default the epoch's end.
+
+        `source` is a name, or a value of `source_ids`. Under a frame budget, a position is the
+        sample's place when the batches are laid end to end.
+        """
+        names = list(self._feed.sources)
+        if isinstance(source := plain(source), str):  # type: ignore[assignment]
+            number = names.index(one_of("source", source, names))
+        else:
+            number = integer("source", source, 0, len(names) - 1)
+        sample = integer("sample", sample, 0, len(self._feed.sources[names[number]]) - 1)
+        if until is None:
+            until = self._cursor.run.epochs.around(self.position).stop
+        return find(self._cursor, number, sample, samples_in("until", until, self._feed.seq_len))
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over: small, JSON-safe and equal on all ranks."""
-        return states.encode(self._run, self._mark, self._feed.identities)
+        cursor, feed = self._cursor, self._feed
+        written = feed.plan.written_before(self.position)
+        return states.encode(cursor.run, cursor.mark, cursor.history, feed.records, written)
 
-    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, remix: bool = False, changed: Iterable[str] = ()
+    ) -> None:
         """Go on from a state, at any world size and batch size.
 
-        Other data, seed or weights raise a `StateError`. With `remix`, weights and sources may
-        differ: sources are matched by name, and each goes on from where it was.
+        Other data, seed or weights raise a `StateError`, but a source may have been `extended`.
+
+        Args:
+            state: What `state_dict` returned, in this release or an earlier one.
+            remix: Whether weights and sources may differ. Sources are matched by name, and each
+                goes on from where it was.
+            changed: The sources or groups whose data has been repaired since. Each must have as
+                many samples as before.
         """
-        feed = self._feed
-        run, mark, dropped = resume(states.decode(state), feed.first_run, feed.identities, remix)
-        self._jump(mark)
-        self._run, self._last_event = run, "load"
-        self._supply.counters.dropped += dropped
+        if isinstance(changed, str) or not isinstance(changed, Iterable):
+            raise ConfigError(f'changed must be a list of names, as in ["web"], not {changed!r}.')
+        sources = self._feed.sources
+        repaired = {leaf for one in changed for leaf in leaves_named("source", one, sources)}
+        run, mark, history, dropped = resume(states.decode(state), self._feed, remix, repaired)
+        self._cursor.load(run, mark, history)
+        self._cursor.dropped_samples += dropped
+        self._supply.stop()
 
     def stats(self) -> dict[str, float]:
         """This rank's throughput, padding and waiting, and the run's shares so far."""
-        counts = self._run.timeline.counts(self._mark.planned.start)
+        cursor = self._cursor
+        counts = cursor.run.timeline.counts(cursor.mark.planned.start)
         total = sum(counts.values()) or 1
-        return {
-            "position": self.position,
-            "epoch": self.epoch,
-            **self._supply.counters.summary(self._feed.batcher.unit),
-            **{f"share/{name}": counts.get(name, 0) / total for name in self._feed.sources},
-        }
+        stats: dict[str, float] = {"position": self.position, "epoch": self.epoch}
+        stats |= self._supply.counters.summary(self._feed.batcher.unit)
+        stats["dropped_samples"] += cursor.dropped_samples
+        stats |= {"skipped_steps": cursor.skipped_steps, "skipped_samples": cursor.skipped_samples}
+        for name, leaves in self._feed.branches.items():
+            stats[f"share/{name}"] = sum(counts.get(leaf, 0) for leaf in leaves) / total
+        return stats
 
     def close(self) -> None:
         """End the threads and processes, and free the buffers. Another batch starts them again."""
@@ -192,64 +245,40 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cached_steps": None, "_supply": copy.copy(self._supply)}
+        return vars(self) | {"_cursor": copy.copy(self._cursor), "_supply": copy.copy(self._supply)}
 
     def __repr__(self) -> str:
         return f"<Loader in epoch {self.epoch}, at position {self.position:,}>"
 
-    def _steps(self) -> Steps:
-        steps, place = self._cached_steps, self._placement.now()
-        if steps is None or steps.run is not self._run or steps.place != place:
-            self._supply.stop()
-            steps = self._cached_steps = self._feed.steps(self._run, place)
-        return steps
-
-    def _locate(self, step: int | None, position: int | None) -> Mark:
+    def _locate(self, step: int | None, position: Position | None) -> Mark:
         if (step is None) == (position is None):
             raise ConfigError("Pass either a step or position=, and not both.")
+        steps = self._cursor.steps()
         if step is None:
-            return self._steps().at_position(integer("position", position, 0))
-        return self._steps().at_step(integer("step", step, 0))
+            return steps.at_position(samples_in("position", position, self._feed.seq_len))
+        return steps.at_step(integer("step", step, 0))
 
-    def _rows(self, step: int | None, position: int | None) -> Rows:
-        return self._steps().chunk(self._locate(step, position), 1, endless=True).rows
+    def _rows(self, step: int | None, position: Position | None) -> Rows:
+        return self._cursor.steps().chunk(self._locate(step, position), 1, endless=True).rows
 
-    def _jump(self, mark: Mark) -> None:
-        self._supply.stop()
-        self._mark, self._last_event = mark, None
-        self._jumps += 1
+    # SHIMS
+    _run = property(lambda self: self._cursor.run)
+    _mark = property(lambda self: self._cursor.mark)
+    _placement = property(lambda self: self._cursor.placement)
+    _last_event = property(None, lambda self, _: self._cursor.continue_next_loop())
 
-    def _move(self, mark: Mark) -> None:
-        if mark != self._mark:
-            self._supply.stop()
-            self._mark = mark
+    def _steps(self) -> Any:
+        return self._cursor.steps()
 
-    def _begin_loop(self) -> int:
-        """Get ready for a loop over an epoch, and return the position at which it ends."""
-        rewinds, event, self._last_event = self._rewinds(), self._last_event, None
-        if event == "spent epoch":
-            return self.position
-        epoch = self._run.epochs.around(self.position)
-        if rewinds:
-            self._move(max(Mark(epoch.start), self._run.origin, key=lambda mark: mark.position))
-        self._drop_tail(epoch.stop)
-        return epoch.stop
 
-    def _rewinds(self) -> bool:
-        """Whether one loop disregards how far another has come, as for validation."""
-        return self._last_event == "loop" and not self._run.shuffle.kind
+def cursor_of(loader: Loader) -> Cursor:
+    """A loader's position, for the layers above: trainers' integrations and the commands."""
+    return loader._cursor
 
-    def _drop_tail(self, end: int) -> None:
-        if self.position < end:
-            mark = self._steps().without_tail(self._mark, end)
-            self._supply.counters.dropped += mark.position - self.position
-            self._move(mark)
 
-    def _next(self, endless: bool) -> Batch:
-        steps = self._cached_steps or self._steps()
-        batch, self._mark = self._supply.take(steps, self._feed.batcher, self._mark, endless)
-        self._last_event = None if endless else "loop"
-        return batch
+def supply_of(loader: Loader) -> Supply:
+    """A loader's device, threads and counters, likewise."""
+    return loader._supply
 
 
 class _Sampler:
@@ -261,45 +290,3 @@ class _Sampler:
     def set_epoch(self, epoch: int) -> None:
         if self._loader.position == 0:  # else it knows its place better than the trainer does
             self._loader.set_epoch(epoch)
-
-
-class _Batches(Iterator[Batch]):
-    """A loop over a loader. Unlike a generator, it can be asked again after a failed read."""
-
-    def __init__(self, loader: Loader, endless: bool) -> None:
-        self._loader = loader
-        self._endless = endless
-        self._jumps = -1
-        self._left: Mark | None = None  # where this loop left the loader
-        self._end = 0
-        self._over = False
-
-    def __next__(self) -> Batch:
-        loader = self._loader
-        if not self._over and (self._jumps != loader._jumps or self._left is not loader._mark):
-            self._catch_up()
-        if self._over or loader._mark.position >= self._end:
-            self._over = True
-            raise StopIteration
-        batch = loader._next(self._endless)
-        self._left = loader._mark
-        return batch
-
-    def _catch_up(self) -> None:
-        """Begin, or go on after a jump or another loop has moved the loader."""
-        loader = self._loader
-        loader._steps()  # notices a process group that is newer than the pipeline
-        if self._endless:
-            self._end = LARGEST
-        elif self._left is None:
-            self._end = loader._begin_loop()
-        elif self._jumps != loader._jumps:
-            if loader.position != self._end:  # a jump to the loop's end starts no other epoch
-                self._end = loader._begin_loop()
-        elif self._left.position >= self._end:
-            self._over = True
-        elif loader._rewinds():
-            loader._move(self._left)
-        else:
-            loader._drop_tail(self._end)
-        self._jumps, self._left = loader._jumps, loader._mark

@@ -7,14 +7,18 @@ from typing import NamedTuple
 from shardfeed._checks import integer, optional_integer
 from shardfeed._errors import ConfigError
 
+MOST_RANKS = 1 << 24
+
 
 class Place(NamedTuple):
+    """A process's data-parallel coordinates."""
+
     rank: int
     world_size: int
 
 
 class Placement:
-    """A process's data-parallel coordinates: as given, or as its launcher has them.
+    """Finds a process's `Place`: as given, or as its launcher has it.
 
     Trainers often make the process group only after the loader. So when nothing was given, the
     answer follows `torch.distributed` from the moment that it is set up.
@@ -22,7 +26,7 @@ class Placement:
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         rank = optional_integer("rank", rank, 0)
-        world_size = optional_integer("world_size", world_size)
+        world_size = optional_integer("world_size", world_size, 1, MOST_RANKS)
         self._follows = rank is None and world_size is None
         if rank is not None and world_size is not None:
             self._rank: int | None = rank
@@ -69,7 +73,8 @@ def _from_environment() -> tuple[int | None, int]:
         text = os.environ.get(name, "").strip()
         if not text:
             return None
-        return integer(f"The variable {name}", int(text) if text.isdecimal() else text, low)
+        value = int(text) if text.isdecimal() else text
+        return integer(f"The variable {name}", value, low, MOST_RANKS)
 
     rank, world_size = number("RANK", 0), number("WORLD_SIZE", 1)
     if rank and world_size is None:

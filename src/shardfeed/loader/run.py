@@ -1,16 +1,19 @@
-"""A run's order, and places in it. Nothing here depends on ranks or on the batch size of tokens."""
+"""A run's order, and places in it. Nothing here depends on ranks or on a fixed batch size."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from shardfeed._errors import StateError
 from shardfeed.order.batching import Budget
+from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffle
 from shardfeed.order.timeline import Timeline
 
 
-class Window(NamedTuple):
-    """A stretch of the order that a frame budget has made into batches, some of them taken."""
+class SortWindow(NamedTuple):
+    """A stretch of the order that a frame budget has sorted into batches, some of them taken."""
 
     start: int
     end: int
@@ -21,18 +24,18 @@ class Mark(NamedTuple):
     """A place between two steps."""
 
     position: int
-    window: Window | None = None  # only while inside one
+    window: SortWindow | None = None  # only while inside one
 
     @property
     def planned(self) -> range:
-        """The positions that have been mixed up with each other, and so must stay as they are."""
+        """The positions already sorted into batches. A remix cannot change them."""
         if self.window:
             return range(self.window.start, self.window.end)
         return range(self.position, self.position)
 
 
 class Epochs(NamedTuple):
-    """Epochs of `size` samples on either side of one, which may have begun under another size."""
+    """Maps positions to epochs. One keeps its own bounds, as `size` can change at a resume."""
 
     size: int
     number: int
@@ -55,6 +58,22 @@ class Epochs(NamedTuple):
         number = self.number_at(position)
         return range(self.start_of(number), self.start_of(number + 1))
 
+    def seen_from(self, position: int) -> "Epochs":
+        """The same epochs from `position` on, in a form that compares equal if they are."""
+        if position < self.end:
+            return self
+        epoch = self.around(position)
+        return Epochs(self.size, self.number_at(position), epoch.start, epoch.stop)
+
+
+class SourceRecord(NamedTuple):
+    """What a state knows of a source."""
+
+    identity: str  # as JSON
+    size: int | None  # a version 1 state does not say
+    lengths: str | None  # a hash of its samples' lengths, under a frame budget
+    extensions: tuple[Extension, ...]
+
 
 @dataclass(frozen=True)
 class Run:
@@ -64,13 +83,32 @@ class Run:
     timeline: Timeline
     epochs: Epochs
     budget: Budget | None
-    remixed_at: int = 0  # from here on, the timeline is the loader's own mix
+    remixed_at: int = 0  # from here on, the timeline is what the loader's own mix gives
     origin: Mark = Mark(0)  # noqa: RUF009 (immutable). Batches before it had other settings.
-    retired: tuple[tuple[str, str], ...] = ()  # removed sources: their names and identities
+    retired: tuple[tuple[str, SourceRecord], ...] = ()  # sources that a remix removed
+
+    def draw(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The source at each position, and how many samples it gave before."""
+        first = int(positions.min())
+        if first >= self.timeline.start:
+            source, drawn = self.timeline.draw(positions)
+            if not self.retired or source.min() >= 0:
+                return source, drawn
+        raise self.unreachable(first)
+
+    def first_mark(self, epoch: range) -> Mark:
+        """Where the part of an epoch begins that has the present settings."""
+        return self.origin if epoch.start < self.origin.position else Mark(epoch.start)
 
     def check_reachable(self, position: int) -> None:
+        if position < 0:
+            raise StateError("That step would be before the run's start. Go back fewer steps.")
         if position < self.origin.position:
-            raise StateError(
-                f"Position {position:,} is from before the mix or the frame budget changed, at "
-                f"{self.origin.position:,}. Look at it with a loader that has the old settings."
-            )
+            raise self.unreachable(position)
+
+    def unreachable(self, position: int) -> StateError:
+        when = f", at {self.origin.position:,}" if position < self.origin.position else ""
+        return StateError(
+            f"Position {position:,} is from before the mix or the frame budget changed{when}. "
+            "Look at it with a loader that has the old settings."
+        )

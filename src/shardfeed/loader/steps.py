@@ -1,21 +1,24 @@
 """Cuts a run into steps, and says which rows of each are this rank's."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from shardfeed._checks import LARGEST, integer
+from shardfeed._checks import LARGEST
+from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.batches import Rows
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run
+from shardfeed.order.dealing import Deal
+from shardfeed.order.ramps import Ramp
 
 _MOST_STEPS = 256  # in one chunk
-_MOST_DEALT = 1 << 20  # samples of all ranks in one chunk, where each must be looked at
 
 
 class Step(NamedTuple):
+    """What taking one step does to the position and the counters."""
+
     after: Mark  # past the epoch's dropped tail too, if this is its last step
     rows: int  # this rank's, fillers aside
     dropped: int  # samples in that tail
@@ -29,7 +32,11 @@ class Chunk(NamedTuple):
 
 
 class Steps(ABC):
-    """Pure functions of a run: any thread may call them."""
+    """A run's steps for one rank. These are pure functions, which any thread may call.
+
+    Steps are `endless` as `stream()` takes them, or else as loops over epochs do, which drop or
+    fill up each epoch's incomplete last step.
+    """
 
     def __init__(self, run: Run, place: Place, drop_last: bool, rows_per_chunk: int) -> None:
         self.run = run
@@ -38,26 +45,95 @@ class Steps(ABC):
         self._rows_per_chunk = rows_per_chunk
 
     @abstractmethod
-    def at_step(self, step: int) -> Mark:
-        """Where an endless stream from position 0 is after `step` steps."""
+    def at_position(self, position: int) -> Mark:
+        """The mark at a position, or a `StateError` if no step can begin there."""
 
     @abstractmethod
-    def at_position(self, position: int) -> Mark: ...
-
-    @abstractmethod
-    def count(self, epoch: range) -> int:
-        """The steps of a whole epoch."""
-
-    def count_from(self, mark: Mark, end: int) -> int:
-        """The steps from `mark` to its epoch's `end`."""
-        return self.count(range(mark.position, end))
+    def batch_size(self, position: int) -> int | None:
+        """The rows of a batch that begins at `position`; under a frame budget, the most, if set."""
 
     @abstractmethod
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
         """At least one step from `mark` on. Unless `endless`, none leaves its epoch."""
 
     @abstractmethod
+    def _advance(self, mark: Mark, count: int, end: int | None) -> tuple[Mark, int]:
+        """Take `count` steps, or as many as there are before an epoch's `end`, and say how many."""
+
+    @abstractmethod
+    def _retreat(self, mark: Mark, count: int, start: Mark) -> Mark | None:
+        """Where an endless stream was `count` steps earlier, unless that is before `start`."""
+
+    @abstractmethod
     def _has_whole_step(self, mark: Mark, end: int) -> bool: ...
+
+    def for_rank(self, rank: int) -> "Steps":
+        """The same steps for another rank. They share what has been planned."""
+        steps = copy.copy(self)
+        steps.place = self.place._replace(rank=rank)
+        return steps
+
+    def at_step(self, step: int) -> Mark:
+        """Where an endless stream from position 0 is after `step` steps."""
+        self.check_countable(endless=True)
+        mark = self.after(Mark(0), step, endless=True)
+        self.run.check_reachable(mark.position)
+        return mark
+
+    def check_countable(self, endless: bool) -> None:
+        """Raise unless steps can be counted from position 0 under the present settings."""
+        if self.run.origin.position and (self.run.budget or not endless):
+            raise StateError(
+                "Steps cannot be counted from position 0, as the mix or the frame budget changed "
+                f"at {self.run.origin.position:,}. Pass position= instead."
+            )
+
+    def check_epoch(self, mark: Mark) -> None:
+        """Raise if `mark` is at the start of an epoch that has no step."""
+        epoch = self.run.epochs.around(mark.position)
+        if epoch.start == mark.position and self.without_tail(mark, epoch.stop) != mark:
+            raise ConfigError(
+                f"An epoch of {len(epoch):,} samples is less than one step on "
+                f"{self.place.world_size} ranks, so drop_last would leave nothing. Use smaller "
+                "batches, drop_last=False or stream()."
+            )
+
+    def count_from(self, mark: Mark, end: int) -> int:
+        """The steps from `mark` to its epoch's `end`."""
+        return self._advance(mark, LARGEST, end)[1]
+
+    def after(self, mark: Mark, count: int, endless: bool) -> Mark:
+        """Where the step begins that comes `count` steps after the one at `mark`."""
+        if endless and count:
+            mark, _ = self._advance(mark, count, None)
+        while not endless and mark.position <= LARGEST:
+            self.check_epoch(mark)
+            end = self.run.epochs.around(mark.position).stop
+            mark, taken = self._advance(mark, count, end) if count else (mark, 0)
+            if taken == count:
+                return self.without_tail(mark, end)
+            mark, count = self._past_whole_epochs(end, count - taken)
+        _check_in_range(mark.position)
+        return mark
+
+    def before(self, mark: Mark, count: int, endless: bool) -> Mark:
+        """Where the step began that came `count` steps before the one at `mark`."""
+        while count:
+            self.run.check_reachable(mark.position - 1)
+            epoch = self.run.epochs.around(mark.position - 1)
+            first = self.run.origin if endless else self.run.first_mark(epoch)
+            # Only counting through an epoch tells how much its last step took or dropped.
+            ended = not endless and mark.position == epoch.stop
+            if not ended and (earlier := self._retreat(mark, count, first)):
+                return earlier
+            if endless:
+                self.run.check_reachable(first.position - 1)
+            behind = self.count_from(first, epoch.stop)
+            behind -= 0 if ended else self.count_from(mark, epoch.stop)
+            if count <= behind:
+                return self.after(first, behind - count, endless)
+            mark, count = first, count - behind
+        return mark
 
     def without_tail(self, mark: Mark, end: int) -> Mark:
         """`mark`, or its epoch's `end` if `drop_last` leaves nothing before that."""
@@ -70,67 +146,97 @@ class Steps(ABC):
         most_steps = 1
         while mark.position < end:
             if not endless:
-                mark = self.without_tail(mark, self.run.epochs.around(mark.position).stop)
+                mark = self.after(mark, 0, endless)
+                self.check_epoch(mark)
             chunk = self.chunk(mark, most_steps, endless)
             yield chunk
             mark, most_steps = chunk.steps[-1].after, min(4 * most_steps, _MOST_STEPS)
+
+    def _past_whole_epochs(self, position: int, count: int) -> tuple[Mark, int]:
+        """From an epoch's start, take any of `count` steps that need no counting one by one."""
+        return Mark(position), count
 
 
 class FixedSteps(Steps):
     """Each step takes the next `batch_size` samples for each rank."""
 
     def __init__(
-        self, run: Run, place: Place, drop_last: bool, rows_per_chunk: int, batch_size: int
+        self, run: Run, place: Place, drop_last: bool, rows_per_chunk: int, ramp: Ramp
     ) -> None:
         super().__init__(run, place, drop_last, rows_per_chunk)
-        self._batch_size = batch_size
-        self._stride = batch_size * place.world_size
+        self._ramp = ramp
         self._by_lane = run.shuffle.kind == "local" and place.world_size > 1
-
-    def at_step(self, step: int) -> Mark:
-        return self.at_position(integer("step", step, 0, LARGEST // self._stride) * self._stride)
 
     def at_position(self, position: int) -> Mark:
         self.run.check_reachable(position)
         return Mark(position)
 
-    def count(self, epoch: range) -> int:
-        return len(epoch) // self._stride if self.drop_last else -(-len(epoch) // self._stride)
+    def batch_size(self, position: int) -> int:
+        return self._ramp.size_at(position)
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
-        start, stride = mark.position, self._stride
-        count = min(most_steps, self._rows_per_chunk // self._batch_size)
-        count = max(1, min(count, _MOST_DEALT // stride) if self._by_lane else count)
-        end = start + count * stride if endless else self.run.epochs.around(start).stop
-        count = min(count, self.count(range(start, end)))
+        start, shuffle = mark.position, self.run.shuffle
+        size, stride = self.batch_size(start), self._stride(start)
+        end = None if endless else self.run.epochs.around(start).stop
+        count = max(1, min(most_steps, self._rows_per_chunk // size, self._same_size(start, end)))
+        _check_in_range(start + count * stride)
 
-        rows = self._rows(start, count, end)
-        afters = range(start + stride, start + count * stride, stride)
-        steps = [Step(Mark(after), self._batch_size, 0) for after in afters]
-        reached = min(start + count * stride, end)
-        after = self.without_tail(Mark(reached), end)
-        real = int(rows.real[-self._batch_size :].sum())
-        return Chunk(rows, [*steps, Step(after, real, after.position - reached)])
+        mine = range(self.place.rank * size, (self.place.rank + 1) * size)
+        deal = Deal(start, end or start + count * stride, stride, mine)
+        if self._by_lane:
+            positions, real = deal.by_lane(count, self.run.timeline, shuffle)
+        else:
+            positions, real = deal.in_order(count)
+        source, drawn = self.run.draw(positions.ravel())
+        samples, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)
+        rows = Rows.of(source, samples, seeds, real.ravel(), range(0, real.size + 1, size))
+
+        reached = min(start + len(real) * stride, deal.end)
+        steps = [Step(Mark(after), size, 0) for after in range(start + stride, reached, stride)]
+        after = Mark(reached) if end is None else self.without_tail(Mark(reached), end)
+        return Chunk(rows, [*steps, Step(after, int(real[-1].sum()), after.position - reached)])
+
+    def _stride(self, position: int) -> int:
+        return self._ramp.size_at(position) * self.place.world_size
+
+    def _same_size(self, position: int, end: int | None) -> int:
+        """The steps from `position` until the batch size changes or the epoch ends."""
+        stride = self._stride(position)
+        count = -((position - self._ramp.next_change(position)) // stride)
+        if end is None:
+            return count
+        return min(count, (end - position + (0 if self.drop_last else stride - 1)) // stride)
+
+    def _advance(self, mark: Mark, count: int, end: int | None) -> tuple[Mark, int]:
+        position, left = mark.position, count
+        while (taken := min(left, self._same_size(position, end))) > 0:
+            position, left = position + taken * self._stride(position), left - taken
+            position = min(position, end or position)
+        return Mark(position), count - left
+
+    def _retreat(self, mark: Mark, count: int, start: Mark) -> Mark | None:
+        position = mark.position - count * self._stride(mark.position)
+        if self._ramp.next_change(max(position, start.position)) <= mark.position:
+            raise StateError(
+                "Steps cannot be counted backwards across a change of the batch size. Count from "
+                "the start, or from a state that has the run's history."
+            )
+        return Mark(position) if position >= start.position else None
 
     def _has_whole_step(self, mark: Mark, end: int) -> bool:
-        return end - mark.position >= self._stride
+        return end - mark.position >= self._stride(mark.position)
 
-    def _rows(self, start: int, count: int, end: int) -> Rows:
-        size, stride = self._batch_size, self._stride
-        mine = slice(self.place.rank * size, (self.place.rank + 1) * size)
-        offsets = np.arange(stride) if self._by_lane else np.arange(mine.start, mine.stop)
-        positions = start + stride * np.arange(count)[:, None] + offsets
-        real = positions < end
-        if not real[-1, -1]:  # fillers repeat the last step's samples
-            last = start + (count - 1) * stride
-            positions[-1] = last + offsets % (end - last)
-        source, drawn = self.run.timeline.draw(positions.ravel())
+    def _past_whole_epochs(self, position: int, count: int) -> tuple[Mark, int]:
+        size = self.run.epochs.size
+        steps = self._same_size(position, position + size)
+        if position < self.run.epochs.end or not steps:
+            return Mark(position), count
+        epochs = min(count // steps, (self._ramp.next_change(position) - position) // size)
+        return Mark(position + epochs * size), count - epochs * steps
 
-        if self._by_lane:
-            lanes = np.where(real, self.run.shuffle.lanes(source, drawn).reshape(real.shape), 255)
-            dealt = np.sort(np.argsort(lanes, kind="stable")[:, mine])
-            kept = (dealt + stride * np.arange(count)[:, None]).ravel()
-            source, drawn, real = source[kept], drawn[kept], real.ravel()[kept]
-        shuffle = self.run.shuffle
-        samples, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)
-        return Rows.of(source, samples, seeds, real.ravel(), range(0, count * size + 1, size))
+
+def _check_in_range(position: int) -> None:
+    if position > LARGEST:
+        raise ConfigError(
+            f"That step lies past a run's last position, {LARGEST:,}. Take an earlier one."
+        )

@@ -1,4 +1,4 @@
-"""Batches of like lengths under a frame budget."""
+"""Batches of similar lengths under a frame budget."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ import numpy as np
 
 from shardfeed import _native
 
-# Sorted windows of 800 batches pad 0.2% of frames; of 200, 0.8%; of 50, 2.9%.
+# Sort windows of 800 batches pad 0.2% of frames; of 200, 0.8%; of 50, 2.9%.
 _WINDOW_BATCHES = 800
-_WINDOW_TARGET_LIMIT = 1 << 20  # samples: a window must stay quick to plan
+_WINDOW_TARGET_LIMIT = 1 << 20  # samples: a sort window must stay quick to plan
 LARGEST_WINDOW = 2 * _WINDOW_TARGET_LIMIT
 
 
 class Budget(NamedTuple):
-    """All the settings on which the batches of a window depend."""
+    """All the settings on which the batches of a sort window depend."""
 
     frames: int
     most_rows: int | None
@@ -28,13 +28,16 @@ class Budget(NamedTuple):
         return -(-np.maximum(lengths, 1) // multiple) * multiple
 
     def window(self, samples_left: int, mean_length: float) -> int:
-        """The size of the next window. What is left of an epoch is cut into equal ones."""
+        """The size of the next sort window. What is left of an epoch is cut into equal ones."""
         rows = self.frames // int(self.widths(np.array([int(mean_length)]))[0])
         rows = max(1, min(rows, self.most_rows or rows))
         windows = max(1, samples_left // min(_WINDOW_BATCHES * rows, _WINDOW_TARGET_LIMIT))
         return -(-samples_left // windows)
 
     def batches(self, lengths: np.ndarray, identities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Places in `lengths`, batch after batch from the longest down, and the batches' bounds."""
+        """Places in `lengths`, batch after batch from the longest down, and the batches' bounds.
+
+        Copies of one sample share an identity. One that is known to have no copy may have -1.
+        """
         most_rows = self.most_rows or self.frames
         return _native.batch_by_width(self.widths(lengths), identities, self.frames, most_rows)

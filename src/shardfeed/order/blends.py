@@ -1,6 +1,7 @@
 """The two ways to interleave sources under one set of weights. Neither keeps a table."""
 
 import heapq
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -10,11 +11,16 @@ from shardfeed import _native
 
 
 class Blend(Protocol):
+    """Interleaves sources, which it knows by their numbers, from position 0 on."""
+
     def draw(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source at each position, and how many samples it gave before."""
 
     def counts(self, position: int) -> list[int]:
         """How many of the first `position` samples each source gives."""
+
+    def positions(self, source: int, drawn: np.ndarray) -> np.ndarray:
+        """The inverse of `draw`: where the source comes after it has given so many samples."""
 
     def remember(self, counts: Sequence[int]) -> None:
         """Take a result of `counts` as known, if that saves work."""
@@ -43,14 +49,17 @@ class EvenBlend:
         return _native.draw_evenly(self._weights, self._children, positions)
 
     def counts(self, position: int) -> list[int]:
-        weights, children = self._weights.tolist(), self._children.tolist()
-        counts = [position] * len(weights)
-        while children:
-            right, left = children.pop(), children.pop()
-            count, weight = counts.pop(), weights.pop()
-            counts[left] = (2 * count * weights[left] + weight) // (2 * weight)
-            counts[right] = count - counts[left]
-        return counts
+        return _native.count_evenly(self._weights, self._children, position).tolist()
+
+    def positions(self, source: int, drawn: np.ndarray) -> np.ndarray:
+        return _native.place_evenly(self._weights, self._children, source, drawn)
+
+    def deal(
+        self, sizes: np.ndarray, offsets: np.ndarray, bounds: np.ndarray, rows: range
+    ) -> np.ndarray:
+        """The positions that take the places `rows` of each step, once it is sorted by lane."""
+        tree = self._weights, self._children
+        return _native.deal_evenly(*tree, sizes, offsets, bounds, rows.start, len(rows))
 
     def remember(self, counts: Sequence[int]) -> None:
         pass
@@ -83,6 +92,15 @@ class GreedyBlend:
         counts = self._counts(position)
         self._note(counts)
         return list(map(int, counts))
+
+    def positions(self, source: int, drawn: np.ndarray) -> np.ndarray:
+        def position(count: int) -> int:  # no source strays further from its share than this
+            low, high = ((count + len(self._shares) * side) / share for side in (-1, 2))
+            near = range(max(0, int(low)), int(high) + 2)
+            return near[bisect_right(near, count, key=lambda at: self._counts(at)[source])] - 1
+
+        share = self._shares[source]
+        return np.array([position(count) for count in drawn.tolist()], np.int64)
 
     def remember(self, counts: Sequence[int]) -> None:
         self._told = [(sum(counts), np.array(counts, np.int64))]

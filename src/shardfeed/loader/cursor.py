@@ -1,0 +1,264 @@
+"""Where a loader stands in its run, and the rules by which loops, jumps and resumes move it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from shardfeed._checks import LARGEST
+from shardfeed._errors import warn
+from shardfeed.datasets.batches import Batch
+from shardfeed.loader.feed import Feed
+from shardfeed.loader.history import History, Leg, Pace
+from shardfeed.loader.ranks import Place, Placement
+from shardfeed.loader.route import LocatedStep, Route
+from shardfeed.loader.run import Mark, Run
+from shardfeed.loader.steps import Steps
+from shardfeed.loader.supply import Supply
+from shardfeed.order.batching import Budget
+
+
+class Cursor:
+    """A loader's position. Trainers' integrations and the commands use it too: see `cursor_of`.
+
+    It reads nothing. All that it holds is immutable, so a shallow copy stays where it was made.
+    """
+
+    def __init__(self, feed: Feed, placement: Placement) -> None:
+        self.feed = feed
+        self.placement = placement
+        self.run = feed.first_run
+        self.mark = Mark(0)
+        self.jumps = 0  # so that a running loop notices one
+        self.cached_steps: Steps | None = None  # what `steps()` gave last
+        self.dropped_samples = 0  # between steps; the supply counts those that a step drops
+        self.skipped_steps = 0
+        self.skipped_samples = 0
+        self._history = History()
+        self._batches = 0  # kept apart from the history, as it changes at every step
+        self._last_event: Literal["load", "loop", "spent epoch"] | None = None
+        self._endless: bool | None = None  # of the last leg, or None if a new one may be due
+        self._warn_past = feed.plan.size if feed.plan.caps else LARGEST
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "cached_steps": None}
+
+    @property
+    def position(self) -> int:
+        return self.mark.position
+
+    @property
+    def epoch(self) -> int:
+        return self.run.epochs.number_at(self.position)
+
+    @property
+    def epoch_size(self) -> int:
+        return self.run.epochs.size
+
+    @property
+    def epochs_done(self) -> float:
+        epoch = self.run.epochs.around(self.position)
+        return self.epoch + (self.position - epoch.start) / len(epoch)
+
+    @property
+    def history(self) -> History:
+        return self._history._replace(batches=self._batches)
+
+    def seat(self, place: Place) -> None:
+        """Take a trainer's data-parallel coordinates, unless the loader was given its own."""
+        self.placement.settle(place)
+
+    def steps(self) -> Steps:
+        """The steps under the present settings. They follow a process group that is made later."""
+        steps, place = self.cached_steps, self.placement.now()
+        if steps is None or steps.run is not self.run or steps.place != place:
+            steps = self.cached_steps = self.feed.steps(self.run, place)
+            self._endless = None
+        return steps
+
+    def steps_left(self, epoch: int) -> int:
+        """The steps that are left of that epoch. Under a ramp or a budget, epochs differ."""
+        if epoch < self.epoch:
+            return 0
+        mark = self.mark if epoch == self.epoch else Mark(self.run.epochs.start_of(epoch))
+        return self.steps().count_from(mark, self.run.epochs.start_of(epoch + 1))
+
+    # Looking at steps
+
+    def next_step(self, endless: bool) -> LocatedStep:
+        return LocatedStep(self.steps(), self.mark, endless).moved(0)
+
+    def step_at(self, position: int, endless: bool) -> LocatedStep:
+        return LocatedStep(self.steps(), self.steps().at_position(position), endless).moved(0)
+
+    def route(self, endless: bool) -> Route:
+        """Steps counted from position 0, as if the present settings had always held."""
+        steps = self.steps()
+        steps.check_countable(endless)
+        return Route([Leg(0, Mark(0), "start", self._pace(endless))], lambda leg: steps)
+
+    def own_route(self, endless: bool | None = None) -> Route | None:
+        """The run's own steps, or None if it has gone on from a version 1 state.
+
+        Steps that are yet to come have the present settings. Unless `endless` says otherwise, they
+        are streamed or looped over as the last one was.
+        """
+        if not self._history.complete:
+            return None
+        pace = self._pace(self._streams() if endless is None else endless)
+        legs = [*self._history.legs, Leg(self._batches, self.mark, "resize", pace)]
+        return Route(legs, self.steps_of)
+
+    def steps_of(self, leg: Leg) -> Steps:
+        """The steps as a leg of the history cut them."""
+        assert leg.pace is not None
+        world_size, sizes, drop_last, endless, epochs = leg.pace
+        start = leg.mark.position
+        same = leg.pace.seen_from(start) == self._pace(endless).seen_from(start)
+        if same and start >= self.run.origin.position:
+            return self.steps()
+        budget = sizes if isinstance(sizes, Budget) else None
+        run = replace(self.run, epochs=epochs, budget=budget, origin=leg.mark)
+        return self.feed.steps(run, Place(0, world_size), sizes, drop_last)
+
+    # Moving
+
+    def advance(self, after: Mark, endless: bool) -> None:
+        """Note that the batch at the mark is being handed over. This runs at every step."""
+        if after.position > self._warn_past:
+            self._warn_of_passes()
+        if endless is not self._endless:
+            self._history = self.history.paced(self.mark, self._pace(endless))
+            self._endless = endless
+        self.mark, self._batches = after, self._batches + 1
+        self._last_event = None if endless else "loop"
+
+    def jump(self, mark: Mark, cause: str = "seek") -> None:
+        """Go to `mark` at the user's request. A running loop follows."""
+        self.move(mark, cause)
+        self._last_event = None
+        self.jumps += 1
+
+    def skip(self, count: int) -> None:
+        start = self.position
+        self.jump(self.steps().after(self.mark, count, self._streams()), "skip")
+        self.skipped_steps += count
+        self.skipped_samples += self.position - start
+
+    def move(self, mark: Mark, cause: str) -> None:
+        if mark != self.mark:
+            self._history = self.history.moved(self.mark, mark, cause)
+            self.mark, self._endless = mark, None
+
+    def load(self, run: Run, mark: Mark, history: History) -> None:
+        self.run, self.mark, self._history, self._batches = run, mark, history, history.batches
+        self._last_event, self._endless = "load", None
+        self.jumps += 1
+
+    def set_epoch(self, epoch: int) -> None:
+        """See `Loader.set_epoch`."""
+        loaded = self._last_event in ("load", "spent epoch")
+        if loaded and self.position == self.run.epochs.start_of(epoch + 1):
+            self._last_event = "spent epoch"
+        elif epoch != self.epoch:
+            self.jump(self.steps().at_position(self.run.epochs.start_of(epoch)))
+        elif loaded:
+            self._last_event = "load"
+
+    # Loops over epochs
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether one loop disregards how far another has come, as for validation."""
+        return self._last_event == "loop" and not self.run.shuffle.kind
+
+    def continue_next_loop(self) -> None:
+        """Make the next loop go on from the position, even where a plain one would start again."""
+        self._last_event = None
+
+    def begin_loop(self) -> int:
+        """Get ready for a loop over an epoch, and return the position at which it ends."""
+        rewinds, event, self._last_event = self.rewinds, self._last_event, None
+        if event == "spent epoch":
+            return self.position
+        epoch = self.run.epochs.around(self.position)
+        if rewinds:
+            self.move(self.run.first_mark(epoch), "rewind")
+        self.drop_tail(epoch.stop)
+        return epoch.stop
+
+    def begin_epoch(self) -> int:
+        """The steps of the next loop that has any. After a resize, this epoch may have none."""
+        if not self.steps_left(self.epoch):
+            self.steps().check_epoch(self.mark)
+            self.continue_next_loop()
+            self.begin_loop()
+        return self.steps_left(self.epoch)
+
+    def drop_tail(self, end: int) -> None:
+        """Go to the epoch's `end`, if `drop_last` leaves no step before it."""
+        if self.position < end:
+            mark = self.steps().without_tail(self.mark, end)
+            self.dropped_samples += mark.position - self.position
+            self.move(mark, "drop")
+
+    def _pace(self, endless: bool) -> Pace:
+        feed, world_size = self.feed, self.steps().place.world_size
+        return Pace(world_size, feed.sizes, feed.drop_last, endless, self.run.epochs)
+
+    def _streams(self) -> bool:
+        """Whether the run's last batch came from `stream()`, which is assumed before the first."""
+        pace = self._history.last_pace
+        return pace is None or pace.endless
+
+    def _warn_of_passes(self) -> None:
+        size, self._warn_past = self._warn_past, LARGEST
+        warn(
+            f"The run has gone past the mix's size of {size:,} samples, so max_passes no longer "
+            "holds. To keep it, stop there, or resume with a larger size."
+        )
+
+
+class Loop(Iterator[Batch]):
+    """A loop over a loader. Unlike a generator, it can be asked again after a failed read."""
+
+    def __init__(self, cursor: Cursor, supply: Supply, endless: bool) -> None:
+        self._cursor = cursor
+        self._supply = supply
+        self._endless = endless
+        self._jumps = -1
+        self._left: Mark | None = None  # where this loop left the cursor
+        self._end = 0
+        self._over = False
+
+    def __next__(self) -> Batch:
+        cursor = self._cursor
+        if not self._over and (self._jumps != cursor.jumps or self._left is not cursor.mark):
+            self._catch_up()
+        mark, endless = cursor.mark, self._endless
+        if self._over or mark.position >= self._end:
+            self._over = True
+            raise StopIteration
+        steps = cursor.cached_steps or cursor.steps()
+        batch, after = self._supply.take(steps, cursor.feed.batcher, mark, endless)
+        cursor.advance(after, endless)
+        self._left = after
+        return batch
+
+    def _catch_up(self) -> None:
+        """Begin, or go on after a jump or another loop has moved the cursor."""
+        cursor = self._cursor
+        cursor.steps()  # notices a process group that is newer than the pipeline
+        if self._endless:
+            self._end = LARGEST
+        elif self._left is None:
+            self._end = cursor.begin_loop()
+        elif self._jumps != cursor.jumps:
+            if cursor.position != self._end:  # a jump to the loop's end starts no other epoch
+                self._end = cursor.begin_loop()
+        elif self._left.position >= self._end:
+            self._over = True
+        elif cursor.rewinds:
+            cursor.move(self._left, "rewind")
+        else:
+            cursor.drop_tail(self._end)
+        self._jumps, self._left = cursor.jumps, cursor.mark

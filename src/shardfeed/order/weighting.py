@@ -1,0 +1,234 @@
+"""From a mix's weights, with their groups, units and caps, to the phases of one flat blend.
+
+A *member* is one of a mix's own sources. A member that is a mix is a *group*, and the datasets at
+the bottom are the *leaves*, named `group/name`.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from shardfeed.order.caps import quotas
+from shardfeed.order.timeline import METHODS, Counts, Phase
+from shardfeed.order.weights import fingerprint, shares
+
+Exact = Mapping[str, Fraction]
+
+_UNIT_ROUNDS = 6  # a cap changes a group's mean length, on which its number of samples depends
+
+
+class Setting(NamedTuple):
+    """The members' weights from `start` on: in the mix's unit, and after its temperature."""
+
+    start: int
+    weights: Exact
+    written: str  # a hash of what the user wrote for it, which no source's size enters
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """The weights of one mix, and of the groups in it."""
+
+    members: Mapping[str, "Weighting | None"]  # None for a leaf
+    settings: Sequence[Setting]
+    unit: str  # what the weights count
+    per_sample: Exact  # how much of that a sample of each leaf holds, on average
+
+    @cached_property
+    def leaves_of(self) -> dict[str, list[str]]:
+        """The leaves of each member."""
+        return {
+            name: [f"{name}/{leaf}" for leaf in group.leaf_shares] if group else [name]
+            for name, group in self.members.items()
+        }
+
+    @cached_property
+    def leaf_shares(self) -> Exact:
+        """Each leaf's share of the samples at the start."""
+        return _normalised(self.leaf_weights(self.settings[0].weights))
+
+    @cached_property
+    def _inside(self) -> dict[str, Exact]:
+        """For each group, its leaves' shares of it."""
+        return {
+            name: dict(zip(self.leaves_of[name], group.leaf_shares.values(), strict=True))
+            for name, group in self.members.items()
+            if group
+        }
+
+    def member_weights(self, weights: Exact, inside: Mapping[str, Exact] | None = None) -> Exact:
+        """Weights that count samples, given the leaves' shares `inside` each group."""
+        if self.unit == "samples":
+            return weights
+        inside, per_sample = inside or self._inside, self.per_sample
+
+        def mean(name: str) -> Fraction:
+            parts = inside.get(name, {name: 1})
+            return sum((part * per_sample[leaf] for leaf, part in parts.items()), Fraction(0))
+
+        return {name: weight and weight / mean(name) for name, weight in weights.items()}
+
+    def leaf_weights(self, weights: Exact) -> Exact:
+        """Each leaf's weight in samples, when the members have `weights`."""
+        weights = self.member_weights(weights)
+        if not self._inside:
+            return weights
+        return {
+            leaf: weight * part
+            for name, weight in weights.items()
+            for leaf, part in self._inside.get(name, {name: 1}).items()
+        }
+
+    def leaf_quotas(
+        self, rows: Sequence[Exact], lengths: Sequence[int], room: Counts
+    ) -> dict[str, np.ndarray]:
+        """Each leaf's samples in each phase. Members share a phase out, and then each group does.
+
+        So what a capped leaf gives up stays in its group, unless the whole group is used up.
+        """
+        names, inside = sorted(self.members), dict(self._inside)
+        rooms = [
+            min(sum(room[leaf] for leaf, part in inside[name].items() if part), sum(lengths))
+            if name in inside
+            else room[name]
+            for name in names
+        ]
+        for _ in range(_UNIT_ROUNDS if inside and self.unit != "samples" else 1):
+            weights = [self.member_weights(row, inside) for row in rows]
+            given = quotas(_matrix(weights, names), lengths, rooms)
+            result: dict[str, np.ndarray] = {}
+            for name, column in zip(names, given.T, strict=True):
+                own = self._shared_out(name, column, room)
+                result |= own
+                if name in inside and column.any():
+                    inside[name] = _normalised({leaf: int(n.sum()) for leaf, n in own.items()})
+        return {leaf: result[leaf] for leaves in self.leaves_of.values() for leaf in leaves}
+
+    def _shared_out(self, name: str, counts: np.ndarray, room: Counts) -> dict[str, np.ndarray]:
+        if (group := self.members[name]) is None:
+            return {name: counts}
+        leaves = self.leaves_of[name]
+        own_room = {
+            inner: room[leaf] for inner, leaf in zip(group.leaf_shares, leaves, strict=True)
+        }
+        rows = [group.settings[0].weights] * len(counts)
+        return dict(
+            zip(leaves, group.leaf_quotas(rows, counts.tolist(), own_room).values(), strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class MixPlan:
+    """All that decides a mix's phases. They can be worked out again from any point of a run."""
+
+    weighting: Weighting
+    method: str
+    size: int
+    caps: Counts  # the most samples that `size` may draw, for the leaves that have a limit
+    one_pass_epochs: bool  # whether the weights are meant to put every sample in each epoch once
+
+    def phases(self, start: int = 0, counts: Counts | None = None) -> list[Phase]:
+        """The leaves' phases from `start` on, where the leaves have given `counts` already."""
+        first = bisect_right(self._uncapped, start, key=lambda phase: phase.start) - 1
+        phases = [self._uncapped[first]._replace(start=start), *self._uncapped[first + 1 :]]
+        if not self.caps or start >= self.size:
+            return phases
+        room = {
+            leaf: max(0, self.caps[leaf] - (counts or {}).get(leaf, 0))
+            if leaf in self.caps
+            else self.size
+            for leaf in self.weighting.leaf_shares
+        }
+        if self._fits(phases, room):
+            return phases
+        return self._capped(start, room)
+
+    def phases_after_extension(self, start: int, rest: Counts) -> list[Phase]:
+        """Phases that end each leaf's pass at once, when it has `rest` left, and then go on."""
+        catching_up = self.phase(start, {leaf: Fraction(count) for leaf, count in rest.items()})
+        return _merged([catching_up, *self.phases(start + sum(rest.values()))])
+
+    def member_phases(self) -> list[Phase]:
+        """The phases of the members, by which a mix with groups is indexed."""
+        settings, members = self.weighting.settings, self.weighting.leaves_of
+        if not self.caps:
+            rows = [(one.start, self.weighting.member_weights(one.weights)) for one in settings]
+            return _merged(self.phase(*row) for row in rows)
+        phases = []
+        for start, _, pairs in self.phases():
+            own = dict(pairs)
+            sums = {
+                name: sum(Fraction(own.get(leaf, 0)) for leaf in members[name]) for name in members
+            }
+            phases.append(self.phase(start, sums))
+        return _merged(phases)
+
+    def written_before(self, position: int) -> str:
+        """A hash of the weights that the user wrote for the run up to `position`."""
+        settings = self.weighting.settings
+        past = [[one.start, one.written] for one in settings if one.start < max(position, 1)]
+        return fingerprint([self.method, past])
+
+    def phase(self, start: int, weights: Mapping[str, Fraction | int]) -> Phase:
+        return Phase(start, self.method, METHODS[self.method].weigh(weights))
+
+    @cached_property
+    def _uncapped(self) -> list[Phase]:
+        weighting = self.weighting
+        return _merged(
+            self.phase(one.start, weighting.leaf_weights(one.weights)) for one in weighting.settings
+        )
+
+    def _fits(self, phases: Sequence[Phase], room: Counts) -> bool:
+        """Whether no cap is reached, however each phase's blend rounds."""
+        most = dict.fromkeys(room, 0.0)
+        bounds = [*(phase.start for phase in phases if phase.start < self.size), self.size]
+        for phase, (start, stop) in zip(phases, pairwise(bounds), strict=False):
+            for leaf, part in shares(phase.weights).items():
+                most[leaf] += part * (stop - start) + 2
+        return all(most[leaf] <= room[leaf] for leaf in self.caps)
+
+    def _capped(self, start: int, room: Counts) -> list[Phase]:
+        """Phases whose weights are the leaves' counts, which a blend meets exactly at the end."""
+        settings = self.weighting.settings
+        first = bisect_right(settings, start, key=lambda setting: setting.start) - 1
+        inside = [setting for setting in settings[first:] if setting.start < self.size]
+        bounds = [start, *(setting.start for setting in inside[1:]), self.size]
+        lengths = [stop - begin for begin, stop in pairwise(bounds)]
+        rows = [setting.weights for setting in inside]
+        room = {leaf: min(count, self.size) for leaf, count in room.items()}
+        given = self.weighting.leaf_quotas(rows, lengths, room)
+        table = np.array(list(given.values())).T.tolist()
+        capped = [
+            self.phase(begin, dict(zip(given, counts, strict=True)))
+            for begin, counts in zip(bounds, table, strict=False)
+        ]
+        return _merged([*capped, *(phase for phase in self._uncapped if phase.start >= self.size)])
+
+
+def _merged(phases: Iterable[Phase]) -> list[Phase]:
+    """The phases that change the weights."""
+    kept: list[Phase] = []
+    for phase in phases:
+        if not kept or phase.weights != kept[-1].weights:
+            kept.append(phase)
+    return kept
+
+
+def _normalised(weights: Mapping[str, Fraction | int]) -> Exact:
+    total = Fraction(sum(weights.values()))
+    return {name: weight / total for name, weight in weights.items()}
+
+
+def _matrix(rows: Sequence[Exact], names: Sequence[str]) -> np.ndarray:
+    """Weights as floats. Only their proportions count, so each row's largest is 1."""
+    largest = [max(row.values()) for row in rows]
+    return np.array(
+        [[float(row[name] / top) for name in names] for row, top in zip(rows, largest, strict=True)]
+    )
