@@ -1,18 +1,10 @@
 #include "storage/files.h"
 
 #include <fcntl.h>
-#include <pthread.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
 #include <sys/uio.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
-#include <deque>
-#include <mutex>
-#include <system_error>
 
 #include "core/errors.h"
 
@@ -28,44 +20,19 @@ constexpr int64_t kRangesAhead = 128, kBytesAhead = 4 << 20;
 
 constexpr size_t kMostHeld = 32;  // descriptors of one reader
 
-[[noreturn]] void fail(const std::string& path, int error) {
-  const bool out_of_descriptors = error == EMFILE || error == ENFILE;
-  throw DataError("Cannot read " + path + ": " + std::generic_category().message(error) +
-                  (out_of_descriptors ? ". Raise the limit with ulimit -n."
-                                      : ". Check the file and its permissions."));
-}
+// How far past the range that is due a slow file system is read.
+constexpr int64_t kEarlyRanges = 256, kEarlyBytes = 32 << 20;
 
-[[noreturn]] void changed(const std::string& path, const char* how) {
-  throw DataError(path + " was " + how +
-                  " after it was opened. Restore it, or open the data again.");
-}
+// Files count as slow from the first average wait for a range until it falls below the second.
+constexpr int64_t kSlowNs = 250'000, kQuickNs = 100'000;
+// A longer wait counts as this long, so that one pause of the process does not tip the average.
+constexpr int64_t kLongestWaitNs = 4'000'000;
 
-// The open descriptors of all tables, oldest first. Access is uniform under a shuffle, so
-// tracking recency would gain nothing.
-struct Cache {
-  std::mutex mutex;
-  std::deque<std::shared_ptr<Descriptor>*> slots;
+// More than are ever announced ahead, so that it is not the announcing that made them cached.
+constexpr int64_t kCachedReadsBeforeMapping = 512;
 
-  void shrink_to(size_t count) {
-    for (; slots.size() > count; slots.pop_front()) slots.front()->reset();
-  }
-};
-
-Cache& cache() {
-  static Cache* const instance = [] {  // never destroyed: threads may outlive static objects
-    const auto unlock = [] { cache().mutex.unlock(); };
-    pthread_atfork([] { cache().mutex.lock(); }, unlock, unlock);
-    return new Cache;
-  }();
-  return *instance;
-}
-
-// Three quarters of the process's limit are left to the rest of the program.
-size_t descriptor_budget() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return std::clamp<rlim_t>(limit.rlim_cur / 4, 1, 4096);
-}
+// A generous time in which to handle a range that is in memory.
+int64_t cached_time_ns(int64_t size) { return 20'000 + 2 * size; }
 
 uint8_t* scratch(int64_t size) {
   thread_local std::vector<uint64_t> words;
@@ -74,88 +41,43 @@ uint8_t* scratch(int64_t size) {
   return reinterpret_cast<uint8_t*>(words.data());
 }
 
-}  // namespace
-
-class Descriptor {
- public:
-  explicit Descriptor(int fd) : fd(fd) {}
-  Descriptor(const Descriptor&) = delete;
-  ~Descriptor() { close(fd); }
-
-  void check(const FileTable::Entry& entry) const {
-    struct stat status;
-    if (fstat(fd, &status) != 0) fail(entry.path, errno);
-#if defined(__APPLE__)
-    const timespec time = status.st_mtimespec;
-#else
-    const timespec time = status.st_mtim;
+void will_need([[maybe_unused]] const Ranges& ranges, [[maybe_unused]] int64_t i) {
+#if defined(POSIX_FADV_WILLNEED)
+  if (ranges.is_staged(i) || ranges.size[i] == 0) return;
+  const int64_t unit = ranges.clustered && ranges.size[i] < kCluster / 4 ? kCluster : 1;
+  const int64_t start = ranges.offset[i] / unit * unit;
+  const int64_t stop = (ranges.offset[i] + ranges.size[i] + unit - 1) / unit * unit;
+  posix_fadvise((*ranges.files)[ranges.file[i]].open()->fd, start, stop - start,
+                POSIX_FADV_WILLNEED);
 #endif
-    if (status.st_size < entry.size) changed(entry.path, "cut short");
-    if (status.st_size != entry.size ||
-        time.tv_sec * 1'000'000'000 + time.tv_nsec != entry.mtime_ns)
-      changed(entry.path, "changed");
-    // Some file systems count no links at all, hence the second test.
-    if (status.st_nlink == 0 && (stat(entry.path.c_str(), &status) != 0 || status.st_nlink != 0))
-      changed(entry.path, "replaced or deleted");
-  }
+}
 
-  const int fd;
-};
+}  // namespace
 
 FileTable::FileTable(std::vector<Entry> entries, const FileTable* after)
     : after_(after),
       first_(after ? after->size() : 0),
-      entries_(std::move(entries)),
-      open_(entries_.size()),
-      fits_in_cache_(static_cast<size_t>(size()) <= descriptor_budget()) {
-  cache();  // now, because a fork while a worker sets it up would leave the child waiting for good
+      size_(first_ + static_cast<int64_t>(entries.size())),
+      files_(new LocalFile[entries.size()]) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    files_[i].path = std::move(entries[i].path);
+    files_[i].size = entries[i].size;
+    files_[i].mtime_ns = entries[i].mtime_ns;
+    bytes += std::min(entries[i].size, INT64_MAX - bytes);
+  }
+  can_all_be_open_ = static_cast<size_t>(size_) <= descriptor_budget();
+  can_all_be_mapped_ = !after && Mapping::has_room_for(size_, bytes);
 }
 
-FileTable::~FileTable() {
-  std::lock_guard lock(cache().mutex);
-  auto& slots = cache().slots;
-  const auto mine = [&](auto* slot) {
-    return slot >= open_.data() && slot < open_.data() + open_.size();
-  };
-  slots.erase(std::remove_if(slots.begin(), slots.end(), mine), slots.end());
-}
-
-std::shared_ptr<Descriptor> FileTable::open(int64_t file) const {
-  if (file < first_) return after_->open(file);
-  file -= first_;
-  Cache& shared = cache();
-  std::unique_lock lock(shared.mutex);
-  if (open_[file]) return open_[file];
-  lock.unlock();
-
-  const char* path = entries_[file].path.c_str();
-  int fd = ::open(path, O_RDONLY | O_CLOEXEC);
-  if (fd < 0 && errno == EMFILE) {
-    lock.lock();
-    shared.shrink_to(0);
-    lock.unlock();
-    fd = ::open(path, O_RDONLY | O_CLOEXEC);
-  }
-  if (fd < 0) fail(entries_[file].path, errno);
-  auto descriptor = std::make_shared<Descriptor>(fd);
-#if defined(POSIX_FADV_RANDOM)
-  posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);  // read-ahead would fetch what a shuffle skips
-#endif
-
-  const size_t budget = descriptor_budget();
-  lock.lock();
-  if (!open_[file]) {
-    shared.shrink_to(budget - 1);
-    shared.slots.push_back(&open_[file]);
-    open_[file] = descriptor;
-  }
-  return descriptor;
+std::shared_ptr<const LocalFile> FileTable::share(int64_t file) const {
+  return file < first_ ? after_->share(file)
+                       : std::shared_ptr<const LocalFile>(files_, &(*this)[file]);
 }
 
 void FileTable::set_mtime(int64_t file, int64_t mtime_ns) {
-  require(file >= first_ && file < size(), "there is no such file in the table");
-  int64_t& known = entries_[file - first_].mtime_ns;
-  if (known != mtime_ns) known = mtime_ns;  // another thread may have set it, and be reading
+  require(file >= first_ && file < size_, "there is no such file in the table");
+  files_[file - first_].mtime_ns = mtime_ns;
 }
 
 void Ranges::check() const {
@@ -168,82 +90,170 @@ void Ranges::check() const {
   }
 }
 
-static void will_need([[maybe_unused]] const Ranges& ranges, [[maybe_unused]] int64_t i) {
-#if defined(POSIX_FADV_WILLNEED)
-  if (ranges.is_staged(i) || ranges.size[i] == 0) return;
-  const int64_t unit = ranges.clustered && ranges.size[i] < kCluster / 4 ? kCluster : 1;
-  const int64_t start = ranges.offset[i] / unit * unit;
-  const int64_t stop = (ranges.offset[i] + ranges.size[i] + unit - 1) / unit * unit;
-  posix_fadvise(ranges.files->open(ranges.file[i])->fd, start, stop - start, POSIX_FADV_WILLNEED);
-#endif
-}
-
-RangeReader::RangeReader(const Ranges& ranges, int64_t begin, int64_t end)
-    : ranges_(ranges), end_(end), announced_(ranges.count - begin < 2) {
-  held_.reserve(kMostHeld);
+RangeReader::RangeReader(const Ranges& ranges, int64_t begin, int64_t end, Access access)
+    : ranges_(ranges),
+      files_(*ranges.files),
+      history_(files_.history()),
+      end_(end),
+      in_place_(access == Access::in_place),
+      announced_(ranges.count - begin < 2) {
+  maps_ = in_place_ && files_.can_all_be_mapped() && !history_.is_slow &&
+          history_.cached_reads >= kCachedReadsBeforeMapping && Mapping::is_guarded();
+  if (!maps_) return;
+  mapped_.reserve(end - begin);
+  mapped_deadline_ = now_ns() + cached_time_ns(0);
 }
 
 const uint8_t* RangeReader::read(int64_t i) {
+  if (in_place_ && ranges_.is_staged(i)) return ranges_.staged + ranges_.staged_at[i];
+  if (const uint8_t* const bytes = maps_ ? read_mapped(i) : nullptr) return bytes;
   uint8_t* const out = scratch(ranges_.size[i]);
   read_into(i, out);
   return out;
 }
 
 void RangeReader::read_into(int64_t i, uint8_t* out) {
-  const int64_t size = ranges_.size[i], offset = ranges_.offset[i];
-  if (ranges_.is_staged(i)) {
-    std::copy_n(ranges_.staged + ranges_.staged_at[i], size, out);
-    return;
-  }
+  if (ranges_.is_staged(i))
+    std::copy_n(ranges_.staged + ranges_.staged_at[i], ranges_.size[i], out);
+  else if (!history_.is_slow || !read_early(i, out))
+    read_now(i, out);
+}
 
-  const int fd = hold(ranges_.file[i]);
+void RangeReader::finish() {
+  if (maps_ && now_ns() > mapped_deadline_) history_.cached_reads = 0;
+  if (history_.cached_reads < kCachedReadsBeforeMapping) history_.cached_reads += cached_reads_;
+  cached_reads_ = 0;
+  const auto files = static_cast<int64_t>(held_.size());
+  const int64_t began = files ? now_ns() : 0;
+  check_held();
+  if (const int64_t each = files ? (now_ns() - began) / files : 0; each > kSlowNs)
+    for (int64_t i = 0; i < files; ++i) note_wait(each);
+  check_mapped();
+}
+
+const uint8_t* RangeReader::read_mapped(int64_t i) {
+  mapped_deadline_ += cached_time_ns(ranges_.size[i]);
+  const uint8_t* const bytes = files_[ranges_.file[i]].map();
+  if (!bytes) return nullptr;
+  mapped_.push_back(ranges_.file[i]);
+  return bytes + ranges_.offset[i];
+}
+
+const uint8_t* RangeReader::address_of(int64_t i) const {
+  if (i >= end_) return nullptr;
+  if (ranges_.is_staged(i)) return ranges_.staged + ranges_.staged_at[i];
+  const uint8_t* const bytes = maps_ ? files_[ranges_.file[i]].mapped() : nullptr;
+  return bytes ? bytes + ranges_.offset[i] : nullptr;
+}
+
+// False if the range has to be read here and now, which also reports any error.
+bool RangeReader::read_early(int64_t i, uint8_t* out) {
+  std::shared_ptr<EarlyRead> mine;
+  {
+    std::lock_guard lock(ranges_.early->mutex);
+    auto& started = ranges_.early->started;
+    const int64_t last = std::min(i + kEarlyRanges, ranges_.count);
+    auto known = started.lower_bound(i);
+    for (int64_t j = i, bytes = 0; j < last && bytes < kEarlyBytes; bytes += ranges_.size[j++]) {
+      if (known != started.end() && known->first == j)
+        ++known;
+      else if (j > i && !ranges_.is_staged(j))
+        started.emplace_hint(
+            known, j,
+            EarlyRead::start(files_.share(ranges_.file[j]), ranges_.offset[j], ranges_.size[j]));
+    }
+    mine = std::move(started[i]);
+  }
+  const uint8_t* const bytes = mine ? mine->wait() : nullptr;
+  if (!bytes) return false;
+  std::copy_n(bytes, ranges_.size[i], out);
+  note_wait(mine->nanoseconds() - cached_time_ns(ranges_.size[i]));
+  return true;
+}
+
+void RangeReader::read_now(int64_t i, uint8_t* out) {
+  const int64_t size = ranges_.size[i], offset = ranges_.offset[i], began = now_ns();
+  const Descriptor& descriptor = hold(ranges_.file[i]);
   int64_t done = 0;
+  bool missed = false;
 #if defined(RWF_NOWAIT)
-  if (!announced_) {
+  if (!announced_ && !history_.is_slow) {
     const iovec target{out, static_cast<size_t>(size)};
-    done = std::max<int64_t>(0, preadv2(fd, &target, 1, offset, RWF_NOWAIT));
+    done = preadv2(descriptor.fd, &target, 1, offset, RWF_NOWAIT);
+    missed = done < 0 ? errno == EAGAIN : done < size;  // some file systems cannot tell
+    done = std::max<int64_t>(done, 0);
     if (done < size) announce(i);
   }
 #endif
-  while (done < size) {
-    const ssize_t got = pread(fd, out + done, size - done, offset + done);
-    if (got == 0) changed(ranges_.path(i), "cut short");
-    if (got < 0 && errno != EINTR) fail(ranges_.path(i), errno);
-    done += std::max<ssize_t>(got, 0);
-  }
+  files_[ranges_.file[i]].read(descriptor, offset + done, size - done, out + done);
+
+  const int64_t waited = now_ns() - began - cached_time_ns(size);
+  note_wait(waited);
+  ++cached_reads_;
+  if (missed || waited > kQuickNs) history_.cached_reads = cached_reads_ = 0;
 }
 
-int RangeReader::hold(int64_t file) {
+const Descriptor& RangeReader::hold(int64_t file) {
   for (const auto& [number, descriptor] : held_)
-    if (number == file) return descriptor->fd;
+    if (number == file) return *descriptor;
   // Holding what the cache has dropped would take descriptors beyond its budget.
-  if (held_.size() == kMostHeld || !ranges_.files->fits_in_cache()) finish();
+  if (held_.size() == kMostHeld || !files_.can_all_be_open()) check_held();
   try {
-    return held_.emplace_back(file, ranges_.files->open(file)).second->fd;
+    return *held_.emplace_back(file, files_[file].open()).second;
   } catch (const DataError&) {
     if (held_.empty()) throw;
-    finish();  // the process may be out of descriptors
+    check_held();  // the process may be out of descriptors
     return hold(file);
   }
 }
 
 void RangeReader::announce(int64_t from) {
   announced_ = true;
-  for (int64_t i = from; i < end_; ++i) will_need(ranges_, i);
+  const auto tell_kernel = [&](int64_t i) {  // false once it is the opening of files that is slow
+    const int64_t began = now_ns();
+    will_need(ranges_, i);
+    if (const int64_t waited = now_ns() - began; waited > kSlowNs + cached_time_ns(ranges_.size[i]))
+      note_wait(waited);
+    return !history_.is_slow;
+  };
+  for (int64_t i = from; i < end_; ++i)
+    if (!tell_kernel(i)) return;
 
   int64_t last = end_;
   for (int64_t bytes = 0; last < std::min(end_ + kRangesAhead, ranges_.count); ++last)
     if ((bytes += ranges_.size[last]) > kBytesAhead) break;
   const int64_t told = __atomic_exchange_n(&ranges_.announced, last, __ATOMIC_RELAXED);
   try {
-    for (int64_t i = std::max(end_, told); i < last; ++i) will_need(ranges_, i);
+    for (int64_t i = std::max(end_, told); i < last; ++i)
+      if (!tell_kernel(i)) return;
   } catch (const DataError&) {  // it belongs to a later batch, which will meet it again
   }
 }
 
-void RangeReader::finish() {
-  for (const auto& [file, descriptor] : held_) descriptor->check((*ranges_.files)[file]);
+void RangeReader::check_held() {
+  for (const auto& [file, descriptor] : held_) files_[file].check(*descriptor);
   held_.clear();
+}
+
+void RangeReader::check_mapped() {
+  std::sort(mapped_.begin(), mapped_.end());
+  mapped_.erase(std::unique(mapped_.begin(), mapped_.end()), mapped_.end());
+  const int64_t began = mapped_.empty() ? 0 : now_ns();
+  for (const int64_t file : mapped_)
+    files_[file].check_mapped(files_.can_all_be_open() ? files_[file].open().get() : nullptr);
+  if (began && now_ns() - began > kSlowNs * static_cast<int64_t>(mapped_.size()))
+    history_.cached_reads = 0;
+  mapped_.clear();
+}
+
+// Threads may overwrite each other's updates, which only makes the average a little older.
+void RangeReader::note_wait(int64_t nanoseconds) {
+  const int64_t before = history_.latency_ns.load(std::memory_order_relaxed);
+  const int64_t average =
+      before + (std::clamp<int64_t>(nanoseconds, 0, kLongestWaitNs) - before) / 64;
+  if (average == before) return;
+  history_.latency_ns.store(average, std::memory_order_relaxed);
+  history_.is_slow = average > (history_.is_slow ? kQuickNs : kSlowNs);
 }
 
 }  // namespace shardfeed

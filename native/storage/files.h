@@ -1,18 +1,28 @@
 // Reading byte ranges from any number of files, with a bounded number of descriptors.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "storage/local_file.h"
+#include "storage/read_ahead.h"
+
 namespace shardfeed {
 
-class Descriptor;
+// What readers have lately seen of a table's files. It decides how the next batch is read.
+struct ReadHistory {
+  std::atomic<int64_t> cached_reads{0};  // in a row
+  std::atomic<int64_t> latency_ns{0};    // a moving average of the wait for one range
+  std::atomic<bool> is_slow{false};
+};
 
-// Files as they were when the data was opened. They are opened on demand, through a cache of
-// descriptors that the whole process shares.
+// Files as they were when the data was opened. They are opened on demand.
 class FileTable {
  public:
   struct Entry {
@@ -24,23 +34,33 @@ class FileTable {
   // The entries are numbered on from those of `after`, if given, which must outlive this table.
   explicit FileTable(std::vector<Entry> entries, const FileTable* after = nullptr);
   FileTable(const FileTable&) = delete;
-  ~FileTable();
 
-  int64_t size() const { return first_ + static_cast<int64_t>(entries_.size()); }
-  const Entry& operator[](int64_t file) const {
-    return file < first_ ? (*after_)[file] : entries_[file - first_];
+  int64_t size() const { return size_; }
+  const LocalFile& operator[](int64_t file) const {
+    return file < first_ ? (*after_)[file] : files_[file - first_];
   }
-  std::shared_ptr<Descriptor> open(int64_t file) const;
-  // For a file whose time was unknown at first. No reader may have been given the file yet.
+  // A reference to a file that may outlive the table.
+  std::shared_ptr<const LocalFile> share(int64_t file) const;
+  // For a file whose time was unknown at first.
   void set_mtime(int64_t file, int64_t mtime_ns);
-  bool fits_in_cache() const { return fits_in_cache_; }
+
+  bool can_all_be_open() const { return can_all_be_open_; }
+  bool can_all_be_mapped() const { return can_all_be_mapped_; }
+  ReadHistory& history() const { return after_ ? after_->history() : history_; }
 
  private:
   const FileTable* after_;
-  int64_t first_;
-  std::vector<Entry> entries_;
-  mutable std::vector<std::shared_ptr<Descriptor>> open_;  // guarded by the cache's mutex
-  bool fits_in_cache_;
+  int64_t first_, size_;
+  std::shared_ptr<LocalFile[]> files_;
+  bool can_all_be_open_, can_all_be_mapped_;
+  mutable ReadHistory history_;
+};
+
+// The reads of some ranges that have been started early, by their numbers. One that a reader has
+// taken is null.
+struct EarlyReads {
+  std::mutex mutex;
+  std::map<int64_t, std::shared_ptr<EarlyRead>> started;
 };
 
 // Byte ranges of a table's files. The arrays belong to the caller.
@@ -59,6 +79,7 @@ struct Ranges {
   bool clustered = false;
   // The kernel has been told of the ranges before this one. Readers update it atomically.
   mutable int64_t announced = 0;
+  std::shared_ptr<EarlyReads> early = std::make_shared<EarlyReads>();
 
   // Throws std::invalid_argument unless every range lies in its file and in the staged bytes.
   void check() const;
@@ -66,31 +87,52 @@ struct Ranges {
   const std::string& path(int64_t i) const { return (*files)[file[i]].path; }
 };
 
-// Reads ranges [begin, end) for one batch, in order.
+// Reads ranges [begin, end) for one batch, in order, in the way that suits where the bytes are:
 //
-// Ranges come through pread, not mmap: a file cut short gives an error instead of SIGBUS, and
-// memory stays flat. On the first range that is not in the page cache, the kernel is told of all
-// the rest and of some that follow, so that one thread keeps many cold reads in flight.
+// - Normally with pread. On the first range that is not in the page cache, the kernel is told of
+//   all the rest and of some that follow, so that one thread keeps many cold reads in flight.
+// - After many reads in a row were cached, straight from a mapping, if the caller allows it.
+// - While calls take as long as a network makes them, through EarlyReads, far ahead of the batch.
 class RangeReader {
  public:
-  RangeReader(const Ranges& ranges, int64_t begin, int64_t end);
+  enum class Access {
+    copied,    // the bytes are aligned for any type, and stay as they are
+    in_place,  // they may be unaligned and, if the file is being changed, differ between two looks
+  };
 
-  // The bytes of range i, aligned for any type, and valid until this thread's next read.
+  RangeReader(const Ranges& ranges, int64_t begin, int64_t end, Access access = Access::copied);
+
+  // The bytes of range i, valid until this thread's next read. Trust them only after finish().
   const uint8_t* read(int64_t i);
   void read_into(int64_t i, uint8_t* out);
+
+  // Where range i lies in memory already, or null. It is only for prefetching, never for reading.
+  const uint8_t* address_of(int64_t i) const;
 
   // Throws a DataError if a file that was read has changed. Some may have been checked before.
   void finish();
 
  private:
-  int hold(int64_t file);
+  const uint8_t* read_mapped(int64_t i);
+  bool read_early(int64_t i, uint8_t* out);
+  void read_now(int64_t i, uint8_t* out);
+  const Descriptor& hold(int64_t file);
   void announce(int64_t from);
+  void check_held();
+  void check_mapped();
+  void note_wait(int64_t nanoseconds);
 
   const Ranges& ranges_;
+  const FileTable& files_;
+  ReadHistory& history_;
   int64_t end_;
-  bool announced_;
+  bool in_place_, announced_, maps_ = false;
+  int64_t cached_reads_ = 0;
+  // The time by which a mapped batch is done, unless it has to wait for the disk.
+  int64_t mapped_deadline_ = 0;
   // The files read and not yet checked. One check, a system call, covers all reads before it.
   std::vector<std::pair<int64_t, std::shared_ptr<Descriptor>>> held_;
+  std::vector<int64_t> mapped_;
 };
 
 }  // namespace shardfeed
