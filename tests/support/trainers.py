@@ -113,10 +113,11 @@ def hf_trainer(model, folder, train=None, val=None, *, trainer=None, **arguments
     return result
 
 
-def lightning_fit(data, folder, *, resume=None, hooks=(), **options):
+def lightning_fit(data, folder, *, resume=None, hooks=(), ask=None, **options):
     """Returns the module, with `seen` batches and `validated` loops, and the checkpoints saved.
 
     Each of `hooks` saves one whenever it is called: its path, and the batches trained before it.
+    `ask(trainer)` is called while the optimizer is set up, and its answer kept in `asked`.
     """
     import lightning
 
@@ -141,6 +142,7 @@ def lightning_fit(data, folder, *, resume=None, hooks=(), **options):
         on_test_start = on_validation_start
 
         def configure_optimizers(self):
+            self.asked = ask and ask(self.trainer)
             return torch.optim.Adam(self.parameters(), 0.01)
 
     def saver(hook):

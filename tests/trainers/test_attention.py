@@ -1,13 +1,17 @@
 """A packed batch must teach a model just what its documents would, one by one."""
 
+import warnings
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
 
 import shardfeed as sf
 from support import tokens
-from support.trainers import EOS, llama
+from support.trainers import EOS, VOCAB, hf_trainer, llama
 
 SEQ_LEN = 24
 DOCUMENTS = tokens.random_documents(20, 16, eos=EOS, seed=1)
@@ -64,3 +68,57 @@ def test_shifted_targets_cannot_reach_a_model_that_shifts(corpus):
     logits = model(packed["input_ids"], position_ids=packed["position_ids"], use_cache=False).logits
     direct = cross_entropy(logits.flatten(0, 1), packed["targets"].flatten())
     torch.testing.assert_close(model(**hf).loss, direct)
+
+
+SMALL = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+GROUPED = {"num_key_value_heads": 2, "intermediate_size": 16}
+MODELS = {
+    "llama": GROUPED,
+    "gpt2": {},
+    "mixtral": GROUPED,
+    "opt": {"ffn_dim": 16, "word_embed_proj_dim": 16},
+    "falcon": {},
+    "bloom": {},
+    "mpt": {},
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
+    "mamba": {},
+}
+
+
+def warnings_of(trainer):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    return [str(one.message) for one in caught if "corpus.rows" in str(one.message)]
+
+
+def trainer_of(model, view, folder):
+    loader = sf.Loader(view, 2, fields=("hf", "sample_ids"))
+    return hf_trainer(model, folder, loader, max_steps=2, save_strategy="no")
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_trainer_warns_once_of_exactly_the_models_that_cross_documents(corpus, tmp_path, kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **MODELS[kind])
+    model, view = transformers.AutoModelForCausalLM.from_config(config).eval(), corpus.pack(SEQ_LEN)
+    batch = one_batch(view, "hf")
+    with torch.no_grad():
+        packed, worst = model(**batch).logits.flatten(0, 1), 0
+        for begin, end in pairwise(batch["cu_seq_lens_q"].tolist()):
+            alone = model(batch["input_ids"].flatten()[None, begin:end]).logits[0]
+            worst = max(worst, (alone - packed[begin:end]).abs().max())
+    crosses = bool(worst > 1e-5)
+    assert crosses == (kind in ("bloom", "mpt", "lfm2", "mamba")) or kind in ("opt", "falcon")
+
+    messages = warnings_of(trainer_of(model, view, tmp_path))
+    assert ["see the one before" in message for message in messages] == [True] * crosses
+    if crosses:
+        assert not warnings_of(trainer_of(model, corpus.rows(SEQ_LEN), tmp_path))
+
+
+def test_context_parallelism_is_warned_of(corpus, tmp_path):
+    trainer = trainer_of(llama(), corpus.pack(SEQ_LEN), tmp_path)
+    trainer.get_cp_size, trainer._peers = lambda: 2, lambda: 1
+    [message] = warnings_of(trainer)
+    assert "context parallelism" in message

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import shardfeed as sf
 from shardfeed.integrations.lightning import LoaderDataModule
@@ -51,6 +52,66 @@ def test_every_checkpoint_resumes_exactly(data, tmp_path, make, options):
         resumed, _ = fit(resume=path)
         assert resumed.seen == expected[done:], path.name
         assert torch.equal(weights(resumed), weights(unbroken)), path.name
+
+
+def ramp_loader(data):
+    return text_loader(data, {0: 2, 10: 4, 30: 8})
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["loads first", "sets up first"])
+@pytest.mark.parametrize(
+    ("make", "accumulated"), [(text_loader, 1), (speech_loader, 1), (ramp_loader, 2)]
+)
+def test_a_module_that_asks_for_the_number_of_steps_gets_it_and_resumes_exactly(
+    data, tmp_path, monkeypatch, make, accumulated, late
+):
+    monkeypatch.setattr(SingleDeviceStrategy, "restore_checkpoint_after_setup", late)
+
+    def fit(**more):
+        options = {"max_epochs": 3, "accumulate_grad_batches": accumulated, **more}
+        module = LoaderDataModule(make(data))
+        return lightning_fit(
+            module, tmp_path, ask=lambda t: t.estimated_stepping_batches, **options
+        )
+
+    unbroken, saved = fit(
+        hooks=["on_train_batch_end"] * (accumulated == 1) + ["on_train_epoch_end"]
+    )
+    assert unbroken.seen == flat(epochs_of(make(data), 3))
+    assert unbroken.asked == unbroken.trainer.global_step
+    for path, done in saved:
+        resumed, _ = fit(resume=path)
+        assert (resumed.seen, resumed.asked) == (unbroken.seen[done:], unbroken.asked), path.name
+        assert resumed.trainer.estimated_stepping_batches == unbroken.asked
+
+
+def test_a_module_may_ask_for_the_dataloader_before_a_resume(data, tmp_path):
+    def fit(**more):
+        ask = {"ask": lambda trainer: len(trainer.datamodule.train_dataloader())}
+        module = LoaderDataModule(text_loader(data))
+        return lightning_fit(module, tmp_path, max_epochs=2, **ask, **more)
+
+    unbroken, saved = fit(hooks=["on_train_batch_end"])
+    resumed, _ = fit(resume=saved[6][0])
+    assert (resumed.asked, resumed.seen) == (5, unbroken.seen[7:])
+
+
+def test_a_seek_before_a_resume_warns_and_a_skip_in_a_callback_works(data, tmp_path):
+    first, saved = lightning_fit(
+        LoaderDataModule(text_loader(data)), tmp_path, max_epochs=2, hooks=["on_train_batch_end"]
+    )
+    loader = text_loader(data)
+    loader.seek(4)
+    skipper = LambdaCallback(on_train_start=lambda *_: loader.skip(2))
+    with pytest.warns(UserWarning, match=r"loader\.skip"):
+        resumed, _ = lightning_fit(
+            LoaderDataModule(loader),
+            tmp_path,
+            max_epochs=2,
+            resume=saved[0][0],
+            callbacks=[skipper],
+        )
+    assert resumed.seen == first.seen[3:]
 
 
 @pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 12}])

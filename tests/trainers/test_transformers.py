@@ -38,6 +38,7 @@ def logged(trainer, key):
         (speech_loader, 2, {"max_steps": 8}),
         (speech_loader, 2, {"num_train_epochs": 3}),
         (speech_loader, 1, {"num_train_epochs": 1.5}),
+        (lambda data: text_loader(data, {0: 2, 10: 4, 30: 8}), 2, {"num_train_epochs": 3}),
     ],
 )
 def test_every_checkpoint_resumes_exactly(data, tmp_path, make, accumulated, length):
@@ -225,3 +226,48 @@ def test_mistakes_are_named(data, tmp_path):
         hf_trainer(llama(), tmp_path, text_loader(data, ROWS + 1)).train()
     with pytest.warns(UserWarning, match="shuffle=False"):
         hf_trainer(llama(), tmp_path).evaluate(text_loader(data))
+
+
+def test_several_gpus_in_one_process_are_refused(data, tmp_path):
+    trainer = hf_trainer(llama(), tmp_path, text_loader(data), text_loader(data, shuffle=False))
+    trainer.args._n_gpu = 2
+    for call in (trainer.train, trainer.evaluate):
+        with pytest.raises(sf.ConfigError, match="torchrun"):
+            call()
+
+
+def test_a_collator_is_not_ignored_silently(data, tmp_path):
+    with pytest.warns(UserWarning, match=r"map\(\)"):
+        hf_trainer(llama(), tmp_path, text_loader(data), trainer={"data_collator": print})
+
+
+def test_a_seek_before_a_resume_warns_and_a_skip_in_a_callback_works(data, tmp_path):
+    class Skipper(transformers.TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            loader.skip(2)
+
+    first = hf_trainer(Listener(), tmp_path, text_loader(data), max_steps=7)
+    first.train()
+    loader = text_loader(data)
+    loader.seek(4)
+    resumed = hf_trainer(Listener(), tmp_path, loader, max_steps=5)
+    resumed.add_callback(Skipper)
+    with pytest.warns(UserWarning, match=r"loader\.skip"):
+        resumed.train(str(tmp_path / "checkpoint-1"))
+    assert resumed.seen == first.seen[3:]
+
+
+def test_repaired_data_is_accepted_by_name(tmp_path):
+    def trainer(value, steps, **extra):
+        np.save(tmp_path / "a.npy", np.full(10 * SEQ_LEN + 1, value, np.uint16))
+        view = sf.tokens(tmp_path / "a.npy", eos=0).windows(SEQ_LEN)
+        loader = sf.Loader(view, 2, fields=("hf", "sample_ids"))
+        return hf_trainer(Listener(), tmp_path / "run", loader, max_steps=steps, trainer=extra)
+
+    first = trainer(1, 2)
+    first.train()
+    with pytest.raises(sf.StateError, match="changed="):
+        trainer(2, 5).train(True)
+    second = trainer(2, 5, changed=["default"])
+    second.train(True)
+    assert sorted(flat(first.seen + second.seen)) == list(range(10))

@@ -14,6 +14,8 @@ from shardfeed.loader.ranks import Place
 
 
 class Evaluation(FirstEpoch, DataLoaderStateMixin):
+    """The evaluation's batches, its loss over all targets, and its rows without fillers."""
+
     def __init__(self, loader: Loader, place: Place, accelerator: Any) -> None:
         super().__init__(loader, place)
         self._accelerator = accelerator

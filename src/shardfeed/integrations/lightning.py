@@ -1,22 +1,25 @@
 """A Lightning data module, fed by loaders."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import Batch
 from shardfeed.integrations import _driving
-from shardfeed.loader.loader import Loader
+from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.ranks import Place
 
 import_extra("lightning", "lightning")
 
-from lightning.pytorch import LightningDataModule  # noqa: E402
+from lightning.pytorch import LightningDataModule, Trainer  # noqa: E402
 
 __all__ = ["LoaderDataModule"]
 
 Loaders = Loader | Sequence[Loader] | Mapping[str, Loader]
+
+_ALWAYS = -1  # as reload_dataloaders_every_n_epochs, it makes Lightning ask again in the same epoch
 
 
 class LoaderDataModule(LightningDataModule):
@@ -28,6 +31,7 @@ class LoaderDataModule(LightningDataModule):
         test: Likewise, for `Trainer.test`.
         predict: Likewise, for `Trainer.predict`.
         remix: Whether a resume accepts other sources and weights, as in `Loader.load_state_dict`.
+        changed: The sources whose data was repaired since the checkpoint, likewise.
     """
 
     def __init__(
@@ -38,13 +42,17 @@ class LoaderDataModule(LightningDataModule):
         predict: Loaders | None = None,
         *,
         remix: bool = False,
+        changed: Iterable[str] = (),
     ) -> None:
         super().__init__()
         self._train = None if train is None else _checked("train", train)
         self._others = {"val": val, "test": test, "predict": predict}
         self._remix = remix
-        self._epoch: _Epoch | None = None
+        self._changed = changed
+        self._first_epoch = 0 if train is None else train.epoch  # the loader's, at Lightning's 0
+        self._epoch: _LightningEpoch | None = None
         self._saved_epoch: int | None = None  # of the loader, in the loop that a checkpoint cut
+        self._start: _FitStart | None = None
         for name, loaders in self._others.items():
             hook = f"{name}_dataloader"
             if loaders is None and getattr(type(self), hook) is getattr(LoaderDataModule, hook):
@@ -54,22 +62,28 @@ class LoaderDataModule(LightningDataModule):
         if self._train is None:
             raise ConfigError("This LoaderDataModule has no loader to train on. Pass train=.")
         _driving.seat(self._train, self._place())
-        iter(self._train)  # says so, if no epoch has a whole step
+        iter(self._train)  # raises if no epoch has a whole step
+        if _pending_checkpoint(self.trainer):
+            # Asked from configure_optimizers or the like, before Lightning has restored its loops.
+            # Only the length is of use, and Lightning must ask again once it has.
+            self.trainer.reload_dataloaders_every_n_epochs = _ALWAYS
+            return _Length(len(self._train))
+        self._start = self._start or _FitStart(self._train, _updates_done(self.trainer))
         # Lightning otherwise takes all epochs to be as long as the first, which is untrue under a
-        # frame budget and after a resume with other batches.
+        # frame budget or a ramp, and after a resume with other batches.
         self.trainer.reload_dataloaders_every_n_epochs = 1
         loop = self.trainer.fit_loop
         progress = loop.epoch_loop.batch_progress
         if loop.restarting and self._saved_epoch is not None and progress.current.processed:
             number, done = self._saved_epoch, progress.current.processed
         else:
-            _driving.begin_epoch(self._train)
+            cursor_of(self._train).begin_epoch()
             number, done = self._train.epoch, 0
         previous, self._saved_epoch = self._epoch, None
-        self._epoch = _Epoch(self._train, number, done, progress)
+        self._epoch = _LightningEpoch(self._train, number, done, progress)
         if previous is not None and loop.epoch_loop.restarted_on_train_batch_end:
-            # The checkpoint was of an epoch's last batch. Lightning tells so, and counts afresh,
-            # by holding its count against the length of the next epoch, which may be longer.
+            # The checkpoint was of an epoch's last batch. Lightning notices that, and restarts its
+            # count, by comparing the count with the length of the next epoch, which may be longer.
             progress.current.completed = len(self._epoch)
         return self._epoch
 
@@ -91,13 +105,32 @@ class LoaderDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Lightning also calls this to test a checkpoint, which must not move the training.
-        if self._train is not None and (self.trainer is None or self.trainer.state.fn == "fit"):
-            self._train.load_state_dict(state_dict["loader"], remix=self._remix)
-            self._epoch, self._saved_epoch = None, state_dict["epoch"]
+        if self._train is None or (self.trainer is not None and self.trainer.state.fn != "fit"):
+            return
+        moved = self._train.position > 0 and self._epoch is None
+        _driving.resume(self._train, state_dict["loader"], moved, self._remix, self._changed)
+        self._epoch, self._saved_epoch, self._start = None, state_dict["epoch"], None
+        if self.trainer is not None:  # some strategies set the optimizers up before they load
+            self.trainer.reload_dataloaders_every_n_epochs = _ALWAYS
 
     def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self._start = None
         if self._train is not None:
             self._train.close()
+
+    def count_updates(self) -> int | None:
+        """The optimizer steps of the whole run, or None if it does not run whole epochs."""
+        trainer = self.trainer
+        whole_epochs = (type(limit := trainer.limit_train_batches), limit) == (float, 1.0)
+        if self._train is None or not whole_epochs or trainer.max_epochs in (None, -1, 0):
+            return None
+        self._start = self._start or _FitStart(self._train, _updates_done(trainer))
+        return self._start.total_updates(
+            self._first_epoch + trainer.max_epochs,
+            trainer.accumulate_grad_batches,
+            trainer.max_steps,
+        )
 
     def _first_epochs(self, name: str) -> Any:
         def first_epoch(loader: object) -> _driving.FirstEpoch:
@@ -115,14 +148,43 @@ class LoaderDataModule(LightningDataModule):
         return Place(ranks["rank"], ranks["num_replicas"])
 
 
-class _Epoch:
+class _FitStart:
+    """Where a `fit` began, from which its length is counted once, however often it is asked for."""
+
+    def __init__(self, loader: Loader, updates_done: int) -> None:
+        self._loader = _driving.bookmark(loader)
+        self._done = updates_done
+        self._totals: dict[tuple[int, int, int], int] = {}
+
+    def total_updates(self, epochs: int, accumulated: int, max_steps: int) -> int:
+        if (key := (epochs, accumulated, max_steps)) not in self._totals:
+            most = max_steps - self._done if max_steps >= 0 else float("inf")
+            left = _driving.updates_left(self._loader, epochs, accumulated, most)
+            self._totals[key] = self._done + left
+        return self._totals[key]
+
+
+class _Length:
+    """Stands in for the training batches where only their number can be known."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(())
+
+
+class _LightningEpoch:
     """The rest of one epoch of a loader, for a loop that has counted `done` batches already."""
 
     def __init__(self, loader: Loader, number: int, done: int, progress: Any) -> None:
         self.number = number
         self._loader = loader
         self._progress = progress
-        self._length = done + _driving.steps_left(loader, number)
+        self._length = done + cursor_of(loader).steps_left(number)
         self._before_fetch = -1, loader
 
     def __len__(self) -> int:
@@ -147,6 +209,36 @@ class _Epoch:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def _exact(estimate: Callable[[Any], float]) -> property:
+    """`Trainer.estimated_stepping_batches`, made exact for our data module and left for any other.
+
+    Lightning multiplies one epoch's length by the number of epochs, and has no hook for data whose
+    epochs differ. A learning-rate schedule built on that figure would end early or late.
+    """
+
+    @functools.wraps(estimate)
+    def exact(trainer: Any) -> float:
+        estimated, data = estimate(trainer), trainer.datamodule
+        return (isinstance(data, LoaderDataModule) and data.count_updates()) or estimated
+
+    return property(exact)
+
+
+Trainer.estimated_stepping_batches = _exact(Trainer.estimated_stepping_batches.fget)
+
+
+def _pending_checkpoint(trainer: Any) -> dict[str, Any]:
+    """The checkpoint that Lightning has read and not yet finished restoring; else empty."""
+    return trainer._checkpoint_connector._loaded_checkpoint  # noqa: SLF001
+
+
+def _updates_done(trainer: Any) -> int:
+    """Unlike `global_step`, this counts a batch once however many optimizers step on it."""
+    if loops := _pending_checkpoint(trainer).get("loops"):
+        return loops["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
+    return trainer.fit_loop.epoch_loop._batches_that_stepped  # noqa: SLF001
 
 
 def _checked(name: str, loader: object) -> Loader:

@@ -4,23 +4,25 @@ import json
 import math
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from shardfeed._checks import import_extra
-from shardfeed._errors import ConfigError, StateError
+from shardfeed._errors import ConfigError, StateError, warn
 from shardfeed.datasets.batches import Batch
 from shardfeed.integrations import _driving
-from shardfeed.loader.loader import Loader
+from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.ranks import Place
 
 import_extra("transformers", "transformers")
 import_extra("accelerate", "transformers")
 
+import torch  # noqa: E402
 import transformers  # noqa: E402
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint  # noqa: E402
 
+from shardfeed.integrations._attention import crosses_documents, has_packed_rows  # noqa: E402
 from shardfeed.integrations._evaluation import Evaluation  # noqa: E402
 
 __all__ = ["LoaderTrainer"]
@@ -37,9 +39,12 @@ class LoaderTrainer(transformers.Trainer):
 
     Args:
         remix: Whether a resume accepts other sources and weights, as in `Loader.load_state_dict`.
+        changed: The sources whose data was repaired since the checkpoint, likewise.
     """
 
-    def __init__(self, *args: Any, remix: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, remix: bool = False, changed: Iterable[str] = (), **kwargs: Any
+    ) -> None:
         if not hasattr(transformers.Trainer, "_run_epoch"):
             raise ConfigError(
                 f"LoaderTrainer does not work with transformers {transformers.__version__}. "
@@ -47,9 +52,18 @@ class LoaderTrainer(transformers.Trainer):
             )
         super().__init__(*args, **kwargs)
         self._remix = remix
+        self._changed = changed
         self._first_states: weakref.WeakKeyDictionary[Loader, dict] = weakref.WeakKeyDictionary()
+        self._left_at = 0  # the loader's position when the last run ended
+        self._leak: str | None = None  # why attention crosses documents; "" if it does not
         self._training: _Training | None = None
         self._evaluation: Evaluation | None = None
+        collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
+        if collator is not None and isinstance(self.train_dataset, Loader):
+            warn(
+                "data_collator is not applied to a loader, whose batches are complete. To change "
+                "samples, use the dataset's map(); to collate your own, sf.dataset(collate=)."
+            )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         loader = self.train_dataset
@@ -58,16 +72,19 @@ class LoaderTrainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise ConfigError("auto_find_batch_size cannot change a loader's batches. Turn it off.")
         _driving.seat(loader, self._place())
-        # Without a checkpoint, each call is a new run, as each trial of a search must be.
-        loader.load_state_dict(self._first_states.setdefault(loader, loader.state_dict()))
+        moved = loader.position != self._left_at
+        first_state = self._first_states.setdefault(loader, loader.state_dict())
 
         folder, steps_done = resume_from_checkpoint, 0
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
         if folder:
             steps_done = _read(Path(folder, "trainer_state.json"))["global_step"]
-            if not self.args.ignore_data_skip:
-                loader.load_state_dict(_read(Path(folder, _STATE_NAME)), remix=self._remix)
+        if folder and not self.args.ignore_data_skip:
+            state = _read(Path(folder, _STATE_NAME))
+            _driving.resume(loader, state, moved, self._remix, self._changed)
+        else:  # each call is a new run, as each trial of a search must be
+            loader.load_state_dict(first_state)
 
         self._training = _Training(loader, steps_done)
         self.callback_handler.callbacks.insert(0, self._training)  # others may save or log
@@ -75,7 +92,7 @@ class LoaderTrainer(transformers.Trainer):
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
         finally:
             self.remove_callback(self._training)
-            self._training = None
+            self._training, self._left_at = None, loader.position
             loader.close()
 
     def get_train_dataloader(self) -> Any:
@@ -89,15 +106,15 @@ class LoaderTrainer(transformers.Trainer):
         if not isinstance(dataloader, _Training):
             return super().set_initial_training_values(args, dataloader)
         loader, accumulated = dataloader.loader, args.gradient_accumulation_steps
-        iter(loader)  # says so, if no epoch has a whole step
+        iter(loader)  # raises if no epoch has a whole step
         if args.max_steps > 0:
             epochs, steps = sys.maxsize, args.max_steps
         else:
-            left = _updates_left(loader, args.num_train_epochs, accumulated)
+            left = _driving.updates_left(loader, args.num_train_epochs, accumulated)
             epochs, steps = math.ceil(args.num_train_epochs), dataloader.steps_done + left
         if steps <= dataloader.steps_done:
             epochs = 0
-        samples, stretch = _driving.epoch_size(loader), max(steps, 1)
+        samples, stretch = cursor_of(loader).epoch_size, max(steps, 1)
         batch = accumulated * samples // max(len(loader), 1)
         return epochs, stretch, samples, steps * batch, batch, stretch * accumulated, steps
 
@@ -105,10 +122,10 @@ class LoaderTrainer(transformers.Trainer):
         """Run what is left of the loader's epoch, skipping nothing.
 
         Trainer would take all epochs to be as long as the first, which is untrue under a frame
-        budget and after a resume with other batches.
+        budget or a ramp, and after a resume with other batches.
         """
         if self._training is not None:
-            left = _driving.begin_epoch(self._training.loader)
+            left = cursor_of(self._training.loader).begin_epoch()
             kwargs.update(
                 steps_in_epoch=left,
                 num_update_steps_per_epoch=math.ceil(left / self.args.gradient_accumulation_steps),
@@ -124,6 +141,38 @@ class LoaderTrainer(transformers.Trainer):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / _STATE_NAME).write_text(json.dumps(self._training.trained.state_dict()))
         super()._save_checkpoint(model, trial)
+
+    def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        packed = self._training is not None and {"input_ids", "position_ids", "labels"} <= {*inputs}
+        if packed and self._leak is None:  # at the first step, which all ranks reach together
+            self._leak = self._find_leak(model, self._prepare_inputs(inputs))
+        if packed and self._leak and has_packed_rows(inputs):
+            warn(
+                f"{self._leak}, so the documents of a row may be trained on as one text. For one "
+                "document per row, use corpus.rows(seq_len) instead of pack() or windows()."
+            )
+            self._leak = ""
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def _find_leak(self, model: Any, batch: Batch) -> str:
+        """Why attention crosses the documents of a row, or "" if it does not."""
+        if self.get_cp_size() > 1:
+            return "Under accelerate's context parallelism, attention crosses documents"
+        inner = [one for one in model.modules() if isinstance(one, transformers.PreTrainedModel)]
+        if not inner:  # the user's own model, whose inputs and outputs are unknown
+            return ""
+        mixed = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
+        name, epsilon = type(inner[0]).__name__, torch.finfo(mixed or inner[0].dtype).eps
+        modes = {module: module.training for module in model.modules()}
+        model.eval()  # without dropout
+        try:
+            crosses = crosses_documents(model, batch, epsilon)
+        except Exception as error:
+            return f"Checking whether {name} keeps documents apart failed with {error!r}"
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        return f"{name} lets a document see the one before it" if crosses else ""
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         stock_model = type(self.model).__module__.startswith("transformers.")
@@ -189,6 +238,12 @@ class LoaderTrainer(transformers.Trainer):
         return self.get_tp_size() * self.get_cp_size()
 
     def _place(self) -> Place:
+        if self.args.n_gpu > 1:
+            raise ConfigError(
+                f"Trainer would use nn.DataParallel over {self.args.n_gpu} GPUs, which cuts a "
+                "loader's batches apart wrongly. Start one process per GPU, with torchrun or "
+                "accelerate launch, or choose one GPU with CUDA_VISIBLE_DEVICES."
+            )
         if self.get_sp_size() > 1:
             raise ConfigError(
                 "DeepSpeed's sequence parallelism deals out batches itself, so it cannot take a "
@@ -216,24 +271,11 @@ class _Training(transformers.TrainerCallback):
         return _driving.rest_of_epoch(self.loader)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.epoch = _driving.epochs_done(self.loader)
+        state.epoch = cursor_of(self.loader).epochs_done
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.epoch = _driving.epochs_done(self.loader)
+        state.epoch = cursor_of(self.loader).epochs_done
         self.trained = _driving.bookmark(self.loader)
-
-
-def _updates_left(loader: Loader, epochs: float, accumulated: int) -> int:
-    """The optimizer steps until `epochs` are done. An epoch's last may take fewer batches."""
-    total = 0
-    for epoch in range(loader.epoch, math.ceil(epochs)):
-        left = _driving.steps_left(loader, epoch)
-        updates = math.ceil(left / accumulated)
-        if epochs < epoch + 1:
-            whole = math.ceil((len(loader) if epoch == loader.epoch else left) / accumulated)
-            updates -= whole - math.ceil((epochs - epoch) * whole)
-        total += max(updates, 0)
-    return total
 
 
 def _read(path: Path) -> Any:

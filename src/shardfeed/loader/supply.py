@@ -1,5 +1,6 @@
 """Makes a loader's batches and counts them. It owns the loader's threads and processes."""
 
+import copy
 import os
 import weakref
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ class Supply:
     """Gives the batch at any mark, and reads ahead on the guess that the next step follows.
 
     It keeps no position of its own: asked for another mark, it starts a new pipeline there. A copy
-    or a pickle has the same settings and counters, and none of the threads.
+    or a pickle has the same settings, counters of its own, and none of the threads.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Supply:
         weakref.finalize(self, self._running.close)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_running": None}
+        return {**vars(self), "counters": copy.copy(self.counters), "_running": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _running=_Running())
