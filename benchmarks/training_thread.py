@@ -27,15 +27,15 @@ STEP = 0.01  # seconds
 STEPS, ROUNDS = 50, 10
 
 
-def stretch(batches: Iterator, waits: list[float]) -> float:
+def stretch(batches: Iterator, waits: list[float], step: float = STEP, steps: int = STEPS) -> float:
     """Turns of the busy loop a second, with the time in `next` and in freeing batches counted."""
     turns, start = 0, perf_counter()
-    for _ in range(STEPS):
+    for _ in range(steps):
         asked = perf_counter()
         batch = next(batches)
         given = perf_counter()
         waits.append(given - asked)
-        while perf_counter() - given < STEP:
+        while perf_counter() - given < step:
             total = 0
             for number in range(200):
                 total += number

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 import shardfeed as sf
@@ -10,14 +11,25 @@ from support import speech, tokens
 
 VOCAB, EOS, SEQ_LEN = 64, 63, 16
 ROWS, CLIPS = 22, 30
+# They pack into four rows, which differ much in how many tokens are scored.
+CHATS = [
+    {
+        "input_ids": [*range(n, n + length)],
+        "labels": [-100] * prompt + [*range(n + prompt, n + length)],
+    }
+    for n, (length, prompt) in enumerate([(16, 1), (15, 14), (9, 2), (7, 5), (10, 9), (5, 3)])
+]
 
 
 def write_data(folder):
-    """`ROWS` windows of tokens and `CLIPS` utterances."""
+    """`ROWS` windows of tokens, `CLIPS` utterances, and `CHATS`."""
     ids = tokens.joined(tokens.random_documents(100, 12, eos=EOS))
     tokens.write_bin(folder / "tokens.bin", ids[: ROWS * SEQ_LEN + 1])
     lengths = np.random.default_rng(0).integers(2, 17, CLIPS)
     speech.write_corpus(folder, speech.clips(lengths, languages=("en", "en", "fr")))
+    table = pa.Table.from_pylist(CHATS)
+    with pa.ipc.new_stream(folder / "masked.arrow", table.schema) as writer:
+        writer.write_table(table)
     return folder
 
 

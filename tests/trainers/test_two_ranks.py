@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from shardfeed.integrations.lightning import LoaderDataModule
 from support.launch import torchrun
 from support.trainers import (
+    CHATS,
     CLIPS,
     ROWS,
     epochs_of,
@@ -90,6 +91,21 @@ def test_trainer_evaluates_as_one_batch_would(data, ranks, job):
     for results in ranks:
         assert results[job]["text_loss"] == pytest.approx(llama()(**everything).loss.item(), 1e-5)
         assert results[job]["labels"] == everything["labels"].tolist()
+
+
+def test_an_update_is_the_mean_over_all_scored_tokens_of_all_ranks_and_batches(ranks):
+    model, total, count = llama(), 0, 0
+    for chat in CHATS:
+        ids, labels = torch.tensor(chat["input_ids"]), torch.tensor(chat["labels"])
+        logits = model(ids[None]).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
+        count += int((labels[1:] >= 0).sum())
+    (total / count).backward()
+    expected = torch.cat([(p - p.grad).detach().flatten() for p in model.parameters()])
+    for results in ranks:
+        assert results["masked"]["loss"] == pytest.approx(total.item() / count, 1e-5)
+        got = torch.tensor(results["masked"]["weights"])
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_trainer_gathers_batches_of_unequal_size(ranks):

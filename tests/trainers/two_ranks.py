@@ -58,6 +58,18 @@ def with_trainer(kind):
     return three_runs(run)
 
 
+def masked_update():
+    """One step of plain gradient descent, over two batches on each rank."""
+    loader = sf.Loader(
+        sf.tokens(data / "masked.arrow").pack(trainers.SEQ_LEN), 1, fields=("hf", "sample_ids")
+    )
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "save_strategy": "no"}
+    trainer = hf_trainer(
+        llama(), out, loader, max_steps=1, gradient_accumulation_steps=2, **options
+    )
+    return {"loss": trainer.train().training_loss, "weights": weights(trainer.model).tolist()}
+
+
 def evaluations():
     text = hf_trainer(llama(), out).predict(text_loader(data, 5, shuffle=False))
     clips = sf.Loader(
@@ -166,6 +178,7 @@ def with_tensor_parallel_trainer():
 results = {
     "early": [ids(batch) for batch in early],
     **{f"trainer-{kind}": with_trainer(kind) for kind in KINDS},
+    "masked": masked_update(),
     "evaluations": evaluations(),
     "accelerate": with_accelerate(),
     "dcp": with_distributed_checkpoint(),
