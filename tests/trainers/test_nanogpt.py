@@ -1,4 +1,4 @@
-"""The recipe in docs/migrating.md, inside a loop that draws batches when nanoGPT's train.py does."""
+"""The recipe in docs/migrating.md, in a loop that draws batches when nanoGPT's train.py does."""
 
 import re
 from pathlib import Path

@@ -198,6 +198,7 @@ class Batcher(ABC):
     rows_per_plan: int  # how many rows are best planned in one go
     row_bytes: int  # roughly what is read for one row
     user_code: Callable[[Any], Any] | None = None  # pickled once for each worker process
+    only_user_code = False  # whether its Python jobs do nothing else, so that threads cannot help
 
     @abstractmethod
     def locate(self, rows: Rows) -> Located:

@@ -1,7 +1,9 @@
 """Joins values of the user's own into a batch."""
 
 import copy
+import sys
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,8 @@ def new_fields(samples: Sequence[Mapping[str, Any] | None], known: Collection[st
 
 def default_collate(samples: Sequence[Any]) -> Any:
     """A batch with the structure of one sample: a dict of columns, a tuple of them, or just one."""
-    if all(isinstance(sample, Mapping) for sample in samples):
-        keys = dict.fromkeys(key for sample in samples for key in sample)
+    if all(issubclass(kind, Mapping) for kind in {*map(type, samples)}):
+        keys = dict.fromkeys(chain.from_iterable(samples))
         return {key: _column(key, [sample.get(key) for sample in samples]) for key in keys}
     if all(isinstance(sample, tuple) and len(sample) == len(samples[0]) for sample in samples):
         return tuple(default_collate(column) for column in zip(*samples, strict=True))
@@ -38,9 +40,8 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
 
     A list of numbers counts as an array. A row whose value is None is all padding.
     """
-    if all(type(value) in _NUMBERS[:3] for value in values):
-        stacked = np.array(values)
-        return list(values) if stacked.dtype.kind == "O" else stacked  # too large for 64 bits
+    if (stacked := _stacked_at_once(values)) is not None:
+        return stacked
     arrays = {}
     for row, value in enumerate(values):
         if value is not None:
@@ -66,6 +67,22 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
     for row, array in arrays.items():
         stacked[(row, *map(slice, array.shape))] = array
     return stacked
+
+
+def _stacked_at_once(values: Sequence[Any]) -> np.ndarray | None:
+    """The quick way for the usual case: values of one type and shape. None in any other."""
+    first = values[0]
+    if len({*map(type, values)}) > 1:
+        return None
+    try:
+        if (torch := sys.modules.get("torch")) and isinstance(first, torch.Tensor):
+            return torch.stack(tuple(values)).numpy()
+        if isinstance(first, (*_NUMBERS, np.ndarray, list)):
+            stacked = np.array(values)
+            return stacked if stacked.size and stacked.dtype.kind in "biufc" else None
+    except (RuntimeError, TypeError, ValueError):
+        pass
+    return None
 
 
 def _as_array(value: Any) -> np.ndarray | None:

@@ -39,36 +39,41 @@ class ItemReader:
     def __init__(self, items: Sequence[MapStyle], maps: Maps) -> None:
         self.items = items
         self.maps = maps
+        self._mapped = any(maps.functions)
 
     def samples(self, rows: Rows) -> list[Any]:
         """Each row's sample, or a `Failure`."""
-        samples: list[Any] = [None] * len(rows.sample)
-        for source, places in groups_of(rows.source):
-            # A map may write to its sample, which must not change the user's own data.
-            own = copied if self.maps.functions[source] else None
-            for row, sample in zip(places.tolist(), self._read(rows, source, places), strict=True):
-                samples[row] = own(sample) if own and type(sample) is not Failure else sample
-        return self.maps((rows, samples))
+        groups: dict[int, list[int]] = {}
+        for row, source in enumerate(rows.source.tolist()):
+            groups.setdefault(source, []).append(row)
+        numbers = rows.sample.tolist()
+        samples: list[Any] = [None] * len(numbers)
+        for source, places in groups.items():
+            read = self._read(self.items[source], [numbers[row] for row in places], rows, places)
+            if self.maps.functions[source]:  # a map may write to its sample
+                read = [one if type(one) is Failure else copied(one) for one in read]
+            for row, sample in zip(places, read, strict=True):
+                samples[row] = sample
+        return self.maps((rows, samples)) if self._mapped else samples
 
-    def _read(self, rows: Rows, source: int, places: np.ndarray) -> Sequence[Any]:
-        items = self.items[source]
+    def _read(self, items: MapStyle, numbers: list[int], rows: Rows, places: list[int]) -> list[Any]:
         if read_many := getattr(items, "__getitems__", None):  # as PyTorch's DataLoader does
             try:
-                many = read_many(rows.sample[places].tolist())
-                if isinstance(many, list) and len(many) == len(places):
+                many = read_many(numbers)
+                if isinstance(many, list) and sum(one is not None for one in many) == len(numbers):
                     return many
             except Exception as error:
                 if not is_samples_fault(error):
                     raise
-        return [self._read_one(items, rows, row) for row in places.tolist()]
-
-    def _read_one(self, items: MapStyle, rows: Rows, row: int) -> Any:
-        try:
-            if (sample := items[int(rows.sample[row])]) is None:
-                raise ValueError("the dataset gave None")
-        except Exception as error:
-            return failure(error, f"Reading {self.maps.describe(rows, row)}")
-        return sample
+        samples = []
+        for number, row in zip(numbers, places, strict=True):
+            try:
+                if (sample := items[number]) is None:
+                    raise ValueError("the dataset gave None")
+            except Exception as error:
+                sample = failure(error, f"Reading {self.maps.describe(rows, row)}")
+            samples.append(sample)
+        return samples
 
 
 class _BatchMaker(NamedTuple):
@@ -84,8 +89,9 @@ class _BatchMaker(NamedTuple):
             stand_in = unscored(blank(self._any_good(samples, rows)))
             for row in failures:
                 samples[row] = copied(stand_in)
-        for row in np.flatnonzero(~rows.real).tolist():
-            samples[row] = unscored(samples[row])
+        for row, number in enumerate(rows.sample_ids.tolist()):
+            if number < 0:
+                samples[row] = unscored(samples[row])
         if self.collate is None:
             return default_collate(samples), failures
         try:
@@ -116,6 +122,7 @@ class ForeignBatcher(Batcher):
 
     rows_per_plan = 16384
     row_bytes = 0
+    only_user_code = True
 
     def __init__(
         self,
@@ -152,12 +159,13 @@ class ForeignBatcher(Batcher):
 
     def _fill(self, rows: Rows, call: Call) -> Filled:
         batch, failures = call(rows)
-        scored = rows.real
-        scored[list(failures)] = False
         if self._fields:
+            scored = rows.real
+            scored[list(failures)] = False
             batch = self._with_fields(batch, rows, scored)
         lengths = self._row_lengths(rows)
-        used, capacity = int(lengths[rows.real].sum()), len(lengths) * int(lengths.max())
+        used = int(lengths @ rows.real)
+        capacity = len(lengths) * (int(lengths.max()) if self._lengths else 1)
         return Filled(batch, used, capacity, [one.bad_row(row) for row, one in failures.items()])
 
     def _with_fields(self, batch: Any, rows: Rows, scored: np.ndarray) -> Batch:

@@ -57,7 +57,8 @@ class Pipeline:
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._native_workers = _native.Workers(min(threads, prefetch))
         # The training thread runs native jobs while it waits; for Python jobs a thread stands in.
-        python_threads = max(threads and threads + 1, 2 * workers)
+        python_threads = threads and (1 if batcher.only_user_code else threads + 1)
+        python_threads = max(python_threads, 2 * workers)
         self._python_workers = PythonWorkers(min(python_threads, prefetch and prefetch + 1), call)
         self._planner = Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
         self.end = self._planner.end  # the position at which it has no more to give

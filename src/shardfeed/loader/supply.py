@@ -10,7 +10,6 @@ from typing import Any
 from shardfeed._checks import flag, integer, optional_integer
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.batches import Batch, Batcher, Call, Rows, no_user_code
-from shardfeed.datasets.user_code import Maps
 from shardfeed.loader.bad_samples import BadSamplePolicy
 from shardfeed.loader.devices import checked_device, delivery_to
 from shardfeed.loader.pipeline import Concurrency, Pipeline, Restart
@@ -119,7 +118,7 @@ class Supply:
 
     def _completed(self, batch: Batch, batcher: Batcher, rows: Rows, bad_rows: int) -> Batch:
         """If every row is bad, no map has added its keys, and the training step would miss them."""
-        if bad_rows < len(rows.sample) or not isinstance(batcher.user_code, Maps):
+        if bad_rows < len(rows.sample) or batcher.user_code is None or batcher.only_user_code:
             return batch
         missing = self._policy.missing_fields(batch, batcher, rows, self._call(batcher))
         return batch | self._delivered(missing)
