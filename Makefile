@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*/*.*)
 demo: .venv/built
 	$(BIN)/shardfeed demo
 
-test: .venv/built .venv/test-tools
+test: .venv/built .venv/test-tools .venv/test-no-deps-tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
 
 # The peers live in an environment of their own. ARGS=--quick tries the code out.
@@ -37,7 +37,7 @@ clean:
 	touch $@
 
 .venv/%-tools: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet $(if $(findstring no-deps,$*),--no-deps) --group $*
 	touch $@
 
 .venv-bench/peers: $(wildcard benchmarks/peers/requirements*.txt)
