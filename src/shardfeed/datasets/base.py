@@ -61,6 +61,16 @@ class Dataset(ABC):
         mapped._maps = (*self._maps, function)
         return mapped
 
+    def extended(self, more: "Dataset") -> "Dataset":
+        """This dataset followed by another of its kind: new shards, or new utterances.
+
+        A state saved with this dataset loads with the result. The rest of that pass gives each
+        unread old sample and each new one once, evenly interleaved, and later passes cover all.
+        """
+        from shardfeed.datasets.extended import extended  # which imports this module
+
+        return extended(self, more)
+
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
         """What a state must match: a few JSON values, named so that a difference explains itself.

@@ -9,7 +9,7 @@ from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.batches import Batch
 from shardfeed.loader.devices import delivery_to
-from shardfeed.loader.loader import Loader, counters_of, cursor_of, device_of
+from shardfeed.loader.loader import Loader, cursor_of, supply_of
 from shardfeed.loader.ranks import Place
 
 
@@ -64,7 +64,7 @@ def updates_left(loader: Loader, epochs: float, accumulated: int, most: float = 
 def rest_of_epoch(loader: Loader) -> Iterator[Batch]:
     """Batches of tensors from the position on. Unlike a plain loop, this never starts again."""
     cursor_of(loader).continue_next_loop()
-    if device_of(loader) is not None:
+    if supply_of(loader).device is not None:
         return iter(loader)
     return map(delivery_to(import_extra("torch", "torch").device("cpu")).send, loader)
 
@@ -91,7 +91,7 @@ class FirstEpoch:
     def __iter__(self) -> Iterator[Batch]:
         with self._loader as loader:
             loader.seek(position=0)
-            counters = counters_of(loader)
+            counters = supply_of(loader).counters
             before = counters.samples
             for batch in rest_of_epoch(loader):
                 self.real_rows, before = counters.samples - before, counters.samples
