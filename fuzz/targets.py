@@ -10,20 +10,29 @@ import tarfile
 import time
 import tracemalloc
 import warnings
+import zipfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import shardfeed as sf
+from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.storage.local import LocalStore
-from support import speech, tokens
+from support import containers, speech, tokens
 
 MOST_BYTES = 32 << 20
 MOST_SECONDS = 2
 
 CUT = b"\n--cut--\n"  # between the files of one input
 DOCUMENTS = [[5, 6, 7, 9], [9], [8, 7, 6, 5, 4, 5, 6, 9], [4, 4, 9]]
+COLUMNS = {
+    "input_ids": DOCUMENTS,
+    "attention_mask": [[1, 1, 1, 0], [1], [0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1]],
+    "labels": [[-100, *one[1:]] for one in DOCUMENTS],
+    "seq_lengths": [[1, 2], [1], [7], [3]],
+    "score": [1, 2, 3, 4],
+}
 CLIPS = speech.clips([3, 5, 2], bands=2, languages=("en", "de"))
 refusal = contextlib.suppress(sf.ShardfeedError)
 
@@ -88,6 +97,7 @@ class Target:
             mock.patch.object(LocalStore, "listdir", inside(LocalStore.listdir)),
             mock.patch("shardfeed.storage.remote.store.RemoteStore.at", refuse),
             mock.patch("shardfeed.config.building.load_tokenizer", refuse),
+            mock.patch("shardfeed.config.maps.imported", refuse),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
@@ -103,8 +113,8 @@ def read_batches(data, **settings):
 class Tokens(Target):
     eos = 9
 
-    def read(self):
-        corpus = sf.tokens(self.data, eos=self.eos)
+    def read(self, path=None):
+        corpus = sf.tokens(path or self.data, eos=self.eos)
         for view in (corpus.windows, corpus.rows, corpus.pack):
             with refusal:
                 for batch in read_batches(view(4), batch_size=3, fields="packed"):
@@ -163,6 +173,89 @@ class Dolma(Tokens):
         for dtype in ("uint16", "uint32"):
             yield tokens.write_dolma(self.data / "a.npy", DOCUMENTS, dtype)
             yield side_file.write_bytes(gzip.decompress(side_file.read_bytes()))
+
+
+class Table(Tokens):
+    def read(self):
+        super().read()
+        with refusal:
+            sf.tokens(self.data).where("score > 1").rows(4)[0]
+
+    def samples(self):
+        rows = zip(containers.arrays(DOCUMENTS), COLUMNS["score"], strict=True)
+        return [{"tokens": ids, "completion_mask": ids % 2, "score": x} for ids, x in rows]
+
+
+class Arrow(Table):
+    names = ("a.arrow",)
+
+    def write_examples(self):
+        for options in ({}, {"file": True}, {"compression": "zstd"}):
+            for columns in (COLUMNS, {"input_ids": DOCUMENTS}):
+                yield containers.write_arrow(self.data / "a.arrow", columns, **options)
+
+
+class Parquet(Table):
+    names = ("a.parquet",)
+
+    def write_examples(self):
+        options = {"compression": "none", "store_schema": False}
+        for columns in (COLUMNS, {"input_ids": DOCUMENTS}):
+            yield containers.write_parquet(self.data / "a.parquet", columns, **options)
+
+
+class Mds(Table):
+    names = ("shard.00000.mds", "index.json")
+
+    def write_examples(self):
+        for encoding in ("ndarray", "ndarray:int32"):
+            self._clear()
+            columns = {"tokens": encoding, "completion_mask": encoding, "score": "int"}
+            yield containers.write_mds(self.data, self.samples(), columns)
+
+
+class LitData(Table):
+    names = ("chunk-0-0.bin", "index.json")
+
+    def write_examples(self):
+        lists = [{"tokens": one, "score": 2} for one in DOCUMENTS]
+        for items, options in (
+            (containers.arrays(DOCUMENTS), {"tokens": True}),
+            (self.samples(), {}),
+            (self.samples(), {"compression": "zstd", "compression_level": "batch"}),
+            (self.samples(), {"compression": "zstd", "compression_level": "sample"}),
+            (lists, {}),
+        ):
+            self._clear()
+            yield containers.write_litdata(self.data, items, chunk_size=99, **options)
+
+
+class Listing(Tokens):
+    """An input is the members of a listing, as hardly any change gets past a zip's checksums."""
+
+    def feed(self, data):
+        members = self._written()
+        with zipfile.ZipFile(self.data / "a.listing", "w") as archive:
+            for name, content in zip(members, data.split(CUT), strict=False):
+                archive.writestr(name, content)
+        self.read(self.data / "a.listing")
+
+    def seeds(self):
+        members = self._written()
+        yield CUT.join(members.values())
+        yield CUT.join(members.values()).replace(b'"eos": null', b'"eos": 9')
+
+    def _written(self):
+        self._clear()
+        paths = [
+            tokens.write_megatron(self.data / "a", DOCUMENTS),
+            containers.write_arrow(self.data / "b.arrow", COLUMNS),
+            containers.write_parquet(self.data / "c.parquet", COLUMNS),
+        ]
+        with self.confined():
+            path = write_listing(sf.tokens(paths), self.data / "a.listing")
+        with zipfile.ZipFile(path) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
 
 
 class Speech(Target):
@@ -327,5 +420,8 @@ class Config(OverSamples):
 
 TARGETS = {
     target.__name__.lower(): target
-    for target in (Npy, Llmc, Megatron, Datatrove, Dolma, Tar, Mel, Metadata, State, Config)
+    for target in (
+        *(Npy, Llmc, Megatron, Datatrove, Dolma, Arrow, Parquet, Mds, LitData, Listing),
+        *(Tar, Mel, Metadata, State, Config),
+    )
 }

@@ -7,6 +7,7 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.formats.metadata import NAME, Checksum, Metadata
+from shardfeed.formats.splits import MissingSplit
 from shardfeed.storage.local import LocalStore
 from support.tokens import write_bin, write_megatron, write_sparse
 
@@ -111,6 +112,31 @@ def test_every_usual_name_of_held_out_data_is_a_split(tmp_path, held_out):
         sf.tokens(fill(tmp_path, "train.bin", held_out))
 
 
+def test_splits_may_be_folders(tmp_path):
+    fill(tmp_path / "train", "a.bin", "b.bin"), fill(tmp_path / "validation", "c.bin")
+    with pytest.raises(sf.ConfigError, match=r'splits \(train, validation\).*split="train"'):
+        sf.tokens(tmp_path)
+    with pytest.warns(UserWarning, match=r"several splits.*validation/c\.bin"):
+        sf.tokens(tmp_path / "**/*.bin")
+    for paths in (tmp_path, tmp_path / "**/*.bin", [tmp_path / "train", tmp_path / "validation"]):
+        assert names(sf.tokens(paths, split="train")) == ["a.bin", "b.bin"]
+        assert names(sf.tokens(paths, split="val")) == ["c.bin"]
+        with pytest.raises(MissingSplit, match="'test'"):
+            sf.tokens(paths, split="test")
+    other = fill(tmp_path / "other", "d_train.bin", "d_val.bin")
+    assert names(sf.tokens([other, tmp_path], split="val")) == ["d_val.bin", "c.bin"]
+
+
+def test_folders_of_two_tokenizers_in_one_corpus_warn(tmp_path):
+    folders = [
+        prepared(tmp_path / name, "0.bin", tokenizer=name, vocabulary=vocabulary)
+        for name, vocabulary in (("one", "00"), ("alias", "00"), ("two", "11"))
+    ]
+    assert sf.tokens(folders[:2])._stream.tokenizer.name == "one"
+    with pytest.warns(UserWarning, match=r"prepared with one .* with two"):
+        sf.tokens(folders)
+
+
 def test_a_held_out_file_among_unlabelled_ones_warns(tmp_path):
     with pytest.warns(UserWarning, match="several splits"):
         sf.tokens(fill(tmp_path, "shard_0.bin", "val.bin"))
@@ -126,6 +152,9 @@ def test_a_word_that_all_names_share_makes_no_second_split(tmp_path):
         ({"dtype": "float32"}, "integer type"),
         ({"dtype": ">u2"}, "little-endian"),
         ({"dtype": "u-16"}, "integer type"),
+        ({"column": 0}, "column must be a name"),
+        ({"mask": 1}, "mask must be True, False"),
+        ({"mask": "labels"}, "is no table"),
         ({"split": 0.9}, "must be a word"),
         ({"eos": -1}, "eos must be at least 0"),
         ({"eos": "</s>"}, "eos must be an integer"),

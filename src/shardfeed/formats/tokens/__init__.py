@@ -24,12 +24,12 @@ FORMATS = (
     megatron.FORMAT,
     llmc.FORMAT,
     npy.FORMAT,
+    dolma.FORMAT,
+    datatrove.FORMAT,
     arrow.FORMAT,
     parquet.FORMAT,
     mds.FORMAT,
     litdata.FORMAT,
-    dolma.FORMAT,
-    datatrove.FORMAT,
     headerless.FORMAT,
 )
 

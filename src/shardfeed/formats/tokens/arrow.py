@@ -28,8 +28,6 @@ from shardfeed.storage.files import File, Store
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_FILE_MAGIC = b"ARROW1"
-
 
 class ArrowContainer(Container):
     """An Arrow stream or file. A group is a record batch, and its key is where it starts."""
@@ -43,7 +41,7 @@ class ArrowContainer(Container):
         self._last: ArrowMessage | None = None
         self._batches: list[int] | None = None  # where they start, if a footer says
         self._big_endian = False
-        if file.read(0, min(file.size, len(_FILE_MAGIC))) == _FILE_MAGIC:
+        if file.read(0, min(file.size, len(messages.FILE_MAGIC))) == messages.FILE_MAGIC:
             self._schema = pa.ipc.open_file(file.open(1 << 12)).schema
             self._batches = messages.footer_batches(file)
         else:
@@ -173,12 +171,8 @@ def _sized(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def read(look: Look) -> TokenFile | None:
-    head = look.head
-    schema_size = int.from_bytes(head[4:8], "little")
-    stream = head.startswith(messages.CONTINUATION) and 0 < schema_size < 1 << 24
-    if stream or head.startswith(_FILE_MAGIC) or look.file.name.endswith(FORMAT.suffixes):
-        return read_rows(ArrowContainer, look)
-    return None
+    named = look.file.name.endswith(FORMAT.suffixes)
+    return read_rows(ArrowContainer, look) if named or messages.is_arrow(look.head) else None
 
 
 def saved_files(store: Store, folder: str) -> list[str] | None:

@@ -15,7 +15,8 @@ from shardfeed.storage.files import File
 if TYPE_CHECKING:
     import pyarrow as pa
 
-CONTINUATION = b"\xff\xff\xff\xff"
+FILE_MAGIC = b"ARROW1"
+_CONTINUATION = b"\xff\xff\xff\xff"
 SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3
 _USUAL_HEADER = 2048  # bytes that are read at first, so that one read mostly suffices
 
@@ -91,10 +92,22 @@ class ArrowMessage(NamedTuple):
         return self.header.table(3) is not None
 
 
+def is_arrow(head: bytes) -> bool:
+    """Whether a file starts as Arrow does. A stream has no magic number, but a schema."""
+    if not head.startswith(_CONTINUATION):
+        return head.startswith(FILE_MAGIC)
+    try:
+        message = _FlatTable.root(head[8 : 8 + _unpack("<I", head, 4)])
+        known_version = 3 <= message.number(0, "<h") < 16
+        return known_version and message.number(1, "<B") == SCHEMA and bool(message.table(2))
+    except (ValueError, struct.error):
+        return False
+
+
 def read_message(file: File, start: int) -> ArrowMessage | None:
     """The message at `start`, or None at the mark that ends a stream."""
     data = file.read(start, max(min(_USUAL_HEADER, file.size - start), 8))
-    if not data.startswith(CONTINUATION):
+    if not data.startswith(_CONTINUATION):
         raise ValueError(f"no message starts at byte {start:,}")
     size = _unpack("<I", data, 4)
     if size == 0:

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed.formats.tokens.arrow_messages import is_arrow
 from shardfeed.formats.tokens.look import Look
 
 _UNPACK = "Unpack it"
@@ -79,8 +80,10 @@ def _by_signature(look: Look) -> tuple[str, str] | None:
         return "an unfinished download", "Finish it, or leave it out of the pattern"
     if match := _SIGNATURE.match(look.head):
         return _SIGNATURES[int(str(match.lastgroup)[1:])][1:]
-    if look.tail.endswith((b"PAR1", b"LANC", b"ARROW1", b"LDARW01\0")):
-        return "a Parquet, Lance or Arrow table with an unknown start", _RESAVE
+    if is_arrow(look.head) or look.head.startswith(b"PAR1"):
+        return "an Arrow or Parquet table", "End its name in .arrow or .parquet"
+    if look.tail.endswith(b"LANC"):
+        return "a Lance table", _RESAVE
     return None
 
 

@@ -1,0 +1,152 @@
+"""Files that are not bare ids, and bare ids of another width, are never served in silence."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import sqlite3
+import struct
+import tarfile
+import zipfile
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardfeed as sf
+from support.containers import write_arrow
+from support.tokens import write_bin
+
+IDS = np.random.default_rng(0).integers(0, 50_000, 4000)
+BARE = IDS.astype("uint16").tobytes()
+
+
+def archived(kind):
+    out = io.BytesIO()
+    if kind == "tar":
+        with tarfile.open(fileobj=out, mode="w") as archive:
+            member = tarfile.TarInfo("a.bin")
+            member.size = len(BARE)
+            archive.addfile(member, io.BytesIO(BARE))
+    else:
+        with zipfile.ZipFile(out, "w") as archive:
+            archive.writestr("a.bin", BARE)
+    return out.getvalue()
+
+
+def safetensors():
+    return pytest.importorskip("safetensors.numpy").save({"input_ids": IDS})
+
+
+def old_torch():
+    out, torch = io.BytesIO(), pytest.importorskip("torch")
+    torch.save(torch.tensor(IDS), out, _use_new_zipfile_serialization=False)
+    return out.getvalue()
+
+
+def database():
+    connection = sqlite3.connect(":memory:")
+    connection.execute("create table a (b)")
+    return connection.serialize() if hasattr(connection, "serialize") else b"SQLite format 3\0"
+
+
+def with_offsets(config):
+    edges = 4 + 4 * 3 + len(config) + np.array([0, 2000, len(BARE)])
+    return struct.pack("<4I", 2, *edges) + config + BARE
+
+
+FOREIGN = {
+    "gzip": lambda: gzip.compress(BARE),
+    "bzip2": lambda: bz2.compress(BARE),
+    "xz": lambda: lzma.compress(BARE),
+    "LZMA": lambda: lzma.compress(BARE, lzma.FORMAT_ALONE),
+    "zlib": lambda: zlib.compress(BARE),
+    "zstd": lambda: pa.compress(BARE, "zstd", asbytes=True),
+    "LZ4": lambda: pa.compress(BARE, "lz4", asbytes=True),
+    "tar archive": lambda: archived("tar"),
+    "zip archive": lambda: archived("zip"),
+    "a pickle,": lambda: pickle.dumps(IDS),
+    "a pickle": lambda: pickle.dumps(IDS.tolist(), 2),
+    "is a pickle": lambda: pickle.dumps({"input_ids": IDS}, 3),
+    "pickle from torch.save": old_torch,
+    "safetensors": safetensors,
+    "database": database,
+    "HDF5": lambda: b"\x89HDF\r\n\x1a\n" + BARE,
+    "GGUF": lambda: b"GGUF\3\0\0\0" + BARE,
+    "lit-gpt": lambda: b"LITPKDS" + struct.pack("<QBQ", 1, 8, 4000) + BARE,
+    "Megatron index": lambda: b"MMIDIDX\0\0\1" + BARE,
+    "TFRecord": lambda: bytes.fromhex("0300000000000000b099490e") + b"foo" + bytes(5),
+    "LitData chunk": lambda: with_offsets(b""),
+    "MDS shard": lambda: with_offsets(b'{"column_encodings": []}'),
+    "floats": lambda: np.random.default_rng(0).normal(size=999).astype("f4").tobytes(),
+    "array of floats": lambda: IDS.astype("f4").tobytes(),
+    "web page": lambda: b"<!DOCTYPE html>\n<html><title>Sign in</title></html>",
+    "server's error": lambda: b'<?xml version="1.0"?>\n<Error><Code>NoSuchKey</Code></Error>',
+    "error": lambda: b'{"error":"Invalid credentials"}',
+    "Entry not found": lambda: b"Entry not found",
+    "text": lambda: "Ein Text, den man für Token hielt.\n".encode() * 300,
+    "is text": lambda: b'{"input_ids": [15496, 995, 13]}\n' * 200,
+}
+
+
+@pytest.mark.parametrize("what", FOREIGN)
+def test_a_foreign_file_is_refused_as_what_it_is_under_any_name_and_dtype(tmp_path, what):
+    content = FOREIGN[what]()
+    for name, dtype in (("a.bin", None), ("a.npy", "uint16"), ("a.ds", None), ("a.x", "int32")):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(sf.DataError, match=what) as refusal:
+            sf.tokens(tmp_path / name, dtype=dtype)
+        assert name in str(refusal.value)
+        assert 'dtype="uint16"' not in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet", "a.mds", "a.bin.part"])
+def test_a_name_that_says_more_than_the_content_is_not_overridden_by_dtype(tmp_path, name):
+    with pytest.raises(sf.DataError, match=r"cannot be read as|cut short|unfinished"):
+        sf.tokens(write_bin(tmp_path / name, IDS), dtype="uint16")
+
+
+def test_ids_that_start_as_an_arrow_stream_does_are_ids(tmp_path):
+    assert sf.tokens(write_bin(tmp_path / "a.bin", [65535, 65535, 16, 0, *IDS])).num_tokens == 4004
+    with pytest.raises(sf.DataError, match=r"Arrow or Parquet table.*\.arrow"):
+        sf.tokens(write_arrow(tmp_path / "a.npy", {"input_ids": [IDS]}), dtype="uint16")
+
+
+def test_text_may_be_read_with_a_token_a_byte(tmp_path):
+    (tmp_path / "a.bin").write_text("<mediawiki>The words of an encyclopedia.</mediawiki>")
+    with pytest.raises(sf.DataError, match='dtype="uint8"'):
+        sf.tokens(tmp_path)
+    sample = sf.tokens(tmp_path, dtype="uint8").blocks(4)[0]
+    assert bytes(sample["input_ids"].tolist()) == b"<med"
+
+
+@pytest.mark.parametrize("vocabulary", [65, 50_000])
+@pytest.mark.parametrize("given", [None, "uint16", "uint32", "int32", "int64"])
+@pytest.mark.parametrize("stored", ["uint16", "uint32", "int64"])
+def test_another_width_is_told_and_its_advice_is_right(tmp_path, stored, given, vocabulary):
+    path = write_bin(tmp_path / "a.bin", IDS % vocabulary, stored)
+    if np.dtype(given or "uint16").itemsize != np.dtype(stored).itemsize:
+        with pytest.raises((sf.DataError, UserWarning), match=f'ass dtype="{stored}"'):
+            sf.tokens(path, dtype=given)
+        given = stored
+    assert np.array_equal(
+        sf.tokens(path, dtype=given).blocks(4000)[0]["input_ids"], IDS % vocabulary
+    )
+
+
+def test_big_endian_ids_are_told(tmp_path):
+    with pytest.warns(UserWarning, match="big-endian"):
+        sf.tokens(write_bin(tmp_path / "a.bin", IDS, ">u4"), dtype="uint32")
+
+
+@given(st.integers(0, 2**32), st.integers(1, 3000), st.sampled_from([2, 4, 256, 32_000, 65_536]))
+def test_true_ids_are_never_refused(tmp_path, seed, count, vocabulary):
+    rng = np.random.default_rng(seed)
+    for ids in (rng.zipf(1.2, count) % vocabulary, (seed + np.arange(count)) % vocabulary):
+        for dtype in ("uint16", "uint32", "int64"):
+            path = write_bin(tmp_path / f"{dtype}.bin", ids, dtype)
+            assert sf.tokens(path, dtype=dtype).num_tokens == count
