@@ -1,13 +1,16 @@
 import os
 import pickle
+import re
 import time
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed.storage.files import for_each
-from shardfeed.storage.paths import find, resolve
+from shardfeed.storage.paths import find, in_natural_order, resolve
 from support.storage import files_at
 
 NAMES = [
@@ -131,3 +134,15 @@ def test_a_changed_file_is_never_read(tmp_path):
 
 def test_slow_looks_keep_their_order():
     assert for_each(lambda n: time.sleep(0.03) or n, range(40)) == list(range(40))
+
+
+@given(st.lists(st.text("01a9./", max_size=5)), st.sampled_from(["", "/data7/", "/shard_1"]))
+def test_the_quick_sort_of_paths_is_the_natural_order(names, start):
+    def key(path):
+        runs = re.findall(r"(\D*)(\d*)", path)[:-1] or [("", "")]
+        return [
+            part for text, digits in runs for part in ([text, int(digits)] if digits else [text])
+        ], path
+
+    paths = [start + name + "." for name in names]
+    assert in_natural_order(paths) == sorted(paths, key=key)

@@ -18,6 +18,9 @@ R = TypeVar("R")
 
 TO_THE_END = -1  # as the size of a range of a loose file
 
+_QUICK_LOOK = 100e-6  # seconds
+_LOOKS_JUDGED_TOGETHER = 1024
+
 
 class Store(ABC):
     """A file system or a bucket. Paths are whole: absolute, or URLs. Stores can be pickled."""
@@ -179,18 +182,23 @@ def for_each(look: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Apply `look`, which reads a little, to each item in order.
 
     Threads hide the latency of a network but slow a warm disk down, so they take over only once
-    the looks have spent some time waiting.
+    many looks have been slow, and have spent most of their time waiting. A busy processor makes
+    only a few slow.
     """
     results: list[R] = []
-    clock, busy = time.perf_counter(), time.thread_time()
     for done, item in enumerate(items):
-        if done % 4 == 1:
-            worked = time.thread_time() - busy
-            if time.perf_counter() - clock > 0.02 + 4 * worked:
-                pool = ThreadPoolExecutor(32, thread_name_prefix="shardfeed-open")
-                try:
-                    return [*results, *pool.map(look, items[done:])]
-                finally:
-                    pool.shutdown(cancel_futures=True)
+        if done % _LOOKS_JUDGED_TOGETHER == 0:
+            slow, began, busy = 0, time.perf_counter(), time.thread_time()
+        before = time.perf_counter()
         results.append(look(item))
+        if (now := time.perf_counter()) - before < _QUICK_LOOK:
+            continue
+        slow += 1
+        waited = now - began > 0.02 + 4 * (time.thread_time() - busy)
+        if waited and 8 * slow > done % _LOOKS_JUDGED_TOGETHER and done + 1 < len(items):
+            pool = ThreadPoolExecutor(32, thread_name_prefix="shardfeed-open")
+            try:
+                return [*results, *pool.map(look, items[done + 1 :])]
+            finally:
+                pool.shutdown(cancel_futures=True)
     return results

@@ -23,6 +23,8 @@ _COLLAPSED_URL = re.compile(r"^(s3a?|gs|az|hf|https?):/(?!/)")  # as pathlib lea
 _WILDCARD = re.compile(r"[*?[]")
 _IMPOSSIBLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for bytes
 _MOST_BRACES = 12
+_NUMBER = re.compile("([0-9]+)")
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 
 
 class Found(NamedTuple):
@@ -88,8 +90,19 @@ def find(
 
 def natural(text: str) -> tuple[list[int | str], str]:
     """A sort key that puts `2` before `10`."""
-    parts = re.split(r"([0-9]+)", text)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], text
+    parts: list[Any] = _NUMBER.split(text)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, text
+
+
+def in_natural_order(paths: Iterable[str]) -> list[str]:
+    """`sorted(paths, key=natural)`, but quick for the many like names of a corpus."""
+    ordered = sorted(paths)
+    if len({os.fsencode(path).translate(_DIGITS_AS_ZEROS) for path in ordered}) <= 1:
+        return ordered
+    folder = ordered[0].rpartition("/")[0] + "/"
+    shared = len(folder) if ordered[-1].startswith(folder) and ordered[0].startswith(folder) else 0
+    return sorted(ordered, key=lambda path: natural(path[shared:]))
 
 
 def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | None) -> Found:
@@ -105,12 +118,12 @@ def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | N
     if _BRACES.search(path):
         if path.count("{") > _MOST_BRACES:
             raise ConfigError(f"{path} has more than {_MOST_BRACES} braces. Use * or a list.")
-        files: set[File] = set()
+        files: dict[str, File] = {}
         paths = expand_braces(path)  # lazily: a range that is far too long fails at its first gap
         while some := list(islice(paths, 4096)):
             members = for_each(lambda one: _find(store, one, suffixes, prefix_of), some)
-            files.update(file for member in members for file in member.files)
-        return Found(path, "pattern", sorted(files, key=lambda file: natural(file.path)), store)
+            files |= {file.path: file for member in members for file in member.files}
+        return Found(path, "pattern", [files[one] for one in in_natural_order(files)], store)
     if not _WILDCARD.search(path):
         raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
     files_found = files_among(store, list(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
@@ -128,7 +141,7 @@ def files_among(store: Store, paths: Sequence[str]) -> list[File]:
             raise DataError(f"{path} is a broken link or not a regular file. Fix or remove it.")
         return file
 
-    return [file for file in for_each(look, sorted(set(paths), key=natural)) if file]
+    return [file for file in for_each(look, in_natural_order(set(paths))) if file]
 
 
 def expand_braces(pattern: str) -> Iterator[str]:

@@ -32,11 +32,7 @@ class FileSet:
     def __init__(self, files: Sequence[File], loose: Sequence[Store] = ()) -> None:
         self.files = files
         self._loose = loose
-        stores = [file.store for file in files]
-        deferred = np.array([type(store) is DeferredStore for store in stores], bool)
-        kinds = [type(store.beneath if type(store) is DeferredStore else store) for store in stores]
-        remote = np.array([kind is RemoteStore for kind in kinds], bool)
-        decoded = np.array([kind is DecodedStore for kind in kinds], bool)
+        remote, decoded, deferred = _kinds([file.store for file in files])
         self._staged = remote | decoded  # the files that a kernel cannot read for itself
         self._unchecked = deferred & ~remote if deferred.any() else None
         unknown = (self._staged | deferred).tolist()
@@ -159,6 +155,18 @@ class Reader:
             stager.close()
         if self._loose:
             self._loose.close()
+
+
+def _kinds(stores: Sequence[Store]) -> np.ndarray:
+    """Three rows, which say of each store whether it is remote, decoded and deferred."""
+    numbers = {store: number for number, store in enumerate(dict.fromkeys(stores))}
+    kinds = np.zeros((3, len(numbers)), bool)
+    for store, number in numbers.items():
+        beneath = store.beneath if isinstance(store, DeferredStore) else store
+        kinds[0, number] = isinstance(beneath, RemoteStore)
+        kinds[1, number] = isinstance(beneath, DecodedStore)
+        kinds[2, number] = beneath is not store
+    return kinds[:, np.fromiter(map(numbers.__getitem__, stores), np.int64, len(stores))]
 
 
 def direct_table(file: File) -> _native.FileTable | None:
