@@ -105,7 +105,8 @@ GatherJob::GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int6
 
 void GatherJob::run() {
   RangeReader reader(*plan_.ranges, plan_.first_range[plan_.first_piece[begin_]],
-                     plan_.first_range[plan_.first_piece[begin_ + samples()]]);
+                     plan_.first_range[plan_.first_piece[begin_ + samples()]],
+                     RangeReader::Access::in_place);
   for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample);
   reader.finish();  // a file that has changed is an error, and explains any bad sample
 }
@@ -142,29 +143,37 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
 
   if (wants_documents()) find_cuts(piece, ids.slice(0, placed), out.column);
   if (out.attention_mask) fill(out.attention_mask + out.column, placed, 1);
-  if (out.inputs) widen(ids.slice(0, placed), out.inputs + out.column);
-  if (out.targets) {
-    int64_t* const targets = out.targets + out.column;
-    widen(ids.slice(1, ids.count), targets);
-    const bool masked = spec_.shards[plan_.shard[piece]].mask_width != 0;
-    bool first_learnt = true;
-    if (masked) {
-      const int64_t first_id = ids[0];  // reading the mask invalidates `ids`
-      first_learnt = apply_mask(piece, read_mask(reader, piece, ids.count), first_id, targets);
-    }
-    // A closing target is scored if the token before it is learnt.
-    const auto close = [&](int64_t last) {
-      const bool learnt = !masked || (last == 0 ? first_learnt : targets[last - 1] != kIgnored);
-      targets[last] = learnt ? rule.closing : kIgnored;
-    };
-    if (ids.count == placed) close(placed - 1);
-    const auto& segments = format().segments;
-    for (size_t i = segments.size(); i-- > 1;) close(segments[i] - 1);  // each looks to its left
-    if (!segments.empty()) fill(targets, segments.front(), kIgnored);
-  }
+  if (out.inputs && out.targets)
+    widen_shifted(ids, placed, out.inputs + out.column, out.targets + out.column,
+                  reader.address_of(plan_.first_range[piece + 1]));
+  else if (out.inputs)
+    widen(ids.slice(0, placed), out.inputs + out.column);
+  else if (out.targets)
+    widen(ids.slice(1, ids.count), out.targets + out.column);
+  if (out.targets) score(reader, piece, ids, placed, out);
   out.column += placed;
   out.tokens += placed;
   pad(out, round_up(out.column, rule.document_multiple));
+}
+
+// Turns the piece's shifted ids into its targets: applies its mask, closes it and its segments.
+void GatherJob::score(RangeReader& reader, int64_t piece, Tokens ids, int64_t placed, Sample& out) {
+  int64_t* const targets = out.targets + out.column;
+  const bool masked = spec_.shards[plan_.shard[piece]].mask_width != 0;
+  bool first_learnt = true;
+  if (masked) {
+    const int64_t first_id = ids[0];  // reading the mask invalidates `ids`
+    first_learnt = apply_mask(piece, read_mask(reader, piece, ids.count), first_id, targets);
+  }
+  // A closing target is scored if its own token is learnt, which the target before it shows.
+  const auto close = [&](int64_t last) {
+    const bool learnt = !masked || (last == 0 ? first_learnt : targets[last - 1] != kIgnored);
+    targets[last] = learnt ? out.rule.closing : kIgnored;
+  };
+  if (ids.count == placed) close(placed - 1);
+  const auto& segments = format().segments;
+  for (size_t i = segments.size(); i-- > 1;) close(segments[i] - 1);  // so from right to left
+  if (!segments.empty()) fill(targets, segments.front(), kIgnored);
 }
 
 // A piece of several runs is copied together, and its mask too, as ranges are read in order.

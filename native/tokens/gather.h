@@ -98,6 +98,7 @@ class GatherJob : public TokenJob {
 
   void gather_sample(RangeReader& reader, int64_t sample);
   void place_piece(RangeReader& reader, int64_t piece, Sample& out);
+  void score(RangeReader& reader, int64_t piece, Tokens ids, int64_t placed, Sample& out);
   Tokens read_ids(RangeReader& reader, int64_t piece);
   Tokens read_mask(RangeReader& reader, int64_t piece, int64_t count);
   bool apply_mask(int64_t piece, Tokens mask, int64_t first_id, int64_t* targets) const;

@@ -1,10 +1,15 @@
 #include "tokens/token_loops.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
 #include "core/isa.h"
+
+#if defined(SHARDFEED_AVX2)
+#include <immintrin.h>
+#endif
 
 namespace shardfeed {
 namespace {
@@ -50,6 +55,41 @@ auto typed(Tokens tokens, Use use) {
 template <class Pointer>
 using Stored = std::remove_const_t<std::remove_pointer_t<Pointer>>;
 
+#if defined(SHARDFEED_AVX2)
+// One instruction. Compilers widen in two or three steps, at two thirds of the speed.
+template <class T>
+SHARDFEED_AVX2 void widen_four(const T* in, int64_t* out) {
+  constexpr bool kSigned = std::is_signed_v<T>;
+  __m256i wide;
+  if constexpr (sizeof(T) == 8) {
+    std::memcpy(&wide, in, sizeof wide);
+  } else {
+    __m128i four{};
+    std::memcpy(&four, in, 4 * sizeof(T));
+    if (sizeof(T) == 1) wide = kSigned ? _mm256_cvtepi8_epi64(four) : _mm256_cvtepu8_epi64(four);
+    if (sizeof(T) == 2) wide = kSigned ? _mm256_cvtepi16_epi64(four) : _mm256_cvtepu16_epi64(four);
+    if (sizeof(T) == 4) wide = kSigned ? _mm256_cvtepi32_epi64(four) : _mm256_cvtepu32_epi64(four);
+  }
+  std::memcpy(out, &wide, sizeof wide);
+}
+
+// Does widen_shifted's work for as many eights as `count` holds, and returns how many that are.
+// Prefetching in step with the work hides the next piece's cache misses; a burst would stall.
+template <class T>
+SHARDFEED_AVX2 int64_t widen_eights(const T* in, int64_t count, int64_t* inputs, int64_t* targets,
+                                    const uint8_t* upcoming) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    __builtin_prefetch(upcoming + i * sizeof(T), 0, 2);
+    widen_four(in + i, inputs + i);
+    widen_four(in + i + 4, inputs + i + 4);
+    widen_four(in + i + 1, targets + i);
+    widen_four(in + i + 5, targets + i + 4);
+  }
+  return i;
+}
+#endif
+
 // The place of the first token from `at` on that equals `id`, or `count`.
 template <class T>
 int64_t find_next(const T* tokens, int64_t at, int64_t count, T id) {
@@ -80,6 +120,20 @@ void widen(Tokens tokens, int64_t* out) {
   typed(tokens, [&](auto* in) { vectorised(loop, in, tokens.count, out); });
 }
 
+void widen_shifted(Tokens tokens, int64_t count, int64_t* inputs, int64_t* targets,
+                   [[maybe_unused]] const uint8_t* upcoming) {
+  int64_t done = 0;
+#if defined(SHARDFEED_AVX2)
+  if (active_isa() == Isa::avx2)
+    done = typed(tokens, [&](auto* in) {
+      return widen_eights(in, tokens.count - 1, inputs, targets,
+                          upcoming ? upcoming : tokens.bytes);
+    });
+#endif
+  widen(tokens.slice(done, count), inputs + done);
+  widen(tokens.slice(done + 1, tokens.count), targets + done);
+}
+
 void find_all(Tokens tokens, int64_t id, int64_t shift, std::vector<int64_t>& places) {
   typed(tokens, [&](auto* in) {
     const auto narrow = static_cast<Stored<decltype(in)>>(id);
@@ -101,7 +155,8 @@ int64_t find_outside(Tokens tokens, int64_t limit) {
     const uint64_t last = std::min<int64_t>(limit - 1, std::numeric_limits<T>::max());
     if (vectorised(largest, in, tokens.count) <= last) return -1;
     const auto outside = [last](T id) { return static_cast<Unsigned>(id) > last; };
-    return std::find_if(in, in + tokens.count, outside) - in;
+    const T* const found = std::find_if(in, in + tokens.count, outside);
+    return found == in + tokens.count ? -1 : found - in;  // a mapped file may change meanwhile
   });
 }
 

@@ -29,6 +29,11 @@ struct Tokens {
 
 void widen(Tokens tokens, int64_t* out);
 
+// Widens the first `count` tokens to `inputs`, and all but the first token to `targets`. There must
+// be `count` tokens, or one more. Meanwhile it prefetches as many bytes from `upcoming`, if given.
+void widen_shifted(Tokens tokens, int64_t count, int64_t* inputs, int64_t* targets,
+                   const uint8_t* upcoming);
+
 // Appends `shift` plus the place of each token that equals `id`.
 void find_all(Tokens tokens, int64_t id, int64_t shift, std::vector<int64_t>& places);
 
