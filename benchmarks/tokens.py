@@ -1,5 +1,6 @@
 """Token batches against hand-written loops: warm, shuffled, 32 x 2048, to torch."""
 
+import argparse
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from harness import figure, rates
-from token_data import EOS, write_shards
+from token_data import EOS, link_with_masks, write_shards
 
 import shardfeed as sf
 
@@ -93,6 +94,8 @@ def main(folder: Path) -> None:
     data = Windows(paths)
     corpus = sf.tokens(folder / "data", eos=EOS)
     windows, pack = corpus.windows(SEQ_LEN), corpus.pack(SEQ_LEN)
+    paths += link_with_masks(paths, folder / "masked")
+    masked = sf.tokens(folder / "masked", mask=True).pack(SEQ_LEN, too_long="split")
 
     first = sf.Loader(windows, ROWS, fields="packed", shuffle=False).batch(0)
     for key, value in collate([data[index] for index in range(ROWS)]).items():
@@ -106,11 +109,14 @@ def main(folder: Path) -> None:
         "windows, hf": ours(windows, "hf"),
         "pack, lm": ours(pack, "lm"),
         "pack, packed": ours(pack, "packed"),
+        "pack, hf": ours(pack, "hf"),
+        "masked pack, lm": ours(masked, "lm"),
+        "masked pack, hf": ours(masked, "hf"),
         "NumPy loop, lm": numpy_loop(data),
         "DataLoader, packed, 0 workers": dataloader(data, 0),
         "DataLoader, packed, 2 workers": dataloader(data, 2),
     }
-    rate = rates({name: draw(batches) for name, batches in contenders.items()}, cached=paths)
+    rate = rates({name: draw(batches) for name, batches in contenders.items()}, 0.3, cached=paths)
     for name, value in rate.items():
         figure(name, value, "M tokens/s")
     by_hand = max(value for name, value in rate.items() if name.startswith("DataLoader"))
@@ -119,9 +125,13 @@ def main(folder: Path) -> None:
     for fields in ("lm", "packed"):
         ratio = rate[f"pack, {fields}"] / rate[f"windows, {fields}"]
         figure(f"pack / windows, {fields}", ratio, "x", at_least=0.7)
+    for fields in ("lm", "hf"):
+        ratio = rate[f"masked pack, {fields}"] / rate[f"pack, {fields}"]
+        figure(f"masked / unmasked pack, {fields}", ratio, "x", at_least=0.7)
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SHARDFEED_CACHE"] = f"{scratch}/cache"
         main(Path(scratch))

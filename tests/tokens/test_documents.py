@@ -64,6 +64,38 @@ def test_a_scan_in_many_reads_and_jobs_misses_nothing(tmp_path, monkeypatch, mar
     assert documents_of(sf.tokens(tmp_path, **{mark: EOS})) == expected
 
 
+@pytest.mark.parametrize("added", ["0.bin", "25.bin", "90.bin"])
+def test_after_a_shard_is_added_only_that_one_is_read(tmp_path, cache, monkeypatch, added):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    for number in (1, 3):
+        write_bin(folder / f"{number}0.bin", joined(random_documents(20, seed=number)))
+        write_megatron(folder / f"{number + 1}0", [[], *random_documents(9, seed=number), [], []])
+    sf.tokens(folder, eos=EOS).pack(32)
+    write_bin(folder / added, joined(random_documents(7)))
+
+    starts, asked = scanning.DocumentFinder.starts, []
+    monkeypatch.setattr(
+        scanning.DocumentFinder, "starts", lambda self, n: asked.append(n) or starts(self, n)
+    )
+    corpus = sf.tokens(folder, eos=EOS)
+    found = documents_of(corpus), read(corpus.pack(32), "packed")
+    assert [corpus.shards[number].path for number in asked] == [str(folder / added)]
+    assert [len(list(cache.glob(f"indexes/{kind}*/"))) for kind in ("doc", "pack")] == [1, 1]
+
+    monkeypatch.setenv("SHARDFEED_CACHE", str(tmp_path / "empty cache"))
+    corpus = sf.tokens(folder, eos=EOS)
+    np.testing.assert_equal(found, (documents_of(corpus), read(corpus.pack(32), "packed")))
+
+
+def test_an_index_is_not_copied_for_another_separator_or_another_part_of_a_file(tmp_path):
+    write_bin(tmp_path / "0.bin", [1, 9, 2, 8, 3, 9, 4, 9])
+    assert documents_of(sf.tokens(tmp_path, eos=9)) == [[1, 9], [2, 8, 3, 9], [4, 9]]
+    assert documents_of(sf.tokens(tmp_path, eos=8)) == [[1, 9, 2, 8], [3, 9, 4, 9]]
+    parts = sf.tokens(tmp_path, eos=9).split(a=1, b=3)
+    assert list(map(documents_of, parts.values())) == [[[1, 9]], [[2, 8, 3, 9], [4, 9]]]
+
+
 def test_a_separator_that_never_occurs_warns(tmp_path):
     with pytest.warns(UserWarning, match="separator 9 never occurs"):
         sf.tokens(write_bin(tmp_path / "a.bin", [1, 2, 3]), eos=9).pack(2)

@@ -76,6 +76,30 @@ def test_2d_shards_give_every_row_once_and_need_no_index(tmp_path, cache):
     assert not list(cache.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("too_long", "rows", "dropped"),
+    [
+        ("split", [[1, 2, 9, 0], [3, 4, 5, 6], [7, 9, 8, 9]], 0),
+        ("truncate", [[1, 2, 9, 0], [3, 4, 5, 6], [8, 9, 0, 0]], 2),
+        ("skip", [[1, 2, 9, 0], [8, 9, 0, 0]], 6),
+    ],
+)
+def test_a_long_document_is_split_truncated_or_skipped(corpus, too_long, rows, dropped):
+    view = corpus.pack(4, too_long=too_long)
+    assert (read(view)["input_ids"].tolist(), view.dropped_tokens) == (rows, dropped)
+    assert (view._identity() == corpus.pack(4)._identity()) == (too_long == "split")
+
+
+def test_a_documents_own_padding_is_unscored_and_in_its_sequence(corpus):
+    view = corpus.pack(16, pad_id=77, document_multiple=4)
+    batch = read(view, ("packed", "seq_lengths"))
+    assert batch["input_ids"].tolist() == [[1, 2, 9, 77, 3, 4, 5, 6, 7, 9, 77, 77, 8, 9, 77, 77]]
+    assert batch["targets"][0, :5].tolist() == [2, 9, -100, -100, 4]
+    assert batch["cu_seqlens"].tolist() == [0, 4, 12, 16]
+    assert batch["seq_lengths"].tolist() == [3, 6, 2]
+    assert view._identity() != corpus.pack(16)._identity()
+
+
 def test_a_packed_document_ends_on_bos_where_that_is_set(tmp_path):
     corpus = sf.tokens(write_bin(tmp_path / "a.bin", [1, 9, 2, 3, 4, 5, 9, 6]), bos=9)
     assert lists(corpus.pack(4)) == [([1, 5, 9, 6], [9, 9, 6, 9]), ([9, 2, 3, 4], [2, 3, 4, 5])]
@@ -156,6 +180,9 @@ def test_a_view_works_in_a_dataloader_with_workers(corpus):
     [
         (lambda c: c.rows(4), r"rows\(\) needs to know where documents start.*a\.bin.*eos="),
         (lambda c: c.pack(4), r"pack\(\) needs to know"),
+        (lambda c: c.pack(4, too_long="cut"), "'split', 'truncate', 'skip'"),
+        (lambda c: c.pack(4, document_multiple=3), "document_multiple=3 must divide"),
+        (lambda c: read(c.windows(4), "seq_lengths"), "seq_lengths needs to know"),
         (lambda c: c.num_documents, "needs to know"),
         (lambda c: read(c.windows(4), "packed"), "position_ids needs to know"),
         (lambda c: read(c.blocks(4), "max_length_q"), "max_length_q needs to know"),

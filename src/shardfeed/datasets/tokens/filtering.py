@@ -52,8 +52,7 @@ class KeptDocuments(Documents):
             _write(writer, stream, conditions, chunks)
 
         # A column may lie in a side file, which can change alone.
-        tables = [shard._stored.columns for shard in stream.shards] if names else []
-        files = [table.file for table in tables if table]
+        files = stream.catalog.side_files("columns_file", stream.numbers) if names else []
         index = stream_index("filter-1", stream, [one.text for one in conditions], build, files)
         self.starts = index["starts"]  # of each, and then the stream's end
         self.tokens_before = index["tokens_before"]  # the kept tokens before each, and then all
