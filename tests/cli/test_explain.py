@@ -2,13 +2,16 @@
 
 import json
 import pickle
-from itertools import islice
+from itertools import groupby, islice
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import shardfeed as sf
 from support.commands import error_of, run, run_json, write_tokenizer
+from support.loader import as_version_1
 from support.speech import clips, write_corpus
 from support.tokens import joined, random_documents, write_bin, write_megatron
 
@@ -103,15 +106,17 @@ def test_after_a_remix(folder, kind, epochs):
     for number, (_, expected) in enumerate(steps):
         assert rows(*options, *saved(folder, before), "--remix", "--after", number) == expected
         assert rows(*options, *saved(folder, steps[9][0]), "--after", number - 9) == expected
-    assert "old settings" in error_of(
-        "explain", *options, *saved(folder, steps[9][0]), "--after", -10
-    )
+    earlier = [*options, *saved(folder, steps[9][0]), "--after", -10]
+    assert rows(*earlier) == train(config, 2, epochs)[1][1]
 
 
 def test_a_dropped_tail_is_not_miscounted_silently(folder):
     config = folder / "tokens.yaml"
-    state = train(config, 6, epochs=True)[-1][0]
-    assert "--epochs" in error_of("explain", config, *saved(folder, state), "--step", 5)
+    state, expected = train(config, 6, epochs=True)[-1]
+    assert rows(config, *saved(folder, state), "--step", 5) == expected
+    old = config, *saved(folder, as_version_1(state))
+    assert "--epochs" in error_of("explain", *old, "--step", 5)
+    assert rows(*old, "--step", 5, "--epochs") == rows(*old, "--epochs") == expected
     assert "add --epochs" in run("explain", config, "--step", 5).err
     assert "--epochs" not in run("explain", config, "--step", 3).err
 
@@ -184,6 +189,153 @@ def test_it_guesses_no_setting_of_the_run(folder):
         ["--epochs", "--step", 10**18],
         ["--step=0", "--after", 10**18],
     ):
-        assert "must be at most" in error_of("explain", folder / "tokens.yaml", *far)
+        assert "4,611,686,018,427,387,904" in error_of("explain", folder / "tokens.yaml", *far)
     assert "Say which step" in error_of("explain", folder / "tokens.yaml")
     assert "no rank 3" in error_of("explain", folder / "tokens.yaml", "--step", 0, "--rank", 3)
+
+
+def test_a_range_is_its_steps_one_after_the_other(folder):
+    config = folder / "tokens.yaml"
+    steps = train(config, 7, epochs=False)
+    result = run_json("explain", config, "--steps", "2:7", "--quick")
+    assert [(p["step"], p["rank"], p["source"], p["sample"]) for p in result["pieces"]] == [
+        (number, *row) for number in range(2, 7) for row in steps[number][1]
+    ]
+    assert result["rows"] == sum(result["sources"].values()) == 60
+    assert rows(config, "--position", f"{25 * 16} tokens") == steps[2][1]
+    for wrong in ("7:2", "2", "2-7", "a:b"):
+        assert "--steps takes A:B" in error_of("explain", config, "--steps", wrong)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_trainer_counts_from_one_and_ends_each_epoch_with_a_step(folder, kind):
+    config, updates = folder / f"{kind}.yaml", []
+    for _, epoch in groupby(train(config, 16, epochs=True), lambda step: step[0]["epoch"]):
+        own = [found for _, found in epoch]
+        updates += [sum(own[first : first + 3], []) for first in range(0, len(own), 3)]  # noqa: RUF017
+    options = config, "--accumulation", 3
+    for number, expected in enumerate(updates[:-1]):
+        assert rows(*options, "--trainer", "--step", number + 1) == expected
+        assert rows(*options, "--epochs", "--step", number) == expected
+    assert rows(*options, "--trainer", "--steps", "2:5") == [r for own in updates[1:4] for r in own]
+    assert rows(*options, "--step", 1) == rows(config, "--steps", "3:6")
+    assert "the first is 1" in error_of("explain", *options, "--trainer", "--step", 0)
+
+
+def test_a_trainers_checkpoint_shows_a_forgotten_accumulation(folder):
+    config = folder / "tokens.yaml"
+    steps = train(config, 5, epochs=True)
+    (folder / "checkpoint-2").mkdir()
+    (folder / "checkpoint-2/loader_state.json").write_text(json.dumps(steps[4][0]))
+    (folder / "checkpoint-2/trainer_state.json").write_text('{"global_step": 2}')
+    options = config, "--state", folder / "checkpoint-2", "--trainer", "--step", 2
+    assert "--accumulation 1 does not explain" in error_of("explain", *options)
+    assert rows(*options, "--accumulation", 2) == steps[2][1] + steps[3][1]
+
+
+def test_with_a_state_steps_are_the_runs_own_and_need_no_sizes(folder):
+    config = folder / "bare.yaml"
+    config.write_text("sources: {a: a.bin, b: b}\neos: 99\nseq_len: 16")
+    seen, state = [], None
+    for world_size, batch_size, skipped in [(2, 3, 0), (3, 1, 2), (1, 5, 1)]:
+        sizes = {"world_size": world_size, "batch_size": batch_size, "fields": FIELDS}
+        loaders = [sf.load(config, rank=rank, prefetch=0, **sizes) for rank in range(world_size)]
+        for loader in loaders if state else ():
+            loader.load_state_dict(state)
+            loader.skip(skipped)
+        for batches in islice(zip(*(loader.stream() for loader in loaders), strict=True), 3):
+            pairs = [zip(*(b[key].tolist() for key in FIELDS), strict=True) for b in batches]
+            seen.append([(r, "ab"[s], n) for r, own in enumerate(pairs) for s, n in own])
+        state = loaders[0].state_dict()
+    options = config, *saved(folder, state)
+    for number, expected in enumerate(seen):
+        assert rows(*options, "--step", number) == expected
+        assert rows(*options, "--after", number - 9) == expected
+    assert rows(*options, "--steps", "0:9") == [row for step in seen for row in step]
+
+    piece = run_json("explain", *options, "--step", 7)["pieces"][-1]
+    which = "--source", piece["source"], "--document", piece["document"]
+    assert 7 in run_json("explain", *options, *which)["steps"]
+
+
+@pytest.mark.parametrize("view", ["windows", "pack", "rows"])
+def test_the_steps_of_a_document_are_those_that_list_it(folder, view):
+    write_megatron(folder / "more", random_documents(9, 30, seed=2, eos=99))
+    config = folder / "more.yaml"
+    config.write_text(
+        f"sources: {{a: a.bin, g: {{sources: {{b: {{tokens: b, extended: more}}}}}}}}\neos: 99\n"
+        f"view: {view}\nseq_len: 16\nbatch_size: {{0: 2, 30: 4}}\nworld_size: 2"
+    )
+    pieces = run_json("explain", config, "--steps", "0:40")["pieces"]
+    for source, document in [("a", 0), ("a", 17), ("g/b", 10), ("g/b", 20), ("g/b", 47)]:
+        expected = [
+            (p["step"], p["rank"], p["row"])
+            for p in pieces
+            if (p["source"], p["document"]) == (source, document)
+        ]
+        options = config, "--source", source, "--document", document, "--steps", "0:40"
+        found = run_json("explain", *options)["found"]
+        assert [(one["step"], one["rank"], one["row"]) for one in found] == expected
+        assert bool(expected) == (document != 10)  # that one is empty
+    assert "Document 47 of g/b is in" in run("explain", *options).out
+    assert "documents 0 to 39" in error_of("explain", config, "--source", "a", "--document", 40)
+    assert "as in --source a" in error_of("explain", config, "--document", 4)
+
+
+def test_the_steps_of_an_utterance(folder):
+    config = folder / "speech.yaml"
+    pieces = run_json("explain", config, "--steps", "0:9")["pieces"]
+    options = config, "--source", "b", "--steps", "0:9", "--document"
+    expected = [(p["step"], p["rank"], p["row"]) for p in pieces if p["utterance_id"] == "u000007"]
+    found = run_json("explain", *options, "u000007")["found"]
+    assert [(one["step"], one["rank"], one["row"]) for one in found] == expected != []
+    assert "no utterance with the id" in error_of("explain", *options, "u000008")
+
+
+def test_a_thousand_rows_fit_a_screen(folder):
+    tokenizer = write_tokenizer(folder / "words.json", [f"w{i}" for i in range(100)])
+    options = "explain", folder / "tokens.yaml", "--step", 0, "--batch-size", 250, "--world-size", 4
+    for more in ([], ["--tokenizer", tokenizer], ["--sort", "rarity"]):
+        shown = run(*options, *more).out
+        assert len(shown.splitlines()) <= 24
+        assert "start of 1,000 rows" in shown
+    assert len(run(*options, "--limit", 0, "--quick").out.splitlines()) == 1006
+    assert len(run_json(*options, "--quick")["pieces"]) == 1000
+
+
+def test_planted_spaces_and_noise_come_first_among_200_steps(real_data, tmp_path):
+    ids = np.fromfile(real_data / "tokens/nanogpt_openwebtext/val.bin", np.uint16)
+    ids[300_500:306_500] = 220  # GPT-2's space
+    ids[900_400:900_600] = np.random.default_rng(0).integers(0, 50_256, 200)
+    write_bin(tmp_path / "web.bin", ids)
+    options = "explain", tmp_path / "web.bin", "--eos", 50256, "--seq-len", 1024, "--steps", "0:200"
+    options += "--batch-size", 3, "--world-size", 2, "--sort"
+
+    spaces = run_json(*options, "repetition")["suspects"][:5]
+    assert all(300_500 <= one["offset"] <= 306_500 - one["length"] for one in spaces)
+    assert {word for one in spaces for word in one["text"].split()} == {"220"}
+
+    noise = run_json(*options, "rarity")["suspects"][0]
+    assert noise["offset"] == pytest.approx(900_400, abs=10)
+    assert noise["length"] == pytest.approx(200, abs=20)
+    assert noise["text"].split() == [*map(str, ids[noise["offset"] :][: noise["length"]])]
+    assert noise["document"] == np.count_nonzero(ids[:900_500] == 50256)
+    view = sf.tokens(tmp_path / "web.bin").windows(1024)
+    batch = sf.Loader(view, 3, rank=noise["rank"], world_size=2).batch(noise["step"])
+    assert batch["input_ids"][noise["row"], noise["column"]] == ids[noise["offset"]]
+
+
+def test_scored_tokens_are_marked(tmp_path):
+    table = {"input_ids": [[1, 2, 3, 4, 5, 6]] * 2, "assistant_masks": [[0, 0, 1, 1, 0, 1]] * 2}
+    parquet.write_table(pa.table(table), tmp_path / "chats.parquet")
+    tokenizer = write_tokenizer(tmp_path / "words.json", list("?abcdef"))
+    options = tmp_path / "chats.parquet", "--view", "pack", "--seq-len", 12, "--batch-size", 1
+    assert (
+        "| a b[[c d]]e[[f]]" in run("explain", *options, "--step", 0, "--tokenizer", tokenizer).out
+    )
+    assert "| 1 2[[ 3 4]] 5[[ 6]]" in run("explain", *options, "--step", 0, "--full").out
+    pieces = run_json("explain", *options, "--step", 0)["pieces"]
+    assert [piece["scored_tokens"] for piece in pieces] == [3, 3]
+    assert "[[" not in run("explain", *options, "--step", 0, "--full", "--mask", "false").out
+    run("report", *options, "--tokenizer", tokenizer, "-o", tmp_path / "report.html")
+    assert "<span>a b</span><mark>c d</mark>" in (tmp_path / "report.html").read_text()

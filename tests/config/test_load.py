@@ -23,15 +23,6 @@ BOOKS = "tokens: books/text_document\n" + SIZES
 TWO = SIZES + "sources:\n  a: {tokens: books, weight: 1}\n  b: {tokens: code, weight: 3}\n"
 
 
-@pytest.fixture
-def load(data):
-    def load(text, /, **overrides):
-        (data / "data.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return sf.load(data / "data.yaml", **overrides)
-
-    return load
-
-
 def files(loader):
     return {Path(piece.path).name for step in range(20) for piece in loader.explain(step)}
 

@@ -1,5 +1,6 @@
 """The `shardfeed` command. Each subcommand is a module, and none is a Python API."""
 
+import functools
 import io
 import sys
 import warnings
@@ -40,7 +41,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+        warn_once = functools.cache(functools.partial(complain, "warning"))
+        warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
             app(prog_name="shardfeed")
         except (ShardfeedError, OSError) as error:

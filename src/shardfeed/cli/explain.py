@@ -1,7 +1,7 @@
-"""`shardfeed explain`: which files and documents were in a step."""
+"""`shardfeed explain`: what was in some steps, and in which steps a document is."""
 
 import posixpath
-from collections import Counter
+import re
 from typing import Annotated, Any
 
 import typer
@@ -9,35 +9,44 @@ import typer
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import Tokenizer, with_target
 from shardfeed.cli.output import AsJson, counted, one_line, say, show_json, show_table
+from shardfeed.config.building import load_tokenizer
 from shardfeed.inspection.contents import Entry
-from shardfeed.inspection.explanation import explain_step
+from shardfeed.inspection.explanation import Detail, Explainer
+from shardfeed.inspection.steps import StepCounting
 from shardfeed.inspection.target import Target
 
-_PREVIEW = 160  # characters
+_LINES = 16  # of a default listing, which with its heading fits a terminal of 24
+_PREVIEW = 150  # characters
+_SOURCES = 5  # in the heading
 
 
 @with_target
 def explain(
     target: Target,
     step: Annotated[
-        int | None,
-        typer.Option(min=0, metavar="N", help="The step, where the run's first batch is 0."),
+        int | None, typer.Option(min=0, metavar="N", help="The step, where the run's first is 0.")
+    ] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="A:B", help="The steps from A to before B.")
     ] = None,
     position: Annotated[
-        int | None,
-        typer.Option(min=0, metavar="P", help="The step that began when loader.position was P."),
+        str | None,
+        typer.Option(
+            metavar="P",
+            help="The step that began when loader.position was P, or that holds an amount "
+            "such as '10B tokens'.",
+        ),
     ] = None,
     state: Annotated[
         str | None,
         typer.Option(
             metavar="FILE",
             help="A saved state: JSON, a PyTorch checkpoint, or a Trainer's checkpoint folder. "
-            "Alone, it shows the batch that came next.",
+            "Steps are then the run's own. Alone, it shows the batch that came next.",
         ),
     ] = None,
     after: Annotated[
-        int,
-        typer.Option(metavar="K", help="Go K steps on from there; -1 is the step before."),
+        int, typer.Option(metavar="K", help="Go K steps on from there; -1 is the step before.")
     ] = 0,
     epochs: Annotated[
         bool,
@@ -47,80 +56,209 @@ def explain(
             "tail. [default: it used stream()]",
         ),
     ] = False,
+    trainer: Annotated[
+        bool,
+        typer.Option(
+            "--trainer",
+            help="Number steps as transformers' Trainer does: from 1, looping over epochs.",
+        ),
+    ] = False,
+    accumulation: Annotated[
+        int, typer.Option(min=1, metavar="K", help="Number optimizer steps, of K batches each.")
+    ] = 1,
     remix: Annotated[
         bool, typer.Option("--remix", help="The run went on from the state with this new mix.")
     ] = False,
+    sort: Annotated[
+        str | None,
+        typer.Option(
+            metavar="repetition|rarity",
+            help="List the most suspect rows first, each with its suspect stretch.",
+        ),
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The source that has --document.")
+    ] = None,
+    document: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="List the steps that hold this document or utterance id."),
+    ] = None,
     rank: Annotated[
         int | None, typer.Option(min=0, metavar="R", help="Show one rank. [default: all]")
     ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="List N rows; 0 is all. [default: a screenful]"),
+    ] = None,
     tokenizer: Tokenizer = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Print texts whole; without a tokenizer, ids.")
+        bool, typer.Option("--full", help="Print all texts whole; without a tokenizer, ids.")
     ] = False,
     quick: Annotated[
         bool, typer.Option("--quick", help="Name no documents, and so scan no token file.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the files and documents that were in a step.
+    """List what was in some steps, or the steps that hold a document.
 
-    Give it the run's settings, its world size among them. A step is one batch on each rank.
+    Give it the run's settings, its world size among them, or a --state. A step is one batch on each
+    rank. Where a loss mask applies, the scored tokens are [[marked]].
 
     \b
       shardfeed explain data.yaml --step 41337 --world-size 64 --tokenizer gpt2
-      shardfeed explain data.yaml --state ckpt/loader.json --after 337 --rank 3
+      shardfeed explain data.yaml --state ckpt/ --steps 41200:41400 --sort repetition
+      shardfeed explain data.yaml --state ckpt/ --trainer --accumulation 4 --step 100
+      shardfeed explain data.yaml --source web --document 714 --world-size 64
     """
-    if (step is None and position is None and state is None) or None not in (step, position):
-        raise ConfigError("Say which step, with one of --step N, --position P and --state FILE.")
-    if remix and state is None:
-        raise ConfigError("--remix needs the --state at which the mix changed.")
-    result = explain_step(
-        target, step, position, state, after, epochs, remix, rank, tokenizer, full, quick
+    if sum(one is not None for one in (step, steps, position)) > 1:
+        raise ConfigError("Say which step with only one of --step, --steps and --position.")
+    numbers = _step_numbers(step, steps, after)
+    if document is not None and (position is not None or sort):
+        raise ConfigError("--document takes neither --position nor --sort.")
+    if document is None and source is not None:
+        raise ConfigError("--source says whose --document to find. Give that too.")
+    if document is None and numbers is None:
+        if position is None and state is None:
+            raise ConfigError(
+                "Say which step, with --step N, --steps A:B, --position P or --state."
+            )
+        if trainer or accumulation > 1:
+            raise ConfigError("--trainer and --accumulation need a --step or --steps to number.")
+
+    is_screenful = limit is None and (sort is not None or not (as_json or full))
+    decoder = load_tokenizer(tokenizer) if tokenizer and not target.is_speech else None
+    most_rows = _LINES if is_screenful else limit or None
+    detail = Detail(
+        rank, most_rows, not quick or document is not None, bool(decoder or full), decoder
     )
+    counting = StepCounting(state, remix, epochs or trainer, accumulation, int(trainer))
+    explainer = Explainer(target, counting, detail)
+    if document is not None:
+        result = explainer.find(source, document, numbers)
+    elif numbers is not None:
+        result = explainer.explain(explainer.steps.numbered(numbers), sort)
+    else:
+        result = explainer.explain([explainer.steps.at(position, after)], sort)
+
     if as_json:
         show_json(result)
+    elif document is not None:
+        _show_found(result, most_rows)
     else:
-        _show(result, full)
+        _show(result, full, _LINES if is_screenful else None)
 
 
-def _show(result: dict[str, Any], full: bool) -> None:
-    entries: list[Entry] = result["pieces"]
-    name = "The step" if result["step"] is None else f"Step {result['step']:,}"
+def _step_numbers(step: int | None, steps: str | None, after: int) -> range | None:
+    if steps is None:
+        return None if step is None else range(step + after, step + after + 1)
+    match = re.fullmatch(r"(\d{1,19}):(\d{1,19})", steps.replace("_", "").replace(",", ""))
+    if not match or int(match[1]) >= int(match[2]):
+        raise ConfigError(f"--steps takes A:B with A below B, as in 100:300, not {steps!r}.")
+    return range(int(match[1]) + after, int(match[2]) + after)
+
+
+def _show(result: dict[str, Any], full: bool, lines: int | None) -> None:
+    entries: list[Entry] = result.get("suspects", result["pieces"])
+    has_text = any("text" in entry or "mapped" in entry for entry in entries)
+    most = lines and lines // (1 + has_text + any("mapped" in entry for entry in entries))
+    is_small = "sort" not in result and result["rows"] <= _LINES and len(entries) <= 3 * _LINES
+    shown = entries if is_small else entries[:most]
+    home = posixpath.commonprefix([entry["path"] for entry in shown]).rpartition("/")[0] + "/"
+    _show_heading(result, home)
+    table = [_cells(entry, home, result) for entry in shown]
+    if has_text:
+        for entry, cells in zip(shown, table, strict=True):
+            say("  ".join(f"{key} {one_line(cell)}" for key, cell in cells.items()))
+            if "text" in entry:
+                _show_text("  | ", entry.get("spans") or [entry | {"scored": None}], full)
+            if "mapped" in entry:
+                _show_text("  mapped: ", entry["mapped"], full)
+    else:
+        columns = [*dict.fromkeys(key for cells in table for key in cells)]
+        show_table(columns, [[cells.get(key, "-") for key in columns] for cells in table])
+    rows = len({(entry["position"], entry["rank"], entry["row"]) for entry in shown})
+    if rows < result["rows"] or len(shown) < len(entries):
+        advice = "" if "sort" in result else ", and --sort repetition|rarity the suspect ones"
+        say(f"That is the start of {counted(result['rows'], 'row')}. --limit 0 lists all{advice}.")
+
+
+def _show_heading(result: dict[str, Any], home: str) -> None:
+    first, last = result["step"], result["last_step"]
+    name = "The step" if first is None else f"Step {first:,}"
+    name = name if first == last else f"Steps {first:,} to {last:,}"
     say(
         f"{name} at position {result['position']:,}, in epoch {result['epoch']:,}, "
         f"with a world size of {result['world_size']:,}"
     )
-    rows = {(e["rank"], e["row"]): e["source"] for e in entries if e["sample"] >= 0}
-    sources = Counter(rows.values())
-    of_sources = ", ".join(f"{count:,} of {source}" for source, count in sources.most_common())
-    paths = {entry["path"] for entry in entries}
-    home = posixpath.commonprefix(list(paths)).rpartition("/")[0] + "/"
-    say(counted(len(rows), "row") + ("" if "default" in sources else f" ({of_sources})"))
-    say(f"{counted(len(paths), 'file')} under {home}")
+    sources = [f"{count:,} of {source}" for source, count in result["sources"].items()]
+    listed = ", ".join(sources[:_SOURCES] + ["..."] * (len(sources) > _SOURCES))
+    of_sources = "" if "default" in result["sources"] else f" ({listed})"
+    order = f", by {result['sort']}" if "sort" in result else ""
+    say(counted(result["rows"], "row") + of_sources + order)
+    say(f"Files are under {home}")
     say()
 
-    table = [_cells(entry, home, result["unit"], "default" not in sources) for entry in entries]
-    if "text" not in entries[0]:
-        columns = [*dict.fromkeys(key for cells in table for key in cells)]
-        show_table(columns, [[cells.get(key, "-") for key in columns] for cells in table])
-        return
-    for entry, cells in zip(entries, table, strict=True):
-        say("  ".join(f"{key} {one_line(cell)}" for key, cell in cells.items()))
-        text = entry["text"] if full else one_line(entry["text"], _PREVIEW)
-        say("  | " + text.replace("\n", "\n  | "))
 
-
-def _cells(entry: Entry, home: str, unit: str, mixed: bool) -> dict[str, object]:
+def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]:
+    unit = result["unit"]
     cells = {
+        "score": round(entry["score"]) if "score" in entry else None,
+        "step": entry["step"] if result["step"] != result["last_step"] else None,
+        "position": entry["position"] if result["batches"] > 1 and "sort" not in result else None,
         "rank": entry["rank"],
         "row": entry["row"],
-        "source": entry["source"] if mixed else None,
+        "source": None if "default" in result["sources"] else entry["source"],
         "sample": entry["sample"] if entry["sample"] >= 0 else "filler",
         "file": entry["path"].removeprefix(home),
         "offset": entry["offset"] if unit == "tokens" else None,
         unit: entry["length"],
+        "scored": entry.get("scored_tokens"),
         "document": entry.get("document"),
         "id": entry.get("utterance_id"),
         "language": entry.get("language"),
     }
     return {key: cell for key, cell in cells.items() if cell is not None}
+
+
+def _show_text(margin: str, spans: list[dict[str, Any]], full: bool) -> None:
+    if not full:
+        spans = _previews(spans)
+    text = "".join(f"[[{span['text']}]]" if span["scored"] else span["text"] for span in spans)
+    say(margin + text.replace("\n", "\n" + margin))
+
+
+def _previews(spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One line. Each span keeps both its ends, as a wrong mask shows at the edges."""
+    most = _PREVIEW // max(min(len(spans), 4), 1)
+    previews = []
+    for span in spans[:4]:
+        text = re.sub(
+            r"(?s)(.)\1{11,}", lambda run: f"<{run[1]!r} x {len(run[0]):,}>", span["text"]
+        )
+        if len(text) > most:
+            tail = most // 2 if len(spans) > 1 else 0
+            text = f"{text[: most - tail]}...{text[len(text) - tail :]}"
+        previews.append(span | {"text": one_line(text)})
+    return previews + [{"text": "...", "scored": None}] * (len(spans) > 4)
+
+
+def _show_found(result: dict[str, Any], most: int | None) -> None:
+    of_source = "" if result["source"] == "default" else f" of {result['source']}"
+    name = f"Document {result['document']}{of_source}"
+    if not result["samples"]:
+        say(f"{name} is in no sample: it is empty, or the view drops it.")
+        return
+    say(
+        f"{name} is in {counted(len(result['samples']), 'sample')}, and trained on in "
+        f"{counted(len(result['steps']), 'step')} before position {result['until']:,}."
+    )
+    if result["passed_over"]:
+        say(
+            f"The run passes over it {counted(result['passed_over'], 'time')}, in a skip or a tail."
+        )
+    if found := result["found"]:
+        columns = ["step", "epoch", "position", "rank", "row", "sample"]
+        say()
+        show_table(columns, [[one[key] for key in columns] for one in found[:most]])
+        if len(found) > len(found[:most]):
+            say(f"That is the start of {counted(len(found), 'row')}. --limit 0 lists all.")

@@ -9,7 +9,7 @@ import typer
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import with_target
 from shardfeed.cli.output import AsJson, byte_size, counted, say, show_json, show_table
-from shardfeed.inspection.indexing import build_indexes, clear_indexes, list_indexes
+from shardfeed.inspection.indexing import build_indexes, clear_indexes, list_indexes, make_listing
 from shardfeed.inspection.target import Target
 from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.indexes import IndexInfo
@@ -25,6 +25,13 @@ def index(
         ),
     ] = False,
     listing: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Describe all token shards in one file, to open in their place.",
+        ),
+    ] = None,
+    only_list: Annotated[
         bool, typer.Option("--list", help="List PATH's indexes; without PATH, all in the cache.")
     ] = False,
     clear: Annotated[
@@ -47,18 +54,24 @@ def index(
     \b
       shardfeed index data.yaml
       shardfeed index s3://bucket/web/ --eos 0 --view pack --seq-len 2048 --publish
+      shardfeed index fineweb/ --split train --listing fineweb/train.listing
       shardfeed index --list
     """
-    if publish + listing + (clear or unpublish) > 1:
-        raise ConfigError("Give one of --publish, --list and --clear or --unpublish at a time.")
-    if target is None and (unpublish or not (listing or clear)):
+    if publish + only_list + (listing is not None) + (clear or unpublish) > 1:
+        raise ConfigError(
+            "Give one of --publish, --listing, --list and --clear or --unpublish at a time."
+        )
+    if target is None and (unpublish or not (only_list or clear)):
         raise ConfigError("Give the PATH of the data or of a config; or --list or --clear.")
+    if target and listing is not None:
+        _write_listing(target, listing, as_json)
+        return
     began = perf_counter()
     result: dict[str, Any] = {"cache": str(cache_folder())}
-    if target and not (listing or clear or unpublish):
+    if target and not (only_list or clear or unpublish):
         result |= build_indexes(target, publish) | {"seconds": perf_counter() - began}
         titles = {"cached": "Ready in the cache", "published": "Published"}
-    elif listing:
+    elif only_list:
         result |= list_indexes(target)
         titles = {"cached": "In the cache", "published": "Beside the data"}
     else:
@@ -78,6 +91,16 @@ def index(
         )
     if result.get("remote_bytes"):
         say(f"{titles['cached']}: {byte_size(result['remote_bytes'])} of remote files")
+
+
+def _write_listing(target: Target, path: str, as_json: bool) -> None:
+    result = make_listing(target, path)
+    if as_json:
+        show_json(result)
+    else:
+        shards = counted(result["shards"], "shard")
+        say(f"Wrote {result['listing']}, which describes {shards} of {result['tokens']:,} tokens.")
+        say("Open it in place of the shards. If you move them, move it with them.")
 
 
 def _show(title: str, found: Sequence[IndexInfo]) -> None:

@@ -16,8 +16,10 @@ from shardfeed.cli.output import (
     show_json,
     show_table,
 )
+from shardfeed.cli.tables import left_out, length_text, mix_table, run_sentences, source_table
 from shardfeed.inspection.lengths import FRAMES_A_SECOND
-from shardfeed.inspection.summary import DataSummary, Facts
+from shardfeed.inspection.source_facts import Facts
+from shardfeed.inspection.summary import DataSummary
 from shardfeed.inspection.target import Target
 
 _BAR = 40  # columns
@@ -64,47 +66,10 @@ def inspect(
         _show_run(facts["run"], facts["mix"])
 
 
-def source_table(sources: list[Facts]) -> tuple[list[str], list[list[object]]]:
-    if sources[0]["kind"] == "utterances":
-        return ["source", "shards", "utterances", "audio", "left out"], [
-            [s["name"], s["shards"], s["utterances"], duration(s["hours"] * 3600), _left_out(s)]
-            for s in sources
-        ]
-    columns = {"source": "name", "format": "format", "dtype": "dtype", "shards": "shards"}
-    columns |= {"tokens": "num_tokens", "documents": "num_documents"}
-    if sources[0]["view"]:
-        columns |= {"view": "view", "samples": "samples", "tokens dropped": "dropped_tokens"}
-    return [*columns], [
-        ["-" if s[key] is None else s[key] for key in columns.values()] for s in sources
-    ]
-
-
-def mix_table(mix: Facts) -> tuple[list[str], list[list[object]]]:
-    phases = mix["phases"] if len(mix["phases"]) > 1 else []
-    columns = ["source", "share", "drawn", "passes", *(f"from {p['start']:,}" for p in phases)]
-    return columns, [
-        [
-            *(s["name"], percent(s["share"]), s["drawn"], f"{s['passes']:,.2f}"),
-            *(percent(phase["shares"].get(s["name"], 0)) for phase in phases),
-        ]
-        for s in mix["sources"]
-    ]
-
-
-def length_text(length: float, unit: str) -> str:
-    return f"{length:,.0f}" if unit == "tokens" else f"{length / FRAMES_A_SECOND:,.1f} s"
-
-
-def _left_out(facts: Facts) -> str:
-    counts = facts["skipped"].items()
-    return ", ".join(f"{n:,} {reason.replace('_', ' ')}" for reason, n in counts) or "none"
-
-
 def _show_source(title: str, facts: Facts, quick: bool) -> None:
-    lines: dict[str, object] = {
-        "format": f"{facts['format']}, {facts['dtype']}",
-        "shards": f"{facts['shards']:,} ({byte_size(facts['bytes'])})",
-    }
+    lines: dict[str, object] = {"format": f"{facts['format']}, {facts['dtype']}".rstrip(", ")}
+    if facts["shards"]:
+        lines["shards"] = f"{facts['shards']:,} ({byte_size(facts['bytes'])})"
     lines |= _speech_lines(facts) if facts["kind"] == "utterances" else _token_lines(facts, quick)
     if lengths := facts["lengths"]:
         lines["lengths"] = ", ".join(
@@ -135,25 +100,36 @@ def _token_lines(facts: Facts, quick: bool) -> dict[str, object]:
         lines["documents"] = ", ".join([f"{facts['num_documents']:,}", *filter(None, notes)])
     elif not quick:
         lines["documents"] = "not known; give --eos or --bos"
-    lines |= {key: facts[key] for key in ("tokenizer", "vocab_size") if facts.get(key)}
+    if gone := facts.get("left_out"):
+        lines["left out"] = (
+            f"{gone['documents']:,} documents, {gone.get('tokens', 0):,} tokens, by where"
+        )
+    lines |= {
+        key: facts[key] for key in ("column", "mask", "tokenizer", "vocab_size") if facts.get(key)
+    }
     if facts.get("view"):
         dropped = facts["dropped_tokens"]
         lines["samples"] = f"{facts['samples']:,} of {facts['view']}({facts['seq_len']})"
         lines["dropped"] = f"{dropped:,} tokens ({percent(dropped / facts['num_tokens'])})"
+        if facts["dropped_documents"]:
+            lines["dropped"] = (
+                f"{lines['dropped']}, of {facts['dropped_documents']:,} long documents"
+            )
         lines["padding"] = percent(facts["padding"])
     return lines
 
 
 def _speech_lines(facts: Facts) -> dict[str, object]:
     lines: dict[str, object] = {}
-    if "bands" in facts:
+    if facts.get("bands"):
+        lines |= {"features": facts["features"]} if facts["features"] else {}
         lines["bands"] = f"{facts['bands']}, normalize={facts['normalize']}"
     languages = facts["languages"]
     lines |= {
         "utterances": facts["utterances"],
         "audio": duration(facts["hours"] * 3600),
         "languages": next(iter(languages)) if len(languages) == 1 else len(languages),
-        "left out": _left_out(facts),
+        "left out": left_out(facts),
     }
     return lines | ({"truncated": facts["truncated"]} if facts["truncated"] else {})
 
@@ -175,13 +151,8 @@ def _show_histogram(lengths: Facts) -> None:
 
 
 def _show_run(run: Facts, mix: Facts | None) -> None:
-    epoch = f"An epoch has {run['epoch_samples']:,} samples"
-    if "epoch_steps" in run:
-        epoch += f": {run['epoch_steps']:,} steps at a world size of {run['world_size']:,}"
-    say(f"{epoch}.")
-    if run["steps"]:
-        epochs = run["samples"] / run["epoch_samples"]
-        say(f"{run['steps']:,} steps take {run['samples']:,} samples, or {epochs:,.2f} epochs.")
+    for sentence in run_sentences(run, mix):
+        say(sentence)
     if mix:
         say()
         show_table(*mix_table(mix))

@@ -20,15 +20,20 @@ _OPTIONS = {
     "eos": ("ID", "The id that ends each document."),
     "bos": ("ID", "The id that begins each document."),
     "vocab_size": ("N", "Ids from this one up are errors."),
+    "column": ("NAME", "A table's column of ids. [default: input_ids or tokens]"),
+    "mask": ("NAME", "The loss mask: a column, true for side files, or false."),
+    "where": ("TEXT", "Keep the documents or utterances that meet a condition."),
+    "features": ("NAME", "From audio: whisper, nemo, cohere or kaldi. [default: waveforms]"),
     "view": ("NAME", "How tokens become samples: windows (default), blocks, rows or pack."),
     "seq_len": ("N", "The tokens of a sample."),
-    "batch_size": ("N", "The rows of one rank's batch."),
+    "batch_size": ("N", "The rows of one rank's batch, or a ramp: '0: 2, 10B tokens: 8'."),
     "frame_budget": ("N", "For speech, the most padded frames in a batch."),
     "world_size": ("N", "The number of data-parallel ranks. [default: 1]"),
     "seed": ("N", "Decides the order. [default: 0]"),
     "root": ("DIR", "Where a speech manifest's shards are, if they have moved."),
 }
 _SET_HELP = "Any other key of a config, such as shuffle=local or columns.transcript=sentence."
+_KIND_HELP = "What PATH is, if its files do not tell: config, tokens or utterances."
 _MAP_HELP = "Import and run the functions that the config's map names."
 
 Tokenizer = Annotated[
@@ -50,18 +55,22 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(
-        paths: list[str] | None, assignments: list[str] | None, apply_map: bool, **given: Any
+        paths: list[str] | None,
+        assignments: list[str] | None,
+        kind: str | None,
+        apply_map: bool,
+        **given: Any,
     ) -> None:
         overrides = {key: value for key in _OPTIONS if (value := given.pop(key)) is not None}
         for assignment in assignments or ():
             _assign(overrides, assignment)
         try:
-            command(Target(paths, overrides, apply_map) if paths else None, **given)
+            command(Target(paths, overrides, kind, apply_map) if paths else None, **given)
         except ShardfeedError as error:
             raise type(error)(f"{error}{_as_options(str(error))}") from error
 
-    def parameter(name: str, kind: Any, info: Any, default: Any = None) -> inspect.Parameter:
-        annotation = Annotated[kind, info]
+    def parameter(name: str, type_: Any, info: Any, default: Any = None) -> inspect.Parameter:
+        annotation = Annotated[type_, info]
         return inspect.Parameter(name, first.KEYWORD_ONLY, default=default, annotation=annotation)
 
     argument = typer.Argument(metavar="PATH", help=_PATH_HELP, show_default=False)
@@ -77,6 +86,7 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
             list[str] | None,
             typer.Option("--set", metavar="KEY=VALUE", help=_SET_HELP),
         ),
+        parameter("kind", str | None, typer.Option(metavar="KIND", help=_KIND_HELP)),
         parameter("apply_map", bool, typer.Option("--apply-map", help=_MAP_HELP), False),
     ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,12 +1,12 @@
 """`shardfeed verify`: reads everything, and goes on past each fault."""
 
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, byte_size, counted, duration, say, show_json
+from shardfeed.cli.output import AsJson, byte_size, counted, duration, percent, say, show_json
 from shardfeed.inspection.target import Target
 from shardfeed.inspection.verify import verify_target
 
@@ -14,11 +14,18 @@ _SHOWN = 10  # problems of one kind in one file; --json has all
 
 
 @with_target
-def verify(target: Target, as_json: AsJson = False) -> None:
+def verify(
+    target: Target,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 on doubtful labels too.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Read all the data and list every fault. Exits with 1 if there is any.
 
-    It finds files that are missing, cut short or corrupt, ids out of range, spectrograms that are
-    missing or not finite, and files that differ from the checksums that `prepare` recorded.
+    It finds files that are missing, cut short or corrupt, ids out of range or of the wrong width,
+    wrong loss masks, audio that does not decode, spectrograms that are not finite, and files that
+    differ from the checksums that `prepare` recorded. For speech it also audits the labels.
 
     \b
       shardfeed verify fineweb/ --vocab-size 50257
@@ -29,7 +36,7 @@ def verify(target: Target, as_json: AsJson = False) -> None:
         show_json(result)
     else:
         _show(result)
-    if not result["ok"]:
+    if not result["ok"] or (strict and result["labels"]):
         raise typer.Exit(1)
 
 
@@ -42,7 +49,11 @@ def _show(result: dict[str, Any]) -> None:
     for (kind, path), count in seen.items():
         if count > _SHOWN:
             say(f"{kind}: {count - _SHOWN:,} more in {path}, which --json lists.")
-    if seen:
+    findings = result["labels"] or []
+    for finding in findings:
+        source = "" if finding["source"] == "default" else f" in {finding['source']}"
+        say(f"{finding['kind']}{source}: {finding['message']}")
+    if seen or findings:
         say()
 
     unit = "token" if "tokens" in result else "utterance"
@@ -59,5 +70,12 @@ def _show(result: dict[str, Any]) -> None:
             " To check all ids, give --vocab-size." if result["files_without_vocab_size"] else ""
         )
         say(f"The largest id is {result['largest_id']:,}.{advice}")
+    if result["masked_tokens"]:
+        share = percent(result["scored_tokens"] / result["masked_tokens"])
+        say(f"Loss masks score {share} of their {result['masked_tokens']:,} tokens.")
+    if findings:
+        say(f"{counted(len(findings), 'warning')} about labels.")
+    elif unit == "utterance" and result["labels"] is None:
+        say("The labels were not audited, as the data does not open.")
     files = counted(len({path for _, path in seen}), "file")
     say(f"{counted(seen.total(), 'problem')} in {files}." if seen else "No problems found.")

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 from shardfeed._errors import ConfigError, some, warn
 from shardfeed.config import keys, maps
 from shardfeed.config.settings import Config, MixConfig, located
-from shardfeed.config.sources import MissingSplit, Settings, SourceConfig
+from shardfeed.config.sources import Settings, SourceConfig
 from shardfeed.datasets.base import Dataset
+from shardfeed.datasets.extended import extended
 from shardfeed.datasets.mix import Mix, mix
 from shardfeed.datasets.speech.dataset import Utterances, utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.opening import tokens
+from shardfeed.formats.splits import MissingSplit
 from shardfeed.loader.loader import Loader
 
 Data = Corpus | Utterances
@@ -81,14 +83,16 @@ def samples_of(opened: OpenedSource) -> Dataset:
     with located(opened.source.place):
         for function in map(maps.imported, opened.source.settings.get("map", ())):
             datasets = [dataset.map(function) for dataset in datasets]
-        return reduce(lambda dataset, more: dataset.extended(more), datasets)
+        return reduce(extended, datasets)
 
 
 def view_of(source: SourceConfig, data: Data) -> Dataset:
     settings = source.settings
     with located(source.place):
         if isinstance(data, Utterances):
-            return data.augment(**settings["augment"]) if "augment" in settings else data
+            if "augment" not in settings:
+                return data
+            return data.augment(**source.arguments({"storage_options"}) | settings["augment"])
         if "seq_len" not in settings:
             raise ConfigError("The length of a sample is not set. Give seq_len, such as 2048.")
         arguments = source.arguments(keys.VIEWS[settings["view"]])

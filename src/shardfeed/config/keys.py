@@ -52,8 +52,12 @@ AUGMENT: Keys = {
     "speeds": values.numbers,
     "noise": values.paths,
     "snr": values.numbers,
+    "noise_share": number,
     "time_masks": whole_number,
+    "time_mask_share": number,
     "band_masks": whole_number,
+    "band_mask_width": whole_number,
+    "storage_options": values.storage_options,
 }
 
 

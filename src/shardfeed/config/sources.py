@@ -1,18 +1,14 @@
 """The settings of one source: which keys suit it, and which of its paths the split picks."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed.config import keys
-from shardfeed.formats.splits import SPLITS, VALIDATION
+from shardfeed.formats.splits import SPLITS, VALIDATION, MissingSplit
 
 Settings = dict[str, Any]
-
-
-class MissingSplit(ConfigError):
-    """The data has no split of the name that was asked for."""
 
 
 class SourceConfig(NamedTuple):
@@ -28,8 +24,11 @@ class SourceConfig(NamedTuple):
     missing: MissingSplit | None  # set if the config itself shows that it lacks that split
     place: str  # for messages
 
-    def arguments(self, names: Mapping[str, object]) -> Settings:
+    def arguments(self, names: Container[str]) -> Settings:
         return {key: value for key, value in self.settings.items() if key in names}
+
+    def without(self, key: str) -> "SourceConfig":
+        return self._replace(settings={k: v for k, v in self.settings.items() if k != key})
 
 
 def read_source(

@@ -90,6 +90,10 @@ def amount(value: Any, origin: ValueOrigin) -> Any:
 
 
 def batch_size(value: Any, origin: ValueOrigin) -> Any:
+    """One size, or sizes by position. A command line gives those as text: "0: 2, 1e6: 8"."""
+    if isinstance(value, str) and ":" in value:
+        pairs = (pair.partition(":") for pair in value.strip("{ }").split(","))
+        value = {at.strip(): size.strip() for at, _, size in pairs}
     if isinstance(value, Mapping):
         return _by_position(value, whole_number, origin)
     return whole_number(value, origin)
@@ -161,9 +165,6 @@ def tokenizer(value: Any, origin: ValueOrigin) -> Any:
 
 
 def numbers(value: Any, origin: ValueOrigin) -> Any:
-    """One number, or several."""
-    if is_number(value):
-        return number(value, origin)
     value = words(value, origin)
     return tuple(number(one, origin) for one in value) if isinstance(value, list) else value
 
@@ -176,7 +177,11 @@ def normalize(value: Any, origin: ValueOrigin) -> Any:
         value = [value["mean"], value["std"]]
     if isinstance(value, dict) or (isinstance(value, list) and len(value) != 2):
         raise expected("a name such as per_bin, or [mean, std]", value)
-    return tuple(numbers(one, origin) for one in value) if isinstance(value, list) else value
+    return (
+        tuple((number if is_number(one) else numbers)(one, origin) for one in value)
+        if isinstance(value, list)
+        else value
+    )
 
 
 def additions(value: Any, origin: ValueOrigin) -> list[Any]:

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import StateError
-from shardfeed.loader.loader import Loader
 from shardfeed.storage.files import File
 from shardfeed.storage.local import LocalStore
 from shardfeed.storage.paths import StorageOptions, find
@@ -15,24 +14,22 @@ _REMEDY = "Save loader.state_dict() with json.dump, and give that file."
 _DEPTH = 6
 
 
-def restore(loader: Loader, path: str, options: StorageOptions | None, remix: bool) -> None:
-    """Load the state at `path` that is this loader's. A validation loader's may be there too."""
+class SavedRun(NamedTuple):
+    """What a checkpoint says about a run's data."""
+
+    path: str
+    states: list[Mapping[str, Any]]  # a validation loader's may be among them
+    global_step: int | None  # the optimizer steps so far, if Trainer or Lightning saved it
+
+
+def read_saved_run(path: str, options: StorageOptions | None) -> SavedRun:
     [found] = find(path, (".json",), options)
-    states = [state for file in found.files for state in _states_in(_content(file), _DEPTH)]
+    contents = [_content(file) for file in found.files]
+    states = [state for content in contents for state in _states_in(content, _DEPTH)]
     if not states:
         raise StateError(f"{found.path} holds no loader's state. {_REMEDY}")
-    errors, places = [], set()
-    for state in states:
-        try:
-            loader.load_state_dict(state, remix=remix)
-            places.add(loader.position)
-        except StateError as error:
-            errors.append(error)
-    if not places:
-        raise StateError(f"{found.path}: {str(errors[0]).replace('remix=True', '--remix')}")
-    if len(places) > 1:
-        listed = ", ".join(f"{place:,}" for place in sorted(places)[:5])
-        raise StateError(f"{found.path} holds states at several positions ({listed}). Give one.")
+    steps = (content.get("global_step") for content in contents if isinstance(content, Mapping))
+    return SavedRun(found.path, states, next((one for one in steps if type(one) is int), None))
 
 
 def _content(file: File) -> Any:

@@ -1,84 +1,186 @@
-"""Which files and documents were in some steps of a run."""
+"""What was in some steps of a run, which of those rows look wrong, and when a document comes."""
 
-from typing import Any
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from shardfeed._checks import LARGEST, integer
-from shardfeed._errors import ConfigError, StateError, warn
-from shardfeed.config.building import load_tokenizer
-from shardfeed.inspection.checkpoints import restore
-from shardfeed.inspection.contents import Contents, decoded
+import numpy as np
+
+from shardfeed._checks import one_of
+from shardfeed._errors import ConfigError
+from shardfeed.datasets.batches import Rows
+from shardfeed.inspection.contents import Contents, Entry, RowTokens
+from shardfeed.inspection.steps import NumberedBatch, StepCounting, StepFinder
+from shardfeed.inspection.suspects import SuspectStretch, TokenFrequencies, repetition
 from shardfeed.inspection.target import Target
-from shardfeed.inspection.walking import Walk
-from shardfeed.loader.loader import Loader
-from shardfeed.loader.run import Mark
+from shardfeed.loader.loader import cursor_of
+
+SORTS = ("repetition", "rarity")
+
+_COUNTED_TOKENS = 1 << 21  # from which the frequencies of ids are estimated
+_COUNTED_UTTERANCES = 20_000
 
 
-def explain_step(
-    target: Target,
-    step: int | None,
-    position: int | None,
-    state: str | None,
-    after: int,
-    epochs: bool,
-    remix: bool,
-    rank: int | None,
-    tokenizer: str | None,
-    full: bool,
-    quick: bool,
-) -> dict[str, Any]:
-    target.require_batches("explain")
-    loader = target.loader(fields="sample_ids")
-    if rank is not None and rank >= loader.world_size:
-        raise ConfigError(
-            f"There is no rank {rank} among {loader.world_size}. Ranks count from 0; give the "
-            "run's --world-size."
+class Detail(NamedTuple):
+    """How much to say about the rows."""
+
+    rank: int | None = None  # None for all
+    limit: int | None = None  # the most rows to list
+    documents: bool = True  # whether to number documents, which needs their index
+    text: bool = False
+    tokenizer: Any = None  # without one, the text of tokens is their ids
+
+
+class _RankBatch(NamedTuple):
+    """One rank's share of a batch."""
+
+    batch: NumberedBatch
+    rank: int
+    rows: Rows
+
+    def place(self) -> dict[str, Any]:
+        return {"step": self.batch.step, "position": self.batch.located.position, "rank": self.rank}
+
+
+class Explainer:
+    """Answers `shardfeed explain`'s questions about one run."""
+
+    def __init__(self, target: Target, counting: StepCounting, detail: Detail) -> None:
+        self._target, self._detail = target, detail
+        # A folded row is a part of a sample, so samples are shown whole.
+        self._settings = {"fields": Contents.fields(target), "fold_to": None}
+        self.steps = StepFinder(target, counting, **self._settings)
+        self._contents = Contents(target, self.steps.loader, detail.documents)
+
+    def explain(self, batches: Iterable[NumberedBatch], sort: str | None = None) -> dict[str, Any]:
+        """The batches' rows: in order, or by `sort` with the most suspect first."""
+        batches, drawn = list(batches), Counter[int]()
+
+        def counted() -> Iterator[_RankBatch]:
+            for own in self._on_ranks(batches):
+                drawn.update(own.rows.source_ids[own.rows.real].tolist())
+                yield own
+
+        if sort is None:
+            listed = {"pieces": self._first_rows(counted())}
+        else:
+            listed = self._suspects(counted(), one_of("--sort", sort, SORTS))
+        names, first = self._contents.names, batches[0].located
+        return {
+            "step": batches[0].step,
+            "last_step": batches[-1].step,
+            "batches": len(batches),
+            "position": first.position,
+            "epoch": first.epoch,
+            "world_size": first.world_size,
+            "unit": self._target.unit,
+            "rows": drawn.total(),
+            "sources": {names[number]: count for number, count in drawn.most_common()},
+            **listed,
+        }
+
+    def find(self, source: str | None, document: str, steps: range | None) -> dict[str, Any]:
+        """Where a document, or an utterance, is trained on: in `steps`, or to the epoch's end."""
+        names, loader = self._contents.names, self.steps.loader
+        if source is None and len(names) > 1:
+            raise ConfigError(f"Say which source has the document, as in --source {names[0]}.")
+        name = one_of("source", source or names[0], names)
+        until = self.steps.cursor.run.epochs.around(loader.position).stop
+        if steps is not None:
+            until = [*self.steps.numbered(steps[-1:])][-1].located.end
+        samples, found, unread = self._contents.samples_of(name, document), [], 0
+        for sample in samples:
+            for position in loader.find(name, sample, until):
+                batches = self.steps.holding(position)
+                unread += not batches
+                wanted = [one for one in batches if steps is None or one.step in steps]
+                found += self._rows_with(wanted, names.index(name), sample)
+        distinct = {(one["step"], one["position"], one["rank"], one["row"]): one for one in found}
+        return {
+            "source": name,
+            "document": document if self._target.is_speech else int(document),
+            "samples": samples,
+            "until": until,
+            "passed_over": unread,
+            "steps": sorted({one["step"] for one in found}),
+            "found": [distinct[key] for key in sorted(distinct)],
+        }
+
+    def _on_ranks(self, batches: Iterable[NumberedBatch]) -> Iterator[_RankBatch]:
+        asked = self._detail.rank
+        for batch in batches:
+            world_size = batch.located.world_size
+            if asked is not None and asked >= world_size:
+                raise ConfigError(
+                    f"There is no rank {asked} among {world_size}. Ranks count from 0; give the "
+                    "run's --world-size."
+                )
+            for rank in range(world_size) if asked is None else [asked]:
+                yield _RankBatch(batch, rank, batch.located.rows(rank))
+
+    def _rows_with(self, batches: list[NumberedBatch], source: int, sample: int) -> Iterator[Entry]:
+        for own in self._on_ranks(batches):
+            matches = (own.rows.source_ids == source) & (own.rows.sample_ids == sample)
+            for row in np.flatnonzero(matches).tolist():
+                yield own.place() | {"epoch": own.batch.located.epoch, "row": row, "sample": sample}
+
+    def _first_rows(self, batches: Iterable[_RankBatch]) -> list[Entry]:
+        entries, left = [], self._detail.limit
+        for own in batches:
+            rows = range(len(own.rows.sample))[:left]
+            entries += self._entries(own, rows) if rows else []
+            left = None if left is None else left - len(rows)
+        return entries
+
+    def _entries(self, own: _RankBatch, rows: range) -> list[Entry]:
+        detail = self._detail
+        entries = [own.place() | entry for entry in self._contents.entries(own.rows, rows)]
+        if detail.text and not self._target.is_speech:
+            for entry in entries:
+                entry |= self._contents.quoted(entry, detail.tokenizer)
+        if self._target.is_mapped:
+            self._contents.add_mapped(entries, own.rows, detail.tokenizer)
+        return entries
+
+    def _suspects(self, batches: Iterable[_RankBatch], sort: str) -> dict[str, Any]:
+        score = repetition if sort == "repetition" else self._frequencies().rarity
+        scored = (
+            (score(tokens.ids), own, row, tokens)
+            for own in batches
+            for row, tokens in enumerate(self._contents.read(own.rows))
+            if own.rows.sample_ids[row] >= 0
         )
-    if state is not None:
-        restore(loader, state, target.storage_options, remix)
-    walk = Walk(loader, endless=not epochs)
-    mark = walk.moved(_anchor(loader, walk, step, position), integer("--after", after, -LARGEST))
-    if position is None and not epochs:
-        _warn_of_tails(loader, mark, 0 if step is not None else loader.position)
+        worst = heapq.nlargest(self._detail.limit or 2**62, scored, key=lambda one: one[0].score)
+        suspects, pieces = [], []
+        for stretch, own, row, tokens in worst:
+            entries = self._entries(own, range(row, row + 1))
+            suspects.append(self._suspect(stretch, entries, tokens))
+            pieces += entries
+        return {"sort": sort, "suspects": suspects, "pieces": pieces}
 
-    contents = Contents(target, loader, documents=not quick)
-    ranks = range(loader.world_size) if rank is None else [rank]
-    entries = [{"rank": r, **one} for r in ranks for one in contents.entries(walk.rows(mark, r))]
-    if not target.is_speech and (tokenizer or full):
-        decoder = tokenizer and load_tokenizer(tokenizer)
-        for entry in entries:
-            ids = contents.tokens(entry)
-            entry["text"] = decoded(decoder, ids) if decoder else " ".join(map(str, ids))
-    return {
-        "step": None if step is None else step + after,
-        "position": mark.position,
-        "epoch": loader._run.epochs.number_at(mark.position),
-        "world_size": loader.world_size,
-        "unit": loader._feed.batcher.unit,
-        "pieces": entries,
-    }
+    def _suspect(self, stretch: SuspectStretch, entries: list[Entry], tokens: RowTokens) -> Entry:
+        """The stretch, placed in the piece that holds its middle. A map may have moved it."""
+        score, start, stop = stretch
+        spans = self._contents.spans(tokens.between(start, stop), self._detail.tokenizer)
+        quoted = {"score": score, "text": "".join(span["text"] for span in spans), "spans": spans}
+        if self._target.is_speech:
+            return entries[0] | quoted
+        begins = np.cumsum([0, *(entry["length"] for entry in entries[:-1])])
+        number = int(np.searchsorted(begins, (start + stop) // 2, "right")) - 1
+        entry, skipped = dict(entries[number]), max(start - int(begins[number]), 0)
+        for key in ("offset", "offset_in_document"):
+            entry[key] = None if entry[key] is None else entry[key] + skipped
+        for key in ("scored_tokens", "mapped"):
+            entry.pop(key, None)
+        return entry | {"column": start, "length": stop - start} | quoted
 
-
-def _anchor(loader: Loader, walk: Walk, step: int | None, position: int | None) -> Mark:
-    if position is not None:
-        return loader._steps().at_position(integer("--position", position, 0))
-    if step is None:
-        return loader._mark
-    if not walk.passes(loader._mark):
-        raise StateError(
-            f"The state is at position {loader.position:,}, where no step counted from the start "
-            "ends. Check --world-size and --epochs. If the batch size has changed on the way, "
-            "count from the state with --after."
-        )
-    return walk.at_step(integer("--step", step, 0))
-
-
-def _warn_of_tails(loader: Loader, mark: Mark, counted_from: int) -> None:
-    """Where an epoch's end lies in the way, the two kinds of loop give different answers."""
-    epochs = loader._run.epochs
-    stride = (loader._feed.batch_size or 1) * loader.world_size
-    uneven = loader.world_size > 1 if loader._run.budget else epochs.size % stride
-    if uneven and epochs.number_at(mark.position) != epochs.number_at(counted_from):
-        warn(
-            "Steps were counted across an epoch's end as stream() counts them. If the run looped "
-            "over epochs, add --epochs."
-        )
+    def _frequencies(self) -> TokenFrequencies:
+        """From the start of the run, so that a score does not depend on the steps asked about."""
+        target, wanted = self._target, _COUNTED_UTTERANCES
+        if not target.is_speech:
+            wanted = -(-_COUNTED_TOKENS // target.seq_len)
+        size = {"batch_size": min(wanted, len(target.data)), "frame_budget": None, "world_size": 1}
+        loader = target.loader(**self._settings, **size)
+        rows = Contents(target, loader).read(cursor_of(loader).next_step(True).rows(0))
+        return TokenFrequencies(np.concatenate([row.ids for row in rows]))

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from shardfeed.config.building import samples_of
+from shardfeed._errors import ConfigError
+from shardfeed.config.building import open_whole, samples_of
+from shardfeed.config.settings import located
 from shardfeed.config.sources import SourceConfig
 from shardfeed.datasets.tokens.corpus import Corpus
-from shardfeed.datasets.tokens.documents import documents
+from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held, token_files
+from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.formats.speech.sources import find_sources
-from shardfeed.formats.tokens import SUFFIXES
 from shardfeed.inspection.target import Target
 from shardfeed.storage import indexes
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexInfo
-from shardfeed.storage.paths import find, resolve
+from shardfeed.storage.paths import resolve
 
 
 def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
@@ -26,12 +28,33 @@ def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
             for opened in split.sources.values():
                 for data in opened.data:
                     if isinstance(data, Corpus) and data._stream.has_documents:
-                        documents(data._stream, "index")
+                        data.num_documents  # noqa: B018 - builds the index
                 if "seq_len" in opened.source.settings or opened.source.kind == "utterances":
                     samples_of(opened)
     folders = set(map(str, used))
     result = {"cached": [info for info in indexes.list_cached() if info.path in folders]}
     return result | ({"published": done} if publish else {})
+
+
+def make_listing(target: Target, path: str) -> dict[str, Any]:
+    """Describe one source's token files in a file that `sf.tokens` opens in their place."""
+    source, *others = target.config.sources.values()
+    if target.is_speech:
+        raise ConfigError(
+            f"A listing is of token files, and {target.name} is speech. Build its indexes with "
+            "`shardfeed index PATH --publish`."
+        )
+    if others or source.additions:
+        raise ConfigError(
+            f"A listing is of one corpus, and {target.name} has several. Give the PATH of each "
+            "source or addition in turn."
+        )
+    with located(source.place):
+        if source.missing:
+            raise source.missing
+        corpus: Any = open_whole(source.without("where"), source.paths, {})
+    written = write_listing(corpus, path, _options(source))
+    return {"listing": written, "shards": len(corpus._stream.paths), "tokens": corpus.num_tokens}
 
 
 def list_indexes(target: Target | None) -> dict[str, Any]:
@@ -66,7 +89,7 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
     for source, path in _paths(target):
         options = _options(source)
         if source.kind == "tokens":
-            folders = [file.folder for file in find(path, SUFFIXES, options, ".bin")[0].files]
+            folders = [file.folder for file in _token_files(path, options)]
         else:
             shards = find_sources(path, options)
             folders = [one.folder if isinstance(one, File) else one.path for one in shards]
@@ -76,6 +99,12 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
             address, *query = re.split(r"(\?[\w-]+=.*)", path)
             found[folder] = act("".join([address, "/", way, *query]), options)
     return [info for folder in sorted(found) for info in found[folder]]
+
+
+def _token_files(path: str, options: Any) -> list[File]:
+    [found] = find_paths(path, options)
+    below = (file for split in splits_held(found) for file in token_files([found], split))
+    return shards_in(found) or list(below)
 
 
 def _paths(target: Target) -> list[tuple[SourceConfig, str]]:

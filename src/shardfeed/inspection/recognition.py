@@ -1,47 +1,149 @@
-"""Tells what a command's paths hold."""
+"""Tells whether a command's paths hold tokens or speech.
+
+Files are the evidence: their names, and for tables their columns. Where that is not conclusive,
+settings that suit only one kind decide. Otherwise the choice is shown or refused.
+"""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
-from shardfeed.config.sources import Settings
-from shardfeed.formats.speech.sources import MEL_SUFFIX
+from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed.config import keys
+from shardfeed.config.sources import Settings, present
+from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held
 from shardfeed.formats.splits import SPLITS, splits_of
-from shardfeed.formats.tokens import SUFFIXES
-from shardfeed.storage.files import Store
-from shardfeed.storage.paths import StorageOptions, find
+from shardfeed.storage.files import File, Store
+from shardfeed.storage.paths import StorageOptions, find, resolver
 
-_SPEECH = re.compile(r"\.(tar(\.\w{1,4})?|tgz|parquet|(jsonl?|csv|tsv)(\.gz|\.zst)?)$")
+Evidence = dict[str, str]  # for each kind, a file that looks like it
+
+_TOKENS = re.compile(r"((?<!\.mel)\.npy|\.(bin|ds|listing|mds(\.\w+)?))$")
+_SPEECH = re.compile(
+    r"\.(mel\.npy|tar(\.\w{1,4})?|tgz|scp|wav|flac|mp3|ogg|oga|opus|m4a|aac|webm|sph|au|aiff?)$",
+    re.IGNORECASE,
+)
+_MANIFEST = re.compile(r"\.(jsonl?|csv|tsv)(\.\w{2,4})?$", re.IGNORECASE)
+_TABLES = (".parquet", ".arrow")
+_AUDIO_COLUMNS = {"audio", "audio_filepath", "file_name", "wav"}
+_MEL_COLUMNS = {"mel_path", "shard_path"}
+_DEPTH, _FOLDERS = 4, 8  # how far down to look, and into how many folders of each
+_PATHS = 16  # that are looked at, spread over all that are given
+_CHOICES = "--kind tokens or --kind utterances"
+
+
+def kind_of(paths: Sequence[str], settings: Settings, options: StorageOptions) -> str:
+    """Either "tokens" or "utterances"."""
+    told = _told_by(settings)
+    decided: Evidence = {}
+    resolve = resolver(options)
+    for typed in paths[:: -(-len(paths) // _PATHS)]:
+        store, path = resolve(typed)
+        table = _first_table(typed, options) if path.endswith(_TABLES) else None
+        evidence = _in_table(table) if table else _by_names(store, path)
+        if kind := _decided(path, evidence, told):
+            decided.setdefault(kind, path)
+    if len(decided) > 1:
+        raise ConfigError(
+            f"{decided['tokens']} holds tokens and {decided['utterances']} holds speech. Give "
+            f"paths of one kind; or if that is mistaken, {_CHOICES}."
+        )
+    return next(iter(decided), told or "tokens")
 
 
 def token_splits(paths: list[str], options: StorageOptions) -> list[str]:
     """The splits of some token files, if there are several and each file is of exactly one."""
-    found = find(paths, SUFFIXES, options, prefix_of=".bin")
-    names = set(splits_of([file.path for one in found for file in one.files]))
-    if len(names) > 1 and all(len(words) == 1 for words in names):
-        return [word for word in SPLITS if (word,) in names]
-    return []
+    found = find_paths(paths, options)
+    if files := [file.path for one in found for file in shards_in(one)]:
+        names = set(splits_of(files))
+        is_divided = len(names) > 1 and all(len(words) == 1 for words in names)
+        return [word for word in SPLITS if (word,) in names and is_divided]
+    return splits_held(found[0]) if len(found) == 1 else []
 
 
-def kind_of(places: Sequence[tuple[Store, str]], settings: Settings) -> str:
-    return _kind(*places[0])
+def _told_by(settings: Settings) -> str | None:
+    """The kind that alone takes some of the settings."""
+    of_tokens = {*keys.OF_KIND["tokens"], *(key for own in keys.VIEWS.values() for key in own)}
+    of_speech = {*keys.OF_KIND["utterances"], "frame_budget", "pad_to", "pad_multiple"}
+    given = present(settings).keys()
+    own = {"tokens": given & (of_tokens - of_speech), "utterances": given & (of_speech - of_tokens)}
+    kinds = [kind for kind in own if own[kind]]
+    return kinds[0] if len(kinds) == 1 else None
 
 
-def _kind(store: Store, path: str) -> str:
-    """Whether a path names "tokens" or "utterances", by the names of its files."""
-    if _SPEECH.search(path) or path.endswith(MEL_SUFFIX):
-        return "utterances"
-    if path.endswith((*SUFFIXES, ".idx")):
-        return "tokens"
-    fixed = re.sub(r"/[^/]*[*?[{].*", "", path) if store.listdir(path) is None else path
-    return _kind_inside(store, fixed, 3) or "tokens"
+def _decided(path: str, evidence: Evidence, told: str | None) -> str | None:
+    if len(evidence) < 2:
+        return next(iter(evidence), None)
+    if told:
+        return told
+    if evidence["tokens"].endswith(_TABLES):
+        raise ConfigError(f"{path} has columns of ids and of audio. Choose, with {_CHOICES}.")
+    warn(
+        f"Reading {path} as tokens, such as {evidence['tokens']}. It also holds "
+        f"{evidence['utterances']}: to read it as speech, give --kind utterances."
+    )
+    return "tokens"
 
 
-def _kind_inside(store: Store, folder: str, depth: int) -> str | None:
+def _by_names(store: Store, path: str) -> Evidence:
+    if store.listdir(path) is not None:
+        return _in_folder(store, path, _DEPTH)
+    if _TOKENS.search(path) or path.endswith(".idx"):
+        return {"tokens": path}
+    if _SPEECH.search(path) or _MANIFEST.search(path) or path.endswith(".parquet"):
+        return {"utterances": path}
+    return _in_folder(store, re.sub(r"/[^/]*[*?[{].*", "", path), _DEPTH)
+
+
+def _first_table(typed: str, options: StorageOptions) -> File | None:
+    with suppress(DataError):  # opening says what is missing
+        return next(iter(find(typed, _TABLES, options)[0].files), None)
+    return None
+
+
+def _in_folder(store: Store, folder: str, depth: int) -> Evidence:
     names = sorted(name for name in store.listdir(folder) or () if not name.startswith("."))
-    if any(name.endswith(SUFFIXES) and not name.endswith(MEL_SUFFIX) for name in names):
-        return "tokens"
-    tables = [name for name in names if _SPEECH.search(name) and not name.endswith(".json")]
-    if tables or any(name.endswith(MEL_SUFFIX) for name in names):
-        return "utterances"
-    below = (_kind_inside(store, f"{folder}/{name}", depth - 1) for name in names[:8] if depth)
-    return next(filter(None, below), None)
+    found = {"tokens": filter(_TOKENS.search, names), "utterances": filter(_SPEECH.search, names)}
+    if evidence := {kind: name for kind, own in found.items() if (name := next(own, None))}:
+        return evidence
+    tables = (store.stat(f"{folder}/{name}") for name in names if name.endswith(_TABLES))
+    if table := next(filter(None, tables), None):
+        return _in_table(table)
+    # A `.json` is too common to be evidence.
+    manifests = [name for name in names if _MANIFEST.search(name) and not name.endswith(".json")]
+    if manifests:
+        return {"utterances": manifests[0]}
+    for name in sorted(names, key=lambda name: "." in name)[:_FOLDERS] if depth else ():
+        if evidence := _in_folder(store, f"{folder}/{name}", depth - 1):
+            return evidence
+    return {}
+
+
+def _in_table(file: File) -> Evidence:
+    import pyarrow as pa
+
+    schema = _schema(file)
+    if schema is None:
+        return dict.fromkeys(["utterances"] if file.name.endswith(".parquet") else [], file.path)
+    if _MEL_COLUMNS & set(schema.names):
+        return {"utterances": file.path}
+    types = [field.type for field in schema]
+    has_ids = any(pa.types.is_integer(getattr(one, "value_type", pa.null())) for one in types)
+    structs = [one for one in types if pa.types.is_struct(one)]
+    has_audio = _AUDIO_COLUMNS & set(schema.names) or any(
+        s.get_field_index("bytes") >= 0 for s in structs
+    )
+    found = {"tokens": has_ids, "utterances": has_audio or not has_ids}
+    return {kind: file.path for kind in found if found[kind]}
+
+
+def _schema(file: File) -> Any:
+    """None if it cannot be read. Opening will say why."""
+    from pyarrow import ArrowException, ipc, parquet
+
+    for read in (parquet.ParquetFile, ipc.open_stream, ipc.open_file):
+        with suppress(ArrowException, OSError), file.open(1 << 16) as stream:
+            reader = read(stream)
+            return getattr(reader, "schema_arrow", None) or reader.schema
+    return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardfeed import _native
 from shardfeed.inspection.target import Target
+from shardfeed.loader.loader import cursor_of, supply_of
 
 
 def measure_speed(target: Target, seconds: float) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def measure_speed(target: Target, seconds: float) -> dict[str, Any]:
         elapsed, after = perf_counter() - start, loader.stats()
 
     unit, mel = target.unit, target.is_speech
-    concurrency = loader._supply.concurrency
+    concurrency = supply_of(loader).concurrency
     count, units = after["batches"] - before["batches"], after[unit] - before[unit]
     return {
         "unit": unit,
@@ -41,10 +42,10 @@ def measure_speed(target: Target, seconds: float) -> dict[str, Any]:
         "instruction_set": _native.available_isas()[0],
         "threads": concurrency.threads if concurrency.prefetch else 0,
         "fields": list(first),
-        "batch_size": target.config.loader.get("batch_size"),
+        "batch_size": loader.batch_size,
         "frame_budget": target.config.loader.get("frame_budget"),
-        "seq_len": None if mel else next(iter(target.config.sources.values())).settings["seq_len"],
-        "shuffle": loader._run.shuffle.kind,
+        "seq_len": None if mel else target.seq_len,
+        "shuffle": cursor_of(loader).run.shuffle.kind,
         "device": device,
     }
 

@@ -4,7 +4,6 @@ Each token gets a score, which is negative in ordinary text. A row's suspect str
 the largest sum, so a short fault in a long row is not averaged away.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -43,33 +42,25 @@ def repetition(ids: np.ndarray) -> SuspectStretch:
 
 
 class TokenFrequencies:
-    """How often each id occurs in the rows that were added. Add all before scoring any."""
+    """How often each id occurs in a sample of the data."""
 
-    def __init__(self) -> None:
-        self.total = 0
-        self._counts = np.zeros(_BUCKETS, np.int64)
-
-    def add(self, ids: np.ndarray) -> None:
-        np.add.at(self._counts, ids % _BUCKETS, 1)
-        self.total += len(ids)
+    def __init__(self, ids: np.ndarray) -> None:
+        self._counts = np.bincount(ids % _BUCKETS, minlength=_BUCKETS)
+        self._total = max(len(ids), 1)
+        shares = self._counts[self._counts > 0] / self._total
+        bits = -np.log2(shares)
+        mean = shares @ bits
+        self._usual_bits = mean + np.sqrt(shares @ (bits - mean) ** 2)
 
     def rarity(self, ids: np.ndarray) -> SuspectStretch:
-        """A token scores its surprisal, less what is usual.
+        """A token scores its surprisal, less the mean and the standard deviation of all.
 
         An id that recurs in its own row is no surprise. That tells another language from noise.
         """
         _, places, counts = np.unique(ids, return_inverse=True, return_counts=True)
         in_row = (counts[places] - 1) / max(len(ids), 1)
-        overall = np.maximum(self._counts[ids % _BUCKETS], 1) / max(self.total, 1)
+        overall = np.maximum(self._counts[ids % _BUCKETS], 1) / self._total
         return _largest_sum(-np.log2(np.maximum(overall, in_row)) - self._usual_bits)
-
-    @cached_property
-    def _usual_bits(self) -> float:
-        """The mean surprisal of all tokens, plus its standard deviation."""
-        shares = self._counts[self._counts > 0] / max(self.total, 1)
-        bits = -np.log2(shares)
-        mean = shares @ bits
-        return float(mean + np.sqrt(shares @ (bits - mean) ** 2))
 
 
 def _largest_sum(scores: np.ndarray) -> SuspectStretch:

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, some, warn
 from shardfeed.config import building, keys, maps, values
 from shardfeed.config.building import OpenedSource
@@ -26,9 +27,17 @@ _SEQ_LEN, _TOKEN_BATCH, _SPEECH_BATCH = 2048, {"batch_size": 32}, {"frame_budget
 class Target:
     """Opens only as much as a command asks for: the config, then the data, then a loader."""
 
-    def __init__(self, paths: list[str], overrides: Settings, apply_map: bool = False) -> None:
+    def __init__(
+        self,
+        paths: list[str],
+        overrides: Settings,
+        kind: str | None = None,
+        apply_map: bool = False,
+    ) -> None:
+        """`kind` says what the paths hold. By default their files tell."""
         self.paths = paths
         self.overrides = overrides
+        self.kind = kind and one_of("--kind", kind, ["config", *keys.KINDS])
         self.apply_map = apply_map
         self.splits_apart = False  # whether its sources are the splits of one folder, and no mix
 
@@ -40,7 +49,8 @@ class Target:
 
     @cached_property
     def config(self) -> Config:
-        if not any(_CONFIG.search(path) for _, path in self._places):
+        is_yaml = any(_CONFIG.search(path) for _, path in self._places)
+        if self.kind != "config" and (self.kind or not is_yaml):
             return self._with_maps_decided(config_of(self._settings_for_paths()))
         if len(self.paths) > 1:
             raise ConfigError("Give one config, or paths of data, and not both.")
@@ -60,6 +70,11 @@ class Target:
     def unit(self) -> str:
         """What lengths count."""
         return "frames" if self.is_speech else "tokens"
+
+    @property
+    def seq_len(self) -> int:
+        """Of tokens, once `has_samples`. The sources of a loader all have the same."""
+        return next(iter(self.config.sources.values())).settings["seq_len"]
 
     @property
     def is_mapped(self) -> bool:
@@ -104,7 +119,7 @@ class Target:
         shares = {"splits": self.overrides["split"]} if self.overrides.get("split") else {}
         overrides = self.overrides | shares | {"map": None}
         loadable = [n for n in names if is_held_out(n) or all(n in own for own in defined)]
-        others = [Target(self.paths, overrides | {"split": name}) for name in loadable]
+        others = [Target(self.paths, overrides | {"split": name}, self.kind) for name in loadable]
         return others if "train" in loadable else [self, *others]
 
     def whole_sources(self) -> list[SourceConfig]:
@@ -153,7 +168,8 @@ class Target:
     def _settings_for_paths(self) -> Settings:
         if self.overrides.keys() & {"sources", *keys.KINDS}:
             raise ConfigError("PATH names the data already, so --set cannot name it too.")
-        return {kind_of(self._places, self.overrides): self.paths, **self.overrides}
+        kind = self.kind or kind_of(self.paths, self.overrides, self.storage_options)
+        return {kind: self.paths, **self.overrides}
 
     def _with_maps_decided(self, config: Config) -> Config:
         """Reading someone's config must not run their code, unless the user says so."""

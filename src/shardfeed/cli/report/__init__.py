@@ -8,9 +8,9 @@ import typer
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import RunSteps, Tokenizer, with_target
 from shardfeed.cli.output import AsJson, byte_size, say, show_json
+from shardfeed.cli.report.colours import ColouredSurvey
 from shardfeed.cli.report.page import SIGNATURE, page
 from shardfeed.config.building import load_tokenizer
-from shardfeed.inspection.survey import Survey
 from shardfeed.inspection.target import Target
 
 
@@ -39,7 +39,7 @@ def report(
     _check_writable(out)
     decoder = load_tokenizer(tokenizer) if tokenizer and not target.is_speech else None
     target.assume_sizes()
-    survey = Survey(target, steps)
+    survey = ColouredSurvey(target, steps)
     size = out.write_bytes(page(survey, step, decoder).encode())
     if as_json:
         show_json({"report": str(out.absolute()), **survey.facts})

@@ -6,30 +6,33 @@ from typing import Any
 
 import numpy as np
 
+from shardfeed._errors import DataError
 from shardfeed.cli.output import counted, percent
 from shardfeed.cli.report.charts import Axis, Plot, heat_map, linear
+from shardfeed.cli.report.colours import ColouredSurvey
 from shardfeed.cli.report.markup import Html, tag
-from shardfeed.inspection.contents import Entry, decoded
+from shardfeed.inspection.contents import Entry, RowTokens, text_of
 from shardfeed.inspection.lengths import FRAMES_A_SECOND
-from shardfeed.inspection.survey import Survey
 
 _MAPPED_ROWS = 64
 _QUOTED_ROWS = 4
 _QUOTED_DOCUMENTS = 8  # of a row
+_QUOTED_STRETCHES = 8  # of a document, between changes of its loss mask
+_LONGEST = 2000  # characters of a text that is quoted whole
 _HEAD, _TAIL = 56, 16  # tokens that are quoted of each
 
 
-def sample_batch(survey: Survey, step: int, tokenizer: Any, opened: bool) -> Html:
-    entries = survey.entries(step)
+def sample_batch(survey: ColouredSurvey, step: int, tokenizer: Any, opened: bool) -> Html:
+    entries = survey.entries(step, tokenizer)
     rows = [[*own] for _, own in groupby(entries, lambda entry: entry["row"])]
     if survey.target.is_speech:
         width = survey.width(np.array([entry["length"] for entry in entries]))
         shape = f"{counted(len(rows), 'utterance')} of up to {width / FRAMES_A_SECOND:,.1f} s"
         shown = [_utterance(survey, row[0], width) for row in _spread(rows, _QUOTED_ROWS)]
     else:
-        width = survey.datasets[entries[0]["source"]].seq_len
+        width = survey.target.seq_len
         shape = f"{counted(len(rows), 'row')} of {width:,} tokens"
-        shown = [_row(survey, row, width, tokenizer) for row in _telling(rows)]
+        shown = [_row(survey, row, width, tokenizer) for row in _varied(rows)]
     padding = 1 - sum(entry["length"] for entry in entries) / (width * len(rows))
     title = tag(
         "summary", f"Step {step:,} ", tag("span.note", f"{shape}, {percent(padding)} padding")
@@ -41,8 +44,8 @@ def _spread(rows: list[list[Entry]], most: int) -> list[list[Entry]]:
     return [rows[i] for i in np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
 
 
-def _telling(rows: list[list[Entry]]) -> list[list[Entry]]:
-    """Rows of as many sources as can be, and of each first those with a boundary in them."""
+def _varied(rows: list[list[Entry]]) -> list[list[Entry]]:
+    """Rows from as many sources as possible, preferring those that hold several documents."""
     turns: Counter[str] = Counter()
     ranked = []
     for row in sorted(rows, key=lambda row: len(row) == 1):
@@ -51,7 +54,7 @@ def _telling(rows: list[list[Entry]]) -> list[list[Entry]]:
     return [rows[number] for number in sorted(n for *_, n in sorted(ranked)[:_QUOTED_ROWS])]
 
 
-def _map(survey: Survey, rows: list[list[Entry]], width: int) -> Html:
+def _map(survey: ColouredSurvey, rows: list[list[Entry]], width: int) -> Html:
     """A bar for each row, cut where a document ends."""
     shown = _spread(rows, _MAPPED_ROWS)
     speech = survey.target.is_speech
@@ -80,44 +83,64 @@ def _describe(entry: Entry) -> str:
     document = "" if entry["document"] is None else f"document {entry['document']:,} · "
     if entry["offset_in_document"]:
         document = f"{document[:-3]}, from its token {entry['offset_in_document']:,} · "
-    return f"{document}{counted(entry['length'], 'token')} · {name} at {entry['offset']:,}"
+    scored = f", {entry['scored_tokens']:,} scored" if "scored_tokens" in entry else ""
+    return f"{document}{counted(entry['length'], 'token')}{scored} · {name} at {entry['offset']:,}"
 
 
-def _heading(survey: Survey, entry: Entry) -> Html:
+def _heading(survey: ColouredSurvey, entry: Entry) -> Html:
     source = [tag(f"span.key.{survey.colour(entry['source'])}"), tag("bdi", entry["source"])]
     return tag("h4", f"Row {entry['row']:,}", source if survey.is_mix else None)
 
 
-def _row(survey: Survey, row: list[Entry], width: int, tokenizer: Any) -> Html:
-    def text(ids: list[int]) -> str:
-        return decoded(tokenizer, ids) if tokenizer else " ".join(map(str, ids))
-
+def _row(survey: ColouredSurvey, row: list[Entry], width: int, tokenizer: Any) -> Html:
     parts = []
     for number, entry in enumerate(row[:_QUOTED_DOCUMENTS]):
-        ids = survey.contents.tokens(entry)
-        quote: object = text(ids)
-        if (left_out := len(ids) - _HEAD - _TAIL) > _TAIL:
-            gap = tag("span.gap", counted(left_out, "token"))
-            # The gap may begin and end inside a character.
-            quote = [text(ids[:_HEAD]).rstrip("\ufffd"), gap, text(ids[-_TAIL:]).lstrip("\ufffd")]
+        stretches = survey.contents.tokens(entry).by_mask()
+        quote = [_quote(stretch, tokenizer) for stretch in stretches[:_QUOTED_STRETCHES]]
+        if rest := sum(len(stretch.ids) for stretch in stretches[_QUOTED_STRETCHES:]):
+            quote.append(tag("span.gap", counted(rest, "token")))
         kind = survey.colour(entry["source"]) + ".odd" * (number % 2)
         body = tag("p.quote" + ("" if tokenizer else ".ids"), quote, dir="auto")
         parts.append(tag(f"div.document.{kind}", tag("p.note", _describe(entry)), body))
-    rest = [counted(len(row) - len(parts), "more document")] * (len(row) > len(parts))
+    notes = [counted(len(row) - len(parts), "more document")] * (len(row) > len(parts))
     if padding := width - sum(entry["length"] for entry in row):
-        rest.append(f"{counted(padding, 'token')} of padding")
-    ending = tag("div.document.pad", tag("p.note", " · ".join(rest))) if rest else None
-    return tag("div.row", _heading(survey, row[0]), parts, ending)
+        notes.append(f"{counted(padding, 'token')} of padding")
+    ending = tag("div.document.pad", tag("p.note", " · ".join(notes))) if notes else None
+    return tag("div.row", _heading(survey, row[0]), parts, ending, _mapped(row[-1]))
 
 
-def _utterance(survey: Survey, entry: Entry, width: int) -> Html:
-    mel = survey.datasets[entry["source"]][entry["sample"]]["mel"]
+def _quote(stretch: RowTokens, tokenizer: Any) -> Html:
+    """Both ends of some tokens, marked if the loss mask scores them."""
+    ids = stretch.ids.tolist()
+    quote: object = text_of(tokenizer, ids)
+    if (left_out := len(ids) - _HEAD - _TAIL) > _TAIL:
+        head, tail = text_of(tokenizer, ids[:_HEAD]), text_of(tokenizer, ids[-_TAIL:])
+        gap = tag("span.gap", counted(left_out, "token"))
+        quote = [head.rstrip("\ufffd"), gap, tail.lstrip("\ufffd")]  # it may cut a character
+    return tag("mark" if stretch.is_scored else "span", quote)
+
+
+def _mapped(entry: Entry) -> Html | None:
+    if "mapped" not in entry:
+        return None
+    spans = [tag("mark" if s["scored"] else "span", s["text"][:_LONGEST]) for s in entry["mapped"]]
+    quote = tag("p.quote", spans[:_QUOTED_STRETCHES], dir="auto")
+    return tag("div.document.pad", tag("p.note", "After the map"), quote)
+
+
+def _utterance(survey: ColouredSurvey, entry: Entry, width: int) -> Html:
     share = f"width:{entry['length'] / width:.1%}"
-    picture = tag("img", src=heat_map(mel), alt="A mel spectrogram", style=share)
+    try:
+        picture = tag(
+            "img", src=heat_map(survey.spectrogram(entry)), alt="A spectrogram", style=share
+        )
+    except DataError as error:
+        picture = tag("p.note", str(error))
     return tag(
         "div.row",
         _heading(survey, entry),
         tag("p.note", _describe(entry)),
         tag("div.mel", picture),
-        tag("p.quote", entry["text"][:2000], dir="auto"),
+        tag("p.quote", entry["text"][:_LONGEST], dir="auto"),
+        _mapped(entry),
     )

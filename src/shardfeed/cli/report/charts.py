@@ -19,6 +19,8 @@ _HEAT = [(8, 6, 28), (70, 20, 110), (170, 50, 110), (245, 125, 70), (252, 245, 1
 
 
 class Axis(NamedTuple):
+    """The range of one direction of a plot, with its ticks and its title."""
+
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]
@@ -62,6 +64,8 @@ def doubling(low: int, high: int, title: str, most_ticks: int) -> Axis:
 
 
 class Plot:
+    """Collects marks in the units of two axes, and draws them as SVG."""
+
     def __init__(self, x: Axis, y: Axis, width: int = WIDE, height: int = 240) -> None:
         self._x, self._y, self._width, self._height = x, y, width, height
         self._marks: list[Html] = []

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.cli.inspect import length_text, mix_table, source_table
 from shardfeed.cli.output import amount, byte_size, counted, duration, percent
 from shardfeed.cli.report.batches import sample_batch
 from shardfeed.cli.report.charts import HALF, THIRD, WIDE, Plot, as_percent, doubling, linear
+from shardfeed.cli.report.colours import ColouredSurvey
 from shardfeed.cli.report.markup import Html, joined, table, tag
+from shardfeed.cli.tables import length_text, mix_table, phase_name, run_sentences, source_table
 from shardfeed.inspection.lengths import FRAMES_A_SECOND, doubling_edges, even_edges
-from shardfeed.inspection.survey import Survey
 
 SIGNATURE = '<meta name="generator" content="shardfeed">'  # by which a report may be overwritten
 
@@ -22,7 +22,7 @@ _OPEN_ROWS = 7  # of a long table; the rest are folded away
 _BATCHES = 3
 
 
-def page(survey: Survey, step: int, tokenizer: Any) -> str:
+def page(survey: ColouredSurvey, step: int, tokenizer: Any) -> str:
     path = survey.facts["path"]
     name = path.rpartition("/")[2]
     head = [
@@ -38,6 +38,7 @@ def page(survey: Survey, step: int, tokenizer: Any) -> str:
         _figures(survey),
         _sources(survey),
         _mix(survey) if survey.is_mix else None,
+        _labels(survey) if survey.target.is_speech else None,
         _lengths(survey),
         _padding(survey),
         _shuffle(survey),
@@ -51,20 +52,24 @@ def _section(title: str, lead: str, *content: object) -> Html:
     return tag("section", tag("h2", title), tag("p.lead", lead), content)
 
 
-def _legend(survey: Survey, *more: tuple[str, str]) -> Html:
+def _legend(survey: ColouredSurvey, *more: tuple[str, str]) -> Html:
     keys = [*(survey.legend().items() if survey.is_mix else ()), *more]
     return tag("p.legend", [tag("span", tag(f"span.key.{c}"), tag("bdi", n)) for c, n in keys])
 
 
-def _table(survey: Survey, columns: list[str], rows: list[list[object]]) -> Html:
-    """A table whose rows each begin with a source's name. The largest shares come first."""
+def _table(survey: ColouredSurvey, columns: list[str], rows: list[list[object]]) -> Html:
+    """A table whose rows each begin with a source's name. Without groups, the largest is first."""
     if not survey.is_mix:
         return table(columns[1:], [rows[0][1:]])
-    cells = {name: rest for name, *rest in rows}
-    keyed = [
-        [joined([tag(f"span.key.{survey.colour(name)}"), tag("bdi", name)]), *cells[name]]
-        for name in survey.by_share
-    ]
+    cells = {str(name): rest for name, *rest in rows}
+
+    def label(name: str) -> Html:
+        if name not in survey.datasets:
+            return tag("b", tag("bdi", name))
+        return joined([tag(f"span.key.{survey.colour(name)}"), tag("bdi", name)])
+
+    has_groups = len(cells) > len(survey.datasets)
+    keyed = [[label(name), *cells[name]] for name in (cells if has_groups else survey.by_share)]
     return _folded(columns, keyed, "sources")
 
 
@@ -76,7 +81,7 @@ def _folded(columns: list[str], rows: list[list[object]], what: str) -> Html:
     return joined([table(columns, rows[:_OPEN_ROWS]), rest])
 
 
-def _figures(survey: Survey) -> Html:
+def _figures(survey: ColouredSurvey) -> Html:
     facts = survey.facts
     if survey.target.is_speech:
         figures = {
@@ -88,13 +93,14 @@ def _figures(survey: Survey) -> Html:
         figures = {"tokens": amount(facts["num_tokens"])}
         if facts["num_documents"] is not None:
             figures["documents"] = amount(facts["num_documents"])
-    figures[f"in {counted(facts['shards'], 'shard')}"] = byte_size(facts["bytes"])
+    if facts["shards"]:
+        figures[f"in {counted(facts['shards'], 'shard')}"] = byte_size(facts["bytes"])
     figures["steps an epoch"] = facts["run"]["epoch_steps"]
     figures["padding"] = percent(facts["measured"]["padding"])
     return tag("dl", [tag("div", tag("dt", k), tag("dd", value)) for k, value in figures.items()])
 
 
-def _sources(survey: Survey) -> Html:
+def _sources(survey: ColouredSurvey) -> Html:
     facts, run = survey.facts, survey.facts["run"]
     if run["frame_budget"]:
         batch = f"up to {run['frame_budget']:,} frames"
@@ -102,13 +108,8 @@ def _sources(survey: Survey) -> Html:
         batch = counted(run["batch_size"], "utterance")
     else:
         batch = f"{counted(run['batch_size'], 'row')} of {facts['sources'][0]['seq_len']:,} tokens"
-    lead = (
-        f"A batch holds {batch}, and a step feeds {counted(run['world_size'], 'rank')}. "
-        f"An epoch has {counted(run['epoch_samples'], 'sample')}."
-    )
-    if run["steps"]:
-        epochs = run["samples"] / run["epoch_samples"]
-        lead += f" The run's {counted(run['steps'], 'step')} make {epochs:,.2f} epochs."
+    first = "The first" if run["ramp"] else "A"
+    lead = " ".join([f"{first} batch holds {batch}.", *run_sentences(run, facts["mix"])])
     if skipped := facts.get("skipped"):
         lead += f" Left out: {counted(sum(skipped.values()), 'utterance')}."
     languages = facts.get("languages", {})
@@ -116,10 +117,12 @@ def _sources(survey: Survey) -> Html:
     if len(languages) > 1 and languages.keys() != survey.datasets.keys():
         rows = [[k, v["utterances"], duration(v["hours"] * 3600)] for k, v in languages.items()]
         spoken = _folded(["language", "utterances", "audio"], rows, "languages")
-    return _section("Data", lead, _table(survey, *source_table(facts["sources"])), spoken)
+    repeats = tag("p.warning", run["warning"]) if run["warning"] else None
+    sources = _table(survey, *source_table(facts["sources"]))
+    return _section("Data", lead, repeats, sources, spoken)
 
 
-def _mix(survey: Survey) -> Html:
+def _mix(survey: ColouredSurvey) -> Html:
     end, phases = survey.samples, survey.facts["mix"]["phases"]
     phases = [phase for phase in phases if phase["start"] < end]
     edges = [*(phase["start"] for phase in phases), end]
@@ -134,23 +137,33 @@ def _mix(survey: Survey) -> Html:
         hint = f"{label}: {', then '.join(map(percent, own))}"
         plot.area(colour, outline[0] + outline[1][::-1], hint)
         floor = floor + own
-    for start in edges[1:-1] if len(phases) < 6 else ():
-        plot.rule(start, f"from {start:,}")
+    for phase in phases[1:] if len(phases) < 6 else ():
+        plot.rule(phase["start"], phase_name(phase))
     lead = (
         f"Each source's share of the samples through {_span(survey)}. A source that makes more "
         "than one pass repeats its samples."
     )
     chart = plot.svg("The sources' shares over the run")
-    return _section(
-        "Mix", lead, _legend(survey), chart, _table(survey, *mix_table(survey.facts["mix"]))
-    )
+    recipe = _table(survey, *mix_table(survey.facts["mix"]))
+    return _section("Mix", lead, _legend(survey), chart, recipe)
 
 
-def _span(survey: Survey) -> str:
+def _labels(survey: ColouredSurvey) -> Html:
+    findings = survey.facts["labels"]
+    if not findings:
+        return _section("Labels", "No speaking rate, label length, id or speaker looks wrong.")
+    notes = [
+        tag("p.warning", tag("b", one["kind"].capitalize()), " ", one["message"])
+        for one in findings
+    ]
+    return _section("Labels", "What looks wrong, over all splits.", notes)
+
+
+def _span(survey: ColouredSurvey) -> str:
     return "the run" if survey.facts["run"]["steps"] else "the first epoch"
 
 
-def _lengths(survey: Survey) -> Html:
+def _lengths(survey: ColouredSurvey) -> Html:
     facts = {source["name"]: source for source in survey.facts["sources"]}
     known = [name for name in survey.by_share if facts[name]["lengths"]]
     if not known:
@@ -194,7 +207,7 @@ def _lengths(survey: Survey) -> Html:
     return _section("Lengths", lead, tag(f"div.columns.{grid}", figures))
 
 
-def _padding(survey: Survey) -> Html:
+def _padding(survey: ColouredSurvey) -> Html:
     shares = [1 - used / capacity for used, capacity in survey.padding]
     unit, steps = (
         survey.target.unit,
@@ -212,7 +225,7 @@ def _padding(survey: Survey) -> Html:
     return _section("Padding", lead, plot.svg("Padding in each step"))
 
 
-def _shuffle(survey: Survey) -> Html:
+def _shuffle(survey: ColouredSurvey) -> Html:
     run, measured = survey.facts["run"], survey.facts["measured"]
     colours = np.array([survey.colour(name) for name in survey.datasets])
     opening = min(survey.samples // 10, 1000)
@@ -245,8 +258,10 @@ def _shuffle(survey: Survey) -> Html:
     return _section("Shuffle", lead, _legend(survey), grid)
 
 
-def _batches(survey: Survey, first: int, tokenizer: Any) -> Html:
+def _batches(survey: ColouredSurvey, first: int, tokenizer: Any) -> Html:
     lead = "What rank 0 gets. Each bar is a row, and the shade changes where a document ends."
+    if any(source.get("mask") for source in survey.facts["sources"]):
+        lead += " Scored tokens are highlighted."
     if survey.target.is_speech:
         lead = "What rank 0 gets. Each bar is a row; spectrograms are shown as they are normalised."
     elif tokenizer is None:

@@ -17,7 +17,18 @@ from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import natural
 
-Kind = Literal["missing", "corrupt", "checksum", "id out of range", "not finite", "missing member"]
+Kind = Literal[
+    "missing",
+    "corrupt",
+    "checksum",
+    "not as listed",
+    "id out of range",
+    "wrong width",
+    "mask",
+    "not finite",
+    "missing member",
+    "bad audio",
+]
 
 CHUNK = 8 << 20  # bytes that a check holds at a time
 _THREADS = 8  # they wait for a disk or a network, or hash without the GIL

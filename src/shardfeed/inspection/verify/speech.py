@@ -49,6 +49,7 @@ def speech_checks(audit: Audit, source: SourceConfig) -> None:
         for reference, wanted in _listed(audit, manifest, columns):
             with audit.watching(reference.path, "missing"):
                 [shard] = speech.locate_shards([reference], [manifest], root, options)
+                assert shard is not None  # only `skip_missing` gives None
                 check = partial(_check_shard, audit, shard, wanted, bands)
                 audit.queue((manifest, reference), shard.path, _size(shard), check)
 
@@ -77,7 +78,7 @@ def _listed(
     folder = audit.scratch()
     writer = IndexWriter(folder / "rows")
     write_rows(writer, [manifest], columns)
-    writer._finish("rows", [manifest])
+    writer.finish("rows", [manifest])
     rows = Index(folder / "rows")
     references = [Reference(*fields) for fields in rows.facts["shards"]]
     order, bounds = group_by(IndexWriter(folder / "order"), rows["shard"], len(references))

@@ -1,0 +1,108 @@
+"""A run's recipe in samples, steps, and tokens or hours, as JSON values. No sample is read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardfeed._errors import some, warn
+from shardfeed.datasets.amounts import by_position
+from shardfeed.datasets.mix import MANY_PASSES, Mix, tally
+from shardfeed.inspection.source_facts import Facts
+from shardfeed.inspection.target import Target
+from shardfeed.loader.loader import cursor_of
+from shardfeed.order.weights import shares
+
+
+def run_facts(target: Target, steps: int | None) -> Facts:
+    """The "run", of one epoch or `steps` steps, and what each source of the "mix" gives to it."""
+    data = target.data
+    run: Facts = {"epoch_samples": len(data), "samples": len(data), "steps": steps}
+    if steps is not None:
+        target.require_batches("--steps")
+    if target.splits_apart:
+        return {"run": run, "mix": None}
+    route = None
+    if target.has_batches:
+        loader = target.loader(fields="sample_ids")
+        cursor = cursor_of(loader)
+        route = cursor.route(True)
+        run |= {
+            "world_size": loader.world_size,
+            "batch_size": route.step(0).batch_size,
+            "frame_budget": target.config.loader.get("frame_budget"),
+            "fold_to": target.config.loader.get("fold_to"),
+            "seed": cursor.run.shuffle.seed,
+            "shuffle": cursor.run.shuffle.kind,
+            "epoch_steps": len(loader),
+        }
+        run["samples"] = len(data) if steps is None else route.step(steps).position
+        run["ramp"] = _ramp(target, route, run["samples"])
+
+    mix = _mix(target, data, run, route) if isinstance(data, Mix) else None
+    unit = "hours" if target.is_speech else "tokens"
+    if isinstance(data, Mix):
+        run[unit] = sum(one[unit] for one in mix["recipe"] if not one["is_group"])
+    else:
+        run[unit] = (data._amount(unit) or 0) * run["samples"] / len(data)
+    passes = {"the data": run["samples"] / len(data)}
+    run["warning"] = _repeats({s["name"]: s["passes"] for s in mix["sources"]} if mix else passes)
+    if run["warning"]:
+        warn(run["warning"])
+    return {"run": run, "mix": mix}
+
+
+def _first_step_from(route: Any, position: int, end: int) -> int | None:
+    """The number of the first step that begins at or after `position`, if it is before `end`."""
+    if route is None or position >= end:
+        return None
+    [number] = route.numbers_at(position)
+    return number + (route.step(number).position < position)
+
+
+def _ramp(target: Target, route: Any, end: int) -> list[Facts]:
+    """Each batch size, with the step from which it holds."""
+    sizes = target.config.loader.get("batch_size")
+    if not isinstance(sizes, Mapping):
+        return []
+    seq_len = None if target.is_speech else target.seq_len
+    return [
+        {"start": start, "step": _first_step_from(route, start, end), "batch_size": size}
+        for start, size in by_position("batch_size", sizes, seq_len)
+    ]
+
+
+def _mix(target: Target, mix: Mix, run: Facts, route: Any) -> Facts:
+    steps = run["steps"] or run.get("epoch_steps")
+    recipe = [
+        one._asdict() | {"steps": steps and one.share * steps} for one in tally(mix, run["samples"])
+    ]
+    return {
+        "sources": [
+            {key: one[key] for key in ("name", "share", "drawn", "passes")}
+            for one in recipe
+            if not one["is_group"]
+        ],
+        "recipe": recipe,
+        "phases": [
+            {
+                "start": phase.start,
+                "step": _first_step_from(route, phase.start, run["samples"]),
+                "tokens": None if target.is_speech else phase.start * target.seq_len,
+                "shares": shares(phase.weights),
+            }
+            for phase in mix._timeline.phases
+        ],
+    }
+
+
+def _repeats(passes: Mapping[str, float]) -> str | None:
+    """A warning, if some source is repeated very often."""
+    often = [
+        name for name in sorted(passes, key=lambda n: -passes[n]) if passes[name] > MANY_PASSES
+    ]
+    if not often:
+        return None
+    listed = some([f"{name} {passes[name]:,.1f} times" for name in often])
+    return (
+        f"The run repeats {listed}, so a model may learn it by heart. Lower the weight or the "
+        "run's length, or set max_passes."
+    )

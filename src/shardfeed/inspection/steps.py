@@ -1,0 +1,205 @@
+"""Finds steps of a run, by the numbers under which the user knows them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from shardfeed._checks import LARGEST, integer
+from shardfeed._errors import ConfigError, StateError, warn
+from shardfeed.config import settings as config
+from shardfeed.config import values
+from shardfeed.datasets.amounts import samples_in, seq_len_of
+from shardfeed.inspection.checkpoints import SavedRun, read_saved_run
+from shardfeed.inspection.target import Target
+from shardfeed.loader.loader import Loader, cursor_of
+from shardfeed.loader.route import LocatedStep
+from shardfeed.loader.state import last_settings
+
+
+class StepCounting(NamedTuple):
+    """How the run went, and how its steps were numbered."""
+
+    state: str | None = None  # the path of a checkpoint
+    remix: bool = False  # whether the run went on from that state with another mix
+    epochs: bool = False  # whether it looped over epochs, and did not use `stream()`
+    accumulation: int = 1  # batches in a numbered step
+    first: int = 0  # the first step's number
+
+
+class NumberedBatch(NamedTuple):
+    """One batch on each rank, and the number of the step that it belongs to, if that is known."""
+
+    step: int | None
+    located: LocatedStep
+
+
+class StepFinder:
+    """A loader in the place of the run, and the way from step numbers to its batches and back."""
+
+    def __init__(self, target: Target, counting: StepCounting, **settings: Any) -> None:
+        if counting.remix and counting.state is None:
+            raise ConfigError("--remix needs the --state at which the mix changed.")
+        self._counting = counting
+        saved = None
+        if counting.state is None:
+            target.require_batches("explain")
+            self.loader = target.loader(**settings)
+        else:
+            saved = read_saved_run(counting.state, target.storage_options)
+            self.loader = _restored(target, saved, counting.remix, settings)
+        self.cursor = cursor_of(self.loader)
+        own = self.cursor.own_route(False if counting.epochs else None) if saved else None
+        self._has_history = own is not None
+        self._route = own or self.cursor.route(not counting.epochs)
+        if saved and (counting.first or counting.accumulation > 1):
+            self._check_count(saved)
+
+    def numbered(self, steps: range) -> Iterator[NumberedBatch]:
+        """The batches of some steps."""
+        first, per_step = self._counting.first, self._counting.accumulation
+        if steps.start < first:
+            raise StateError(
+                f"Step {steps.start:,} would be before the run's start: the first is {first}."
+            )
+        self._require_numbers()
+        number = self._first_batch(integer("The step", steps.start - first, 0))
+        located = self._route.step(number)
+        self._warn_of_tails(located, 0)
+        # Going on from a step is quick, and right until the run's settings change or it jumps.
+        changes = {leg.first for leg in self.cursor.history.legs} | {self.loader.batches_done}
+        for step in steps:
+            epoch = located.epoch
+            for _ in range(per_step):
+                yield NumberedBatch(step, located)
+                number += 1
+                located = self._route.step(number) if number in changes else located.moved(1)
+                if self._counting.epochs and located.epoch != epoch:
+                    break
+
+    def at(self, place: str | None, after: int) -> NumberedBatch:
+        """The batch `after` batches on from a position or an amount, or else from the state."""
+        endless, after = not self._counting.epochs, integer("--after", after, -LARGEST)
+        position = None
+        if place is not None:
+            with config.located("--position"):
+                given = values.amount(place, values.ValueOrigin())
+            position = samples_in(
+                "--position", given, seq_len_of(self.cursor.feed.sources.values())
+            )
+            if isinstance(given, str):  # an amount seldom falls between two steps
+                self._require_numbers()
+                numbers = self._route.numbers_at(position)
+                if not numbers:
+                    raise StateError(f"No step holds {place}: the run passed over that position.")
+                return next(self.numbered(range(numbers[-1] + after, numbers[-1] + after + 1)))
+        if self._has_history and (number := self._own_number(position)) is not None:
+            if number + after < 0:
+                raise StateError("That step would be before the run's start. Go back fewer steps.")
+            return NumberedBatch(number + after, self._route.step(number + after))
+        if position is not None:
+            return NumberedBatch(None, self.cursor.step_at(position, endless).moved(after))
+        located = self.cursor.next_step(endless).moved(after)
+        self._warn_of_tails(located, self.loader.position)
+        return NumberedBatch(None, located)
+
+    def holding(self, position: int) -> list[NumberedBatch]:
+        """The batches with the sample at `position`. There is none if the run passed over it."""
+        self._require_numbers()
+        found = [(n, self._route.step(n)) for n in self._route.numbers_at(position)]
+        for _, located in found:
+            self._warn_of_tails(located, 0)
+        return [NumberedBatch(self._step_of(number), located) for number, located in found]
+
+    def _own_number(self, position: int | None) -> int | None:
+        if position is None:
+            return self.loader.batches_done
+        numbers = reversed(self._route.numbers_at(position))
+        return next((n for n in numbers if self._route.step(n).position == position), None)
+
+    def _first_batch(self, step: int) -> int:
+        """The number of the first batch of a step, both counted from 0."""
+        per_step, start = self._counting.accumulation, 0
+        while (end := self._epoch_end(start, start + step * per_step)) is not None:
+            start, step = end, step - -(-(end - start) // per_step)
+        return start + step * per_step
+
+    def _step_of(self, batch: int) -> int:
+        per_step, start, step = self._counting.accumulation, 0, self._counting.first
+        while (end := self._epoch_end(start, batch)) is not None:
+            start, step = end, step + -(-(end - start) // per_step)
+        return step + (batch - start) // per_step
+
+    def _epoch_end(self, start: int, last: int) -> int | None:
+        """The first batch up to `last` that is not in batch `start`'s epoch, if that matters.
+
+        It does under accumulation: a loop over epochs ends each with a step, however short.
+        """
+        if not self._counting.epochs or self._counting.accumulation == 1:
+            return None
+        batches = range(start, last + 1)
+        epoch = self._route.step(start).epoch
+        inside = bisect_right(batches, epoch, key=lambda number: self._route.step(number).epoch)
+        return start + inside if inside < len(batches) else None
+
+    def _require_numbers(self) -> None:
+        if not (self._has_history or self._route.passes(self.cursor.mark)):
+            raise StateError(
+                f"The state is at position {self.loader.position:,}, where no step counted from "
+                "the start ends. Check --world-size and --epochs. If the batch size has changed "
+                "on the way, count from the state with --after."
+            )
+
+    def _check_count(self, saved: SavedRun) -> None:
+        """A trainer's checkpoint knows its step, so it shows a wrong or changed accumulation."""
+        done = self.loader.batches_done
+        if saved.global_step is None or done is None:
+            return
+        if self._first_batch(saved.global_step) != done:
+            raise StateError(
+                f"{saved.path} is at optimizer step {saved.global_step:,}, after {done:,} batches, "
+                f"which --accumulation {self._counting.accumulation} does not explain. Give the "
+                "run's. If it changed on the way, count batches from the state with --after."
+            )
+
+    def _warn_of_tails(self, located: LocatedStep, counted_from: int) -> None:
+        """Where an epoch's end lies in the way, the two kinds of loop give different answers."""
+        if self._has_history or self._counting.epochs:
+            return
+        run = self.cursor.run
+        stride = (located.batch_size or 1) * located.world_size
+        uneven = located.world_size > 1 if run.budget else run.epochs.size % stride
+        if uneven and located.epoch != run.epochs.number_at(counted_from):
+            warn(
+                "Steps were counted across an epoch's end as stream() counts them. If the run "
+                "looped over epochs, add --epochs."
+            )
+
+
+def _restored(target: Target, saved: SavedRun, remix: bool, settings: Mapping[str, Any]) -> Loader:
+    """A loader with the state that is of this data. A validation loader's may be there too."""
+    errors, loaders = [], {}
+    for state in saved.states:
+        try:
+            given, recorded = target.config.loader, last_settings(state)
+            if not (target.has_samples and recorded):
+                target.require_batches("explain")
+            missing = {key: value for key, value in recorded.items() if key not in given}
+            loader = target.loader(**missing | dict(settings))
+            loader.load_state_dict(state, remix=remix)
+            loaders[loader.position] = loader, recorded
+        except StateError as error:
+            errors.append(error)
+    if not loaders:
+        raise StateError(f"{saved.path}: {str(errors[0]).replace('remix=True', '--remix')}")
+    if len(loaders) > 1:
+        listed = ", ".join(f"{position:,}" for position in sorted(loaders)[:5])
+        raise StateError(f"{saved.path} holds states at several positions ({listed}). Give one.")
+    [(loader, recorded)] = loaders.values()
+    for key in ("world_size", "batch_size", "frame_budget"):
+        now, then = target.config.loader.get(key), recorded.get(key)
+        if isinstance(now, int) and then not in (now, None) and key not in target.overrides:
+            warn(
+                f"The state's last batch had {key}={then}. Steps after the state are counted with "
+                f"the config's {now}; if the run kept it, give --{key.replace('_', '-')} {then}."
+            )
+    return loader
