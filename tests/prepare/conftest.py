@@ -1,9 +1,11 @@
 import pickle
+from concurrent.futures import Future
 
 import pytest
 
+import shardfeed as sf
 from shardfeed.prepare import _pipeline, _workers
-from support.prepare import byte_level_tokenizer
+from support.prepare import byte_level_tokenizer, documents, write_files
 
 
 @pytest.fixture(scope="session")
@@ -19,15 +21,34 @@ def tokenizer_file(tokenizer, tmp_path_factory):
     return path
 
 
-class InProcess(_workers.Workers):
-    def __init__(self, work, count, ray):
+@pytest.fixture
+def prepare(tmp_path, tokenizer):
+    """Writes the files, prepares them, and returns the documents and the counts."""
+
+    def run(files, **options):
+        write_files(tmp_path / "in", files)
+        inputs = tmp_path / "in" / (next(iter(files)) if len(files) == 1 else "")
+        options = {"tokenizer": tokenizer, "out": tmp_path / "out", "shard_tokens": 900} | options
+        summary = sf.prepare.text(inputs, **options)
+        return documents(sf.tokens(summary.folder)), summary.counts
+
+    return run
+
+
+class InProcess(_workers.WorkerGroup):
+    def __init__(self, count, ray):
+        self.count = count or 2
+
+    def set_work(self, work):
         self._work = pickle.loads(pickle.dumps(work))
 
-    def _submit(self, task):
-        return lambda: self._work(pickle.loads(pickle.dumps(task)))
-
-    def _window(self):
-        return 4
+    def submit(self, task):
+        task, answer = pickle.loads(pickle.dumps(task)), Future()
+        try:
+            answer.set_result((task() if callable(task) else self._work(task), None))
+        except Exception as error:
+            answer.set_result((None, error))
+        return _workers.Pending(task, answer)
 
     def close(self):
         pass

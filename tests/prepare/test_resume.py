@@ -214,7 +214,8 @@ def test_real_processes_give_the_same_bytes_whatever_befalls_them(tmp_path, toke
 def test_a_worker_that_dies_is_replaced(tmp_path):
     folder = repr(str(tmp_path))
     once = f"import os\nif os.path.exists({folder}): os.rmdir({folder}); os._exit(9)"
-    workers = start_workers(exec, 2, None)
+    workers = start_workers(2, None)
+    workers.set_work(exec)
     try:
         assert list(workers.map(["print('noise')", once, "pass"])) == [None] * 3
         assert not tmp_path.exists()

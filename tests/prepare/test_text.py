@@ -1,15 +1,17 @@
+import bz2
 import csv
 import gzip
 import hashlib
 import io
 import json
+import lzma
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
-from pyarrow import parquet
 
 import shardfeed as sf
 from support.prepare import (
@@ -17,9 +19,9 @@ from support.prepare import (
     documents,
     ids_of,
     json_lines,
+    parquet_bytes,
     sentences,
     word_tokenizer,
-    write_files,
     write_texts,
 )
 
@@ -29,24 +31,19 @@ TEXTS = sentences(40)
 CLEAN = json_lines({"id": str(n), "text": text} for n, text in enumerate(TEXTS))
 
 
-@pytest.fixture
-def prepare(tmp_path, tokenizer):
-    """Writes the files, prepares them, and returns the documents and the counts."""
-
-    def run(files, **options):
-        write_files(tmp_path / "in", files)
-        inputs = tmp_path / "in" / (next(iter(files)) if len(files) == 1 else "")
-        options = {"tokenizer": tokenizer, "out": tmp_path / "out", "shard_tokens": 900} | options
-        summary = sf.prepare.text(inputs, **options)
-        return documents(sf.tokens(summary.folder)), summary.counts
-
-    return run
-
-
-def parquet_bytes(**columns):
-    stream = io.BytesIO()
-    parquet.write_table(pa.table(columns), stream, row_group_size=7)
+def arrow_bytes(new):
+    stream, table = io.BytesIO(), pa.table({"text": TEXTS})
+    with new(stream, table.schema) as writer:
+        writer.write_table(table, 7)
     return stream.getvalue()
+
+
+def long_window(content):
+    """As `zstd --long=31` writes from a pipe."""
+    settings = zstandard.ZstdCompressionParameters(window_log=10)
+    packer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    packed = packer.compress(content) + packer.flush()
+    return packed[:5] + bytes([(31 - 10) << 3]) + packed[6:]
 
 
 def csv_bytes(**options):
@@ -61,6 +58,13 @@ SAVED = {
     "packed.json.gz": gzip.compress(CLEAN),
     "joined.jsonl.gz": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
     "packed.jsonl.zst": pa.compress(CLEAN, "zstd", asbytes=True),
+    "long_window.jsonl.zst": long_window(CLEAN),
+    "packed.jsonl.xz": lzma.compress(CLEAN),
+    "packed.jsonl.bz2": bz2.compress(CLEAN),
+    "array.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
+    "strings.json.gz": gzip.compress(json.dumps(TEXTS).encode()),
+    "stream.arrow": arrow_bytes(pa.ipc.new_stream),
+    "file.arrow": arrow_bytes(pa.ipc.new_file),
     "bom.jsonl": b"\xef\xbb\xbf" + CLEAN,
     "crlf.jsonl": CLEAN.replace(b"\n", b"\r\n"),
     "utf16.jsonl": CLEAN.decode().encode("utf-16"),
@@ -78,7 +82,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_documents(prepare, tokenizer, name):
-    found, counts = prepare({name: SAVED[name]})
+    found, counts = prepare({name: SAVED[name]}, shard_tokens=500)
     assert found == ids_of(tokenizer, TEXTS)
     assert (counts["documents"], counts["tokens"]) == (40, sum(map(len, found)))
     assert counts["shards"] > 1
@@ -136,7 +140,7 @@ def test_a_row_is_not_taken_for_the_header_by_one_of_its_values(prepare, tokeniz
 
 
 def test_titles_that_only_sound_like_splits_are_all_kept(prepare):
-    with pytest.warns(UserWarning, match=r"prepared whole, with acid_test\.txt"):
+    with pytest.warns(UserWarning, match=r"read whole, with acid_test\.txt"):
         _, counts = prepare({"night_train.txt": "a", "acid_test.txt": "b", "emma.txt": "c"})
     assert counts["documents"] == 3
 
@@ -226,6 +230,7 @@ def test_a_malformed_csv_row_is_a_bad_record(prepare, tokenizer, rows):
         assert prepare({"a.csv": "id,text\n" + rows}, skip_bad=True)[0] == ids_of(tokenizer, "a")
 
 
+@pytest.mark.filterwarnings("ignore:.*are plain text")
 def test_empty_documents_are_counted(prepare):
     found, counts = prepare({"a.jsonl": '{"text":""}\n{"text":"a"}', "b.txt": "", "c.jsonl": ""})
     assert (len(found), counts["empty"]) == (1, 2)
@@ -237,19 +242,20 @@ def test_empty_documents_are_counted(prepare):
         ("a.jsonl", '{"q": "a", "a": "b"}', {}, "which column.*'q', 'a'"),
         ("a.jsonl", CLEAN, {"column": "txet"}, "a.jsonl.*Did you mean 'text'"),
         ("a.jsonl", "x\ny", {"skip_bad": True}, "All 2 records are bad.*line 1"),
-        ("a.json", json.dumps([{"text": "a"}]), {}, "not JSON lines"),
-        ("a.json", json.dumps([{"text": "a"}], indent=1), {}, "not JSON lines"),
+        ("a.json", json.dumps([{"text": "a"}])[:-1], {"skip_bad": True}, "may be cut short"),
+        ("a.arrow", SAVED["stream.arrow"][:-8], {}, "not a whole Arrow file"),
         ("a.json.gz", gzip.compress(CLEAN)[:-99], {"skip_bad": True}, "cut short"),
         ("a.json.zst", SAVED["packed.jsonl.zst"][:-99], {}, "cut short"),
-        ("a.jsonl.xz", "?", {}, "Unpack it"),
+        ("a.jsonl.lz4", "?", {}, "Unpack it"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1", {}, "Git LFS"),
         ("a.parquet", SAVED["rows.parquet"][:-9], {}, "not a whole Parquet"),
-        ("a.parquet", parquet_bytes(text=["a", None]), {}, "a.parquet, row 2: the text is null"),
+        ("a.parquet", parquet_bytes(text=["a", None]), {}, "a.parquet, row 2: 'text' is null"),
         ("a.parquet", parquet_bytes(text=[1]), {}, "does not hold strings"),
         ("a.txt", "a", {"format": "llm.c"}, "Did you mean 'llmc'"),
         ("a.txt", "a", {"format": "npy", "bos": 0}, "bos and eos are both 0"),
         ("a.txt", "a", {"workers": 0}, "at least 1"),
-        ("a.txt", "a", {"out": "s3://bucket/x"}, "mounted disk"),
+        ("a.txt", "a", {"out": ""}, "out must be a folder"),
+        ("a.txt", "a", {"tokenizer": None}, "needs a tokenizer"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )

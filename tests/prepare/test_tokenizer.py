@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import shardfeed as sf
-from shardfeed.prepare._tokenizer import load_encoder
+from shardfeed.prepare._text_encoder import WorkerTokenizer
+from shardfeed.prepare._tokenizer import open_tokenizer
 from support.prepare import END, byte_level_tokenizer, ids_of, sentences, word_tokenizer
 
 
@@ -16,13 +17,22 @@ def folder(tmp_path):
     return tmp_path
 
 
+def end_id(given, eos=None):
+    loaded = open_tokenizer(given)
+    return loaded.id_of("eos", loaded.end_token() if eos is None else eos)
+
+
+def load_encoder(given):
+    return WorkerTokenizer("", open_tokenizer(given).definition, fast=True)
+
+
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
 @pytest.mark.parametrize("token", ["stop", {"content": "stop"}])
 def test_the_end_token_comes_from_the_tokenizer_s_config(folder, name, token):
     (folder / name).write_text(json.dumps({"eos_token": token}))
-    assert load_encoder(folder, None, None).eos == 3
-    assert load_encoder(folder / "tokenizer.json", None, None).eos == 3
-    assert load_encoder(folder, "</s>", None).eos == 1
+    assert end_id(folder) == 3
+    assert end_id(folder / "tokenizer.json") == 3
+    assert end_id(folder, "</s>") == 1
 
 
 @pytest.mark.parametrize(
@@ -38,12 +48,14 @@ def test_the_end_token_comes_from_the_tokenizer_s_config(folder, name, token):
 def test_refusals_name_the_cause(folder, name, eos, message):
     (folder / "config.json").write_text("{}")
     with pytest.raises(sf.ConfigError, match=message):
-        load_encoder(folder / name, eos, None)
+        end_id(folder / name, eos)
 
 
 def encoded(encoder, pieces, size):
     passages = list(encoder.passages(pieces, size))
-    return [int(n) for result in encoder(passages) for n in result.value.tokens], len(passages)
+    return [n for one in passages for n in encoder.encode_passage(one).tolist()] + [0], len(
+        passages
+    )
 
 
 @pytest.mark.usefixtures("in_process")
@@ -54,7 +66,7 @@ def test_settings_for_fine_tuning_do_not_reach_the_shards(tokenizer):
     tuned.model.dropout = 0.9
     tuned.post_processor = processors.TemplateProcessing(f"$A {END}", special_tokens=[(END, 0)])
     text = " ".join(sentences(5))
-    assert [encoded(load_encoder(tuned, None, None), [text], 10**6)[0]] == ids_of(tokenizer, [text])
+    assert [encoded(load_encoder(tuned), [text], 10**6)[0]] == ids_of(tokenizer, [text])
 
 
 def trained(model, trainer, pre_tokenizer=None, normalizer=None):
@@ -87,7 +99,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_document_in_passages_has_the_tokens_of_the_whole(kind):
     tokenizer = KINDS[kind]()
-    encoder = load_encoder(tokenizer, None, None)
+    encoder = load_encoder(tokenizer)
 
     @settings(max_examples=8)
     @given(

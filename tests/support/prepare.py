@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 from pyarrow import parquet
@@ -51,6 +52,12 @@ def ids_of(tokenizer, texts, end=0):
 
 def json_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+
+
+def parquet_bytes(**columns):
+    stream = io.BytesIO()
+    parquet.write_table(pa.table(columns), stream, row_group_size=7)
+    return stream.getvalue()
 
 
 def write_texts(path, texts):

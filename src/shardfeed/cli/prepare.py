@@ -1,5 +1,6 @@
-"""`shardfeed prepare text` and `shardfeed prepare speech`."""
+"""`shardfeed prepare text`, `chat` and `speech`."""
 
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,10 +11,11 @@ from shardfeed.cli.output import AsJson, say, show_facts, show_json
 if TYPE_CHECKING:
     from shardfeed.prepare import Summary
 
-app = typer.Typer(help="Turn raw text or audio into shards.", no_args_is_help=True)
+app = typer.Typer(help="Turn raw text, chats or audio into shards.", no_args_is_help=True)
 
 Out = Annotated[
-    str, typer.Option(metavar="DIR", help="A new or empty folder, or one to be finished.")
+    str,
+    typer.Option(metavar="DIR", help="A new or empty folder or bucket URL, or one to be finished."),
 ]
 SkipBad = Annotated[
     bool,
@@ -25,10 +27,15 @@ Workers = Annotated[
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Work on a Ray cluster: HOST:PORT, or auto.")
 ]
+ShardTokens = Annotated[
+    int, typer.Option(metavar="N", help="End a shard soon after this many tokens.")
+]
 
+_TOKENIZER_HELP = "A name on the Hugging Face Hub, or a tokenizer.json."
 _LABELS = {
     "empty": "empty documents left out",
     "inner_ends": "end tokens inside documents",
+    "dropped_reasoning": "turns without their reasoning",
     "skipped": "bad records skipped",
 }
 
@@ -39,18 +46,32 @@ def text(
         list[str],
         typer.Argument(
             metavar="INPUT",
-            help="Files, folders, patterns or URLs: JSON lines, Parquet, CSV or text; plain, gzip "
-            "or zstd.",
+            help="Files, folders, patterns or URLs: JSON, Parquet, Arrow, CSV or text; plain, "
+            "gzip, zstd, xz or bzip2.",
         ),
     ],
-    tokenizer: Annotated[
-        str,
-        typer.Option(metavar="NAME", help="A name on the Hugging Face Hub, or a tokenizer.json."),
-    ],
     out: Out,
-    column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The text's column, if not plain to see.")
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{_TOKENIZER_HELP} Ids need none.")
     ] = None,
+    column: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The column of text or ids, if not plain to see: body, data.text, or #2 in a CSV "
+            "with no header.",
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Columns to store beside the shards, for filters."),
+    ] = None,
+    mask: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The loss mask of a column of ids.")
+    ] = None,
+    no_mask: Annotated[
+        bool, typer.Option("--no-mask", help="Ignore labels and masks beside a column of ids.")
+    ] = False,
     lines: Annotated[
         bool, typer.Option("--lines", help="Make each line of a text file a document.")
     ] = False,
@@ -62,9 +83,11 @@ def text(
         str | None, typer.Option(metavar="TOKEN", help="A token or id before each document.")
     ] = None,
     format: Annotated[str, typer.Option(metavar="megatron|llmc|npy")] = "megatron",
-    shard_tokens: Annotated[
-        int, typer.Option(metavar="N", help="End a shard soon after this many tokens.")
-    ] = 100_000_000,
+    shard_tokens: ShardTokens = 100_000_000,
+    engine: Annotated[
+        str,
+        typer.Option(metavar="auto|tokenizers", help="auto is faster where the ids are the same."),
+    ] = "auto",
     skip_bad: SkipBad = False,
     workers: Workers = None,
     ray: Ray = None,
@@ -76,21 +99,78 @@ def text(
     """
     from shardfeed import prepare
 
+    if mask and no_mask:
+        raise ConfigError("--mask and --no-mask contradict each other. Give one.")
     summary = prepare.text(
         inputs,
         tokenizer=tokenizer,
         out=out,
         column=column,
+        keep=",".join(keep) if keep else (),
+        mask=False if no_mask else mask,
         lines=lines,
         eos=_token(eos),
         bos=_token(bos),
         format=format,
         shard_tokens=shard_tokens,
+        engine=engine,
         skip_bad=skip_bad,
         workers=workers,
         ray=ray,
     )
     _report(summary, as_json, f"sf.tokens({str(summary.folder)!r})")
+
+
+@app.command()
+def chat(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT",
+            help="Files, folders, patterns or URLs of JSON, Parquet or Arrow: messages, ShareGPT, "
+            "prompt and completion, or Alpaca.",
+        ),
+    ],
+    tokenizer: Annotated[str, typer.Option(metavar="NAME", help=_TOKENIZER_HELP)],
+    out: Out,
+    template: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A Jinja chat template. [default: the tokenizer's]"),
+    ] = None,
+    train_on: Annotated[
+        str, typer.Option(metavar="assistant|last|all", help="Which turns are scored.")
+    ] = "assistant",
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The turns' column, if its name is unusual.")
+    ] = None,
+    shard_tokens: ShardTokens = 100_000_000,
+    skip_bad: SkipBad = False,
+    workers: Workers = None,
+    ray: Ray = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tokenize conversations into shards with loss masks, and show what is scored in one.
+
+    If it is stopped, the same command finishes the rest.
+    """
+    from shardfeed import prepare
+
+    summary = prepare.chat(
+        inputs,
+        tokenizer=tokenizer,
+        out=out,
+        template=template,
+        train_on=train_on,
+        column=column,
+        shard_tokens=shard_tokens,
+        skip_bad=skip_bad,
+        workers=workers,
+        ray=ray,
+    )
+    if summary.example and not as_json:
+        say("One conversation, with its scored tokens marked [[like this]]:\n")
+        say(_shortened(summary.example) + "\n")
+    _report(summary, as_json, f"sf.tokens({str(summary.folder)!r}).pack(seq_len)")
 
 
 @app.command()
@@ -160,11 +240,17 @@ def speech(
         workers=workers,
         ray=ray,
     )
-    _report(summary, as_json, f"sf.utterances({str(summary.folder / 'manifest.parquet')!r})")
+    _report(summary, as_json, f"sf.utterances({f'{summary.folder}/manifest.parquet'!r})")
 
 
 def _token(typed: str | None) -> int | str | None:
     return int(typed) if typed and typed.isdecimal() else typed
+
+
+def _shortened(example: str) -> str:
+    """Cut the middle out of long stretches, as their ends show whether the mask is right."""
+    stretches = re.split(r"(\[\[|\]\])", example)
+    return "".join(s if len(s) <= 700 else f"{s[:300]} [...] {s[-300:]}" for s in stretches)
 
 
 def _report(summary: "Summary", as_json: bool, opening: str) -> None:
@@ -182,6 +268,7 @@ def _report(summary: "Summary", as_json: bool, opening: str) -> None:
             facts[name] = f"{count:,} ({summary.reused:,} from an earlier run)"
         elif count or name not in _LABELS:
             facts[_LABELS.get(name, name)] = count
+    facts |= {name: value for name in ("column", "engine") if (value := getattr(summary, name))}
     show_facts(f"Prepared {summary.folder} in {summary.seconds:,.1f} s", facts)
     if summary.counts["shards"]:
         say(f"Open it with {opening}")

@@ -63,6 +63,7 @@ class Delimited:
         # A header typed as "a, b, c" shows that the space belongs to the separator.
         self._spaced = not names and len(cells) > 1 and all(c[:1] == " " for c in cells[1:])
         self._first_line = number + (not names)
+        self.rows_above = sum(row[0] < number and row[1] == self.separator for row in candidates)
         self._quoted = quoted
         header_is_quoted = number and not names and '"' in lines[number - 1]
         if quoted is None and (self.separator in ",;" or header_is_quoted):

@@ -66,6 +66,7 @@ class Table:
         skip: Callable[[str], None] | None = None,
     ) -> None:
         self.file = file
+        self.title_rows = 0  # rows above a CSV's header, which are passed over
         self._skip = skip or _refuse
         self.format: Literal["parquet", "jsonl", "csv"]
         self.names: list[str]  # the file's columns; in JSON lines, the keys of the first records
@@ -89,7 +90,7 @@ class Table:
             self._csv = Delimited(
                 file, head, lambda n: _plain(n) in known, names, separator, quoted
             )
-            self.names = self._csv.names
+            self.names, self.title_rows = self._csv.names, self._csv.rows_above
 
     def _read_sample(self, texts: Iterable[tuple[int, bytes]], skipping: bool) -> None:
         """Take the names, and the types that Arrow is to expect, from the first JSON records."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardfeed._errors import DataError
-from shardfeed.prepare._inputs import files_named
+from shardfeed.formats.folders import files_named
 from shardfeed.storage.files import File, Store, for_each
 
 # Those of the second row cannot be decoded. They are listed so as to be reported.

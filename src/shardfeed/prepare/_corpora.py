@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardfeed._errors import ConfigError, DataError, some, warn
+from shardfeed.formats.folders import files_named, listing, subfolders, training_split
 from shardfeed.prepare._clips import SIDE_SUFFIXES, Listed, is_audio, loose_clips, stem, tar_clips
-from shardfeed.prepare._inputs import files_named, listing, subfolders, training_split
 from shardfeed.prepare._manifests import Manifest
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import Found, Paths, StorageOptions, find

@@ -1,13 +1,16 @@
 """The output folder: claims it, lets shards appear whole, and remembers how far a run got.
 
-Files are written in a hidden folder. Before they are moved out of it, a receipt there names them,
-so a rerun knows which files are its own and where in the input to go on.
+Files are written in a scratch folder. A receipt names each group of them that is published, so a
+rerun knows which files are its own and where in the input to go on.
 """
 
 import hashlib
 import json
 import os
+import re
 import shutil
+import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,59 +20,99 @@ from filelock import FileLock, Timeout
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import NAME, Checksum, Metadata, parse_metadata
+from shardfeed.storage.files import Store, for_each
 from shardfeed.storage.local import LOCAL
+from shardfeed.storage.paths import StorageOptions, resolve
+
+UNFINISHED = ".unfinished"
+PIECE = ".piece"  # ends the name of a file that workers pass to each other
 
 Place = tuple[int, int]  # an input's number, and that of a part of it
 
 
 class Receipt(NamedTuple):
+    """The record of one shard, or of the files that describe all shards."""
+
     last: Place  # the last part that went into the files
     mark: str  # a hash of the inputs up to there
     counts: Mapping[str, int]
     files: Mapping[str, Checksum]
 
 
-class Output:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.scratch = folder / ".unfinished"
+class StoreFolder(NamedTuple):
+    """A folder on a disk or in a bucket, in a form that can be sent to workers."""
+
+    store: Store
+    path: str
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.path
+
+
+def open_output(out: str | os.PathLike[str], options: StorageOptions | None) -> "Output":
+    if not isinstance(out, str | os.PathLike) or not out:
+        raise ConfigError(f"out must be a folder or the URL of one in a bucket, not {out!r}.")
+    store, path = resolve(out, options)
+    if path.startswith(("http://", "https://", "hf://")):
+        raise ConfigError(f"{path} cannot be written. Name a folder or a bucket as out.")
+    if store.stat(path):
+        raise ConfigError(f"{path} is a file. Name a new or empty folder as out.")
+    place = StoreFolder(store, path)
+    return _DiskOutput(place) if place.is_local else _BucketOutput(place)
+
+
+class Output(ABC):
+    """Where a run's shards go.
+
+    Attributes:
+        scratch: the folder on this machine in which files are written. It exists after `claim`.
+        delivery: where complete files are put, by `deliver`, before they are published.
+    """
+
+    folder: Path | str
+    scratch: Path
+    delivery: StoreFolder
+
+    def __init__(self, place: StoreFolder) -> None:
         self.receipts: list[Receipt] = []
-        self._lock = FileLock(self.scratch / "lock")
+        self._store, self._path = place
+        self.unfinished = StoreFolder(place.store, f"{place.path}/{UNFINISHED}")
 
     def refuse_other_data(self) -> None:
-        names = sorted(LOCAL.listdir(str(self.folder)) or ())
+        names = sorted(self._store.listdir(self._path) or ())
         others = [name for name in names if name[0] != "." and name != "lost+found"]
         if others and NAME not in others:
             raise self._occupied(f"other data ({others[0]})")
 
+    def metadata(self) -> Metadata | None:
+        file = self._store.stat(f"{self._path}/{NAME}")
+        return parse_metadata(file) if file else None
+
     def finished(self, job: str) -> Metadata | None:
         """The metadata, if `job` is already done here. An error if another is."""
-        found = self._metadata()
+        found = self.metadata()
         if found is None or not found.finished:
             return None
         if found.job != job:
             raise self._occupied("shards of other inputs or settings")
         if name := self._damaged(found.files):
             raise DataError(
-                f"{self.folder / name} is missing or has changed since it was prepared. Restore "
+                f"{self._path}/{name} is missing or has changed since it was prepared. Restore "
                 "it, or prepare into a new folder."
             )
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._clean()
         return found
 
     def claim(self, command: Metadata, marks: Sequence[str]) -> None:
         """Take the folder, keeping the shards of an earlier run whose inputs have not changed."""
-        self.scratch.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(timeout=0)
-        except Timeout:
-            raise ConfigError(
-                f"Another `shardfeed prepare` is writing {self.folder}. Wait for it, or stop it."
-            ) from None
-        found, receipts = self._metadata(), self._read_receipts()
+        self._acquire()
+        found, receipts = self.metadata(), self._read_receipts()
         if found and found.job != command.job and (receipts or found.finished):
             raise self._occupied("an unfinished run with other inputs or settings")
-        for receipt in receipts:
+        self.receipts = []
+        # The metadata names one engine for all shards.
+        for receipt in receipts if found is None or found.engine in (None, command.engine) else ():
             number = receipt.last[0]
             if [receipt.mark] != marks[number : number + 1] or self._damaged(receipt.files):
                 break
@@ -77,79 +120,207 @@ class Output:
         for number in reversed(range(len(self.receipts), len(receipts))):
             for name in receipts[number].files:
                 if not (self.scratch / name).exists():  # else it was never moved out
-                    (self.folder / name).unlink(missing_ok=True)
-            self._receipt_path(number).unlink()
-        self._write(self.folder / NAME, command.encode())
+                    self._store.remove(f"{self._path}/{name}")
+            self._store.remove(f"{self.unfinished.path}/{_receipt_name(number)}")
+        self._remove_leftovers()
+        self._write(f"{self._path}/{NAME}", command.encode())
 
-    def publish(
-        self, names: Sequence[str], last: Place, mark: str, counts: Mapping[str, int]
-    ) -> None:
-        """Move finished files from the scratch folder into place, in the order given."""
-        receipt = Receipt(last, mark, counts, {n: _sealed(self.scratch / n) for n in names})
-        for name in names:
-            if os.path.lexists(self.folder / name):
-                raise ConfigError(
-                    f"{self.folder / name} is not from this run, and is never overwritten. Move "
-                    "it away, and run the same command again."
-                )
-        self._write(self._receipt_path(len(self.receipts)), json.dumps(receipt).encode())
+    def publish(self, receipt: Receipt) -> None:
+        """Let delivered files appear, in order.
+
+        Other files in the scratch folder with the shard's stem are notes, which outlast this run.
+        """
+        self._before_receipt(receipt)
+        path = f"{self.unfinished.path}/{_receipt_name(len(self.receipts))}"
+        self._write(path, json.dumps(receipt).encode())
         self.receipts.append(receipt)
-        for name in names:
-            os.rename(self.scratch / name, self.folder / name)
-        _sync(self.folder)
 
     def finish(self, metadata: Metadata) -> Metadata:
         files = {name: entry for receipt in self.receipts for name, entry in receipt.files.items()}
         metadata = replace(metadata, finished=True, files=files)
-        self._write(self.folder / NAME, metadata.encode())
+        self._write(f"{self._path}/{NAME}", metadata.encode())
         self.release()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._clean()
         return metadata
 
+    @abstractmethod
     def release(self) -> None:
-        self._lock.release()
+        """Give up the claim."""
 
-    def _metadata(self) -> Metadata | None:
-        file = LOCAL.stat(str(self.folder / NAME))
-        return parse_metadata(file) if file else None
+    @abstractmethod
+    def _acquire(self) -> None:
+        """Make the scratch folder, with the receipts and notes of an earlier run."""
+
+    @abstractmethod
+    def _before_receipt(self, receipt: Receipt) -> None: ...
+
+    @abstractmethod
+    def _write(self, path: str, content: bytes) -> None:
+        """Write a small file, whole or not at all."""
+
+    @abstractmethod
+    def _clean(self) -> None:
+        """Remove the folder `UNFINISHED`."""
+
+    def _remove_leftovers(self) -> None:
+        names = self._store.listdir(self.unfinished.path) or ()
+        remove_all(self.unfinished, [name for name in names if name.endswith(PIECE)])
 
     def _damaged(self, files: Mapping[str, Checksum]) -> str | None:
         for name, entry in files.items():
-            file = LOCAL.stat(str(self.folder / name))
+            file = self._store.stat(f"{self._path}/{name}")
             if file is None or file.size != entry.size:
                 return name
         return None
 
-    def _receipt_path(self, number: int) -> Path:
-        return self.scratch / f"receipt_{number:05d}.json"
-
     def _read_receipts(self) -> list[Receipt]:
         receipts: list[Receipt] = []
-        while (path := self._receipt_path(len(receipts))).exists():
+        while (path := self.scratch / _receipt_name(len(receipts))).exists():
             try:
                 last, mark, counts, files = json.loads(path.read_bytes())
                 entries = {os.path.basename(n): Checksum(*entry) for n, entry in files.items()}
                 receipts.append(Receipt((last[0], last[1]), mark, counts, entries))
             except (ValueError, TypeError) as error:
-                raise DataError(f"{path} is damaged. Prepare into a new folder.") from error
+                raise DataError(
+                    f"{self.unfinished.path}/{path.name} is damaged. Prepare into a new folder."
+                ) from error
         return receipts
-
-    def _write(self, path: Path, content: bytes) -> None:
-        draft = self.scratch / "draft"
-        draft.write_bytes(content)
-        _sync(draft)
-        os.replace(draft, path)
-        _sync(path.parent)
 
     def _occupied(self, what: str) -> ConfigError:
         return ConfigError(
-            f"{self.folder} already holds {what}. Nothing is overwritten: choose a new or empty "
+            f"{self._path} already holds {what}. Nothing is overwritten: choose a new or empty "
             "folder, or remove this one."
         )
 
 
-def _sealed(path: Path) -> Checksum:
-    _sync(path)
+class _DiskOutput(Output):
+    """Files wait in the scratch folder until a receipt names them, and are then renamed."""
+
+    folder: Path
+
+    def __init__(self, place: StoreFolder) -> None:
+        super().__init__(place)
+        self.folder = Path(place.path)
+        self.scratch = self.folder / UNFINISHED
+        self.delivery = self.unfinished
+        self._lock = FileLock(self.scratch / "lock")
+
+    def publish(self, receipt: Receipt) -> None:
+        super().publish(receipt)
+        for name in receipt.files:
+            os.rename(self.scratch / name, self.folder / name)
+        _sync(self.folder)
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def _acquire(self) -> None:
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise ConfigError(
+                f"Another `shardfeed prepare` is writing {self.folder}. Wait for it, or stop it."
+            ) from None
+
+    def _before_receipt(self, receipt: Receipt) -> None:
+        for name in receipt.files:
+            if os.path.lexists(self.folder / name):
+                raise ConfigError(
+                    f"{self.folder / name} is not from this run, and is never overwritten. Move "
+                    "it away, and run the same command again."
+                )
+
+    def _write(self, path: str, content: bytes) -> None:
+        draft = self.scratch / "draft"
+        draft.write_bytes(content)
+        _sync(draft)
+        os.replace(draft, path)
+        _sync(Path(path).parent)
+
+    def _clean(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+class _BucketOutput(Output):
+    """A bucket cannot rename, so files are uploaded to their place and the receipt follows them.
+
+    Receipts and notes are kept in the bucket, so a rerun may be on another machine.
+    """
+
+    def __init__(self, place: StoreFolder) -> None:
+        super().__init__(place)
+        self.folder = place.path
+        self.delivery = place
+        self._temporary: tempfile.TemporaryDirectory | None = None
+
+    def release(self) -> None:
+        if self._temporary:
+            self._temporary.cleanup()
+
+    def _acquire(self) -> None:
+        self.release()
+        self._temporary = tempfile.TemporaryDirectory(prefix="shardfeed-")
+        self.scratch = Path(self._temporary.name)
+
+        def fetch(name: str) -> None:
+            if not name.endswith(PIECE) and (file := self._store.stat(f"{folder}/{name}")):
+                (self.scratch / name).write_bytes(file.read())
+
+        folder = self.unfinished.path
+        for_each(fetch, self._store.listdir(folder) or [])
+
+    def _remove_leftovers(self) -> None:
+        """Also shards, and notes on them, that a stopped run uploaded without a receipt."""
+        super()._remove_leftovers()
+        for folder in (self.delivery, self.unfinished):
+            names = folder.store.listdir(folder.path) or ()
+            shards = (re.match(r"shard_(\d{5,})\..*", name) for name in names)
+            late = [shard[0] for shard in shards if shard and int(shard[1]) >= len(self.receipts)]
+            remove_all(folder, late)
+
+    def _before_receipt(self, receipt: Receipt) -> None:
+        for note in self.scratch.glob(f"{shard_name(len(self.receipts))}.*"):
+            self._store.write(f"{self.unfinished.path}/{note.name}", note)
+
+    def _write(self, path: str, content: bytes) -> None:
+        draft = self.scratch / "draft"
+        draft.write_bytes(content)
+        self._store.write(path, draft)
+
+    def _clean(self) -> None:
+        remove_all(self.unfinished, self._store.listdir(self.unfinished.path) or [])
+
+
+def deliver(paths: Sequence[Path], delivery: StoreFolder) -> dict[str, Checksum]:
+    """Make complete files ready for `Output.publish`. On a disk they already lie in `delivery`."""
+    files = {path.name: _checksum(path) for path in paths}
+    for path in paths:
+        if delivery.is_local:
+            _sync(path)
+        else:
+            delivery.store.write(f"{delivery.path}/{path.name}", path)
+            path.unlink()
+    return files
+
+
+def remove_all(folder: StoreFolder, names: Sequence[str]) -> None:
+    for_each(lambda name: folder.store.remove(f"{folder.path}/{name}"), names)
+
+
+def local_folder(path: Path) -> StoreFolder:
+    return StoreFolder(LOCAL, str(path))
+
+
+def shard_name(number: int) -> str:
+    return f"shard_{number:05d}"
+
+
+def _receipt_name(number: int) -> str:
+    return f"receipt_{number:05d}.json"
+
+
+def _checksum(path: Path) -> Checksum:
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while block := file.read(1 << 20):

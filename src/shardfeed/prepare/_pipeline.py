@@ -1,7 +1,7 @@
 """The way of every run: inputs -> parts -> workers -> results, in order -> shards.
 
-Inputs are cut into parts by their content alone, and a shard ends after a part. Workers only
-turn parts into results, so neither their number nor their fate shows in the output.
+Inputs are cut into parts by their content alone, and a shard ends after a part. So neither the
+number of workers, nor who reads an input, nor a worker's death shows in the output.
 """
 
 import contextlib
@@ -10,19 +10,29 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfeed._checks import optional_integer
-from shardfeed._errors import ConfigError, DataError, ShardfeedError, warn
+from shardfeed._errors import DataError, ShardfeedError, warn
+from shardfeed._processes import WorkerLost
 from shardfeed._progress import progress
-from shardfeed.formats.metadata import Metadata
-from shardfeed.prepare._output import Output, Place
-from shardfeed.prepare._workers import WorkerLost, start_workers
-from shardfeed.storage.indexes import digest
-from shardfeed.storage.paths import Found
+from shardfeed.formats.metadata import Checksum, Metadata
+from shardfeed.prepare._output import (
+    Output,
+    Place,
+    Receipt,
+    StoreFolder,
+    deliver,
+    local_folder,
+    open_output,
+    shard_name,
+)
+from shardfeed.prepare._workers import Pending, WorkerGroup, start_workers
+from shardfeed.storage.cache import digest
+from shardfeed.storage.paths import Found, StorageOptions
 
 SKIPPED = "skipped.log"
 
@@ -32,17 +42,23 @@ class Summary:
     """What a prepared folder holds.
 
     Attributes:
-        folder: where the shards are.
+        folder: where the shards are: a path, or the URL of a folder in a bucket.
         counts: as in `shardfeed.json`. `skipped` is the number of bad records, which
             `skipped.log` in the folder lists.
         reused: how many of the shards an earlier run had already written.
         seconds: how long this run took.
+        column: the column of the input that was read, if it has columns.
+        engine: the library that tokenized, and its version.
+        example: one conversation, with its scored stretches marked `[[like this]]`.
     """
 
-    folder: Path
+    folder: Path | str
     counts: Mapping[str, int]
     reused: int
     seconds: float
+    column: str | None = None
+    engine: str | None = None
+    example: str | None = None
 
 
 class InputPart(NamedTuple):
@@ -51,13 +67,18 @@ class InputPart(NamedTuple):
     content: Any  # for the worker; its `str` says where it is from
     weight: int  # roughly its bytes
     done: int  # how much of `Conversion.total` it stands for
+    whole: bool = False  # it is all of the input: the worker cuts it, and gives a list of results
 
 
 class Result(NamedTuple):
     """What a worker made of one part."""
 
     value: Any  # for `OpenShard.add`; None if there is nothing
-    bad: Sequence[str] = ()  # a message for each record that cannot be used
+    bad: Sequence[Any] = ()  # for each record that cannot be used, what `describe` makes a message
+
+
+class Unreachable(ShardfeedError):
+    """A worker on another node does not see an input or the output folder."""
 
 
 class OpenShard(ABC):
@@ -70,16 +91,31 @@ class OpenShard(ABC):
         """Append a result, and say whether the shard is full."""
 
     @abstractmethod
-    def close(self) -> list[str]:
-        """Complete the files, and name them in the order in which they are to appear."""
+    def close(self) -> list[str] | Callable[[], dict[str, Checksum]]:
+        """Complete the files, and name them in the order in which they are to appear.
+
+        Or return a task for a worker, which writes the files and calls `deliver`.
+        """
 
     @abstractmethod
     def abandon(self) -> None:
         """Give back the space, as the disk may be full."""
 
+    def published(self) -> None:  # noqa: B027 - most shards leave nothing behind
+        """Remove what the shard was made from."""
+
+
+class Workplace(NamedTuple):
+    """How a run is carried out. None of it may show in the output."""
+
+    workers: int
+    shared: bool  # whether workers can read the inputs and write the two folders
+    staging: StoreFolder  # for files that workers pass to each other
+    delivery: StoreFolder
+
 
 class Conversion(ABC):
-    """What text and speech each bring to a run."""
+    """What text, chat and speech each bring to a run."""
 
     command: Metadata  # unfinished; `job` is a hash of the settings
     marks: Sequence[str]  # for each input, a hash of its name and version, and of all before
@@ -87,7 +123,10 @@ class Conversion(ABC):
     total: int
     unit: str
     task_weight: int
-    work: Callable[[list], list[Result]]  # pickled for the workers
+    work: Callable[[list], list]  # pickled for the workers; gives a `Result` for each part
+
+    def begin(self, workplace: Workplace) -> None:  # noqa: B027 - for those that adapt to it
+        """Called before `parts`, and before `work` is sent."""
 
     @abstractmethod
     def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
@@ -100,6 +139,10 @@ class Conversion(ABC):
     @abstractmethod
     def open_shard(self, stem: Path) -> OpenShard: ...
 
+    def describe(self, number: int, bad: Any) -> str:
+        """The message for a bad record of input `number`."""
+        return str(bad)
+
     def conclude(self, stems: Sequence[Path], scratch: Path) -> list[str]:
         """Write what describes all the shards, and name it."""
         return []
@@ -109,18 +152,16 @@ class Preparation:
     """A run's settings that have no bearing on its shards, checked before any slow work."""
 
     def __init__(
-        self, out: str | os.PathLike[str], workers: int | None, ray: str | None, skip_bad: bool
+        self,
+        out: str | os.PathLike[str],
+        workers: int | None,
+        ray: str | None,
+        skip_bad: bool,
+        storage_options: StorageOptions | None = None,
     ) -> None:
-        if not isinstance(out, str | os.PathLike) or not out or "://" in os.fspath(out):
-            raise ConfigError(
-                f"out must be a folder on a mounted disk, not {out!r}. To fill a bucket, copy the "
-                "finished folder there."
-            )
-        self.folder = Path(os.path.abspath(os.path.expanduser(out)))
-        if self.folder.exists() and not self.folder.is_dir():
-            raise ConfigError(f"{self.folder} is a file. Name a new or empty folder as out.")
-        self._output = Output(self.folder)
-        self._output.refuse_other_data()
+        self.output = open_output(out, storage_options)
+        self.output.refuse_other_data()
+        self.folder = self.output.folder
         self._workers = optional_integer("workers", workers)
         self._ray = ray
         self._skip_bad = skip_bad
@@ -134,7 +175,7 @@ class Preparation:
             )
 
     def complete(self, job: Conversion, inputs: Sequence[Found]) -> Summary:
-        output = self._output
+        output = self.output
         whole = digest([job.command.job, job.marks[-1:]])
         try:
             if metadata := output.finished(whole):
@@ -144,8 +185,8 @@ class Preparation:
                 owner = digest([job.command.job, [found.path for found in inputs]])
                 output.claim(replace(job.command, job=owner), job.marks)
                 reused = sum(receipt.counts["shards"] for receipt in output.receipts)
-                self._write_shards(job, output)
-                counts = self._conclude(job, output)
+                self._write_shards(job)
+                counts = _conclude(job, output)
                 metadata = output.finish(replace(job.command, job=whole, counts=counts))
         except OSError as error:
             raise ShardfeedError(
@@ -155,53 +196,96 @@ class Preparation:
         finally:
             output.release()
         if skipped := metadata.counts["skipped"]:
-            warn(f"Skipped {skipped:,} bad records. {self.folder / SKIPPED} lists them.")
+            warn(f"Skipped {skipped:,} bad records. {self.folder}/{SKIPPED} lists them.")
         elif not metadata.counts["shards"]:
             warn(f"The input holds no {job.counted[0]}, so {self.folder} holds no shards.")
-        return Summary(self.folder, metadata.counts, reused, time.perf_counter() - self._started)
+        seconds = time.perf_counter() - self._started
+        return Summary(self.folder, metadata.counts, reused, seconds, engine=metadata.engine)
 
-    def _write_shards(self, job: Conversion, output: Output) -> None:
-        after = output.receipts[-1].last if output.receipts else (0, -1)
-        shard: OpenShard | None = None
-        with (
-            progress(f"Preparing {job.command.kind}", job.total, job.unit) as advance,
-            contextlib.closing(self._results(job, after, advance)) as results,
-        ):
+    def _write_shards(self, job: Conversion) -> None:
+        output = self.output
+        here = local_folder(output.scratch)
+        with contextlib.closing(start_workers(self._workers, self._ray)) as workers:
+            staging = here if self._ray is None else output.unfinished
             try:
-                for place, result in results:
-                    if shard is None:
-                        stem = _stem(output, len(output.receipts))
-                        stem.with_suffix(".log").write_bytes(b"")
-                        shard = job.open_shard(stem)
-                    if result.bad:
-                        self.reject(result.bad[0])
-                        shard.counts["skipped"] += len(result.bad)
-                        _list(result.bad, stem.with_suffix(".log"))
-                    if result.value is not None and shard.add(result.value):
-                        _publish(job, output, shard, place)
-                        shard = None
-                if shard:
-                    _publish(job, output, shard, place)
-            except BaseException:
-                if shard:
-                    shard.abandon()
-                raise
+                try:
+                    job.begin(Workplace(workers.count, True, staging, output.delivery))
+                    _ShardSeries(job, output, workers, self.reject).write()
+                except Unreachable:  # a cluster with no shared disk: all passes through here
+                    job.begin(Workplace(workers.count, False, here, output.delivery))
+                    _ShardSeries(job, output, workers, self.reject).write()
+            except WorkerLost as lost:
+                task, cause = lost.args
+                raise ShardfeedError(
+                    f"Every worker that took up {task if callable(task) else task[0]} was lost "
+                    f"({cause}). If memory ran out, run the same command with fewer --workers; on "
+                    "Ray, check that every node has this release of shardfeed."
+                ) from lost
 
-    def _results(
-        self, job: Conversion, after: Place, advance: Callable[[int], None]
-    ) -> Generator[tuple[Place, Result], None, None]:
-        """The place and the result of each part after the place `after`."""
-        under_way: deque[tuple[Place, int]] = deque()
+
+class _ShardSeries:
+    """Writes the shards that follow the output's last receipt."""
+
+    def __init__(
+        self, job: Conversion, output: Output, workers: WorkerGroup, reject: Callable[[str], None]
+    ) -> None:
+        self._job = job
+        self._output = output
+        self._workers = workers
+        self._reject = reject
+        self._closing: deque[tuple[OpenShard, Place, Pending]] = deque()
+        workers.set_work(job.work)
+
+    def write(self) -> None:
+        job = self._job
+        with progress(f"Preparing {job.command.kind}", job.total, job.unit) as advance:
+            try:
+                self._fill(self._results(advance))
+            except ShardfeedError:
+                with contextlib.suppress(ShardfeedError, OSError, WorkerLost):
+                    self._publish_closed(0)  # so that a rerun keeps them
+                raise
+            self._publish_closed(0)
+
+    def _fill(self, results: Iterator[tuple[Place, Result]]) -> None:
+        shard: OpenShard | None = None
+        try:
+            for place, result in results:
+                if shard is None:
+                    stem = _stem(self._output, len(self._output.receipts) + len(self._closing))
+                    stem.with_suffix(".log").unlink(missing_ok=True)
+                    shard = self._job.open_shard(stem)
+                if result.bad:
+                    messages = [self._job.describe(place[0], bad) for bad in result.bad]
+                    self._reject(messages[0])
+                    shard.counts["skipped"] += len(messages)
+                    _list(messages, stem.with_suffix(".log"))
+                if result.value is not None and shard.add(result.value):
+                    self._close(shard, place)
+                    shard = None
+                self._publish_closed(self._workers.count)
+            if shard:
+                self._close(shard, place)
+        except BaseException:
+            if shard:
+                shard.abandon()
+            raise
+
+    def _results(self, advance: Callable[[int], None]) -> Iterator[tuple[Place, Result]]:
+        """The place and the result of each part that is in no shard yet."""
+        job, receipts = self._job, self._output.receipts
+        after = receipts[-1].last if receipts else (0, -1)
+        under_way: deque[tuple[Place, InputPart]] = deque()
 
         def tasks() -> Iterator[list]:
             advance(job.done_before(after[0]))
             task, weight = [], 0
             for number, parts in enumerate(job.parts(after[0]), after[0]):
                 for index, part in enumerate(parts):
-                    if (number, index) <= after:
+                    if (number, index) <= after and not part.whole:
                         advance(part.done)
                         continue
-                    under_way.append(((number, index), part.done))
+                    under_way.append(((number, index), part._replace(content=None)))
                     task.append(part.content)
                     weight += part.weight
                     if weight >= job.task_weight:
@@ -210,53 +294,68 @@ class Preparation:
             if task:
                 yield task
 
-        with contextlib.closing(start_workers(job.work, self._workers, self._ray)) as workers:
-            try:
-                for results in workers.map(tasks()):
-                    for result in results:
-                        place, done = under_way.popleft()
-                        advance(done)
-                        yield place, result
-            except WorkerLost as lost:
-                task, cause = lost.args
-                raise ShardfeedError(
-                    f"Every worker that took up {task[0]} and what follows it was lost ({cause}). "
-                    "If memory ran out, run the same command with fewer --workers; on Ray, check "
-                    "that every node has this release of shardfeed."
-                ) from lost
+        for answers in self._workers.map(tasks()):
+            for answer in answers:
+                (number, first), part = under_way.popleft()
+                advance(part.done)
+                for index, result in enumerate(answer if part.whole else [answer], first):
+                    if (number, index) > after:
+                        yield (number, index), result
 
-    def _conclude(self, job: Conversion, output: Output) -> dict[str, int]:
-        counts = {
-            name: sum(receipt.counts.get(name, 0) for receipt in output.receipts)
-            for name in ("shards", *job.counted, "skipped")
-        }
-        stems = [_stem(output, number) for number in range(len(output.receipts))]
-        names = job.conclude(stems[: counts["shards"]], output.scratch)
-        if counts["skipped"]:
-            with open(output.scratch / SKIPPED, "wb") as log:
-                for stem in stems:
+    def _close(self, shard: OpenShard, last: Place) -> None:
+        # The input may end in bad or empty records, which are counted but make no shard.
+        made = shard.close() if shard.counts[self._job.counted[0]] else []
+        if callable(made):
+            self._closing.append((shard, last, self._workers.submit(made)))
+            return
+        if not made:
+            shard.abandon()
+        self._publish_closed(0)
+        paths = [self._output.scratch / name for name in made]
+        self._publish(shard, last, deliver(paths, self._output.delivery))
+
+    def _publish_closed(self, most: int) -> None:
+        """Publish the shards that workers have written, waiting until `most` are left to write."""
+        while self._closing and (len(self._closing) > most or self._closing[0][2].done()):
+            shard, last, pending = self._closing.popleft()
+            try:
+                self._publish(shard, last, pending.result())
+            except BaseException:
+                self._closing.clear()  # no later shard may take this one's number
+                raise
+
+    def _publish(self, shard: OpenShard, last: Place, files: dict[str, Checksum]) -> None:
+        counts = {**shard.counts, "shards": int(bool(files))}
+        self._output.publish(Receipt(last, self._job.marks[last[0]], counts, files))
+        shard.published()
+
+
+def _conclude(job: Conversion, output: Output) -> dict[str, int]:
+    counts = {
+        name: sum(receipt.counts.get(name, 0) for receipt in output.receipts)
+        for name in ("shards", *job.counted, "skipped")
+    }
+    stems = [_stem(output, number) for number in range(len(output.receipts))]
+    names = job.conclude(stems[: counts["shards"]], output.scratch)
+    if counts["skipped"]:
+        with open(output.scratch / SKIPPED, "wb") as log:
+            for stem, receipt in zip(stems, output.receipts, strict=True):
+                if receipt.counts.get("skipped"):
                     with open(stem.with_suffix(".log"), "rb") as piece:
                         shutil.copyfileobj(piece, log)
-            names.append(SKIPPED)
-            if not counts["shards"]:
-                with open(output.scratch / SKIPPED, encoding="utf-8") as listed:
-                    raise DataError(
-                        f"All {counts['skipped']:,} records are bad. The first: {listed.readline()}"
-                    )
-        output.publish(names, (0, 0), "", {})  # matches no mark, so a rerun writes them again
-        return counts
+        names.append(SKIPPED)
+        if not counts["shards"]:
+            with open(output.scratch / SKIPPED, encoding="utf-8") as listed:
+                raise DataError(
+                    f"All {counts['skipped']:,} records are bad. The first: {listed.readline()}"
+                )
+    files = deliver([output.scratch / name for name in names], output.delivery)
+    output.publish(Receipt((0, 0), "", {}, files))  # matches no mark, so a rerun writes them again
+    return counts
 
 
 def _stem(output: Output, number: int) -> Path:
-    return output.scratch / f"shard_{number:05d}"
-
-
-def _publish(job: Conversion, output: Output, shard: OpenShard, last: Place) -> None:
-    # The input may end in bad or empty records, which are counted but make no shard.
-    names = shard.close() if shard.counts[job.counted[0]] else []
-    if not names:
-        shard.abandon()
-    output.publish(names, last, job.marks[last[0]], {**shard.counts, "shards": int(bool(names))})
+    return output.scratch / shard_name(number)
 
 
 def _list(messages: Iterable[str], path: Path) -> None:

@@ -1,43 +1,44 @@
-"""Text -> token shards."""
+"""Text, or a column of ids -> token shards."""
 
-import contextlib
 import hashlib
-import itertools
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from shardfeed._checks import integer, one_of
+from shardfeed._checks import integer, one_of, optional_integer
 from shardfeed._errors import ConfigError, warn
+from shardfeed.formats.engines import EngineMismatch, reference_name
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokens import WRITERS
-from shardfeed.formats.tokens.writing import Writer
-from shardfeed.prepare import _documents
-from shardfeed.prepare._pipeline import Conversion, InputPart, OpenShard, Preparation, Summary
-from shardfeed.prepare._tokenizer import Encoded, Encoder, load_encoder
-from shardfeed.storage.files import File
-from shardfeed.storage.indexes import digest
+from shardfeed.prepare._columns import ColumnChoice, KeptColumns, choose_column
+from shardfeed.prepare._documents import holds_json_lines, kind_of, text_files
+from shardfeed.prepare._ids import STRUCTURE, IdEncoder, mask_columns
+from shardfeed.prepare._pipeline import Preparation, Summary
+from shardfeed.prepare._records import FileSlice, InputKind, RecordReader, slices_of
+from shardfeed.prepare._text_encoder import TextEncoder, WorkerTokenizer
+from shardfeed.prepare._token_conversion import TokenConversion, part_bytes
+from shardfeed.prepare._token_shards import ShardLayout
+from shardfeed.prepare._tokenizer import LARGEST_ID, LoadedTokenizer, open_tokenizer
+from shardfeed.storage.cache import digest
+from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import Paths, StorageOptions, find
-
-_PART_BYTES = 1 << 18
 
 
 def text(
     inputs: Paths,
     *,
-    tokenizer: Any,
+    tokenizer: Any = None,
     out: PathLike,
     column: str | None = None,
+    keep: str | Sequence[str] = (),
+    mask: str | bool | None = None,
     lines: bool = False,
     eos: int | str | None = None,
     bos: int | str | None = None,
     format: str = "megatron",
     shard_tokens: int = 100_000_000,
+    engine: str = "auto",
     skip_bad: bool = False,
     workers: int | None = None,
     ray: str | None = None,
@@ -46,150 +47,191 @@ def text(
     """Tokenize documents into shards, in input order. A rerun finishes what is left.
 
     Args:
-        inputs: files, folders, patterns or URLs of JSON lines, Parquet, CSV or plain text,
-            compressed with gzip or zstd or not. A text file is one document.
+        inputs: files, folders, patterns or URLs of JSON, Parquet, Arrow, CSV or plain text,
+            compressed with gzip, zstd, xz or bzip2 or not. A text file is one document.
         tokenizer: a name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
-            of the tokenizers or transformers library. It adds no special tokens of its own.
-        out: a new or empty folder.
-        column: the column that holds the text, where that is not plain to see.
+            of the tokenizers or transformers library. It adds no special tokens of its own. A
+            column of ids needs none.
+        out: a new or empty folder, on a disk or in a bucket.
+        column: the column that holds the text or the ids, where that is not plain to see. It may
+            be nested, as `data.text` is. `#2` is the second column of a CSV with no header.
+        keep: columns to store beside the shards, for `corpus.where`.
+        mask: for a column of ids, the column of its loss mask, or False to ignore the usual ones.
         lines: make each line of a text file a document.
-        eos: the token or id that follows each document; by default the tokenizer's.
+        eos: the token or id that follows each document; by default the tokenizer's, and none for
+            a column of ids.
         bos: a token or id to put before each document.
         format: "megatron" (`.bin` and `.idx`), "llmc" or "npy".
         shard_tokens: a shard ends between documents, soon after this many tokens.
+        engine: "auto" uses a faster engine where it gives the same ids; "tokenizers" never does.
         skip_bad: count bad records and list them in `skipped.log`, instead of stopping.
         workers: how many processes; by default one a core.
         ray: the address of a Ray cluster to work on, or "auto".
-        storage_options: for inputs in an object store.
+        storage_options: for inputs and output in an object store.
     """
-    run = Preparation(out, workers, ray, skip_bad)
+    run = Preparation(out, workers, ray, skip_bad, storage_options)
     format = one_of("format", format, WRITERS)
     shard_tokens = integer("shard_tokens", shard_tokens)
+    engine = one_of("engine", engine, ("auto", "tokenizers"))
+    if not (column is None or (isinstance(column, str) and column)):
+        raise ConfigError(f"column must be a column's name, not {column!r}.")
+    keep = _names(keep)
     found = find(inputs, (), storage_options)
-    files = _documents.text_files(found, str(run.folder))
-    encoder = load_encoder(tokenizer, eos, bos)
-    if format != "megatron" and encoder.bos == encoder.eos:
-        raise ConfigError(
-            f"bos and eos are both {encoder.eos}, so {format} shards would not show where "
-            "documents end. Leave bos out, or use the megatron format."
-        )
-    summary = run.complete(_TextJob(files, encoder, column, lines, format, shard_tokens), found)
+    files = text_files(found, str(run.folder))
+    kinds = list(zip(files, for_each(lambda f: kind_of(f, bool(column)), files), strict=True))
+    choices = choose_column([one for one in kinds if one[1] != "text"], column)
+    _check_plain_text(kinds, choices, column, keep)
+    plan = _TextPlan(
+        [one for some in for_each(lambda one: slices_of(*one, lines), kinds) for one in some],
+        choices,
+        KeptColumns.of(keep, choices),
+        None if tokenizer is None else open_tokenizer(tokenizer),
+        _TextSettings(column, lines, format, shard_tokens),
+        {"keep": keep or None, "mask": mask, "engine": None if engine == "auto" else engine},
+    )
+
+    if choices and choices[0].holds_ids:
+        summary = run.complete(plan.of_ids(eos, bos, mask), found)
+    elif isinstance(mask, str) or mask:
+        raise ConfigError("mask is for a column of ids. For chats, use `shardfeed prepare chat`.")
+    else:
+        earlier = run.output.metadata()  # a run that has given up the fast engine stays so
+        fast = engine == "auto" and not (earlier and earlier.engine == reference_name())
+        try:
+            summary = run.complete(plan.of_text(eos, bos, fast), found)
+        except EngineMismatch as mismatch:
+            warn(f"{mismatch} Starting again with tokenizers alone.")
+            summary = run.complete(plan.of_text(eos, bos, fast=False), found)
     if summary.counts["inner_ends"] and format != "megatron":
         warn(
             f"The text itself spells the end token {summary.counts['inner_ends']:,} times, and "
             f"readers of {format} shards end a document at each. The megatron format keeps "
             "documents whole."
         )
-    return summary
+    return replace(summary, column=choices[0].name if choices else None)
 
 
-class _TextJob(Conversion):
-    counted = ("documents", "tokens", "empty", "inner_ends")
-    unit = "bytes"
-    task_weight = _PART_BYTES * 3 // 4
+def _names(keep: str | Sequence[str] | None) -> list[str]:
+    names = keep.split(",") if isinstance(keep, str) else keep or []
+    if not isinstance(names, Sequence) or not all(isinstance(n, str) and n.strip() for n in names):
+        raise ConfigError(f'keep must name columns, as ["score", "url"] does, not {keep!r}.')
+    return [*dict.fromkeys(name.strip() for name in names)]
 
-    def __init__(
-        self,
-        files: list[File],
-        encoder: Encoder,
-        column: str | None,
-        lines: bool,
-        format: str,
-        shard_tokens: int,
-    ) -> None:
-        self._files = files
-        self._encoder = self.work = encoder
-        self._column = column
-        self._lines = lines
-        self._format = format
-        self._shard_tokens = shard_tokens
-        self._part_bytes = min(_PART_BYTES, max(shard_tokens // 4, 1))
-        self.total = sum(file.size for file in files)
-        self.marks = list(
-            itertools.accumulate(
-                files,
-                lambda mark, file: digest([mark, file.name, file.size, file.version]),
-                initial="",
-            )
-        )[1:]
-        vocabulary = hashlib.sha256(encoder.definition.encode()).hexdigest()
-        settings = [vocabulary, encoder.eos, encoder.bos, column, lines, format, shard_tokens]
-        self.command = Metadata(
+
+def _check_plain_text(
+    kinds: Sequence[tuple[File, InputKind]],
+    choices: Sequence[ColumnChoice],
+    column: str | None,
+    keep: Sequence[str],
+) -> None:
+    """Text files have no columns, which may show that they are not what the user takes them for."""
+    plain = [file for file, kind in kinds if kind == "text"]
+    if not plain:
+        return
+    if keep or (choices and choices[0].holds_ids):
+        raise ConfigError(
+            f"{plain[0]} is plain text, and has no column {(keep or [choices[0].name])[0]!r}. "
+            "Leave it out of the input."
+        )
+    if choices or column:
+        warn(
+            f"{len(plain):,} files such as {plain[0]} are plain text, with no column "
+            f"{column or choices[0].name!r}, and all of their text is tokenized. Leave them out if "
+            "they are not data, or name them .csv or .tsv if they are tables."
+        )
+    elif holds_json_lines(plain[0]):
+        warn(
+            f"{plain[0]} is tokenized as plain text, though it begins with a JSON object. To read "
+            "it as JSON lines, name the text's column with --column."
+        )
+
+
+class _TextSettings(NamedTuple):
+    """Arguments of `text` that the job's hash always covers, in its order."""
+
+    column: str | None
+    lines: bool
+    format: str
+    shard_tokens: int
+
+
+@dataclass(frozen=True)
+class _TextPlan:
+    """What is read, and the settings that the job's hash covers.
+
+    Attributes:
+        options: the settings that the hash covers only if they are not None.
+    """
+
+    slices: Sequence[FileSlice]
+    choices: Sequence[ColumnChoice]
+    kept: KeptColumns
+    tokenizer: LoadedTokenizer | None
+    settings: _TextSettings
+    options: dict[str, Any]
+
+    def of_text(self, eos: int | str | None, bos: int | str | None, fast: bool) -> TokenConversion:
+        if (loaded := self.tokenizer) is None:
+            raise ConfigError("Text needs a tokenizer. Name one with --tokenizer (tokenizer=).")
+        end = loaded.id_of("eos", loaded.end_token() if eos is None else eos)
+        begin = None if bos is None else loaded.id_of("bos", bos)
+        tokenizer = WorkerTokenizer(loaded.name, loaded.definition, fast)
+        tokenizer.reference = loaded.parsed
+        engine = tokenizer.engine.name if tokenizer.engine else reference_name()
+        tokenizer.fast = tokenizer.engine is not None
+        encoder = TextEncoder(self._reader(), self.kept, tokenizer, self.settings.lines, end, begin)
+        command = replace(self._command(end, begin), engine=engine)
+        layout = self._layout(command, masked=False)
+        return TokenConversion(command, self.slices, encoder, layout, ["empty", "inner_ends"])
+
+    def of_ids(
+        self, eos: int | str | None, bos: int | str | None, mask: str | bool | None
+    ) -> TokenConversion:
+        end, begin = (self._id(role, token) for role, token in (("eos", eos), ("bos", bos)))
+        masks, command = mask_columns(self.choices, mask), self._command(end, begin)
+        layout, reader = self._layout(command, bool(masks)), self._reader(*masks, *STRUCTURE)
+        encoder = IdEncoder(reader, self.kept, masks, layout.vocab_size, end, begin)
+        counted = ["empty", "inner_ends", *(["scored"] if masks else [])]
+        return TokenConversion(command, self.slices, encoder, layout, counted)
+
+    def _id(self, role: str, token: int | str | None) -> int | None:
+        if token is None or self.tokenizer is None:
+            return optional_integer(role, token, 0, LARGEST_ID)
+        return self.tokenizer.id_of(role, token)
+
+    def _reader(self, *others: str) -> RecordReader:
+        column = self.choices[0].name if self.choices else self.settings.column or "text"
+        return RecordReader(
+            [column, *others, *self.kept.sources], part_bytes(self.settings.shard_tokens)
+        )
+
+    def _command(self, eos: int | None, bos: int | None) -> Metadata:
+        loaded = self.tokenizer
+        definition = loaded and hashlib.sha256(loaded.definition.encode()).hexdigest()
+        options = [[name, value] for name, value in self.options.items() if value is not None]
+        settings = [definition, eos, bos, *self.settings, *options]
+        return Metadata(
             kind="text",
             finished=False,
-            job=digest([settings, self._part_bytes]),
-            tokenizer=encoder.name,
-            eos=encoder.eos,
-            bos=encoder.bos,
-            vocab_size=encoder.vocab_size,
+            job=digest([settings, part_bytes(self.settings.shard_tokens)]),
+            tokenizer=loaded.name if loaded else None,
+            eos=eos,
+            bos=bos,
+            vocab_size=loaded.size_with(eos, bos) if loaded else None,
+            vocabulary=loaded.fingerprint if loaded else None,
+            columns=self.kept.names,
         )
 
-    def done_before(self, start: int) -> int:
-        return sum(file.size for file in self._files[:start])
-
-    def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
-        return map(self._parts, self._files[start:])
-
-    def _parts(self, file: File) -> Iterator[InputPart]:
-        done = 0
-        for content, weight, passed in self._contents(file):
-            yield InputPart(content, weight + 256, passed - done)
-            done = passed
-
-    def _contents(self, file: File) -> Iterator[tuple[Any, int, int]]:
-        """What the workers get, its weight, and how many of the file's bytes have been passed."""
-        kind, size = _documents.kind_of(file), self._part_bytes
-        if kind == "text" and not self._lines:
-            yield from self._passages(file)
-            return
-        if kind == "parquet":
-            found = _documents.parquet_records(file, self._column, size)
-        elif kind == "table":
-            found = _documents.table_records(file, self._column, size)
-        else:
-            found = _documents.line_records(file, self._column, kind == "json", size)
-        for records, passed in found:
-            yield records, sum(map(len, filter(None, records.values))), passed
-
-    def _passages(self, file: File) -> Iterator[tuple[Any, int, int]]:
-        try:  # all of it first, as half a document cannot be taken back
-            length = sum(map(len, _documents.whole_text(file, _PART_BYTES)))
-        except ValueError as error:
-            yield str(error), 0, file.size
-            return
-        pieces = _documents.whole_text(file, _PART_BYTES)
-        seen = 0
-        for passage in self._encoder.passages(pieces, _PART_BYTES):
-            seen += len(passage.text)
-            passed = file.size * seen // max(length, 1)
-            yield passage._replace(path=file.path), len(passage.text), passed
-
-    def open_shard(self, stem: Path) -> OpenShard:
-        writer = WRITERS[self._format](stem, self._encoder.vocab_size)
-        return _TokenShard(writer, self._shard_tokens)
-
-
-class _TokenShard(OpenShard):
-    def __init__(self, writer: Writer, limit: int) -> None:
-        self.counts = Counter()
-        self._writer = writer
-        self._limit = limit
-        self._ends = array("q")
-
-    def add(self, value: Encoded) -> bool:
-        self._writer.write(value.tokens)
-        self._ends.frombytes((value.ends + self.counts["tokens"]).tobytes())
-        self.counts.update(
-            documents=len(value.ends),
-            tokens=len(value.tokens),
-            empty=value.empty,
-            inner_ends=value.inner_ends,
-        )
-        return bool(self._ends) and self._ends[-1] == self.counts["tokens"] >= self._limit
-
-    def close(self) -> list[str]:
-        return [path.name for path in self._writer.close(np.frombuffer(self._ends, np.int64))]
-
-    def abandon(self) -> None:
-        with contextlib.suppress(OSError):
-            self._writer.discard()
+    def _layout(self, command: Metadata, masked: bool) -> ShardLayout:
+        _, _, format, shard_tokens = self.settings
+        if format != "megatron" and (masked or command.columns or command.eos is None):
+            raise ConfigError(
+                f"{format} shards have no index of documents, so they need --eos and can have no "
+                "loss mask or kept columns. Use the megatron format."
+            )
+        if format != "megatron" and command.bos == command.eos:
+            raise ConfigError(
+                f"bos and eos are both {command.eos}, so {format} shards would not show where "
+                "documents end. Leave bos out, or use the megatron format."
+            )
+        return ShardLayout(format, command.vocab_size or LARGEST_ID + 1, shard_tokens, masked)

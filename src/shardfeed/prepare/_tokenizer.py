@@ -1,176 +1,162 @@
-"""Loads a tokenizer, finds its end token, and encodes parts of the input in the workers."""
+"""Loads a tokenizer with its config files, and finds its end token."""
 
 import functools
 import json
 import os
 import re
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from shardfeed._checks import import_extra, integer
 from shardfeed._errors import ConfigError, warn
-from shardfeed.prepare._documents import Records
-from shardfeed.prepare._pipeline import Result
+from shardfeed.formats.metadata import vocabulary_fingerprint
 
 LARGEST_ID = 2**31 - 1
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]")
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
-_LONG = 1 << 19  # characters; the library needs some hundred bytes of memory for each
-_CONTEXT = 1024  # characters that are looked at on each side of a cut
-_CUTS = re.compile(r"(?<=\S)\s|(?<=\n)\S|(?<=\w)[^\w\s]")
+
+FindFile = Callable[[str], Path | None]
 
 
-class Passage(NamedTuple):
-    """A document, or a stretch of one that is too long to encode at once."""
+@dataclass
+class LoadedTokenizer:
+    """A tokenizer in any of the forms that users give.
 
-    text: str
-    before: str  # the text that precedes it, whose last token ends exactly there
-    ends: bool
-    path: str = ""
+    Attributes:
+        definition: the content of a tokenizer.json.
+        parsed: its `tokenizers.Tokenizer`.
+        original: the object that was given, if it was one.
+        find: gives the path of another of the tokenizer's files, if it has that one.
+    """
 
-    def __str__(self) -> str:
-        return self.path
-
-
-class Encoded(NamedTuple):
-    tokens: np.ndarray
-    ends: np.ndarray  # the offsets in `tokens` at which documents end
-    empty: int  # documents that gave no token, and were left out
-    inner_ends: int  # end tokens that the text itself spelt out
-
-
-@dataclass(frozen=True)
-class Encoder:
     name: str
-    definition: str  # the content of a tokenizer.json
-    eos: int
-    bos: int | None
-    vocab_size: int
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_tokenizer"}
+    definition: str
+    parsed: Any
+    original: Any = None
+    find: FindFile = field(default=lambda name: None)
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
-        return _parsed(self.definition)
+    def size(self) -> int:
+        """One more than the largest id, as ids may have gaps."""
+        return max(self._vocabulary.values(), default=0) + 1
 
-    def __call__(self, parts: list[Records | Passage | str]) -> list[Result]:
-        """The workers' function. A string is a bad record that is already known."""
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        results = []
-        for part in parts:
-            if isinstance(part, Records):
-                texts, bad = part.texts()
-                passages = [one for text in texts for one in self.passages([text], _LONG)]
-                results.append(Result(self._encode(passages), bad))
-            else:
-                results.append(
-                    Result(None, [part]) if isinstance(part, str) else Result(self._encode([part]))
-                )
-        return results
+    @property
+    def fingerprint(self) -> str:
+        added = {token.content for token in self.parsed.get_added_tokens_decoder().values()}
+        return vocabulary_fingerprint({t: n for t, n in self._vocabulary.items() if t not in added})
 
-    def passages(self, pieces: Iterable[str], size: int) -> Iterator[Passage]:
-        """One document in passages of about `size` characters, which give the same tokens."""
-        before, text, start, at = "", "", 0, size
-        for piece in pieces:
-            text, at, start = text[start:] + piece, at - start, 0
-            while len(text) >= at + 2 * _CONTEXT:
-                cut = self._cut(text, start, at, before)
-                if cut is None:
-                    at += size
-                    continue
-                yield Passage(text[start:cut], before, ends=False)
-                before, start, at = _context(text, start, cut, before), cut, cut + size
-        yield Passage(text[start:], before, ends=True)
+    @functools.cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self.parsed.get_vocab()
 
-    def _cut(self, text: str, start: int, at: int, before: str) -> int | None:
-        """A place from `at` on where the tokenizer, seeing both sides, ends a token anyway."""
-        for match, _ in zip(_CUTS.finditer(text, at, at + _CONTEXT), range(16), strict=False):
-            cut = match.start()
-            left = _context(text, start, cut, before)
-            ids = self._ids(left)
-            if ids and self._ids(left + text[cut : cut + _CONTEXT])[: len(ids)] == ids:
-                return cut
-        return None
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The settings of transformers, such as `eos_token` and `chat_template`."""
+        merged: dict[str, Any] = {}
+        for path in filter(None, map(self.find, _CONFIGS)):
+            try:
+                settings = json.loads(path.read_bytes())
+                merged = {k: v for k, v in settings.items() if v is not None} | merged
+            except (ValueError, AttributeError) as error:
+                raise ConfigError(f"{path} is damaged. Restore it, or pass --eos.") from error
+        return merged
 
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+    def special_tokens(self) -> dict[str, Any]:
+        """Tokens by their roles, such as `eos_token`."""
+        if self.original is not None:
+            return dict(getattr(self.original, "special_tokens_map", {}))
+        extra = self.config.get("extra_special_tokens")
+        settings = self.config | (extra if isinstance(extra, dict) else {})
+        spelt = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
+        return {k: v for k, v in spelt.items() if k.endswith("_token") and isinstance(v, str)}
 
-    def _encode(self, passages: Sequence[Passage]) -> Encoded:
-        # The fast variant, from tokenizers 0.20, leaves out the offsets of the characters.
-        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
-        try:
-            encodings = encode([p.before + p.text for p in passages], add_special_tokens=False)
-        except Exception as error:  # the library raises no narrower class
+    def end_token(self) -> str:
+        """The config's `eos_token`, else the vocabulary's one usual end token."""
+        has = lambda token: self.parsed.token_to_id(token) is not None  # noqa: E731
+        if (token := self.special_tokens().get("eos_token")) and has(token):
+            return token
+        added = [token.content for token in self.parsed.get_added_tokens_decoder().values()]
+        usual = [token for token in _END_TOKENS if token in added] or [*filter(has, _END_TOKENS)]
+        if len(usual) != 1:
+            listed = ", ".join(map(repr, (usual or added)[:12])) or "none"
             raise ConfigError(
-                f"The tokenizer {self.name} cannot encode the text: {error}"
-            ) from None
-        tokens = array("I")  # takes lists of ints faster than NumPy does
-        ends, empty, added = [], 0, 0
-        for passage, encoding in zip(passages, encodings, strict=True):
-            ids = encoding.ids
-            if passage.before:
-                del ids[: len(self._ids(passage.before))]
-            elif not ids:
-                empty += 1
-                continue
-            elif self.bos is not None:
-                tokens.append(self.bos)
-                added += self.bos == self.eos
-            tokens.fromlist(ids)
-            if passage.ends:
-                tokens.append(self.eos)
-                ends.append(len(tokens))
-        dtype = np.uint16 if self.vocab_size <= 1 << 16 else np.uint32
-        stored = np.frombuffer(tokens, np.uintc).astype(dtype)
-        inner_ends = int(np.count_nonzero(stored == self.eos)) - len(ends) - added
-        return Encoded(stored, np.array(ends, np.int64), empty, inner_ends)
+                f"Cannot tell which token of {self.name} ends a document. Name it, or its id, with "
+                f"--eos (eos=). Its special tokens are {listed}."
+            )
+        return usual[0]
+
+    def id_of(self, role: str, token: int | str) -> int:
+        if not isinstance(token, str):
+            number = integer(role, token, 0, LARGEST_ID)
+            if number >= self.size:
+                warn(
+                    f"{role} {number} lies beyond the tokenizer's {self.size:,} ids. The model "
+                    "needs room."
+                )
+            return number
+        found = self.parsed.token_to_id(token)
+        if found is None:
+            raise ConfigError(f"{role} {token!r} is not one token of the vocabulary. Give its id.")
+        return int(found)
+
+    def size_with(self, *ids: int | None) -> int:
+        size = max(self.size, *((number or 0) + 1 for number in ids))
+        return integer("The vocabulary's size", size, 1, LARGEST_ID + 1)
 
 
-def _context(text: str, start: int, cut: int, before: str) -> str:
-    return (before + text[max(start, cut - _CONTEXT) : cut])[-_CONTEXT:]
-
-
-def load_encoder(tokenizer: Any, eos: int | str | None, bos: int | str | None) -> Encoder:
+def open_tokenizer(tokenizer: Any) -> LoadedTokenizer:
     import_extra("tokenizers", "text")
-    configs: Iterator[Path] = iter(())
     if isinstance(tokenizer, str | os.PathLike):
-        name, path, configs = _locate(os.fspath(tokenizer))
-        definition, parsed = _read(path)
-    elif hasattr(backend := getattr(tokenizer, "backend_tokenizer", tokenizer), "to_str"):
-        name = getattr(tokenizer, "name_or_path", "") or "unnamed"
-        parsed = _parsed(definition := backend.to_str())
-        eos = getattr(tokenizer, "eos_token", None) if eos is None else eos
-    else:
-        raise ConfigError(
-            "tokenizer must be a hub name, the path of a tokenizer.json, or a tokenizer of the "
-            f"tokenizers or transformers library, not {type(tokenizer).__name__}."
+        name, path, find = _locate(os.fspath(tokenizer))
+        return LoadedTokenizer(name, *_read(path), find=find)
+    if hasattr(backend := getattr(tokenizer, "backend_tokenizer", tokenizer), "to_str"):
+        name, definition = getattr(tokenizer, "name_or_path", "") or "unnamed", backend.to_str()
+        return LoadedTokenizer(name, definition, parse_tokenizer(definition), tokenizer)
+    raise ConfigError(
+        "tokenizer must be a hub name, the path of a tokenizer.json, or a tokenizer of the "
+        f"tokenizers or transformers library, not {type(tokenizer).__name__}."
+    )
+
+
+def open_as_transformers_does(tokenizer: Any) -> LoadedTokenizer:
+    """Load a name or a folder through transformers, if that is installed and knows its class.
+
+    transformers 5 rebuilds a tokenizer from its class, which may split words otherwise than the
+    tokenizer.json does. A model is prompted with those ids, so it should be tuned on them.
+    """
+    loaded = open_tokenizer(tokenizer)
+    if (
+        loaded.original is not None
+        or os.path.isfile(tokenizer)
+        or "tokenizer_class" not in loaded.config
+    ):
+        return loaded
+    try:
+        from transformers import AutoTokenizer
+
+        theirs = AutoTokenizer.from_pretrained(
+            os.path.expanduser(tokenizer), trust_remote_code=False
         )
-    size = max(parsed.get_vocab().values(), default=0) + 1  # ids may have gaps
-    end = _id("eos", _end_token(name, parsed, configs) if eos is None else eos, parsed, size)
-    begin = None if bos is None else _id("bos", bos, parsed, size)
-    size = integer("The vocabulary's size", max(size, end + 1, (begin or 0) + 1), 1, LARGEST_ID + 1)
-    encoder = Encoder(name, definition, end, begin, size)
-    vars(encoder)["_tokenizer"] = parsed
-    return encoder
+        return replace(open_tokenizer(theirs), name=loaded.name)
+    except Exception as error:
+        if not (isinstance(error, ImportError) and error.name == "transformers"):
+            cause = str(error).strip().partition("\n")[0]
+            warn(f"transformers cannot load {loaded.name} ({cause}). Using its tokenizer.json.")
+        return loaded
 
 
 def load_tokenizer(given: str) -> Any:
     """The tokenizer of a hub name, of a tokenizer.json, or of a folder that holds one."""
-    import_extra("tokenizers", "text")
-    return _read(_locate(given)[1])[1]
+    return open_tokenizer(given).parsed
 
 
 def _read(path: Path) -> tuple[str, Any]:
     try:
         definition = path.read_text(encoding="utf-8-sig")
-        return definition, _parsed(definition)
+        return definition, parse_tokenizer(definition)
     except Exception as error:
         raise ConfigError(
             f"{path} is not a tokenizer.json of the tokenizers library ({error}). A "
@@ -178,7 +164,7 @@ def _read(path: Path) -> tuple[str, Any]:
         ) from None
 
 
-def _parsed(definition: str) -> Any:
+def parse_tokenizer(definition: str) -> Any:
     tokenizer = import_extra("tokenizers", "text").Tokenizer.from_str(definition)
     # A tokenizer.json may be set up for fine-tuning: it would cut documents, or draw at random.
     tokenizer.no_truncation()
@@ -188,62 +174,32 @@ def _parsed(definition: str) -> Any:
     return tokenizer
 
 
-def _locate(given: str) -> tuple[str, Path, Iterator[Path]]:
-    """The name to record, the tokenizer.json, and the files that may name its end token."""
+def _locate(given: str) -> tuple[str, Path, FindFile]:
+    """The name to record, the tokenizer.json, and what finds the files beside it."""
     path = Path(given).expanduser()
     if path.exists():
         name = Path(os.path.abspath(path)).name
         path = path / "tokenizer.json" if path.is_dir() else path
-        return name, path, (path.with_name(n) for n in _CONFIGS if path.with_name(n).is_file())
+        return (
+            name,
+            path,
+            lambda other: path.parent / other if (path.parent / other).is_file() else None,
+        )
     if given.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", given):
         raise ConfigError(f"The tokenizer {given} does not exist. Check the path.")
     hub = import_extra("huggingface_hub", "text")
 
-    def configs() -> Iterator[Path]:
-        for name in _CONFIGS:
-            try:
-                yield Path(hub.hf_hub_download(given, name))
-            except hub.utils.EntryNotFoundError:
-                continue
+    def find(name: str) -> Path | None:
+        try:
+            return Path(hub.hf_hub_download(given, name))
+        except hub.utils.EntryNotFoundError:
+            return None
 
     try:
-        return given, Path(hub.hf_hub_download(given, "tokenizer.json")), configs()
+        return given, Path(hub.hf_hub_download(given, "tokenizer.json")), find
     except Exception as error:  # which classes depends on the hub's HTTP client
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
             f"{given!r} is no file here, and its tokenizer.json cannot be fetched from the Hugging "
             f"Face Hub ({cause}). Check the name, set HF_TOKEN for a gated model, or give a path."
         ) from error
-
-
-def _end_token(name: str, tokenizer: Any, configs: Iterable[Path]) -> str:
-    for path in configs:
-        try:
-            token = json.loads(path.read_bytes()).get("eos_token")
-        except (ValueError, AttributeError) as error:
-            raise ConfigError(f"{path} is damaged. Restore it, or pass --eos.") from error
-        token = token.get("content") if isinstance(token, dict) else token
-        if isinstance(token, str) and tokenizer.token_to_id(token) is not None:
-            return token
-    added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
-    usual = [token for token in _END_TOKENS if token in added]
-    usual = usual or [token for token in _END_TOKENS if tokenizer.token_to_id(token) is not None]
-    if len(usual) != 1:
-        listed = ", ".join(map(repr, (usual or added)[:12])) or "none"
-        raise ConfigError(
-            f"Cannot tell which token of {name} ends a document. Name it, or its id, with --eos "
-            f"(eos=). Its special tokens are {listed}."
-        )
-    return usual[0]
-
-
-def _id(role: str, token: int | str, tokenizer: Any, size: int) -> int:
-    if not isinstance(token, str):
-        number = integer(role, token, 0, LARGEST_ID)
-        if number >= size:
-            warn(f"{role} {number} lies beyond the tokenizer's {size:,} ids. The model needs room.")
-        return number
-    found = tokenizer.token_to_id(token)
-    if found is None:
-        raise ConfigError(f"{role} {token!r} is not one token of the vocabulary. Give its id.")
-    return int(found)

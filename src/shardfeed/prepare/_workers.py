@@ -10,29 +10,56 @@ import traceback
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, ShardfeedError
 from shardfeed._processes import ATTEMPTS, ProcessPool, WorkerLost
 
 
-class Workers(ABC):
-    @abstractmethod
-    def _submit(self, task: Any) -> Callable[[], Any]:
-        """Start a task, and return the function that waits for its result."""
+class Pending(NamedTuple):
+    """A task that has been started."""
+
+    task: Any
+    answer: Future  # of `_answer`
+
+    def done(self) -> bool:
+        return self.answer.done()
+
+    def result(self) -> Any:
+        try:
+            result, error = self.answer.result()
+        except (ShardfeedError, WorkerLost):
+            raise
+        except Exception as lost:  # one of Ray's
+            raise WorkerLost(self.task, str(lost).strip().rpartition("\n")[2]) from lost
+        if error:
+            raise error
+        return result
+
+
+class WorkerGroup(ABC):
+    """The workers of a run. A task is the argument for their function, or a function itself."""
+
+    count: int
 
     @abstractmethod
-    def _window(self) -> int:
-        """How many tasks may be under way."""
+    def set_work(self, work: Callable[[Any], Any]) -> None:
+        """Send the function for the tasks that follow."""
+
+    @abstractmethod
+    def submit(self, task: Any) -> Pending: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
+    def _most_pending(self) -> int:
+        return 3 * self.count + 1
+
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
         """Each task's result. An error from `tasks` comes after the results before it."""
-        waiting: deque[Callable[[], Any]] = deque()
+        waiting: deque[Pending] = deque()
         tasks, failure = iter(tasks), None
         while True:
             try:
@@ -42,20 +69,17 @@ class Workers(ABC):
             except ShardfeedError as error:
                 failure = error
                 break
-            waiting.append(self._submit(task))
-            while len(waiting) >= self._window():
-                yield waiting.popleft()()
+            waiting.append(self.submit(task))
+            while len(waiting) >= self._most_pending():
+                yield waiting.popleft().result()
         while waiting:
-            yield waiting.popleft()()
+            yield waiting.popleft().result()
         if failure:
             raise failure
 
 
-def start_workers(work: Callable[[Any], Any], count: int | None, ray: str | None) -> Workers:
-    pickled = pickle.dumps(work)
-    if ray is not None:
-        return _RayWorkers(pickled, count, ray)
-    return _LocalWorkers(pickled, count or _usable_cores())
+def start_workers(count: int | None, ray: str | None) -> WorkerGroup:
+    return _LocalWorkers(count or _usable_cores()) if ray is None else _RayWorkers(count, ray)
 
 
 def _usable_cores() -> int:
@@ -67,30 +91,27 @@ def _usable_cores() -> int:
     return cores
 
 
-class _LocalWorkers(Workers):
+class _LocalWorkers(WorkerGroup):
     """Helper processes on this machine, each fed by a thread."""
 
-    def __init__(self, work: bytes, count: int) -> None:
-        self._count = count
-        self._processes = ProcessPool(functools.partial(_answer, work), count)
-        self._threads = ThreadPoolExecutor(count, thread_name_prefix="shardfeed-prepare")
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._processes: ProcessPool | None = None
 
-    def _submit(self, task: Any) -> Callable[[], Any]:
-        return self._threads.submit(self._run, task).result
+    def set_work(self, work: Callable[[Any], Any]) -> None:
+        self.close()
+        self._processes = ProcessPool(functools.partial(_answer, pickle.dumps(work)), self.count)
+        self._threads = ThreadPoolExecutor(self.count, thread_name_prefix="shardfeed-prepare")
 
-    def _window(self) -> int:
-        return 3 * self._count + 1
-
-    def _run(self, task: Any) -> Any:
-        result, error = self._processes.call(task)
-        if error:
-            raise error
-        return result
+    def submit(self, task: Any) -> Pending:
+        assert self._processes is not None
+        return Pending(task, self._threads.submit(self._processes.call, task))
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._processes.close()
-        self._threads.shutdown()
+        if self._processes:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            self._processes.close()
+            self._threads.shutdown()
 
 
 _unpickled = functools.lru_cache(maxsize=1)(pickle.loads)
@@ -98,17 +119,17 @@ _unpickled = functools.lru_cache(maxsize=1)(pickle.loads)
 
 def _answer(work: bytes, task: Any) -> tuple[Any, Exception | None]:
     try:
-        return _unpickled(work)(task), None
-    except ShardfeedError as error:
+        return task() if callable(task) else _unpickled(work)(task), None
+    except (ShardfeedError, OSError) as error:
         return None, error
     except Exception:
         return None, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")
 
 
-class _RayWorkers(Workers):
+class _RayWorkers(WorkerGroup):
     """Ray tasks of one core each. Ray runs again those whose worker or node is lost."""
 
-    def __init__(self, work: bytes, count: int | None, address: str) -> None:
+    def __init__(self, count: int | None, address: str) -> None:
         self._ray = ray = import_extra("ray", "ray")
         self._connected = not ray.is_initialized()
         if self._connected:
@@ -122,32 +143,26 @@ class _RayWorkers(Workers):
                     f"Cannot reach a Ray cluster at {address!r}: {error}. Check the address, or "
                     "start one with: ray start --head"
                 ) from error
-        self._count = count
-        self._cores = 0
+        self._limit = count
+        self.count = count or self._cores()
         self._submitted = 0
-        self._work = ray.put(work)
         self._function = ray.remote(num_cpus=1, max_retries=ATTEMPTS + 2)(_answer)
 
-    def _submit(self, task: Any) -> Callable[[], Any]:
-        if self._submitted % 64 == 0:  # clusters grow and shrink
-            self._cores = int(self._ray.cluster_resources().get("CPU", 0))
+    def set_work(self, work: Callable[[Any], Any]) -> None:
+        self._work = self._ray.put(pickle.dumps(work))
+
+    def submit(self, task: Any) -> Pending:
         self._submitted += 1
-        reference = self._function.remote(self._work, task)
-
-        def wait() -> Any:
-            try:
-                result, error = self._ray.get(reference)
-            except self._ray.exceptions.RayError as lost:
-                raise WorkerLost(task, str(lost).strip().rpartition("\n")[2]) from lost
-            if error:
-                raise error
-            return result
-
-        return wait
-
-    def _window(self) -> int:
-        return self._count or 3 * self._cores + 2
+        if self._submitted % 64 == 0:  # clusters grow and shrink
+            self.count = self._limit or self._cores()
+        return Pending(task, self._function.remote(self._work, task).future())
 
     def close(self) -> None:
         if self._connected:
             self._ray.shutdown()
+
+    def _most_pending(self) -> int:
+        return self._limit or super()._most_pending()
+
+    def _cores(self) -> int:
+        return max(int(self._ray.cluster_resources().get("CPU", 0)), 1)

@@ -46,12 +46,12 @@ def training_split(folder: str, found: list[T], path_of: Callable[[T], str]) -> 
     shown = some([path_of(one)[len(folder) + 1 :] for one in held_out])
     if len(train) + len(held_out) < len(found):
         warn(
-            f"{folder} is prepared whole, with {shown}, as not all of it is named by split. To "
-            "hold a split out, name the files to prepare."
+            f"{folder} is read whole, with {shown}, as not all of it is named by split. To "
+            "hold a split out, name the files to read."
         )
         return found
     warn(
-        f"{folder} holds several splits. Preparing the training split, without {shown}. "
-        "Name a split's files to prepare it."
+        f"{folder} holds several splits. Reading the training split, without {shown}. "
+        "Name a split's files to read it."
     )
     return train

@@ -1,0 +1,251 @@
+"""Chooses the one column that `prepare text` reads, and carries along those that are kept."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardfeed._checks import one_of
+from shardfeed._errors import ConfigError, DataError, spelt, warn
+from shardfeed.prepare._records import MISSING, InputKind, RecordReader, field, spelling
+from shardfeed.storage.files import File, for_each
+
+ID_COLUMNS = ("input_ids", "tokens")
+
+_USUAL = ("content", "contents", "raw_content", "body", "code", "story")
+_LABEL = re.compile(
+    r"(.*[\W_])?(id|uid|uuid|key|hash|url|uri|link|path|file|filename|name|label|tag|category|class"
+    r"|source|split|lang|language|date|time|timestamp|version|type|license)s?",
+    re.IGNORECASE,
+)
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+class ColumnChoice(NamedTuple):
+    """The column that is read from a file."""
+
+    file: File
+    kind: InputKind
+    name: str
+    holds_ids: bool
+    names: Sequence[str]  # of all the file's columns
+    doubt: str | None = None  # a warning, where the evidence is not conclusive
+
+
+def choose_column(
+    files: Sequence[tuple[File, InputKind]], column: str | None
+) -> list[ColumnChoice]:
+    """The choice for each file that has records. They all name the same column."""
+    choices = list(filter(None, for_each(lambda one: _choose(*one, column), files)))
+    for choice in choices:
+        first = choices[0]
+        if not spelling(first.name, [choice.name]) or choice.holds_ids != first.holds_ids:
+            raise ConfigError(
+                f"{first.file} has its {'ids' if first.holds_ids else 'text'} in {first.name!r}, "
+                f"but {choice.file} in {choice.name!r}, and a run reads one column. Leave out "
+                "files that are not data, prepare the two kinds apart, or pass --column."
+            )
+    if doubt := next((choice.doubt for choice in choices if choice.doubt), None):
+        warn(doubt)
+    return choices
+
+
+def _choose(file: File, kind: InputKind, column: str | None) -> ColumnChoice | None:
+    wanted = column or "text"
+    if kind in ("json", "json document"):
+        sample = RecordReader([wanted], 0).sample(file, kind)
+        names = [*dict.fromkeys(name for record in sample for name in record)]
+    elif kind == "csv":
+        return _choose_in_csv(file, column)
+    else:
+        from shardfeed.prepare._arrow_rows import column_names
+
+        names = column_names(file, kind)
+        read = [wanted] if spelling(wanted, names) else names  # the others may be large
+        sample = RecordReader(read, 0).sample(file, kind)
+    if not sample:
+        return None  # the workers report each line
+    leaves = {name: _values(sample, name) for name in _leaves(sample)}
+    if column is not None or spelling(wanted, names):
+        values = [field(record, wanted) for record in sample]
+        if all(value is MISSING for value in values):
+            _require(file, wanted, [*leaves])
+        name, values = spelling(wanted, names) or wanted, _values(sample, wanted)
+        if values and not any(map(_is_text, values)) and not any(map(_is_ids, values)):
+            raise ConfigError(
+                f"{file}: column {name!r} does not hold strings or token ids. Name another with "
+                f"--column; the columns are {spelt([*dict.fromkeys([*leaves, *names])])}."
+            )
+        return ColumnChoice(file, kind, name, _holds_ids(values), names)
+    name = _infer(file, names, leaves)
+    doubt = None
+    if name not in (*_USUAL, *ID_COLUMNS) and not any(map(_has_words, leaves[name])):
+        doubt = (
+            f"{file}: tokenizing {name!r}, the only column of strings, though its values are "
+            f"single words such as {leaves[name][0][:40]!r}. Name the text's column with --column."
+        )
+    return ColumnChoice(file, kind, name, _holds_ids(leaves[name]), names, doubt)
+
+
+def _infer(file: File, names: Sequence[str], leaves: dict[str, list]) -> str:
+    """The column of a file that has none called `text`, if the first records leave no doubt."""
+    textual = [name for name in names if any(map(_is_text, leaves.get(name, ())))]
+    usual = [name for name in textual if name.strip().lower() in _USUAL]
+    ids = [name for name in ID_COLUMNS if _holds_ids(leaves.get(name, []))]
+    if ids and not usual:
+        return ids[0]
+    candidates = usual or [name for name in textual if not _LABEL.fullmatch(name.strip())]
+    if len(candidates) == len(usual or textual) == 1:
+        # The text may be in a list or a nested object, and this column only its title.
+        rivals = [name for name in leaves if name not in textual and name not in ids]
+        size = _characters(leaves[candidates[0]])
+        if not any(n.endswith(".text") or _characters(leaves[n]) > size for n in rivals):
+            return candidates[0]
+    raise _undecided(file, [*leaves])
+
+
+def _choose_in_csv(file: File, column: str | None) -> ColumnChoice:
+    from shardfeed.prepare._arrow_rows import open_csv
+
+    table = open_csv(file, [column] if column else ["text", *_USUAL], lambda message: None)
+    names, doubt = table.names, None
+    numbered = "If the file has no header, name the column by its number, as in --column '#1'."
+    if column is not None and spelling(column, names) is None:
+        _require(file, column, names)
+    usual = [name for name in names if name.strip().lower() in _USUAL]
+    if name := spelling(column or "text", names) or (usual[0] if len(usual) == 1 else None):
+        if table.title_rows and len(names) == 1:
+            doubt = (
+                f"{file}: the row {name!r} is taken as the header, and the {table.title_rows} rows "
+                f"above it are left out. {numbered}"
+            )
+        return ColumnChoice(file, "csv", name, False, names, doubt)
+    if len(names) != 1 or _LABEL.fullmatch(names[0]) or not re.fullmatch(r"[\w -]{,32}", names[0]):
+        raise _undecided(file, names, numbered)
+    doubt = f"{file}: the first row, {names[0]!r}, is taken as a header and left out. {numbered}"
+    return ColumnChoice(file, "csv", names[0], False, names, doubt)
+
+
+def _undecided(file: File, names: Sequence[str], advice: str = "") -> ConfigError:
+    if {"messages", "conversations"} & set(names):
+        advice = "For conversations, use `shardfeed prepare chat`."
+    return ConfigError(
+        f"{file}: cannot tell which column holds the text. Name it with --column (column=), or "
+        f"leave the file out if it is not data; the columns are {spelt(names)}. {advice}".strip()
+    )
+
+
+def _require(file: File, column: str, names: Sequence[str]) -> None:
+    try:
+        one_of("column", column, names)
+    except ConfigError as error:
+        raise ConfigError(f"{file}: {error}") from None
+
+
+def _leaves(records: Sequence[dict], depth: int = 4) -> list[str]:
+    """The names of the records' values, with nested ones as paths such as `data.text`."""
+
+    def paths(record: dict) -> Iterator[str]:
+        for name, value in record.items():
+            if isinstance(value, dict) and value and depth:
+                yield from (f"{name}.{path}" for path in _leaves([value], depth - 1))
+            else:
+                yield name
+
+    return [*dict.fromkeys(path for record in records for path in paths(record))]
+
+
+def _values(sample: Sequence[dict], name: str) -> list:
+    values = (field(record, name) for record in sample)
+    return [value for value in values if value is not None and value is not MISSING]
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | bytes)
+
+
+def _is_ids(value: Any) -> bool:
+    is_list = isinstance(value, list) and all(type(item) is int for item in value)
+    return (is_list or isinstance(value, np.ndarray)) and len(value) > 0
+
+
+def _holds_ids(values: Sequence[Any]) -> bool:
+    return any(map(_is_ids, values)) and not any(map(_is_text, values))
+
+
+def _has_words(value: Any) -> bool:
+    return _is_text(value) and (len(value.split()) > 1 or len(value) > 99 or not value.isascii())
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, list | dict):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if _is_text(value) else 0
+
+
+@dataclass(frozen=True)
+class KeptColumns:
+    """The columns that are stored beside the shards. A nested one takes its last name.
+
+    Attributes:
+        numeric: those whose values in CSV, where all is text, are numbers.
+    """
+
+    sources: tuple[str, ...]
+    names: tuple[str, ...]
+    numeric: frozenset[str]
+
+    @classmethod
+    def of(cls, keep: Sequence[str], choices: Sequence[ColumnChoice]) -> "KeptColumns":
+        numeric: set[str] = set()
+        names = tuple(keep)
+        if keep and choices:
+            file, kind, column, _, present, _ = choices[0]
+            sample = RecordReader([column, *keep], 0).sample(file, kind)
+            for name in keep:
+                if not spelling(name, present) and not _values(sample, name):
+                    _require(file, name, [*dict.fromkeys([*present, *_leaves(sample)])])
+                filled = [value for value in _values(sample, name) if _is_text(value) and value]
+                if kind == "csv" and filled and all(map(_is_number, filled)):
+                    numeric.add(name)
+            names = tuple(n if spelling(n, present) else n.rpartition(".")[2] for n in keep)
+            if len(set(names)) < len(names):
+                raise ConfigError(f"keep would store two columns under one name: {spelt(names)}.")
+        return cls(tuple(keep), names, frozenset(numeric))
+
+    def values(self, record: dict, kind: InputKind) -> list[Any]:
+        """What a record lacks is null."""
+        values = []
+        for name in self.sources:
+            value = field(record, name)
+            if kind == "csv" and name in self.numeric and value is not MISSING:
+                if value and not _is_number(value):
+                    raise ValueError(
+                        f"{name!r} is {value[:40]!r}, but a number in the first rows. Fix the row."
+                    )
+                value = (int if value.lstrip("-").isdigit() else float)(value) if value else None
+            values.append(None if value is MISSING else value)
+        return values
+
+    def table(self, rows: Sequence[list[Any]], path: str) -> Any:
+        """The Arrow table of the rows' `values`, or None if nothing is kept."""
+        if not self.names or not rows:
+            return None
+        import pyarrow as pa
+
+        columns = {}
+        for name, values in zip(self.names, zip(*rows, strict=True), strict=True):
+            try:
+                columns[name] = pa.array(values)
+            except (pa.ArrowException, OverflowError, UnicodeError) as error:
+                raise DataError(
+                    f"{path}: the kept column {name!r} cannot be stored ({error}). Keep only "
+                    "columns that hold one type of value."
+                ) from None
+        return pa.table(columns)
+
+
+def _is_number(value: str | bytes) -> bool:
+    return isinstance(value, str) and _NUMBER.fullmatch(value) is not None

@@ -1,0 +1,164 @@
+"""Finds chat templates, and renders them as transformers does, without importing that."""
+
+import datetime
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardfeed._checks import import_extra
+from shardfeed._errors import ConfigError, spelt
+from shardfeed.prepare._tokenizer import LoadedTokenizer
+
+Span = tuple[int, int]  # of characters
+
+# What `strftime_now` gives, so that the ids do not depend on the day. It is Llama 3's default.
+DATE = datetime.datetime(2024, 7, 26)
+
+
+def find_templates(tokenizer: LoadedTokenizer, given: Any) -> dict[str, str]:
+    """The template "default", and perhaps one called "tool_use" for rows with tools."""
+    if given is not None and not isinstance(given, str | os.PathLike):
+        raise ConfigError(f"template must be a path or Jinja text, not {type(given).__name__}.")
+    if isinstance(given, str) and re.search(r"\{[{%]", given):
+        return {"default": given}
+    if given is not None and (path := Path(given).expanduser()).is_file():
+        return _read(path)
+    own = _own_templates(tokenizer)
+    if given is not None and given not in own:
+        raise ConfigError(
+            f"The template {given} is no file, and holds no Jinja. Check the path."
+            + (f" The tokenizer's own are named {spelt([*own])}." if len(own) > 1 else "")
+        )
+    if given is None and "default" not in own:
+        raise ConfigError(
+            f"The tokenizer {tokenizer.name} has no default chat template. Name the instruction-"
+            "tuned model's tokenizer, or give a Jinja file with --template (template=)."
+        )
+    if given is not None:
+        return {"default": own[given]}
+    return {name: own[name] for name in ("default", "tool_use") if name in own}
+
+
+def _own_templates(tokenizer: LoadedTokenizer) -> dict[str, str]:
+    if tokenizer.original is not None:
+        return _by_name(getattr(tokenizer.original, "chat_template", None))
+    if path := tokenizer.find("chat_template.jinja"):
+        for_tools = tokenizer.find("additional_chat_templates/tool_use.jinja")
+        return _read(path) | ({"tool_use": _read(for_tools)["default"]} if for_tools else {})
+    return _by_name(tokenizer.config.get("chat_template"))
+
+
+def _read(path: Path) -> dict[str, str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        found = _by_name(json.loads(text)["chat_template"] if path.suffix == ".json" else text)
+        return found | {"default": found["default"]}
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise ConfigError(
+            f"{path} holds no chat template ({error!r}). Give a Jinja file, or a "
+            "tokenizer_config.json that has one."
+        ) from None
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {one["name"]: one["template"] for one in templates}
+    return {"default": templates} if isinstance(templates, str) else dict(templates or {})
+
+
+class ChatTemplate:
+    """A compiled template, with the tokenizer's special tokens as its variables."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
+        self.has_tags = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source) is not None
+        self._special_tokens = special_tokens
+        try:
+            self._compiled = _environment().from_string(source)
+        except import_extra("jinja2", "text").TemplateError as error:
+            raise ConfigError(f"The chat template is not valid Jinja: {error}. Fix it.") from None
+
+    def render(
+        self, messages: Sequence[dict], variables: Mapping[str, Any], prompt: bool = False
+    ) -> str:
+        """With `prompt`, the text ends with the header of the assistant's next turn."""
+        return self.render_with_spans(messages, variables, prompt)[0]
+
+    def render_with_spans(
+        self, messages: Sequence[dict], variables: Mapping[str, Any], prompt: bool = False
+    ) -> tuple[str, list[Span] | None]:
+        """Also where the `generation` blocks are, or None if some are not printed as they stand.
+
+        Raises:
+            ValueError: if the template fails.
+        """
+        pieces: list[str] = []
+        blocks: list[tuple[int, str]] = []
+        length = 0
+
+        def note(block: str) -> str:
+            blocks.append((length, block))
+            return block
+
+        given = {"messages": messages, "add_generation_prompt": prompt, _NOTE: note}
+        try:
+            for piece in self._compiled.generate({**self._special_tokens, **variables, **given}):
+                pieces.append(piece)
+                length += len(piece)
+        except MemoryError:
+            raise
+        except Exception as error:  # a template is a program
+            raise ValueError(
+                f"the chat template fails: {str(error).rstrip('.')}. Fix the row, or pass a "
+                "--template that takes such rows."
+            ) from None
+        text = "".join(pieces)
+        in_place = all(text.startswith(block, start) for start, block in blocks)
+        return text, [(start, start + len(block)) for start, block in blocks] if in_place else None
+
+
+_NOTE = "note_generation_block"
+
+
+@functools.cache
+def _environment() -> Any:
+    jinja2 = import_extra("jinja2", "text")
+    from jinja2.ext import Extension, loopcontrols
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class GenerationTag(Extension):
+        """`{% generation %}`, which encloses what the assistant writes."""
+
+        tags = {"generation"}  # noqa: RUF012 - as Jinja declares it
+
+        def parse(self, parser: Any) -> Any:
+            line = next(parser.stream).lineno
+            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+            call = self.call_method("_print", [jinja2.nodes.Name(_NOTE, "load")])
+            return jinja2.nodes.CallBlock(call, [], [], body).set_lineno(line)
+
+        def _print(self, note: Callable[[str], str], caller: Callable[[], str]) -> str:
+            return note(caller())
+
+    def raise_exception(message: str) -> None:
+        raise jinja2.TemplateError(message)
+
+    def tojson(
+        value: Any,
+        ensure_ascii: bool = False,
+        indent: Any = None,
+        separators: Any = None,
+        sort_keys: bool = False,
+    ) -> str:
+        options = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = tojson  # Jinja's own escapes HTML
+    environment.globals |= {"raise_exception": raise_exception, "strftime_now": DATE.strftime}
+    return environment

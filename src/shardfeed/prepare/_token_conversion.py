@@ -1,0 +1,162 @@
+"""What `prepare text` and `prepare chat` share: from slices of files to token shards."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shardfeed.formats.lines import Lines
+from shardfeed.formats.metadata import Metadata
+from shardfeed.prepare._output import StoreFolder
+from shardfeed.prepare._pipeline import (
+    Conversion,
+    InputPart,
+    OpenShard,
+    Result,
+    Unreachable,
+    Workplace,
+)
+from shardfeed.prepare._records import BadRecord, FileSlice, RecordReader, Records
+from shardfeed.prepare._token_shards import OpenTokenShard, PieceWriter, ShardLayout, require_folder
+from shardfeed.storage.cache import digest
+from shardfeed.storage.files import File
+
+PART_BYTES = 1 << 18
+
+_TASK_BYTES = 4 << 20
+_LARGEST_SLICE = 8 << 30  # that one worker reads: no shard of it appears before its end
+
+
+def part_bytes(shard_tokens: int) -> int:
+    return min(PART_BYTES, max(shard_tokens // 4, 1))
+
+
+class PartEncoder(ABC):
+    """Cuts slices into parts, and encodes those. It is pickled for the workers."""
+
+    reader: RecordReader
+
+    def parts(self, source: FileSlice) -> Iterator[tuple[Any, int, int]]:
+        """Each part, its weight, and how many of the slice's bytes have been passed."""
+        for records, passed in self.reader.read(source):
+            yield records, records.size, passed
+
+    @abstractmethod
+    def encode(self, part: Records) -> Result:
+        """The result's value is an `Encoded`."""
+
+
+@dataclass(frozen=True)
+class _TokenWork:
+    """The workers' function. Without a folder for `staging`, the tokens are sent back."""
+
+    encoder: PartEncoder
+    layout: ShardLayout
+    staging: StoreFolder | None
+
+    def __call__(self, parts: list) -> list:
+        if self.staging is None:
+            return list(map(self.encoder.encode, parts))
+        require_folder(self.staging)
+        writer = PieceWriter(self.staging, self.layout)
+
+        def staged(part: Any) -> Result | list:
+            if isinstance(part, FileSlice):
+                _require_file(part.file)
+                return [staged(one) for one, _, _ in self.encoder.parts(part)]
+            value, bad = self.encoder.encode(part)
+            return Result(value and writer.add(value), bad)
+
+        try:
+            results = list(map(staged, parts))
+            writer.close()
+        except BaseException:
+            writer.discard()
+            raise
+        return results
+
+
+def _require_file(file: File) -> None:
+    if "://" not in file.path and file.store.stat(file.path) != file:
+        raise Unreachable(f"A worker does not see {file} as it was when the run began.")
+
+
+class TokenConversion(Conversion):
+    """Each slice of a file is an input."""
+
+    unit = "bytes"
+
+    def __init__(
+        self,
+        command: Metadata,
+        slices: Sequence[FileSlice],
+        encoder: PartEncoder,
+        layout: ShardLayout,
+        counted: Sequence[str],
+    ) -> None:
+        self.command = replace(command, masked=layout.masked)
+        self.counted = ("documents", "tokens", *counted)
+        self.total = sum(source.size for source in slices)
+        self.marks = list(_marks(slices))
+        self._slices = slices
+        self._encoder = encoder
+        self._layout = layout
+        self._counted_lines: tuple[File | None, int, int] = None, 0, 0  # a file, an offset, lines
+
+    def begin(self, workplace: Workplace) -> None:
+        staging = workplace.staging if workplace.shared else None
+        self.work = _TokenWork(self._encoder, self._layout, staging)
+        share = self.total // (16 * workplace.workers)
+        self.task_weight = min(max(share, PART_BYTES * 3 // 4), _TASK_BYTES)
+        self._workplace = workplace
+        self._staged: dict[str, None] = {}
+
+    def done_before(self, start: int) -> int:
+        return sum(source.size for source in self._slices[:start])
+
+    def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
+        """A worker reads a slice, unless that would leave others idle: then its parts are dealt."""
+        left = self.total - self.done_before(start)
+        largest = min(left // self._workplace.workers, _LARGEST_SLICE)
+        for source in self._slices[start:]:
+            if self._workplace.shared and source.size <= largest:
+                yield [InputPart(source, source.size + 4096, source.size, whole=True)]
+            else:
+                yield self._parts(source)
+
+    def _parts(self, source: FileSlice) -> Iterator[InputPart]:
+        done = 0
+        for content, weight, passed in self._encoder.parts(source):
+            yield InputPart(content, weight + 256, passed - done)
+            done = passed
+
+    def open_shard(self, stem: Path) -> OpenShard:
+        return OpenTokenShard(stem, self._layout, self._workplace, self._staged)
+
+    def describe(self, number: int, bad: BadRecord | str) -> str:
+        """Lines are numbered within their slice, so count those before it."""
+        source = self._slices[number]
+        if isinstance(bad, str) or source.kind not in ("json", "text") or not source.span:
+            return str(bad)
+        file, offset, lines = self._counted_lines
+        if file != source.file or offset > source.span.start:
+            offset, lines = 0, 0
+        if offset < source.span.start:
+            blocks = Lines(source.file, checked=False, span=range(offset, source.span.start))
+            lines += sum(block.count(b"\n") for _, block in blocks)
+        self._counted_lines = source.file, source.span.start, lines
+        return str(bad._replace(number=bad.number + lines))
+
+
+def _marks(slices: Sequence[FileSlice]) -> Iterator[str]:
+    """A file's last slice has the mark of the whole file, however that is sliced."""
+    mark = ""
+    for source, following in itertools.zip_longest(slices, slices[1:]):
+        file = source.file
+        whole = digest([mark, file.name, file.size, file.version])
+        if following and following.span and following.span.start:
+            yield digest([whole, following.span.start])
+        else:
+            yield (mark := whole)
