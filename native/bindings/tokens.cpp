@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "arrays.h"
 #include "bindings.h"
 #include "tokens/gather.h"
 #include "tokens/scan.h"
@@ -24,10 +25,9 @@ using Rules = nb::ndarray<const int64_t, nb::shape<-1, sizeof(Rule) / sizeof(int
                           nb::c_contig, nb::device::cpu>;
 using Matrix = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-// A format, with what it takes to hand a batch over as a dict of NumPy arrays.
+// A format, with the keys under which a batch is handed over.
 struct NamedFormat : BatchFormat {
   std::vector<std::pair<nb::object, int>> fields;  // each key of a batch, and its field's number
-  nb::object ndarray, int64, int32, boolean;       // NumPy's
 };
 
 struct OwnedSpec : GatherSpec {
@@ -78,20 +78,15 @@ void make_format(NamedFormat* self, int64_t seq_len, int64_t row_length,
     if (field == kNumTargets) format.counts_targets = true;
   }
   format.check();
-  const nb::module_ numpy = nb::module_::import_("numpy");
-  format.ndarray = numpy.attr("ndarray");
-  format.int64 = numpy.attr("dtype")("int64");
-  format.int32 = numpy.attr("dtype")("int32");
-  format.boolean = numpy.attr("dtype")("bool");
   new (self) NamedFormat(std::move(format));
 }
 
-nb::object field_of(const TokenJob& job, nb::handle buffer, int field) {
-  const auto& format = static_cast<const NamedFormat&>(job.format());
+nb::object field_of(const TokenJob& job, const Py_buffer& buffer, int field) {
+  const BatchFormat& format = job.format();
   const int64_t rows = job.samples() * format.rows_per_sample();
-  const auto array = [&](const nb::object& dtype, int64_t skipped, auto... shape) {
-    return format.ndarray(nb::make_tuple(shape...), dtype, buffer,
-                          job.layout().offset[field] + skipped);
+  const auto array = [&](Dtype dtype, int64_t skipped, auto... shape) {
+    auto* const data = static_cast<uint8_t*>(buffer.buf) + job.layout().offset[field] + skipped;
+    return array_over(buffer.obj, data, dtype, {shape...});
   };
   switch (field) {
     case kMaxSeqlen:
@@ -101,25 +96,25 @@ nb::object field_of(const TokenJob& job, nb::handle buffer, int field) {
     case kUseCache:
       return nb::bool_(false);
     case kCuSeqlens:
-      return array(format.int32, 0, job.num_sequences + 1);
+      return array(Dtype::int32, 0, job.num_sequences + 1);
     case kSeqLengths:
-      return array(format.int32, 0, job.num_sequences);
+      return array(Dtype::int32, 0, job.num_sequences);
     case kScored:
-      return array(format.boolean, 0, rows);
+      return array(Dtype::boolean, 0, rows);
     case kSourceIds:
     case kSampleIds:
     case kSeeds:
-      return array(format.int64, 0, rows);
+      return array(Dtype::int64, 0, rows);
     case kSegmentTargets: {
       nb::list parts;
       for (size_t i = 0; i < format.segments.size(); ++i) {
         const int64_t start = format.segments[i], skipped = 8 * rows * (start - format.segments[0]);
-        parts.append(array(format.int64, skipped, rows, format.segment_end(i) - start));
+        parts.append(array(Dtype::int64, skipped, rows, format.segment_end(i) - start));
       }
       return std::move(parts);
     }
     default:
-      return array(format.int64, 0, rows, format.row_length);
+      return array(Dtype::int64, 0, rows, format.row_length);
   }
 }
 
@@ -128,7 +123,7 @@ nb::typed<nb::dict, nb::str, nb::any> batch_of(const Bound& job) {
   require(job.done(), "the job is not done");
   nb::dict batch;
   for (const auto& [key, field] : static_cast<const NamedFormat&>(job.format()).fields)
-    batch[key] = field_of(job, job.view.obj, field);
+    batch[key] = field_of(job, job.view, field);
   return batch;
 }
 

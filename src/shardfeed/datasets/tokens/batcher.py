@@ -1,7 +1,7 @@
 """Turns rows of token views into batches."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from shardfeed import _native
@@ -38,10 +38,10 @@ class TokenBatcher(Batcher):
 
     def locate(self, rows: Rows) -> Located:
         extents, plan = self._gatherer.locate(rows)
-        bounds = [int(bound) for bound in rows.bounds]
+        bounds = list(map(int, rows.bounds))
 
         def planned(ranges: _native.Ranges) -> _NativePlan:
-            counts = {end - begin for begin, end in pairwise(bounds)}
+            counts = set(map(operator.sub, bounds[1:], bounds))
             sizes = {count: self._fields.buffer_size(count) for count in counts}
             return _NativePlan(plan(ranges), bounds, sizes)
 
@@ -104,4 +104,4 @@ class _NativePlan(NamedTuple):
         plan, bounds, sizes = self
         begin, end = bounds[step], bounds[step + 1]
         job = _native.GatherJob(plan, begin, end, allocate(sizes[end - begin]))
-        return Started(job, job.batch)
+        return tuple.__new__(Started, (job, job.batch, ()))  # a third of the constructor's time
