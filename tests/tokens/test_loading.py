@@ -110,3 +110,19 @@ def test_a_document_is_found_in_the_samples_that_hold_it(tmp_path, monkeypatch, 
     for number in range(corpus.num_documents):
         expected = np.flatnonzero(np.isin(held, corpus.document(number)).any(axis=1))
         assert np.array_equal(view._samples_of(number), expected)
+
+
+def test_sources_of_different_tokenizers_warn_and_name_both(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    (tmp_path / "a.txt").write_text("some words " * 9)
+    views = {}
+    for name, step in {"web": 1, "books": 1, "code": -1}.items():
+        vocabulary = dict(zip(map(chr, range(128)), range(128)[::step], strict=True))
+        letters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        sf.prepare.text(
+            tmp_path / "a.txt", tokenizer=letters, eos=1, out=tmp_path / name, workers=1
+        )
+        views[name] = sf.tokens(tmp_path / name).pack(8)
+    with pytest.warns(UserWarning, match="'web' was prepared with .*, but 'code' with"):
+        sf.Loader(sf.mix(views), 2)
+    sf.Loader(sf.mix([views["web"], views["books"]]), 2)  # a warning would be an error

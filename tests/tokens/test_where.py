@@ -105,6 +105,25 @@ def test_a_state_knows_which_documents_are_kept_and_not_the_words(corpus):
     assert corpus.where("length > 0").pack(8)._identity() == corpus.pack(8)._identity()
 
 
+def test_columns_that_prepare_kept_follow_their_side_file(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(i): i for i in range(128)}, []))
+    pq.write_table(pa.table({"text": [*"abcd"], "score": [1, 5, 2, 4]}), tmp_path / "in.parquet")
+    settings = {"tokenizer": letters, "eos": 0, "workers": 1}
+    sf.prepare.text(tmp_path / "in.parquet", out=tmp_path / "out", keep=["score"], **settings)
+
+    def kept():
+        return documents_of(sf.tokens(tmp_path / "out").where("score > 3"))
+
+    assert kept() == [[ord("b"), 0], [ord("d"), 0]]
+    (side_file,) = (tmp_path / "out").glob("*.columns.parquet")
+    pq.write_table(pa.table({"score": [9, 0, 0, 0]}), side_file)
+    assert kept() == [[ord("a"), 0]]
+    pq.write_table(pa.table({"score": [9, 0, 0, 0, 9]}), side_file)
+    with pytest.raises(sf.DataError, match=r"has 5 rows, but .* has 4 documents"):
+        kept()
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
