@@ -43,7 +43,11 @@ def make_clips() -> list[Clip]:
 def make_tokenizer(clips: list[Clip]) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=1000, show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=1000,
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),  # as GPT-2 and Whisper
+        show_progress=False,
+    )
     tokenizer.train_from_iterator((clip.transcript for clip in clips), trainer)
     return tokenizer
 

@@ -13,6 +13,7 @@ namespace shardfeed {
 namespace {
 
 constexpr int kReadMode = 0x10, kTypeMask = 0x0fff0000, kMpeg = 0x230000;  // from sndfile.h
+constexpr unsigned long kHighQuality = 4;  // from soxr.h; the default of soxr.resample in Python
 constexpr int64_t kUnknown = INT64_MAX;
 constexpr int64_t kValuesAtATime = 1 << 16;  // headers lie, so no memory is taken on their word
 constexpr int64_t kLowestRate = 1000;        // upsampling from less would take any amount of memory
@@ -213,12 +214,14 @@ void check_decoded(const float* samples, int64_t count, int64_t rate, const Audi
 
 void resample(const AudioLibraries& libraries, const std::vector<float>& samples, double from_rate,
               double to_rate, std::vector<float>& out) {
-  if (!libraries.soxr_oneshot) throw UnsupportedAudio("soxr can be called only from Python");
+  if (!libraries.soxr_oneshot || !libraries.soxr_quality_spec)
+    throw UnsupportedAudio("soxr can be called only from Python");
   out.resize(samples.size() * to_rate / from_rate + 1);
+  const SoxrQuality quality = libraries.soxr_quality_spec(kHighQuality, 0);
   size_t done = 0;
   if (const char* error =
           libraries.soxr_oneshot(from_rate, to_rate, 1, samples.data(), samples.size(), nullptr,
-                                 out.data(), out.size(), &done, nullptr, nullptr, nullptr))
+                                 out.data(), out.size(), &done, nullptr, &quality, nullptr))
     throw BadAudio(std::string("it cannot be resampled (") + error + ")");
   out.resize(done);
 }

@@ -22,6 +22,12 @@ struct SndfileCallbacks {
   int64_t (*tell)(void* user);
 };
 
+struct SoxrQuality {
+  double precision, phase_response, passband_end, stopband_begin;
+  void* error;
+  unsigned long flags;
+};
+
 struct AudioLibraries {
   void* (*sf_open_virtual)(SndfileCallbacks*, int mode, SndfileInfo*, void* user);
   int64_t (*sf_seek)(void* file, int64_t frames, int whence);
@@ -29,10 +35,11 @@ struct AudioLibraries {
   int (*sf_error)(void* file);
   const char* (*sf_error_number)(int);
   int (*sf_close)(void* file);
-  // Null if this build of soxr does not export it. Python then resamples.
+  // Null if this build of soxr does not export them. Python then resamples.
+  SoxrQuality (*soxr_quality_spec)(unsigned long recipe, unsigned long flags);
   const char* (*soxr_oneshot)(double from_rate, double to_rate, unsigned channels, const void* in,
                               size_t in_count, size_t* in_done, void* out, size_t out_count,
-                              size_t* out_done, const void* io, const void* quality,
+                              size_t* out_done, const void* io, const SoxrQuality*,
                               const void* runtime);
 };
 

@@ -1,10 +1,11 @@
-// Eight frames are transformed at once, one in each vector lane. So the FFT is the textbook's
-// scalar one with no shuffles, and each lane's result is free of the vector's width.
+// Several frames are transformed at once, one in each lane of a vector type V. So the FFT is the
+// textbook's scalar one with no shuffles, and no result depends on the vector's width.
 #include "audio/log_mel.h"
 
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <cstring>
 
 #include "core/errors.h"
 #include "core/simd.h"
@@ -21,48 +22,60 @@ constexpr int radix_of(int size) { return size % 4 == 0 ? 4 : size % 5 == 0 ? 5 
 
 using Rotation = MelTables::Rotation;
 
+template <class V>
+constexpr int kLanes = sizeof(V) / sizeof(float);
+template <class V>
+using Bits = decltype(V{} < V{});  // int32 lanes
+
+template <class V>
 struct Complex {
-  Lanes re, im;
+  V re, im;
 };
 
-SHARDFEED_INLINED inline void rotate(Complex& z, Rotation by) {
+template <class V>
+SHARDFEED_INLINED inline void rotate(Complex<V>& z, Rotation by) {
   z = {z.re * by.re - z.im * by.im, z.re * by.im + z.im * by.re};
 }
 
 // Replaces x and y with a + b and a - b.
-SHARDFEED_INLINED inline void sum_and_difference(const Complex& a, const Complex& b, Complex& x,
-                                                 Complex& y) {
-  const Complex sum{a.re + b.re, a.im + b.im}, difference{a.re - b.re, a.im - b.im};
+template <class V>
+SHARDFEED_INLINED inline void sum_and_difference(const Complex<V>& a, const Complex<V>& b,
+                                                 Complex<V>& x, Complex<V>& y) {
+  const Complex<V> sum{a.re + b.re, a.im + b.im}, difference{a.re - b.re, a.im - b.im};
   x = sum, y = difference;
 }
 
 // Replaces x and y with a - ib and a + ib.
-SHARDFEED_INLINED inline void quarter_turns(const Complex& a, const Complex& b, Complex& x,
-                                            Complex& y) {
+template <class V>
+SHARDFEED_INLINED inline void quarter_turns(const Complex<V>& a, const Complex<V>& b, Complex<V>& x,
+                                            Complex<V>& y) {
   x = {a.re + b.im, a.im - b.re};
   y = {a.re - b.im, a.im + b.re};
 }
 
 // The discrete Fourier transforms of 2, 4 and 5 points.
-SHARDFEED_INLINED inline void butterfly(Complex (&z)[2]) {
+template <class V>
+SHARDFEED_INLINED inline void butterfly(Complex<V> (&z)[2]) {
   sum_and_difference(z[0], z[1], z[0], z[1]);
 }
 
-SHARDFEED_INLINED inline void butterfly(Complex (&z)[4]) {
-  Complex a, b, c, d;
+template <class V>
+SHARDFEED_INLINED inline void butterfly(Complex<V> (&z)[4]) {
+  Complex<V> a, b, c, d;
   sum_and_difference(z[0], z[2], a, b);
   sum_and_difference(z[1], z[3], c, d);
   sum_and_difference(a, c, z[0], z[2]);
   quarter_turns(b, d, z[1], z[3]);
 }
 
-SHARDFEED_INLINED inline void butterfly(Complex (&z)[5]) {
+template <class V>
+SHARDFEED_INLINED inline void butterfly(Complex<V> (&z)[5]) {
   constexpr float cos1 = 0.309016994f, cos2 = -0.809016994f;  // of a fifth and two fifths of a turn
   constexpr float sin1 = 0.951056516f, sin2 = 0.587785252f;
-  Complex a, b, c, d;
+  Complex<V> a, b, c, d;
   sum_and_difference(z[1], z[4], a, b);
   sum_and_difference(z[2], z[3], c, d);
-  const Complex o = z[0];
+  const Complex<V> o = z[0];
   z[0] = {o.re + (a.re + c.re), o.im + (a.im + c.im)};
   quarter_turns({o.re + (a.re * cos1 + c.re * cos2), o.im + (a.im * cos1 + c.im * cos2)},
                 {b.re * sin1 + d.re * sin2, b.im * sin1 + d.im * sin2}, z[1], z[4]);
@@ -71,13 +84,13 @@ SHARDFEED_INLINED inline void butterfly(Complex (&z)[5]) {
 }
 
 // An FFT of kPoints in place, by decimation in frequency. This pass splits each stretch of kSize.
-template <int kPoints, int kSize = kPoints>
-SHARDFEED_INLINED inline void transform(Complex* values, const Rotation* rotations) {
+template <int kPoints, int kSize = kPoints, class V>
+SHARDFEED_INLINED inline void transform(Complex<V>* values, const Rotation* rotations) {
   constexpr int kRadix = radix_of(kSize), kStride = kSize / kRadix;
   for (int k = 0; k < kStride; ++k) {
     for (int first = k; first < kPoints; first += kSize) {
-      Complex* const at = values + first;
-      Complex z[kRadix];
+      Complex<V>* const at = values + first;
+      Complex<V> z[kRadix];
 #pragma GCC unroll 5
       for (int j = 0; j < kRadix; ++j) z[j] = at[j * kStride];
       butterfly(z);
@@ -99,12 +112,12 @@ int32_t place_of(int frequency, int size) {
 }
 
 // The FFT took even samples as real parts and odd ones as imaginary. This separates the two.
-template <int kPoints>
-SHARDFEED_INLINED inline void power_spectrum(const Complex* values, const MelTables& tables,
-                                             Lanes* power) {
+template <int kPoints, class V>
+SHARDFEED_INLINED inline void power_spectrum(const Complex<V>* values, const MelTables& tables,
+                                             V* power) {
   for (int k = 0; k <= kPoints / 2; ++k) {
-    const Complex &a = values[tables.places[k]], &b = values[tables.places[kPoints - k]];
-    Complex even{a.re + b.re, a.im - b.im}, odd{a.im + b.im, b.re - a.re}, low, high;
+    const Complex<V>&a = values[tables.places[k]], &b = values[tables.places[kPoints - k]];
+    Complex<V> even{a.re + b.re, a.im - b.im}, odd{a.im + b.im, b.re - a.re}, low, high;
     rotate(odd, tables.rotations[k]);
     sum_and_difference(even, odd, low, high);
     power[k] = low.re * low.re + low.im * low.im;
@@ -113,66 +126,72 @@ SHARDFEED_INLINED inline void power_spectrum(const Complex* values, const MelTab
 }
 
 // Of positive normal numbers, to within float32's rounding.
-SHARDFEED_INLINED inline void natural_log(Lanes& x) {
+template <class V>
+SHARDFEED_INLINED inline void natural_log(V& x) {
   constexpr int32_t kRootHalf = 0x3f3504f3;
-  const LaneBits shifted = LaneBits(x) - kRootHalf;
-  const Lanes exponent = __builtin_convertvector(shifted >> 23, Lanes);
-  const Lanes mantissa = Lanes((shifted & 0x7fffff) + kRootHalf);
-  const Lanes s = (mantissa - 1) / (mantissa + 1), q = s * s;  // the series of 2 atanh(s)
+  const Bits<V> shifted = Bits<V>(x) - kRootHalf;
+  const V exponent = __builtin_convertvector(shifted >> 23, V);
+  const V mantissa = V((shifted & 0x7fffff) + kRootHalf);
+  const V s = (mantissa - 1) / (mantissa + 1), q = s * s;  // the series of 2 atanh(s)
   x = exponent * 0.693147181f + s * (2 + q * (2.0f / 3 + q * (2.0f / 5 + q * (2.0f / 7))));
 }
 
-template <MelStyle kStyle>
-SHARDFEED_INLINED inline void to_log_scale(Lanes& energy) {
+template <MelStyle kStyle, class V>
+SHARDFEED_INLINED inline void to_log_scale(V& energy) {
   if constexpr (kStyle == MelStyle::nemo) {
     energy += 0x1p-24f;
   } else {
-    const Lanes floor = Lanes{} + (kStyle == MelStyle::whisper ? 1e-10f : FLT_EPSILON);
-    const LaneBits below = (LaneBits(energy) - LaneBits(floor)) >> 31;
-    energy = Lanes((below & LaneBits(floor)) | (~below & LaneBits(energy)));
+    const V floor = V{} + (kStyle == MelStyle::whisper ? 1e-10f : FLT_EPSILON);
+    const Bits<V> below = (Bits<V>(energy) - Bits<V>(floor)) >> 31;
+    energy = V((below & Bits<V>(floor)) | (~below & Bits<V>(energy)));
   }
   natural_log(energy);
   if constexpr (kStyle == MelStyle::whisper) energy *= 0.434294482f;
 }
 
-// Puts sample n of eight frames in out[n], ready for the FFT.
-template <MelStyle kStyle>
-SHARDFEED_INLINED inline void load_frames(const float* samples, const float* window, Lanes* out) {
-  Lanes sum = {};
-  for (int n = 0; n < kWindow; n += kFloats) {
-    Lanes block[kFloats];
+// Puts sample n of each lane's frame in out[n], ready for the FFT.
+template <MelStyle kStyle, class V>
+SHARDFEED_INLINED inline void load_frames(const float* samples, const float* window, V* out) {
+  V sum = {};
+  for (int n = 0; n < kWindow; n += kLanes<V>) {
+    V block[kLanes<V>];
 #pragma GCC unroll 8
-    for (int i = 0; i < kFloats; ++i) FloatLanes::load(samples + i * kHop + n, block[i]);
+    for (int i = 0; i < kLanes<V>; ++i) {
+      V loaded;
+      std::memcpy(&loaded, samples + i * kHop + n, sizeof loaded);
+      block[i] = loaded;
+    }
     transpose(block);
 #pragma GCC unroll 8
-    for (int i = 0; i < kFloats; ++i)
+    for (int i = 0; i < kLanes<V>; ++i)
       out[n + i] = kStyle == MelStyle::kaldi ? block[i] : block[i] * window[n + i];
-    sum += ((block[0] + block[1]) + (block[2] + block[3])) +
-           ((block[4] + block[5]) + (block[6] + block[7]));
+#pragma GCC unroll 2
+    for (int i = 0; i < kLanes<V>; i += 4)
+      sum += (block[i] + block[i + 1]) + (block[i + 2] + block[i + 3]);
   }
   if constexpr (kStyle == MelStyle::kaldi) {  // it centres and pre-emphasises frame by frame
-    const Lanes mean = sum / float(kWindow);
-    Lanes last = out[0] - mean;
+    const V mean = sum / float(kWindow);
+    V last = out[0] - mean;
     for (int n = 0; n < kWindow; ++n) {
-      const Lanes centred = out[n] - mean;
+      const V centred = out[n] - mean;
       out[n] = (centred - last * kPreemphasis) * window[n];
       last = centred;
     }
   }
   // Where the window lies in a longer FFT changes only the phases.
-  std::fill(out + kWindow, out + fft_size(kStyle), Lanes{});
+  std::fill(out + kWindow, out + fft_size(kStyle), V{});
 }
 
-template <MelStyle kStyle>
+template <MelStyle kStyle, class V>
 SHARDFEED_INLINED inline void log_mels(const MelTables& tables, const float* padded, int64_t frames,
                                        float* out) {
   constexpr int kPoints = fft_size(kStyle) / 2;
   union alignas(64) {
-    Lanes samples[2 * kPoints];
-    Complex values[kPoints];
+    V samples[2 * kPoints];
+    Complex<V> values[kPoints];
   } buffer;
-  alignas(64) Lanes power[kPoints + 1];
-  for (int64_t first = 0; first < frames; first += kFloats) {
+  alignas(64) V power[kPoints + 1];
+  for (int64_t first = 0; first < frames; first += kLanes<V>) {
     load_frames<kStyle>(padded + first * kHop, tables.window.data(), buffer.samples);
     transform<kPoints>(buffer.values, tables.rotations.data());
     power_spectrum<kPoints>(buffer.values, tables, power);
@@ -180,14 +199,14 @@ SHARDFEED_INLINED inline void log_mels(const MelTables& tables, const float* pad
     const float* weight = tables.weights.data();
     float* to = out + first;
     for (const auto [first_bin, count] : tables.filters) {
-      Lanes energy = {};
+      V energy = {};
       for (int i = 0; i < count; ++i) energy += power[first_bin + i] * *weight++;
       to_log_scale<kStyle>(energy);
-      if (first + kFloats <= frames) {
-        FloatLanes::store(energy, to);
+      if (first + kLanes<V> <= frames) {
+        std::memcpy(to, &energy, sizeof energy);
       } else {
-        float last[kFloats];
-        FloatLanes::store(energy, last);
+        float last[kLanes<V>];
+        std::memcpy(last, &energy, sizeof energy);
         std::copy_n(last, frames - first, to);
       }
       to += frames;
@@ -215,6 +234,7 @@ SHARDFEED_INLINED inline void pad(MelStyle style, const float* samples, int64_t 
   }
 }
 
+template <class V>
 SHARDFEED_INLINED inline void compute(const MelTables& tables, const float* samples, int64_t count,
                                       int64_t frames, float* out) {
   thread_local std::vector<float> scratch;
@@ -222,15 +242,16 @@ SHARDFEED_INLINED inline void compute(const MelTables& tables, const float* samp
   if (static_cast<int64_t>(scratch.size()) < size) scratch.resize(size);
   float* const padded = scratch.data();
   pad(tables.style, samples, count, padded, size);
-  if (tables.style == MelStyle::whisper) log_mels<MelStyle::whisper>(tables, padded, frames, out);
-  if (tables.style == MelStyle::nemo) log_mels<MelStyle::nemo>(tables, padded, frames, out);
-  if (tables.style == MelStyle::kaldi) log_mels<MelStyle::kaldi>(tables, padded, frames, out);
+  if (tables.style == MelStyle::whisper)
+    log_mels<MelStyle::whisper, V>(tables, padded, frames, out);
+  if (tables.style == MelStyle::nemo) log_mels<MelStyle::nemo, V>(tables, padded, frames, out);
+  if (tables.style == MelStyle::kaldi) log_mels<MelStyle::kaldi, V>(tables, padded, frames, out);
 }
 
 #if defined(__x86_64__)
 SHARDFEED_AVX2 void compute_avx2(const MelTables& tables, const float* samples, int64_t count,
                                  int64_t frames, float* out) {
-  compute(tables, samples, count, frames, out);
+  compute<Lanes>(tables, samples, count, frames, out);
 }
 #endif
 
@@ -267,7 +288,7 @@ void LogMel::operator()(const float* samples, int64_t count, float* out) const {
 #if defined(__x86_64__)
   if (active_isa() == Isa::avx2) return compute_avx2(tables_, samples, count, frames(count), out);
 #endif
-  compute(tables_, samples, count, frames(count), out);  // NEON is part of every aarch64
+  compute<FourLanes>(tables_, samples, count, frames(count), out);  // SSE2 or NEON
 }
 
 }  // namespace shardfeed

@@ -24,6 +24,7 @@ void make_libraries(AudioLibraries* self, const nb::callable& address_of) {
   find(self->sf_error, "sf_error");
   find(self->sf_error_number, "sf_error_number");
   find(self->sf_close, "sf_close");
+  find(self->soxr_quality_spec, "soxr_quality_spec");
   find(self->soxr_oneshot, "soxr_oneshot");
 }
 

@@ -24,15 +24,25 @@ using Half = uint16_t;
 using Lanes = float __attribute__((vector_size(32)));
 using LaneBits = int32_t __attribute__((vector_size(32)));
 constexpr int64_t kFloats = 8;
+// For long arithmetic without AVX2, where compilers keep wider vectors in memory.
+using FourLanes = float __attribute__((vector_size(16)));
 
-// Picks eight of the sixteen lanes of a and b.
-template <int... kPicks>
-SHARDFEED_INLINED inline void pick(const Lanes& a, const Lanes& b, Lanes& to) {
+// Picks lanes of a and b, whose lanes are numbered on from those of a.
+template <int... kPicks, class V>
+SHARDFEED_INLINED inline void pick(const V& a, const V& b, V& to) {
 #if defined(__clang__)
   to = __builtin_shufflevector(a, b, kPicks...);
 #else
-  to = __builtin_shuffle(a, b, LaneBits{kPicks...});
+  to = __builtin_shuffle(a, b, decltype(a < b){kPicks...});
 #endif
+}
+
+SHARDFEED_INLINED inline void transpose(FourLanes (&rows)[4]) {
+  FourLanes pairs[4];
+  pick<0, 4, 1, 5>(rows[0], rows[1], pairs[0]), pick<2, 6, 3, 7>(rows[0], rows[1], pairs[1]);
+  pick<0, 4, 1, 5>(rows[2], rows[3], pairs[2]), pick<2, 6, 3, 7>(rows[2], rows[3], pairs[3]);
+  pick<0, 1, 4, 5>(pairs[0], pairs[2], rows[0]), pick<2, 3, 6, 7>(pairs[0], pairs[2], rows[1]);
+  pick<0, 1, 4, 5>(pairs[1], pairs[3], rows[2]), pick<2, 3, 6, 7>(pairs[1], pairs[3], rows[3]);
 }
 
 SHARDFEED_INLINED inline void transpose(Lanes (&rows)[kFloats]) {

@@ -15,6 +15,13 @@ std::string_view bytes_of(RangeReader& reader, int64_t range, int64_t size) {
   return {reinterpret_cast<const char*>(reader.read(range)), static_cast<size_t>(size)};
 }
 
+const uint8_t* aligned(const uint8_t* bytes, int64_t size, int64_t alignment) {
+  if (reinterpret_cast<uintptr_t>(bytes) % alignment == 0) return bytes;
+  thread_local std::vector<uint8_t> copy;
+  copy.assign(bytes, bytes + size);
+  return copy.data();
+}
+
 // Decodes a segment of a local recording, of which it reads only what the decoder asks for.
 int64_t decode_in_place(const SpeechRows& rows, int64_t range, const AudioPart& part,
                         std::vector<float>& samples) {
@@ -105,7 +112,9 @@ void SpeechJob::run() {
   uint8_t* out = std::copy_n(b.preface, b.preface_size, b.out);
   if (b.value_size == 0) return;
   const int64_t row_bytes = b.bands * b.width * b.value_size;
-  RangeReader reader(*rows.ranges, rows.range_of(b.begin), rows.range_of(b.end));
+  // Decoders are not given bytes that can change under them, and gain little from saving a copy.
+  const auto access = rows.clips ? RangeReader::Access::copied : RangeReader::Access::in_place;
+  RangeReader reader(*rows.ranges, rows.range_of(b.begin), rows.range_of(b.end), access);
   for (int64_t i = b.begin; i < b.end; ++i, out += row_bytes) {
     const SpeechRow& row = rows.rows[i];
     const PaddedRow padded{out, b.value_size, b.width, row.kept};
@@ -115,7 +124,9 @@ void SpeechJob::run() {
     } else if (row.layout != kLeftToPython) {
       const int64_t range = rows.range_of(i);
       const int64_t frames = rows.ranges->size[range] / value_size(row.layout) / b.bands;
-      const Spectrogram mel{reader.read(range), row.layout, b.bands, frames};
+      const Spectrogram mel{
+          aligned(reader.read(range), rows.ranges->size[range], value_size(row.layout)), row.layout,
+          b.bands, frames};
       length = rows.treatments[row.treatment]->write_mel(mel, row.mask_seed, padded);
       if (length == 0) report(i);
     }

@@ -12,9 +12,16 @@
 namespace shardfeed {
 namespace {
 
-constexpr int64_t kAhead = 4096;  // bytes of output to prefetch
+constexpr int64_t kAhead = 4096;  // bytes
+constexpr int kToRead = 0, kToWrite = 1;
 constexpr float kEpsilon = 1e-5f;
 constexpr float kWhisperRange = 8, kWhisperSilence = -10;
+
+// Neither a mapped spectrogram nor a batch is in the caches, and processors stop at a page's end.
+template <int kPurpose>
+SHARDFEED_INLINED inline void prefetch(const void* at) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + kAhead), kPurpose);
+}
 
 float* aligned_floats(int64_t count) {
   struct alignas(64) Line {
@@ -48,8 +55,7 @@ SHARDFEED_INLINED inline void write_band(const In* in, Out* out, const PaddedRow
   };
   int64_t at = 0;
   for (; at + 4 * kFloats <= kept; at += 4 * kFloats) {
-    // A batch is larger than the caches, and each line must be fetched before it is written.
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(out + at) + kAhead), 1);
+    prefetch<kToWrite>(out + at);
     put(at), put(at + kFloats), put(at + 2 * kFloats), put(at + 3 * kFloats);
   }
   for (; at + kFloats < kept; at += kFloats) put(at);
@@ -87,7 +93,10 @@ SHARDFEED_INLINED inline Moments differences(const In* in, int64_t count, float 
     squares[half] += x * x;
   };
   int64_t at = 0;
-  for (; at + 2 * kFloats <= count; at += 2 * kFloats) add(at, 0), add(at + kFloats, 1);
+  for (; at + 2 * kFloats <= count; at += 2 * kFloats) {
+    prefetch<kToRead>(in + at);
+    add(at, 0), add(at + kFloats, 1);
+  }
   if (at + kFloats <= count) add(at, 0), at += kFloats;
 
   load_last<Io>(in, count, x);
@@ -171,6 +180,7 @@ SHARDFEED_INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool
   load_last<Io>(in, count, highest);
   keep_largest(highest, largest);
   for (int64_t at = 0; at < count - kFloats; at += 2 * kFloats) {
+    prefetch<kToRead>(in + at);
     Io::load(in + at, x);
     Io::load(in + std::min(at + kFloats, count - kFloats), y);
     LaneBits both = LaneBits(x) & INT32_MAX;

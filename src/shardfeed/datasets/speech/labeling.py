@@ -28,14 +28,17 @@ class RowLabels:
 
     def encode_some(self, texts: Mapping[str, list], places: Sequence[int]) -> None:
         """Tokenize some rows of one family."""
-        labeler = self._utterances[places[0]][0].settings.labeler
-        if labeler is None or not self._wanted:
+        settings = self._utterances[places[0]][0].settings
+        if settings.labeler is None or not self._wanted:
             return
         transcripts, languages = (
             [texts[name][place] for place in places] for name in ("transcripts", "languages")
         )
-        labels, failures = labeler.encode(
-            transcripts, languages, lambda number: texts["utterance_ids"][places[number]]
+        labels, failures = settings.labeler.encode(
+            transcripts,
+            languages,
+            lambda number: texts["utterance_ids"][places[number]],
+            hurry=not settings.decodes,  # beside decoding, any tokenizer is fast enough
         )
         for place, ids in zip(places, labels, strict=True):
             self.labels[place] = ids

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError, warn
+from shardfeed.datasets.speech.encoding import TranscriptEncoder
 from shardfeed.datasets.speech.prompts import WhisperPrompt
 from shardfeed.datasets.speech.selection import Selection
-from shardfeed.datasets.speech.tokenizers import TranscriptEncoder
 from shardfeed.datasets.user_code import Failure, failure
 
 
@@ -20,7 +20,7 @@ class Labeler:
     def __init__(self, tokenizer: Any, prompt: str | None, max_tokens: int, truncate: bool) -> None:
         self._encoder = TranscriptEncoder(tokenizer)
         self._prompt = WhisperPrompt(self._encoder.tokenizer) if prompt else None
-        self._max_tokens = max_tokens
+        self.max_tokens = max_tokens
         self._truncate = truncate
         self._turn = threading.Lock()  # so that a tokenizer need not be thread-safe
         self.unscored: set[int] = set()  # rows of the corpus
@@ -32,10 +32,13 @@ class Labeler:
         vars(self).update(state, _turn=threading.Lock())
 
     def encode(
-        self, texts: list[str], languages: list[str], id_of: Callable[[int], str]
+        self, texts: list[str], languages: list[str], id_of: Callable[[int], str], hurry: bool
     ) -> tuple[list[bytes | None], dict[int, Failure]]:
-        """Each text's labels, or None if it has too many or failed; and the failures, by number."""
-        labels, errors = self._encode(texts, languages)
+        """Each text's labels, or None if it has too many or failed; and the failures, by number.
+
+        `hurry` allows the fast engine, which takes some memory.
+        """
+        labels, errors = self._encode(texts, languages, hurry)
         failures = {
             number: failure(
                 error,
@@ -44,7 +47,7 @@ class Labeler:
             )
             for number, error in errors.items()
         }
-        most = 8 * self._max_tokens
+        most = 8 * self.max_tokens
         if errors or max(map(len, labels)) > most:
             return [
                 None if n in errors else self.limited(x) for n, x in enumerate(labels)
@@ -53,14 +56,14 @@ class Labeler:
 
     def counts(self, texts: list[str], languages: list[str]) -> np.ndarray:
         """How many labels each text has, whatever `max_tokens`; -1 where the tokenizer fails."""
-        labels, errors = self._encode(texts, languages)
+        labels, errors = self._encode(texts, languages, hurry=True)
         counts = np.array([*map(len, labels)], np.int64) // 8
         counts[[*errors]] = -1
         return counts
 
     def limited(self, labels: bytes) -> bytes | None:
         """The labels under `max_tokens`: as they are, cut, or None."""
-        most = 8 * self._max_tokens
+        most = 8 * self.max_tokens
         return labels[:most] if self._truncate or len(labels) <= most else None
 
     def check_languages(self, selection: Selection) -> None:
@@ -71,7 +74,7 @@ class Labeler:
     def count_unscored(self, row: int, name: str) -> None:
         if not self.unscored:
             warn(
-                f"The transcript of {name!r} has more than max_tokens={self._max_tokens} tokens, "
+                f"The transcript of {name!r} has more than max_tokens={self.max_tokens} tokens, "
                 "so its labels are all -100. A CTC loss takes that for silence: leave such rows "
                 "out by the field `scored`. Others like it are counted in the dataset's "
                 "`unscored`. Raise max_tokens if the model allows."
@@ -79,25 +82,25 @@ class Labeler:
         self.unscored.add(row)
 
     def _encode(
-        self, texts: list[str], languages: Sequence[str]
+        self, texts: list[str], languages: Sequence[str], hurry: bool
     ) -> tuple[list[bytes], dict[int, Exception]]:
         errors: dict[int, Exception] = {}
         with self._turn:
             try:
-                outputs = self._outputs(texts, languages)
+                outputs = self._outputs(texts, languages, hurry)
             except Exception:  # once more, one at a time, to learn which it was
                 outputs = []
                 for number, (text, language) in enumerate(zip(texts, languages, strict=True)):
                     try:
-                        outputs += self._outputs([text], [language])
+                        outputs += self._outputs([text], [language], hurry=False)
                     except Exception as error:
                         errors[number] = error
                         outputs.append([])
         labels = [packed(ids, "The tokenizer's output") for ids in outputs]
         return labels, errors
 
-    def _outputs(self, texts: list[str], languages: Sequence[str]) -> list[Any]:
-        outputs = self._encoder.encode(texts, languages)
+    def _outputs(self, texts: list[str], languages: Sequence[str], hurry: bool) -> list[Any]:
+        outputs = self._encoder.encode(texts, languages, hurry)
         return [*map(self._prompt.added, outputs, languages)] if self._prompt else outputs
 
 

@@ -1,0 +1,158 @@
+"""How to call the user's tokenizer, which may be an object, one of its methods, or a function."""
+
+import functools
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from shardfeed._errors import ConfigError, warn
+from shardfeed.formats.engines import EngineMismatch, FastEngine, fast_engine
+
+_WANTED = "tokenizer must have encode(text), or be a function of (text, language)"
+_TEXTS_BEFORE_ENGINE = 2000  # loading it takes as long as several thousand transcripts
+_FEW_TEXTS = 16
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class TranscriptEncoder:
+    """Encodes many transcripts, exactly as `tokenizer` encodes each."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if isinstance(tokenizer, str):
+            raise ConfigError(
+                f"{_WANTED}, not a name. Load it first, as with "
+                f"tokenizers.Tokenizer.from_pretrained({tokenizer!r})."
+            )
+        self._takes_language = not hasattr(tokenizer, "encode") and _takes_language(tokenizer)
+        owner = getattr(tokenizer, "__self__", None)
+        if not self._takes_language and getattr(owner, "encode", None) == tokenizer:
+            tokenizer = owner
+        self.tokenizer = tokenizer
+        self._engine: _CheckedEngine | None = None
+        self._texts_seen = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engine": None, "_texts_seen": 0}
+
+    def encode(self, texts: list[str], languages: Sequence[str], hurry: bool) -> list[Any]:
+        """With `hurry`, the fast engine takes over in time, if it is safe for this tokenizer."""
+        if self._takes_language:
+            return [*map(self.tokenizer, texts, languages)]
+        if not hurry or len(texts) < _FEW_TEXTS:
+            return self._plainly(texts)
+        if self._engine:
+            if (encoded := self._engine.encode(texts, self._plainly(texts[:1])[0])) is not None:
+                return encoded
+            self._engine = None
+        outputs = self._plainly(texts)
+        if self._texts_seen < _TEXTS_BEFORE_ENGINE <= self._texts_seen + len(texts):
+            self._engine = _CheckedEngine.matching(self.tokenizer, texts, outputs)
+        self._texts_seen += len(texts)
+        return outputs
+
+    def _plainly(self, texts: list[str]) -> list[Any]:
+        tokenizer = self.tokenizer
+        # These two libraries encode a list without the GIL.
+        library = _library(tokenizer)
+        if library == "transformers" and getattr(tokenizer, "is_fast", False):
+            return tokenizer(texts, return_attention_mask=False)["input_ids"]
+        if library == "tokenizers" and tokenizer.padding is None:  # else to the list's longest
+            return getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)(texts)
+        return [*map(getattr(tokenizer, "encode", tokenizer), texts)]
+
+
+class _CheckedEngine:
+    """The fast engine, with the tokens that the tokenizer puts before and after each text."""
+
+    def __init__(
+        self, engine: FastEngine, backend: Any, before: list[int], after: list[int]
+    ) -> None:
+        self._engine, self._backend = engine, backend
+        self._before, self._after = before, after
+        self._next_id = backend.get_vocab_size()
+
+    @classmethod
+    def matching(
+        cls, tokenizer: Any, texts: list[str], outputs: list[Any]
+    ) -> "_CheckedEngine | None":
+        """An engine that gives the tokenizer's `outputs` for `texts`, if there is one."""
+        if (backend := _backend(tokenizer)) is None or not _is_plain(backend):
+            return None
+        try:
+            definition, probe = backend.to_str(), backend.encode("a")
+        except Exception:  # it has parts that are written in Python
+            return None
+        own = [n for n, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        if not own or (engine := fast_engine(definition, backend)) is None:
+            return None
+        checked = cls(engine, backend, probe.ids[: own[0]], probe.ids[own[-1] + 1 :])
+        return checked if checked.encode(texts, outputs[0]) == [*map(_ids, outputs)] else None
+
+    def encode(self, texts: list[str], first: Any) -> list[list[int]] | None:
+        """None if the tokenizer has been changed. `first` is its own output for the first text."""
+        if self._backend.id_to_token(self._next_id) is not None or not _is_plain(self._backend):
+            return None
+        try:
+            encoded = [ids.tolist() for ids in self._engine.encode(texts)]
+        except EngineMismatch as error:
+            warn(f"{error} It is not used from here on, but earlier labels may be wrong too.")
+            return None
+        if self._before or self._after:
+            encoded = [self._before + ids + self._after for ids in encoded]
+        return encoded if encoded[0] == _ids(first) else None
+
+
+def _backend(tokenizer: Any) -> Any:
+    """The `tokenizers.Tokenizer` that does all of this tokenizer's work, or None."""
+    library = _library(tokenizer)
+    if library == "tokenizers":
+        return tokenizer if hasattr(tokenizer, "pre_tokenizer") else None
+    if library != "transformers" or not getattr(tokenizer, "is_fast", False):
+        return None
+    steps = ("__call__", "_encode_plus", "_batch_encode_plus")
+    owners = [kind for kind in type(tokenizer).__mro__ if any(step in vars(kind) for step in steps)]
+    plain = all(kind.__module__.startswith("transformers.tokenization_utils") for kind in owners)
+    return tokenizer.backend_tokenizer if plain else None
+
+
+def _is_plain(backend: Any) -> bool:
+    """Whether it has none of the settings that the engine lacks."""
+    return not (backend.truncation or backend.padding or backend.encode_special_tokens)
+
+
+def _ids(output: Any) -> list[int]:
+    return getattr(output, "ids", output)
+
+
+def _library(tokenizer: Any) -> str | None:
+    """The package whose `encode` this is. One of the user's own must be called as it is."""
+    if "encode" in getattr(tokenizer, "__dict__", ()):
+        return None
+    owner = next((kind for kind in type(tokenizer).__mro__ if "encode" in vars(kind)), None)
+    return owner and owner.__module__.partition(".")[0]
+
+
+def _takes_language(function: Any) -> bool:
+    """Whether a callable's second argument is the language, and not a second text or an option."""
+    if hasattr(function, "tokenizer"):
+        raise ConfigError(f"{_WANTED}. Of a processor, pass processor.tokenizer.")
+    inner = inspect.unwrap(function) if callable(function) else function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    of_tokenizer = hasattr(getattr(inner, "__self__", inner), "encode")
+    if of_tokenizer and inspect.isbuiltin(inner):  # whose signature cannot be trusted
+        return False
+    try:
+        signature = inspect.signature(function)
+        second = [one for one in signature.parameters.values() if one.kind in _POSITIONAL][1:2]
+        if second and (second[0].default is second[0].empty or "lang" in second[0].name.lower()):
+            takes = True
+        else:  # a tokenizer's own methods take a second text, or options
+            takes = not of_tokenizer and not (second and re.search("pair|special", second[0].name))
+        signature.bind("text", *["language"] * takes)
+    except TypeError:
+        raise ConfigError(f"{_WANTED}, which {function!r} is not.") from None
+    except ValueError:  # a built-in that has no signature
+        return True
+    return takes
