@@ -65,9 +65,10 @@ def masked_update():
     )
     options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "save_strategy": "no"}
     trainer = hf_trainer(
-        llama(), out, loader, max_steps=1, gradient_accumulation_steps=2, **options
+        llama(), out, loader, max_steps=1, gradient_accumulation_steps=2, logging_steps=1, **options
     )
-    return {"loss": trainer.train().training_loss, "weights": weights(trainer.model).tolist()}
+    trainer.train()
+    return {"loss": trainer.state.log_history[0]["loss"], "weights": weights(trainer.model).tolist()}
 
 
 def evaluations():

@@ -235,10 +235,12 @@ def _pending_checkpoint(trainer: Any) -> dict[str, Any]:
 
 
 def _updates_done(trainer: Any) -> int:
-    """Unlike `global_step`, this counts a batch once however many optimizers step on it."""
-    if loops := _pending_checkpoint(trainer).get("loops"):
-        return loops["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
-    return trainer.fit_loop.epoch_loop._batches_that_stepped  # noqa: SLF001
+    """Under manual optimization, Lightning counts batches, however often optimizers step."""
+    checkpoint = _pending_checkpoint(trainer)
+    if trainer.lightning_module.automatic_optimization:
+        return checkpoint.get("global_step", trainer.global_step)
+    loop = checkpoint["loops"]["fit_loop"] if checkpoint else trainer.fit_loop.state_dict()
+    return loop["epoch_loop.batch_progress"]["total"]["processed"]
 
 
 def _checked(name: str, loader: object) -> Loader:
