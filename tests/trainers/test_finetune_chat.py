@@ -22,7 +22,9 @@ def test_the_loss_falls_and_a_second_call_resumes(real_data, tmp_path, monkeypat
     sf.prepare.chat(real_data / "chat/alpaca.json", tokenizer=name, out="sft", workers=1)
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    LlamaForCausalLM(LlamaConfig(49152, num_hidden_layers=1, **sizes)).save_pretrained("model")
+    LlamaForCausalLM(LlamaConfig(vocab_size=49152, num_hidden_layers=1, **sizes)).save_pretrained(
+        "model"
+    )
 
     def losses(steps):
         options = f"--model model --seq-len 128 --batch-size 1 --accumulate 1 --steps {steps}"

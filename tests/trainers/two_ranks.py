@@ -68,7 +68,10 @@ def masked_update():
         llama(), out, loader, max_steps=1, gradient_accumulation_steps=2, logging_steps=1, **options
     )
     trainer.train()
-    return {"loss": trainer.state.log_history[0]["loss"], "weights": weights(trainer.model).tolist()}
+    return {
+        "loss": trainer.state.log_history[0]["loss"],
+        "weights": weights(trainer.model).tolist(),
+    }
 
 
 def evaluations():
