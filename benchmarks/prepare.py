@@ -1,6 +1,6 @@
-"""`shardfeed prepare` against the bare tokenizer and against Lhotse, and its peak memory.
+"""`shardfeed prepare` beside the bare tokenizer, datatrove and Lhotse, and its peak memory.
 
-    python benchmarks/prepare.py text DOCUMENTS.jsonl.gz
+    python benchmarks/prepare.py text DOCUMENTS.jsonl.gz      (with datatrove, if it is installed)
     python benchmarks/prepare.py speech AUDIO_FOLDER...      (needs lhotse and librosa)
     python benchmarks/prepare.py memory DOCUMENTS.jsonl.gz AUDIO_FOLDER
 
@@ -11,6 +11,7 @@ finished folder, the start of its workers included; the others start warm.
 import argparse
 import contextlib
 import gzip
+import importlib.util
 import itertools
 import json
 import multiprocessing
@@ -24,21 +25,23 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import psutil
 import soundfile
-from harness import figure, memory_mib
+from harness import figure, memory_mib, warm
 
 import shardfeed as sf
 
 CORES = len(os.sched_getaffinity(0))
 
 
-def seconds(contenders, out, rounds):
+def seconds(contenders, out, rounds, cached=()):
     """Each contender's median time. They take turns, and each finds `out` empty."""
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
             out.mkdir()
+            warm(cached)
             start = time.perf_counter()
             work()
             times[name].append(time.perf_counter() - start)
@@ -65,31 +68,83 @@ def repeated_audio(folder, hours, path):
     return files, copies, length * copies
 
 
+def varied_text(source, megabytes):
+    """Copies of the documents. Typos give each copy new words, as a word cache would meet them."""
+    lines = (gzip.open if source.suffix == ".gz" else open)(source, "rb").read().splitlines()
+    joined = np.frombuffer("\0".join(json.loads(line)["text"] for line in lines).encode(), np.uint8)
+    letters, draw = np.flatnonzero((joined >= 97) & (joined <= 122)), np.random.default_rng(0)
+    for _ in range(max(1, round(megabytes * 1e6 / len(joined)))):
+        copy, typos = joined.copy(), draw.choice(letters, len(letters) // 400)
+        copy[typos] = draw.integers(97, 123, len(typos))
+        yield copy.tobytes().decode().split("\0")
+
+
+def write_forms(folder, copies):
+    """Writes the same documents in several forms. Returns the text's megabytes."""
+    size = 0
+    for name in ("gzip files", "one gzip file", "one plain file"):
+        (folder / name).mkdir(parents=True)
+    for number, texts in enumerate(copies):
+        size += sum(len(one.encode()) for one in texts) / 1e6
+        rows = (json.dumps({"id": str(n), "text": text}) + "\n" for n, text in enumerate(texts))
+        lines = "".join(rows).encode()
+        packed = gzip.compress(lines, 1)
+        for name, content in [
+            (f"gzip files/{number % (4 * CORES)}.jsonl.gz", packed),
+            ("one gzip file/a.jsonl.gz", packed),
+            ("one plain file/a.jsonl", lines),
+        ]:
+            with open(folder / name, "ab") as file:
+                file.write(content)
+    return size
+
+
+def with_datatrove(inputs, tokenizer_file, out):
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    options = {"eos_token": "<|endoftext|>", "shuffle_documents": False}
+    steps = [JsonlReader(str(inputs)), DocumentTokenizer(str(out), str(tokenizer_file), **options)]
+    LocalPipelineExecutor(steps, tasks=CORES, workers=CORES, logging_dir=str(out / "logs")).run()
+
+
 def text(args, scratch):
+    """The contenders that are built on `tokenizers` get a tenth of the text."""
     from tokenizers import Tokenizer
 
-    inputs, out = scratch / "in.jsonl.gz", scratch / "out"
-    texts = repeated_text(args.inputs[0], args.megabytes, inputs)
-    tokenizer = Tokenizer.from_pretrained(args.tokenizer)
-    tokenizer.encode_batch_fast(texts[:1000])
+    out, tokenizer = scratch / "out", Tokenizer.from_pretrained(args.tokenizer)
+    tokenizer.save(str(tokenizer_file := scratch / "tokenizer.json"))
+    few = list(varied_text(args.inputs[0], args.megabytes / 10))
+    small = write_forms(scratch / "small", few)
+    large = write_forms(scratch / "large", varied_text(args.inputs[0], args.megabytes))
+    tokenizer.encode_batch_fast(few[0])
 
     def bare():
-        for start in range(0, len(texts), 1000):
-            tokenizer.encode_batch_fast(texts[start : start + 1000], add_special_tokens=False)
+        for texts in few:
+            tokenizer.encode_batch_fast(texts, add_special_tokens=False)
 
-    def ours():
-        sf.prepare.text(inputs, tokenizer=tokenizer, out=out)
+    def ours(inputs, **options):
+        return lambda: sf.prepare.text(inputs, tokenizer=tokenizer_file, out=out, **options)
 
-    taken = seconds({"encode_batch_fast, in memory": bare, "shardfeed": ours}, out, args.rounds)
-    size = sum(len(one.encode()) for one in texts) / 1e6
-    for name, time_taken in taken.items():
-        figure(f"{size:.0f} MB of text on {CORES} cores: {name}", size / time_taken, "MB/s")
-    figure("shardfeed / tokenizer", next(iter(taken.values())) / taken["shardfeed"], at_least=0.85)
+    files = scratch / "small/gzip files"
+    slow = {"encode_batch_fast, in memory": bare}
+    slow["shardfeed with tokenizers, gzip files"] = ours(files, engine="tokenizers")
+    if importlib.util.find_spec("datatrove"):
+        slow["datatrove, gzip files"] = lambda: with_datatrove(files, tokenizer_file, out)
+    fast = {f"shardfeed, {form.name}": ours(form) for form in sorted(scratch.glob("large/*"))}
+    os.sync()
+    taken = seconds(slow | fast, out, args.rounds, cached=[*scratch.glob("*/*/*.jsonl*")])
+    speeds = {name: (small if name in slow else large) / taken[name] for name in taken}
+    for name, speed in speeds.items():
+        figure(f"{small if name in slow else large:.0f} MB, {CORES} cores: {name}", speed, "MB/s")
+    for name in fast:
+        figure(f"{name} / bare", speeds[name] / next(iter(speeds.values())), at_least=10)
 
     start, busy = time.perf_counter(), time.process_time()
-    ours()
+    ours(scratch / "large/gzip files")()
     share = (time.process_time() - busy) / (time.perf_counter() - start)
-    figure("workers that one core of the driver could feed", CORES / share)
+    figure("the share of a core that the driver takes, with its start", share)
 
 
 def speech(args, scratch):
@@ -173,7 +228,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("inputs", nargs="+", type=Path)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--megabytes", type=float, default=300)
     parser.add_argument("--hours", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

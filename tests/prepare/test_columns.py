@@ -8,6 +8,7 @@ import pytest
 from pyarrow import parquet
 
 import shardfeed as sf
+from support.containers import write_litdata, write_mds
 from support.prepare import documents, ids_of, json_lines, parquet_bytes, write_files
 
 pytestmark = [
@@ -203,3 +204,20 @@ def test_a_column_of_ids_is_converted(prepare, tmp_path, suffix, beside, options
     assert prepare(files, tokenizer=None, **options)[0] == expected * 2
     stored = [np.fromfile(path, np.uint8).tolist() for path in tmp_path.glob("out/*.mask")]
     assert stored == ([mask * 2] if mask else [])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compressed_mds_is_converted_with_its_mask(tmp_path):
+    columns = dict.fromkeys(["tokens", "labels"], "ndarray:int32")
+    rows = [{"tokens": np.int32([n, 7]), "labels": np.int32([-100, 7])} for n in range(1, 300)]
+    write_mds(tmp_path / "in", rows, columns, compression="zstd")
+    sf.prepare.text(tmp_path / "in", out=tmp_path / "out")
+    assert documents(sf.tokens(tmp_path / "out")) == [[n, 7] for n in range(1, 300)]
+    assert (tmp_path / "out/shard_00000.mask").read_bytes() == b"\0\1" * 299
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_litdata_is_converted(tmp_path):
+    write_litdata(tmp_path / "in", [np.uint16([n, 7]) for n in range(12)])
+    sf.prepare.text(tmp_path / "in", out=tmp_path / "out")
+    assert documents(sf.tokens(tmp_path / "out")) == [[n, 7] for n in range(12)]

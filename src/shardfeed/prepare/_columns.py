@@ -9,6 +9,7 @@ import numpy as np
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, DataError, spelt, warn
+from shardfeed.prepare._container_rows import UNNAMED, open_container
 from shardfeed.prepare._records import MISSING, InputKind, RecordReader, field, spelling
 from shardfeed.storage.files import File, for_each
 
@@ -57,6 +58,10 @@ def _choose(file: File, kind: InputKind, column: str | None) -> ColumnChoice | N
     if kind in ("json", "json document"):
         sample = RecordReader([wanted], 0).sample(file, kind)
         names = [*dict.fromkeys(name for record in sample for name in record)]
+    elif kind == "container":
+        stored = open_container(file, column)
+        name = stored.column or UNNAMED
+        return ColumnChoice(file, kind, name, True, [name, *(["labels"] if stored.mask else [])])
     elif kind == "csv":
         return _choose_in_csv(file, column)
     else:

@@ -13,6 +13,7 @@ from shardfeed.formats.folders import files_named, listing, subfolders, training
 from shardfeed.formats.json_documents import is_json_document
 from shardfeed.formats.lines import Lines, not_utf8
 from shardfeed.formats.splits import relative_paths, splits_of
+from shardfeed.prepare._container_rows import listed_shards
 from shardfeed.prepare._records import InputKind
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import Found
@@ -32,6 +33,7 @@ _MAGICS: dict[bytes, InputKind] = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff"
 _NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[sc]e)(\..*)?", re.I
 )
+_CONTAINER = re.compile(r".*\.mds(\.\w+)?|chunk-[-\d]+(\.\w+)?\.bin")
 _CACHED_MAP = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")  # the rows again, after a `map`
 
 
@@ -77,8 +79,14 @@ def _walk(
     store: Store, folder: str, names: list[str], out: str, others: list[str]
 ) -> Iterator[File]:
     files = {file.name: file for file in files_named(store, folder, names)}
-    if "state.json" in files and (saved := _saved_dataset(files["state.json"], files)):
-        yield from saved
+    listed = _saved_dataset(files["state.json"]) if "state.json" in files else None
+    if listed := listed or (listed_shards(store, folder) if "index.json" in files else None):
+        found = {name: files.get(name) or store.stat(f"{folder}/{name}") for name in listed}
+        if missing := [name for name, file in found.items() if file is None]:
+            raise DataError(
+                f"{folder} lacks {some(missing)}, which its index lists. Copy it again."
+            )
+        yield from filter(None, found.values())
         return
     for name in names:
         if name not in files:
@@ -91,17 +99,12 @@ def _walk(
                 others.append(name)
 
 
-def _saved_dataset(state: File, files: dict[str, File]) -> list[File]:
-    """The files of a folder that `save_to_disk` wrote, in their order; none if it is another."""
+def _saved_dataset(state: File) -> list[str] | None:
+    """The files of a folder that `save_to_disk` wrote, in their order."""
     try:
-        names = [str(entry["filename"]) for entry in json.loads(state.read())["_data_files"]]
+        return [str(entry["filename"]) for entry in json.loads(state.read())["_data_files"]]
     except (ValueError, LookupError, TypeError, RecursionError):
-        return []
-    if missing := [name for name in names if name not in files]:
-        raise DataError(
-            f"{state.folder} lacks {some(missing)}, which state.json lists. Copy it again."
-        )
-    return [files[name] for name in names]
+        return None
 
 
 def _suffix(name: str) -> str:
@@ -112,6 +115,8 @@ def _suffix(name: str) -> str:
 def kind_of(file: File, has_columns: bool) -> InputKind:
     """A `.txt` file is taken at its word, unless the run `has_columns` and it holds JSON."""
     suffix = _suffix(file.name)
+    if _CONTAINER.fullmatch(file.name):
+        return "container"
     if suffix in (".lz4", ".zip", ".tar", ".tgz", ".7z"):
         raise DataError(f"{file} is packed as {suffix}. Unpack it, or use gzip, zstd, xz or bzip2.")
     kind = _KINDS.get(suffix) or _MAGICS.get(file.read(0, min(file.size, 4)))

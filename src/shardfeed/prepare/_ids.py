@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError
+from shardfeed.formats.tokens.base import NOT_LEARNT
 from shardfeed.prepare._columns import ColumnChoice, KeptColumns
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import RecordReader, Records, field, shown
@@ -15,7 +16,6 @@ from shardfeed.prepare._token_shards import Encoded
 
 STRUCTURE = ("attention_mask", "seq_lengths")
 
-_IGNORED = -100
 _FLAGS = ("assistant_masks", "completion_mask")
 
 
@@ -123,9 +123,9 @@ def _integers(row: dict, name: str, count: int | None = None) -> np.ndarray:
 def _learnt(name: str, values: np.ndarray, ids: np.ndarray) -> np.ndarray:
     if name != "labels" and np.isin(values, (0, 1)).all():
         return values == 1
-    if not ((values == _IGNORED) | (values == ids)).all():
+    if not ((values == NOT_LEARNT) | (values == ids)).all():
         raise ValueError(
             f"{name!r} holds neither -100 nor the token itself, so it may be shifted already. "
             "Store it unshifted."
         )
-    return values != _IGNORED
+    return values != NOT_LEARNT

@@ -14,12 +14,14 @@ import numpy as np
 
 from shardfeed.formats.json_documents import JsonDocument
 from shardfeed.formats.lines import Lines, divisible, not_utf8
+from shardfeed.prepare._container_rows import container_rows
 from shardfeed.storage.files import File
 
 T = TypeVar("T")
 
-# "json" has a record a line, and "json document" is any other JSON.
-InputKind = Literal["json", "json document", "parquet", "arrow", "csv", "text"]
+# "json" has a record a line, "json document" is any other JSON, and a "container" is a shard of
+# MDS or LitData.
+InputKind = Literal["json", "json document", "parquet", "arrow", "csv", "text", "container"]
 NumberedRow = tuple[int, Any]  # JSON text, or a dict
 
 SLICE_BYTES = 8 << 20
@@ -67,7 +69,7 @@ class Records:
 
     def convert(self, function: Callable[[dict], T]) -> tuple[list[T], list[BadRecord | str]]:
         """Apply `function` to each record. One for which it raises `ValueError` is bad."""
-        unit = "row" if self.kind in ("parquet", "arrow") else "line"
+        unit = "row" if self.kind in ("parquet", "arrow", "container") else "line"
         good: list[T] = []
         bad: list[BadRecord | str] = list(self.malformed)
         for number, row in self.rows:
@@ -151,6 +153,8 @@ class RecordReader:
                 for number, line in enumerate(text.split(b"\n"), first):
                     if line and not line.isspace():
                         yield number, line if kind == "json" else {self.columns[0]: line}, passed
+        elif kind == "container":
+            yield from container_rows(file, self.columns[0])
         else:
             from shardfeed.prepare._arrow_rows import table_rows
 
