@@ -85,6 +85,7 @@ struct OwnedRanges : Ranges {
   In<uint8_t> bytes;
 };
 
+void bind_buffers(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_packing(nb::module_& module);
 void bind_tokens(nb::module_& module);

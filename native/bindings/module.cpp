@@ -22,6 +22,7 @@ NB_MODULE(_native, module) {
   module.def("available_isas", &available_isas, "This machine's instruction sets, best first.");
   module.def("use_isa", &use_isa, "name"_a, "Make every kernel use this instruction set.");
 
+  bind_buffers(module);
   bind_files(module);
   bind_workers(module);
   bind_tokens(module);

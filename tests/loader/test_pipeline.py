@@ -120,12 +120,18 @@ def test_stats_are_flat_numbers_about_what_was_handed_over(tmp_path):
 
 def test_batches_that_were_hoarded_are_freed_but_for_a_few(view, monkeypatch):
     monkeypatch.setattr("shardfeed._buffers._SPARE_BYTES", 0)
+    buffers = []
+
+    def allocate(delivery, size):
+        buffers.append(weakref.ref(memory := np.empty(size, np.uint8)))
+        return memory
+
+    monkeypatch.setattr("shardfeed.loader.devices.Delivery.allocate", allocate)
     loader = sf.Loader(view, 3, prefetch=2)
     hoard = list(loader)
-    buffers = [weakref.ref(batch["input_ids"].base.base.obj) for batch in hoard]
-    assert all(buffer() is not None for buffer in buffers)
+    assert sum(buffer() is not None for buffer in buffers) >= len(hoard)
     del hoard
-    assert sum(buffer() is not None for buffer in buffers) <= 5
+    assert sum(buffer() is not None for buffer in buffers) <= 4 + 2  # kept, and being read ahead
 
 
 def test_a_dropped_speech_loader_frees_its_data_without_the_collector(tmp_path):

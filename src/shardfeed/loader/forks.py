@@ -9,6 +9,8 @@ import weakref
 
 PATIENCE = 10  # seconds: user code that hangs must not hang a fork or an exit too
 
+process = os.getpid()  # kept up to date, as asking for it is a system call
+
 _locks: set[weakref.ref] = set()
 _held: dict[int, list["threading.RLock"]] = {}  # by forking thread
 
@@ -33,6 +35,8 @@ def _release() -> None:
 
 
 def _forget() -> None:
+    global process
+    process = os.getpid()
     _locks.clear()
     _held.clear()
 

@@ -10,6 +10,7 @@ from typing import Any
 from shardfeed._checks import flag, integer, optional_integer
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.batches import Batch, Batcher, Call, Rows, no_user_code
+from shardfeed.loader import forks
 from shardfeed.loader.bad_samples import BadSamplePolicy
 from shardfeed.loader.devices import checked_device, delivery_to
 from shardfeed.loader.pipeline import Concurrency, Pipeline, Restart
@@ -60,7 +61,7 @@ class Supply:
                     or pipeline.mark != mark
                     or pipeline.steps is not steps
                     or pipeline.endless != endless
-                    or pipeline.process != os.getpid()
+                    or pipeline.process != forks.process
                     or mark.position >= pipeline.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
