@@ -153,3 +153,18 @@ def test_a_source_can_be_removed_once_its_weight_has_been_zero_for_a_window(spee
         sf.mix({"en": sources["en"]}, size=SIZE), 1, frame_budget=60, state=loader.state_dict()
     )
     assert streamed([without], 20) == [(0, sample) for _, sample in streamed([loader], 20)]
+
+
+@pytest.mark.parametrize("convert", [dict, as_version_1])
+def test_a_schedules_future_may_change_while_a_remix_waits_for_its_window(speech, convert):
+    sources = speech.by("language")
+    _, state, rest = stopped_in_a_window(sf.mix(sources, [1, 1]))
+    [remixed] = ranks(sf.mix(sources, [2, 1]), 1, frame_budget=60, state=state, remix=True)
+    state = remixed.state_dict()
+    state = state if convert is dict else convert(state) | {"phases": state["phases"]}
+    annealed = sf.mix(sources, [2, 1], schedule={remixed.position + 1: [0, 1]})
+    after = streamed(ranks(annealed, 1, frame_budget=60, state=state), 30)
+    assert after[: len(rest)] == rest
+    assert {source for source, _ in after[len(rest) :]} == {1}
+    with pytest.raises(sf.StateError, match="remix=True"):
+        ranks(sf.mix(sources, [3, 1]), 1, frame_budget=60, state=state)

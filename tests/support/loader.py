@@ -16,6 +16,24 @@ def counting(folder, *samples):
     return sf.tokens(write_counting(folder, [SEQ_LEN * n + 1 for n in samples])).windows(SEQ_LEN)
 
 
+class Numbers:
+    """So many items, each a dict with its number."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return {"number": index}
+
+
+def sized(size, **settings):
+    """A dataset of any size that needs no file."""
+    return sf.dataset(Numbers(size), **settings)
+
+
 def ranks(data, world_size, batch_size=None, *, state=None, remix=False, **settings):
     """A loader for each rank. The state goes through JSON, as a checkpoint might."""
     settings = {"fields": ("source_ids", "sample_ids"), "prefetch": 0, **settings}

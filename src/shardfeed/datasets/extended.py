@@ -159,6 +159,7 @@ class _PartsBatcher(Batcher):
         self._part_starts = np.cumsum([0, *map(len, parts.values())], dtype=np.int64)
         inner = self._inner = batcher_for(parts, options)
         self.files, self.unit, self.user_code = inner.files, inner.unit, inner.user_code
+        self.only_user_code = inner.only_user_code
         self.rows_per_plan, self.row_bytes = inner.rows_per_plan, inner.row_bytes
 
     def locate(self, rows: Rows) -> Located:

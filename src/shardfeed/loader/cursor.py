@@ -139,8 +139,10 @@ class Cursor:
         self.jumps += 1
 
     def skip(self, count: int) -> None:
-        start = self.position
-        self.jump(self.steps().after(self.mark, count, self._streams()), "skip")
+        start, endless = self.position, self._streams()
+        mark = self.steps().after(self.mark, count, endless)
+        self._history = self.history.paced(self.mark, self._pace(endless))
+        self.jump(mark, "skip")
         self.skipped_steps += count
         self.skipped_samples += self.position - start
 

@@ -102,9 +102,6 @@ class Feed:
             )
         return FixedSteps(*common, sizes)
 
-    # SHIM
-    batch_size = property(lambda self: self.sizes[1][0] if len(self.sizes) == 2 else self.sizes[1])
-
     @property
     def _ragged(self) -> bool:
         return all(isinstance(source, RaggedDataset) for source in self.sources.values())

@@ -34,7 +34,7 @@ class Leg(NamedTuple):
     first: int  # the number of its first batch
     mark: Mark
     cause: str
-    pace: Pace | None  # None until a batch has been taken
+    pace: Pace | None  # None until a step has been taken or skipped
 
 
 class History(NamedTuple):
@@ -49,7 +49,7 @@ class History(NamedTuple):
         return self._with(Leg(self.batches, mark, cause, None), start)
 
     def paced(self, mark: Mark, pace: Pace) -> "History":
-        """Just before the batch at `mark` is handed over."""
+        """Just before the batch at `mark` is handed over or skipped."""
         pace = pace.seen_from(mark.position)
         if not self.legs:
             return self._with(Leg(self.batches, mark, "start", pace), mark)

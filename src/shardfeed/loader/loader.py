@@ -261,15 +261,6 @@ class Loader:
     def _rows(self, step: int | None, position: Position | None) -> Rows:
         return self._cursor.steps().chunk(self._locate(step, position), 1, endless=True).rows
 
-    # SHIMS
-    _run = property(lambda self: self._cursor.run)
-    _mark = property(lambda self: self._cursor.mark)
-    _placement = property(lambda self: self._cursor.placement)
-    _last_event = property(None, lambda self, _: self._cursor.continue_next_loop())
-
-    def _steps(self) -> Any:
-        return self._cursor.steps()
-
 
 def cursor_of(loader: Loader) -> Cursor:
     """A loader's position, for the layers above: trainers' integrations and the commands."""

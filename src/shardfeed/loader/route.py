@@ -1,9 +1,11 @@
 """Finds steps by their numbers, and any rank's rows of them. Nothing here moves a loader."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from shardfeed._checks import LARGEST
 from shardfeed._errors import StateError
 from shardfeed.datasets.batches import Rows
 from shardfeed.loader.history import Leg
@@ -55,7 +57,7 @@ class Route:
 
     def __init__(self, legs: Sequence[Leg], steps_of: Callable[[Leg], Steps]) -> None:
         self._legs = [leg for leg in legs if leg.pace]
-        self._steps_of = steps_of
+        self._steps_of = functools.lru_cache(4)(steps_of)  # so that plans are used again
 
     def step(self, number: int) -> LocatedStep:
         index = bisect_right(self._legs, number, key=lambda leg: leg.first) - 1
@@ -74,9 +76,10 @@ class Route:
         """The steps that hold a position: none if it was passed over, several after a seek back."""
         numbers = []
         for leg, later in zip(self._legs, [*self._legs[1:], None], strict=True):
-            if leg.mark.position <= position:
+            length = later.first - leg.first if later else LARGEST
+            if length and leg.mark.position <= position:
                 first = self._first_step(leg)
-                count = _last_begun(first, position, later and later.first - leg.first)
+                count = _last_begun(first, position, length)
                 if count >= 0 and position < first.moved(count).end:
                     numbers.append(leg.first + count)
         return numbers
@@ -91,13 +94,13 @@ class Route:
         return LocatedStep(self._steps_of(leg), leg.mark, leg.pace.endless)
 
 
-def _last_begun(first: LocatedStep, position: int, count: int | None) -> int:
+def _last_begun(first: LocatedStep, position: int, count: int) -> int:
     """Of `count` steps from `first` on, the last that begins at or before `position`, or -1."""
 
     def start(number: int) -> int:
         return first.moved(number).position
 
     bound = 1
-    while (count is None or bound < count) and start(bound) <= position:
+    while bound < count and start(bound) <= position:
         bound *= 2
-    return bisect_right(range(min(bound, count or bound)), position, key=start) - 1
+    return bisect_right(range(min(bound, count)), position, key=start) - 1
