@@ -66,18 +66,17 @@ def utterances(folder: Path, shards: int = 100, per_shard: int = 5000) -> Any:
     with tarfile.open(folder / "0.tar", "w") as tar:
         for number, frames in enumerate(lengths):
             np.save(content := io.BytesIO(), np.zeros((1, frames), np.float16))
-            member = tarfile.TarInfo(f"{number}.npy")
+            member = tarfile.TarInfo(f"{number}.mel.npy")
             member.size, _ = content.tell(), content.seek(0)
             tar.addfile(member, content)
     for shard in range(1, shards):
         (folder / f"{shard}.tar").hardlink_to(folder / "0.tar")
     rows = range(shards * per_shard)
     columns = {
-        "segment_id": [str(row) for row in rows],
+        "segment_id": [str(row % per_shard) for row in rows],
         "transcript": ["words"] * len(rows),
         "language": ["abcde"[row % 5] for row in rows],
         "shard_path": [f"{row // per_shard}.tar" for row in rows],
-        "mel_path": [f"{row % per_shard}.npy" for row in rows],
     }
     parquet.write_table(pa.table(columns), folder / "manifest.parquet")
     return sf.utterances(folder / "manifest.parquet")
@@ -92,7 +91,7 @@ def frame_budget(folder: Path) -> None:
             place = {"rank": world_size // 3, "world_size": world_size}
             loader = sf.Loader(data, frame_budget=60_000, prefetch=0, **place)
             # Whole chunks of steps are planned at once, so each must be timed from its first.
-            return cpu_per_step(loader, warm_up=0, steps=5 if world_size == MANY else 600)
+            return cpu_per_step(loader, warm_up=0, steps=13 if world_size == MANY else 600)
 
         few, many = in_turns(measure, rounds=3)
         figure(f"frame_budget=60,000, {name}: {FEW} ranks", few * 1e3, "ms")

@@ -4,6 +4,11 @@
 
 Stop it at any time and start it again, on any number of processes that divides the global batch.
 It goes on from its last checkpoint, with the samples that an unbroken run would have seen.
+
+    torchrun --nproc-per-node 2 examples/train_gpt.py recipe.yaml --out run
+
+With a config (docs/recipes.md), that sets the data, the context and the batch size, and a step is
+one batch on each process. Between two starts, fold_to may grow and sources may be extended.
 """
 
 import argparse
@@ -12,7 +17,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,7 +26,7 @@ from torch.nn import functional as F
 
 import shardfeed as sf
 
-FIELDS = ("lm", "position_ids", "document_ids", "num_targets", "sample_ids")
+FIELDS = ("lm", "position_ids", "document_ids", "num_targets", "source_ids", "sample_ids")
 
 
 class Block(nn.Module):
@@ -89,7 +94,22 @@ def validate(model: GPT, loader: sf.Loader, device: torch.device) -> float:
     return over_ranks(loss, device) / over_ranks(targets, device)
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
+class Data(NamedTuple):
+    """The loaders, and what the training loop must know of them."""
+
+    loader: sf.Loader
+    validation: sf.Loader | None
+    micro_steps: int
+    seq_len: int  # the longest context that the run can reach
+
+
+def from_config(args: argparse.Namespace, device: torch.device) -> Data:
+    loader = sf.load(args.data, fields=FIELDS, device=device)
+    seq_len = loader.batch(0)["input_ids"].numel() // loader.batch_size  # however it is folded
+    return Data(loader, None, 1, seq_len)
+
+
+def from_shards(args: argparse.Namespace, device: torch.device) -> Data:
     corpus = sf.tokens(
         args.data, split=args.split, eos=args.eos, bos=args.bos, vocab_size=args.vocab_size
     )
@@ -100,9 +120,16 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     micro_steps, rest = divmod(args.global_batch, args.micro_batch * loader.world_size)
     if rest:
         raise SystemExit("--global-batch must be a multiple of --micro-batch times the processes.")
+    return Data(loader, validation, micro_steps, args.seq_len)
 
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    configured = args.data.endswith((".yaml", ".yml"))
+    loader, validation, micro_steps, seq_len = (from_config if configured else from_shards)(
+        args, device
+    )
     torch.manual_seed(args.seed)
-    gpt = GPT(args.vocab_size, args.seq_len, args.width, args.layers).to(device)
+    gpt = GPT(args.vocab_size, seq_len, args.width, args.layers).to(device)
     optimizer = torch.optim.AdamW(gpt.parameters())
     saved = {"model": gpt, "optimizer": optimizer, "loader": loader}
     checkpoint = args.out / "checkpoint.pt"
@@ -112,7 +139,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     model = nn.parallel.DistributedDataParallel(gpt) if dist.is_initialized() else gpt
 
     stream = loader.stream()
-    for step in range(loader.position // args.global_batch + 1, args.steps + 1):
+    done = loader.batches_done if configured else loader.position // args.global_batch
+    for step in range(done + 1, args.steps + 1):
         batches = [next(stream) for _ in range(micro_steps)]
         record = {"step": step, "loss": accumulate(model, batches, device)}
         nn.utils.clip_grad_norm_(gpt.parameters(), 1.0)
@@ -121,24 +149,31 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        if step % args.save_every == 0 or step == args.steps:
+        last = step == args.steps or (configured and loader.epoch > 0)  # a recipe is one epoch
+        saves = last or step % args.save_every == 0
+        if saves and validation is not None:
             record["val_loss"] = validate(gpt, validation, device)
-        samples = torch.cat([batch["sample_ids"] for batch in batches]).tolist()
+        rows = {
+            name: torch.cat([batch[field] for batch in batches]).tolist()
+            for name, field in (("sources", "source_ids"), ("samples", "sample_ids"))
+        }
         with open(args.out / f"rank{loader.rank}.jsonl", "a") as log:
-            print(json.dumps({**record, "samples": samples}), file=log)
+            print(json.dumps(record | rows), file=log)
         if loader.rank == 0:  # every rank's loader has the same state
-            if "val_loss" in record:
+            if saves:
                 states = {name: part.state_dict() for name, part in saved.items()}
                 torch.save(states, checkpoint.with_suffix(".tmp"))
                 checkpoint.with_suffix(".tmp").replace(checkpoint)
             print("  ".join(f"{name} {value:g}" for name, value in record.items()), flush=True)
+        if last:
+            break
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", help="token shards: a file, folder, glob or Megatron prefix")
+    parser.add_argument("data", help="a file, folder, glob or Megatron prefix; or a YAML config")
     parser.add_argument("--out", type=Path, required=True, help="for checkpoints and logs")
     parser.add_argument("--split", help="the word in the names of the files to use")
     parser.add_argument("--eos", type=int, help="the id that ends each document")

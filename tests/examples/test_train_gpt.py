@@ -1,6 +1,7 @@
 import json
+import re
 import runpy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,9 @@ def logged(folder):
     for path in sorted(folder.glob("rank*.jsonl"), reverse=True):
         for line in path.read_text().splitlines():
             record = json.loads(line)
-            samples[record["step"]] += record.pop("samples")
+            samples[record["step"]] += zip(
+                record.pop("sources"), record.pop("samples"), strict=True
+            )
             records[record["step"]] = record
         path.unlink()
     return {step: (sorted(samples[step]), record) for step, record in records.items()}
@@ -49,6 +52,40 @@ def test_a_killed_job_resumes_on_one_process_as_if_unbroken(tmp_path):
         assert samples == unbroken[step][0]
         assert record == pytest.approx(unbroken[step][1], rel=1e-5)
     assert unbroken[STEPS][1]["val_loss"] < unbroken[10][1]["val_loss"] - 1
+
+
+def test_the_docs_recipe_is_killed_and_goes_on_wider_longer_and_extended(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (SCRIPT.parents[1] / "docs" / "recipes.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})  # writes the shards
+    recipe = re.search(r"```yaml\n(# recipe.yaml.*?)```", page, re.DOTALL)[1]
+    Path("recipe.yaml").write_text(recipe)
+    args = ["recipe.yaml", "--vocab-size=256", "--width=16", "--layers=1", "--save-every=20"]
+    with started(SCRIPT, *args, "--out=run", cwd=tmp_path) as job:
+        assert any(line.startswith("step 45 ") for line in job.stdout)
+        kill(job)
+    before = logged(tmp_path / "run")
+
+    recipe = recipe.replace("fold_to: 32", "fold_to: 128")
+    recipe = recipe.replace("js: js.bin", "js: {tokens: js.bin, extended: [js-new.bin]}")
+    Path("recipe.yaml").write_text(recipe)
+    torchrun(SCRIPT, *args, "--out=run", processes=1, cwd=tmp_path)
+    after = logged(tmp_path / "run")
+
+    times = Counter()
+    for step, (rows, _) in (before | after).items():
+        times.update(rows if step in after else rows[::4])  # a folded sample has four rows
+    loader = sf.load("recipe.yaml")
+    loader.load_state_dict(torch.load("run/checkpoint.pt")["loader"])
+    assert min(after) > 40
+    assert sum(times.values()) == loader.position >= 200_000 / 128
+    assert loader.batches_done == max(after)
+    sizes = {"crawl": 800, "edu": 400, "py": 240, "js": 80 + 160, "books": 160, "math": 40}
+    for source, size in enumerate(sizes.values()):
+        counts = [times[source, sample] for sample in range(size)]
+        assert max(counts) - min(counts) <= 1
+        assert max(counts) <= 2 + (loader.position > 1563)
+    assert any(source == 3 and sample >= 80 for source, sample in times)
 
 
 def test_a_packed_row_has_the_loss_of_its_documents_run_alone(tmp_path):

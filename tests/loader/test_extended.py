@@ -9,7 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardfeed as sf
-from support.loader import as_version_1, common_state, counting, looped, pairs, ranks, sized, streamed
+from support.loader import (
+    as_version_1,
+    common_state,
+    counting,
+    looped,
+    pairs,
+    ranks,
+    sized,
+    streamed,
+)
 from support.speech import clips, write_corpus
 
 
@@ -22,7 +31,10 @@ def samples(loaders, steps):
 
 
 @given(
-    st.integers(1, 150), st.integers(1, 150), st.integers(0, 320), st.sampled_from([True, False, "local"])
+    st.integers(1, 150),
+    st.integers(1, 150),
+    st.integers(0, 320),
+    st.sampled_from([True, False, "local"]),
 )
 def test_the_rest_of_a_pass_interleaves_the_unread_with_the_new(old, added, stop, shuffle):
     data, whole = numbers(0, old), numbers(0, old).extended(numbers(old, old + added))
@@ -67,7 +79,9 @@ def test_with_default_weights_every_epoch_still_holds_each_sample_once(stop, gro
 def test_a_run_that_starts_with_an_extended_dataset_shuffles_it_as_a_whole():
     whole = numbers(0, 30).extended(numbers(30, 40)).extended(numbers(40, 45))
     assert samples(ranks(whole, 1, 45), 2) == samples(ranks(numbers(0, 45), 1, 45), 2)
-    assert list(pickle.loads(pickle.dumps(whole))) == [{"number": n} for size in (30, 10, 5) for n in range(size)]
+    assert list(pickle.loads(pickle.dumps(whole))) == [
+        {"number": n} for size in (30, 10, 5) for n in range(size)
+    ]
 
 
 def test_batches_and_pieces_name_the_whole_dataset(tmp_path):
@@ -106,7 +120,9 @@ def test_new_utterances_join_the_epoch_under_a_frame_budget(speech, steps):
     old, new = speech("old", range(1, 41)), speech("new", [7, 50] * 6)
     [before] = ranks(old, 1, frame_budget=100)
     seen = streamed([before], steps)
-    loaders = ranks(old.extended(new), 2, state=before.state_dict(), frame_budget=100, drop_last=False)
+    loaders = ranks(
+        old.extended(new), 2, state=before.state_dict(), frame_budget=100, drop_last=False
+    )
     assert sorted(seen + looped(loaders)) == sorted(looped(loaders)) == [(0, i) for i in range(52)]
 
 
@@ -183,4 +199,6 @@ def test_other_lengths_of_a_dataset_are_noticed_though_its_version_is_the_same()
     [before] = ranks(numbers(0, 40, lengths=range(1, 41)), 1, frame_budget=100)
     streamed([before], 3)
     with pytest.raises(sf.StateError, match=r"other lengths.*changed=\['default'\]"):
-        ranks(numbers(0, 40, lengths=range(40, 0, -1)), 1, frame_budget=100, state=before.state_dict())
+        ranks(
+            numbers(0, 40, lengths=range(40, 0, -1)), 1, frame_budget=100, state=before.state_dict()
+        )

@@ -50,7 +50,9 @@ def test_a_ramp_changes_at_the_first_step_at_or_past_each_position(ramp, world_s
         size = ramp[max(start for start in ramp if start <= position)]
         assert (loader.position, loader.batch_size) == (position, size)
         position += size * world_size
-        assert streamed([loader], 1) == order[position - size : position] == pairs(looking.batch(step))
+        assert (
+            streamed([loader], 1) == order[position - size : position] == pairs(looking.batch(step))
+        )
 
 
 @settings(max_examples=20)
@@ -83,7 +85,10 @@ def test_skipping_and_counting_agree_with_taking(sizes, world_size, endless, dro
     assert (loader.position, loader.batches_done) == (positions[-1], 1)
     assert loader.position_of(1) == positions[-1]
     stats = loader.stats()
-    assert (stats["skipped_steps"], stats["skipped_samples"]) == (count, positions[-1] - positions[1])
+    assert (stats["skipped_steps"], stats["skipped_samples"]) == (
+        count,
+        positions[-1] - positions[1],
+    )
 
     route, last = cursor_of(loader).route(endless), cursor_of(loader).next_step(endless)
     assert route.numbers_at(positions[count] + 1) in ([count], [count + 1])

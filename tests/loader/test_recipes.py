@@ -142,7 +142,9 @@ def test_a_cap_multiplies_each_phases_weight_by_one_factor():
 
 @given(
     st.lists(st.integers(1, 30), min_size=3, max_size=3),
-    st.lists(st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any), min_size=1, max_size=4),
+    st.lists(
+        st.lists(st.integers(0, 4), min_size=3, max_size=3).filter(any), min_size=1, max_size=4
+    ),
     st.integers(1, 25),
 )
 def test_caps_hold_exactly_or_the_run_cannot_be_filled(sizes, rows, length):
@@ -168,7 +170,9 @@ def test_caps_hold_exactly_or_the_run_cannot_be_filled(sizes, rows, length):
 def test_caps_do_not_depend_on_the_order_of_the_sources():
     sources, weights = {"a": sized(7), "b": sized(11), "c": sized(99)}, {"a": 1, "b": 1, "c": 1}
     settings = {"size": 101, "max_passes": 2, "schedule": {33: {"a": 5, "b": 1, "c": 2}}}
-    one, other = (sf.mix(dict(s), weights, **settings) for s in (sources, reversed(sources.items())))
+    one, other = (
+        sf.mix(dict(s), weights, **settings) for s in (sources, reversed(sources.items()))
+    )
     backwards = [(2 - source, sample) for source, sample in streamed(ranks(other, 1, 101), 1)]
     assert streamed(ranks(one, 1, 101), 1) == backwards
 
@@ -220,7 +224,12 @@ def test_a_run_warns_once_when_it_passes_its_size():
 
 @pytest.mark.parametrize(
     ("amount", "samples"),
-    [("10B tokens", 2_500_000_000), ("1.5T tokens", 375 * 10**9), ("5 tokens", 2), ("2k tokens", 500)],
+    [
+        ("10B tokens", 2_500_000_000),
+        ("1.5T tokens", 375 * 10**9),
+        ("5 tokens", 2),
+        ("2k tokens", 500),
+    ],
 )
 def test_amounts_count_seq_len_a_sample_and_round_up(tmp_path, amount, samples):
     view = counting(tmp_path, 9)
@@ -250,7 +259,9 @@ def test_amounts_count_seq_len_a_sample_and_round_up(tmp_path, amount, samples):
 )
 def test_bad_recipes_are_named(tmp_path, settings, message):
     with pytest.raises(sf.ConfigError, match=message):
-        sf.mix({"web": counting(tmp_path / "a", 9), "code": counting(tmp_path / "b", 9)}, **settings)
+        sf.mix(
+            {"web": counting(tmp_path / "a", 9), "code": counting(tmp_path / "b", 9)}, **settings
+        )
 
 
 @pytest.mark.parametrize(
@@ -279,7 +290,7 @@ def test_a_long_schedule_is_saved_as_a_hash_and_still_checked():
     assert loader.state_dict() == state
     assert pairs(loader.batch(123)) == pairs(old.batch(123))
     other = sf.mix(sources, schedule=schedule | {500: rows[0]})
-    with pytest.raises(sf.StateError, match="another schedule before sample 9,000.*remix=True"):
+    with pytest.raises(sf.StateError, match=r"another schedule before sample 9,000.*remix=True"):
         ranks(other, 1, 10, state=state)
     [remixed] = ranks(other, 1, 10, state=state, remix=True)
     seen = streamed([remixed], 30)

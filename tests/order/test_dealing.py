@@ -19,7 +19,9 @@ def test_a_ranks_slice_is_that_of_the_step_sorted_by_lane(sources, start, size, 
     sizes = {str(number): size for number, (size, _) in enumerate(sources)}
     weights = tuple(zip(sizes, (weight for _, weight in sources), strict=True))
     change = data.draw(st.integers(1, start + 3 * size * world_size))
-    timeline = Timeline(list(sizes), [Phase(0, "even", weights), Phase(change, "even", weights[:2])])
+    timeline = Timeline(
+        list(sizes), [Phase(0, "even", weights), Phase(change, "even", weights[:2])]
+    )
     grown = data.draw(st.sampled_from([{}, {"0": [Extension(3, 3, 1, 3)]}]))
     shuffle = Shuffle(0, "local", sizes, dict.fromkeys(sizes, 8), grown)
     stride, rank = size * world_size, data.draw(st.integers(0, world_size - 1))

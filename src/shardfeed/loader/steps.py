@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from shardfeed._checks import LARGEST
@@ -192,7 +193,7 @@ class FixedSteps(Steps):
         rows = Rows.of(source, samples, seeds, real.ravel(), range(0, real.size + 1, size))
 
         reached = min(start + len(real) * stride, deal.end)
-        steps = [Step(Mark(after), size, 0) for after in range(start + stride, reached, stride)]
+        steps = _whole_steps(range(start + stride, reached, stride), size)
         after = Mark(reached) if end is None else self.without_tail(Mark(reached), end)
         return Chunk(rows, [*steps, Step(after, int(real[-1].sum()), after.position - reached)])
 
@@ -233,6 +234,12 @@ class FixedSteps(Steps):
             return Mark(position), count
         epochs = min(count // steps, (self._ramp.next_change(position) - position) // size)
         return Mark(position + epochs * size), count - epochs * steps
+
+
+def _whole_steps(ends: range, rows: int) -> Iterator[Step]:
+    """`Step(Mark(end), rows, 0)` for each end. The constructors cost a tenth of a small batch."""
+    marks = map(tuple.__new__, repeat(Mark), zip(ends, repeat(None)))
+    return map(tuple.__new__, repeat(Step), zip(marks, repeat(rows), repeat(0)))
 
 
 def _check_in_range(position: int) -> None:
