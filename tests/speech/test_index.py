@@ -71,7 +71,7 @@ def test_ranks_that_start_together_build_once(tmp_path):
     command = [sys.executable, "-c", script, manifest]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
     words = [word for rank in ranks for word in rank.communicate()[0].split()]
-    assert (words.count("30"), words.count("built")) == (8, 5)  # each kind, and parts twice
+    assert (words.count("30"), words.count("built")) == (8, 6)  # each kind, and parts twice
     assert subprocess.check_output(command, text=True) == "30 False\n"
 
 

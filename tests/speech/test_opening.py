@@ -15,7 +15,6 @@ from support.speech import (
     write_corpus,
     write_folder,
     write_manifest,
-    write_members,
     write_tar,
 )
 from support.web import Web
@@ -205,16 +204,6 @@ def test_a_web_server_gives_what_the_disk_does(tmp_path, some):
         for name in ("m.parquet", "{a,b}.tar", "loose.csv"):
             assert_holds(f"{web.url}/d/{name}", some)
             assert sf.utterances(f"{web.url}/d/{name}")._identity() == identity
-
-
-def test_audio_is_sent_to_prepare(tmp_path):
-    nemo = write_manifest(tmp_path / "a" / "m.jsonl", [{"audio_filepath": "a.wav", "text": "a"}])
-    tar = write_members(tmp_path / "b" / "a.tar", [("a.wav", b"RIFF"), ("a.txt", b"a")])
-    (tmp_path / "c").mkdir()
-    (tmp_path / "c" / "a.wav").write_bytes(b"RIFF")
-    for path in (nemo, tar, tmp_path / "c"):
-        with pytest.raises(sf.DataError, match="shardfeed prepare speech"):
-            sf.utterances(path)
 
 
 def test_a_manifest_without_rows_is_an_error(tmp_path):

@@ -4,13 +4,15 @@ import contextlib
 import io
 import json
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
+
+from shardfeed.formats.speech.table import parsed, typed
 
 _SCHEMA = pa.schema(
     [
@@ -24,14 +26,16 @@ _SCHEMA = pa.schema(
     ]
 )
 
+Kinds = Mapping[str, str]  # of the corpus's other columns, as `TableColumn` has them
+
 
 class MelWriter:
     """One tar, and beside it a Parquet file with the tar's rows of the manifest."""
 
-    def __init__(self, stem: Path) -> None:
+    def __init__(self, stem: Path, kinds: Kinds | None = None) -> None:
         self.path = stem.with_suffix(".tar")
-        self._rows: dict[str, dict[str, Any]] = {}
-        self._repeats: dict[str, int] = {}
+        self._kinds = kinds or {}
+        self._rows: list[dict[str, Any]] = []
         self._file = open(self.path, "wb")  # noqa: SIM115 - until `close` or `discard`
 
     def write(
@@ -42,33 +46,33 @@ class MelWriter:
         language: str,
         seconds: float,
         source: str,
+        others: Mapping[str, str] | None = None,
     ) -> None:
-        """Add an utterance. Its id is `name`, with a number after it if the tar has that id."""
-        key = name
-        while key in self._rows:
-            self._repeats[name] = self._repeats.get(name, 1) + 1
-            key = f"{name}_{self._repeats[name]}"
+        """Add an utterance, whose id is `name`. `others` has its other columns, as text."""
+        others = others or {}
         facts = {
-            "segment_id": key,
+            "segment_id": name,
             "language": language,
             "duration_s": seconds,
             "n_mel_frames": mel.shape[1],
         }
+        values = {_stored_name(key): parsed(text, self._kinds[key]) for key, text in others.items()}
         array = io.BytesIO()
         np.lib.format.write_array(array, mel, allow_pickle=False)
-        self._member(f"{key}.mel.npy", array.getvalue())
-        self._member(f"{key}.txt", transcript.encode())
-        self._member(f"{key}.json", json.dumps(facts).encode())
+        self._member(f"{name}.mel.npy", array.getvalue())
+        self._member(f"{name}.txt", transcript.encode())
+        self._member(f"{name}.json", json.dumps(facts | values).encode())
         row = {"transcript": transcript, "shard_path": self.path.name, "source": source}
-        self._rows[key] = facts | row
+        self._rows.append(facts | row | {_stored_name(key): text for key, text in others.items()})
 
     def close(self) -> Path:
         """Complete the tar, and return the file of its rows."""
         self._file.write(bytes(2 * tarfile.BLOCKSIZE))
         self._file.close()
         rows = self.path.with_suffix(".parquet")
+        schema = pa.schema([*_SCHEMA, *((_stored_name(key), pa.string()) for key in self._kinds)])
         with open(rows, "wb") as file:
-            parquet.write_table(pa.Table.from_pylist(list(self._rows.values()), _SCHEMA), file)
+            parquet.write_table(pa.Table.from_pylist(self._rows, schema), file)
         return rows
 
     def discard(self) -> None:
@@ -83,8 +87,28 @@ class MelWriter:
         self._file.writelines([header, content, bytes(-len(content) % tarfile.BLOCKSIZE)])
 
 
-def write_manifest(pieces: Iterable[Path], path: Path) -> None:
-    """Join the files of rows that `MelWriter.close` returned."""
-    with open(path, "wb") as file, parquet.ParquetWriter(file, _SCHEMA) as manifest:
+def write_manifest(pieces: Iterable[Path], path: Path, kinds: Kinds | None = None) -> None:
+    """Join the files of rows that `MelWriter.close` returned.
+
+    The other columns get their types only here, as a rerun may keep pieces from before the input
+    was corrected.
+    """
+
+    def completed(piece: pa.Table) -> pa.Table:
+        table = piece.select(_SCHEMA.names)
+        for key, kind in (kinds or {}).items():
+            name = _stored_name(key)
+            texts = piece[name] if name in piece.schema.names else pa.nulls(len(piece), pa.string())
+            table = table.append_column(name, typed(texts, kind))
+        return table
+
+    schema = completed(_SCHEMA.empty_table()).schema
+    with open(path, "wb") as file, parquet.ParquetWriter(file, schema) as manifest:
         for piece in pieces:
-            manifest.write_table(parquet.ParquetFile(piece).read(use_threads=False))
+            manifest.write_table(completed(parquet.ParquetFile(piece).read(use_threads=False)))
+
+
+def _stored_name(column: str) -> str:
+    """A corpus's column may not pass for one of ours."""
+    is_ours = column.lower().replace(" ", "_") in (*_SCHEMA.names, "mel_path")
+    return f"original_{column}" if is_ours else column

@@ -1,141 +1,142 @@
-"""A clip of a speech corpus, and the clips of folders and tars that have no manifest."""
+"""The rows of audio corpora, as the clips that `prepare speech` hands to its workers."""
 
-import json
-import posixpath
-import tarfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from shardfeed._errors import DataError
-from shardfeed.formats.folders import files_named
-from shardfeed.storage.files import File, Store, for_each
+import numpy as np
+import pyarrow.compute as pc
 
-# Those of the second row cannot be decoded. They are listed so as to be reported.
-AUDIO = (
-    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aif", ".aiff", ".au", ".sph", ".caf"),
-    *(".m4a", ".aac", ".webm", ".wma"),
-)
-TRANSCRIPT_KEYS = ("transcript", "transcription", "text", "sentence", "normalized_text")
-LANGUAGE_KEYS = ("language", "lang", "locale", "source_lang")
-SIDE_SUFFIXES = (".txt", ".lab", ".json")
+from shardfeed import audio
+from shardfeed._errors import ConfigError, warn
+from shardfeed.formats.speech.audio.archives import ArchiveName, no_such_member
+from shardfeed.formats.speech.audio.clips import AudioClip, AudioFinder, clip_of, no_such_audio
+from shardfeed.formats.speech.audio.discovery import AudioSource
+from shardfeed.formats.speech.audio.ids import UniqueIds
+from shardfeed.formats.speech.audio.reader import read_audio
+from shardfeed.formats.speech.audio.rows import UNPLACED, AudioRows
+from shardfeed.formats.speech.audio.unlisted import AudioTar
+from shardfeed.formats.speech.corpus import Reading
+from shardfeed.formats.speech.table_writer import ColumnKinds, as_text
+from shardfeed.storage.files import File, for_each
 
+_UNDETERMINED = "und"  # as in BCP 47
 _AT_A_TIME = 256
-
-
-class Stored(NamedTuple):
-    """A file, or a member of a tar."""
-
-    file: File
-    start: int
-    size: int
-    member: str | None = None
-
-    @classmethod
-    def whole(cls, file: File) -> "Stored":
-        return cls(file, 0, file.size)
-
-    def __str__(self) -> str:
-        return f"{self.file}, member {self.member}" if self.member else self.file.path
-
-    def read(self) -> bytes:
-        return self.file.read(self.start, self.size)
+# What an id may not have as the name of a tar's member: it would be hidden, or lie elsewhere.
+_UNSAFE = r"(^|/)[./]+|[\x00\\]"
 
 
 class Clip(NamedTuple):
-    audio: Stored
+    """One utterance, with its audio found."""
+
+    audio: AudioClip
+    id: str
     source: str  # the audio, as the corpus names it
     transcript: str
-    language: str | None
-    listed_at: str | None = None  # the manifest and its line
-    offset: float | None = None  # in seconds
-    duration: float | None = None
+    language: str
+    others: Mapping[str, str]
+    shown: str  # for messages
+    is_segment: bool
+    limit: float | None  # seconds to which a whole file is cut if it is clearly longer
 
     def __str__(self) -> str:
-        return f"{self.listed_at}: {self.audio}" if self.listed_at else str(self.audio)
+        return self.shown
 
 
 Listed = Clip | str  # a string says why a record is bad
 
 
-def is_audio(name: str) -> bool:
-    return name.lower().endswith(AUDIO)
+class ClipLister:
+    """Lists clips. Afterwards, `kinds` knows the types of their other columns."""
 
+    def __init__(self, reading: Reading, language_pattern: str | None) -> None:
+        self.kinds = ColumnKinds()
+        self._reading = reading
+        self._pattern = _compiled(language_pattern)
+        self._tar = functools.lru_cache(maxsize=16)(AudioTar)
 
-def stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
+    def clips(self, sources: Sequence[AudioSource]) -> Iterator[Listed]:
+        unique, marked = UniqueIds(), 0
+        finder = functools.lru_cache(maxsize=1)(lambda n: sources[n].finder(self._reading))
+        for number, rows in read_audio(sources, self._reading):
+            self.kinds.add(rows.others)
+            safe = pc.replace_substring_regex(rows.ids, _UNSAFE, "_")
+            rows.ids = unique.claim(safe)
+            kept = np.arange(len(rows)) if rows.marked is None else np.flatnonzero(~rows.marked)
+            marked += len(rows) - len(kept)
+            yield from self._clips_of(sources[number], finder(number), rows, kept.tolist())
+        if marked:
+            warn(f"Leaving out {marked:,} rows that the manifest marks with _skipme.")
 
-
-def loose_clips(store: Store, folder: str, names: Sequence[str], top: str) -> Iterator[Listed]:
-    """The audio files `names` in `folder`, named from the folder `top`."""
-
-    def pair(file: File) -> Listed:
-        def side(suffix: str) -> Stored | None:
-            found = file.sibling(stem(file.name) + suffix)
-            return Stored.whole(found) if found else None
-
-        return _paired(Stored.whole(file), file.path[len(top) + 1 :], side)
-
-    for start in range(0, len(names), _AT_A_TIME):
-        yield from for_each(pair, files_named(store, folder, names[start : start + _AT_A_TIME]))
-
-
-def tar_clips(file: File) -> Iterator[Listed]:
-    members = tar_members(file)
-    audio = [name for name in members if is_audio(name)]
-    if not audio:
-        raise DataError(f"{file} holds no audio ({', '.join(AUDIO[:5])}, ...). Leave it out.")
-    for name in audio:
-        sides = {suffix: members.get(stem(name) + suffix) for suffix in SIDE_SUFFIXES}
-        yield _paired(members[name], name, sides.get)
-
-
-def tar_members(file: File) -> Mapping[str, Stored]:
-    """A tar's visible files by name."""
-    members = {}
-    with file.open(1 << 12) as stream:
-        try:
-            with tarfile.open(fileobj=stream, mode="r:") as tar:
-                for member in tar:
-                    name = posixpath.normpath(member.name)
-                    if member.isdir() or posixpath.basename(name).startswith("."):
-                        continue
-                    if name in members or member.issparse() or not member.isfile():
-                        raise DataError(
-                            f"{file}: the member {name} is a link, is sparse or comes twice. "
-                            "Unpack the tar, and give the folder."
-                        )
-                    members[name] = Stored(file, member.offset_data, member.size, name)
-                stream.seek(tar.offset)
-            # tarfile takes a damaged or missing header for the end.
-            if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("its end is missing")
-        except tarfile.TarError as error:
-            raise DataError(
-                f"{file} is cut short, compressed or not a tar ({error}). Copy it again; if it is "
-                "compressed, unpack it with tar -xf and give the folder."
-            ) from error
-    return members
-
-
-def _paired(audio: Stored, source: str, side: Callable[[str], Stored | None]) -> Listed:
-    """A clip with the transcript and language of the files of the same stem."""
-    written, described = side(".txt") or side(".lab"), side(".json")
-    try:
-        facts = json.loads(described.read()) if described else {}
-        transcript, language = (
-            next((facts[key] for key in keys if isinstance(facts.get(key), str)), None)
-            for keys in (TRANSCRIPT_KEYS, LANGUAGE_KEYS)
+    def _clips_of(
+        self, source: AudioSource, finder: AudioFinder, rows: AudioRows, kept: list[int]
+    ) -> Iterator[Listed]:
+        ids, transcripts, languages, paths = (
+            array.to_pylist() for array in (rows.ids, rows.transcripts, rows.languages, rows.paths)
         )
-        (transcript or "").encode(), (language or "").encode()
-    except (ValueError, AttributeError, RecursionError) as error:
-        return f"{described} is not a JSON object ({error}). Mend or remove it."
-    if written:
-        content = written.read()
-        wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        try:
-            transcript = content.decode("utf-16" if wide else "utf-8-sig")
-        except UnicodeDecodeError:
-            return f"{written} is not UTF-8. Convert it, for example with iconv -f cp1252 -t utf-8."
-    if transcript is None:
-        return f"{audio} has no transcript. Put a .txt or .lab beside it, or give a manifest."
-    return Clip(audio, source, "\n".join(transcript.strip().splitlines()), language)
+        others = {name: as_text(array).to_pylist() for name, array in rows.others.arrays.items()}
+        archive = functools.cache(lambda *name: ArchiveName(0, *name).find(source, finder))
+        column, sizes = rows.cells or (None, ())
+        own = archive(None, column, tuple(sizes)) if rows.ranges is not None else None
+
+        def clip(row: int) -> Listed:
+            if row in rows.faults:
+                return rows.faults[row]
+            path, place = os.fsdecode(paths[row]), rows.place(row)
+            prefix = f"{place}: " if place else ""
+            if own and rows.ranges is not None and rows.ranges[row, 1] != UNPLACED:
+                encoded = audio.Encoded(own, *rows.ranges[row].tolist())
+            elif rows.tars is not None and (name := rows.tars[row].as_py()) and archive(name):
+                if (encoded := self._in_tar(archive(name), path)) is None:
+                    return f"{prefix}{no_such_member(name, path)}."
+            elif file := finder.audio(path):
+                encoded = audio.Encoded(file, 0, file.size)
+            else:
+                return f"{prefix}{no_such_audio(path)}."
+            shown = prefix + encoded.file.path + (f", member {path}" if encoded.offset else "")
+            if not (language := languages[row] or self._language(path, encoded.file)):
+                assert self._pattern
+                return (
+                    f"{shown}: the path does not match {self._pattern.pattern!r}. Give --language "
+                    "for such clips."
+                )
+            start, duration = float(rows.starts[row]), float(rows.durations[row])
+            binds = rows.binding_durations and math.isnan(start) and duration > 0
+            return Clip(
+                clip_of(encoded, start, duration, int(rows.channels[row]), math.inf),
+                ids[row],
+                path,
+                transcripts[row],
+                language,
+                {name: texts[row] for name, texts in others.items() if texts[row] is not None},
+                shown,
+                not math.isnan(start),
+                duration if binds else None,
+            )
+
+        for first in range(0, len(kept), _AT_A_TIME):
+            yield from for_each(clip, kept[first : first + _AT_A_TIME])
+
+    def _in_tar(self, tar: File, name: str) -> audio.Encoded | None:
+        member = self._tar(tar).audio(name)
+        return member and audio.Encoded(tar, member.offset, member.size)
+
+    def _language(self, path: str, file: File) -> str | None:
+        """For a clip whose corpus gives none. None if the pattern must match, and does not."""
+        if self._pattern is None:
+            return self._reading.language or _UNDETERMINED
+        found = self._pattern.search(path) or self._pattern.search(file.path)
+        return (found and found[1]) or self._reading.language
+
+
+def _compiled(pattern: str | None) -> re.Pattern[str] | None:
+    try:
+        compiled = None if pattern is None else re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise ConfigError(f"language_pattern {pattern!r} cannot be compiled: {error}.") from None
+    if compiled and compiled.groups != 1:
+        raise ConfigError(f"language_pattern {pattern!r} needs one group, as in 'fleurs-(..)-'.")
+    return compiled

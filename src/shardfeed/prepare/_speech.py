@@ -1,12 +1,9 @@
 """Audio -> mel tars and a manifest."""
 
 import contextlib
-import functools
-import io
 import itertools
 import os
 import pickle
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,15 +13,15 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from shardfeed import audio
 from shardfeed._checks import import_extra, integer, one_of
-from shardfeed._errors import ConfigError
-from shardfeed._progress import progress
-from shardfeed.formats.mel_writer import MelWriter, write_manifest
-from shardfeed.formats.metadata import Metadata
-from shardfeed.prepare._clips import Clip, Listed, is_audio, stem
-from shardfeed.prepare._corpora import find_corpora, list_clips
-from shardfeed.prepare._features import RATE, RECIPES, decode, log_mel
-from shardfeed.prepare._manifests import COLUMNS, Manifest
+from shardfeed._errors import ConfigError, warn
+from shardfeed.formats.mel_writer import Kinds, MelWriter, write_manifest
+from shardfeed.formats.metadata import NAME, Metadata, parse_metadata
+from shardfeed.formats.speech.audio.discovery import find_audio
+from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, Reading
+from shardfeed.formats.speech.opening import find_paths
+from shardfeed.prepare._clips import Clip, ClipLister, Listed
 from shardfeed.prepare._pipeline import (
     Conversion,
     InputPart,
@@ -33,13 +30,13 @@ from shardfeed.prepare._pipeline import (
     Result,
     Summary,
 )
-from shardfeed.storage.indexes import digest
+from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path as PathLike
-from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.storage.paths import Paths, StorageOptions, resolve
 
 MANIFEST = "manifest.parquet"
 
-_UNDETERMINED = "und"  # as in BCP 47
+_CLEARLY_LONGER = 0.5  # seconds by which a file outlasts its duration before it is cut to that
 _BLOCK = 64  # clips that count as one input
 
 
@@ -64,34 +61,34 @@ def speech(
 
     Args:
         inputs: corpus folders, manifests, tars or audio files; patterns and URLs too.
-        features: the log-mel recipe: "whisper", "nemo" or "cohere".
-        out: a new or empty folder.
+        features: the log-mel recipe: "whisper", "nemo", "cohere" or "kaldi".
+        out: a new or empty folder, on a disk or in a bucket.
         bands: by default 80, and 128 for "cohere". Whisper large-v3 needs 128.
         mel_dtype: "float32" takes twice the space, and keeps the noise of all but silent bands.
         language: of the clips for which neither the corpus nor `language_pattern` gives one.
         language_pattern: a regular expression whose group finds the language in an audio path.
-        columns: a manifest's own names for "audio", "transcript", "language", "offset" and
-            "duration".
+        columns: a manifest's own names for "audio", "transcript", "language", "segment_id",
+            "offset", "end", "duration" and "channel".
         root: the folder that holds a manifest's audio, if it has moved.
         shard_utterances: how many utterances go into a tar.
         skip_bad: count bad records and list them in `skipped.log`, instead of stopping.
         workers: how many processes; by default one a core.
         ray: the address of a Ray cluster to work on, or "auto". Its nodes must see the audio.
-        storage_options: for inputs in an object store.
+        storage_options: for inputs or an output in an object store.
     """
-    run = Preparation(out, workers, ray, skip_bad)
-    recipe = RECIPES[one_of("features", features, RECIPES)]
+    run = Preparation(out, workers, ray, skip_bad, storage_options)
+    recipe = audio.FEATURES[one_of("features", features, audio.FEATURES)]
     bands = recipe.bands if bands is None else integer("bands", bands, 1, 128)
     mel_dtype = one_of("mel_dtype", mel_dtype, ("float16", "float32"))
     shard_utterances = integer("shard_utterances", shard_utterances)
-    columns = {one_of("column", key, COLUMNS): name for key, name in (columns or {}).items()}
-    label = _labeller(language, language_pattern)
+    columns = {one_of("column", key, AUDIO_COLUMNS): name for key, name in (columns or {}).items()}
+    reading = Reading(columns=columns, root=root, options=storage_options, language=language)
+    lister = ClipLister(reading, language_pattern)
     for module in ("soundfile", "soxr"):
         import_extra(module, "audio")
 
-    manifest = functools.partial(Manifest, columns=columns, root=root, options=storage_options)
-    corpora = find_corpora(inputs, storage_options)
-    listed = map(label, list_clips(corpora, manifest, str(run.folder)))
+    corpora = find_paths(inputs, storage_options)
+    sources = find_audio(corpora, reading, str(run.folder))
     settings = [features, bands, mel_dtype, language, language_pattern, columns, shard_utterances]
     command = Metadata(
         kind="speech",
@@ -104,40 +101,28 @@ def speech(
     # Unbuffered, so that a full disk shows once, where it can be explained.
     with tempfile.TemporaryFile(buffering=0) as spool:
         work = _Extractor(features, bands, mel_dtype)
-        job = _SpeechJob(command, work, shard_utterances, spool)
-        job.note(listed, run.reject)
+        job = _SpeechConversion(command, work, shard_utterances, spool)
+        job.note(lister.clips(sources), run.reject)
+        job.kinds = lister.kinds.common()
+        job.accept_first_release(_finished_job(str(run.folder), storage_options))
         return run.complete(job, corpora)
 
 
-def _labeller(language: str | None, pattern: str | None) -> Callable[[Listed], Listed]:
-    """The function that gives a clip its language, if the corpus has not."""
-    if language is not None and not (isinstance(language, str) and language):
-        raise ConfigError(f'language must be a code such as "en", not {language!r}.')
-    try:
-        compiled = None if pattern is None else re.compile(pattern)
-    except (re.error, TypeError) as error:
-        raise ConfigError(f"language_pattern {pattern!r} cannot be compiled: {error}.") from None
-    if compiled and compiled.groups != 1:
-        raise ConfigError(f"language_pattern {pattern!r} needs one group, as in 'fleurs-(..)-'.")
-
-    def label(clip: Listed) -> Listed:
-        if isinstance(clip, str) or clip.language:
-            return clip
-        found = compiled and (compiled.search(clip.source) or compiled.search(clip.audio.file.path))
-        if compiled and not (found and found[1]) and language is None:
-            return f"{clip}: the path does not match {pattern!r}. Give --language for such clips."
-        return clip._replace(language=(found and found[1]) or language or _UNDETERMINED)
-
-    return label
+def _finished_job(folder: str, options: StorageOptions | None) -> str | None:
+    """The hash of the inputs and settings from which `folder` was made, if it is finished."""
+    store, path = resolve(folder, options)
+    file = store.stat(f"{path}/{NAME}")
+    metadata = parse_metadata(file) if file else None
+    return metadata.job if metadata and metadata.finished else None
 
 
-class _Utterance(NamedTuple):
-    name: str
+class _Extracted(NamedTuple):
+    """A clip's features."""
+
+    clip: Clip
     mel: np.ndarray
-    transcript: str
-    language: str
     samples: int
-    source: str
+    was_cut: bool
 
 
 @dataclass(frozen=True)
@@ -152,32 +137,20 @@ class _Extractor:
         return [Result(None, [c]) if isinstance(c, str) else self._extract(c) for c in clips]
 
     def _extract(self, clip: Clip) -> Result:
-        audio = clip.audio
-        # A stretch of a long recording is sought; anything else is best read in one go.
-        sought = clip.offset is not None and audio.member is None
         try:
-            with audio.file.open(1 << 16) if sought else io.BytesIO(audio.read()) as stream:
-                samples = decode(stream, clip.offset, clip.duration)
-            with np.errstate(all="ignore"):
-                mel = log_mel(samples, self.features, self.bands, self.dtype)
-            if not np.isfinite(mel).all():
-                raise ValueError("its samples lie far outside -1 to 1")
-        except ValueError as error:
-            return Result(None, [f"{clip}: {error}. Mend, convert or remove it."])
-        finally:
-            if sought:  # libsndfile hides the errors of a stream, and they are not the clip's fault
-                audio.file.read(0, min(audio.size, 1))
-        source = os.fsencode(clip.source).decode(errors="replace")
-        name = re.split(r"[/\\]", source)[-1]
-        # Readers pass over hidden members, and over the spaces around a manifest's ids.
-        name = re.sub(r"^[\s.]+|\s+$", "", stem(name) if is_audio(name) else name) or "clip"
-        if clip.offset:
-            name += f"_{round(clip.offset * 1000)}"
-        language = clip.language or _UNDETERMINED
-        return Result(_Utterance(name, mel, clip.transcript, language, len(samples), source))
+            samples = clip.audio.decode(audio.RATE)
+            was_cut = len(samples) / audio.RATE > (clip.limit or np.inf) + _CLEARLY_LONGER
+            if was_cut:
+                samples = clip.audio._replace(duration=clip.limit).decode(audio.RATE)
+            mel = audio.log_mel(samples, self.features, self.bands, self.dtype)
+        except audio.AudioError as error:
+            return Result(None, [f"{clip}: {error}. Fix, convert or remove it."])
+        return Result(_Extracted(clip, mel, len(samples), was_cut))
 
 
-class _SpeechJob(Conversion):
+class _SpeechConversion(Conversion):
+    """Clips to mel tars. A block of clips counts as one input."""
+
     counted = ("utterances", "frames", "samples")
     unit = "clips"
     task_weight = 4 << 20
@@ -187,20 +160,29 @@ class _SpeechJob(Conversion):
         self.work = work
         self.marks: list[str] = []
         self.total = 0
+        self.kinds: Kinds = {}
         self._limit = limit
         self._spool = spool
+        self._first_release_mark: list[str] = []
+        self._has_warned_of_cut = False
 
     def note(self, listed: Iterator[Listed], reject: Callable[[str], None]) -> None:
         """List the corpus to disk, so that a missing file shows at once and memory stays flat."""
-        with progress("Listing clips", None, "clips") as advance:
-            while block := list(itertools.islice(listed, _BLOCK)):
-                for message in block:
-                    if isinstance(message, str):
-                        reject(message)
-                self._keep(block)
-                self.marks.append(digest([self.marks[-1:], list(map(_version, block))]))
-                self.total += len(block)
-                advance(len(block))
+        while block := list(itertools.islice(listed, _BLOCK)):
+            for message in block:
+                if isinstance(message, str):
+                    reject(message)
+            self._keep(block)
+            versions = list(map(_version, block))
+            kept = [None if isinstance(c, str) else [c.id, c.others] for c in block]
+            self.marks.append(digest([self.marks[-1:], versions, kept]))
+            self._first_release_mark = [digest([self._first_release_mark, versions])]
+            self.total += len(block)
+
+    def accept_first_release(self, finished_job: str | None) -> None:
+        """Know a folder that release 0.1 finished, whose marks cover no ids or other columns."""
+        if finished_job == digest([self.command.job, self._first_release_mark]):
+            self.marks[-1:] = self._first_release_mark
 
     def _keep(self, block: list[Listed]) -> None:
         try:
@@ -224,34 +206,57 @@ class _SpeechJob(Conversion):
                 yield [InputPart(clip, _weight(clip), 1) for clip in block]
 
     def open_shard(self, stem: Path) -> OpenShard:
-        return _MelShard(MelWriter(stem), self._limit)
+        return _MelShard(MelWriter(stem, self.kinds), self._limit, self._note_cut)
 
     def conclude(self, stems: Sequence[Path], scratch: Path) -> list[str]:
-        write_manifest([stem.with_suffix(".parquet") for stem in stems], scratch / MANIFEST)
+        pieces = [stem.with_suffix(".parquet") for stem in stems]
+        write_manifest(pieces, scratch / MANIFEST, self.kinds)
         return [MANIFEST]
+
+    def _note_cut(self, clip: Clip) -> None:
+        if not self._has_warned_of_cut:
+            warn(
+                f"{clip}: it is clearly longer than its duration of {clip.limit} s, and is cut to "
+                "that, as are any others like it. If the transcripts cover the whole files, "
+                "correct or remove the durations."
+            )
+        self._has_warned_of_cut = True
 
 
 def _version(clip: Listed) -> object:
+    """What a clip's features depend on. Finished folders keep a hash of it, so it never changes."""
     if isinstance(clip, str):
         return None
-    stored = [clip.audio.start, clip.audio.size, clip.audio.file.version]
-    return [stored, clip.source, clip.transcript, clip.language, clip.offset, clip.duration]
+    file, offset, size = clip.audio.encoded
+    times = [clip.audio.start if clip.is_segment else None, clip.audio.duration or clip.limit]
+    channel = [] if clip.audio.channel is None else [clip.audio.channel]
+    described = [clip.source, clip.transcript, clip.language]
+    return [[offset, size, file.version], *described, *times, *channel]
 
 
 def _weight(clip: Listed) -> int:
-    size = clip.audio.size if isinstance(clip, Clip) and clip.offset is None else 0
-    return max(size, 1 << 17)
+    size = clip.audio.encoded.size if isinstance(clip, Clip) and not clip.is_segment else 0
+    return max(size or 0, 1 << 17)
 
 
 class _MelShard(OpenShard):
-    def __init__(self, writer: MelWriter, limit: int) -> None:
+    """A tar of up to `limit` utterances."""
+
+    def __init__(self, writer: MelWriter, limit: int, note_cut: Callable[[Clip], None]) -> None:
         self.counts = Counter()
         self._writer = writer
         self._limit = limit
+        self._note_cut = note_cut
 
-    def add(self, value: _Utterance) -> bool:
-        name, mel, transcript, language, samples, source = value
-        self._writer.write(name, mel, transcript, language, samples / RATE, source)
+    def add(self, value: _Extracted) -> bool:
+        clip, mel, samples, was_cut = value
+        if was_cut:
+            self._note_cut(clip)
+        source = os.fsencode(clip.source).decode(errors="replace")
+        seconds = samples / audio.RATE
+        self._writer.write(
+            clip.id, mel, clip.transcript, clip.language, seconds, source, clip.others
+        )
         self.counts.update(utterances=1, frames=mel.shape[1], samples=samples)
         return self.counts["utterances"] >= self._limit
 

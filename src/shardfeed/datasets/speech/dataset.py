@@ -1,7 +1,6 @@
 """`sf.utterances` and the dataset that it returns."""
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,14 +20,14 @@ from shardfeed.datasets.speech.rows import SpeechSource
 from shardfeed.datasets.speech.selection import Limit, Selection
 from shardfeed.datasets.speech.settings import Normalize, SpeechSettings, checked_settings
 from shardfeed.datasets.user_code import Maps
-from shardfeed.formats.speech.corpus import Reading
+from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, MEL_COLUMNS, Reading
 from shardfeed.formats.speech.opening import open_corpus
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
 # Both are part of the order under shuffle="local". The second is typical of FLAC.
 _BLOCK_BYTES, _AUDIO_FRAME_BYTES = 4 << 20, 160
-_COLUMNS = ("segment_id", "language", "transcript", "shard_path", "mel_path")
+_COLUMNS = (*dict.fromkeys([*MEL_COLUMNS, *AUDIO_COLUMNS]),)
 _UNREAD_COLUMNS = ("duration_s", "n_mel_frames")  # lengths come from the arrays
 
 
@@ -51,11 +50,12 @@ def utterances(
     skip_missing: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> "Utterances":
-    """Open mel spectrograms with their transcripts. The first call builds an index.
+    """Open audio, or stored mel spectrograms, with transcripts. The first call builds an index.
 
     Args:
-        manifest: a Parquet, JSONL, CSV or TSV manifest, a tar that describes itself, a folder of
-            either or of extracted shards, a pattern, or a list of these.
+        manifest: a manifest (Parquet, JSON lines, CSV or TSV), a tar, a folder, a pattern, or a
+            list of these. For audio also a Lhotse CutSet or Shar, a Kaldi directory, LibriSpeech,
+            or Hugging Face's Parquet or Arrow files.
         features: for audio, "whisper", "nemo", "cohere" or "kaldi" gives log-mels, and None gives
             waveforms.
         bands: of those features, if not the recipe's usual number.
@@ -71,7 +71,7 @@ def utterances(
         too_long: "truncate" cuts frames and labels to those limits instead.
         mel_dtype: "float16" or "float32", for batches.
         columns: the manifest's names for ours, as in `{"transcript": "sentence"}`.
-        root: the folder where the shards are now, if the manifest's paths are out of date.
+        root: the folder that holds the audio or the shards, if the manifest's paths are stale.
         language: of the utterances for which the corpus gives none.
         skip_missing: leave out, and count in `skipped`, the rows whose file or member is missing
             and those of broken tars, instead of raising an error.
@@ -89,8 +89,15 @@ def utterances(
         max_tokens=max_tokens,
         too_long=too_long,
     )
-    reading = _checked_reading(columns, root, language, skip_missing, storage_options)
-    reading = replace(reading, features=settings.features, sample_rate=settings.sample_rate)
+    reading = Reading(
+        columns=checked_columns({} if columns is None else columns),
+        root=root,
+        options=storage_options,
+        skip_missing=flag("skip_missing", skip_missing),
+        language=language,
+        features=settings.features,
+        sample_rate=settings.sample_rate,
+    )
     corpus = open_corpus(manifest, reading)
     limit = Limit(settings.max_frames, settings.truncate)
     whole = Utterances(Selection.whole(corpus, limit), settings.completed(corpus.payload))
@@ -164,6 +171,17 @@ class Utterances(RaggedDataset):
             column = cast(str | None, shares.pop("by", None))
         parts = by_share(self._selection, shares, column)
         return {name: self._part(part) for name, part in parts.items()}
+
+    def where(self, condition: str) -> "Utterances":
+        """The utterances that meet a condition, such as `"duration >= 1 and language == 'en'"`.
+
+        It may use `duration` in seconds, `chars_per_second`, `tokens` (the number of labels),
+        `language`, `transcript`, `utterance_id` and the manifest's columns. A row with no value
+        there fails it. The others are counted in `skipped["filtered"]`.
+        """
+        from shardfeed.datasets.speech.conditions import where
+
+        return self._part(where(self._selection, condition, self._settings.labeler))
 
     def augment(
         self,
@@ -291,31 +309,11 @@ def _report_left_out(whole: Utterances, max_frames: int) -> None:
         row = whole._selection.left_out("missing")[0]
         name, path = whole._corpus.table.ids[row], whole._corpus.payload.path(row)
         message += f" The first that is missing or broken is {name!r}, in {path}."
-    remedy = f"Raise max_frames={max_frames}" if "too_long" in skipped else "Fix them"
+    remedy = f"Raise max_frames={max_frames}" if "too_long" in skipped else "Correct those rows"
     message += f" {remedy} to keep more."
     if not len(whole):
         raise DataError(message)
     warn(message)
-
-
-def _checked_reading(
-    columns: object,
-    root: Path | None,
-    language: str | None,
-    skip_missing: bool,
-    options: StorageOptions | None,
-) -> Reading:
-    if root is not None and not isinstance(root, str | os.PathLike):
-        raise ConfigError(f"root must be a path, not {root!r}.")
-    if language is not None and not (isinstance(language, str) and language):
-        raise ConfigError(f'language must be a code such as "en", not {language!r}.')
-    return Reading(
-        columns=checked_columns({} if columns is None else columns),
-        root=root,
-        options=options,
-        skip_missing=flag("skip_missing", skip_missing),
-        language=language,
-    )
 
 
 def checked_columns(columns: object) -> dict[str, str]:

@@ -51,9 +51,8 @@ class StringsWriter:
 
     def append(self, strings: Any) -> tuple[np.ndarray, np.ndarray]:
         """Returns the ends and the bytes that it added."""
-        _, offsets, values = strings.cast("large_binary").buffers()
-        ends = np.frombuffer(offsets, np.int64)[strings.offset :][: len(strings) + 1]
-        data = np.frombuffer(values or b"", np.uint8)[ends[0] : ends[-1]]
+        ends, data = string_buffers(strings)
+        data = data[ends[0] : ends[-1]]
         ends = ends[1:] + (self._size - ends[0])
         self._writer.append(f"{self._name}_ends", ends)
         self._writer.append(f"{self._name}_bytes", data, np.uint8)
@@ -83,6 +82,14 @@ class Strings:
 
     def arrow(self) -> Any:
         return arrow_strings(*self._arrays)
+
+
+def string_buffers(strings: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The ends and the bytes of some Arrow strings, as native code takes them."""
+    binary = strings.cast("large_binary")
+    _, offsets, values = binary.buffers()
+    ends = np.frombuffer(offsets, np.int64)[binary.offset :][: len(binary) + 1]
+    return ends, np.frombuffer(values or b"", np.uint8)
 
 
 def arrow_strings(ends: np.ndarray, data: np.ndarray) -> Any:

@@ -1,5 +1,6 @@
 """A speech corpus: a table of utterances, and the payload (mels or audio) of each row."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,14 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import DataError
+from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.speech.table import UtteranceTable
-from shardfeed.storage.files import File
+from shardfeed.storage.files import Extents, File, LooseFile, Store
 from shardfeed.storage.indexes import Index, IndexWriter
 from shardfeed.storage.paths import Path, StorageOptions
-from shardfeed.storage.reading import Extents
 
 LOOSE = -1  # in place of an archive's number, for a payload that is a file of its own
+OR_SKIP_MISSING = "Or pass skip_missing=True to leave out and count such rows."
+
+# Our names for a manifest's columns, which `Reading.columns` maps.
+MEL_COLUMNS = ("segment_id", "language", "transcript", "shard_path", "mel_path")
+AUDIO_COLUMNS = (*MEL_COLUMNS[:3], "audio", "offset", "end", "duration", "channel")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +33,16 @@ class Reading:
     language: str | None = None  # of the rows that give none
     # For audio:
     transcripts: bool = True  # False accepts audio that has none, such as noise
+    all_splits: bool = False  # True reads every split of a folder, not only that for training
     features: str | None = None  # with `sample_rate`, it decides how many frames a second makes
     sample_rate: int = 16_000
+    measures: bool = False  # whether to take the length of audio whose bytes are read in any case
+
+    def __post_init__(self) -> None:
+        if self.root is not None and not isinstance(self.root, str | os.PathLike):
+            raise ConfigError(f"root must be a path, not {self.root!r}.")
+        if self.language is not None and not (isinstance(self.language, str) and self.language):
+            raise ConfigError(f'language must be a code such as "en", not {self.language!r}.')
 
 
 class Recorded(NamedTuple):
@@ -45,14 +58,20 @@ class Payload(ABC):
     format: str  # for people, as in "mel tars"
     archives: Sequence[File]  # the files that hold many rows each
     has_loose: bool  # whether some rows are files of their own
+    loose_stores: Sequence[Store]  # those of the loose files
     bands: int | None  # None for audio
     recorded: Mapping[Recorded, File]  # each with one of the files that it describes
     identity: Mapping[str, Any]  # what a saved state knows the payloads by
+    lengths_key: object  # a JSON value that determines `frames` and `missing`
     mean_bytes_per_frame: float
 
     @abstractmethod
     def frames(self, rows: np.ndarray) -> np.ndarray:
         """Each row's length in frames of 10 ms, as int64. No payload is read."""
+
+    @abstractmethod
+    def seconds(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's length, as float64: its corpus's word for it, or else its own."""
 
     @abstractmethod
     def missing(self, rows: np.ndarray) -> np.ndarray:
@@ -63,8 +82,11 @@ class Payload(ABC):
         """Each row's bytes. Its file is a place in `archives`, or `LOOSE`."""
 
     @abstractmethod
-    def files(self, rows: np.ndarray) -> list[File]:
-        """Each row's file as it is now. Loose ones are too many to look at before their use."""
+    def loose_files(self, rows: np.ndarray) -> Sequence[File | LooseFile]:
+        """The files of rows that are `LOOSE`. They are too many to look at before their use."""
+
+    def files(self, rows: np.ndarray) -> Any:  # until the batcher has moved
+        return self.loose_files(rows)
 
     @abstractmethod
     def path(self, row: int) -> str:
@@ -95,15 +117,7 @@ class SpeechCorpus:
         self, kind: str, settings: object, build: Callable[[IndexWriter], None]
     ) -> Index:
         """An index that depends on these rows and their lengths."""
-        return self.table.derived_index(kind, [self.identity["lengths"], settings], build)
-
-    def __getattr__(self, name: str) -> Any:  # until the batcher and the commands have moved
-        if name in ("frames", "offsets", "layouts", "shard_numbers"):
-            payload: Any = self.payload
-            index = payload._rows if name == "shard_numbers" else payload._places
-            return index[{"frames": "frames"}.get(name, name.split("_")[0].rstrip("s"))]
-        name = {"has_folders": "has_loose", "tars": "archives"}.get(name, name)
-        return getattr(self.table if hasattr(self.table, name) else self.payload, name)
+        return self.table.derived_index(kind, [self.payload.lengths_key, settings], build)
 
 
 def _reopened(reopen: Callable[[], SpeechCorpus], identity: Mapping[str, Any]) -> SpeechCorpus:

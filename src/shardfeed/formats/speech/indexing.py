@@ -17,12 +17,17 @@ from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter
 
 
-def write_rows(writer: IndexWriter, sources: Sequence[Source], columns: Mapping[str, str]) -> None:
+def write_rows(
+    writer: IndexWriter,
+    sources: Sequence[Source],
+    columns: Mapping[str, str],
+    skip_missing: bool = False,
+) -> None:
     """The table of utterances, and the shard that each row names."""
     table, members = TableWriter(writer), StringsWriter(writer, "member")
     references: list[Reference] = []
     numbers: dict[tuple[int, str | None], int] = {}
-    for source, rows in _all_rows(sources, columns, with_others=False):
+    for source, rows in _all_rows(sources, columns, False, skip_missing):
         count = len(rows.ids)
         table.append(rows.ids, rows.transcripts, rows.languages)
         members.append(pa.repeat("", count) if rows.members is None else rows.members)
@@ -42,11 +47,11 @@ def write_rows(writer: IndexWriter, sources: Sequence[Source], columns: Mapping[
 
 
 def write_columns(
-    writer: IndexWriter, sources: Sequence[Source], columns: Mapping[str, str]
+    writer: IndexWriter, sources: Sequence[Source], columns: Mapping[str, str], skip_missing: bool
 ) -> None:
     """The sources' other columns."""
     others = ColumnsWriter(writer)
-    for _, rows in _all_rows(sources, columns, with_others=True):
+    for _, rows in _all_rows(sources, columns, True, skip_missing):
         others.append(len(rows.ids), rows.others)
     others.finish()
 
@@ -100,10 +105,10 @@ def write_places(
 
 
 def _all_rows(
-    sources: Sequence[Source], columns: Mapping[str, str], with_others: bool
+    sources: Sequence[Source], columns: Mapping[str, str], with_others: bool, skip_missing: bool
 ) -> Iterator[tuple[int, MelRows]]:
     total = sum(source.size if isinstance(source, File) else 1 for source in sources)
     with progress("Listing utterances", total) as advance:
         for number, source in enumerate(sources):
-            for rows in read_rows(source, columns, advance, with_others):
+            for rows in read_rows(source, columns, advance, with_others, skip_missing):
                 yield number, rows

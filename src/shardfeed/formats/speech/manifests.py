@@ -12,7 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError, spelt
+from shardfeed.formats.speech.corpus import OR_SKIP_MISSING
 from shardfeed.formats.speech.shards import scan_tar
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard, Source, is_manifest, stem
 from shardfeed.formats.speech.table_writer import OtherColumns, columns_of
@@ -20,6 +22,7 @@ from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.storage.files import File, for_each
 
 _OWN = ("segment_id", "transcript", "language")
+_NOT_WITH_AUDIO = "If it is audio, open it apart from the mels; sf.mix can join the two."
 _PIECE = 1 << 14
 _Advance = Callable[[int], None]
 
@@ -36,13 +39,17 @@ class MelRows(NamedTuple):
 
 
 def read_rows(
-    source: Source, columns: Mapping[str, str], advance: _Advance, with_others: bool = False
+    source: Source,
+    columns: Mapping[str, str],
+    advance: _Advance,
+    with_others: bool = False,
+    skip_missing: bool = False,
 ) -> Iterator[MelRows]:
     """`columns` maps our names to the source's."""
     if isinstance(source, File) and is_manifest(source):
         yield from _from_manifest(source, columns, advance, with_others)
     else:
-        yield from _from_shard(source, columns, with_others)
+        yield from _from_shard(source, columns, with_others, skip_missing)
         advance(source.size if isinstance(source, File) else 1)
 
 
@@ -86,7 +93,7 @@ def _from_manifest(
             shards = pa.repeat(stem(file.name) + ".tar", len(ids))
         else:
             shards = pc.replace_substring(rows[place], "\\", "/")
-            _refuse_secrets(file, shards.unique() if place == "shard_path" else shards)
+            refuse_secrets(file, shards.unique() if place == "shard_path" else shards)
         if place == "mel_path":
             members = pc.replace_substring_regex(shards, "^.*/", "")
             shards = pc.replace_substring_regex(shards, "/?[^/]*$", "", max_replacements=1)
@@ -116,11 +123,11 @@ def _complete_rows(
     return batch if keep.all() else batch.filter(keep)
 
 
-def _refuse_secrets(manifest: File, paths: pa.Array) -> None:
-    """The index would keep them."""
+def refuse_secrets(manifest: object, paths: pa.Array) -> None:
+    """Raise for URLs with a login or a query, because the index would keep them."""
     if pc.any(pc.match_substring_regex(paths, r"://([^/]*@|[^/:]*:[^/]*/.*@|.*\?)")).as_py():
         raise DataError(
-            f"{manifest} names shards by URLs with a login or a query, which may be secret. Write "
+            f"{manifest} names files by URLs with a login or a query, which may be secret. Write "
             "plain paths there, and pass credentials in storage_options or in the URL of root=."
         )
 
@@ -128,11 +135,13 @@ def _refuse_secrets(manifest: File, paths: pa.Array) -> None:
 def _no_column(table: Table, ours: str, theirs: str) -> DataError:
     remedy = f'Name the right one with columns={{"{ours}": ...}}.'
     if table.find("audio_filepath", "file_name") or (table.find("path") and table.find("sentence")):
-        remedy += " If it lists audio, first make mel shards with `shardfeed prepare speech`."
+        remedy += f" {_NOT_WITH_AUDIO}"
     return DataError(f"{table.file} has no column {theirs!r}, only {spelt(table.names)}. {remedy}")
 
 
-def _from_shard(shard: Shard, columns: Mapping[str, str], with_others: bool) -> Iterator[MelRows]:
+def _from_shard(
+    shard: Shard, columns: Mapping[str, str], with_others: bool, skip_missing: bool
+) -> Iterator[MelRows]:
     read_side: Callable[[str], bytes]
     if isinstance(shard, Folder):
         keys = [name[: -len(MEL_SUFFIX)] for name in shard.names if name.endswith(MEL_SUFFIX)]
@@ -141,7 +150,14 @@ def _from_shard(shard: Shard, columns: Mapping[str, str], with_others: bool) -> 
         def read_side(name: str) -> bytes:
             return file.read() if (file := shard.file(name)) else b""
     else:
-        members = scan_tar(shard, with_sides=True)
+        try:
+            members = scan_tar(shard, with_sides=True)
+        except _native.BrokenTar as error:
+            if not skip_missing:
+                raise DataError(f"{error} {OR_SKIP_MISSING}") from None
+            name = pa.array([shard.name])  # its rows are unknown, so it counts as one
+            yield MelRows(name, name, pa.array([""]), None, None, OtherColumns({}))
+            return
         keys = [os.fsdecode(key) for key in members.keys.to_pylist()]
         names = map(os.fsdecode, members.side_names.to_pylist())
         sides = dict(zip(names, members.side_contents.to_pylist(), strict=True))
@@ -149,16 +165,15 @@ def _from_shard(shard: Shard, columns: Mapping[str, str], with_others: bool) -> 
     described = {
         name[:-4] for name in sides if name.endswith(".txt") and f"{name[:-4]}.json" in sides
     }
-    if missing := sorted(described.difference(keys)):
+    missing = sorted(described.difference(keys))
+    if missing and not skip_missing:
         raise DataError(
             f"{shard} has {missing[0]}.txt and .json, but no {missing[0]}{MEL_SUFFIX}. Restore it, "
-            "or list the utterances to use in a manifest."
+            f"or list the utterances to use in a manifest. {OR_SKIP_MISSING}"
         )
+    keys += missing
     if not keys:
-        raise DataError(
-            f"{shard} holds no *{MEL_SUFFIX} file. If it holds audio, first make mel shards with "
-            "`shardfeed prepare speech`."
-        )
+        raise DataError(f"{shard} holds no *{MEL_SUFFIX} file. {_NOT_WITH_AUDIO}")
 
     def side(name: str, parse: Callable[[str], Any]) -> Any:
         try:

@@ -18,14 +18,15 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._errors import DataError
+from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.speech.arrays import Strings
 from shardfeed.formats.speech.corpus import LOOSE, Payload, Reading, Recorded, SpeechCorpus
-from shardfeed.formats.speech.sources import Folder, Reference, Source, locate_shards
+from shardfeed.formats.speech.sources import Folder, Reference, Source, is_manifest, locate_shards
 from shardfeed.formats.speech.table import UtteranceTable
-from shardfeed.storage.files import File, for_each
-from shardfeed.storage.indexes import Index, IndexWriter, cached_index, digest
-from shardfeed.storage.reading import Extents
+from shardfeed.storage.cache import digest
+from shardfeed.storage.files import Extents, File, for_each
+from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
 # Saved states hold a hash of this many bytes from the middle of this many spectrograms.
 _PROBES, _PROBE_BYTES = 256, 128
@@ -40,22 +41,24 @@ class _StaleIndexError(DataError):
 def open_mels(sources: Sequence[Source], reading: Reading) -> SpeechCorpus:
     files, listings = _versions(sources)
     columns = dict(reading.columns)
-    settings = [columns, listings]
+    # A tar without a manifest lists no rows if it is broken, so then the setting changes the rows.
+    lenient = reading.skip_missing and not all(map(is_manifest, sources))
+    settings = [columns, listings, *(["skip_missing"] if lenient else [])]
     recorded = _recorded(sources)  # first, as it refuses an unfinished folder
 
     def build_rows(writer: IndexWriter) -> None:
         from shardfeed.formats.speech.indexing import write_rows
 
-        write_rows(writer, sources, columns)
+        write_rows(writer, sources, columns, lenient)
 
     def build_columns(writer: IndexWriter) -> None:
         from shardfeed.formats.speech.indexing import write_columns
 
-        write_columns(writer, sources, columns)
+        write_columns(writer, sources, columns, lenient)
 
     rows = cached_index("mel-rows-1", files, settings, build_rows)
     open_columns = partial(cached_index, "mel-columns-1", files, settings, build_columns)
-    own_names = {name: columns.get(name, name) for name in _OWN_COLUMNS}
+    own_names = [(name, columns.get(name, name)) for name in _OWN_COLUMNS]
     table = UtteranceTable(rows, files, settings, open_columns, own_names, reading.language)
     payload = StoredMels(rows, sources, reading, files, settings)
     payload.recorded = recorded | _recorded(payload.archives)
@@ -84,6 +87,7 @@ class StoredMels(Payload):
         self.archives = [*dict.fromkeys(s for s in self.shards if isinstance(s, File))]
         folders = [shard for shard in self.shards if isinstance(shard, Folder)]
         self.has_loose = bool(folders)
+        self.loose_stores = [*{id(folder.store): folder.store for folder in folders}.values()]
         forms = {"mel tars": self.archives, "mel folders": folders}
         self.format = ", ".join(form for form, shards in forms.items() if shards)
         numbers = {tar: number for number, tar in enumerate(self.archives)}
@@ -103,6 +107,9 @@ class StoredMels(Payload):
     def frames(self, rows: np.ndarray) -> np.ndarray:
         frames: np.ndarray = self._places["frames"][rows].astype(np.int64)
         return frames
+
+    def seconds(self, rows: np.ndarray) -> np.ndarray:
+        return self.frames(rows) / FRAMES_PER_SECOND
 
     def layouts(self, rows: np.ndarray) -> np.ndarray:
         """How each row's values are stored, as `native/speech/mel_shards.h` numbers it."""
@@ -136,7 +143,8 @@ class StoredMels(Payload):
             return shard.path
         return f"{shard.path}/{Strings(self._places, 'name')[self._places['name_number'][row]]}"
 
-    def files(self, rows: np.ndarray) -> list[File]:
+    def loose_files(self, rows: np.ndarray) -> list[File]:
+        """Also gives the tar of a row that has one."""
         ends = (self._places["offset"][rows] + self.sizes(rows)).tolist()
 
         def look(place: int) -> File:
@@ -168,6 +176,7 @@ class StoredMels(Payload):
         else:
             probed = cached_index("mel-probes-1", files, key, keep_probe).facts["hash"]
         lengths = self._places.facts["digest"]
+        self.lengths_key = [lengths, skip_missing]
         self.identity = {"bands": self.bands, "lengths": lengths, "spectrograms": probed}
 
     def _probe(self) -> str:
@@ -178,7 +187,7 @@ class StoredMels(Payload):
         sizes = self.sizes(rows)
         lengths = np.minimum(sizes, _PROBE_BYTES)
         starts = self._places["offset"][rows] + (sizes - lengths) // 2
-        reads = [*zip(self.files(rows), starts.tolist(), lengths.tolist(), strict=True)]
+        reads = [*zip(self.loose_files(rows), starts.tolist(), lengths.tolist(), strict=True)]
         parts = for_each(lambda read: read[0].read(*read[1:]), reads)
         return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 

@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 from shardfeed import _native
 from shardfeed._errors import DataError
 from shardfeed.formats.speech.arrays import arrow_strings
+from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES
+from shardfeed.formats.speech.corpus import OR_SKIP_MISSING
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard
 from shardfeed.formats.speech.tars import scanned
 from shardfeed.storage.files import File, for_each
@@ -23,7 +25,6 @@ R = TypeVar("R")
 _SHARDS_AT_ONCE = 8
 _MOST_FOLDERS = 64  # that an id may leave out of its member's name
 _AUDIO_SUFFIX = r"(?i)\.(wav|flac|mp3|ogg|oga|opus|m4a|mp4|aac|webm|wma|aiff?|sph|au|amr)$"
-_OR_SKIP = "Or pass skip_missing=True to leave out and count such rows."
 
 
 class MelMembers(NamedTuple):
@@ -52,13 +53,14 @@ def in_tar(tar: File, ids: pa.Array, skip_missing: bool) -> np.ndarray:
     except _native.BrokenTar as error:
         if skip_missing:
             return headers
-        raise DataError(f"{error} {_OR_SKIP}") from None
+        raise DataError(f"{error} {OR_SKIP_MISSING}") from None
     chosen = _match(tar, ids, members.keys, skip_missing)
     headers[chosen >= 0] = members.headers[chosen[chosen >= 0]]
     if len(faulty := chosen[headers[:, 3] == 0]) and not skip_missing:
         key, fault = _shown(members.keys[faulty[0]]), _shown(members.faults[faulty[0]])
         raise DataError(
-            f"{tar}: {key}{MEL_SUFFIX} {fault}. Write it again, or remove its row. {_OR_SKIP}"
+            f"{tar}: {key}{MEL_SUFFIX} {fault}. Write it again, or remove its row. "
+            f"{OR_SKIP_MISSING}"
         )
     return headers
 
@@ -81,7 +83,9 @@ def in_folder(folder: Folder, names: pa.Array, skip_missing: bool) -> np.ndarray
             header, cause = _native.mel_header(head, file.size)
             fault = f"{cause.decode(errors='replace')}. Write it again" if cause else ""
         if fault and not skip_missing:
-            raise DataError(f"{folder}/{os.fsdecode(name)} {fault}, or remove its row. {_OR_SKIP}")
+            raise DataError(
+                f"{folder}/{os.fsdecode(name)} {fault}, or remove its row. {OR_SKIP_MISSING}"
+            )
         return header
 
     pieces = (names[start : start + 4096].to_pylist() for start in range(0, len(names), 4096))
@@ -108,7 +112,11 @@ def mel_files(folder: Folder, prefix: str = "") -> Iterator[str]:
     for name in names:
         if name.endswith(MEL_SUFFIX) and not name.startswith("._"):
             yield prefix + name
-        elif not name.endswith((".txt", ".json")) and name[0] != "." and prefix.count("/") < 16:
+        elif (
+            not name.endswith((".txt", ".json", *AUDIO_SUFFIXES))
+            and name[0] != "."
+            and prefix.count("/") < 16
+        ):
             yield from mel_files(folder, f"{prefix}{name}/")
 
 
@@ -141,7 +149,7 @@ def _match(shard: Shard, ids: pa.Array, keys: pa.Array, skip_missing: bool) -> n
         + (f", nor {len(missing) - 1:,} more" if len(missing) > 1 else "")
         + ", which the manifest lists"
         + (f" (it holds {_shown(keys[0])}{MEL_SUFFIX}, for one)" if len(keys) else "")
-        + f". Restore the shard, or remove those rows. {_OR_SKIP}"
+        + f". Restore the shard, or remove those rows. {OR_SKIP_MISSING}"
     )
 
 

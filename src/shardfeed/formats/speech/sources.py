@@ -1,6 +1,5 @@
 """From the paths that users and manifests give to manifests, tars and folders."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,12 +7,14 @@ from typing import NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import folder_metadata
+from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES
 from shardfeed.formats.splits import splits_named
 from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.paths import Path, Paths, StorageOptions, find, natural, resolve, resolver
+from shardfeed.storage.paths import Found, Path, Paths, StorageOptions, find, natural, resolver
 
 MEL_SUFFIX = ".mel.npy"
 
+_NO_SOURCES = (".npy", ".txt", ".json", ".lab", *AUDIO_SUFFIXES)
 _TAR = re.compile(r"\.(tar(\.\w{1,4})?|tgz)$")
 _TABLE = re.compile(r"\.(parquet|(jsonl|csv|tsv)(\.gz|\.zst)?)$")
 
@@ -54,15 +55,12 @@ def stem(name: str) -> str:
 
 
 def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
-    """The manifests that `paths` name, and the shards there that have none."""
+    return mel_sources(find(paths, (), options))
+
+
+def mel_sources(matches: Sequence[Found]) -> list[Source]:
+    """The manifests that `find` matched, and the shards there that have none."""
     sources: list[Source] = []
-    try:
-        matches = find(paths, (".tar", ".parquet", ".jsonl", ".csv", ".tsv"), options)
-    except DataError:
-        if isinstance(paths, str | os.PathLike):  # `prepare` writes its manifest last
-            store, path = resolve(paths, options)
-            folder_metadata(store, os.path.dirname(path))
-        raise
     for found in matches:
         if found.kind != "folder":
             sources += _unless_indexed(found.files)
@@ -70,8 +68,8 @@ def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
             sources += inside
         else:
             raise DataError(
-                f"{found.path} holds no manifest, tar or *{MEL_SUFFIX} file. Check the path, or "
-                "make mel shards from audio with `shardfeed prepare speech`."
+                f"{found.path} holds no manifest, tar or *{MEL_SUFFIX} file. Check the path. "
+                "If it is audio, open it apart from the mels; sf.mix can join the two."
             )
     return sources
 
@@ -82,12 +80,47 @@ def _unless_indexed(files: Sequence[File]) -> list[File]:
     return [file for file in files if is_manifest(file) or stem(file.path) not in indexed]
 
 
+def first_source(found: Found) -> Source | None:
+    """What `mel_sources` would begin with, whether or not it turns out to hold mels."""
+
+    def first_in(path: str, depth: int) -> Source | None:
+        chosen, own = _entries(found.store, path, depth)
+        inside = (
+            found.store.stat(f"{path}/{name}")
+            if _is_file(name)
+            else first_in(f"{path}/{name}", depth + 1)
+            for name in chosen
+        )
+        return own or next(filter(None, inside), None)
+
+    if found.kind == "folder":
+        return first_in(found.path, 0)
+    return next(iter(_unless_indexed(found.files)), None)
+
+
 def _in_folder(store: Store, path: str, depth: int = 0) -> list[Source]:
+    def look(name: str) -> list[Source]:
+        if not _is_file(name):
+            return _in_folder(store, f"{path}/{name}", depth + 1)
+        if file := store.stat(f"{path}/{name}"):
+            return [file]
+        raise DataError(f"{path}/{name} is a broken link or not a regular file. Fix or remove it.")
+
+    chosen, own = _entries(store, path, depth)
+    found = {
+        name: inside for name, inside in zip(chosen, for_each(look, chosen), strict=True) if inside
+    }
+    _refuse_mixture(path, [*found])
+    return [*filter(None, [own]), *(source for inside in found.values() for source in inside)]
+
+
+def _entries(store: Store, path: str, depth: int) -> tuple[list[str], Folder | None]:
+    """The names in a folder that may be sources, and the folder itself if it is one."""
     listed = [name for name in store.listdir(path) or () if not name.startswith(".")]
     if not listed or depth > 16:
-        return []
+        return [], None
     folder_metadata(store, path)  # refuses a folder that is still being written
-    names = sorted((n for n in listed if not n.endswith((".npy", ".txt", ".json"))), key=natural)
+    names = sorted((n for n in listed if not n.endswith(_NO_SOURCES)), key=natural)
     tables = [name for name in names if _TABLE.search(name)]
     shards = {stem(name): name for name in names if not _TABLE.search(name)}  # a.tar, not a/
     shards |= {name[:-4]: name for name in names if name.endswith(".tar")}  # nor a.tar.gz
@@ -97,22 +130,12 @@ def _in_folder(store: Store, path: str, depth: int = 0) -> list[Source]:
     else:
         chosen = [*(shards | {stem(name): name for name in tables}).values()]
         chosen += [name for name in tables if name not in chosen]
+    is_shard = not whole and any(name.endswith(MEL_SUFFIX) for name in listed)
+    return chosen, Folder(path, store, sorted(listed)) if is_shard else None
 
-    def look(name: str) -> list[Source]:
-        if not _TAR.search(name) and not _TABLE.search(name):
-            return _in_folder(store, f"{path}/{name}", depth + 1)
-        if file := store.stat(f"{path}/{name}"):
-            return [file]
-        raise DataError(f"{path}/{name} is a broken link or not a regular file. Fix or remove it.")
 
-    found = {
-        name: inside for name, inside in zip(chosen, for_each(look, chosen), strict=True) if inside
-    }
-    _refuse_mixture(path, [*found])
-    sources = [source for inside in found.values() for source in inside]
-    if not whole and any(name.endswith(MEL_SUFFIX) for name in listed):
-        return [Folder(path, store, sorted(listed)), *sources]
-    return sources
+def _is_file(name: str) -> bool:
+    return bool(_TAR.search(name) or _TABLE.search(name))
 
 
 def _refuse_mixture(path: str, names: Sequence[str]) -> None:
@@ -147,10 +170,10 @@ def locate_shards(
         assert isinstance(source, File)
         parent, _, name = reference.path.rpartition("/")
         known = moved.get((reference.source, parent))
-        if known and (shard := _shard_at(known[0], f"{known[1]}/{name}", reference.first_file)):
+        if known and (shard := shard_at(known[0], f"{known[1]}/{name}", reference.first_file)):
             return shard
         for store, path in _candidates(reference, source, root_folder, resolve_path):
-            if shard := _shard_at(store, path, reference.first_file):
+            if shard := shard_at(store, path, reference.first_file):
                 if path.endswith(f"/{name}"):
                     moved.setdefault((reference.source, parent), (store, path[: -len(name) - 1]))
                 return shard
@@ -211,7 +234,7 @@ def _joined(base: str, parts: Sequence[str]) -> str:
     return "/".join([base, *parts])
 
 
-def _shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
+def shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
     if first_file is not None:
         return Folder(path, store) if store.stat(f"{path}/{first_file}") else None
     bare = _TAR.sub("", path)

@@ -4,7 +4,7 @@
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -36,10 +36,7 @@ class TableColumn:
 
     def take(self, rows: np.ndarray) -> list[Any]:
         """Python values, and None where a row has none."""
-        values: list[Any] = self.texts.take(rows)
-        if parse := _PARSERS.get(self.kind):
-            stripped = map(str.strip, values)
-            return [None if text.lower() in NO_VALUE else parse(text) for text in stripped]
+        values = [parsed(text, self.kind) for text in self.texts.take(rows)]
         for place in () if self._nulls is None else np.flatnonzero(self._nulls[rows]):
             values[place] = None
         return values
@@ -50,11 +47,8 @@ class TableColumn:
         import pyarrow.compute as pc
 
         texts = self.texts.arrow().take(rows).cast(pa.large_string())
-        if self.kind == "text":
-            return texts if self._nulls is None else pc.if_else(self._nulls[rows], None, texts)
-        texts = pc.ascii_lower(pc.utf8_trim_whitespace(texts))
-        absent = pc.is_in(texts, pa.array(NO_VALUE, texts.type))
-        return pc.if_else(absent, None, texts).cast(_ARROW_TYPES[self.kind])
+        texts = texts if self._nulls is None else pc.if_else(self._nulls[rows], None, texts)
+        return typed(texts, self.kind)
 
 
 class UtteranceTable:
@@ -64,7 +58,7 @@ class UtteranceTable:
         rows: an index that a `TableWriter` wrote.
         files, settings: what `rows` was built from, and so the key of each index derived from it.
         columns: gives the index that a `ColumnsWriter` wrote, when it is first needed.
-        own_names: the manifest's names for "segment_id", "transcript" and "language".
+        own_names: pairs of one of our names, such as "transcript", and a manifest's name for it.
         language: of the rows that give none.
     """
 
@@ -74,7 +68,7 @@ class UtteranceTable:
         files: Sequence[File],
         settings: object,
         columns: Callable[[], Index],
-        own_names: Mapping[str, str],
+        own_names: Sequence[Sequence[str]],
         language: str | None,
     ) -> None:
         self.name = files[0].path  # for messages
@@ -83,12 +77,12 @@ class UtteranceTable:
             (language or name) if name == UNKNOWN else name for name in rows.facts["languages"]
         ]
         self.digest: str = rows.facts["digest"]
-        self.unreadable: int = rows.facts.get("unreadable", 0)  # records that gave no row
         self._rows = rows
         self._files = files
         self._settings = [settings, self.digest, language]
         self._open_columns = columns
-        self._aliases = {_plain(theirs): ours for ours, theirs in own_names.items()}
+        self.own_names = [theirs for _, theirs in own_names]
+        self._aliases = {plain_name(theirs): ours for ours, theirs in own_names}
 
     def __len__(self) -> int:
         return len(self.blank)
@@ -119,21 +113,23 @@ class UtteranceTable:
         return [name for name, _ in self._columns.facts["columns"]]
 
     def is_language(self, name: str) -> bool:
-        return self._aliases.get(_plain(name), _plain(name)) == "language"
+        return "language" in (plain_name(name), self._aliases.get(plain_name(name)))
 
     def column(self, name: str, purpose: str = "") -> TableColumn:
         """One of `column_names`, the ids or the transcripts. Letter case need not match."""
         names = self.column_names
         if alike := [n for n in names if n == name] or [
-            n for n in names if _plain(n) == _plain(name)
+            n for n in names if plain_name(n) == plain_name(name)
         ]:
             number = names.index(alike[0])
             kind = self._columns.facts["columns"][number][1]
             texts = Strings(self._columns, f"column{number}")
             return TableColumn(texts, kind, self._columns[f"column{number}_null"])
-        ours = self._aliases.get(_plain(name), name)
+        ours = self._aliases.get(plain_name(name), name)
         if ours in ("segment_id", "utterance_id", "transcript"):
             return TableColumn(self.transcripts if ours == "transcript" else self.ids)
+        if ours == "audio":
+            return TableColumn(Strings(self._rows, "path"))
         choices = spelt(["utterance_id", "transcript", "language", *names])
         raise ConfigError(f"{self.name} has no column {name!r}{purpose}. Choose from {choices}.")
 
@@ -161,5 +157,25 @@ class UtteranceTable:
         return self._open_columns()
 
 
-def _plain(name: str) -> str:
+def parsed(text: str, kind: str) -> Any:
+    """The value that `text` stands for in a column of this kind."""
+    if kind == "text":
+        return text
+    return None if text.strip().lower() in NO_VALUE else _PARSERS[kind](text.strip())
+
+
+def typed(texts: Any, kind: str) -> Any:
+    """`parsed`, for an Arrow array."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if kind == "text":
+        return texts
+    texts = pc.ascii_lower(pc.utf8_trim_whitespace(texts))
+    absent = pc.is_in(texts, pa.array(NO_VALUE, texts.type))
+    return pc.if_else(absent, None, texts).cast(_ARROW_TYPES[kind])
+
+
+def plain_name(name: str) -> str:
+    """A column's name, without the differences of spelling that do not matter."""
     return re.sub(r'[\s_"-]+', "", name.casefold())

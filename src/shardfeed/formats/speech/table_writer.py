@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from shardfeed.formats.speech.arrays import StringsWriter, chunks
 from shardfeed.formats.speech.table import NO_VALUE, UNKNOWN, UtteranceTable
-from shardfeed.storage.indexes import IndexWriter, digest
+from shardfeed.storage.cache import digest
+from shardfeed.storage.indexes import IndexWriter
 
 # A leading zero makes a code, not a number: 007.
 _PATTERNS = {
@@ -57,38 +58,50 @@ class TableWriter:
         self._writer.facts.update(languages=languages, digest=digest([hashes, languages]))
 
 
+class ColumnKinds:
+    """Finds the kind of each column, as `TableColumn` has it, from all of its batches."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, set[str]] = {}
+
+    def add(self, columns: OtherColumns) -> None:
+        for name, values in columns.arrays.items():
+            kinds = self._seen.setdefault(name, set())
+            if "text" not in kinds and values.null_count < len(values):
+                kinds |= _kinds_of(values, columns.typed)
+
+    def common(self) -> dict[str, str]:
+        return {name: _common_kind(kinds) for name, kinds in self._seen.items()}
+
+
 class ColumnsWriter:
     """Takes any other columns. One that some rows lack is null there."""
 
     def __init__(self, writer: IndexWriter) -> None:
         self._writer = writer
         self._count = 0
-        self._columns: dict[str, tuple[int, StringsWriter, set[str]]] = {}
+        self._kinds = ColumnKinds()
+        self._columns: dict[str, tuple[int, StringsWriter]] = {}
 
     def append(self, count: int, columns: OtherColumns) -> None:
+        self._kinds.add(columns)
         for name in columns.arrays:
             if name not in self._columns:
                 number = len(self._columns)
-                self._columns[name] = number, StringsWriter(self._writer, f"column{number}"), set()
+                self._columns[name] = number, StringsWriter(self._writer, f"column{number}")
                 for chunk in chunks(self._count):
-                    self._append(name, pa.nulls(chunk.stop - chunk.start), True)
+                    self._append(name, pa.nulls(chunk.stop - chunk.start))
         for name in self._columns:
-            self._append(name, columns.arrays.get(name, pa.nulls(count)), columns.typed)
+            self._append(name, columns.arrays.get(name, pa.nulls(count)))
         self._count += count
 
     def finish(self) -> None:
-        self._writer.facts["columns"] = [
-            (name, _common_kind(kinds)) for name, (_, _, kinds) in self._columns.items()
-        ]
+        self._writer.facts["columns"] = [*self._kinds.common().items()]
 
-    def _append(self, name: str, values: pa.Array, typed: bool) -> None:
-        number, strings, kinds = self._columns[name]
-        texts = as_text(values)
-        if "text" not in kinds and texts.null_count < len(texts):
-            is_string = pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
-            kinds |= {"text"} if typed and is_string else _kinds_written(texts, values.type)
-        strings.append(texts.fill_null(""))
-        nulls = texts.is_null().to_numpy(zero_copy_only=False)
+    def _append(self, name: str, values: pa.Array) -> None:
+        number, strings = self._columns[name]
+        strings.append(as_text(values).fill_null(""))
+        nulls = values.is_null().to_numpy(zero_copy_only=False)
         self._writer.append(f"column{number}_null", nulls, np.bool_)
 
 
@@ -150,11 +163,14 @@ def _or_unknown(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(texts, ""), UNKNOWN, texts)
 
 
-def _kinds_written(texts: pa.Array, stored: pa.DataType) -> set[str]:
-    """The narrowest kind that all of `texts` spell, unless all stand for no value."""
+def _kinds_of(values: pa.Array, typed: bool) -> set[str]:
+    """The narrowest kind that holds all of `values`, unless all of them stand for no value."""
+    stored = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
     if pa.types.is_floating(stored):
         return {"float"}
-    spellings = pc.ascii_lower(pc.utf8_trim_whitespace(texts.drop_null().unique()))
+    if typed and (pa.types.is_string(stored) or pa.types.is_large_string(stored)):
+        return {"text"}
+    spellings = pc.ascii_lower(pc.utf8_trim_whitespace(as_text(values).drop_null().unique()))
     spellings = spellings.filter(pc.invert(pc.is_in(spellings, pa.array(NO_VALUE))))
     if not len(spellings):
         return set()

@@ -29,7 +29,7 @@ def scanned(
         if head.startswith(start):
             raise DataError(
                 f"{tar} is compressed, so it cannot be read at random. Unpack it to a plain .tar "
-                f"with {command}."
+                f"with {command}, or unpack it with tar -xf and give the folder."
             )
     refuse_lfs_pointer(tar, head)
 

@@ -1,0 +1,79 @@
+"""Ids for the rows whose corpus gives none: the audio's name, made unique."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfeed import _native
+from shardfeed.formats.speech.arrays import string_buffers
+from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES
+from shardfeed.formats.speech.audio.rows import AudioRows, flags
+
+
+class UniqueIds:
+    """Numbers the ids that it has seen before: a, a_2, a_3. It keeps 8 bytes for each id."""
+
+    def __init__(self) -> None:
+        self._runs: list[np.ndarray] = []  # sorted hashes; each run is over twice the next
+
+    def claim(self, ids: pa.Array) -> pa.Array:
+        earlier = self._count_and_add(ids)
+        if not (taken := earlier > 0).any():
+            return ids
+        numbers = pa.array(earlier[taken] + 1).cast(pa.string())
+        numbered = pc.binary_join_element_wise(ids.filter(taken), numbers, "_")
+        return pc.replace_with_mask(ids, pa.array(taken), self.claim(numbered))
+
+    def _count_and_add(self, ids: pa.Array) -> np.ndarray:
+        """How often each id has come before."""
+        hashes = _native.hash_strings(*string_buffers(ids), np.arange(len(ids)))
+        order = np.argsort(hashes, kind="stable")
+        run = hashes[order]
+        counts = np.arange(len(run)) - np.searchsorted(run, run)
+        for older in self._runs:
+            first = np.searchsorted(older, run)
+            seen = np.flatnonzero(older[np.minimum(first, len(older) - 1)] == run)
+            counts[seen] += np.searchsorted(older, run[seen], "right") - first[seen]
+        while self._runs and len(self._runs[-1]) <= 2 * len(run):
+            run = np.concatenate([self._runs.pop(), run])
+            run.sort(kind="stable")  # a merge of the two
+        self._runs.append(run)
+        earlier = np.empty_like(counts)
+        earlier[order] = counts
+        return earlier
+
+
+def complete_ids(rows: AudioRows, unique: UniqueIds) -> pa.Array:
+    """The rows' ids. One that is not given is the audio's stem, and the start in milliseconds."""
+    ids = rows.ids.cast(pa.string())
+    if not ids.null_count:
+        return ids
+    lacking = flags(ids.is_null())
+    names = _stems(readable(rows.paths.filter(lacking)))
+    starts = np.nan_to_num(rows.starts[lacking])
+    if starts.any():
+        milliseconds = pa.array(np.rint(starts * 1000).astype(np.int64)).cast(pa.string())
+        names = pc.if_else(starts > 0, pc.binary_join_element_wise(names, milliseconds, "_"), names)
+    return pc.replace_with_mask(ids, pa.array(lacking), unique.claim(names))
+
+
+def readable(paths: pa.Array) -> pa.Array:
+    """Bytes as text. The name of a file need not be UTF-8."""
+    try:
+        return paths.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([path.decode(errors="replace") for path in paths.to_pylist()], pa.string())
+
+
+def _stems(paths: pa.Array) -> pa.Array:
+    def last_parts(texts: pa.Array, separator: str) -> pa.Array:
+        parts = pc.split_pattern(texts, separator, max_splits=1, reverse=True)
+        return parts.values.take(pc.subtract(parts.offsets[1:], 1))
+
+    names = last_parts(last_parts(paths, "/"), "\\")
+    suffixes = pa.array([suffix[1:] for suffix in AUDIO_SUFFIXES])
+    has_suffix = pc.is_in(pc.ascii_lower(last_parts(names, ".")), suffixes)
+    bare = pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
+    # Readers pass over hidden members of tars, and over the spaces around a manifest's ids.
+    names = pc.utf8_ltrim(pc.utf8_trim_whitespace(pc.if_else(has_suffix, bare, names)), ". \t")
+    return pc.if_else(pc.equal(names, ""), "clip", names)

@@ -1,0 +1,113 @@
+"""Kaldi's data directories: wav.scp and text, with segments, utt2spk and others if they exist."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardfeed._errors import DataError
+from shardfeed.formats.lines import Lines
+from shardfeed.formats.speech.audio.clips import ALL_CHANNELS
+from shardfeed.formats.speech.audio.rows import AudioRows, flags
+from shardfeed.formats.speech.audio.times import numbers
+from shardfeed.formats.speech.table_writer import OtherColumns
+from shardfeed.storage.files import File
+
+_SEGMENT = r"^(?P<recording>\S+)\s+(?P<start>\S+)\s+(?P<end>\S+)\s*(?P<channel>\d{0,3})$"
+
+
+class _KeyedLines(NamedTuple):
+    """A file whose every line is a key, white space and a value."""
+
+    keys: pa.Array
+    values: pa.Array
+
+    @classmethod
+    def read(cls, file: File | None) -> "_KeyedLines":
+        blocks = pa.array([block for _, block in Lines(file)] if file else [], pa.large_string())
+        lines = pc.utf8_trim_whitespace(pc.split_pattern(blocks, "\n").flatten())
+        lines = lines.filter(pc.not_equal(lines, ""))
+        keys, values = pc.extract_regex(lines, r"^(?P<key>\S+)\s*(?P<value>.*)$").flatten()
+        counts = keys.value_counts()
+        if len(counts) < len(keys):
+            twice = counts.filter(pc.greater(counts.field("counts"), 1))[0]["values"].as_py()
+            raise DataError(f"{file} has more than one line for {twice!r}. Keep one.")
+        return cls(keys, values)
+
+    def get(self, keys: pa.Array) -> pa.Array:
+        """The value of each key, or null."""
+        return self.values.take(pc.index_in(keys, self.keys))
+
+
+def kaldi_rows(files: Sequence[File], with_transcripts: bool) -> Iterator[AudioRows]:
+    """`files` are those that the directory has, and the first is wav.scp."""
+    folder, by_name = files[0].folder, {file.name: file for file in files}
+    if with_transcripts and "text" not in by_name:
+        raise DataError(f"{folder} has wav.scp but no file called text. Add the transcripts.")
+
+    def read(name: str) -> _KeyedLines:
+        return _KeyedLines.read(by_name.get(name))
+
+    recordings, text = read("wav.scp"), read("text")
+    listing = "segments" if "segments" in by_name else "wav.scp"
+    utterances = read("segments") if listing == "segments" else recordings
+    unlisted = text.keys.filter(pc.invert(pc.is_in(text.keys, utterances.keys)))
+    ids = pa.concat_arrays([utterances.keys, unlisted])
+    if not len(ids):
+        return
+    segments = pc.extract_regex(utterances.get(ids), _SEGMENT) if listing == "segments" else None
+    recording_ids = ids if segments is None else segments.flatten()[0]
+    paths, transcripts, speakers = (
+        recordings.get(recording_ids),
+        text.get(ids),
+        read("utt2spk").get(ids),
+    )
+    others = {
+        "speaker": speakers,
+        "gender": read("spk2gender").get(speakers),
+        "recording_id": recording_ids,
+    }
+    durations = numbers(read("utt2dur").get(ids))
+    rows = AudioRows(
+        ids=ids,
+        transcripts=transcripts.fill_null(""),
+        languages=read("utt2lang").get(ids).fill_null(""),
+        paths=paths.fill_null("").cast(pa.large_binary()),
+        starts=np.full(len(ids), np.nan),
+        durations=np.where((durations > 0) & (durations < 1e9), durations, np.nan),
+        channels=np.full(len(ids), ALL_CHANNELS, np.int32),
+        others=OtherColumns({n: a for n, a in others.items() if a.null_count < len(a)}),
+        place=lambda row: f"{folder}, utterance {ids[row].as_py()}",
+    )
+    fix = "Run Kaldi's utils/fix_data_dir.sh, or add the line."
+    is_unlisted = np.arange(len(ids)) >= len(utterances.keys)
+    rows.add_fault(is_unlisted, lambda _: f"it is in text but not in {listing}. {fix}")
+    if segments is not None:
+        _fill_segments(rows, segments)
+    rows.add_fault(flags(paths.is_null()), lambda _: f"its recording is not in wav.scp. {fix}")
+    if with_transcripts:
+        rows.add_fault(flags(transcripts.is_null()), lambda _: f"it is not in text. {fix}")
+    rows.refuse_commands()
+    in_archive = flags(pc.match_substring_regex(paths, r"\.ark:\d+$"))
+    rows.add_fault(
+        in_archive, lambda _: "its audio is in an .ark file. Write it out with wav-copy."
+    )
+    yield rows
+
+
+def _fill_segments(rows: AudioRows, segments: pa.StructArray) -> None:
+    starts, ends, channels = map(numbers, segments.flatten()[1:])
+    to_the_end = ends == -1
+    valid = (starts >= 0) & (starts < 1e9) & (to_the_end | ((starts < ends) & (ends < 1e9)))
+    rows.add_fault(
+        ~valid,
+        lambda _: (
+            "its line in segments is not a recording, a start and a later end, in seconds. "
+            "Correct it."
+        ),
+    )
+    rows.starts = np.where(valid, starts, np.nan)
+    rows.durations = (np.where(to_the_end, np.nan, ends) - rows.starts).round(9)
+    rows.channels = np.nan_to_num(channels, nan=ALL_CHANNELS).astype(np.int32)
