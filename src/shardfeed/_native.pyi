@@ -1,10 +1,12 @@
 """Whole-batch kernels. Private."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy
 from numpy.typing import NDArray
+
+import shardfeed
 
 
 def available_isas() -> list[str]:
@@ -12,6 +14,16 @@ def available_isas() -> list[str]:
 
 def use_isa(name: str) -> None:
     """Make every kernel use this instruction set."""
+
+class BufferLender:
+    """Lends uint8 arrays. Each comes back when the last view of it dies."""
+
+    def __init__(self, allocate: Callable, needed: int, spare_bytes: int) -> None: ...
+
+    def take(self, size: int) -> object: ...
+
+    def release(self) -> None:
+        """Keep nothing. What is lent is freed when it dies."""
 
 def map_file(path: str) -> Annotated[NDArray[numpy.uint8], dict(shape=(None,), writable=False)]:
     """A file's bytes, mapped read-only."""
@@ -24,7 +36,9 @@ def copy_pieces(sources: Sequence[str | bytes], source: Annotated[NDArray[numpy.
 class FileTable:
     """Files, as they were when the data was opened."""
 
-    def __init__(self, paths: Sequence[str], sizes: Sequence[int], mtimes_ns: Sequence[int]) -> None: ...
+    def __init__(self, paths: Sequence[str], sizes: Sequence[int], mtimes_ns: Sequence[int], after: FileTable | None = None) -> None: ...
+
+    def set_mtime(self, file: int, mtime_ns: int) -> None: ...
 
 class Ranges:
     """
@@ -32,6 +46,11 @@ class Ranges:
     """
 
     def __init__(self, table: FileTable, file: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], offset: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], size: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], staged: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)] | None = None, staged_at: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)] | None = None, clustered: bool = False) -> None: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, i: int) -> bytes:
+        """The bytes of range i. Any thread may call it."""
 
 class Job:
     """The reading of one batch."""
@@ -44,6 +63,10 @@ class Job:
 
     @property
     def succeeded(self) -> bool: ...
+
+    @property
+    def bad_rows(self) -> list:
+        """A (row, message) for each sample that is unusable."""
 
     @property
     def used(self) -> int:
@@ -62,32 +85,39 @@ class Workers:
 
     def close(self) -> None: ...
 
+class BatchFormat:
+    """What token batches hold. `fields` maps each key to a field's name."""
+
+    def __init__(self, seq_len: int, row_length: int, segments: Sequence[int], fields: dict) -> None: ...
+
+    def size(self, samples: int) -> int:
+        """The bytes that a batch's buffer needs."""
+
 class GatherSpec:
-    """What is the same for all token batches of a loader."""
+    """How a loader's token sources are read."""
 
-    def __init__(self, seq_len: int, rules: Annotated[NDArray[numpy.int64], dict(shape=(None, 11), order='C', device='cpu', writable=False)], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]], segments: Sequence[int], outputs: Sequence[str], counts_targets: bool) -> None: ...
-
-    def layout(self, rows: int) -> tuple[int, dict[str, int]]:
-        """A batch's size and its arrays' offsets, in bytes."""
+    def __init__(self, format: BatchFormat, sources: Annotated[NDArray[numpy.int64], dict(shape=(None, 6), order='C', device='cpu', writable=False)], shards: Annotated[NDArray[numpy.int64], dict(shape=(None, 7), order='C', device='cpu', writable=False)], paths: Sequence[str], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]]) -> None: ...
 
 class GatherPlan:
-    """The pieces that make up the rows of some batches."""
+    """The pieces that make up some batches' samples."""
 
-    def __init__(self, spec: GatherSpec, ranges: Ranges, placed: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_piece: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
+    def __init__(self, spec: GatherSpec, ranges: Ranges, shard: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], start: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], placed: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_range: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_piece: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
 
 class GatherJob(Job):
-    """Fills a buffer with a plan's rows."""
+    """Fills a buffer with a plan's samples."""
 
     def __init__(self, plan: GatherPlan, begin: int, end: int, buffer: object) -> None: ...
 
-    @property
-    def num_sequences(self) -> int: ...
+    def batch(self) -> dict[str, Any]:
+        """The finished job's fields, over its buffer."""
 
-    @property
-    def max_seqlen(self) -> int: ...
+class AssembleJob(Job):
+    """Fills a buffer with the given samples."""
 
-    @property
-    def num_targets(self) -> int: ...
+    def __init__(self, format: BatchFormat, buffer: object, input_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], targets: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], attention_mask: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], document_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bad: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
+
+    def batch(self) -> dict[str, Any]:
+        """The finished job's fields, over its buffer."""
 
 class ScanJob(Job):
     """Finds one id in ranges of tokens."""
@@ -100,9 +130,9 @@ class ScanJob(Job):
 class Packer:
     """Packs a stream's pieces into rows. For one thread."""
 
-    def __init__(self, seq_len: int, window: int) -> None: ...
+    def __init__(self, seq_len: int, group_tokens: int, multiple: int) -> None: ...
 
-    def add(self, stored: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+    def add(self, position: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], stored: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
         """
         The rows that are now final: their sizes, and their pieces' positions and lengths.
         """
@@ -112,11 +142,34 @@ class Packer:
 
 LANES: int = 64
 
+def lane_in_turn(turn: int) -> int:
+    """
+    The lane that comes so many turns into a step's deal, and the other way round.
+    """
+
 def shuffled_samples(source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], drawn: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sizes: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], blocks: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], keys: Annotated[NDArray[numpy.uint64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
     """The sample that each source gives after it has given so many."""
 
+def draws_of_sample(sample: int, passes: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], size: int, block: int, key: int) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+    """
+    The inverse of shuffled_samples: the count at which each pass gives it.
+    """
+
 def draw_evenly(weights: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], children: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], positions: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
     """The source at each position, and how many samples it gave before."""
+
+def count_evenly(weights: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], children: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], position: int) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+    """How many samples each source gives before a position."""
+
+def place_evenly(weights: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], children: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source: int, drawn: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+    """
+    The inverse of draw_evenly: where a source is drawn after it has given so many.
+    """
+
+def deal_evenly(weights: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], children: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sizes: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], offsets: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bounds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first: int, rows: int) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+    """
+    For each step between two bounds, the positions of one slice in the order by lane.
+    """
 
 def draw_greedily(shares: Annotated[NDArray[numpy.float64], dict(shape=(None,), order='C', device='cpu', writable=False)], counts: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], positions: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], stop: int) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
     """
@@ -125,6 +178,9 @@ def draw_greedily(shares: Annotated[NDArray[numpy.float64], dict(shape=(None,), 
 
 def batch_by_width(widths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], identities: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], budget: int, most_rows: int) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
     """The items in the order of their batches, and the batches' bounds."""
+
+class BrokenTar(shardfeed.DataError):
+    pass
 
 LONGEST_MEL_HEADER: int = 4096
 
@@ -145,15 +201,84 @@ def scan_mel_tar_through(read: Callable[[int, int], bytes], path: str, size: int
     The same, where read(offset, size) gives at least that many bytes of the tar.
     """
 
+def list_tar(table: FileTable, with_sides: bool) -> tuple:
+    """(names, offsets and sizes, side contents) of a table's one file."""
+
+def list_tar_through(read: Callable[[int, int], bytes], path: str, size: int, with_sides: bool) -> tuple:
+    """The same, through read(offset, size)."""
+
 def take_strings(ends: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bytes: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> list[str]:
     """Some strings of a column."""
 
 def hash_strings(ends: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bytes: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.uint64], dict(shape=(None,))]:
     """A hash of some strings of a column, the same in every release."""
 
-class MelJob(Job):
+class AudioError(ValueError):
+    pass
+
+class UnsupportedAudio(Exception):
+    pass
+
+class AudioLibraries:
+    """libsndfile and soxr, by the addresses of their functions."""
+
+    def __init__(self, address_of: Callable) -> None: ...
+
+    def probe(self, read: Callable, size: int) -> tuple:
+        """
+        (rate, channels, samples) of a file whose bytes read(offset, size) gives.
+        """
+
+    def decode(self, read: Callable, size: int, start: float, duration: float, channel: int, longest: float) -> tuple:
+        """
+        (samples, rate). A negative duration is all, and a negative channel the mean.
+        """
+
+def check_decoded(samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], rate: int, start: float, duration: float, longest: float) -> None:
     """
-    Fills out with preface, then with count ranges from begin as padded spectrograms. A row is (layout, frames kept, normalisation).
+    The checks of AudioLibraries.decode, for samples that come from elsewhere.
     """
 
-    def __init__(self, ranges: Ranges, rows: object, begin: int, count: int, bands: int, width: int, value_size: int, names: bytes, preface: object, out: object) -> None: ...
+class LogMel:
+    """Log-mel spectrograms of 16 kHz audio by one recipe."""
+
+    def __init__(self, style: str, window: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], filters: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu', writable=False)]) -> None: ...
+
+    def __call__(self, samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.float32], dict(shape=(None,))]:
+        """The values of [bands, frames], flat."""
+
+ENCODED_AUDIO: int = 0
+
+LEFT_TO_PYTHON: int = -1
+
+def add_noise(samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu')], noise: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], level: float) -> None:
+    """Add noise whose RMS is level times that of the samples, in place."""
+
+def narrow_lines(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], lines: int, size: int, new_size: int) -> None:
+    """
+    Cut each line of size bytes down to new_size, in place, and close the gaps.
+    """
+
+class Treatment:
+    """A source's features, normalisation and masks."""
+
+    def __init__(self, bands: int, features: LogMel | None, normalization: int, mean: Sequence[float], deviation: Sequence[float], time_masks: int, time_mask_share: float, band_masks: int, band_mask_width: int) -> None: ...
+
+    def write(self, values: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], seed: int, kept: int, out: Annotated[NDArray, dict(shape=(None, None), order='C', device='cpu')]) -> int:
+        """
+        Write samples or a spectrogram as one row. Returns its length, or 0 if it is bad.
+        """
+
+class SpeechRows:
+    """The rows of many batches; see speech/batch.h."""
+
+    def __init__(self, ranges: Ranges, rows: object, noisy: bool, treatments: tuple, libraries: AudioLibraries | None, clips: object | None) -> None: ...
+
+class SpeechJob(Job):
+    """Fills out with preface, then with rows as spectrograms or waveforms."""
+
+    def __init__(self, rows: SpeechRows, begin: int, end: int, bands: int, width: int, value_size: int, names: bytes, preface: object, out: object) -> None: ...
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each row's length, or 0 if it could not be made."""
