@@ -1,10 +1,10 @@
-"""Fine-tune Whisper on several languages, giving the small ones more than their share.
+"""Fine-tune Whisper straight from audio, giving small languages more than their share.
 
-    shardfeed prepare speech fleurs/ --features whisper --language-pattern 'fleurs-(..)-' --out mel/
-    python examples/finetune_whisper.py mel/manifest.parquet
+    python examples/finetune_whisper.py commonvoice/de/train.tsv commonvoice/sw/train.tsv
+    python examples/finetune_whisper.py ljspeech/ --language en
 
-It needs transformers, and languages named by Whisper's codes. For whisper-large-v3, prepare with
---bands 128.
+It needs transformers, and languages named by Whisper's codes. Mels that
+`shardfeed prepare speech --features whisper` made work too.
 """
 
 import argparse
@@ -20,7 +20,8 @@ FRAMES = 3000  # Whisper hears exactly 30 s
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("manifest")
+    parser.add_argument("corpus", nargs="+", help="manifests or folders")
+    parser.add_argument("--language", help="of the utterances for which the corpus gives none")
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=4)
@@ -34,19 +35,23 @@ def main():
     model = WhisperForConditionalGeneration.from_pretrained(args.model).to(device)
     tokenizer = WhisperTokenizer.from_pretrained(args.model)
 
-    def labels(text, language):
-        # The model puts <|startoftranscript|> in front when it shifts the labels.
-        prompt = f"<|{language}|><|transcribe|><|notimestamps|>"
-        if f"<|{language}|>" not in tokenizer.get_added_vocab():
-            raise ValueError(f"Whisper has no language {language!r}. Prepare with --language.")
-        return tokenizer.encode(f"{prompt} {text}<|endoftext|>", add_special_tokens=False)
-
-    speech = sf.utterances(args.manifest, tokenizer=labels, max_frames=FRAMES, mel_dtype="float32")
+    speech = sf.utterances(
+        args.corpus,
+        features="whisper",
+        bands=model.config.num_mel_bins,
+        tokenizer=tokenizer,
+        prompt="whisper",
+        language=args.language,
+        max_frames=FRAMES,
+        mel_dtype="float32",
+    )
     parts = speech.split(train=100 - args.validation, val=args.validation)
-    languages = sf.mix(parts["train"].by("language"), temperature=args.temperature)
+    masked = parts["train"].augment(time_masks=2, band_masks=1, band_mask_width=10)
+    languages = sf.mix(masked.by("language"), temperature=args.temperature)
     print(languages.describe())
-    train = sf.Loader(languages, args.batch_size, pad_to=FRAMES, device=device)
-    val = sf.Loader(parts["val"], args.batch_size, pad_to=FRAMES, shuffle=False, device=device)
+    options = {"pad_to": FRAMES, "fields": ("speech", "num_targets"), "device": device}
+    train = sf.Loader(languages, args.batch_size, **options)
+    val = sf.Loader(parts["val"], args.batch_size, shuffle=False, **options)
 
     def loss_of(batch):
         return model(input_features=batch["mel"], labels=batch["labels"]).loss
@@ -56,8 +61,8 @@ def main():
         model.eval()
         total = count = 0
         for batch in val:
-            if scored := (batch["labels"] != -100).sum().item():
-                total, count = total + loss_of(batch).item() * scored, count + scored
+            if targets := batch["num_targets"]:
+                total, count = total + loss_of(batch).item() * targets, count + targets
         model.train()
         print(f"validation loss {total / count:.3f}")
 

@@ -13,6 +13,7 @@ namespace shardfeed {
 namespace {
 
 constexpr int kReadMode = 0x10, kTypeMask = 0x0fff0000, kMpeg = 0x230000;  // from sndfile.h
+constexpr int kSubtypeMask = 0xffff, kLastIntegerSubtype = 5;
 constexpr unsigned long kHighQuality = 4;  // from soxr.h; the default of soxr.resample in Python
 constexpr int64_t kUnknown = INT64_MAX;
 constexpr int64_t kValuesAtATime = 1 << 16;  // headers lie, so no memory is taken on their word
@@ -182,11 +183,12 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
     throw BadAudio("it is cut short: it ends at " + seconds(double(first + samples.size()) / rate) +
                    " of " + seconds(double(length) / rate));
   }
-  check_decoded(samples.data(), samples.size(), rate, part);
+  check_length(samples.size(), rate, part);
+  if ((format & kSubtypeMask) > kLastIntegerSubtype) check_values(samples.data(), samples.size());
   return rate;
 }
 
-void check_decoded(const float* samples, int64_t count, int64_t rate, const AudioPart& part) {
+void check_length(int64_t count, int64_t rate, const AudioPart& part) {
   const double found = double(count) / rate;
   if (count > to_samples(part.longest, rate)) {
     throw BadAudio("it is longer than its stated duration: it goes on past " +
@@ -199,7 +201,9 @@ void check_decoded(const float* samples, int64_t count, int64_t rate, const Audi
                    (count ? " at " + seconds(part.start + found) : ""));
   }
   if (count == 0) throw BadAudio(part.start > 0 ? "its offset is past its end" : "it is empty");
+}
 
+void check_values(const float* samples, int64_t count) {
   int32_t most = 0;  // as integers, magnitudes keep their order, with NaN last
   for (int64_t i = 0; i < count; ++i) {
     int32_t bits;

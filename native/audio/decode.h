@@ -34,7 +34,8 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
 void resample(const AudioLibraries& libraries, const std::vector<float>& samples, double from_rate,
               double to_rate, std::vector<float>& out);
 
-// Throws BadAudio unless these samples are all that `part` asked for, and fit to train on.
-void check_decoded(const float* samples, int64_t count, int64_t rate, const AudioPart& part);
+// These throw BadAudio unless `count` samples are what `part` asked for, and are finite.
+void check_length(int64_t count, int64_t rate, const AudioPart& part);
+void check_values(const float* samples, int64_t count);
 
 }  // namespace shardfeed

@@ -66,7 +66,8 @@ nb::tuple decode(const AudioLibraries& libraries, const nb::callable& read, int6
 
 void check(In<float> samples, int64_t rate, double start, double duration, double longest) {
   require(rate > 0, "the rate must be positive");
-  check_decoded(samples.data(), length(samples), rate, checked_part(start, duration, -1, longest));
+  check_length(length(samples), rate, checked_part(start, duration, -1, longest));
+  check_values(samples.data(), length(samples));
 }
 
 void make_log_mel(LogMel* self, const std::string& style, In<float> window, Filters filters) {

@@ -1,6 +1,9 @@
 """Audio files of many formats, and NumPy references for the log-mel recipes."""
 
 import io
+import json
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
@@ -35,6 +38,33 @@ def encoded_by_ffmpeg(samples, path, codec, rate=16_000, **options):
 
 def read_by_soundfile(content, **options):
     return soundfile.read(io.BytesIO(content), dtype="float32", **options)[0]
+
+
+class AudioCorpus(NamedTuple):
+    manifest: Path
+    rows: list[dict]
+    samples: list[np.ndarray]  # as soundfile reads them
+
+
+def write_audio_corpus(folder, lengths, format="FLAC", rate=16_000, durations=False):
+    """Loose files of these many seconds, and a manifest like NeMo's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows, samples = [], []
+    for n, seconds in enumerate(lengths):
+        name, content = (
+            f"u{n}.{format.lower()}",
+            encoded(speechlike(seconds, rate, n), format, rate),
+        )
+        (folder / name).write_bytes(content)
+        samples.append(read_by_soundfile(content))
+        row = {"audio_filepath": name, "text": f"clip {n}", "lang": "en", "speaker": f"s{n % 2}"}
+        rows.append(row | ({"duration": seconds} if durations else {}))
+    return AudioCorpus(write_rows(folder / "manifest.jsonl", rows), rows, samples)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def without_xing_frame(mp3):

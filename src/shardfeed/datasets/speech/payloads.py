@@ -38,7 +38,7 @@ class PayloadFiles:
             payload: np.array([*(files.setdefault(f, len(files)) for f in payload.archives), LOOSE])
             for payload in payloads
         }
-        stores = {id(store): store for payload in payloads for store in _stores(payload)}
+        stores = {id(store): store for payload in payloads for store in payload.loose_stores}
         self.set = FileSet([*files], [*stores.values()])
         self.noisy = any(noises)
         self.decodes = any(family.settings.decodes for family in families)
@@ -49,7 +49,7 @@ class PayloadFiles:
         file = self._numbers[payload][archive]
         if payload.has_loose and len(places := np.flatnonzero(file == LOOSE)):
             file[places] = len(self.set.files) + len(loose) + np.arange(len(places))
-            loose += getattr(payload, "loose_files", payload.files)(rows[places])
+            loose += payload.loose_files(rows[places])
         return Extents(file, offset, size)
 
 
@@ -181,12 +181,6 @@ class RowPayloads:
         columns = start, duration, channel, longest, rate, recording_size, level
         for name, values in zip(_CLIP_FIELDS, columns, strict=True):
             self._clips[name][numbers] = values
-
-
-def _stores(payload: Any) -> Any:
-    if hasattr(payload, "loose_stores"):
-        return payload.loose_stores
-    return [s.store for s in payload.shards if s and not isinstance(s, File)]
 
 
 def _as_columns(records: np.ndarray) -> np.ndarray:
