@@ -27,7 +27,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.speech import write_corpus
 
 ROUNDS = 3
-READS_AHEAD, BYTES_AHEAD = 128, 4 << 20  # as in native/files.cpp
+READS_AHEAD, BYTES_AHEAD = 128, 4 << 20  # as in native/storage/files.cpp
 PAGE = os.sysconf("SC_PAGE_SIZE")
 
 

@@ -118,8 +118,10 @@ def open_if_sound(folder: Path) -> Index | None:
 
 
 def seal(folder: Path, checksums: Mapping[str, int]) -> None:
-    """Record the CRC-32 of each file that has just been written, and flush all to the disk."""
+    """Record the CRC-32 of each file that has just been written. A large index counts as checked."""
     (folder / _CHECKSUMS).write_text(json.dumps(checksums))
+    if _state(folder, checksums)[0] <= _ALWAYS_CHECKED:
+        return
     # With their times set back, even a write within the same tick of the clock shows.
     earlier = time.time() - 10
     for name in [*checksums, _CHECKSUMS]:
