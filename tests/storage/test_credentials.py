@@ -125,3 +125,11 @@ def test_keys_that_a_login_tool_has_rewritten_are_read_again(bucket, aws_files):
 def test_a_missing_profile_is_named(bucket, aws_files):
     with pytest.raises(sf.ConfigError, match="Cannot use the AWS profile 'absent'"):
         files_at("s3://box/a.bin", {"profile": "absent", "endpoint": bucket.url})
+
+
+def test_options_that_are_no_login_leave_the_environment_s_in_force(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "inherited")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", bucket.url)
+    files_at("s3://box/a.bin", {"endpoint": bucket.url, "skip_signature": "false"})
+    assert last_login(bucket) == ("inherited", None)

@@ -72,8 +72,6 @@ class IndexWriter:
         self._write(DESCRIPTION, json.dumps(description).encode())
         seal(self._folder, self._checksums)
 
-    _finish = finish
-
     def _write(self, name: str, data: bytes | memoryview) -> None:
         with open(self._folder / name, "ab") as out:
             out.write(data)

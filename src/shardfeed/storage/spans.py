@@ -9,7 +9,7 @@ from shardfeed.storage.files import Extents, File
 
 
 class Spans(NamedTuple):
-    """None is empty. Functions return them sorted and disjoint, and ask that where they need it."""
+    """Non-empty intervals. The functions below return them sorted and disjoint."""
 
     start: np.ndarray
     stop: np.ndarray

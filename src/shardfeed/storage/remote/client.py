@@ -1,7 +1,9 @@
 """Single requests through obstore. Its errors quote URLs and keys, so none gets past here."""
 
+import contextlib
 import functools
 import importlib.util
+import pickle
 import re
 import time
 import weakref
@@ -100,7 +102,12 @@ class Client:
 
     @functools.cached_property
     def _pickled(self) -> bytes:
-        return dumps(self)
+        with contextlib.suppress(TypeError, pickle.PicklingError):
+            return dumps(self)
+        raise ConfigError(
+            "A forked process cannot use these storage_options, as they cannot be pickled. Give a "
+            "credential provider that can be, or the name of an AWS profile."
+        )
 
     def _make_store(self, path: str = "") -> Any:
         stores = import_extra("obstore.store", "cloud")

@@ -27,10 +27,10 @@ from shardfeed.storage.segment_files import LEASE, lease, remove
 from shardfeed.storage.segments import CELL, Segment, Segments, in_memory
 from shardfeed.storage.spans import FileLine, Spans
 
-_HORIZON = 1 << 30  # bytes: two windows of the local shuffle, for one rank and 32-bit tokens
+_HORIZON = 1 << 30  # bytes: two shuffle windows, for one rank and 32-bit tokens
 _HORIZON_RANGES = 1 << 19
 _HORIZON_CHUNKS = 512
-_LEAST_ROOM = 384 << 20  # enough for one window of 16-bit tokens
+_LEAST_ROOM = 384 << 20  # enough for one shuffle window of 16-bit tokens
 _LEAST_LEAD = 32 << 20
 _REQUESTS_AHEAD = 4096
 _GAP = 1 << 15  # fetching this much for nothing is cheaper than another request

@@ -153,7 +153,7 @@ class StoreSettings:
         self.arguments |= {"config": config, "credential_provider": provider}
 
         given = {_plain(name): value for name, value in config.items()}
-        keys = {name for name in given if _is(_CREDENTIAL, name) and given[name]}
+        keys = {name for name, value in given.items() if _is_login(name, value)}
         if origin.kind == "s3":
             _refuse_part_of_a_login(keys)
         has_endpoint = any(_is(_ENDPOINT, name) for name in given)
@@ -171,6 +171,13 @@ class StoreSettings:
         endpoints = [str(value) for name, value in self.merged.items() if _is(_ENDPOINT, name)]
         if any(endpoint.startswith("http://") for endpoint in endpoints):
             self._client.setdefault("allow_http", True)
+
+
+def _is_login(name: str, value: object) -> bool:
+    """Whether an option is a credential by itself. A role or a client's id only goes with one."""
+    is_set = bool(value) and str(value).lower() not in ("0", "false", "no", "off")
+    companions = ("role_arn", "role_session_name", "client_id", "credential_type")
+    return is_set and _is(_CREDENTIAL, name) and name not in companions
 
 
 def _refuse_part_of_a_login(keys: set[str]) -> None:
