@@ -1,6 +1,7 @@
 #include "storage/files.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/uio.h>
 
 #include <algorithm>
@@ -30,9 +31,23 @@ constexpr int64_t kLongestWaitNs = 4'000'000;
 
 // More than are ever announced ahead, so that it is not the announcing that made them cached.
 constexpr int64_t kCachedReadsBeforeMapping = 512;
+constexpr int64_t kBytesOfARead = 32 << 10;  // a long range counts as several reads
 
 // A generous time in which to handle a range that is in memory.
 int64_t cached_time_ns(int64_t size) { return 20'000 + 2 * size; }
+
+// Whether this thread has waited for the disk in a mapping since it last asked. A batch that is
+// late may also just have lost its core for a while, which on a busy node happens all the time.
+bool had_major_fault() {
+#if defined(RUSAGE_THREAD)
+  thread_local long seen = 0;
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return std::exchange(seen, usage.ru_majflt) != usage.ru_majflt;
+#else
+  return true;
+#endif
+}
 
 uint8_t* scratch(int64_t size) {
   thread_local std::vector<uint64_t> words;
@@ -120,7 +135,7 @@ void RangeReader::read_into(int64_t i, uint8_t* out) {
 }
 
 void RangeReader::finish() {
-  if (maps_ && now_ns() > mapped_deadline_) history_.cached_reads = 0;
+  if (maps_ && now_ns() > mapped_deadline_ && had_major_fault()) history_.cached_reads = 0;
   if (history_.cached_reads < kCachedReadsBeforeMapping) history_.cached_reads += cached_reads_;
   cached_reads_ = 0;
   const auto files = static_cast<int64_t>(held_.size());
@@ -175,12 +190,13 @@ void RangeReader::read_now(int64_t i, uint8_t* out) {
   const int64_t size = ranges_.size[i], offset = ranges_.offset[i], began = now_ns();
   const Descriptor& descriptor = hold(ranges_.file[i]);
   int64_t done = 0;
-  bool missed = false;
+  bool missed = false, cached = false;
 #if defined(RWF_NOWAIT)
   if (!announced_ && !history_.is_slow) {
     const iovec target{out, static_cast<size_t>(size)};
     done = preadv2(descriptor.fd, &target, 1, offset, RWF_NOWAIT);
     missed = done < 0 ? errno == EAGAIN : done < size;  // some file systems cannot tell
+    cached = done == size;
     done = std::max<int64_t>(done, 0);
     if (done < size) announce(i);
   }
@@ -189,8 +205,8 @@ void RangeReader::read_now(int64_t i, uint8_t* out) {
 
   const int64_t waited = now_ns() - began - cached_time_ns(size);
   note_wait(waited);
-  ++cached_reads_;
-  if (missed || waited > kQuickNs) history_.cached_reads = cached_reads_ = 0;
+  cached_reads_ += 1 + size / kBytesOfARead;
+  if (missed || (!cached && waited > kQuickNs)) history_.cached_reads = cached_reads_ = 0;
 }
 
 const Descriptor& RangeReader::hold(int64_t file) {

@@ -1,7 +1,6 @@
 #include "storage/read_ahead.h"
 
 #include <pthread.h>
-#include <signal.h>
 
 #include <algorithm>
 #include <chrono>
@@ -10,6 +9,8 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "core/threads.h"
 
 namespace shardfeed {
 namespace {
@@ -38,13 +39,7 @@ class ReadPool {
 
  private:
   void work() {
-    sigset_t interrupt;  // Ctrl-C belongs to the main thread
-    sigemptyset(&interrupt);
-    sigaddset(&interrupt, SIGINT);
-    pthread_sigmask(SIG_BLOCK, &interrupt, nullptr);
-#if defined(__linux__)
-    pthread_setname_np(pthread_self(), "shardfeed-ahead");
-#endif
+    become_background_thread("shardfeed-ahead");
     std::unique_lock lock(mutex_);
     while (true) {
       ++idle_;

@@ -124,7 +124,7 @@ class File:
 
     def open(self, buffer_size: int = 1 << 20) -> BinaryIO:
         """A seekable stream over the file, for libraries that want one."""
-        return io.BufferedReader(_Stream(self), buffer_size)
+        return io.BufferedReader(_RawFile(self), buffer_size)
 
 
 class LooseFile(NamedTuple):
@@ -147,7 +147,7 @@ class Extents(NamedTuple):
     loose: Sequence[File | LooseFile] = ()
 
 
-class _Stream(io.RawIOBase):
+class _RawFile(io.RawIOBase):
     """The unbuffered stream beneath `File.open`."""
 
     def __init__(self, file: File) -> None:

@@ -116,7 +116,7 @@ def open_if_sound(folder: Path) -> Index | None:
 
 
 def seal(folder: Path, checksums: Mapping[str, int]) -> None:
-    """Record the CRC-32 of each file that has just been written. A large index counts as checked."""
+    """Record the CRC-32 of each newly written file. A large index then counts as checked."""
     (folder / _CHECKSUMS).write_text(json.dumps(checksums))
     if _state(folder, checksums)[0] <= _ALWAYS_CHECKED:
         return

@@ -20,7 +20,7 @@ from shardfeed.storage.remote.store import RemoteStore
 from shardfeed.storage.segments import CELL
 from shardfeed.storage.spans import FileLine
 
-__all__ = ["TO_THE_END", "Extents", "FileSet", "LooseFile", "Reader", "direct_table"]
+__all__ = ["TO_THE_END", "Extents", "FileSet", "LooseFile", "ExtentReader", "direct_table"]
 
 _CHUNKS_ALIVE = 4  # being staged, planned ahead and in use
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
@@ -55,10 +55,10 @@ class FileSet:
         upcoming: Iterator[Extents] | None = None,
         clustered: bool = False,
         endless: bool = False,
-    ) -> "Reader":
+    ) -> "ExtentReader":
         """A reader for one thread.
 
-        `upcoming` lazily yields, call for call, what `Reader.stage` will be given; say if it is
+        `upcoming` lazily yields, call for call, what `ExtentReader.stage` will be given; say if it is
         `endless`. A reader draws on it as far ahead as is useful, which for a disk is not at all.
         `clustered` promises that the neighbours of a short read are read soon, so that a disk
         should bring them in together.
@@ -71,7 +71,7 @@ class FileSet:
         if self._decoded:
             stagers.append(Decoder(self._decoded, next(copies)))
         loose = LooseReader(len(self.files), next(copies, None)) if self._loose else None
-        return Reader(self, stagers, loose, clustered)
+        return ExtentReader(self, stagers, loose, clustered)
 
     def expect_scattered_reads(self, size: int) -> None:
         """Warn if reads of `size` bytes from all over the files will be slow or expensive."""
@@ -103,7 +103,7 @@ class FileSet:
         self._unchecked[new] = False
 
 
-class Reader:
+class ExtentReader:
     """Turns extents into `Ranges`, which native kernels and Python jobs read on any thread."""
 
     def __init__(
@@ -142,7 +142,7 @@ class Reader:
         in_memory[list(fetched)] = True
         staged_size = size * in_memory
         staged_at = np.where(in_memory, np.cumsum(staged_size) - staged_size, -1)
-        staged = self._buffers.take(int(staged_size.sum()))
+        staged = np.asarray(self._buffers.take(int(staged_size.sum())))
         for place, data in fetched.items():
             staged.data[staged_at[place] : staged_at[place] + len(data)] = data
         for stager in self._stagers:

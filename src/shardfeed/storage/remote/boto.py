@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from shardfeed._errors import ConfigError
-from shardfeed.storage.remote.failures import Failure, answered
+from shardfeed.storage.remote.failures import FailedRequest, answered
 
 _ASK_AGAIN_AFTER = timedelta(seconds=10)  # boto3 renews keys minutes before they expire
 _FIXED = "explicit"  # boto3's name for keys that were passed to it
@@ -160,7 +160,7 @@ class BotoBucket:
         return answer["Body"].iter_chunks(1 << 18) if answer["ETag"].strip('"') == etag else None
 
 
-def boto_failure(error: Exception) -> Failure | None:
+def boto_failure(error: Exception) -> FailedRequest | None:
     """What an error means, if it is one of boto3's."""
     if not type(error).__module__.startswith(("botocore", "urllib3")):
         return None
@@ -169,4 +169,4 @@ def boto_failure(error: Exception) -> Failure | None:
         return answered(
             response["ResponseMetadata"]["HTTPStatusCode"], "", response["Error"]["Code"]
         )
-    return Failure(0, f"the request failed ({type(error).__name__})", True)
+    return FailedRequest(0, f"the request failed ({type(error).__name__})", True)

@@ -16,14 +16,14 @@ from shardfeed._errors import ConfigError
 from shardfeed._processes import dumps
 from shardfeed.storage.remote import hub, relay, urls
 from shardfeed.storage.remote.boto import BotoBucket, ProfileCredentials, boto_failure
-from shardfeed.storage.remote.failures import CHANGED, EXPIRED, ODD_KEY, Failure, classify
+from shardfeed.storage.remote.failures import CHANGED, EXPIRED, ODD_KEY, FailedRequest, classify
 from shardfeed.storage.remote.options import StoreSettings, environment, with_profile
 from shardfeed.storage.remote.urls import Origin
 
 _STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _SECRET_NAME = re.compile("key|secret|token|passw|auth|cookie|sas|credential", re.IGNORECASE)
 _STREAM_STEP = 1 << 18  # the most that a broken connection makes us fetch twice
-_HAS_CHANGED = Failure(CHANGED, "it has changed", False)
+_HAS_CHANGED = FailedRequest(CHANGED, "it has changed", False)
 
 Sink = Callable[[bytes], object]  # takes the pieces of a range in order, and never raises
 
@@ -78,7 +78,7 @@ class Client:
         return connect, (self.origin, self.options)
 
     def request(self, verb: str, *arguments: object) -> Any:
-        """What the method `_verb` returns, or a `Failure`."""
+        """What the method `_verb` returns, or a `FailedRequest`."""
         if relay.needed():
             result = relay.request(self._pickled, verb, *arguments)
         else:
@@ -86,12 +86,12 @@ class Client:
                 result = getattr(self, f"_{verb}")(*arguments)
             except Exception as error:
                 result = self._failure(error)
-        self.answered |= not isinstance(result, Failure)
+        self.answered |= not isinstance(result, FailedRequest)
         return result
 
-    def get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> Failure | None:
+    def get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> FailedRequest | None:
         """Pass a range on as it comes. Pieces stay in the core's cache; a whole one would not."""
-        failure: Failure | None
+        failure: FailedRequest | None
         if relay.needed():
             parts, failure = self.request("get_parts", key, info, start, stop)
             for part in parts:
@@ -122,10 +122,10 @@ class Client:
             "takes obstore's names, such as endpoint, region, access_key_id and skip_signature."
         )
 
-    def _head(self, key: str) -> ObjectInfo | Failure:
+    def _head(self, key: str) -> ObjectInfo | FailedRequest:
         return _info(self._store.head(key))
 
-    def _list(self, key: str) -> FolderInfo | Failure:
+    def _list(self, key: str) -> FolderInfo | FailedRequest:
         listing = self._store.list_with_delimiter(key or None)
         start = len(key) + bool(key)
         files = {meta["path"][start:]: _info(meta) for meta in listing["objects"]}
@@ -153,30 +153,30 @@ class Client:
         # Some servers ignore If-Match.
         return answer.stream(_STREAM_STEP) if _info(answer.meta) == info else None
 
-    def _get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> Failure | None:
+    def _get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> FailedRequest | None:
         pieces = self._pieces(key, info, start, stop)
         if pieces is None:
             return _HAS_CHANGED
         for piece in pieces:
             start += len(piece)
             if start > stop:
-                return Failure(200, "the server sent more than was asked for", False)
+                return FailedRequest(200, "the server sent more than was asked for", False)
             sink(piece)
-        return None if start == stop else Failure(0, "the answer ended early", True)
+        return None if start == stop else FailedRequest(0, "the answer ended early", True)
 
-    def _get_parts(self, *what: Any) -> tuple[list[bytes], Failure | None]:
+    def _get_parts(self, *what: Any) -> tuple[list[bytes], FailedRequest | None]:
         parts: list[bytes] = []
         return parts, self.request("get", *what, lambda part: parts.append(bytes(part)))
 
-    def _put(self, key: str, source: Path) -> Failure | None:
+    def _put(self, key: str, source: Path) -> FailedRequest | None:
         self._store.put(key, source, chunk_size=max(8 << 20, source.stat().st_size // 9000))
         return None
 
-    def _delete(self, key: str) -> Failure | None:
+    def _delete(self, key: str) -> FailedRequest | None:
         self._store.delete(key)
         return None
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: Exception) -> FailedRequest:
         failure = classify(error)
         return failure._replace(reason=self._scrub(failure.reason))
 
@@ -196,7 +196,7 @@ class S3Client(Client):
         provider = self.options.get("credential_provider")
         return BotoBucket(self.origin.url.partition("://")[2], self._settings.merged, provider)
 
-    def _head(self, key: str) -> ObjectInfo | Failure:
+    def _head(self, key: str) -> ObjectInfo | FailedRequest:
         try:
             return super()._head(key)
         except Exception as error:
@@ -206,7 +206,7 @@ class S3Client(Client):
         self._renew()  # the answer to a HEAD has no body to say that the keys have expired
         return failure._replace(temporary=True)
 
-    def _list(self, key: str) -> FolderInfo | Failure:
+    def _list(self, key: str) -> FolderInfo | FailedRequest:
         try:
             if not urls.is_odd(key):
                 return super()._list(key)
@@ -218,7 +218,7 @@ class S3Client(Client):
             name = true_key.rpartition("/")[2]
             if (twin := keys.setdefault((name, info is None), true_key)) != true_key:
                 reason = f"it holds both {twin} and {true_key}, which are the same path"
-                return Failure(ODD_KEY, reason, False, remedy="Remove or rename one of them.")
+                return FailedRequest(ODD_KEY, reason, False, remedy="Remove or rename one of them.")
             if info is None:
                 found.folders.append(name)
             else:
@@ -232,7 +232,7 @@ class S3Client(Client):
             return self._boto.get(key, info.version, start, stop)
         return super()._pieces(key, info, start, stop)
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: Exception) -> FailedRequest:
         failure = boto_failure(error) or super()._failure(error)
         if failure.code in EXPIRED:
             self._renew()
@@ -257,7 +257,7 @@ class WebClient(Client):
         super().__init__(origin, options)
         self._store_at = functools.lru_cache(64)(self._make_store)
 
-    def _head(self, key: str) -> ObjectInfo | Failure:
+    def _head(self, key: str) -> ObjectInfo | FailedRequest:
         try:  # a URL signed for GET refuses HEAD
             answer = self._download(key, {"range": (0, 1)})
         except Exception as error:
@@ -279,15 +279,15 @@ class HubClient(WebClient):
 
     lists = True
     _sends_if_match = False  # the Hub and the server that it redirects to have different ETags
-    _READ_ONLY = Failure(405, "hf:// is read-only", False, remedy="Use a folder or a bucket.")
+    _READ_ONLY = FailedRequest(405, "hf:// is read-only", False, remedy="Use a folder or a bucket.")
 
-    def _head(self, key: str) -> ObjectInfo | Failure:
-        return super()._head(key) if hub.download_path(key) else Failure(404, "a folder", False)
+    def _head(self, key: str) -> ObjectInfo | FailedRequest:
+        return super()._head(key) if hub.download_path(key) else FailedRequest(404, "a folder", False)
 
-    def _list(self, key: str) -> FolderInfo | Failure:
+    def _list(self, key: str) -> FolderInfo | FailedRequest:
         headers = self._settings.arguments["client_options"].get("default_headers", {})
         found = hub.list_folder(self._settings.url(), headers, key)
-        if isinstance(found, Failure):
+        if isinstance(found, FailedRequest):
             return self._advised(found)
         return FolderInfo({n: ObjectInfo(size, "") for n, size in found[0].items()}, found[1], {})
 
@@ -297,16 +297,16 @@ class HubClient(WebClient):
     def _download(self, key: str, options: Mapping[str, Any]) -> Any:
         return super()._download(hub.download_path(key) or "", options)
 
-    def _put(self, key: str, source: Path) -> Failure:
+    def _put(self, key: str, source: Path) -> FailedRequest:
         return self._READ_ONLY
 
-    def _delete(self, key: str) -> Failure:
+    def _delete(self, key: str) -> FailedRequest:
         return self._READ_ONLY
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: Exception) -> FailedRequest:
         return self._advised(super()._failure(error))
 
-    def _advised(self, failure: Failure) -> Failure:
+    def _advised(self, failure: FailedRequest) -> FailedRequest:
         return failure._replace(remedy=hub.REMEDY) if failure.status in (401, 403) else failure
 
 

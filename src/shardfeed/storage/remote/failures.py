@@ -30,7 +30,7 @@ _OTHERWISE = (
 )
 
 
-class Failure(NamedTuple):
+class FailedRequest(NamedTuple):
     """Why a request failed, in words that are safe to show."""
 
     status: int  # of HTTP; 0 where no whole answer came
@@ -45,18 +45,18 @@ class Failure(NamedTuple):
         return DataError(f"Cannot {action}: {self.reason}{tries}. {remedy}")
 
 
-def answered(status: int, phrase: str = "", code: str = "") -> Failure:
+def answered(status: int, phrase: str = "", code: str = "") -> FailedRequest:
     """The failure that a server's error status stands for."""
     reason = f"the server answered {status} {phrase}".strip() + (f" ({code})" if code else "")
-    return Failure(
+    return FailedRequest(
         status, reason, status >= 500 or status in (408, 429) or code in _TEMPORARY, code
     )
 
 
-def classify(error: Exception) -> Failure:
+def classify(error: Exception) -> FailedRequest:
     """The URL and the key are cut out first, so that no file's name can pass for a cause."""
     if type(error).__name__ == "InvalidPathError":
-        return Failure(ODD_KEY, 'it holds a key with "//", "/./" or a control character', False)
+        return FailedRequest(ODD_KEY, 'it holds a key with "//", "/./" or a control character', False)
     summary, _, details = str(error).partition("\n\nDebug source")
     summary = _NAMES.sub("", _REQUEST.sub("", summary, count=1))
     details = _NAMES.sub("", details)
@@ -64,14 +64,14 @@ def classify(error: Exception) -> Failure:
         code = re.search(r"<Code>(\w+)</Code>", summary)
         return answered(int(found[1]), found[2], code[1] if code else "")
     if "TimedOut" in details or "timed out" in summary + details:
-        return Failure(0, "the request timed out", True)
+        return FailedRequest(0, "the request timed out", True)
     if "InvalidCertificate" in details:
-        return Failure(UNTRUSTED, "the server's certificate is not trusted", False)
+        return FailedRequest(UNTRUSTED, "the server's certificate is not trusted", False)
     if "Redirect" in details:
-        return Failure(301, "the server sent the request elsewhere", False)
+        return FailedRequest(301, "the server sent the request elsewhere", False)
     if "Range request not supported" in summary or "NotPartial" in details:
-        return Failure(200, "the server does not serve byte ranges", False)
+        return FailedRequest(200, "the server does not serve byte ranges", False)
     cause = re.search(r'message: "([^"]+)"', details)
     reason = summary.partition("\n")[0] + (f" ({cause[1]})" if cause else "")
     mistake = isinstance(error, ValueError | TypeError) or "builder error" in summary
-    return Failure(0, reason, not mistake)
+    return FailedRequest(0, reason, not mistake)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
-from shardfeed.storage.remote.failures import Failure, answered
+from shardfeed.storage.remote.failures import FailedRequest, answered
 
 REMEDY = (
     "Check the dataset's name. For a private or gated one, accept its terms, and set HF_TOKEN or "
@@ -50,7 +50,7 @@ def download_path(key: str) -> str | None:
 
 def list_folder(
     server: str, headers: Mapping[str, str], key: str
-) -> tuple[dict[str, int], list[str]] | Failure:
+) -> tuple[dict[str, int], list[str]] | FailedRequest:
     """The sizes of a folder's files, by name, and the names of its folders."""
     repository, revision, path = _parts(key)
     if "/" not in repository:

@@ -14,7 +14,7 @@ from typing import Any
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.remote.client import Client, ObjectInfo, Sink, connect
-from shardfeed.storage.remote.failures import CHANGED, Failure
+from shardfeed.storage.remote.failures import CHANGED, FailedRequest
 from shardfeed.storage.remote.options import Retries
 from shardfeed.storage.remote.urls import Origin, is_odd, key_of
 
@@ -170,7 +170,7 @@ class RemoteStore(Store):
             if listed is None or listed.version:
                 return listed
         result, attempts = self._try("head", key)
-        if not isinstance(result, Failure):
+        if not isinstance(result, FailedRequest):
             entry: ObjectInfo = result
             self._found_any = True
             return entry if entry.size or self.listdir(path) is None else None
@@ -206,14 +206,14 @@ class RemoteStore(Store):
 
     def _succeed(self, verb: str, path: str, *arguments: object) -> Any:
         result, attempts = self._try(verb, *arguments)
-        if isinstance(result, Failure):
+        if isinstance(result, FailedRequest):
             raise result.error(f"{'write' if verb == 'put' else verb} {path}", attempts)
         return result
 
     def _try(self, verb: str, *arguments: object) -> tuple[Any, int]:
         for attempt in self._attempts():
             result = self._client.request(verb, *arguments)
-            if not isinstance(result, Failure) or not result.temporary:
+            if not isinstance(result, FailedRequest) or not result.temporary:
                 break
             unproven = not (self._client.answered or self._found_any) and self._retries.is_default
             if unproven and result.status in (0, 400) and attempt > _FIRST_CONTACT_RETRIES:
