@@ -20,7 +20,7 @@ from shardfeed.storage.remote.store import RemoteStore
 from shardfeed.storage.segments import CELL
 from shardfeed.storage.spans import FileLine
 
-__all__ = ["TO_THE_END", "Extents", "FileSet", "LooseFile", "ExtentReader", "direct_table"]
+__all__ = ["TO_THE_END", "ExtentReader", "Extents", "FileSet", "LooseFile", "direct_table"]
 
 _CHUNKS_ALIVE = 4  # being staged, planned ahead and in use
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for

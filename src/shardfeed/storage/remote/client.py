@@ -89,7 +89,9 @@ class Client:
         self.answered |= not isinstance(result, FailedRequest)
         return result
 
-    def get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> FailedRequest | None:
+    def get(
+        self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink
+    ) -> FailedRequest | None:
         """Pass a range on as it comes. Pieces stay in the core's cache; a whole one would not."""
         failure: FailedRequest | None
         if relay.needed():
@@ -153,7 +155,9 @@ class Client:
         # Some servers ignore If-Match.
         return answer.stream(_STREAM_STEP) if _info(answer.meta) == info else None
 
-    def _get(self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink) -> FailedRequest | None:
+    def _get(
+        self, key: str, info: ObjectInfo, start: int, stop: int, sink: Sink
+    ) -> FailedRequest | None:
         pieces = self._pieces(key, info, start, stop)
         if pieces is None:
             return _HAS_CHANGED
@@ -282,7 +286,9 @@ class HubClient(WebClient):
     _READ_ONLY = FailedRequest(405, "hf:// is read-only", False, remedy="Use a folder or a bucket.")
 
     def _head(self, key: str) -> ObjectInfo | FailedRequest:
-        return super()._head(key) if hub.download_path(key) else FailedRequest(404, "a folder", False)
+        return (
+            super()._head(key) if hub.download_path(key) else FailedRequest(404, "a folder", False)
+        )
 
     def _list(self, key: str) -> FolderInfo | FailedRequest:
         headers = self._settings.arguments["client_options"].get("default_headers", {})

@@ -56,7 +56,9 @@ def answered(status: int, phrase: str = "", code: str = "") -> FailedRequest:
 def classify(error: Exception) -> FailedRequest:
     """The URL and the key are cut out first, so that no file's name can pass for a cause."""
     if type(error).__name__ == "InvalidPathError":
-        return FailedRequest(ODD_KEY, 'it holds a key with "//", "/./" or a control character', False)
+        return FailedRequest(
+            ODD_KEY, 'it holds a key with "//", "/./" or a control character', False
+        )
     summary, _, details = str(error).partition("\n\nDebug source")
     summary = _NAMES.sub("", _REQUEST.sub("", summary, count=1))
     details = _NAMES.sub("", details)
