@@ -58,7 +58,7 @@ class FileSet:
     ) -> "ExtentReader":
         """A reader for one thread.
 
-        `upcoming` lazily yields, call for call, what `ExtentReader.stage` will be given; say if it is
+        `upcoming` lazily yields, call for call, what `stage` will be given; say if it is
         `endless`. A reader draws on it as far ahead as is useful, which for a disk is not at all.
         `clustered` promises that the neighbours of a short read are read soon, so that a disk
         should bring them in together.
