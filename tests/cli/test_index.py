@@ -104,3 +104,33 @@ def test_every_command_takes_a_url(folder, s3, path):
         )
         assert json.dumps(there).replace(url, str(folder)) == json.dumps(here)
     assert run_json("bench", f"{url}/{path}", "--seconds", 0.05, *options)["batches"]
+
+
+def test_a_listing_opens_as_its_shards_do_after_both_have_moved(folder, tmp_path_factory):
+    config = folder / "text.yaml"
+    expected = sf.load(config).state_dict()
+    written = run_json("index", config, "--listing", folder / "web.listing")
+    assert (written["shards"], written["tokens"]) == (1, sf.tokens(folder / "web").num_tokens)
+    moved = shutil.move(folder, tmp_path_factory.mktemp("elsewhere"))
+    listing = f"{moved}/web.listing"
+    assert sf.load(f"{moved}/text.yaml", tokens=listing, eos=None).state_dict() == expected
+    assert run_json("inspect", listing)["num_documents"] == 99
+
+
+def test_what_no_listing_can_describe(folder):
+    (folder / "two.yaml").write_text("sources: web web2")
+    out = "--listing", folder / "a.listing"
+    assert "has several" in error_of("index", folder / "two.yaml", *out)
+    assert "is speech" in error_of("index", folder / "mel", *out)
+    assert "is no listing" in error_of("index", folder / "web", "--listing", folder / "two.yaml")
+    assert "Give the PATH" in error_of("index", *out)
+
+
+def test_filters_additions_and_a_split_of_one_source_are_built_too(folder):
+    config = folder / "more.yaml"
+    config.write_text(
+        "sources:\n  a: {tokens: web, extended: web2, splits: [8, 2], where: length > 3}\n"
+        "  b: {tokens: {train: web2}}\neos: 99\nview: pack\nseq_len: 32\nbatch_size: 2"
+    )
+    run("index", config)
+    assert_needs_no_building(config)

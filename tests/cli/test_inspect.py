@@ -3,7 +3,9 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import shardfeed as sf
 from shardfeed import _native
@@ -158,3 +160,91 @@ def test_bench_on_speech_and_on_little_data(tmp_path):
     shown = run("bench", write_corpus(tmp_path, clips([50, 70, 90])), "--seconds", 0.05).out
     assert all(text in shown for text in ["frames/s", _native.available_isas()[0], "warm cache"])
     assert run_json("bench", write_bin(tmp_path / "a.bin", range(99)), "--seconds", 0.01)["batches"]
+
+
+def test_a_recipe_by_group_in_tokens_and_steps(tmp_path):
+    for name, samples in {"a": 1000, "b": 500, "c": 10}.items():
+        write_bin(tmp_path / f"{name}.bin", np.arange(samples * 10 + 1) % 999)
+    config = tmp_path / "a.yaml"
+    config.write_text(
+        "sources: {a: a.bin, g: {sources: {b: b.bin, c: c.bin}, weights: [1, 1]}}\nseq_len: 10\n"
+        "weights: [3, 1]\nsize: 10K tokens\nschedule: {6K tokens: [1, 1]}\nworld_size: 2"
+    )
+    options = config, "--batch-size", "0: 5, 2K tokens: 10"
+    facts = run_json("inspect", *options)
+    recipe = {one["name"]: (one["tokens"], round(one["steps"])) for one in facts["mix"]["recipe"]}
+    assert recipe == {"a": (6500, 39), "g": (3500, 21), "g/b": (1750, 10), "g/c": (1750, 10)}
+    assert (facts["run"]["tokens"], facts["run"]["epoch_steps"]) == (10_000, 60)
+    for command in (["inspect"], ["report", "-o", tmp_path / "a.html"]):
+        ran = run(*command, *options)
+        shown = ran.out if len(command) == 1 else command[-1].read_text()
+        assert "batch size is 5 from step 0, 10 from step 20" in shown
+        assert "Other weights hold from step 40 (6.00 k tokens)" in shown
+        assert "repeats g/c 17.5 times" in ran.err
+    assert "repeats g/c" in shown
+    assert "repeats" not in run("inspect", *options, "--set", "max_passes=4").err
+
+
+def test_a_recipe_of_speech_is_in_hours(tmp_path):
+    write_corpus(tmp_path, clips([100, 300] * 20, languages=("en", "de")))
+    options = "--set", "by=language", "--set", "unit=hours", "--set", "weights=1,1"
+    hours = [one["hours"] for one in run_json("inspect", tmp_path, *options)["mix"]["recipe"]]
+    assert hours == pytest.approx([30 / 3600] * 2)
+
+
+def test_a_table_shows_its_columns_and_what_is_left_out(tmp_path):
+    ids = [[7] * n for n in (3, 4, 20, 5)]
+    table = {
+        "tokens": ids,
+        "completion_mask": [[1] * len(row) for row in ids],
+        "score": [1, 3, 3, 3],
+    }
+    parquet.write_table(pa.table(table), tmp_path / "a.parquet")
+    options = tmp_path, "--where", "score > 2", "--view", "pack", "--seq-len", 10
+    [facts] = run_json("inspect", *options)["sources"]
+    assert (facts["format"], facts["column"], facts["mask"]) == (
+        "parquet",
+        "tokens",
+        "completion_mask",
+    )
+    assert (facts["left_out"], facts["num_tokens"]) == ({"documents": 1, "tokens": 3}, 29)
+    assert (facts["dropped_tokens"], facts["dropped_documents"]) == (20, 1)
+    assert facts["padding"] == pytest.approx(0.1)
+    assert "completion_mask" in run("inspect", *options).out
+
+
+def test_what_a_path_holds_is_evident_or_shown_or_refused(tmp_path):
+    def kind(*args):
+        return run_json("inspect", *args)["kind"]
+
+    manifest = write_corpus(tmp_path / "mel", clips([9, 9]))
+    table = parquet.read_table(manifest).append_column("tokens", pa.array([[1], [2]]))
+    parquet.write_table(table, manifest)
+    assert kind(manifest) == kind(tmp_path / "mel") == "utterances"
+
+    for split in ("train", "test"):
+        (tmp_path / "ids" / split).mkdir(parents=True)
+        ids = pa.table({"input_ids": [[1, 2, 3]]})
+        with pa.ipc.new_stream(tmp_path / "ids" / split / "data.arrow", ids.schema) as stream:
+            stream.write_table(ids)
+    sources = run_json("inspect", tmp_path / "ids")["sources"]
+    assert [(one["name"], one["format"]) for one in sources] == [
+        ("train", "arrow"),
+        ("test", "arrow"),
+    ]
+    assert kind(tmp_path / "ids/train/*.arrow") == "tokens"
+    assert "Give paths of one kind" in error_of("inspect", manifest, tmp_path / "ids/train")
+
+    np.save(tmp_path / "mel/counts.npy", np.arange(9))
+    assert "give --kind utterances" in run("inspect", tmp_path / "mel").err
+    assert kind(tmp_path / "mel", "--kind", "utterances") == "utterances"
+    assert kind(tmp_path / "mel", "--frame-budget", 99) == "utterances"
+
+    parquet.write_table(
+        pa.table({"input_ids": [[1]], "audio": ["a.wav"]}), tmp_path / "both.parquet"
+    )
+    assert "Choose, with --kind" in error_of("inspect", tmp_path / "both.parquet")
+    assert kind(tmp_path / "both.parquet", "--kind", "tokens") == "tokens"
+
+    (tmp_path / "run.json").write_text('{"tokens": "ids/train"}')
+    assert kind(tmp_path / "run.json", "--kind", "config") == "tokens"

@@ -1,7 +1,11 @@
+import gzip
 import json
+import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import shardfeed as sf
 from shardfeed.inspection.verify import audit
@@ -160,7 +164,7 @@ def test_each_fault_of_mel_tars_is_reported(tmp_path, dtype, cache):
     for problem, (kind, shard, text) in zip(found, expected, strict=True):
         assert problem[:2] == (kind, f"shard_00{shard}.tar")
         assert text in problem[2]
-    assert not any(cache.iterdir())
+    assert not any(path.name.startswith("mel-") for path in cache.rglob("*"))
 
 
 def test_a_member_that_no_row_names_is_no_fault(tmp_path):
@@ -199,3 +203,71 @@ def test_a_broken_manifest_and_a_flood_of_faults(tmp_path):
     assert "19 more in" in shown
     cut(manifest, -9)
     assert kinds(manifest) == [("corrupt", "manifest.parquet")]
+
+
+@pytest.mark.parametrize(
+    ("written", "read"), [("int64", "uint32"), ("uint16", "uint32"), ("uint32", "uint16")]
+)
+def test_ids_of_the_wrong_width_and_the_advice(tmp_path, written, read):
+    path = write_bin(tmp_path / "a.bin", np.arange(3000) * 7919 % 50_000, written)
+    [(kind, _, message)] = problems(path, "--dtype", read)
+    assert kind == "wrong width"
+    advised = re.search(r'dtype="(\w+)"', message)[1]
+    assert run_json("verify", path, "--dtype", advised)["tokens"] == 3000
+
+
+def test_a_wider_part_that_opening_does_not_look_at(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardfeed.inspection.verify.tokens.CHUNK", 4096)
+    ids = np.arange(4096) * 7919 % 50_000
+    parts = [ids.astype(dtype).tobytes() for dtype in ("u2", "u4", "u2", "u2", "u2", "u2")]
+    (tmp_path / "a.bin").write_bytes(b"".join(parts))
+    assert kinds(tmp_path / "a.bin") == [("wrong width", "a.bin")]
+
+
+def test_files_that_hold_no_ids(tmp_path):
+    (tmp_path / "0.bin").write_bytes(gzip.compress(bytes(range(256)) * 9, mtime=0) + b"\0" * 3)
+    (tmp_path / "1.bin").write_text("<!DOCTYPE html><html><body>Access denied</body></html>")
+    assert kinds(tmp_path, "--dtype", "uint8") == [("corrupt", "0.bin"), ("corrupt", "1.bin")]
+
+
+def test_every_row_of_a_table_and_of_its_mask_is_read(tmp_path):
+    ids = [[*range(n, n + 50)] for n in range(400)]
+    labels = [[-100] * 40 + row[40:] for row in ids]
+    for name in ("train/0", "train/1", "train/2", "val/0"):
+        own = {"train/1": [*labels[:-1], [*ids[-1][1:], -100]], "val/0": [[-100] * 50] * 400}
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        table = pa.table({"input_ids": ids, "labels": own.get(name, labels)})
+        parquet.write_table(table, tmp_path / f"{name}.parquet", row_group_size=100)
+    shifted, unscored = problems(tmp_path)
+    assert shifted[1] == "1.parquet"
+    assert "shifted" in shifted[2]
+    assert unscored[:2] == ("mask", "0.parquet")
+    assert run_json("verify", tmp_path, "--mask", "false")["tokens"] == 80_000
+    assert "score 20.0% of their 20,000 tokens" in run("verify", tmp_path / "train/0.parquet").out
+    assert kinds(tmp_path / "train/0.parquet", "--vocab-size", 448) == [
+        ("id out of range", "0.parquet")
+    ]
+
+
+def test_a_listing_is_held_against_its_shards(tmp_path):
+    for name in "0123":
+        write_bin(tmp_path / f"{name}.bin", range(50))
+    listing = tmp_path / "all.listing"
+    run("index", tmp_path, "--listing", listing, "--vocab-size", 50)
+    assert run_json("verify", listing)["tokens"] == 200
+    (tmp_path / "1.bin").unlink()
+    write_bin(tmp_path / "2.bin", range(51))
+    assert kinds(listing) == [("not as listed", "1.bin"), ("not as listed", "2.bin")]
+
+
+def test_sources_of_two_tokenizers(tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"text": "a b"}')
+    for name in ("ab", "ba"):
+        tokenizer = write_tokenizer(tmp_path / f"{name}.json", ["?", *name])
+        sf.prepare.text(
+            tmp_path / "in.jsonl", tokenizer=tokenizer, eos=0, out=tmp_path / name, workers=1
+        )
+    (tmp_path / "a.yaml").write_text("sources: {one: ab, other: ba}")
+    assert re.search(
+        "'one' was prepared with .* but 'other'", run("verify", tmp_path / "a.yaml").err
+    )

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import shardfeed as sf
 from shardfeed.config import keys
 from shardfeed.config.settings import config_of, read_config
+from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from support.loader import assert_same_batch
 from support.speech import byte_tokenizer
@@ -41,17 +42,20 @@ def test_every_argument_of_the_api_is_a_key():
     def arguments(function, skipped):
         return set(list(inspect.signature(function).parameters)[skipped:])
 
-    assert arguments(sf.tokens, 1) <= {"split", *keys.OPENING["tokens"]}
-    assert arguments(sf.utterances, 1) <= set(keys.OPENING["utterances"])
-    assert arguments(sf.mix, 1) <= set(keys.MIX)
-    assert arguments(sf.Loader, 1) <= set(keys.LOADER)
+    assert arguments(sf.tokens, 1) == {"split", *keys.OPENING["tokens"]}
+    assert arguments(sf.utterances, 1) == set(keys.OPENING["utterances"])
+    assert arguments(Utterances.augment, 1) == set(keys.AUGMENT)
+    assert arguments(sf.mix, 1) == set(keys.MIX)
+    assert arguments(sf.Loader, 1) == set(keys.LOADER)
     for view, own in keys.VIEWS.items():
-        assert arguments(getattr(Corpus, view), 2) <= set(own)
+        assert arguments(getattr(Corpus, view), 2) == set(own)
 
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    assert [key for key in keys.AT_TOP | keys.IN_SOURCE if f"`{key}`" not in manual] == []
+    assert [
+        key for key in keys.AT_TOP | keys.IN_SOURCE | keys.AUGMENT if f"`{key}`" not in manual
+    ] == []
 
 
 def test_a_keyword_replaces_a_key_wherever_it_stands(load):
@@ -247,7 +251,7 @@ ODD += ["{train: 1}", "{1: 2}", "1,2", "[1, 2]", "books", "''", "{a: books}", '"
 )
 def test_any_value_of_any_key_loads_or_is_refused(load, base):
     known = dict(line.split(": ") for line in [*base.split("\n"), "batch_size: 2"])
-    for key in sorted(keys.TOP.keys() - {"device", "tokenizer"}):
+    for key in sorted(keys.AT_TOP.keys() - {"device", "tokenizer"}):
         for value in ODD:
             text = "\n".join(f"{name}: {one}" for name, one in (known | {key: value}).items())
             try:

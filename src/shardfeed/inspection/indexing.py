@@ -14,6 +14,7 @@ from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held, token_files
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.formats.speech.sources import find_sources
+from shardfeed.inspection.speech_splits import audio_sources
 from shardfeed.inspection.target import Target
 from shardfeed.storage import indexes
 from shardfeed.storage.files import File
@@ -90,6 +91,8 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
         options = _options(source)
         if source.kind == "tokens":
             folders = [file.folder for file in _token_files(path, options)]
+        elif sources := audio_sources(source, path):
+            folders = [one.files[0].folder if one.files else one.path for one in sources]
         else:
             shards = find_sources(path, options)
             folders = [one.folder if isinstance(one, File) else one.path for one in shards]

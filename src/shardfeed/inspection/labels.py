@@ -6,14 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import some
+from shardfeed._errors import DataError, some, warn
 from shardfeed.config import building
 from shardfeed.config.settings import located
 from shardfeed.config.sources import SourceConfig
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.formats.speech.table import UNKNOWN
-from shardfeed.formats.splits import splits_of
-from shardfeed.inspection.lengths import FRAMES_A_SECOND
+from shardfeed.inspection.speech_splits import named_splits
 from shardfeed.inspection.target import Target
 
 _SLOWEST, _FASTEST = 1, 30  # characters a second; English is read at 15, and Chinese at 5
@@ -55,22 +54,19 @@ def _open_splits(source: SourceConfig, tokenizers: dict[str, Any]) -> Splits:
         whole = opened([*next(iter(source.splits.values())), *added])
         parts: Any = building.split_shares(source, whole)
         return {name: parts[name] for name in source.splits}
-    paths = source.splits or _by_name([*source.paths, *added])
-    return {name: opened(own) for name, own in paths.items() if own}
-
-
-def _by_name(paths: list[str]) -> dict[str, list[str]]:
-    """Manifests such as train.tsv and test.tsv are splits, also where no config says so."""
-    splits: dict[str, list[str]] = {}
-    for path, words in zip(paths, splits_of(paths), strict=True):
-        splits.setdefault("/".join(words) or "others", []).append(path)
+    splits = {}
+    for name, paths in (source.splits or named_splits(source, [*source.paths, *added])).items():
+        try:
+            splits[name] = opened(paths)
+        except DataError as error:  # a split may be a header alone
+            warn(f"The labels of the split {name!r} were not audited. {error}")
     return splits
 
 
 def _speaking_rates(source: SourceConfig, splits: Splits) -> Iterator[LabelFinding]:
     def is_implausible(speech: Utterances, rows: np.ndarray) -> np.ndarray:
         characters = np.array([*map(len, speech._corpus.table.transcripts.take(rows))])
-        rates = characters * FRAMES_A_SECOND / speech._corpus.payload.frames(rows)
+        rates = characters / speech._corpus.payload.seconds(rows)
         return (rates < _SLOWEST) | (rates > _FASTEST)
 
     count, ids = _matching(splits, is_implausible)
@@ -87,7 +83,7 @@ def _long_labels(source: SourceConfig, splits: Splits) -> Iterator[LabelFinding]
     labeler = next(iter(splits.values()))._settings.labeler
     if labeler is None:
         return
-    most = labeler._max_tokens
+    most = labeler.max_tokens
 
     def is_long(speech: Utterances, rows: np.ndarray) -> np.ndarray:
         table = speech._corpus.table

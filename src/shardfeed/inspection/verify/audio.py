@@ -10,6 +10,7 @@ from shardfeed.config.settings import located
 from shardfeed.config.sources import SourceConfig
 from shardfeed.datasets.batches import Batcher, BatchOptions, Rows
 from shardfeed.datasets.speech.dataset import Utterances, utterances
+from shardfeed.inspection.speech_splits import named_splits
 from shardfeed.inspection.verify.audit import Audit
 
 _READING = {"columns", "root", "sample_rate", "storage_options"}
@@ -20,7 +21,8 @@ _CHECKS = 1024  # into which the rows are divided
 def audio_checks(audit: Audit, source: SourceConfig, path: str, shown: str) -> None:
     arguments: dict[str, Any] = source.arguments(_READING)
     with located(source.place), audit.watching(shown):
-        speech = utterances(path, skip_missing=True, max_frames=_ANY_LENGTH, **arguments)
+        paths = [part for parts in named_splits(source, [path]).values() for part in parts]
+        speech = utterances(paths, skip_missing=True, max_frames=_ANY_LENGTH, **arguments)
         table, payload = speech._corpus.table, speech._corpus.payload
         for row in speech._selection.left_out("missing").tolist():
             file = payload.path(row)

@@ -19,6 +19,8 @@ from shardfeed.formats.speech.indexing import write_rows
 from shardfeed.formats.speech.manifests import read_rows
 from shardfeed.formats.speech.shards import find_members, mel_files, scan_tar
 from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Reference, Shard
+from shardfeed.inspection.speech_splits import is_audio
+from shardfeed.inspection.verify.audio import audio_checks
 from shardfeed.inspection.verify.audit import Audit, FileReading
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -55,8 +57,11 @@ def speech_checks(audit: Audit, source: SourceConfig) -> None:
 
     for path in source.paths:
         found: list[speech.Source] = []
-        with audit.watching(resolve(path, options)[1], "missing"):
-            found = speech.find_sources(path, options)
+        with audit.watching(shown := resolve(path, options)[1], "missing"):
+            if is_audio(source, path):
+                audio_checks(audit, source, path, shown)
+            else:
+                found = speech.find_sources(path, options)
         for one in (one for one in found if not audit.is_queued(one)):
             if isinstance(one, File) and speech.is_manifest(one):
                 audit.queue(one, one.path, one.size, FileReading(audit, one).finish)

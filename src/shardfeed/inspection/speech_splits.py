@@ -1,0 +1,55 @@
+"""Finds all splits of a speech source, where `sf.utterances` would read only the one named."""
+
+from shardfeed.config.settings import located
+from shardfeed.config.sources import SourceConfig
+from shardfeed.datasets.speech.dataset import checked_columns
+from shardfeed.formats.speech.audio.discovery import AudioSource, find_audio
+from shardfeed.formats.speech.corpus import Reading
+from shardfeed.formats.speech.opening import find_paths, holds_audio
+from shardfeed.formats.splits import splits_named, splits_of
+
+
+def is_audio(source: SourceConfig, path: str) -> bool:
+    reading = _reading(source)
+    return holds_audio(find_paths(path, reading.options), reading)
+
+
+def audio_sources(source: SourceConfig, path: str) -> list[AudioSource]:
+    """The manifests, tars and folders of all splits at a path. Stored mels have none."""
+    reading = _reading(source)
+    matches = find_paths(path, reading.options)
+    return find_audio(matches, reading) if holds_audio(matches, reading) else []
+
+
+def named_splits(source: SourceConfig, paths: list[str]) -> dict[str, list[str]]:
+    """Paths by the split in their names, as in train.tsv. It looks into folders."""
+    paths = [part for path in paths for part in _parts(source, path)]
+    splits: dict[str, list[str]] = {}
+    for path, words in zip(paths, splits_of(paths), strict=True):
+        splits.setdefault("/".join(words) or "others", []).append(path)
+    return splits
+
+
+def _parts(source: SourceConfig, path: str) -> list[str]:
+    """What a folder of audio holds for each split; or the path itself, if it is not so divided."""
+    [found] = find_paths(path, source.settings.get("storage_options"))
+    parts: dict[str, None] = {}
+    for one in audio_sources(source, path) if found.kind == "folder" else ():
+        names = one.path[len(found.path) :].split("/")
+        depth = next((n for n, name in enumerate(names) if splits_named(name)), None)
+        if depth is None:
+            return [path]
+        parts["/".join(names[: depth + 1])] = None
+    address, mark, query = path.partition("?") if "://" in path else (path, "", "")
+    return [address.rstrip("/") + part + mark + query for part in parts] or [path]
+
+
+def _reading(source: SourceConfig) -> Reading:
+    settings = source.settings
+    with located(source.place):
+        return Reading(
+            columns=checked_columns(settings.get("columns", {})),
+            root=settings.get("root"),
+            options=settings.get("storage_options"),
+            all_splits=True,
+        )
