@@ -110,19 +110,23 @@ def with_datatrove(inputs, tokenizer_file, out):
 
 
 def text(args, scratch):
-    """The contenders that are built on `tokenizers` get a tenth of the text."""
+    """The contenders that are built on `tokenizers` get a twentieth of the text."""
     from tokenizers import Tokenizer
 
     out, tokenizer = scratch / "out", Tokenizer.from_pretrained(args.tokenizer)
     tokenizer.save(str(tokenizer_file := scratch / "tokenizer.json"))
-    few = list(varied_text(args.inputs[0], args.megabytes / 10))
+    few = list(varied_text(args.inputs[0], args.megabytes / 20))
     small = write_forms(scratch / "small", few)
     large = write_forms(scratch / "large", varied_text(args.inputs[0], args.megabytes))
     tokenizer.encode_batch_fast(few[0])
 
+    busy_cores = []
+
     def bare():
+        start, busy = time.perf_counter(), time.process_time()
         for texts in few:
             tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        busy_cores.append((time.process_time() - busy) / (time.perf_counter() - start))
 
     def ours(inputs, **options):
         return lambda: sf.prepare.text(inputs, tokenizer=tokenizer_file, out=out, **options)
@@ -138,6 +142,7 @@ def text(args, scratch):
     speeds = {name: (small if name in slow else large) / taken[name] for name in taken}
     for name, speed in speeds.items():
         figure(f"{small if name in slow else large:.0f} MB, {CORES} cores: {name}", speed, "MB/s")
+    figure("cores that the bare tokenizer kept busy", median(busy_cores))
     for name in fast:
         figure(f"{name} / bare", speeds[name] / next(iter(speeds.values())), at_least=10)
 

@@ -104,8 +104,9 @@ def test_which_turns_are_scored(chats, template, row, options, scored):
     assert found.count("[[") == len(scored)
 
 
-def test_all_tokens_may_be_scored(chats):
-    row = {"instruction": "q", "input": "i", "output": "a"}
+@pytest.mark.parametrize("names", [("input", "output"), ("context", "response")])
+def test_all_tokens_may_be_scored(chats, names):
+    row = {"instruction": "q", names[0]: "i", names[1]: "a"}
     assert chats([row], train_on="all") == ["[[user\nq\n\ni.\nassistant\na.\n]]"]
 
 

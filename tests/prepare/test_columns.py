@@ -155,6 +155,7 @@ def test_stored_kept_columns_open():
     folder = Path(__file__).parents[1] / "golden/prepared/kept"
     assert kept(folder) == [{"score": 1.5}, {"score": 4.0}]
     assert documents(sf.tokens(folder)) == [[4, 5, 1], [300, 1]]
+    assert sf.tokens(folder).where("score > 2").rows(2)[0]["input_ids"].tolist() == [300, 1]
 
 
 def test_a_nested_column_is_kept_under_its_last_name(prepare, tmp_path):

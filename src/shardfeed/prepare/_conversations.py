@@ -12,7 +12,7 @@ Message = dict[str, Any]
 
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 OTHER_COLUMNS = (
-    *("prompt", "completion", "instruction", "input", "output", "response", "history"),
+    *("prompt", "completion", "instruction", "input", "context", "output", "response", "history"),
     *("system", "tools", "documents", "chat_template_kwargs"),
 )
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the first is transformers' own name
@@ -83,8 +83,9 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
 
 def _prompt(row: dict, name: str) -> list[Message]:
     messages = _turns_or_text(row, name, "user")
-    if (more := _value(row, "input")) and name == "instruction":
-        messages[-1]["content"] += "\n\n" + as_text(more, "input")
+    for other in ("input", "context") if name == "instruction" else ():
+        if more := _value(row, other):
+            messages[-1]["content"] += "\n\n" + as_text(more, other)
     return messages
 
 

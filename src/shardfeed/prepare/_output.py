@@ -4,6 +4,7 @@ Files are written in a scratch folder. A receipt names each group of them that i
 rerun knows which files are its own and where in the input to go on.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -78,6 +79,10 @@ class Output(ABC):
         self.receipts: list[Receipt] = []
         self._store, self._path = place
         self.unfinished = StoreFolder(place.store, f"{place.path}/{UNFINISHED}")
+
+    def stem(self, number: int) -> Path:
+        """A shard's path in the scratch folder, without a suffix."""
+        return self.scratch / f"shard_{number:05d}"
 
     def refuse_other_data(self) -> None:
         names = sorted(self._store.listdir(self._path) or ())
@@ -212,7 +217,10 @@ class _DiskOutput(Output):
         _sync(self.folder)
 
     def release(self) -> None:
-        self._lock.release(force=True)
+        if self._lock.is_locked:
+            with contextlib.suppress(DataError):
+                self._remove_leftovers()  # give back their space, as the disk may be full
+            self._lock.release(force=True)
 
     def _acquire(self) -> None:
         self.scratch.mkdir(parents=True, exist_ok=True)
@@ -280,7 +288,7 @@ class _BucketOutput(Output):
             remove_all(folder, late)
 
     def _before_receipt(self, receipt: Receipt) -> None:
-        for note in self.scratch.glob(f"{shard_name(len(self.receipts))}.*"):
+        for note in self.scratch.glob(f"{self.stem(len(self.receipts)).name}.*"):
             self._store.write(f"{self.unfinished.path}/{note.name}", note)
 
     def _write(self, path: str, content: bytes) -> None:
@@ -310,10 +318,6 @@ def remove_all(folder: StoreFolder, names: Sequence[str]) -> None:
 
 def local_folder(path: Path) -> StoreFolder:
     return StoreFolder(LOCAL, str(path))
-
-
-def shard_name(number: int) -> str:
-    return f"shard_{number:05d}"
 
 
 def _receipt_name(number: int) -> str:
