@@ -71,7 +71,7 @@ def test_a_rerun_goes_on_inside_a_slice(run, tmp_path):
     assert contents(summary.folder) == contents(run(tmp_path / "whole", shard_tokens=300).folder)
 
 
-@pytest.mark.parametrize("kind", ["text"])
+@pytest.mark.parametrize("kind", ["text", "speech"])
 def test_a_bucket_gets_the_same_bytes_after_any_interruption(run, s3, tmp_path, monkeypatch, kind):
     clips = write_files(loose_corpus(tmp_path / "clips", 5), {"clip1.wav": "?"})
 
