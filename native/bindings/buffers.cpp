@@ -56,7 +56,8 @@ void bind_buffers(nb::module_& module) {
   nb::class_<BufferLender>(module, "BufferLender",
                            "Lends uint8 arrays. Each comes back when the last view of it dies.")
       .def(nb::init<nb::callable, int64_t, int64_t>(), "allocate"_a, "needed"_a, "spare_bytes"_a)
-      .def("take", &BufferLender::take, "size"_a)
+      .def("take", &BufferLender::take, "size"_a,
+           nb::sig("def take(self, size: int) -> numpy.ndarray"))
       .def("release", &BufferLender::release, "Keep nothing. What is lent is freed when it dies.");
 }
 

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 
 #include <algorithm>
 #include <condition_variable>
@@ -10,6 +9,7 @@
 #include <mutex>
 
 #include "core/errors.h"
+#include "core/threads.h"
 
 namespace shardfeed {
 namespace {
@@ -158,12 +158,8 @@ void Workers::close() {
 }
 
 void Workers::work(const std::shared_ptr<Queue>& queue) {
-  sigset_t interrupt;  // Ctrl-C belongs to the main thread
-  sigemptyset(&interrupt);
-  sigaddset(&interrupt, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &interrupt, nullptr);
+  become_background_thread("shardfeed-read");
 #if defined(__linux__)
-  pthread_setname_np(pthread_self(), "shardfeed-read");
   if (sched_getscheduler(0) == SCHED_OTHER) {  // the same share of time, but waking preempts nobody
     const sched_param none{};
     sched_setscheduler(0, SCHED_BATCH, &none);

@@ -59,13 +59,14 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
         )
     # An empty list has no type of its own.
     types = {array.dtype for row, array in arrays.items() if array.size or array is values[row]}
-    dtype = np.result_type(*types or {np.int64})
+    dtype = np.result_type(*types or {np.dtype(np.int64)})
     shape = (len(values), *map(max, zip(*shapes, strict=True)))
     stacked = np.empty(shape, dtype)
     if len(shapes) > 1 or len(arrays) < len(values):
         stacked[...] = padding if dtype.kind == "i" else 0
     for row, array in arrays.items():
-        stacked[(row, *map(slice, array.shape))] = array
+        corner: tuple[Any, ...] = (row, *map(slice, array.shape))
+        stacked[corner] = array
     return stacked
 
 
@@ -131,7 +132,7 @@ def unscored(sample: Any) -> Any:
         if (array := _as_array(value := sample.get(key))) is not None and array.dtype.kind == "i":
             ignored = np.full_like(array, IGNORED)
             if hasattr(value, "new_tensor"):
-                sample[key] = value.new_tensor(ignored)  # type: ignore[union-attr]
+                sample[key] = value.new_tensor(ignored)
             else:
                 sample[key] = ignored if hasattr(value, "dtype") else ignored.tolist()
     return sample

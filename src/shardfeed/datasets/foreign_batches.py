@@ -1,6 +1,7 @@
 """Batches of `sf.dataset`. Reading, mapping and collating are all user code, run in one call."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,7 +57,9 @@ class ItemReader:
                 samples[row] = sample
         return self.maps((rows, samples)) if self._mapped else samples
 
-    def _read(self, items: MapStyle, numbers: list[int], rows: Rows, places: list[int]) -> list[Any]:
+    def _read(
+        self, items: MapStyle, numbers: list[int], rows: Rows, places: list[int]
+    ) -> list[Any]:
         if read_many := getattr(items, "__getitems__", None):  # as PyTorch's DataLoader does
             try:
                 many = read_many(numbers)
@@ -76,13 +79,14 @@ class ItemReader:
         return samples
 
 
-class _BatchMaker(NamedTuple):
+@dataclass(frozen=True)
+class _BatchMaker:
     """The batcher's user code: from rows to a collated batch, and the rows that failed."""
 
     reader: ItemReader
     collate: Collate | None
 
-    def __call__(self, rows: Rows) -> tuple[Any, dict[int, Failure]]:
+    def make(self, rows: Rows) -> tuple[Any, dict[int, Failure]]:
         samples = self.reader.samples(rows)
         failures = {row: one for row, one in enumerate(samples) if type(one) is Failure}
         if failures:
@@ -134,15 +138,15 @@ class ForeignBatcher(Batcher):
         """`lengths` has an array for each source, or is empty."""
         self.files = FileSet([])
         self.unit = "frames" if lengths else "samples"
-        self.user_code = _BatchMaker(reader, collate)
+        self.user_code = _BatchMaker(reader, collate).make
         self._names = reader.maps.names
         self._lengths = lengths
         listed = isinstance(fields, Iterable) and not isinstance(fields, str)
         self._fields = [*fields] if listed else [] if fields is None else [fields]  # type: ignore[misc]
 
     def locate(self, rows: Rows) -> Located:
-        nothing = Extents(*(np.empty(0, np.int64) for _ in range(3)))
-        return Located(nothing, lambda ranges: _ForeignPlan(self._fill, rows))
+        none = np.empty(0, np.int64)
+        return Located(Extents(none, none, none), lambda ranges: _ForeignPlan(self._fill, rows))
 
     def explain(self, rows: Rows) -> list[Piece]:
         columns = rows.source.tolist(), rows.sample_ids.tolist(), self._row_lengths(rows).tolist()

@@ -85,7 +85,7 @@ def mapped(
 def failure(error: Exception, culprit: str) -> Failure:
     """Record an exception from user code, or raise it again if the sample is not at fault."""
     if not is_samples_fault(error):
-        error.__notes__ = [*getattr(error, "__notes__", ()), f"{culprit} raised this."]  # type: ignore[attr-defined]
+        vars(error).setdefault("__notes__", []).append(f"{culprit} raised this.")  # add_note
         raise error
     return Failure(f"{culprit} raised {error!r}. Fix the code or the sample.", SendableError(error))
 
