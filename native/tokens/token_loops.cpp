@@ -124,11 +124,17 @@ void widen_shifted(Tokens tokens, int64_t count, int64_t* inputs, int64_t* targe
                    [[maybe_unused]] const uint8_t* upcoming) {
   int64_t done = 0;
 #if defined(SHARDFEED_AVX2)
-  if (active_isa() == Isa::avx2)
-    done = typed(tokens, [&](auto* in) {
-      return widen_eights(in, tokens.count - 1, inputs, targets,
-                          upcoming ? upcoming : tokens.bytes);
+  const auto widen_until = [&](int64_t end, const uint8_t* ahead) {
+    done += typed(tokens, [&](auto* in) {
+      return widen_eights(in + done, end - done, inputs + done, targets + done, ahead);
     });
+  };
+  if (active_isa() == Isa::avx2) {
+    constexpr int64_t kAhead = 2048;  // tokens. A longer piece first prefetches its own
+    const int64_t last = tokens.count - 1;
+    if (last > kAhead) widen_until(last - kAhead, tokens.bytes + kAhead * tokens.type.width);
+    widen_until(last, upcoming ? upcoming : tokens.bytes);
+  }
 #endif
   widen(tokens.slice(done, count), inputs + done);
   widen(tokens.slice(done + 1, tokens.count), targets + done);

@@ -30,7 +30,7 @@ struct Tokens {
 void widen(Tokens tokens, int64_t* out);
 
 // Widens the first `count` tokens to `inputs`, and all but the first token to `targets`. There must
-// be `count` tokens, or one more. Meanwhile it prefetches as many bytes from `upcoming`, if given.
+// be `count` tokens, or one more. Meanwhile it prefetches the start of `upcoming`, if given.
 void widen_shifted(Tokens tokens, int64_t count, int64_t* inputs, int64_t* targets,
                    const uint8_t* upcoming);
 

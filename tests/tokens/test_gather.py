@@ -101,6 +101,18 @@ def test_any_fields_of_any_views_of_any_formats_match_the_reference(isa, tmp_pat
     assert_same(batch, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("seq_len", [2048, 2049, 2057, 5003])
+def test_long_rows_are_widened_whole(isa, tmp_path, dtype, seq_len):
+    limits = np.iinfo(dtype)
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(limits.min, min(limits.max, 2**62), 2 * seq_len + 1).astype(dtype)
+    np.save(tmp_path / "a.npy", tokens)
+    batch = read(sf.tokens(tmp_path / "a.npy").windows(seq_len))
+    assert batch["input_ids"].ravel().tolist() == tokens[:-1].tolist()
+    assert batch["targets"].ravel().tolist() == tokens[1:].tolist()
+
+
 @given(starts=st.sets(st.integers(0, 39), min_size=1, max_size=4), end=st.none() | st.just(999))
 def test_segments_match_the_reference(isa, tmp_path, starts, end):
     segments, tokens = sorted(starts), list(range(130))
