@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from shardfeed import _native
@@ -11,6 +12,7 @@ from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Ro
 from shardfeed.datasets.tokens.fields import TokenFields, batch_keys
 from shardfeed.datasets.tokens.gathering import Gatherer
 from shardfeed.datasets.tokens.pieces import Locator, RowRules
+from shardfeed.datasets.tokens.shards import RecordedTokenizer
 
 Views = Mapping[str, tuple[RowRules, Locator]]
 
@@ -80,17 +82,17 @@ class TokenBatcher(Batcher):
         return values[0]
 
     def _compare_tokenizers(self) -> None:
-        recorded = zip(self._rules[::-1], self._names[::-1], strict=True)
-        first_user = {rules.stream.tokenizer: name for rules, name in recorded}
-        known = [(name, tokenizer) for tokenizer, name in first_user.items() if tokenizer][::-1]
-        for i, (name, tokenizer) in enumerate(known):
-            for other_name, other in known[:i]:
-                if tokenizer.differs(other):
-                    return warn(
-                        f"The source {other_name!r} was prepared with {other}, but {name!r} with "
-                        f"{tokenizer}, so the same id may mean different tokens in them. Prepare "
-                        "both with the model's tokenizer."
-                    )
+        first_source: dict[RecordedTokenizer, str] = {}
+        for name, rules in zip(self._names, self._rules, strict=True):
+            if rules.stream.tokenizer:
+                first_source.setdefault(rules.stream.tokenizer, name)
+        for one, other in combinations(first_source, 2):
+            if one.differs(other):
+                return warn(
+                    f"The source {first_source[one]!r} was prepared with {one}, but "
+                    f"{first_source[other]!r} with {other}, so the same id may mean different "
+                    "tokens in them. Prepare both with the model's tokenizer."
+                )
 
 
 class _NativePlan(NamedTuple):

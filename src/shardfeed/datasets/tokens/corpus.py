@@ -11,7 +11,7 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import checked_index
 from shardfeed.datasets.tokens.document_views import RowView
 from shardfeed.datasets.tokens.documents import Documents
-from shardfeed.datasets.tokens.filtering import KeptDocuments, Selection
+from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
 from shardfeed.datasets.tokens.packed import PackView
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 from shardfeed.datasets.tokens.splitting import split_stream
@@ -29,7 +29,7 @@ class Corpus:
     ) -> None:
         self._stream = stream
         self._dtype = dtype
-        self._selection = Selection(stream, conditions)
+        self._selection = DocumentSelection(stream, conditions)
 
     def __repr__(self) -> str:
         return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {self._selection}>"

@@ -1,14 +1,14 @@
 """The cached index of where a stream's documents start.
 
-| array | holds |
-|---|---|
-| starts | the rising positions of the documents that are not empty, and then the stream's end |
-| empty | for each empty document, how many that are not empty precede it |
-| shards | `_SHARD` records, with which a later index can copy the shards that have not changed |
+Its arrays:
+    starts: the rising positions of the documents that are not empty, and then the stream's end.
+    empty: for each empty document, how many that are not empty precede it.
+    shards: `_SHARD` records, with which a later index copies the shards that have not changed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from hashlib import blake2b
 from itertools import groupby, islice
 
 import numpy as np
@@ -16,9 +16,8 @@ import numpy as np
 from shardfeed._errors import warn
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.scanning import DocumentFinder
-from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import CHUNK
-from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
@@ -35,18 +34,25 @@ def stream_index(
     settings: object,
     build: Callable[[IndexWriter], None],
     more_files: Sequence[File] = (),
+    series: object = None,
 ) -> Index:
-    """A cached index that depends on a stream's documents, on `settings` and on `more_files`."""
+    """A cached index that depends on a stream's documents, on `settings` and on `more_files`.
+
+    It replaces one with the same settings over fewer shards. If `settings` depend on the shards,
+    pass the part that does not as `series`.
+    """
     separator = None if stream.kinds["indexed"].all() else stream.separator
     files = [*stream.index_files, *more_files]
-    # The same corpus with more shards replaces this index. Another part of a split does not.
+    # The parts of a split may lie in the same files, and must not replace each other.
     cut_off = stream.kinds["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
-    series = [separator, settings, int(stream.starts[0]), int(cut_off)]
+    series = [separator, series or settings, int(stream.starts[0]), int(cut_off)]
     return cached_index(kind, files, [stream.identity, separator, settings], build, series=series)
 
 
 def document_index(stream: Stream) -> Index:
-    index = stream_index("documents-1", stream, None, lambda writer: _Build(stream, writer).run())
+    index = stream_index(
+        "documents-1", stream, None, lambda writer: _IndexBuilder(stream, writer).run()
+    )
     if stream.separator and index.facts["separators"] == 0:
         warn(
             f"The separator {stream.separator[0]} never occurs in {stream}, so each shard is one "
@@ -55,14 +61,14 @@ def document_index(stream: Stream) -> Index:
     return index
 
 
-class _Build:
+class _IndexBuilder:
     """Writes a stream's index. A shard that an earlier index covers is copied, and not read."""
 
     def __init__(self, stream: Stream, writer: IndexWriter) -> None:
         self._stream, self._writer = stream, writer
         self._shards = np.zeros(len(stream.paths) + 1, _SHARD)
         self._shards["position"] = stream.edges
-        self._shards["key"][:-1] = [_key(shard, stream.separator) for shard in stream.shards]
+        self._shards["key"][:-1] = list(_keys(stream))
 
     def run(self) -> None:
         stream, writer = self._stream, self._writer
@@ -140,10 +146,14 @@ class _Build:
         record(np.append(last, self._stream.lengths[number]))
 
 
-def _key(shard: Shard, separator: tuple[int, int] | None) -> int:
-    """A hash of all that the shard's documents depend on."""
-    stored = shard._stored
-    files = [stored.file, stored.bounds.side_file if stored.bounds else None]
-    versions = [(file.path, file.size, file.version) for file in files if file]
-    layout = stored.dtype.str, stored.fingerprint, shard.start, shard.num_tokens
-    return int(digest([versions, layout, None if stored.bounds else separator])[:15], 16)
+def _keys(stream: Stream) -> Iterator[int]:
+    """For each shard, a hash of all that its documents depend on. No file is touched."""
+    files = stream.catalog.files
+    names = ("file", "index_file", "indexed", "width", "signed", "fingerprint")
+    columns = [stream.kinds[name] for name in names] + [stream.starts, stream.lengths]
+    for own, index, indexed, *layout in zip(*(one.tolist() for one in columns), strict=True):
+        versions = [
+            (files[i].path, files[i].size, files[i].version) for i in (own, index) if i >= 0
+        ]
+        text = ascii([versions, layout, None if indexed else stream.separator])
+        yield int.from_bytes(blake2b(text.encode(), digest_size=7).digest(), "little")

@@ -10,7 +10,7 @@ from shardfeed._progress import progress
 from shardfeed.datasets.batches import IGNORED, BatchOptions, Rows
 from shardfeed.datasets.tokens.batcher import TokenBatcher
 from shardfeed.datasets.tokens.document_index import stream_index
-from shardfeed.datasets.tokens.filtering import KeptDocuments, Selection
+from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
 from shardfeed.datasets.tokens.pieces import Locator, Pieces, RowRules
 from shardfeed.datasets.tokens.shards import check_storable
 from shardfeed.datasets.tokens.views import BLOCK_TOKENS, TokenView, checked_seq_len
@@ -23,7 +23,7 @@ class DocumentView(TokenView):
 
     def __init__(
         self,
-        selection: Selection,
+        selection: DocumentSelection,
         seq_len: int,
         pad_id: int,
         stored_pad: int | None = None,
@@ -72,7 +72,7 @@ class RowView(DocumentView):
     _name = "rows"
 
     def __init__(
-        self, selection: Selection, seq_len: int, pad_id: int, stored_pad: int | None
+        self, selection: DocumentSelection, seq_len: int, pad_id: int, stored_pad: int | None
     ) -> None:
         super().__init__(selection, seq_len, pad_id, stored_pad)
         if stored_pad is not None:

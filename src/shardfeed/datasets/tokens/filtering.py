@@ -24,7 +24,7 @@ _LENGTH = "length"
 _Chunk = tuple[np.ndarray, dict[str, Any]]
 
 
-class Selection(NamedTuple):
+class DocumentSelection(NamedTuple):
     """Which documents a corpus has: those of the stream that meet all the conditions."""
 
     stream: Stream

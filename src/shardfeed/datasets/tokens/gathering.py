@@ -93,12 +93,18 @@ class Gatherer:
         extents, first_range = self._extents(pieces)
 
         def plan(ranges: _native.Ranges) -> _native.GatherPlan:
-            first_piece = offsets(np.bincount(pieces.row, minlength=len(rows.sample)))
             return _native.GatherPlan(
                 self._spec,
                 ranges,
-                *(pieces.shard, pieces.start, pieces.placed, first_range),
-                *(first_piece, rows.source, rows.source_ids, rows.sample_ids, rows.seeds_field),
+                shard=pieces.shard,
+                start=pieces.start,
+                placed=pieces.placed,
+                first_range=first_range,
+                first_piece=offsets(np.bincount(pieces.row, minlength=len(rows.sample))),
+                source=rows.source,
+                source_ids=rows.source_ids,
+                sample_ids=rows.sample_ids,
+                seeds=rows.seeds_field,
             )
 
         return extents, plan

@@ -76,7 +76,7 @@ class _InProgress(NamedTuple):
     recomputed: bool = False  # whether a map has left its targets to be computed
 
 
-class _MappedStep(NamedTuple):
+class _MappedTokens(NamedTuple):
     """One step's samples after their maps."""
 
     arrays: Batch  # the `_SAMPLE_KEYS`, each [samples, seq_len]
@@ -92,7 +92,7 @@ class TokenMaps(Maps):
         super().__init__(sources)
         self._scoring = [_Scoring.of(one) for one in rules]
 
-    def map_step(self, task: tuple[Rows, Batch, set[int]]) -> _MappedStep:
+    def map_step(self, task: tuple[Rows, Batch, set[int]]) -> _MappedTokens:
         """Map the rows that have a map and are not bad. The task's arrays are overwritten."""
         rows, arrays, bad = task
         keys = [self._scoring[source].keys for source in rows.source.tolist()]
@@ -115,7 +115,7 @@ class TokenMaps(Maps):
                 for key in keys[row]:
                     arrays[key][row] = result.sample.pop(key)
                 added[row] = result.sample or None
-        return _MappedStep(arrays, _collated(added, rows), failures, stale)
+        return _MappedTokens(arrays, _collated(added, rows), failures, stale)
 
     def _apply(self, function: MapFunction, sample: Any, seed: int, rows: Rows, row: int) -> Any:
         given, last_stored_target, recomputed = sample
@@ -200,7 +200,7 @@ class MappedTokenBatcher(TokenBatcher):
     ) -> Filled:
         gather.wait()
         bad_rows = [BadRow(*bad) for bad in gather.bad_rows]
-        step: _MappedStep = call((rows, gather.batch(), {bad.row for bad in bad_rows}))
+        step: _MappedTokens = call((rows, gather.batch(), {bad.row for bad in bad_rows}))
         bad_rows += [failure.bad_row(row) for row, failure in step.failures.items()]
         if step.stale and not self._warned:
             self._warned = True
@@ -215,8 +215,11 @@ class MappedTokenBatcher(TokenBatcher):
         job = _native.AssembleJob(
             self._fields.format,
             buffer,
-            *(step.arrays[key] for key in _SAMPLE_KEYS),
-            *(rows.source_ids, rows.sample_ids, rows.seeds_field, is_bad),
+            **step.arrays,
+            source_ids=rows.source_ids,
+            sample_ids=rows.sample_ids,
+            seeds=rows.seeds_field,
+            bad=is_bad,
         )
         job.wait()
         batch = job.batch()

@@ -1,10 +1,9 @@
 """The view that packs whole documents into rows, from a plan in the cache.
 
-| array | holds |
-|---|---|
-| first_piece | of each row, and then the number of pieces |
-| position | of each piece's first token |
-| stored | each piece's length; seq_len + 1 for seq_len tokens of a document that goes on |
+The plan's arrays:
+    first_piece: of each row, and then the number of pieces.
+    position: of each piece's first token.
+    stored: each piece's length; seq_len + 1 for seq_len tokens of a document that goes on.
 """
 
 from bisect import bisect_left
@@ -19,7 +18,7 @@ from shardfeed._errors import ConfigError, warn
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.document_views import DocumentView
-from shardfeed.datasets.tokens.filtering import Selection
+from shardfeed.datasets.tokens.filtering import DocumentSelection
 from shardfeed.datasets.tokens.pieces import Pieces
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.order.packing import group_tokens, pack
@@ -36,7 +35,12 @@ class PackView(DocumentView):
     _name = "pack"
 
     def __init__(
-        self, selection: Selection, seq_len: int, pad_id: int, too_long: str | None, multiple: int
+        self,
+        selection: DocumentSelection,
+        seq_len: int,
+        pad_id: int,
+        too_long: str | None,
+        multiple: int,
     ) -> None:
         multiple = integer("document_multiple", multiple)
         if integer("seq_len", seq_len) % multiple:
@@ -100,7 +104,8 @@ class PackView(DocumentView):
     def _plan(self) -> Index:
         others = self._settings() | self._filter_identity()
         settings = [self.seq_len, others] if others else self.seq_len
-        return stream_index("pack-1", self._rules.stream, settings, self._build_plan)
+        series = [self.seq_len, self._settings(), [one.text for one in self._selection.conditions]]
+        return stream_index("pack-1", self._rules.stream, settings, self._build_plan, series=series)
 
     def _build_plan(self, writer: IndexWriter) -> None:
         documents, seq_len = self._documents, self.seq_len

@@ -15,7 +15,7 @@ from shardfeed.datasets.batches import IGNORED, Batcher, BatchOptions, Rows
 from shardfeed.datasets.tokens.batcher import TokenBatcher
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.fields import LARGEST_BATCH
-from shardfeed.datasets.tokens.filtering import Selection
+from shardfeed.datasets.tokens.filtering import DocumentSelection
 from shardfeed.datasets.tokens.maps import MappedTokenBatcher
 from shardfeed.datasets.tokens.pieces import Grid, Locator, RowRules
 from shardfeed.datasets.tokens.shards import Stream
@@ -30,7 +30,7 @@ class TokenView(Dataset):
     """
 
     _name: str
-    _selection: Selection
+    _selection: DocumentSelection
     _rules: RowRules
     _length: int
 
@@ -120,7 +120,7 @@ class _GridView(TokenView):
         """Samples follow each shard's origin, and read `overlap` tokens of the next."""
         stream, seq_len = rules.stream, rules.seq_len
         counts = np.maximum(stream.starts + stream.lengths - origins - overlap, 0) // seq_len
-        self._selection, self._rules = Selection(stream), rules
+        self._selection, self._rules = DocumentSelection(stream), rules
         self._grid = Grid(seq_len, origins, counts, np.full(len(counts), seq_len + overlap))
         self._length = len(self._grid)
         if not self._length:
