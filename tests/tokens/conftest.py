@@ -12,4 +12,5 @@ def strict_warnings():
         warnings.filterwarnings("ignore", "The separator .* never occurs")
         warnings.filterwarnings("ignore", r".* drops [\d,]+ tokens")
         warnings.filterwarnings("ignore", r".* documents as too long")
+        warnings.filterwarnings("ignore", ".* only zeros")
         yield
