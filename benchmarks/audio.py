@@ -2,7 +2,7 @@
 
 python benchmarks/audio.py [--quick] [flac mp3 opus segments kernel]
 
-The speech is FLEURS or any other folder of 16 kHz audio named by --speech, or else synthetic.
+Clips are cut from the folder of audio that --speech names, or else are synthetic.
 --quick tries only Lhotse's usual best setting, and takes under a minute for FLAC.
 """
 
@@ -33,6 +33,7 @@ RATE, BUDGET = 16_000, 30_000  # frames: 300 s a batch
 CLIPS, COPIES = 150, 8  # copies are hard links, so that a sampler has enough to sort
 CORES = len(os.sched_getaffinity(0))
 CODECS = {"flac": ("FLAC", "PCM_16"), "mp3": ("MP3", "MPEG_LAYER_III"), "opus": ("OGG", "OPUS")}
+LEADS = {"whisper": 2, "kaldi": 4, None: None}  # over Lhotse, from FLAC
 PARTS = [*CODECS, "segments", "kernel"]
 
 Work = Callable[[], float]  # does some, and returns the seconds of audio
@@ -88,9 +89,9 @@ def decoding_alone(rows: list[dict]) -> Work:
 
 
 def steady_rate(seconds_of_batches: Iterable[float], seconds: float) -> float:
-    """Times real time, once start-up is over and no batch is left that was read ahead."""
+    """Times real time, once start-up is over."""
     batches, done = iter(seconds_of_batches), 0.0
-    for _ in range(5):
+    for _ in range(2 * CORES):
         next(batches)
     start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
@@ -138,17 +139,22 @@ def lhotses(rows: list[dict], features: str | None, workers: int, batched: bool)
 
 
 def throughput(folder: Path, samples: np.ndarray, codec: str, quick: bool) -> None:
-    rows, seconds = write_clips(folder, samples, codec), 1.5 if quick else 4
-    bare = rates({codec: decoding_alone(rows)}, seconds / 3, 3)[codec]
+    rows, seconds = write_clips(folder, samples, codec), 1.5 if quick else 2
+    # In turns, because the machine's speed drifts.
+    turns = [
+        [rates({codec: decoding_alone(rows)}, 0.1, 1)[codec]]
+        + [steady_rate(ours(folder, features), seconds / 2) for features in LEADS]
+        for _ in range(3)
+    ]
+    bare, *own = np.median(turns, axis=0)
     figure(f"{codec}: decoding alone", bare, "x real time")
     tried = [(CORES, False)] if quick else [(CORES, False), (CORES, True), (0, False), (0, True)]
-    for features, lead in (("whisper", 2), ("kaldi", 4), (None, None)):
+    for (features, lead), rate in zip(LEADS.items(), own, strict=True):
         name, aimed = f"{codec}, {features or 'waveforms'}", codec == "flac" and features
-        rate = steady_rate(ours(folder, features), seconds)
         figure(f"{name}: shardfeed", rate, "x real time")
         figure(f"{name}: / decoding alone", rate / bare, "x", at_least=0.75 if aimed else None)
         if features == "whisper" or codec == "flac":
-            settings = [one for one in tried if features or not one[1]]
+            settings = tried if aimed else tried[:1]
             peer = {one: steady_rate(lhotses(rows, features, *one), seconds) for one in settings}
             (workers, batched), best = max(peer.items(), key=lambda item: item[1])
             figure(f"{name}: Lhotse, {workers} workers, batched={batched}", best, "x real time")

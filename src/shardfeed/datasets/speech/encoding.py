@@ -130,7 +130,7 @@ def _library(tokenizer: Any) -> str | None:
     if "encode" in getattr(tokenizer, "__dict__", ()):
         return None
     owner = next((kind for kind in type(tokenizer).__mro__ if "encode" in vars(kind)), None)
-    return owner and owner.__module__.partition(".")[0]
+    return owner.__module__.partition(".")[0] if owner else None
 
 
 def _takes_language(function: Any) -> bool:

@@ -62,7 +62,8 @@ class RowPayloads:
         self._stride = 1 + files.noisy
         count = len(utterances) * self._stride if read else 0
         self._loose: list[File | LooseFile] = []
-        self.extents = Extents(*np.zeros((3, count), np.int64), self._loose)
+        file, offset, size = np.zeros((3, count), np.int64)
+        self.extents = Extents(file, offset, size, self._loose)
         self._clips = np.zeros(count, _CLIP) if files.decodes and read else None
         self._noise_rows = np.zeros(len(utterances), np.int64)
         self.table = np.zeros(len(utterances), _ROW)
@@ -144,7 +145,8 @@ class RowPayloads:
         self.table["layout"][places] = _native.ENCODED_AUDIO
         seconds = payload.seconds(rows)
         rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
-        self._add_clips(numbers, *payload.parts(rows), seconds + DURATION_SLACK, rate)
+        start, duration, channel = payload.parts(rows)
+        self._add_clips(numbers, start, duration, channel, seconds + DURATION_SLACK, rate)
         if noise := settings.augmentation.noise:
             seeds = self._utterances.rows.seeds[places]
             drawn = noise.draw(seconds / speeds + DURATION_SLACK, seeds)

@@ -43,13 +43,12 @@ class SourceFamily(NamedTuple):
     def speeds_and_frames(self, rows: np.ndarray, seeds: np.ndarray) -> tuple[Any, np.ndarray]:
         """The speed of each of these rows of the corpus, and its frames in a batch."""
         settings, payload = self.settings, self.corpus.payload
-        if settings.augmentation.speeds:
-            seconds = payload.seconds(rows)  # type: ignore[attr-defined]
-            speeds, frames = settings.augmentation.draw_speeds(
-                seconds, seeds, settings.features, settings.sample_rate, settings.max_frames
-            )
-        else:
-            speeds, frames = 1.0, payload.frames(rows)
+        if not settings.augmentation.speeds:
+            return 1.0, np.minimum(payload.frames(rows), settings.max_frames)
+        seconds = payload.seconds(rows)
+        speeds, frames = settings.augmentation.draw_speeds(
+            seconds, seeds, settings.features, settings.sample_rate, settings.max_frames
+        )
         return speeds, np.minimum(frames, settings.max_frames)
 
 
