@@ -1,5 +1,6 @@
 """What a mix costs: to set up, and in the loader's rate. Run: python benchmarks/mixes.py"""
 
+import json
 import tempfile
 import time
 from pathlib import Path
@@ -32,6 +33,25 @@ def set_up(folder: Path) -> None:
     what = "1,000 sources, 10^12 samples: to a batch at 90%"
     figure(what, time.perf_counter() - start, "s", at_most=1)
     figure("  memory beyond the sources", memory_mib() - memory, "MiB", at_most=10)
+
+
+def long_schedule(folder: Path) -> None:
+    """The state of a run that is in the last of 1,000 phases. It uses `set_up`'s files."""
+    views = {f"source-{n}": sf.tokens(folder / f"{n}.bin").windows(SEQ_LEN) for n in range(500)}
+    weights = np.random.default_rng(0).uniform(1, 2, (1000, len(views))).round(4)
+    schedule = dict(zip(range(0, 10**8, 10**5), weights.tolist(), strict=True))
+    start = time.process_time()
+    mix = sf.mix(views, schedule=schedule, size=10**8)
+    figure("500 sources, 1,000 schedule steps: sf.mix", time.process_time() - start, "s of CPU")
+    saved = sf.Loader(mix, ROWS)
+    saved.seek(position=10**8 - 1000)
+    state = json.dumps(saved.state_dict())
+    figure("  the state near the end", len(state) / 1000, "kB", at_most=200)
+
+    loader, start = sf.Loader(mix, ROWS, prefetch=0), time.process_time()
+    loader.load_state_dict(json.loads(state))
+    next(loader.stream())
+    figure("  loading it, to the first batch", time.process_time() - start, "s of CPU", at_most=1)
 
 
 def megatron_rule() -> None:
@@ -67,5 +87,6 @@ def rate(folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as sparse, tempfile.TemporaryDirectory() as dense:
         set_up(Path(sparse))
+        long_schedule(Path(sparse))
         megatron_rule()
         rate(Path(dense))

@@ -114,3 +114,33 @@ def test_a_distributed_checkpoint_of_either_version_loads(sources, tmp_path):
             dcp.load({"loader": loader}, checkpoint_id=folder)
         assert loaders[0].batches_done == batches_done
         assert streamed(loaders, 24) == list(map(tuple, pinned(1)[name]["next"]))
+
+
+def places_in(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from places_in(value[key], (*path, key))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", pinned(2))
+def test_any_one_wrong_value_in_a_state_is_refused_or_gives_batches(sources, name):
+    data, settings = new_run(sources, name)[-1]
+    text, refused = json.dumps(pinned(2)[name]["state"]), 0
+    [loader] = ranks(data, 1, **settings)
+    for *parents, key in list(places_in(json.loads(text)))[1:]:
+        for wrong in (None, 0, 3, 2**62, "x", []):
+            inner = state = json.loads(text)
+            for parent in parents:
+                inner = inner[parent]
+            inner[key] = wrong
+            try:
+                loader.load_state_dict(state)
+                loader.batch(position=loader.position)
+                loader.state_dict()
+                loader.position_of(3)
+                loader.find(0, 1, until=300)
+            except sf.ShardfeedError:
+                refused += 1
+    assert refused > 200

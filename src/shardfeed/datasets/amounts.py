@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from shardfeed._checks import integer, plain
 from shardfeed._errors import ConfigError
+from shardfeed.datasets.base import Dataset
 
 _AMOUNT = re.compile(
     r"\s*([0-9][0-9_]{0,30}(?:\.[0-9]{1,30})?(?:e\+?[0-9]{1,2})?)\s*([kmbt]?)\s*tokens?\s*",
@@ -54,6 +55,8 @@ def by_position(
 
 
 def seq_len_of(datasets: Iterable[object]) -> int | None:
-    """The `seq_len` that all the datasets share, if they have one."""
-    lengths = {getattr(dataset, "seq_len", None) for dataset in datasets}
+    """The `seq_len` that all the datasets share, if they are token views."""
+    lengths = {
+        getattr(one, "seq_len", None) if isinstance(one, Dataset) else None for one in datasets
+    }
     return lengths.pop() if len(lengths) == 1 else None

@@ -86,7 +86,7 @@ class Extended(Dataset):
         """For token views: how many of the parts' tokens are in no sample."""
         return sum(part.dropped_tokens for part in self._parts)
 
-    def map(self, function: MapFunction) -> "Extended":  # type: ignore[override]
+    def map(self, function: MapFunction) -> "Extended":
         """All parts with `function(sample, rng)` applied, after any maps of their own."""
         return self._each(lambda part: part.map(function))
 

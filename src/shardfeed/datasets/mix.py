@@ -229,11 +229,15 @@ def _leaves(sources: Mapping[str, Any], groups: Mapping[str, Mix]) -> dict[str, 
 
 
 def _warn_of_unused(blend: Mix) -> None:
-    size, phases = len(blend), blend._timeline.phases
-    used = {name for p in phases for name, part in shares(p.weights).items() if part * size >= 0.5}
-    members = blend._plan.weighting.leaves_of
-    if unused := [repr(name) for name, leaves in members.items() if used.isdisjoint(leaves)]:
+    size, unused = len(blend), dict(blend._plan.weighting.leaves_of)
+    for phase in blend._timeline.phases:
+        parts = shares(phase.weights) if unused else {}
+        for name, leaves in list(unused.items()):
+            if sum(parts.get(leaf, 0) for leaf in leaves) * size >= 0.5:
+                del unused[name]
+    if unused:
+        names = ", ".join(map(repr, unused))
         warn(
-            f"The mix will never draw from {', '.join(unused)} in an epoch of {size:,} samples: "
+            f"The mix will never draw from {names} in an epoch of {size:,} samples: "
             "the weight is 0 or too small. Raise it, or leave the source out."
         )

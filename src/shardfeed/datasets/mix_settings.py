@@ -144,7 +144,7 @@ def checked_caps(max_passes: object, leaves: Mapping[str, Any]) -> dict[str, int
     if max_passes is None:
         return {}
     if isinstance(max_passes, Mapping):
-        passes = {}
+        passes: dict[str, Fraction] = {}
         for key in sorted(max_passes, key=lambda key: len(str(key))):
             own = _passes(f"max_passes[{key!r}]", max_passes[key])
             passes |= dict.fromkeys(leaves_named("source in max_passes:", str(key), leaves), own)

@@ -16,10 +16,10 @@ from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Epochs, Run, SourceRecord
 from shardfeed.loader.sort_windows import check_budget
 from shardfeed.loader.sources import record_of
-from shardfeed.loader.state import MOST_ROWS, checked_seed, checked_shuffle
+from shardfeed.loader.state import checked_seed, checked_shuffle
 from shardfeed.loader.steps import FixedSteps, Steps
 from shardfeed.order.batching import Budget
-from shardfeed.order.ramps import Ramp
+from shardfeed.order.ramps import MOST_ROWS, Ramp
 from shardfeed.order.shuffle import Shuffle
 
 _MOST_DEALT = 1 << 28  # samples in one step under shuffle="local", which may all need sorting

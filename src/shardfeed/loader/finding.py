@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from shardfeed._errors import StateError, warn
+from shardfeed._errors import ConfigError, StateError, warn
 from shardfeed.loader.budget_steps import BudgetSteps
 from shardfeed.loader.cursor import Cursor
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Steps
+from shardfeed.order.batching import LARGEST_WINDOW
+
+_MOST_PASSES = 10_000_000
 
 
 def find(cursor: Cursor, source: int, sample: int, until: int) -> list[int]:
@@ -15,9 +18,15 @@ def find(cursor: Cursor, source: int, sample: int, until: int) -> list[int]:
     timeline, name = run.timeline, run.shuffle.names[source]
     stop = max(until, timeline.start)
     if isinstance(steps, BudgetSteps) and until:  # sorting may bring a later draw forward
-        stop = max(stop, run.origin.planned.stop, run.epochs.around(until - 1).stop)
+        stop = max(stop, min(until + LARGEST_WINDOW, run.epochs.around(until - 1).stop))
 
-    drawn = run.shuffle.order(source).draws_of(sample, timeline.counts(stop).get(name, 0))
+    order, given = run.shuffle.order(source), timeline.counts(stop).get(name, 0)
+    if (passes := order.pass_number(given)) > _MOST_PASSES:
+        raise ConfigError(
+            f"The source {name!r} makes {passes:,} passes before position {until:,}, which are too "
+            "many to list. Pass a smaller until=."
+        )
+    drawn = order.draws_of(sample, given)
     known = drawn[drawn >= timeline.opening(0).get(name, 0)]
     places = list(_places(cursor, timeline.positions(name, known).tolist(), until))
     if lost := len(drawn) - len(known) + places.count(None):

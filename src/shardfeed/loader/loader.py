@@ -120,7 +120,8 @@ class Loader:
         """The steps of a whole epoch. Under a ramp or a frame budget, of the present one."""
         run = self._cursor.run
         epoch = run.epochs.around(self.position)
-        if epoch.start < run.origin.position:  # partly of other settings: count the next
+        irregular = run.budget or len(epoch) != run.epochs.size
+        if irregular and epoch.start < run.origin.position:  # partly of other settings
             epoch = run.epochs.around(epoch.stop)
         return self._cursor.steps().count_from(Mark(epoch.start), epoch.stop)
 
@@ -199,7 +200,7 @@ class Loader:
         return states.encode(cursor.run, cursor.mark, cursor.history, feed.records, written)
 
     def load_state_dict(
-        self, state: Mapping[str, Any], *, remix: bool = False, changed: Iterable[str] = ()
+        self, state: Mapping[str, Any], *, remix: bool = False, changed: Iterable[str] | None = None
     ) -> None:
         """Go on from a state, at any world size and batch size.
 
@@ -212,10 +213,10 @@ class Loader:
             changed: The sources or groups whose data has been repaired since. Each must have as
                 many samples as before.
         """
-        if isinstance(changed, str) or not isinstance(changed, Iterable):
+        if isinstance(changed, str) or not isinstance(changed, Iterable | None):
             raise ConfigError(f'changed must be a list of names, as in ["web"], not {changed!r}.')
         sources = self._feed.sources
-        repaired = {leaf for one in changed for leaf in leaves_named("source", one, sources)}
+        repaired = {leaf for one in changed or () for leaf in leaves_named("source", one, sources)}
         run, mark, history, dropped = resume(states.decode(state), self._feed, remix, repaired)
         self._cursor.load(run, mark, history)
         self._cursor.dropped_samples += dropped

@@ -9,27 +9,30 @@ fresh loader's state, so no version may add a key. Version 2 appends to version 
 - `phases` may begin with a hash that stands for a long stretch of the loader's own schedule.
 """
 
-import json
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shardfeed._checks import LARGEST, integer, one_of, optional_integer, plain
+from shardfeed._checks import integer, plain
 from shardfeed._errors import ConfigError, StateError
-from shardfeed.loader.history import CAUSES, MOST_LEGS, History, Leg, Pace
-from shardfeed.loader.ranks import MOST_RANKS
-from shardfeed.loader.run import Epochs, Mark, Run, SortWindow, SourceRecord
-from shardfeed.order.batching import LARGEST_WINDOW, Budget
-from shardfeed.order.passes import Extension
-from shardfeed.order.ramps import Ramp
+from shardfeed.loader.history import History
+from shardfeed.loader.run import Epochs, Mark, Run, SourceRecord
+from shardfeed.loader.state_entries import (
+    encode_history,
+    encode_mark,
+    read_budget,
+    read_history,
+    read_mark,
+    read_phase,
+    read_source,
+    require,
+)
+from shardfeed.order.batching import Budget
 from shardfeed.order.shuffle import Shuffling
-from shardfeed.order.timeline import METHODS, Counts, Phase, Timeline
+from shardfeed.order.timeline import Counts, Timeline
 
 VERSION = 2  # of the layout
 ORDER = 1  # of the algorithms and constants that turn a position into a sample
-MOST_ROWS = 1 << 24  # in a batch of a fixed size
 
-_MOST_BUDGETS = 64  # in one sort window, each of which a resume must plan again
 _MOST_PAST_ENTRIES = 2048  # sources times past phases, beyond which a hash stands for the phases
 _HASHED = "hashed"  # in the place of a phase's method
 
@@ -58,10 +61,6 @@ def encode(
     extensions, counts = run.shuffle.extensions, run.timeline.counts(mark.planned.start)
     sources = sorted([*records.items(), *run.retired])
     phases, origin = _encode_phases(run, mark, [name for name, _ in sources])
-    legs = [
-        [leg.first, *_encode_mark(leg.mark), leg.cause, leg.pace and _encode_pace(leg.pace)]
-        for leg in history.legs
-    ]
     return {
         "version": VERSION,
         "order": ORDER,
@@ -78,8 +77,8 @@ def encode(
         "phases": phases,
         "remixed_at": run.remixed_at,
         "budget": run.budget and list(run.budget),
-        "window": _encode_mark(mark)[1],
-        "origin": [*_encode_mark(origin), written, [legs, history.batches, history.complete]],
+        "window": encode_mark(mark)[1],
+        "origin": [*encode_mark(origin), written, encode_history(history)],
     }
 
 
@@ -154,18 +153,6 @@ def _encode_phases(run: Run, mark: Mark, names: list[str]) -> tuple[list[Any], M
     return entries, origin
 
 
-def _encode_mark(mark: Mark) -> list[Any]:
-    if (window := mark.window) is None:
-        return [mark.position, None]
-    turns = [[*budget, taken] for budget, taken in window.taken]
-    return [mark.position, [window.start, window.end, turns]]
-
-
-def _encode_pace(pace: Pace) -> list[Any]:
-    sizes = [*map(list, pace.sizes)] if isinstance(pace.sizes, Ramp) else list(pace.sizes)
-    return [pace.world_size, sizes, pace.drop_last, pace.endless, list(pace.epochs)]
-
-
 def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """A version 1 state in the layout of version 2."""
     sources = [[*source, None, None, []] for source in state["sources"]]
@@ -173,30 +160,32 @@ def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _decode(state: Mapping[str, Any]) -> Saved:
-    mark = _mark(state["position"], state["window"])
+    mark = read_mark(state["position"], state["window"])
     origin_position, origin_window, written, history = state["origin"]
-    origin = _mark(origin_position, origin_window)
-    sources, counts = {}, {}
+    origin = read_mark(origin_position, origin_window)
+    sources: dict[str, SourceRecord] = {}
+    counts: dict[str, int] = {}
     for name, count, *facts in state["sources"]:
-        _require(isinstance(name, str), "a source")
-        sources[name], counts[name] = _source(*facts), integer("a source's count", count, 0)
+        require(isinstance(name, str), "a source")
+        sources[name], counts[name] = read_source(*facts), integer("a source's count", count, 0)
 
-    openings, phases, hashed = {}, [], None
+    openings: dict[int, Counts] = {}
+    phases, hashed = [], None
     for index, (start, method, weights, given) in enumerate(state["phases"]):
         start = integer("a phase's start", start, max(openings, default=-1) + 1)
         openings[start] = {n: integer("a count", c, 0) for n, c in zip(sources, given, strict=True)}
-        _require(sum(openings[start].values()) == start, "phases")
+        require(sum(openings[start].values()) == start, "phases")
         if index == 0 and method == _HASHED:
             hashed = str(weights)
         else:
-            phases.append(_phase(start, method, weights, sources))
+            phases.append(read_phase(start, method, weights, sources))
     remixed_at = integer("remixed_at", state["remixed_at"], 0)
-    _require(bool(phases) and remixed_at in openings, "phases")
-    _require(hashed is None or remixed_at == min(openings), "phases")
-    _require(phases[0].start <= mark.planned.start, "phases")
-    _require(phases[-1].start <= max(mark.planned.stop, remixed_at), "phases")
-    _require(min(openings) <= origin.planned.start <= mark.planned.start, "origin")
-    _require(origin.position <= mark.position and isinstance(written, str | None), "origin")
+    require(bool(phases) and remixed_at in openings, "phases")
+    require(hashed is None or remixed_at == min(openings), "phases")
+    require(phases[0].start <= mark.planned.start, "phases")
+    require(phases[-1].start <= max(mark.planned.stop, remixed_at), "phases")
+    require(min(openings) <= origin.planned.start <= mark.planned.start, "origin")
+    require(origin.position <= mark.position and isinstance(written, str | None), "origin")
     timeline = Timeline(list(sources), phases, openings)
     timeline.remember(mark.planned.start, counts)
 
@@ -211,81 +200,9 @@ def _decode(state: Mapping[str, Any]) -> Saved:
         hashed,
         written,
         Epochs(size, integer("epoch", state["epoch"], 0), start, start + size),
-        None if state["budget"] is None else _budget(*state["budget"]),
+        None if state["budget"] is None else read_budget(*state["budget"]),
         remixed_at,
         origin,
         mark,
-        _history(*history),
+        read_history(*history),
     )
-
-
-def _source(identity: Any, size: object, lengths: Any, extensions: Any) -> SourceRecord:
-    _require(isinstance(json.loads(identity), dict) and isinstance(lengths, str | None), "a source")
-    grown = tuple(Extension(*(integer("an extension", n, 0) for n in one)) for one in extensions)
-    return SourceRecord(identity, optional_integer("a source's size", size, 0), lengths, grown)
-
-
-def _mark(position: object, window: Any) -> Mark:
-    position = integer("position", position, 0)
-    if window is None:
-        return Mark(position)
-    start, end, taken = window
-    start = integer("a window's start", start, 0, position - 1)
-    end = integer("a window's end", end, position + 1, min(start + LARGEST_WINDOW, LARGEST))
-    _require(1 <= len(taken) <= _MOST_BUDGETS, "a window")
-    turns = tuple((_budget(*budget), integer("batches", count, 0)) for *budget, count in taken)
-    return Mark(position, SortWindow(start, end, turns))
-
-
-def _budget(frames: object, *optional: object) -> Budget:
-    others = (optional_integer("a budget's setting", value) for value in optional)
-    return Budget(integer("frame_budget", frames), *others)
-
-
-def _phase(start: int, method: object, pairs: Any, names: Mapping[str, object]) -> Phase:
-    weights = tuple((name, weight) for name, weight in pairs)
-    method = one_of("method", method, METHODS)
-    kind = int if method == "even" else float
-    _require(all(name in names and type(w) is kind and w > 0 for name, w in weights), "weights")
-    _require(len(dict(weights)) == len(weights), "weights")
-    _require(0 < math.fsum(weight for _, weight in weights) <= LARGEST, "weights")
-    return Phase(start, method, weights)
-
-
-def _history(entries: Any, batches: object, complete: object) -> History:
-    batches, legs, first = integer("batches", batches, 0), [], 0
-    _require(isinstance(complete, bool) and len(entries) <= MOST_LEGS, "the history")
-    for number, position, window, cause, pace in entries:
-        first = integer("a batch's number", number, first, batches)
-        cause = one_of("cause", cause, CAUSES)
-        legs.append(
-            Leg(first, _mark(position, window), cause, None if pace is None else _pace(*pace))
-        )
-    return History(tuple(legs), batches, bool(complete))
-
-
-def _pace(world_size: object, sizes: Any, drop_last: Any, endless: Any, epochs: Any) -> Pace:
-    _require(isinstance(drop_last, bool) and isinstance(endless, bool), "the history")
-    size, number, start, end = (integer("an epoch", value, 0, 2 * LARGEST) for value in epochs)
-    _require(size > 0 and start < end, "the history")
-    return Pace(
-        integer("world_size", world_size, 1, MOST_RANKS),
-        _ramp(*sizes) if len(sizes) == len(Ramp._fields) else _budget(*sizes),
-        drop_last,
-        endless,
-        Epochs(size, number, start, end),
-    )
-
-
-def _ramp(starts: Any, sizes: Any) -> Ramp:
-    ramp = Ramp(
-        tuple(integer("a ramp's position", start, 0) for start in starts),
-        tuple(integer("batch_size", size, 1, MOST_ROWS) for size in sizes),
-    )
-    _require(len(starts) == len(sizes) and list(ramp.starts) == sorted({0, *starts}), "a ramp")
-    return ramp
-
-
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise ValueError(f"impossible values in {what}")

@@ -30,7 +30,7 @@ def quotas(weights: np.ndarray, lengths: Sequence[int], room: Sequence[int]) -> 
     given = np.zeros(weights.shape, np.int64)
     if len(used):
         wanted = _fitted(weights[used], np.array(lengths, float)[used], np.array(room, float))
-        given[used] = _rounded(wanted, [lengths[phase] for phase in used])
+        given[used] = _rounded(wanted, [lengths[phase] for phase in used.tolist()])
         _move_excess(given, weights > 0, np.array(room, np.int64))
     return given
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from shardfeed._checks import LARGEST
 
+MOST_ROWS = 1 << 24  # in a batch of a fixed size
+
 
 class Ramp(NamedTuple):
     """Batch sizes by position. A step has the size that holds where it begins."""
