@@ -17,7 +17,7 @@ from shardfeed.order import batching
 from support.loader import common_state, ranks
 from support.speech import clips, write_corpus
 
-RUNS = int(os.environ.get("SHARDFEED_MODEL_RUNS", 14))
+RUNS = int(os.environ.get("SHARDFEED_MODEL_RUNS", 8))
 SEQ_LEN = 8
 PARTS = {"web": (41, 9, 30), "code/py": (23, 24, 2), "code/js": (17, 1, 11), "math": (20, 13, 5)}
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import StateError
+from shardfeed._checks import LARGEST
+from shardfeed._errors import ConfigError, StateError
 from shardfeed.order.batching import Budget
 from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffle
@@ -111,4 +112,11 @@ class Run:
         return StateError(
             f"Position {position:,} is from before the mix or the frame budget changed{when}. "
             "Look at it with a loader that has the old settings."
+        )
+
+
+def check_in_range(position: int) -> None:
+    if position > LARGEST:
+        raise ConfigError(
+            f"That step lies past a run's last position, {LARGEST:,}. Take an earlier one."
         )

@@ -10,7 +10,7 @@ from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.base import RaggedDataset
 from shardfeed.datasets.batches import groups_of
 from shardfeed.datasets.extended import parts_of
-from shardfeed.loader.run import Run
+from shardfeed.loader.run import Run, check_in_range
 from shardfeed.order.batching import Budget
 from shardfeed.order.weights import shares
 
@@ -62,6 +62,7 @@ class Sorter:
 
     def sort(self, start: int, end: int, earlier: tuple[tuple[Budget, int], ...]) -> SortedBatches:
         """The batches of a sort window, less so many that were taken under each earlier budget."""
+        check_in_range(end)
         shuffle, timeline = self._run.shuffle, self._run.timeline
         source, drawn = self._run.draw(np.arange(start, end))
         sample, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)

@@ -10,7 +10,7 @@ from shardfeed._checks import LARGEST
 from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.batches import Rows
 from shardfeed.loader.ranks import Place
-from shardfeed.loader.run import Mark, Run
+from shardfeed.loader.run import Mark, Run, check_in_range
 from shardfeed.order.dealing import Deal
 from shardfeed.order.ramps import Ramp
 
@@ -114,7 +114,7 @@ class Steps(ABC):
             if taken == count:
                 return self.without_tail(mark, end)
             mark, count = self._past_whole_epochs(end, count - taken)
-        _check_in_range(mark.position)
+        check_in_range(mark.position)
         return mark
 
     def before(self, mark: Mark, count: int, endless: bool) -> Mark:
@@ -180,7 +180,7 @@ class FixedSteps(Steps):
         size, stride = self.batch_size(start), self._stride(start)
         end = None if endless else self.run.epochs.around(start).stop
         count = max(1, min(most_steps, self._rows_per_chunk // size, self._same_size(start, end)))
-        _check_in_range(start + count * stride)
+        check_in_range(start + count * stride)
 
         mine = range(self.place.rank * size, (self.place.rank + 1) * size)
         deal = Deal(start, end or start + count * stride, stride, mine)
@@ -240,10 +240,3 @@ def _whole_steps(ends: range, rows: int) -> Iterator[Step]:
     """`Step(Mark(end), rows, 0)` for each end. The constructors cost a tenth of a small batch."""
     marks = map(tuple.__new__, repeat(Mark), zip(ends, repeat(None)))
     return map(tuple.__new__, repeat(Step), zip(marks, repeat(rows), repeat(0)))
-
-
-def _check_in_range(position: int) -> None:
-    if position > LARGEST:
-        raise ConfigError(
-            f"That step lies past a run's last position, {LARGEST:,}. Take an earlier one."
-        )
