@@ -1,9 +1,15 @@
 """Indexing, start-up and memory on manifests of millions of rows.
 
-python benchmarks/speech_scale.py [ROWS...]    (by default 1,000,000 and 10,000,000; 3 GB of disk)
+python benchmarks/speech_scale.py [--audio] [ROWS...]
+
+By default 1,000,000 and 10,000,000 rows, which take 3 GB of disk, and 5 GB with --audio.
 
 The shards are hard links to one tar of 10,000 utterances, so they fit the disk and the page cache.
 Each is scanned as a tar of its own. Lengths are realistic, but spectrograms have only 8 bands.
+
+With --audio the manifest is NeMo's JSON lines, with durations and speakers. Its folder of audio
+appears only after the first opening, which shows that this touches none of it. Every 10,000 rows
+repeat the same stems, so nearly all ids must be numbered. The files are links to one short FLAC.
 """
 
 import json
@@ -45,14 +51,41 @@ def write(folder: Path, rows: int) -> Path:
     return folder / "manifest.parquet"
 
 
+def write_audio(folder: Path, rows: int) -> Path:
+    import numpy as np
+    import soundfile
+
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.speech import log_normal_lengths
+
+    (folder / "later").mkdir()
+    (folder / "files").mkdir()
+    soundfile.write(folder / "one.flac", np.random.default_rng(0).uniform(-1, 1, 8000), 16_000)
+    languages = np.random.default_rng(0).zipf(1.5, PER_SHARD) % LANGUAGES
+    lines = ""
+    for n, frames in enumerate(log_normal_lengths(PER_SHARD)):
+        os.link(folder / "one.flac", folder / f"files/recording_{n}.flac")
+        row = {"audio_filepath": f"audio/@/recording_{n}.flac", "duration": frames / 100}
+        row |= {"text": f"clip {n} of @" + " word" * 16, "lang": f"l{languages[n]}"}
+        lines += json.dumps(row | {"speaker": f"s@-{n % 50}"}) + "\n"
+    with open(folder / "manifest.json", "w") as manifest:
+        for number in range(rows // PER_SHARD):
+            (folder / f"later/{number}").symlink_to(folder / "files")
+            manifest.write(lines.replace("@", str(number)))
+    return folder / "manifest.json"
+
+
 def rank(manifest: str, state: str) -> None:
     """A fresh process, from before the import to its first batch. The first saves a state."""
     building, start = not os.path.exists(os.environ["SHARDFEED_CACHE"]), time.perf_counter()
     import shardfeed as sf
 
-    speech = sf.utterances(manifest, tokenizer=lambda text, language: text.encode())
+    features = "whisper" if manifest.endswith(".json") else None
+    speech = sf.utterances(manifest, features=features, tokenizer=lambda text, _: text.encode())
+    if features and building:
+        Path(manifest).with_name("later").rename(Path(manifest).with_name("audio"))
     mix = sf.mix(speech.by("language"), temperature=5)
-    loader = sf.Loader(mix, frame_budget=120_000, rank=0, world_size=8)
+    loader = sf.Loader(mix, frame_budget=12_000 if features else 120_000, rank=0, world_size=8)
     if state != "null":
         loader.load_state_dict(json.loads(state))
     next(batches := loader.stream())
@@ -67,11 +100,12 @@ def rank(manifest: str, state: str) -> None:
     print(json.dumps([seconds, peak, private, late]))
 
 
-def main(sizes: list[int]) -> None:
+def main(sizes: list[int], audio: bool) -> None:
+    most_seconds, most_mib = (1, 200) if audio else (2, 300)
     per_row = []
     for rows in sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            manifest, cache = write(Path(scratch), rows), Path(scratch) / "cache"
+            manifest, cache = (write_audio if audio else write)(Path(scratch), rows), Path(scratch) / "cache"
             os.environ["SHARDFEED_CACHE"] = str(cache)
 
             def start(state: object = None, manifest: Path = manifest) -> list:
@@ -86,8 +120,8 @@ def main(sizes: list[int]) -> None:
             figure("  index on disk", on_disk / rows, "bytes a row")
             for what, given in (("second start", None), ("resume at 90% of the epoch", state)):
                 seconds, _, private, _ = start(given)
-                figure(f"  {what}: first batch", seconds, "s", at_most=2)
-                figure(f"  {what}: private memory", private, "MiB", at_most=300)
+                figure(f"  {what}: first batch", seconds, "s", at_most=most_seconds)
+                figure(f"  {what}: private memory", private, "MiB", at_most=most_mib)
     figure("time a row, largest over smallest", per_row[-1] / per_row[0], "x", at_most=1.25)
 
 
@@ -95,4 +129,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--rank"]:
         rank(*sys.argv[2:])
     else:
-        main([*map(int, sys.argv[1:])] or [1_000_000, 10_000_000])
+        sizes = [int(word) for word in sys.argv[1:] if word != "--audio"]
+        main(sizes or [1_000_000, 10_000_000], "--audio" in sys.argv)

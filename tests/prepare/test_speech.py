@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import tarfile
 
 import numpy as np
@@ -259,3 +260,58 @@ TAR = tar_bytes({"a.wav": A, "a.txt": b"one", "b.wav": B, "b.txt": b"two"})
 def test_refusals_name_the_cause(prepare, files, options, message):
     with pytest.raises(sf.ShardfeedError, match=message):
         prepare(files, **options)
+
+
+def test_ids_segments_channels_and_columns_are_kept(prepare, tmp_path):
+    call = audio_bytes(np.c_[tone(300, 2), tone(3000, 2)])
+    manifest = (
+        "id,audio,start,end,channel,speaker,score,source,text\n"
+        "x-A,call.wav,0,1,0,007,0.5,radio,one\n"
+        "../x-B,call.wav,0.5,2,1,008,,phone,two\n"
+        "x-A,call.wav,1,2,0,007,2,radio,three\n"
+    )
+    rows = prepare({"m.csv": manifest, "call.wav": call}, shard_utterances=2)
+    assert brief(rows) == [("x-A", "one", 100), ("_x-B", "two", 150), ("x-A_2", "three", 100)]
+    assert rows[0]["mel"][:, 9].argmax() < rows[1]["mel"][:, 9].argmax()
+    kept = [[row[name] for name in ("speaker", "score", "original_source")] for row in rows]
+    assert kept == [["007", 0.5, "radio"], ["008", None, "phone"], ["007", 2, "radio"]]
+    for path in ("out", "out/*.tar"):
+        assert len(sf.utterances(tmp_path / path).where("speaker == '007' and score > 1")) == 1
+
+
+def test_ids_are_unique_across_tars(prepare):
+    files = {
+        f"{folder}/1.{end}": A if end == "wav" else "x"
+        for folder in "abc"
+        for end in ("wav", "txt")
+    }
+    assert [row["segment_id"] for row in prepare(files, shard_utterances=1)] == ["1", "1_2", "1_3"]
+
+
+def test_rows_that_nemo_skips_and_files_that_it_cuts_are_told_of(prepare):
+    rows = (
+        ("a.wav", "one", {}),
+        ("gone.wav", "no", {"_skipme": 1}),
+        ("c.wav", "two", {"duration": 0.5}),
+    )
+    files = {"m.json": nemo(*rows), "a.wav": A, "c.wav": audio_bytes(tone(440, 2))}
+    with pytest.warns(UserWarning, match="1 rows .* _skipme|c.wav: it is clearly longer") as told:
+        assert brief(prepare(files)) == [("a", "one", 30), ("c", "two", 50)]
+    assert len(told) == 2
+
+
+def test_a_changed_column_is_not_taken_for_finished_work(prepare, tmp_path):
+    prepare({"m.csv": "audio,speaker,text\na.wav,x,one\n", "a.wav": A})
+    with pytest.raises(sf.ShardfeedError, match="other inputs"):
+        prepare({"m.csv": "audio,speaker,text\na.wav,y,one\n"})
+
+
+def test_a_folder_that_release_0_1_finished_is_left_alone(prepare, tmp_path):
+    manifest = nemo(("a.wav", "one", {"duration": 0.3}), ("a.wav", "two", {"offset": 0.1}))
+    write_files(tmp_path / "in", {"m.json": manifest, "a.wav": A})
+    os.utime(tmp_path / "in/a.wav", ns=(1, 1))
+    first = prepare({})
+    recorded = json.loads((tmp_path / "out/shardfeed.json").read_text())
+    recorded["job"] = "dededb261885310bcc8328c86d30d4a8"  # as that release wrote it
+    (tmp_path / "out/shardfeed.json").write_text(json.dumps(recorded))
+    assert brief(prepare({})) == brief(first)
