@@ -105,7 +105,10 @@ def main(sizes: list[int], audio: bool) -> None:
     per_row = []
     for rows in sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            manifest, cache = (write_audio if audio else write)(Path(scratch), rows), Path(scratch) / "cache"
+            manifest, cache = (
+                (write_audio if audio else write)(Path(scratch), rows),
+                Path(scratch) / "cache",
+            )
             os.environ["SHARDFEED_CACHE"] = str(cache)
 
             def start(state: object = None, manifest: Path = manifest) -> list:

@@ -80,6 +80,10 @@ LAYOUTS = {
         "cuts.jsonl": json_lines([cut("a", "one", 0.3, "a.wav"), cut("b", "two", 0.5, "b.flac")]),
         **LOOSE,
     },
+    "cuts as an array": {
+        "cuts.json": json.dumps([cut("a", "one", 0.3, "a.wav"), cut("b", "two", 0.5, "b.flac")]),
+        **LOOSE,
+    },
     "shar": {
         "cuts.000000.jsonl": json_lines([cut("a", "one", 0.3, ""), cut("b", "two", 0.5, "")]),
         "recording.000000.tar": tar_bytes({"a.json": b"{}", **LOOSE}),

@@ -28,6 +28,8 @@ _AT_A_TIME = 256
 # What an id may not have as the name of a tar's member: it would be hidden, or lie elsewhere.
 _UNSAFE = r"(^|/)[./]+|[\x00\\]"
 
+_Archives = Mapping[str | None, File | None]  # tars by their names, and at None the source itself
+
 
 class Clip(NamedTuple):
     """One utterance, with its audio found."""
@@ -78,24 +80,15 @@ class ClipLister:
             array.to_pylist() for array in (rows.ids, rows.transcripts, rows.languages, rows.paths)
         )
         others = {name: as_text(array).to_pylist() for name, array in rows.others.arrays.items()}
-        archive = functools.cache(lambda *name: ArchiveName(0, *name).find(source, finder))
-        column, sizes = rows.cells or (None, ())
-        own = archive(None, column, tuple(sizes)) if rows.ranges is not None else None
+        locate = functools.partial(self._located, rows, finder, _archives_of(source, finder, rows))
 
         def clip(row: int) -> Listed:
             if row in rows.faults:
                 return rows.faults[row]
             path, place = os.fsdecode(paths[row]), rows.place(row)
             prefix = f"{place}: " if place else ""
-            if own and rows.ranges is not None and rows.ranges[row, 1] != UNPLACED:
-                encoded = audio.Encoded(own, *rows.ranges[row].tolist())
-            elif rows.tars is not None and (name := rows.tars[row].as_py()) and archive(name):
-                if (encoded := self._in_tar(archive(name), path)) is None:
-                    return f"{prefix}{no_such_member(name, path)}."
-            elif file := finder.audio(path):
-                encoded = audio.Encoded(file, 0, file.size)
-            else:
-                return f"{prefix}{no_such_audio(path)}."
+            if isinstance(encoded := locate(row, path), str):
+                return f"{prefix}{encoded}."
             shown = prefix + encoded.file.path + (f", member {path}" if encoded.offset else "")
             if not (language := languages[row] or self._language(path, encoded.file)):
                 assert self._pattern
@@ -120,9 +113,18 @@ class ClipLister:
         for first in range(0, len(kept), _AT_A_TIME):
             yield from for_each(clip, kept[first : first + _AT_A_TIME])
 
-    def _in_tar(self, tar: File, name: str) -> audio.Encoded | None:
-        member = self._tar(tar).audio(name)
-        return member and audio.Encoded(tar, member.offset, member.size)
+    def _located(
+        self, rows: AudioRows, finder: AudioFinder, archives: _Archives, row: int, path: str
+    ) -> audio.Encoded | str:
+        """The bytes of a row's audio, or why there are none."""
+        if rows.ranges is not None and rows.ranges[row, 1] != UNPLACED and (own := archives[None]):
+            return audio.Encoded(own, *rows.ranges[row].tolist())
+        if rows.tars is not None and (tar := archives.get(rows.tars[row].as_py())):
+            if member := self._tar(tar).audio(path):
+                return audio.Encoded(tar, member.offset, member.size)
+            return no_such_member(tar.name, path)
+        file = finder.audio(path)
+        return audio.Encoded(file, 0, file.size) if file else no_such_audio(path)
 
     def _language(self, path: str, file: File) -> str | None:
         """For a clip whose corpus gives none. None if the pattern must match, and does not."""
@@ -130,6 +132,14 @@ class ClipLister:
             return self._reading.language or _UNDETERMINED
         found = self._pattern.search(path) or self._pattern.search(file.path)
         return (found and found[1]) or self._reading.language
+
+
+def _archives_of(source: AudioSource, finder: AudioFinder, rows: AudioRows) -> _Archives:
+    tars = [] if rows.tars is None else filter(None, rows.tars.unique().to_pylist())
+    names = [ArchiveName(0, tar) for tar in tars]
+    if rows.ranges is not None:
+        names.append(ArchiveName(0, None, *(rows.cells or ())))
+    return {name.tar: name.find(source, finder) for name in names}
 
 
 def _compiled(pattern: str | None) -> re.Pattern[str] | None:

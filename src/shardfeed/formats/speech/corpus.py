@@ -85,9 +85,6 @@ class Payload(ABC):
     def loose_files(self, rows: np.ndarray) -> Sequence[File | LooseFile]:
         """The files of rows that are `LOOSE`. They are too many to look at before their use."""
 
-    def files(self, rows: np.ndarray) -> Any:  # until the batcher has moved
-        return self.loose_files(rows)
-
     @abstractmethod
     def path(self, row: int) -> str:
         """The archive or the loose file that holds a row."""

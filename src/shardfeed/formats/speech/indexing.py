@@ -11,7 +11,7 @@ from shardfeed._progress import progress
 from shardfeed.formats.speech import shards as reading
 from shardfeed.formats.speech.arrays import Strings, StringsWriter, group_by, scratch_array
 from shardfeed.formats.speech.manifests import MelRows, read_rows
-from shardfeed.formats.speech.sources import Folder, Reference, Shard, Source
+from shardfeed.formats.speech.sources import Folder, MelShard, MelSource, Reference
 from shardfeed.formats.speech.table_writer import ColumnsWriter, TableWriter, numbered
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -19,7 +19,7 @@ from shardfeed.storage.indexes import Index, IndexWriter
 
 def write_rows(
     writer: IndexWriter,
-    sources: Sequence[Source],
+    sources: Sequence[MelSource],
     columns: Mapping[str, str],
     skip_missing: bool = False,
 ) -> None:
@@ -47,7 +47,10 @@ def write_rows(
 
 
 def write_columns(
-    writer: IndexWriter, sources: Sequence[Source], columns: Mapping[str, str], skip_missing: bool
+    writer: IndexWriter,
+    sources: Sequence[MelSource],
+    columns: Mapping[str, str],
+    skip_missing: bool,
 ) -> None:
     """The sources' other columns."""
     others = ColumnsWriter(writer)
@@ -57,7 +60,7 @@ def write_columns(
 
 
 def write_places(
-    writer: IndexWriter, rows: Index, shards: Sequence[Shard | None], skip_missing: bool
+    writer: IndexWriter, rows: Index, shards: Sequence[MelShard | None], skip_missing: bool
 ) -> None:
     """Where each utterance's values lie in its shard, and their shape. A missing one has zeros."""
     count = len(rows["shard"])
@@ -105,7 +108,7 @@ def write_places(
 
 
 def _all_rows(
-    sources: Sequence[Source], columns: Mapping[str, str], with_others: bool, skip_missing: bool
+    sources: Sequence[MelSource], columns: Mapping[str, str], with_others: bool, skip_missing: bool
 ) -> Iterator[tuple[int, MelRows]]:
     total = sum(source.size if isinstance(source, File) else 1 for source in sources)
     with progress("Listing utterances", total) as advance:

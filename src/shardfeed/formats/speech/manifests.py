@@ -16,7 +16,14 @@ from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError, spelt
 from shardfeed.formats.speech.corpus import OR_SKIP_MISSING
 from shardfeed.formats.speech.shards import scan_tar
-from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard, Source, is_manifest, stem
+from shardfeed.formats.speech.sources import (
+    MEL_SUFFIX,
+    Folder,
+    MelShard,
+    MelSource,
+    is_manifest,
+    stem,
+)
 from shardfeed.formats.speech.table_writer import OtherColumns, columns_of
 from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.storage.files import File, for_each
@@ -39,7 +46,7 @@ class MelRows(NamedTuple):
 
 
 def read_rows(
-    source: Source,
+    source: MelSource,
     columns: Mapping[str, str],
     advance: _Advance,
     with_others: bool = False,
@@ -140,7 +147,7 @@ def _no_column(table: Table, ours: str, theirs: str) -> DataError:
 
 
 def _from_shard(
-    shard: Shard, columns: Mapping[str, str], with_others: bool, skip_missing: bool
+    shard: MelShard, columns: Mapping[str, str], with_others: bool, skip_missing: bool
 ) -> Iterator[MelRows]:
     read_side: Callable[[str], bytes]
     if isinstance(shard, Folder):

@@ -22,7 +22,13 @@ from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.speech.arrays import Strings
 from shardfeed.formats.speech.corpus import LOOSE, Payload, Reading, Recorded, SpeechCorpus
-from shardfeed.formats.speech.sources import Folder, Reference, Source, is_manifest, locate_shards
+from shardfeed.formats.speech.sources import (
+    Folder,
+    MelSource,
+    Reference,
+    is_manifest,
+    locate_shards,
+)
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import Extents, File, for_each
@@ -38,7 +44,7 @@ class _StaleIndexError(DataError):
     """A loose file is no longer as the index describes it."""
 
 
-def open_mels(sources: Sequence[Source], reading: Reading) -> SpeechCorpus:
+def open_mels(sources: Sequence[MelSource], reading: Reading) -> SpeechCorpus:
     files, listings = _versions(sources)
     columns = dict(reading.columns)
     # A tar without a manifest lists no rows if it is broken, so then the setting changes the rows.
@@ -73,7 +79,7 @@ class StoredMels(Payload):
     def __init__(
         self,
         rows: Index,
-        sources: Sequence[Source],
+        sources: Sequence[MelSource],
         reading: Reading,
         files: Sequence[File],
         settings: object,
@@ -199,7 +205,7 @@ class StoredMels(Payload):
         )
 
 
-def _recorded(sources: Sequence[Source]) -> dict[Recorded, File]:
+def _recorded(sources: Sequence[MelSource]) -> dict[Recorded, File]:
     files = [source for source in sources if isinstance(source, File)]
     return {
         Recorded(metadata.features, metadata.normalize): file
@@ -208,7 +214,7 @@ def _recorded(sources: Sequence[Source]) -> dict[Recorded, File]:
     }
 
 
-def _versions(sources: Sequence[Source]) -> tuple[list[File], list[str]]:
+def _versions(sources: Sequence[MelSource]) -> tuple[list[File], list[str]]:
     """Files whose change means that the sources have changed, and a hash of each folder's names."""
     folders = [source for source in sources if isinstance(source, Folder)]
     each = max(1, _WATCHED_FILES // max(len(folders), 1))

@@ -15,7 +15,7 @@ from shardfeed._errors import DataError
 from shardfeed.formats.speech.arrays import arrow_strings
 from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES
 from shardfeed.formats.speech.corpus import OR_SKIP_MISSING
-from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Shard
+from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, MelShard
 from shardfeed.formats.speech.tars import scanned
 from shardfeed.storage.files import File, for_each
 
@@ -120,7 +120,7 @@ def mel_files(folder: Folder, prefix: str = "") -> Iterator[str]:
             yield from mel_files(folder, f"{prefix}{name}/")
 
 
-def find_members(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
+def find_members(shard: MelShard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
     """Each id's member, or -1. An id may add an audio suffix, and leave out leading folders."""
     chosen = np.full(len(ids), -1)
     for _ in range(_MOST_FOLDERS + 1):
@@ -139,7 +139,7 @@ def find_members(shard: Shard, ids: pa.Array, keys: pa.Array) -> np.ndarray:
     return chosen
 
 
-def _match(shard: Shard, ids: pa.Array, keys: pa.Array, skip_missing: bool) -> np.ndarray:
+def _match(shard: MelShard, ids: pa.Array, keys: pa.Array, skip_missing: bool) -> np.ndarray:
     chosen = find_members(shard, ids, keys)
     missing = np.flatnonzero(chosen < 0)
     if skip_missing or not len(missing):
@@ -153,7 +153,7 @@ def _match(shard: Shard, ids: pa.Array, keys: pa.Array, skip_missing: bool) -> n
     )
 
 
-def _only_place(shard: Shard, wanted: pa.Array, keys: pa.Array) -> np.ndarray:
+def _only_place(shard: MelShard, wanted: pa.Array, keys: pa.Array) -> np.ndarray:
     """Where each of `wanted` is among `keys`, or -1."""
     first: np.ndarray = pc.index_in(wanted, keys).fill_null(-1).to_numpy()
     if len(keys.unique()) < len(keys):

@@ -34,8 +34,10 @@ class Folder:
         return self.store.stat(f"{self.path}/{name}")
 
 
-Shard = File | Folder  # a tar, or what was extracted from one
-Source = File | Folder  # a manifest, or a shard that describes itself
+MelShard = File | Folder  # a tar, or what was extracted from one
+MelSource = File | Folder  # a manifest, or a shard that describes itself
+Shard = MelShard  # these two until the commands have moved
+Source = MelSource
 
 
 class Reference(NamedTuple):
@@ -46,7 +48,7 @@ class Reference(NamedTuple):
     first_file: str | None  # for a folder named by `mel_path`: a file that it must hold
 
 
-def is_manifest(source: Source) -> bool:
+def is_manifest(source: MelSource) -> bool:
     return isinstance(source, File) and not _TAR.search(source.name)
 
 
@@ -54,13 +56,13 @@ def stem(name: str) -> str:
     return _TABLE.sub("", _TAR.sub("", name))
 
 
-def find_sources(paths: Paths, options: StorageOptions | None) -> list[Source]:
+def find_sources(paths: Paths, options: StorageOptions | None) -> list[MelSource]:
     return mel_sources(find(paths, (), options))
 
 
-def mel_sources(matches: Sequence[Found]) -> list[Source]:
+def mel_sources(matches: Sequence[Found]) -> list[MelSource]:
     """The manifests that `find` matched, and the shards there that have none."""
-    sources: list[Source] = []
+    sources: list[MelSource] = []
     for found in matches:
         if found.kind != "folder":
             sources += _unless_indexed(found.files)
@@ -80,10 +82,10 @@ def _unless_indexed(files: Sequence[File]) -> list[File]:
     return [file for file in files if is_manifest(file) or stem(file.path) not in indexed]
 
 
-def first_source(found: Found) -> Source | None:
+def first_source(found: Found) -> MelSource | None:
     """What `mel_sources` would begin with, whether or not it turns out to hold mels."""
 
-    def first_in(path: str, depth: int) -> Source | None:
+    def first_in(path: str, depth: int) -> MelSource | None:
         chosen, own = _entries(found.store, path, depth)
         inside = (
             found.store.stat(f"{path}/{name}")
@@ -98,8 +100,8 @@ def first_source(found: Found) -> Source | None:
     return next(iter(_unless_indexed(found.files)), None)
 
 
-def _in_folder(store: Store, path: str, depth: int = 0) -> list[Source]:
-    def look(name: str) -> list[Source]:
+def _in_folder(store: Store, path: str, depth: int = 0) -> list[MelSource]:
+    def look(name: str) -> list[MelSource]:
         if not _is_file(name):
             return _in_folder(store, f"{path}/{name}", depth + 1)
         if file := store.stat(f"{path}/{name}"):
@@ -152,18 +154,18 @@ def _refuse_mixture(path: str, names: Sequence[str]) -> None:
 
 def locate_shards(
     references: Sequence[Reference],
-    sources: Sequence[Source],
+    sources: Sequence[MelSource],
     root: Path | None,
     options: StorageOptions | None,
     skip_missing: bool = False,
-) -> list[Shard | None]:
+) -> list[MelShard | None]:
     """Where the shards are now. With `skip_missing`, None for one that is not found."""
     resolve_path = resolver(options)
     root_folder = None if root is None else resolve_path(root)
     # Shards that were written side by side have moved together, which saves most looks.
     moved: dict[tuple[int, str], tuple[Store, str]] = {}
 
-    def locate(reference: Reference) -> Shard | None:
+    def locate(reference: Reference) -> MelShard | None:
         source = sources[reference.source]
         if reference.path is None:
             return source
@@ -234,7 +236,7 @@ def _joined(base: str, parts: Sequence[str]) -> str:
     return "/".join([base, *parts])
 
 
-def shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
+def shard_at(store: Store, path: str, first_file: str | None) -> MelShard | None:
     if first_file is not None:
         return Folder(path, store) if store.stat(f"{path}/{first_file}") else None
     bare = _TAR.sub("", path)
@@ -246,7 +248,7 @@ def shard_at(store: Store, path: str, first_file: str | None) -> Shard | None:
 
 
 def _refuse_confusion(
-    references: Sequence[Reference], shards: Sequence[Shard | None], sources: Sequence[Source]
+    references: Sequence[Reference], shards: Sequence[MelShard | None], sources: Sequence[MelSource]
 ) -> None:
     """`en/0.tar` and `de/0.tar` must not be taken for one `0.tar`, nor one shard for two."""
     seen: dict[tuple[int, str], str] = {}

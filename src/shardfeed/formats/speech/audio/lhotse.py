@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from shardfeed.formats.json_documents import JsonDocument, is_json_document
 from shardfeed.formats.lines import Lines
 from shardfeed.formats.speech.audio.clips import ALL_CHANNELS
 from shardfeed.formats.speech.audio.rows import AudioRecord, command_fault
@@ -30,13 +31,22 @@ def cut_records(
 ) -> Iterator[AudioRecord]:
     """A cut with one supervision or none is an utterance. With several, each of those is."""
     tar = "recording." + file.name.removeprefix("cuts.").partition(".jsonl")[0] + ".tar"
+    for line, text in _json_texts(file, advance):
+        if text.strip():
+            yield from _records_of_line(text, f"{file}, line {line}", tar, columns)
+
+
+def _json_texts(file: File, advance: Callable[[int], None]) -> Iterator[tuple[int, bytes]]:
+    """The records of JSON lines or of a JSON array, each with its line."""
+    if is_json_document(next(Lines(file, 1 << 16).pieces(), b"")):
+        yield from JsonDocument(file)
+        advance(file.size)
+        return
     lines, done = Lines(file), 0
     for first, block in lines:
         advance(lines.consumed - done)
         done = lines.consumed
-        for line, text in enumerate(block.split(b"\n"), first):
-            if text.strip():
-                yield from _records_of_line(text, f"{file}, line {line}", tar, columns)
+        yield from enumerate(block.split(b"\n"), first)
 
 
 def _records_of_line(
