@@ -99,12 +99,16 @@ def test_another_tokenizer_counts_again(tmp_path):
     [
         ("duraton > 1", "Did you mean 'duration'"),
         ("tokens > 1", "tokenizer="),
-        ("duration > 9", "None of the 2"),
     ],
 )
 def test_a_wrong_condition_is_explained(tmp_path, condition, message):
     with pytest.raises(sf.ConfigError, match=message):
         sf.utterances(write_corpus(tmp_path, clips([5, 6]))).where(condition)
+
+
+def test_a_condition_that_keeps_nothing_warns(tmp_path):
+    with pytest.warns(UserWarning, match="None of the 2 utterances"):
+        assert len(sf.utterances(write_corpus(tmp_path, clips([5, 6]))).where("duration > 9")) == 0
 
 
 def test_split_by_keeps_each_value_in_one_part_as_data_grows(tmp_path, speech):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfeed._errors import ConfigError
+from shardfeed._errors import ConfigError, warn
 from shardfeed._progress import progress
 from shardfeed.datasets.filters import Condition
 from shardfeed.datasets.speech.labels import Labeler
@@ -83,7 +83,7 @@ def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection
         rule = _Where(condition, labeler, digest(_counts(labeler, table, rows).tolist()))
     [kept] = selection.divided(rule)
     if len(selection.rows) and not len(kept.rows):
-        raise ConfigError(
+        warn(
             f"None of the {len(selection.rows):,} utterances of {table.name} meets {text!r}. Check "
             "the condition; a row that has no value in one of its columns fails it."
         )
