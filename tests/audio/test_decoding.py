@@ -164,6 +164,12 @@ def test_cut_files_of_those_formats_are_refused(tmp_path, name, codec, options):
         audio.decode(content[: len(content) * 2 // 3])
 
 
+def test_wma(tmp_path):
+    content = encoded_by_ffmpeg(SOUND, tmp_path / "a.wma", "wmav2")
+    assert audio.probe(content).samples == len(audio.decode(content))
+    assert audio.probe(content).seconds == pytest.approx(3, abs=0.1)
+
+
 def test_without_pyav_the_error_says_what_to_install(tmp_path, monkeypatch):
     content = encoded_by_ffmpeg(SOUND, tmp_path / "a.m4a", "aac")
     monkeypatch.setitem(sys.modules, "av", None)

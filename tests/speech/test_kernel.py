@@ -1,3 +1,8 @@
+import platform
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -67,6 +72,20 @@ def test_every_instruction_set_gives_the_same_bits(isa, normalize, dtype):
     own = [run(mel, normalize, dtype, 1003).tobytes() for mel in mels]
     _native.use_isa("portable")
     assert own == [run(mel, normalize, dtype, 1003).tobytes() for mel in mels]
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64"
+)
+@pytest.mark.parametrize(("cpu", "best"), [("Haswell", "avx2"), ("Haswell,-f16c", "portable")])
+def test_avx2_is_used_only_with_f16c(cpu, best):
+    code = (  # the extension alone, as emulation is slow
+        "import importlib.util as u, sys; "
+        "s = u.spec_from_file_location('_native', sys.argv[1]); "
+        "m = u.module_from_spec(s); s.loader.exec_module(m); print(m.available_isas()[0])"
+    )
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-S", "-c", code, _native.__file__]
+    assert subprocess.check_output(command, text=True).split() == [best]
 
 
 def test_every_float16_converts_exactly(isa):

@@ -29,6 +29,7 @@ def encoded_by_ffmpeg(samples, path, codec, rate=16_000, **options):
     layout = ("mono", "stereo")[len(channels) - 1]
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout)
+        stream.bit_rate = 64_000
         frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
         for packet in [*stream.encode(frame), *stream.encode()]:
