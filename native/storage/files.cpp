@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <string_view>
 
 #include "core/errors.h"
 
@@ -67,6 +68,16 @@ void will_need([[maybe_unused]] const Ranges& ranges, [[maybe_unused]] int64_t i
 #endif
 }
 
+// With its final slash, or empty.
+std::string common_folder(const std::vector<FileTable::Entry>& entries) {
+  std::string_view folder = entries.empty() ? std::string_view() : entries[0].path;
+  for (const auto& [path, size, mtime_ns] : entries) {
+    const auto differs = std::mismatch(folder.begin(), folder.end(), path.begin(), path.end());
+    folder = folder.substr(0, differs.first - folder.begin());
+  }
+  return std::string(folder.substr(0, folder.rfind('/') + 1));
+}
+
 }  // namespace
 
 FileTable::FileTable(std::vector<Entry> entries, const FileTable* after)
@@ -74,6 +85,7 @@ FileTable::FileTable(std::vector<Entry> entries, const FileTable* after)
       first_(after ? after->size() : 0),
       size_(first_ + static_cast<int64_t>(entries.size())),
       files_(new LocalFile[entries.size()]) {
+  folder_.path = common_folder(entries);
   int64_t bytes = 0;
   for (size_t i = 0; i < entries.size(); ++i) {
     files_[i].path = std::move(entries[i].path);
@@ -255,8 +267,17 @@ void RangeReader::check_mapped() {
   std::sort(mapped_.begin(), mapped_.end());
   mapped_.erase(std::unique(mapped_.begin(), mapped_.end()), mapped_.end());
   const int64_t began = mapped_.empty() ? 0 : now_ns();
-  for (const int64_t file : mapped_)
-    files_[file].check_mapped(files_.can_all_be_open() ? files_[file].open().get() : nullptr);
+  if (files_.can_all_be_open()) {
+    for (const int64_t file : mapped_) files_[file].check_mapped(*files_[file].open());
+  } else if (!mapped_.empty()) {
+    std::shared_ptr<Descriptor> folder;
+    try {
+      if (!files_.folder().path.empty()) folder = files_.folder().open();
+    } catch (const DataError&) {  // whole paths serve too
+    }
+    for (const int64_t file : mapped_)
+      files_[file].check_mapped(folder.get(), files_.folder().path.size());
+  }
   if (began && now_ns() - began > kSlowNs * static_cast<int64_t>(mapped_.size()))
     history_.cached_reads = 0;
   mapped_.clear();

@@ -44,6 +44,8 @@ class FileTable {
   // For a file whose time was unknown at first.
   void set_mtime(int64_t file, int64_t mtime_ns);
 
+  // The deepest folder that holds all the files, from which their paths are quicker to look up.
+  const LocalFile& folder() const { return folder_; }
   bool can_all_be_open() const { return can_all_be_open_; }
   bool can_all_be_mapped() const { return can_all_be_mapped_; }
   ReadHistory& history() const { return after_ ? after_->history() : history_; }
@@ -52,6 +54,7 @@ class FileTable {
   const FileTable* after_;
   int64_t first_, size_;
   std::shared_ptr<LocalFile[]> files_;
+  LocalFile folder_;
   bool can_all_be_open_, can_all_be_mapped_;
   mutable ReadHistory history_;
 };

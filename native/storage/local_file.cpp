@@ -124,12 +124,23 @@ const uint8_t* LocalFile::try_to_map() const {
   return mapped();
 }
 
-void LocalFile::check_mapped(const Descriptor* descriptor) const {
+void LocalFile::check_mapped(const Descriptor& descriptor) const {
   struct stat status;
-  if ((descriptor ? fstat(descriptor->fd, &status) : stat(path.c_str(), &status)) != 0) {
+  if (fstat(descriptor.fd, &status) != 0) fail(path, errno);
+  compare_mapped(status);
+}
+
+void LocalFile::check_mapped(const Descriptor* folder, size_t length) const {
+  struct stat status;
+  const bool found = folder && fstatat(folder->fd, path.c_str() + length, &status, 0) == 0;
+  if (!found && stat(path.c_str(), &status) != 0) {
     if (errno == ENOENT) changed("replaced or deleted");
     fail(path, errno);
   }
+  compare_mapped(status);
+}
+
+void LocalFile::compare_mapped(const struct stat& status) const {
   compare(status);
   if (status.st_ino != mapped_inode_) changed("replaced or deleted");
   if (mapping_->damaged()) changed("cut short, or its disk failed,");

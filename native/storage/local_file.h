@@ -45,8 +45,10 @@ class LocalFile {
   const uint8_t* mapped() const {
     return map_state_ == MapState::mapped ? mapping_->bytes() : nullptr;
   }
-  // As check(), for reads of the mapping. Without a descriptor, it takes the path.
-  void check_mapped(const Descriptor* descriptor) const;
+  // As check(), for reads of the mapping.
+  void check_mapped(const Descriptor& descriptor) const;
+  // The same without opening the file. `folder`, if given, is the first `length` bytes of its path.
+  void check_mapped(const Descriptor* folder, size_t length) const;
 
  private:
   friend struct DescriptorCache;
@@ -54,6 +56,7 @@ class LocalFile {
 
   const uint8_t* try_to_map() const;
   void compare(const struct stat& status) const;
+  void compare_mapped(const struct stat& status) const;
   [[noreturn]] void changed(const char* how) const;
 
   // Both are guarded by the cache's mutex.
