@@ -155,7 +155,7 @@ def _encode_phases(run: Run, mark: Mark, names: list[str]) -> tuple[list[Any], M
 
 def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """A version 1 state in the layout of version 2."""
-    sources = [[*source, None, None, []] for source in state["sources"]]
+    sources: list[Any] = [[*source, None, None, []] for source in state["sources"]]
     return {**state, "sources": sources, "origin": [*state["origin"], None, [[], 0, False]]}
 
 
