@@ -21,6 +21,7 @@ class Contender(NamedTuple):
     module: str
     package: str | None  # whose version is recorded
     options: tuple[tuple[str, Any], ...] = ()  # added to each of the module's settings
+    files_of: str | None = None  # the module whose converted files it reads, if not its own
 
 
 class Job(NamedTuple):

@@ -33,50 +33,63 @@ def hosting(contenders: list[Contender]) -> Iterator[list[Host]]:
         yield [stack.enter_context(contextlib.closing(Host(one))) for one in contenders]
 
 
-def run_tokens(folder: Path, contenders: list[Contender], quick: bool) -> report.Results:
+def run_tokens(
+    folder: Path, contenders: list[Contender], quick: bool, results: report.Results
+) -> None:
     write_shards(folder / "shards", 8, 1 << 20 if quick else 1 << 25)
-    effort = Effort(0.1, 0.1, 3, 1) if quick else Effort(0.3, 0.6, 10, 3)
-    results = {}
+    effort = Effort(0.1, 0.1, 3, 1) if quick else Effort(0.25, 0.4, 8, 3)
     with hosting(contenders) as hosts:
         for rows, seq_len in SHAPES:
             print(label := f"{rows} x {seq_len:,}", flush=True)
+            main = (rows, seq_len) == SHAPES[0]
+            own = [h for h in hosts if main or h.contender not in tokens.ON_THEIR_FILES.values()]
             job = Job(folder / "shards", folder / "converted", rows, seq_len)
-            results[label] = contest.run(hosts, job, effort, thorough=not results)
+            contest.run(own, job, effort, results.setdefault(label, {}), thorough=main)
     shutil.rmtree(folder / "shards")
-    return results
 
 
-def run_speech(folder: Path, contenders: list[Contender], quick: bool) -> report.Results:
-    clips = make_clips()[: 800 if quick else None]
-    write_corpus(folder / "tars", clips, len(clips) // 8)
-    make_tokenizer(clips).save(str(folder / "tars" / "tokenizer.json"))
-    effort = Effort(0.2, 0.2, 1, 1) if quick else Effort(0.8, 1.2, 1, 3)
+def run_speech(
+    folder: Path, contenders: list[Contender], quick: bool, results: report.Results
+) -> None:
+    if not (folder / "tars").exists():
+        clips = make_clips()[: 800 if quick else None]
+        write_corpus(folder / "tars", clips, len(clips) // 8)
+        make_tokenizer(clips).save(str(folder / "tars" / "tokenizer.json"))
+    effort = Effort(0.2, 0.2, 1, 1) if quick else Effort(0.8, 1.0, 1, 3)
     print(report.SPEECH, flush=True)
     with hosting(contenders) as hosts:
         job = Job(folder / "tars", folder / "converted")
-        return {report.SPEECH: contest.run(hosts, job, effort, thorough=True)}
+        contest.run(hosts, job, effort, results.setdefault(report.SPEECH, {}), thorough=True)
+
+
+def chosen(contenders: list[Contender], words: list[str] | None) -> list[Contender]:
+    """Those with one of the words in their module's name, if their files get written."""
+    named = [one for one in contenders if any(word in one.module for word in words or [""])]
+    return [one for one in named if one.files_of in (None, *(other.module for other in named))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a small corpus, to try the code out")
     parser.add_argument("--only", nargs="+", metavar="WORD", help="modules, as in: speech grain")
+    parser.add_argument("--runs", type=int, default=1, help="for the median and range of several")
     arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT)
 
     results: report.Results = {}
+    page = ROOT / "docs" / "performance" / "peers.md"
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SHARDFEED_CACHE"] = f"{scratch}/cache"
-        for kind, run in ((tokens, run_tokens), (speech, run_speech)):
-            words = arguments.only or [""]
-            chosen = [one for one in kind.CONTENDERS if any(word in one.module for word in words)]
-            results |= run(Path(scratch), chosen, arguments.quick) if chosen else {}
-
-    print(report.table(results), flush=True)
-    if not arguments.only:
-        report.print_targets(results)
-        page = ROOT / "docs" / "performance" / "peers.md"
-        report.write(results, page, ROOT / "build" / "bench" if arguments.quick else page.parent)
+        for _ in range(arguments.runs):
+            for kind, run in ((tokens, run_tokens), (speech, run_speech)):
+                if contenders := chosen(kind.CONTENDERS, arguments.only):
+                    run(Path(scratch), contenders, arguments.quick, results)
+            print(report.table(results), report.their_files(results), sep="\n\n", flush=True)
+            if not arguments.only:  # after each run, so that stopping early loses little
+                report.print_targets(results)
+                report.write(
+                    results, page, ROOT / "build/bench" if arguments.quick else page.parent
+                )
 
 
 if __name__ == "__main__":

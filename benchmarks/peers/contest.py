@@ -19,11 +19,11 @@ class Effort(NamedTuple):
 
 @dataclass
 class Result:
-    """One contender on one job. A figure that was not measured is None."""
+    """One contender on one job, over all runs. A figure that was not measured is None."""
 
     conversion: tuple[float, float] | None = None  # seconds, MiB
     tried: list[tuple[Settings, float]] = field(default_factory=list)
-    rates: list[float] = field(default_factory=list)  # one a round
+    rates: list[float] = field(default_factory=list)  # one a run
     memory: list[float] = field(default_factory=list)
     start_up: float | None = None
     resume: float | None = None
@@ -39,38 +39,51 @@ class Result:
         return median(self.rates)
 
 
-def run(hosts: Sequence[Host], job: Job, effort: Effort, thorough: bool) -> dict[str, Result]:
-    """Each contender's speed; if `thorough`, its start-up, resume and shuffle too."""
+def run(
+    hosts: Sequence[Host], job: Job, effort: Effort, results: dict[str, Result], thorough: bool
+) -> None:
+    """Add one run to `results`. The first also tunes and checks each contender.
+
+    If `thorough`, it measures their start-up, resume and shuffle too.
+    """
     entries, conversions = [], {}
     for host in hosts:
-        module = host.contender.module
+        module = host.contender.files_of or host.contender.module
         own = job._replace(folder=job.folder / module)
         if module not in conversions:
             own.folder.mkdir(parents=True)
             conversions[module] = host.run(trials.convert, own)
-        entries.append((host, own, Result(conversions[module])))
+        entries.append(
+            (host, own, results.setdefault(host.contender.name, Result(conversions[module])))
+        )
 
     for host, own, result in entries:
-        for settings in host.run(trials.candidates):
-            rate, _ = host.run(trials.speed, own, settings, effort.tuning, effort.slices)
-            result.tried.append((settings, rate))
-            print(f"  {host.contender.name:<30}{rate / 1e6:9.1f} M/s  {settings}", flush=True)
-        if host.contender.package is None:
-            continue
-        if thorough:
-            _examine(host, own, result, effort.rounds)
-        else:
-            host.run(trials.check, own, result.settings)
+        if not result.tried:
+            _tune(host, own, result, effort)
+            if host.contender.package and thorough:
+                _examine(host, own, result, effort.rounds)
+            elif host.contender.package:
+                host.run(trials.check, own, result.settings)
 
-    for _ in range(effort.rounds):  # in turns, so that a busy moment of the machine hits all alike
-        for host, own, result in entries:
-            rate, memory = host.run(
-                trials.speed, own, result.settings, effort.timing, effort.slices
-            )
-            result.rates.append(rate)
-            result.memory.append(memory)
+    # In turns, so that a busy moment of the machine hits all alike.
+    rounds = [
+        [
+            host.run(trials.speed, own, result.settings, effort.timing, effort.slices)
+            for host, own, result in entries
+        ]
+        for _ in range(effort.rounds)
+    ]
+    for (_, _, result), measured in zip(entries, zip(*rounds, strict=True), strict=True):
+        result.rates.append(median(rate for rate, _ in measured))
+        result.memory += [memory for _, memory in measured]
     shutil.rmtree(job.folder)
-    return {host.contender.name: result for host, _, result in entries}
+
+
+def _tune(host: Host, job: Job, result: Result, effort: Effort) -> None:
+    for settings in host.run(trials.candidates):
+        rate, _ = host.run(trials.speed, job, settings, effort.tuning, effort.slices)
+        result.tried.append((settings, rate))
+        print(f"  {host.contender.name:<34}{rate / 1e6:9.1f} M/s  {settings}", flush=True)
 
 
 def _examine(host: Host, job: Job, result: Result, rounds: int) -> None:

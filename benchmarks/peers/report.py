@@ -17,14 +17,17 @@ from peers.plot import plot
 Results = dict[str, dict[str, Result]]  # by job, then by contender
 SPEECH = "speech"
 
+_ON_THEIR_FILES = {one.name for one in tokens.ON_THEIR_FILES.values()}
+_LEAD_ON_THEIR_FILES = {tokens.DATASETS: 2, tokens.LITDATA: 4, tokens.STREAMING: 4}
+
 
 def write(results: Results, page: Path, folder: Path) -> None:
     """Write the plot to `folder`, and a copy of `page` with its marked parts replaced."""
     parts = {
-        "results": f"{table(results)}\n\n{_machine()}",
+        "results": f"{table(results)}\n\n{_machine(results)}",
+        "theirs": their_files(results),
         "ratios": _markdown(
-            ["Ratio", "Measured", "Target"],
-            ([what, f"{ratio:.3g}", f"{target:g}"] for what, ratio, target in _ratios(results)),
+            ["Ratio", "Measured"], ([what, _spread(ratios)] for what, ratios, _ in _ratios(results))
         ),
         "settings": _settings(results),
     }
@@ -36,7 +39,9 @@ def write(results: Results, page: Path, folder: Path) -> None:
     (folder / page.name).write_text(text)
     panels = {
         "Speech, M frames/s" if job == SPEECH else f"{_times(job)}, M tokens/s": {
-            name: [rate / 1e6 for rate in result.rates] for name, result in own.items()
+            name: [rate / 1e6 for rate in result.rates]
+            for name, result in own.items()
+            if name not in _ON_THEIR_FILES
         }
         for job, own in results.items()
     }
@@ -45,8 +50,29 @@ def write(results: Results, page: Path, folder: Path) -> None:
 
 
 def print_targets(results: Results) -> None:
-    for what, ratio, target in _ratios(results):
-        figure(what, ratio, "x", at_least=target)
+    for what, ratios, target in _ratios(results):
+        figure(what, median(ratios), "x", at_least=target)
+    own = next(iter(results.values()))
+    for peer, target in _LEAD_ON_THEIR_FILES.items():
+        ours = tokens.ON_THEIR_FILES[peer]
+        figure(
+            f"{ours.name} / {peer.name}", median(_leads(own, ours, [peer])), "x", at_least=target
+        )
+
+
+def their_files(results: Results) -> str:
+    own = next(iter(results.values()))
+    rows = [
+        [
+            ours.name.removeprefix("shardfeed on "),
+            peer.name,
+            *(_spread([rate / 1e6 for rate in own[one.name].rates]) for one in (peer, ours)),
+            _spread(_leads(own, ours, [peer])),
+        ]
+        for peer, ours in tokens.ON_THEIR_FILES.items()
+        if peer.name in own and ours.name in own
+    ]
+    return _markdown(["Files", "Peer", "The peer", "shardfeed", "Ratio"], rows)
 
 
 def table(results: Results) -> str:
@@ -55,8 +81,13 @@ def table(results: Results) -> str:
     header += ["Conversion", "Start-up", "Late resume", "Memory", "Shuffle"]
     rows = []
     for contender, own in _by_contender(results):
+        if contender.name in _ON_THEIR_FILES:
+            continue
         first = next(iter(own.values()))
-        rates = [_number(own[job].rate / 1e6) if job in own else "" for job in [*shapes, SPEECH]]
+        rates = [
+            _spread([rate / 1e6 for rate in own[job].rates]) if job in own else ""
+            for job in [*shapes, SPEECH]
+        ]
         if contender.package:
             rows.append([contender.name, version(contender.package), *rates, *_costs(first)])
         else:
@@ -75,16 +106,22 @@ def _costs(result: Result) -> list[str]:
     ]
 
 
-def _ratios(results: Results) -> Iterator[tuple[str, float, float]]:
-    def lead(job: str, ours: Contender, others: list[Contender]) -> float:
-        return results[job][ours.name].rate / max(results[job][one.name].rate for one in others)
+def _leads(own: dict[str, Result], ours: Contender, others: list[Contender]) -> list[float]:
+    """In each run, our rate over the fastest of the others'."""
+    runs = zip(*(own[one.name].rates for one in (ours, *others)), strict=True)
+    return [rate / max(theirs) for rate, *theirs in runs]
+
+
+def _ratios(results: Results) -> Iterator[tuple[str, list[float], float]]:
+    def lead(job: str, ours: Contender, others: list[Contender]) -> list[float]:
+        return _leads(results[job], ours, others)
 
     main, *others = (job for job in results if job != SPEECH)
     yield f'"lm" / the fastest peer, {_times(main)}', lead(main, tokens.OURS, tokens.PEERS), 2.5
     packed = lead(main, tokens.OURS_PACKED, [tokens.MEGATRON_PACKED])
     yield f'"packed" / Megatron-Core with position ids, {_times(main)}', packed, 30
     for job in others:
-        yield f'"lm" / the fastest peer, {_times(job)}', lead(job, tokens.OURS, tokens.PEERS), 1
+        yield f'"lm" / the fastest peer, {_times(job)}', lead(job, tokens.OURS, tokens.PEERS), 1.5
     yield "Speech / the faster peer", lead(SPEECH, speech.OURS, speech.PEERS), 10
     yield "Speech / reading the bytes", lead(SPEECH, speech.OURS, [speech.BARE_READ]), 0.5
 
@@ -108,12 +145,14 @@ def _by_contender(results: Results) -> Iterator[tuple[Contender, dict[str, Resul
             yield contender, own
 
 
-def _machine() -> str:
+def _machine(results: Results) -> str:
+    runs = len(next(iter(next(iter(results.values())).values())).rates)
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "numpy", "pyarrow"))
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
-        f"{platform.system()}, Python {platform.python_version()}, {libraries}."
+        f"{platform.system()}, Python {platform.python_version()}, {libraries}. "
+        + ("One run." if runs == 1 else f"The median of {runs} runs, and their range.")
     )
 
 
@@ -121,8 +160,14 @@ def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
+def _spread(values: list[float]) -> str:
+    """The median and, of several, the range."""
+    ends = f" ({_number(min(values))} to {_number(max(values))})" if len(values) > 1 else ""
+    return _number(median(values)) + ends
+
+
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+    return f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
 
 def _times(job: str) -> str:

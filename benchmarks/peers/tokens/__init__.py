@@ -13,16 +13,37 @@ MEGATRON = Contender("Megatron-Core", "tokens.megatron", "megatron-core")
 MEGATRON_PACKED = MEGATRON._replace(
     name="Megatron-Core, position ids", options=(("positions", True),)
 )
+DATASETS = Contender("Hugging Face datasets", "tokens.datasets", "datasets")
+LITDATA = Contender("LitData", "tokens.litdata", "litdata")
+STREAMING = Contender("Mosaic Streaming", "tokens.streaming", "mosaicml-streaming")
+ZEPHON = Contender("Zephon", "tokens.zephon", "zephon", files_of=LITDATA.module)
 PEERS = [
-    Contender("Hugging Face datasets", "tokens.datasets", "datasets"),
-    Contender("LitData", "tokens.litdata", "litdata"),
+    DATASETS,
+    LITDATA,
     Contender("Grain, ArrayRecord", "tokens.grain", "grain"),
     Contender("Grain, memory map", "tokens.grain_mapped", "grain"),
-    Contender("Mosaic Streaming", "tokens.streaming", "mosaicml-streaming"),
+    STREAMING,
+    ZEPHON,
     MEGATRON,
     MEGATRON_PACKED,
 ]
-CONTENDERS = [OURS, OURS_PACKED, *PEERS]
+
+
+def _on_files_of(peer: Contender, format: str, **options: str) -> Contender:
+    module, settings = "tokens.shardfeed_on_theirs", tuple(options.items())
+    return Contender(f"shardfeed on {format}", module, "shardfeed", settings, peer.module)
+
+
+_ON_LITDATA = _on_files_of(LITDATA, "LitData", view="rows")
+# Each peer, and shardfeed on the very files that the peer reads.
+ON_THEIR_FILES = {
+    DATASETS: _on_files_of(DATASETS, "Arrow", view="rows", column="ids"),
+    LITDATA: _ON_LITDATA,
+    ZEPHON: _ON_LITDATA,
+    STREAMING: _on_files_of(STREAMING, "MDS", view="rows", column="ids", dtype="uint16"),
+    MEGATRON: _on_files_of(MEGATRON, "Megatron", view="windows"),
+}
+CONTENDERS = [OURS, OURS_PACKED, *PEERS, *dict.fromkeys(ON_THEIR_FILES.values())]
 
 GROUP_TOKENS = 1 << 19  # what a grouped look-up fetches
 
