@@ -371,6 +371,9 @@ class State(OverSamples):
                     next(iter(loader), None)
                     json.dumps(loader.state_dict())
                     loader.stats()
+                    loader.position_of(0)
+                    if len(loader) < 1000:
+                        loader.find(0, 0)
 
     def seeds(self):
         for first in self._loaders():
@@ -392,7 +395,7 @@ class Config(OverSamples):
         loader = sf.load(self.data / "config.yaml", device=None)
         json.dumps(loader.state_dict())
         feed = loader._feed  # a config may ask for huge batches, which is no fault
-        sizes = [feed.batch_size, feed.batcher.row_bytes, loader.world_size]
+        sizes = [loader.batch_size, feed.batcher.row_bytes, loader.world_size]
         if max(filter(None, [*sizes, *(feed.first_run.budget or ())])) <= 256:
             loader.batch(0)
 

@@ -1,5 +1,6 @@
 """Arrow, Parquet, MDS and LitData, as their own libraries write them."""
 
+import contextlib
 import json
 import pickle
 import shutil
@@ -295,6 +296,15 @@ def test_a_container_that_is_cut_short_is_never_read_in_silence(tmp_path, name):
             sf.tokens(tmp_path / name)
 
 
+def test_a_damaged_parquet_footer_is_refused_or_harmless(tmp_path):
+    path = write_parquet(tmp_path / "a.bin", {"input_ids": DOCUMENTS[:3]}, store_schema=False)
+    whole = path.read_bytes()
+    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        with contextlib.suppress(sf.ShardfeedError):  # PyArrow's own statistics would abort
+            assert sf.tokens(path).num_tokens > 0
+
+
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each range that Python reads from a disk."""
@@ -311,8 +321,11 @@ def reads(monkeypatch):
 @pytest.mark.parametrize("write", [write_arrow, write_parquet])
 def test_opening_reads_no_ids_and_a_second_start_nothing(tmp_path, write, reads):
     rows = list(np.random.default_rng(0).integers(0, 50_000, (400, 1000), "int32"))
-    path = write(tmp_path / "a.arrow", {"input_ids": rows}, rows=100)
-    path = path.rename(tmp_path / "a.parquet") if write is write_parquet else path
+    columns = {"input_ids": rows, "attention_mask": [[1] * 1000] * 400}
+    if write is write_arrow:
+        path = write(tmp_path / "a.arrow", {"input_ids": rows}, rows=100)
+    else:  # its statistics show that nothing is padded
+        path = write(tmp_path / "a.parquet", columns, rows=100)
     assert sf.tokens(path).num_tokens == 400_000
     assert 0 < sum(reads) < 100_000
     reads.clear()

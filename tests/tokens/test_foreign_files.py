@@ -138,6 +138,11 @@ def test_another_width_is_told_and_its_advice_is_right(tmp_path, stored, given, 
     )
 
 
+def test_a_file_of_zeros_warns(tmp_path):
+    with pytest.warns(UserWarning, match=r"a\.bin: .*only zeros"):
+        sf.tokens(write_bin(tmp_path / "a.bin", 0 * IDS))
+
+
 def test_big_endian_ids_are_told(tmp_path):
     with pytest.warns(UserWarning, match="big-endian"):
         sf.tokens(write_bin(tmp_path / "a.bin", IDS, ">u4"), dtype="uint32")

@@ -44,6 +44,12 @@ def test_a_megatron_pair_is_one_shard_however_it_is_named(tmp_path, spelling):
     assert (names(corpus), corpus.num_documents) == (["web.v1.bin"], 2)
 
 
+def test_another_programs_index_or_state_beside_token_files_is_not_read(tmp_path):
+    for name in ("index.json", "state.json"):
+        (fill(tmp_path, "a.bin") / name).write_text("{}\n{}\n")
+    assert names(sf.tokens(tmp_path)) == ["a.bin"]
+
+
 def test_a_set_of_paths_is_sorted(tmp_path):
     shards = [f"s{number}.bin" for number in range(12)]
     assert names(sf.tokens(set(fill(tmp_path, *shards).iterdir()))) == shards
@@ -192,7 +198,7 @@ def test_prepared_folders_that_disagree_are_unfinished_or_lack_a_shard_are_repor
 
 def test_opening_takes_one_small_look_at_a_shard_and_windows_none(tmp_path, monkeypatch, cache):
     for number in range(3):
-        write_sparse(tmp_path / f"{number}.bin", 1 << 30)
+        write_sparse(tmp_path / f"{number}.bin", 1 << 30, {0: [7]})
     looks, read = [], LocalStore.read
     monkeypatch.setattr(LocalStore, "read", lambda *args: looks.append(args[2]) or read(*args))
     corpus = sf.tokens(tmp_path, eos=1)

@@ -18,6 +18,7 @@ from shardfeed.formats.splits import (
 from shardfeed.formats.tokens import FORMATS, SUFFIXES, TABLE_SUFFIXES, is_side_file, shards_of
 from shardfeed.formats.tokens.containers import parsing
 from shardfeed.formats.tokens.datatrove import UNSHUFFLED
+from shardfeed.formats.tokens.litdata import may_be_chunk
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.paths import Found, Paths, StorageOptions, files_among, find
 
@@ -101,8 +102,11 @@ def shards_in(found: Found) -> list[File]:
         written = {name for name in metadata.files if name.endswith(SUFFIXES)}
         if missing := sorted(written - {file.name for file in files}):
             warn(f"{found.path} lacks {some(missing)}, which its {NAME} lists. Copy it again.")
-    names = _manifest(found.store, found.path)
-    if names is None or (files and not _is_of(names, files)):
+    plain = (
+        files and files[0].path.endswith(SUFFIXES) and not any(may_be_chunk(f.name) for f in files)
+    )
+    names = None if plain else _manifest(found.store, found.path)
+    if names is None:
         return _without_repeats(found, _of_one_kind(found, files))
     return _described(found, names, files)
 
@@ -113,7 +117,8 @@ def _required(found: Found, files: list[File], split: str | None = None) -> list
     if found.kind == "folder" and (names := _split_names(found.store, found.path)):
         choice = f'Choose one, as in split="{names[0]}".'
         if split is None:
-            raise ConfigError(f"{found.path} holds several splits ({', '.join(names)}). {choice}")
+            held = "several splits" if len(names) > 1 else "only the folder of a split"
+            raise ConfigError(f"{found.path} holds {held} ({', '.join(names)}). {choice}")
         raise MissingSplit(f"{found.path} has no split {split!r}, but {', '.join(names)}. {choice}")
     raise DataError(
         f"{found.path} holds no token files ({', '.join(SUFFIXES)}, Arrow, Parquet or MDS). For "
@@ -132,12 +137,6 @@ def _manifest(store: Store, folder: str) -> list[str] | None:
                 )
             return names
     return None
-
-
-def _is_of(names: Sequence[str], files: Sequence[File]) -> bool:
-    """Whether a manifest is about files of this kind, and not, say, about a table beside them."""
-    suffixes = tuple({"." + name.rpartition(".")[2] for name in names})
-    return any(f.path.endswith(suffixes) for f in files) or not files[0].path.endswith(SUFFIXES)
 
 
 def _described(found: Found, names: Sequence[str], files: Sequence[File]) -> list[File]:

@@ -19,7 +19,7 @@ from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, 
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.surveying import survey
 from shardfeed.storage.files import File
-from shardfeed.storage.paths import Found, Path, Paths, StorageOptions, resolve
+from shardfeed.storage.paths import Path, Paths, StorageOptions, resolve
 
 
 class _Vocabulary(NamedTuple):
@@ -237,7 +237,3 @@ def _check_ids(stream: Stream) -> None:
     if stream.separator:
         name = "bos" if stream.eos is None else "eos"
         check_storable(name, stream.separator[0], stream, ~stream.kinds["indexed"])
-
-
-def of_split(files: Sequence[File], split: str) -> list[File]:
-    return token_files([Found(file.path, "file", [file], file.store) for file in files], split)

@@ -39,7 +39,6 @@ SUFFIXES = tuple(dict.fromkeys(s for one in FORMATS if not one.container for s i
 TABLE_SUFFIXES = tuple(s for one in FORMATS if one.container for s in one.suffixes)
 _SIDES = (*(pair for one in FORMATS for pair in one.sides.items()), *prepared.SIDES)
 _NO_TOKENS = (*(side for side, _ in _SIDES), ".json", ".pkl", *megatron.CACHE_SUFFIXES)
-SIDE_SUFFIXES = _NO_TOKENS
 
 
 def is_side_file(name: str) -> bool:
@@ -63,11 +62,9 @@ def shards_of(side_file: str) -> list[str]:
 
 
 def open_tokens(
-    file: File, options: ReadOptions | None = None, nearby: Mapping[str, File] | None = None
+    file: File, options: ReadOptions, nearby: Mapping[str, File] | None = None
 ) -> TokenFile:
     """Tell a file's format from its content, and find its ids. `nearby` is as in `Look`."""
-    if not isinstance(options, ReadOptions):
-        options = ReadOptions(options)
     look = Look.at(file, options, nearby)
     refuse_lfs_pointer(file, look.head)
     stored = next(found for one in FORMATS if (found := one.read(look)))

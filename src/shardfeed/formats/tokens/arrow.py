@@ -11,8 +11,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens import arrow_messages as messages
-from shardfeed.formats.tokens.arrow_messages import ArrowMessage, parts_of, read_message
+from shardfeed.formats.tokens.arrow_messages import (
+    DICTIONARY,
+    FILE_MAGIC,
+    RECORD_BATCH,
+    ArrowMessage,
+    is_arrow,
+    parts_of,
+    read_footer,
+    read_message,
+)
 from shardfeed.formats.tokens.arrow_types import (
     decoded_cells,
     describe,
@@ -40,10 +48,9 @@ class ArrowContainer(Container):
         super().__init__(file, dtype)
         self._last: ArrowMessage | None = None
         self._batches: list[int] | None = None  # where they start, if a footer says
-        self._big_endian = False
-        if file.read(0, min(file.size, len(messages.FILE_MAGIC))) == messages.FILE_MAGIC:
+        if file.read(0, min(file.size, len(FILE_MAGIC))) == FILE_MAGIC:
             self._schema = pa.ipc.open_file(file.open(1 << 12)).schema
-            self._batches = messages.footer_batches(file)
+            self._batches, self._big_endian = read_footer(file)
         else:
             first = self._message(0)
             self._schema_bytes, self._big_endian = file.read(0, first.end), first.big_endian
@@ -60,7 +67,7 @@ class ArrowContainer(Container):
     def groups(self) -> Iterator[int]:
         if self._batches is not None:
             return iter(self._batches)
-        return (one.start for one in self._walk() if one.kind == messages.RECORD_BATCH)
+        return (one.start for one in self._walk() if one.kind == RECORD_BATCH)
 
     def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
         batch = self._message(key)
@@ -139,7 +146,7 @@ class ArrowContainer(Container):
     def _dictionaries(self) -> list[ArrowMessage]:
         if not any("dictionary<" in type for type in self.types.values()):
             return []
-        return [one for one in self._walk() if one.kind == messages.DICTIONARY]
+        return [one for one in self._walk() if one.kind == DICTIONARY]
 
     def _walk(self) -> Iterator[ArrowMessage]:
         """The messages of a stream, after its schema."""
@@ -150,7 +157,7 @@ class ArrowContainer(Container):
                 if start + 8 < self.file.size:
                     raise ValueError("more data follows the end of its stream")
                 return
-            if message.kind not in (messages.DICTIONARY, messages.RECORD_BATCH):
+            if message.kind not in (DICTIONARY, RECORD_BATCH):
                 raise ValueError(f"the message at byte {start:,} is of an unknown kind")
             yield message
             start = message.end
@@ -172,7 +179,7 @@ def _sized(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
 
 def read(look: Look) -> TokenFile | None:
     named = look.file.name.endswith(FORMAT.suffixes)
-    return read_rows(ArrowContainer, look) if named or messages.is_arrow(look.head) else None
+    return read_rows(ArrowContainer, look) if named or is_arrow(look.head) else None
 
 
 def saved_files(store: Store, folder: str) -> list[str] | None:

@@ -122,11 +122,12 @@ def read_message(file: File, start: int) -> ArrowMessage | None:
     return ArrowMessage(message.number(1, "<B"), start, body, end, header)
 
 
-def footer_batches(file: File) -> list[int]:
-    """Where each record batch starts in a file that has a footer."""
+def read_footer(file: File) -> tuple[list[int], bool]:
+    """Where each of a file's record batches starts, and whether its values are big-endian."""
     size = _unpack("<I", file.read(file.size - 10, 4), 0)
     footer = _FlatTable.root(file.read(file.size - 10 - size, size))
-    return list(footer.structs(3, 3)[:, 0].tolist())
+    schema = footer.table(1)
+    return list(footer.structs(3, 3)[:, 0].tolist()), bool(schema and schema.number(0, "<h"))
 
 
 def parts_of(type: "pa.DataType") -> tuple[int, int] | None:

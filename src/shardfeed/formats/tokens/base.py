@@ -113,10 +113,6 @@ class TokenFile(NamedTuple):
     def num_tokens(self) -> int:
         return int(self.runs.position[-1] - self.runs.position[0])
 
-    @property
-    def data_offset(self) -> int:
-        return int(self.runs.offset[0])
-
     def read(self, start: int, end: int) -> np.ndarray:
         """The ids of the tokens from `start` to before `end`, as they are stored."""
         return self._values(self.source, self.runs.offset, self.dtype, start, end)

@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,22 +66,17 @@ def save_listing(listing: Listing, store: Store, path: str) -> None:
         "settings": listing.settings,
     }
     members = {
-        _DESCRIPTION: json.dumps(description).encode(),
-        "folder": np.array([folders[file.folder] for file in files], "<i4").data,
+        _DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8),
+        "folder": np.array([folders[file.folder] for file in files], "<i4"),
         "name": _joined([file.name for file in files]),
-        "size": np.array([file.size for file in files], "<i8").data,
+        "size": np.array([file.size for file in files], "<i8"),
         "version": _joined(for_each(lambda one: f"{_fingerprint(one)} {one.version}", files)),
-        **{
-            name: catalog.arrays[name].astype(dtype, copy=False).data
-            for name, dtype in ARRAYS.items()
-        },
+        **{name: catalog.arrays[name] for name in ARRAYS},
     }
     with tempfile.NamedTemporaryFile(suffix=SUFFIX) as packed:
         with zipfile.ZipFile(packed, "w") as archive:
             for name, data in members.items():
-                archive.writestr(
-                    zipfile.ZipInfo(name), memoryview(data).cast("B") if len(data) else b""
-                )
+                archive.writestr(zipfile.ZipInfo(name), data.view(np.uint8).data)
         packed.flush()
         store.write(path, Path(packed.name))
 
@@ -99,6 +95,8 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
         options = ReadOptions(None if dtype is None else np.dtype(dtype), column, mask)
         catalog = _catalog(file, files, options, description["facts"], archive)
         _check(catalog)
+        if file.size <= _LARGEST_IN_MEMORY:  # else it would read all that is mapped, at each start
+            _check_runs(catalog)
         return Listing(catalog, dict(description["settings"]))
 
 
@@ -143,17 +141,22 @@ def _mapped_catalog(
 
 
 def _check(catalog: Catalog) -> None:
-    """A listing may come from anyone, and the kernel relies on these."""
+    """A listing may come from anyone, and all that reads a catalog relies on these."""
     shards, runs = catalog.shards, catalog.runs
     dtypes = [np.dtype(one.dtype) for one in catalog.encodings]
-    widths = np.array([one.itemsize if one.kind in "iu" else 0 for one in dtypes])
+    widths = np.array([one.itemsize if one.kind in "iu" and one.isnative else 0 for one in dtypes])
     masked = np.array([one.mask is not None for one in catalog.encodings])
     sides = np.concatenate([shards[f"{kind}_file"] for kind in ("index", "mask", "columns")])
+    mentioned = chain(catalog.facts["empty"], *catalog.facts["doubts"].values())
     sound = (
         {one.format for one in catalog.encodings} <= {one.name for one in FORMATS}
         and min(shards[name].min() for name in ("num_tokens", "runs", "width")) > 0
         and min(shards[name].min() for name in ("row_length", "groups", "file")) >= 0
+        and shards["fingerprint"].tobytes().isascii()
         and sides.max() < len(catalog.files)
+        and all(type(place) is int and 0 <= place < len(catalog.files) for place in mentioned)
+        and not (shards["num_tokens"] % np.maximum(shards["row_length"], 1)).any()
+        and not (shards["mask_file"] >= 0)[shards["mask_width"] == 0].any()
         and (widths[shards["encoding"]] == shards["width"]).all()
         and np.isin(shards["mask_width"], (0, 1, 2, 4, 8)).all()
         and (masked[shards["encoding"]] == (shards["mask_width"] > 0)).all()
@@ -166,6 +169,21 @@ def _check(catalog: Catalog) -> None:
     )
     if not sound:
         raise ValueError("its arrays contradict each other")
+
+
+def _check_runs(catalog: Catalog) -> None:
+    shards, runs, counts = catalog.shards, catalog.runs, np.diff(catalog.runs.position)
+    sizes = np.array([file.size for file in catalog.files], np.int64)
+    decoded = shards["num_tokens"] * (shards["width"] + shards["mask_width"])
+    own = np.where(shards["decoded"], decoded, sizes[shards["file"]])
+    beside = np.where(shards["mask_file"] < 0, own, sizes[shards["mask_file"]])
+    for offset, width, size in (
+        (runs.offset, shards["width"], own),
+        (runs.mask_offset, shards["mask_width"], beside),
+    ):
+        room = np.repeat(size, shards["runs"]) - offset
+        if ((offset < 0) | (counts <= 0) | (counts * np.repeat(width, shards["runs"]) > room)).any():
+            raise ValueError("a run of tokens lies outside its file")
 
 
 def _files(
@@ -236,8 +254,8 @@ def _absolute(folder: str, home: str) -> str:
     return origin + posixpath.normpath(f"{home.removeprefix(origin)}/{folder}").rstrip("/")
 
 
-def _joined(texts: Sequence[str]) -> bytes:
-    return "\0".join(texts).encode(errors="surrogateescape")
+def _joined(texts: Sequence[str]) -> np.ndarray:
+    return np.frombuffer("\0".join(texts).encode(errors="surrogateescape"), np.uint8)
 
 
 def _split(data: bytes) -> list[str]:

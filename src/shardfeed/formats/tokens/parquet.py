@@ -1,7 +1,8 @@
 """Parquet. Its pages are encoded, so a row group is decoded when it is first needed."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from shardfeed.formats.tokens.arrow_types import decoded_cells, describe, elemen
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import Cells, Container
 from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.parquet_footer import ChunkStatistics, ParquetFooter
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.storage.files import File
 
@@ -44,29 +46,20 @@ class ParquetContainer(Container):
         return self._reader.read_row_group(key, list(names), use_threads=False)
 
     def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
-        # An empty list takes one place among a column's values, which PyArrow's statistics count
-        # as a null. Other writers differ in that.
-        dtype = element_dtype(self, self._schema.field(name))
-        if dtype.kind == "b" or not (self._reader.metadata.created_by or "").startswith(
-            "parquet-cpp"
-        ):
+        dtype, ids = element_dtype(self, self._schema.field(name)), self._statistics(key, name)
+        if ids is None or dtype.kind == "b":
             return None
-        if padding is not None:
-            flags = self._chunk(key, padding)
-            if flags is None or not (flags.statistics.min == flags.statistics.max == 1):
-                return None
-        ids = self._chunk(key, name)
-        if ids is None or not 0 <= ids.statistics.null_count <= ids.num_values < 1 << 40:
+        if padding is not None and self._statistics(key, padding) != (ids.values, True):
             return None
-        return ids.num_values - ids.statistics.null_count, dtype
+        return ids.values, dtype
 
-    def _chunk(self, key: int, name: str) -> Any:
-        """The metadata of a column of lists in a row group, if it has statistics."""
+    def _statistics(self, key: int, name: str) -> ChunkStatistics | None:
         leaves = [i for i, path in enumerate(self._leaves) if path.startswith(f"{name}.list.")]
-        if len(leaves) != 1:
-            return None
-        chunk = self._reader.metadata.row_group(key).column(leaves[0])
-        return chunk if chunk.is_stats_set and chunk.statistics.has_null_count else None
+        return self._footer.statistics(key, leaves[0]) if len(leaves) == 1 else None
+
+    @cached_property
+    def _footer(self) -> ParquetFooter:
+        return ParquetFooter(self.file)
 
 
 def read(look: Look) -> TokenFile | None:

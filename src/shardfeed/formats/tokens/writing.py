@@ -44,6 +44,3 @@ class TokenWriter(ABC):
     @abstractmethod
     def _header(self, count: int) -> bytes:
         """Of one size, whatever the count."""
-
-
-Writer = TokenWriter
