@@ -199,6 +199,6 @@ def saved_files(store: Store, folder: str) -> list[str] | None:
         return [str(entry["filename"]) for entry in values["_data_files"]]
 
 
-FORMAT = TokenFormat(
+FORMAT: TokenFormat = TokenFormat(
     "arrow", read, (".arrow", ".arrows", ".feather"), container=ArrowContainer, manifest=saved_files
 )

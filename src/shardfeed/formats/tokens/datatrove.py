@@ -58,6 +58,6 @@ def _recorded_width(look: Look) -> int | None:
     return int(match[1]) if match else None
 
 
-FORMAT = TokenFormat(
+FORMAT: TokenFormat = TokenFormat(
     "datatrove", read, (".ds",), dict.fromkeys((".ds.index", ".ds.metadata", ".ds.loss"), ".ds")
 )

@@ -119,4 +119,4 @@ def _lines(text: io.TextIOWrapper, side_file: File, tokens: int) -> Iterator[str
         yield line
 
 
-FORMAT = TokenFormat("dolma", read, (".npy",), {".csv.gz": ".npy"})
+FORMAT: TokenFormat = TokenFormat("dolma", read, (".npy",), {".csv.gz": ".npy"})

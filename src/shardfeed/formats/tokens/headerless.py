@@ -40,4 +40,4 @@ def bare_ids(look: Look, format: str, bounds: Bounds | None = None) -> TokenFile
     return stored._replace(doubts=(doubt,)) if doubt else stored
 
 
-FORMAT = TokenFormat("headerless", read, (".bin",))
+FORMAT: TokenFormat = TokenFormat("headerless", read, (".bin",))

@@ -182,7 +182,9 @@ def _check_runs(catalog: Catalog) -> None:
         (runs.mask_offset, shards["mask_width"], beside),
     ):
         room = np.repeat(size, shards["runs"]) - offset
-        if ((offset < 0) | (counts <= 0) | (counts * np.repeat(width, shards["runs"]) > room)).any():
+        if (
+            (offset < 0) | (counts <= 0) | (counts * np.repeat(width, shards["runs"]) > room)
+        ).any():
             raise ValueError("a run of tokens lies outside its file")
 
 

@@ -182,4 +182,6 @@ def indexed_files(store: Store, folder: str) -> list[str] | None:
     return list(index.names) if index else None
 
 
-FORMAT = TokenFormat("litdata", read, container=LitDataContainer, manifest=indexed_files)
+FORMAT: TokenFormat = TokenFormat(
+    "litdata", read, container=LitDataContainer, manifest=indexed_files
+)

@@ -49,4 +49,4 @@ class LlmcWriter(TokenWriter):
         return struct.pack("<3i", magic, KINDS[magic][0], count).ljust(HEADER_SIZE, b"\0")
 
 
-FORMAT = TokenFormat("llmc", read, (".bin",), writer=LlmcWriter)
+FORMAT: TokenFormat = TokenFormat("llmc", read, (".bin",), writer=LlmcWriter)

@@ -137,7 +137,7 @@ def indexed_files(store: Store, folder: str) -> list[str] | None:
         return names
 
 
-FORMAT = TokenFormat(
+FORMAT: TokenFormat = TokenFormat(
     "mds",
     read,
     (".mds", *(f".mds.{suffix}" for suffix in _CODECS)),

@@ -151,4 +151,4 @@ class MegatronWriter(TokenWriter):
         return b""
 
 
-FORMAT = TokenFormat("megatron", read, (".bin",), {".idx": ".bin"}, MegatronWriter)
+FORMAT: TokenFormat = TokenFormat("megatron", read, (".bin",), {".idx": ".bin"}, MegatronWriter)

@@ -66,4 +66,4 @@ class NpyWriter(TokenWriter):
         return header.getvalue()
 
 
-FORMAT = TokenFormat("npy", read, (".npy",), writer=NpyWriter)
+FORMAT: TokenFormat = TokenFormat("npy", read, (".npy",), writer=NpyWriter)

@@ -67,4 +67,4 @@ def read(look: Look) -> TokenFile | None:
     return read_rows(ParquetContainer, look) if look.head.startswith(b"PAR1") or named else None
 
 
-FORMAT = TokenFormat("parquet", read, (".parquet",), container=ParquetContainer)
+FORMAT: TokenFormat = TokenFormat("parquet", read, (".parquet",), container=ParquetContainer)

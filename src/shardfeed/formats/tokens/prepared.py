@@ -16,7 +16,11 @@ from shardfeed.storage.files import File
 if TYPE_CHECKING:
     import pyarrow as pa
 
-SIDES = ((MASK_SUFFIX, ".bin"), (COLUMNS_SUFFIX, ".bin"), (COLUMNS_SUFFIX, ".npy"))
+SIDES: tuple[tuple[str, str], ...] = (
+    (MASK_SUFFIX, ".bin"),
+    (COLUMNS_SUFFIX, ".bin"),
+    (COLUMNS_SUFFIX, ".npy"),
+)
 
 _metadata = functools.lru_cache(maxsize=16)(parse_metadata)  # all of a folder's shards share it
 
