@@ -1,9 +1,11 @@
-"""docs/api.md is the list of what is public. Programs hang on it, so it may only grow."""
+"""docs/api.md is the list of what is public. Programs depend on it, so it may only grow."""
 
+import ast
 import inspect
 import re
 import subprocess
 import sys
+from collections import Counter
 from operator import attrgetter
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from support.speech import clips, write_corpus
 from support.tokens import write_bin
 
 PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-LISTED = re.findall(r"`(sf|corpus|view|speech|mix|loader)\.([\w.]+)(\(.*?\))?`", PAGE)
+LISTED = re.findall(r"`(sf|corpus|view|speech|dataset|mix|loader)\.([\w.]+)(\(.*?\))?`", PAGE)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,8 @@ def objects(tmp_path_factory):
     corpus = sf.tokens(write_bin(folder / "a.bin", range(9)), eos=3)
     view, speech = corpus.windows(4), sf.utterances(write_corpus(folder, clips([5])))
     loader, mix = sf.Loader(view, 1), sf.mix([view])
-    return {"corpus": corpus, "view": view, "speech": speech, "mix": mix, "loader": loader}
+    datasets = {"view": view, "speech": speech, "dataset": sf.dataset([1]), "mix": mix}
+    return {"corpus": corpus, "loader": loader, **datasets}
 
 
 @pytest.mark.parametrize(("owner", "name", "arguments"), LISTED, ids=[n for _, n, _ in LISTED])
@@ -46,5 +49,13 @@ def test_nothing_else_is_public(objects):
 def test_importing_loads_nothing_heavy():
     script = "import sys, shardfeed; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    heavy = "torch tokenizers soundfile soxr obstore ray matplotlib pyarrow typer rich"
+    heavy = "torch tokenizers soundfile soxr obstore ray matplotlib pyarrow typer rich av jinja2"
     assert not set(loaded) & set(heavy.split())
+
+
+def test_each_class_has_a_name_of_its_own_and_a_docstring():
+    trees = [ast.parse(path.read_text()) for path in Path(sf.__file__).parent.rglob("*.py")]
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    names = Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in names.items() if count > 1] == []
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []

@@ -8,6 +8,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from support.commands import run
@@ -41,6 +43,9 @@ def samples(tmp_path_factory):
     write_corpus(folder / "mel", clips(log_normal_lengths(360) // 4, 80, languages), per_shard=90)
     write_texts(folder / "corpus/part_0.jsonl", sentences(200))
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    chats = [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in map(list, documents(7))]
+    (folder / "tokenized-chats").mkdir()
+    pq.write_table(pa.Table.from_pylist(chats), folder / "tokenized-chats/chats.parquet")
     loose_corpus(folder / "recordings", 8)
     return folder
 
