@@ -3,7 +3,9 @@
 A block marked ```py needs a GPU, a cloud account or a long time, and is only compiled.
 """
 
+import json
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import shardfeed as sf
 from support.commands import run
 from support.prepare import byte_level_tokenizer, loose_corpus, sentences, write_texts
 from support.speech import clips, log_normal_lengths, write_corpus
@@ -76,10 +79,14 @@ def test_the_examples_run(page, samples, tmp_path, monkeypatch):
 def test_the_commands_run(samples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(samples, tmp_path / "work"))
     write_configs(ROOT / "docs/config.md")
+    with sf.load("data.yaml") as loader:
+        next(loader.stream())
+        Path("ckpt").mkdir()
+        Path("ckpt/loader_state.json").write_text(json.dumps(loader.state_dict()))
     lines = re.findall(r"^shardfeed (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
     assert lines
     for line in lines:
-        assert run(*line.split()).out
+        assert run(*shlex.split(line)).out
 
 
 @each_page

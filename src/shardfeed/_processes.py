@@ -245,7 +245,7 @@ def dumps(value: Any, buffer_callback: Any = None) -> bytes:
     """Pickle a value, with the code of any function or class that a new process cannot import."""
     import cloudpickle
 
-    class ByValue(cloudpickle.Pickler):
+    class CodePickler(cloudpickle.Pickler):
         """Extends cloudpickle's treatment of `__main__` to modules that were loaded by path."""
 
         def reducer_override(self, item: Any) -> Any:
@@ -256,7 +256,7 @@ def dumps(value: Any, buffer_callback: Any = None) -> bytes:
             return super().reducer_override(item)
 
     stream = io.BytesIO()
-    ByValue(stream, 5, buffer_callback).dump(value)
+    CodePickler(stream, 5, buffer_callback).dump(value)
     return stream.getvalue()
 
 

@@ -42,7 +42,7 @@ class LoaderDataModule(LightningDataModule):
         predict: Loaders | None = None,
         *,
         remix: bool = False,
-        changed: Iterable[str] = (),
+        changed: Iterable[str] | None = None,
     ) -> None:
         super().__init__()
         self._train = None if train is None else _checked("train", train)

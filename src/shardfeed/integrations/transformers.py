@@ -43,7 +43,7 @@ class LoaderTrainer(transformers.Trainer):
     """
 
     def __init__(
-        self, *args: Any, remix: bool = False, changed: Iterable[str] = (), **kwargs: Any
+        self, *args: Any, remix: bool = False, changed: Iterable[str] | None = None, **kwargs: Any
     ) -> None:
         if not hasattr(transformers.Trainer, "_run_epoch"):
             raise ConfigError(
