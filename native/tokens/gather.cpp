@@ -141,6 +141,7 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
            "has the id " + std::to_string(ids[bad]) + ", but vocab_size is " +
                std::to_string(rule.vocab_size) + ". Check vocab_size, dtype and the file.");
 
+  if (spec_.shards[plan_.shard[piece]].mask_width) prefetch(reader, plan_.first_range[piece] + 1);
   if (wants_documents()) find_cuts(piece, ids.slice(0, placed), out.column);
   if (out.attention_mask) fill(out.attention_mask + out.column, placed, 1);
   if (out.inputs && out.targets)
@@ -242,6 +243,13 @@ void GatherJob::find_cuts(int64_t piece, Tokens tokens, int64_t column) {
            start != end && *start > from && *start - from < tokens.count; ++start)
         cuts_.push_back(column + (*start - from));
   }
+}
+
+// Asks for the start of a range, which then arrives while other work is done.
+void GatherJob::prefetch(const RangeReader& reader, int64_t range) const {
+  const uint8_t* const bytes = reader.address_of(range);
+  const int64_t size = bytes ? std::min<int64_t>(plan_.ranges->size[range], 2048) : 0;
+  for (int64_t i = 0; i < size; i += 64) __builtin_prefetch(bytes + i, 0, 2);
 }
 
 // Pads the sample up to the column `end`.

@@ -103,6 +103,7 @@ class GatherJob : public TokenJob {
   Tokens read_mask(RangeReader& reader, int64_t piece, int64_t count);
   bool apply_mask(int64_t piece, Tokens mask, int64_t first_id, int64_t* targets) const;
   void find_cuts(int64_t piece, Tokens tokens, int64_t column);
+  void prefetch(const RangeReader& reader, int64_t range) const;
   void pad(Sample& out, int64_t end) const;
   [[noreturn]] void reject(int64_t piece, int64_t place, const std::string& fault) const;
 

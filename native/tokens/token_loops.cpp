@@ -174,11 +174,25 @@ Tokens without_trailing(Tokens tokens, int64_t id) {
 }
 
 void replace_where_zero(Tokens mask, int64_t value, int64_t* values) {
+  // A mask is long stretches of one kind, so most blocks are left alone or replaced whole.
   constexpr auto loop = [](auto* __restrict in, int64_t n, int64_t other, int64_t* __restrict to) {
-    for (int64_t i = 0; i < n; ++i) {
-      const int64_t replaced = in[i] == 0 ? -1 : 0;  // all bits; a branch would not be vectorised
-      to[i] = (to[i] & ~replaced) | (other & replaced);
+    constexpr int64_t kBlock = 32;
+    const auto one_by_one = [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t replaced = in[i] == 0 ? -1 : 0;  // all bits; a branch is not vectorised
+        to[i] = (to[i] & ~replaced) | (other & replaced);
+      }
+    };
+    int64_t i = 0;
+    for (; i + kBlock <= n; i += kBlock) {
+      uint8_t zeros = 0;
+      for (int64_t j = 0; j < kBlock; ++j) zeros += in[i + j] == 0;
+      if (zeros == kBlock)
+        std::fill_n(to + i, kBlock, other);
+      else if (zeros)
+        one_by_one(i, i + kBlock);
     }
+    one_by_one(i, n);
   };
   typed(mask, [&](auto* in) { vectorised(loop, in, mask.count, value, values); });
 }
