@@ -79,12 +79,8 @@ def test_every_instruction_set_gives_the_same_bits(isa, normalize, dtype):
 )
 @pytest.mark.parametrize(("cpu", "best"), [("Haswell", "avx2"), ("Haswell,-f16c", "portable")])
 def test_avx2_is_used_only_with_f16c(cpu, best):
-    code = (  # the extension alone, as emulation is slow
-        "import importlib.util as u, sys; "
-        "s = u.spec_from_file_location('_native', sys.argv[1]); "
-        "m = u.module_from_spec(s); s.loader.exec_module(m); print(m.available_isas()[0])"
-    )
-    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-S", "-c", code, _native.__file__]
+    code = "from shardfeed import _native; print(_native.available_isas()[0])"
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", code]
     assert subprocess.check_output(command, text=True).split() == [best]
 
 
