@@ -179,12 +179,12 @@ def speech(
         list[str],
         typer.Argument(
             metavar="INPUT",
-            help="Folders or manifests: NeMo, Common Voice, audiofolder, LJSpeech; or audio with "
-            ".txt or .lab files, loose or in tars.",
+            help="Folders or manifests: NeMo, Common Voice, audiofolder, LJSpeech, LibriSpeech, "
+            "Lhotse, Kaldi, Hugging Face; or audio with .txt or .lab files, loose or in tars.",
         ),
     ],
     features: Annotated[
-        str, typer.Option(metavar="whisper|nemo|cohere", help="The log-mel recipe.")
+        str, typer.Option(metavar="whisper|nemo|cohere|kaldi", help="The log-mel recipe.")
     ],
     out: Out,
     bands: Annotated[
@@ -203,7 +203,8 @@ def speech(
         list[str] | None,
         typer.Option(
             metavar="OURS=THEIRS",
-            help="A manifest's name for audio, transcript, language, offset or duration.",
+            help="A manifest's name for audio, transcript, language, segment_id, offset, end, "
+            "duration or channel.",
         ),
     ] = None,
     root: Annotated[

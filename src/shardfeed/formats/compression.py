@@ -30,7 +30,9 @@ def decompressed(stored: BinaryIO, codec: str | None) -> Any:
         return pa.CompressedInputStream(stored, codec)
     if codec == "zstd":
         return io.BufferedReader(_ZstdStream(stored))
-    return {"xz": lzma.open, "bzip2": bz2.open}[codec](stored) if codec else stored
+    if codec == "xz":
+        return lzma.LZMAFile(stored)
+    return bz2.BZ2File(stored) if codec == "bzip2" else stored
 
 
 class _ZstdStream(io.RawIOBase):

@@ -35,7 +35,7 @@ from shardfeed.prepare._records import (
 from shardfeed.prepare._templates import ChatTemplate, Span, find_templates
 from shardfeed.prepare._text_encoder import WorkerTokenizer
 from shardfeed.prepare._token_conversion import PartEncoder, TokenConversion, part_bytes
-from shardfeed.prepare._token_shards import Encoded, ShardLayout
+from shardfeed.prepare._token_shards import ShardLayout, TokenizedPart
 from shardfeed.prepare._tokenizer import LoadedTokenizer, open_as_transformers_does
 from shardfeed.prepare._turns import LocatedChat, TurnLocator
 from shardfeed.storage.cache import digest
@@ -195,7 +195,7 @@ class ChatEncoder(PartEncoder):
         ends = np.cumsum([len(row.mask) for row in rows], dtype=np.int64)
         dropped = sum(row.located.dropped_reasoning for row in rows)
         counts = {"scored": int(mask.sum()), "dropped_reasoning": dropped}
-        return Result(Encoded(tokens, ends, counts, mask), bad)
+        return Result(TokenizedPart(tokens, ends, counts, mask), bad)
 
     def example(self, rows: Sequence[dict]) -> str | None:
         """The first row that can be used, with its scored tokens marked."""

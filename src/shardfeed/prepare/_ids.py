@@ -12,7 +12,7 @@ from shardfeed.prepare._columns import ColumnChoice, KeptColumns
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import RecordReader, Records, field, shown
 from shardfeed.prepare._token_conversion import PartEncoder
-from shardfeed.prepare._token_shards import Encoded
+from shardfeed.prepare._token_shards import TokenizedPart
 
 STRUCTURE = ("attention_mask", "seq_lengths")
 
@@ -76,7 +76,9 @@ class IdEncoder(PartEncoder):
             added = len(ends) * (2 if self.bos == self.eos else 1)
             counts["inner_ends"] = max(int(np.count_nonzero(tokens == self.eos)) - added, 0)
         columns = self.kept.table([values for ids, _, values in documents if len(ids)], part.path)
-        return Result(Encoded(tokens, ends, counts, mask if self.masks else None, columns), bad)
+        return Result(
+            TokenizedPart(tokens, ends, counts, mask if self.masks else None, columns), bad
+        )
 
     def _documents(self, row: dict) -> list[tuple[np.ndarray, np.ndarray]]:
         ids = _integers(row, self.reader.columns[0])

@@ -16,7 +16,7 @@ from shardfeed.prepare._documents import whole_text
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import FileSlice, RecordReader, Records, as_text, field
 from shardfeed.prepare._token_conversion import PART_BYTES, PartEncoder
-from shardfeed.prepare._token_shards import Encoded
+from shardfeed.prepare._token_shards import TokenizedPart
 from shardfeed.prepare._tokenizer import parse_tokenizer
 
 _LONG = 1 << 19  # characters; `tokenizers` needs some hundred bytes of memory for each
@@ -156,7 +156,7 @@ class TextEncoder(PartEncoder):
 
     def _framed(
         self, documents: list[np.ndarray], begins: bool = True, ends: bool = True
-    ) -> Encoded:
+    ) -> TokenizedPart:
         """Put `bos` and `eos` around the documents, and leave out those that have no token."""
         filled = [ids for ids in documents if len(ids) or not begins]
         before = np.array([self.bos] if begins and self.bos is not None else [], np.uint32)
@@ -169,4 +169,4 @@ class TextEncoder(PartEncoder):
             "empty": len(documents) - len(filled),
             "inner_ends": int(np.count_nonzero(tokens == self.eos)) - added,
         }
-        return Encoded(tokens, np.cumsum(lengths, dtype=np.int64), counts)
+        return TokenizedPart(tokens, np.cumsum(lengths, dtype=np.int64), counts)

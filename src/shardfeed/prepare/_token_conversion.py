@@ -45,7 +45,7 @@ class PartEncoder(ABC):
 
     @abstractmethod
     def encode(self, part: Records) -> Result:
-        """The result's value is an `Encoded`."""
+        """The result's value is a `TokenizedPart`."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _READ_TOGETHER = 64  # pieces
 
 
-class Encoded(NamedTuple):
+class TokenizedPart(NamedTuple):
     """The tokens of one part of the input."""
 
     tokens: np.ndarray
@@ -54,7 +54,7 @@ class ShardLayout(NamedTuple):
 
 
 class StagedPiece(NamedTuple):
-    """Where an `Encoded` lies in the staging folder."""
+    """Where a `TokenizedPart` lies in the staging folder."""
 
     name: str
     offset: int
@@ -73,7 +73,7 @@ class PieceWriter:
         self._file: BinaryIO | None = None
         self.path = Path(staging.path if staging.is_local else tempfile.gettempdir(), self.name)
 
-    def add(self, encoded: Encoded) -> StagedPiece:
+    def add(self, encoded: TokenizedPart) -> StagedPiece:
         tokens, ends, counts, mask, columns = encoded
         self._file = self._file or open(self.path, "wb")  # noqa: SIM115 - until `close`
         offset = self._file.tell()
@@ -125,8 +125,8 @@ class OpenTokenShard(OpenShard):
         self._pieces: list[StagedPiece] = []
         self._writer = PieceWriter(workplace.staging, layout)  # for workers that cannot stage
 
-    def add(self, value: StagedPiece | Encoded) -> bool:
-        piece = self._writer.add(value) if isinstance(value, Encoded) else value
+    def add(self, value: StagedPiece | TokenizedPart) -> bool:
+        piece = self._writer.add(value) if isinstance(value, TokenizedPart) else value
         self.counts.update(piece.counts)
         self._staged[piece.name] = None
         if not piece.counts["tokens"]:
