@@ -191,8 +191,8 @@ def _characters(value: Any) -> int:
 
 
 @dataclass(frozen=True)
-class KeptColumns:
-    """The columns that are stored beside the shards. A nested one takes its last name.
+class ColumnKeeper:
+    """Collects the columns that are stored beside the shards. A nested one takes its last name.
 
     Attributes:
         numeric: those whose values in CSV, where all is text, are numbers.
@@ -203,7 +203,7 @@ class KeptColumns:
     numeric: frozenset[str]
 
     @classmethod
-    def of(cls, keep: Sequence[str], choices: Sequence[ColumnChoice]) -> "KeptColumns":
+    def of(cls, keep: Sequence[str], choices: Sequence[ColumnChoice]) -> "ColumnKeeper":
         numeric: set[str] = set()
         names = tuple(keep)
         if keep and choices:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed.formats.tokens.base import NOT_LEARNT
-from shardfeed.prepare._columns import ColumnChoice, KeptColumns
+from shardfeed.prepare._columns import ColumnChoice, ColumnKeeper
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import RecordReader, Records, field, shown
 from shardfeed.prepare._token_conversion import PartEncoder
@@ -56,7 +56,7 @@ class IdEncoder(PartEncoder):
     """Copies ids. `bos` and `eos` are added only to documents that lack them."""
 
     reader: RecordReader
-    kept: KeptColumns
+    kept: ColumnKeeper
     masks: tuple[str, ...]
     vocab_size: int
     eos: int | None

@@ -10,7 +10,7 @@ from shardfeed._errors import ConfigError, warn
 from shardfeed.formats.engines import EngineMismatch, reference_name
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokens import WRITERS
-from shardfeed.prepare._columns import ColumnChoice, KeptColumns, choose_column
+from shardfeed.prepare._columns import ColumnChoice, ColumnKeeper, choose_column
 from shardfeed.prepare._documents import holds_json_lines, kind_of, text_files
 from shardfeed.prepare._ids import STRUCTURE, IdEncoder, mask_columns
 from shardfeed.prepare._pipeline import Preparation, Summary
@@ -84,7 +84,7 @@ def text(
     plan = _TextPlan(
         [one for some in for_each(lambda one: slices_of(*one, lines), kinds) for one in some],
         choices,
-        KeptColumns.of(keep, choices),
+        ColumnKeeper.of(keep, choices),
         None if tokenizer is None else open_tokenizer(tokenizer),
         _TextSettings(column, lines, format, shard_tokens),
         {"keep": keep or None, "mask": mask, "engine": None if engine == "auto" else engine},
@@ -165,7 +165,7 @@ class _TextPlan:
 
     slices: Sequence[FileSlice]
     choices: Sequence[ColumnChoice]
-    kept: KeptColumns
+    kept: ColumnKeeper
     tokenizer: LoadedTokenizer | None
     settings: _TextSettings
     options: dict[str, Any]

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed.formats.engines import FastEngine, fast_engine
-from shardfeed.prepare._columns import KeptColumns
+from shardfeed.prepare._columns import ColumnKeeper
 from shardfeed.prepare._documents import whole_text
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import FileSlice, RecordReader, Records, as_text, field
@@ -114,7 +114,7 @@ class TextEncoder(PartEncoder):
     """A part is `Records`, a `Passage` of a text file, or the message about a bad file."""
 
     reader: RecordReader
-    kept: KeptColumns
+    kept: ColumnKeeper
     tokenizer: WorkerTokenizer
     lines: bool
     eos: int
