@@ -158,6 +158,15 @@ def test_only_the_latest_legs_are_kept(monkeypatch):
         loader.position_of(14)
 
 
+def test_a_remix_to_data_without_lengths_forgets_the_steps_under_a_budget():
+    [old] = ranks(DATA, 1, frame_budget=60)
+    steps = len(list(old))
+    [loader] = ranks(sf.mix({"other": sized(9)}), 1, 3, state=old.state_dict(), remix=True)
+    assert loader.position_of(steps) == 103
+    with pytest.raises(sf.StateError, match="goes back only to"):
+        loader.position_of(0)
+
+
 def test_a_version_1_state_has_no_history():
     [old] = ranks(DATA, 1, 2)
     streamed([old], 3)

@@ -103,12 +103,13 @@ class Feed:
         return FixedSteps(*common, sizes)
 
     @property
-    def _ragged(self) -> bool:
+    def ragged(self) -> bool:
+        """Whether all sources have lengths, as a frame budget needs."""
         return all(isinstance(source, RaggedDataset) for source in self.sources.values())
 
     def _ramp(self, batch_size: object) -> Ramp:
         if batch_size is None:
-            needed = "frame_budget, batch_size or both" if self._ragged else "batch_size"
+            needed = "frame_budget, batch_size or both" if self.ragged else "batch_size"
             raise ConfigError(f"The size of a batch is not set. Pass {needed}.")
         if not isinstance(batch_size, Mapping):
             return Ramp((0,), (integer("batch_size", batch_size, 1, MOST_ROWS),))
@@ -119,7 +120,7 @@ class Feed:
         return Ramp(tuple(at for at, _ in entries), tuple(sizes))
 
     def _budget(self, frames: int, batch_size: object) -> Budget:
-        if not self._ragged:
+        if not self.ragged:
             raise ConfigError(
                 "frame_budget is for speech, and for sf.dataset with lengths=. For this data, pass "
                 "only batch_size."

@@ -61,7 +61,7 @@ class History(NamedTuple):
         return self._with(Leg(self.batches, mark, "resize", pace), mark)
 
     def without_budgets(self) -> "History":
-        """After lengths have changed, when earlier sort windows can no longer be planned."""
+        """For when lengths have changed or gone, so that old sort windows cannot be planned."""
         budgeted = (isinstance(leg.pace and leg.pace.sizes, Budget) for leg in self.legs)
         kept = max((index + 1 for index, lost in enumerate(budgeted) if lost), default=0)
         return self._replace(legs=self.legs[kept:])

@@ -83,7 +83,9 @@ class _Resumption:
                 pair for pair in saved.sources.items() if pair[0] not in self._feed.sources
             ),
         )
-        history = saved.history.without_budgets() if self._new_lengths else saved.history
+        history = saved.history
+        if self._new_lengths or not self._feed.ragged:
+            history = history.without_budgets()
         if mark != saved.mark:
             history = history.moved(saved.mark, mark, "drop")
         return Resumed(run, mark, history, mark.position - saved.mark.position)
