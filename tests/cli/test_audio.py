@@ -124,3 +124,11 @@ def test_indexes_of_audio_are_published_listed_and_removed(tmp_path, has_manifes
     assert {one["path"] for one in removed} == published != set()
     assert run_json("index", tmp_path, "--clear")["cached"]
     assert run_json("index", "--list")["cached"] == []
+
+
+def test_a_record_that_cannot_be_read_is_a_problem(tmp_path):
+    manifest = write_clips(tmp_path, "a", [{}] * 3)
+    manifest.write_text(manifest.read_text() + '\n{"audio_filepath": "a0.fl')
+    [problem] = run_json("verify", manifest, code=1)["problems"]
+    assert (problem["kind"], problem["path"]) == ("corrupt", str(manifest))
+    assert "line 4" in run("inspect", manifest, code=1).err

@@ -258,13 +258,15 @@ def test_with_a_state_steps_are_the_runs_own_and_need_no_sizes(folder):
     assert 7 in run_json("explain", *options, *which)["steps"]
 
 
-@pytest.mark.parametrize("view", ["windows", "pack", "rows"])
-def test_the_steps_of_a_document_are_those_that_list_it(folder, view):
+@pytest.mark.parametrize(
+    ("view", "shuffle"), [("windows", "true"), ("pack", "local"), ("rows", "false")]
+)
+def test_the_steps_of_a_document_are_those_that_list_it(folder, view, shuffle):
     write_megatron(folder / "more", random_documents(9, 30, seed=2, eos=99))
     config = folder / "more.yaml"
     config.write_text(
         f"sources: {{a: a.bin, g: {{sources: {{b: {{tokens: b, extended: more}}}}}}}}\neos: 99\n"
-        f"view: {view}\nseq_len: 16\nbatch_size: {{0: 2, 30: 4}}\nworld_size: 2"
+        f"view: {view}\nseq_len: 16\nbatch_size: {{0: 2, 30: 4}}\nworld_size: 2\nshuffle: {shuffle}"
     )
     pieces = run_json("explain", config, "--steps", "0:40")["pieces"]
     for source, document in [("a", 0), ("a", 17), ("g/b", 10), ("g/b", 20), ("g/b", 47)]:

@@ -271,3 +271,14 @@ def test_sources_of_two_tokenizers(tmp_path):
     assert re.search(
         "'one' was prepared with .* but 'other'", run("verify", tmp_path / "a.yaml").err
     )
+
+
+def test_a_split_that_some_sources_lack_or_all(tmp_path):
+    for name in ("a_train", "a_val", "b", "c"):
+        write_bin(tmp_path / f"{name}.bin", range(50))
+    config = tmp_path / "a.yaml"
+    config.write_text("sources: {a: 'a_*.bin', b: b.bin, c: {tokens: {train: c.bin}}}")
+    ran = run("verify", config, "--split", "val")
+    assert "1 file" in ran.out
+    assert sorted(re.findall(r"'(.)' has no split 'val'", ran.err)) == ["b", "c"]
+    assert "has the word 'test'" in run("verify", config, "--split", "test", code=1).err

@@ -4,12 +4,12 @@ from shardfeed.cli.output import amount, counted, duration, percent
 from shardfeed.inspection.lengths import FRAMES_A_SECOND
 from shardfeed.inspection.source_facts import Facts
 
-Table = tuple[list[str], list[list[object]]]  # columns and rows
+ShownTable = tuple[list[str], list[list[object]]]  # columns and rows
 
 _PHASES = 4  # that get a column each
 
 
-def source_table(sources: list[Facts]) -> Table:
+def source_table(sources: list[Facts]) -> ShownTable:
     if sources[0]["kind"] == "utterances":
         return ["source", "shards", "utterances", "audio", "left out"], [
             [s["name"], s["shards"], s["utterances"], duration(s["hours"] * 3600), left_out(s)]
@@ -26,7 +26,7 @@ def source_table(sources: list[Facts]) -> Table:
     ]
 
 
-def mix_table(mix: Facts) -> Table:
+def mix_table(mix: Facts) -> ShownTable:
     """Each group, and then its sources. Of a long schedule, only both ends are shown."""
     phases = mix["phases"] if len(mix["phases"]) > 1 else []
     phases = phases if len(phases) <= _PHASES else [*phases[: _PHASES - 1], phases[-1]]

@@ -57,10 +57,10 @@ def _show(result: dict[str, Any]) -> None:
         say()
 
     unit = "token" if "tokens" in result else "utterance"
-    say(
-        f"Read {counted(result['files'], 'file')} ({byte_size(result['bytes'])}) with "
-        f"{counted(result[unit + 's'], unit)} in {duration(result['seconds'])}."
-    )
+    read = counted(result[unit + "s"], unit)
+    if result["bytes"] or not result[unit + "s"]:  # audio is counted by the clip
+        read = f"{counted(result['files'], 'file')} ({byte_size(result['bytes'])}) with {read}"
+    say(f"Read {read} in {duration(result['seconds'])}.")
     if result["checksums"]:
         say(f"Compared {counted(result['checksums'], 'checksum')}.")
     else:

@@ -148,9 +148,10 @@ def _open_source(
 
     # A value that the weights name may have no utterance in a small held-out split.
     is_weighed = config.named or config.mix.arguments.keys() & {"weights", "schedule", "max_passes"}
-    values = {v: [] for v in _by(source, wholes)} if source.held_out and is_weighed else {}
+    values = _by(source, wholes) if source.held_out and is_weighed else {}
     prefix = f"{source.name}/" if config.named else ""
-    parts = values | _by(source, data)
+    found = _by(source, data)
+    parts = {value: found.get(value, []) for value in values or found}
     return [OpenedSource(prefix + value, source, own, data) for value, own in parts.items()]
 
 

@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from functools import reduce
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any
@@ -25,9 +24,9 @@ def imported(function: FunctionName | Callable[..., Any]) -> Callable[..., Any]:
             f"The map {function.name} cannot be imported ({error}). Install its package, or put "
             "the module beside the config."
         ) from error
-    found: Any = reduce(
-        lambda owner, name: getattr(owner, name, None), attribute.split("."), module
-    )
+    found: Any = module
+    for name in attribute.split("."):
+        found = getattr(found, name, None)
     if not callable(found):
         where = getattr(module, "__file__", None) or module_name
         raise ConfigError(f"{where} has no function {attribute!r}. Check the name in map.")

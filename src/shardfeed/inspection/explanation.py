@@ -89,14 +89,17 @@ class Explainer:
         until = self.steps.cursor.run.epochs.around(loader.position).stop
         if steps is not None:
             until = [*self.steps.numbered(steps[-1:])][-1].located.end
-        samples, found, unread = self._contents.samples_of(name, document), [], 0
+        samples, unread = self._contents.samples_of(name, document), 0
+        drawn: dict[tuple[int | None, int], tuple[NumberedBatch, dict[int, int]]] = {}
         for sample in samples:
             for position in loader.find(name, sample, until):
                 batches = self.steps.holding(position)
                 unread += not batches
-                wanted = [one for one in batches if steps is None or one.step in steps]
-                found += self._rows_with(wanted, names.index(name), sample)
-        distinct = {(one["step"], one["position"], one["rank"], one["row"]): one for one in found}
+                for batch in (one for one in batches if steps is None or one.step in steps):
+                    key = batch.step, batch.located.position
+                    drawn.setdefault(key, (batch, {}))[1][position] = sample
+        source_id = names.index(name)
+        found = [row for key in sorted(drawn) for row in self._rows_with(source_id, *drawn[key])]
         return {
             "source": name,
             "document": document if self._target.is_speech else int(document),
@@ -104,7 +107,7 @@ class Explainer:
             "until": until,
             "passed_over": unread,
             "steps": sorted({one["step"] for one in found}),
-            "found": [distinct[key] for key in sorted(distinct)],
+            "found": found,
         }
 
     def _on_ranks(self, batches: Iterable[NumberedBatch]) -> Iterator[_RankBatch]:
@@ -119,11 +122,20 @@ class Explainer:
             for rank in range(world_size) if asked is None else [asked]:
                 yield _RankBatch(batch, rank, batch.located.rows(rank))
 
-    def _rows_with(self, batches: list[NumberedBatch], source: int, sample: int) -> Iterator[Entry]:
-        for own in self._on_ranks(batches):
-            matches = (own.rows.source_ids == source) & (own.rows.sample_ids == sample)
+    def _rows_with(
+        self, source: int, batch: NumberedBatch, samples: dict[int, int]
+    ) -> Iterator[Entry]:
+        """Where in a batch some samples of a source are. They are given by their positions."""
+        run, located = self.steps.cursor.run, batch.located
+        ranks: Iterable[int] = range(located.world_size)
+        if located.batch_size and not run.budget and run.shuffle.kind != "local":
+            ranks = sorted({(at - located.position) // located.batch_size for at in samples})
+        for rank in (rank for rank in ranks if self._detail.rank in (None, rank)):
+            own = _RankBatch(batch, rank, located.rows(rank))
+            ids = own.rows.sample_ids
+            matches = (own.rows.source_ids == source) & np.isin(ids, [*samples.values()])
             for row in np.flatnonzero(matches).tolist():
-                yield own.place() | {"epoch": own.batch.located.epoch, "row": row, "sample": sample}
+                yield own.place() | {"epoch": located.epoch, "row": row, "sample": int(ids[row])}
 
     def _first_rows(self, batches: Iterable[_RankBatch]) -> list[Entry]:
         entries, left = [], self._detail.limit

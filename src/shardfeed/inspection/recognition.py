@@ -28,7 +28,7 @@ _MANIFEST = re.compile(r"\.(jsonl?|csv|tsv)(\.\w{2,4})?$", re.IGNORECASE)
 _TABLES = (".parquet", ".arrow")
 _AUDIO_COLUMNS = {"audio", "audio_filepath", "file_name", "wav"}
 _MEL_COLUMNS = {"mel_path", "shard_path"}
-_DEPTH, _FOLDERS = 4, 8  # how far down to look, and into how many folders of each
+_MOST_FOLDERS, _FOLDERS = 64, 8  # that are looked into: in all, and below each
 _PATHS = 16  # that are looked at, spread over all that are given
 _CHOICES = "--kind tokens or --kind utterances"
 
@@ -73,6 +73,8 @@ def _told_by(settings: Settings) -> str | None:
 
 
 def _decided(path: str, evidence: Evidence, told: str | None) -> str | None:
+    if told == "tokens" and evidence.get("utterances", "").endswith(_TABLES):
+        return told  # a table is taken for speech merely for lack of ids
     if len(evidence) < 2:
         return next(iter(evidence), None)
     if told:
@@ -88,12 +90,12 @@ def _decided(path: str, evidence: Evidence, told: str | None) -> str | None:
 
 def _by_names(store: Store, path: str) -> Evidence:
     if store.listdir(path) is not None:
-        return _in_folder(store, path, _DEPTH)
+        return _in_tree(store, path)
     if _TOKENS.search(path) or path.endswith(".idx"):
         return {"tokens": path}
     if _SPEECH.search(path) or _MANIFEST.search(path) or path.endswith(".parquet"):
         return {"utterances": path}
-    return _in_folder(store, re.sub(r"/[^/]*[*?[{].*", "", path), _DEPTH)
+    return _in_tree(store, re.sub(r"/[^/]*[*?[{].*", "", path))
 
 
 def _first_table(typed: str, options: StorageOptions) -> File | None:
@@ -102,8 +104,21 @@ def _first_table(typed: str, options: StorageOptions) -> File | None:
     return None
 
 
-def _in_folder(store: Store, folder: str, depth: int) -> Evidence:
-    names = sorted(name for name in store.listdir(folder) or () if not name.startswith("."))
+def _in_tree(store: Store, top: str) -> Evidence:
+    """The evidence of the first folder that has any, depth first."""
+    pending, looked = [top], 0
+    while pending and looked < _MOST_FOLDERS:
+        folder = pending.pop()
+        names = sorted(name for name in store.listdir(folder) or () if not name.startswith("."))
+        if evidence := _in_folder(store, folder, names):
+            return evidence
+        likely_folders = sorted(names, key=lambda name: "." in name)[:_FOLDERS]
+        pending += [f"{folder}/{name}" for name in reversed(likely_folders)]
+        looked += bool(names)
+    return {}
+
+
+def _in_folder(store: Store, folder: str, names: list[str]) -> Evidence:
     found = {"tokens": filter(_TOKENS.search, names), "utterances": filter(_SPEECH.search, names)}
     if evidence := {kind: name for kind, own in found.items() if (name := next(own, None))}:
         return evidence
@@ -112,12 +127,7 @@ def _in_folder(store: Store, folder: str, depth: int) -> Evidence:
         return _in_table(table)
     # A `.json` is too common to be evidence.
     manifests = [name for name in names if _MANIFEST.search(name) and not name.endswith(".json")]
-    if manifests:
-        return {"utterances": manifests[0]}
-    for name in sorted(names, key=lambda name: "." in name)[:_FOLDERS] if depth else ():
-        if evidence := _in_folder(store, f"{folder}/{name}", depth - 1):
-            return evidence
-    return {}
+    return {"utterances": manifests[0]} if manifests else {}
 
 
 def _in_table(file: File) -> Evidence:

@@ -39,9 +39,9 @@ def run_facts(target: Target, steps: int | None) -> Facts:
 
     mix = _mix(target, data, run, route) if isinstance(data, Mix) else None
     unit = "hours" if target.is_speech else "tokens"
-    if isinstance(data, Mix):
+    if mix:
         run[unit] = sum(one[unit] for one in mix["recipe"] if not one["is_group"])
-    else:
+    elif not isinstance(data, Mix):
         run[unit] = (data._amount(unit) or 0) * run["samples"] / len(data)
     passes = {"the data": run["samples"] / len(data)}
     run["warning"] = _repeats({s["name"]: s["passes"] for s in mix["sources"]} if mix else passes)

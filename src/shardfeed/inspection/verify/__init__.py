@@ -6,6 +6,7 @@ from typing import Any
 from shardfeed._errors import ConfigError, warn
 from shardfeed.config import building
 from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.formats.splits import MissingSplit
 from shardfeed.inspection.labels import LabelFinding, audit_labels
 from shardfeed.inspection.target import Target
 from shardfeed.inspection.verify.audit import Audit
@@ -16,13 +17,17 @@ def verify_target(target: Target) -> dict[str, Any]:
     began = perf_counter()
     with Audit() as audit:
         for source in target.whole_sources():
-            if source.kind == "tokens":
+            if source.missing:
+                warn(f"The source {source.name!r} has no split {source.held_out!r} to verify.")
+            elif source.kind == "tokens":
                 token_checks(audit, source)
             else:
                 from shardfeed.inspection.verify.speech import speech_checks  # imports PyArrow
 
                 speech_checks(audit, source)
         audit.run()
+        if not (audit.problems or audit.counts["tokens"] or audit.counts["utterances"]):
+            building.open_sources(target.config)  # says why no source has the split
         labels = _check_as_a_whole(audit, target)
     unit = "utterances" if target.is_speech else "tokens"
     counts = ("files", "bytes", "checksums", unit, "masked_tokens", "scored_tokens")
@@ -60,7 +65,14 @@ def _compare_tokenizers(target: Target) -> None:
     recorded = {}
     for name, source in target.config.sources.items():
         for paths in filter(None, [source.paths, *source.additions]):
-            corpus = building.open_whole(source.without("where"), paths, {})
+            try:
+                corpus = building.open_whole(source.without("where"), paths, {})
+            except MissingSplit:
+                if not source.held_out:
+                    raise
+                if paths is source.paths:
+                    warn(f"The source {name!r} has no split {source.held_out!r} to verify.")
+                continue
             if isinstance(corpus, Corpus) and corpus._stream.tokenizer:
                 recorded[corpus._stream.tokenizer] = name
     first = next(iter(recorded), None)

@@ -185,11 +185,10 @@ def _check_mask(audit: Audit, stored: TokenFile) -> None:
     scored, step = 0, CHUNK // 8
     with audit.watching(stored.file, "mask"):
         for start in range(0, stored.num_tokens, step):
-            scored += np.count_nonzero(
-                stored.read_mask(start, min(start + step, stored.num_tokens))
-            )
+            mask = stored.read_mask(start, min(start + step, stored.num_tokens))
+            scored += 0 if mask is None else int(mask.sum())
             audit.advance(0)
-        audit.count(masked_tokens=stored.num_tokens, scored_tokens=int(scored))
+        audit.count(masked_tokens=stored.num_tokens, scored_tokens=scored)
         if stored.num_tokens and not scored:
             message = f"{stored.file}: its mask {stored.mask.name!r} scores no token."
             audit.report("mask", stored.file, f"{message} Write it again, or give mask=False.")
