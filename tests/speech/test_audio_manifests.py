@@ -218,6 +218,7 @@ UNUSABLE = [
     (table("gone.wav,,,0,two"), "no audio file 'gone.wav'.*root="),
     (table("touch ran |,0,1,0,two"), "line 3: .* is a command"),
     (table("long.wav,2,1,0,two"), "line 3: it does not end after its start"),
+    (table("long.wav,,1,0,two"), "line 3: it has an end but no start"),
     (table("long.wav,soon,1,0,two"), "line 3: its start is 'soon'"),
     (table("long.wav,0,1,0,two,3"), "line 3: 6 values"),
     (kaldi(wav="b touch ran |\n", text="b two\n"), "utterance b: .* is a command"),

@@ -94,7 +94,8 @@ class TimeColumns:
                 raise self._unclear(column, "count samples or frames, whose rate is not given")
             times[role] = np.where(wrong, np.nan, values * column.scale)
         starts = times["offset" if "offset" in given else "start"]
-        starts[np.isnan(starts) & ~np.isnan(times["end"])] = 0
+        unstarted = np.isnan(starts) & ~np.isnan(times["end"])
+        rows.add_fault(unstarted, lambda row: "it has an end but no start. Fill that in.")
         lengths = (times["end"] - starts).round(9)
         rows.add_fault(lengths <= 0, lambda row: "it does not end after its start. Correct that.")
         durations = np.where(np.isnan(lengths), times["duration"], lengths)
