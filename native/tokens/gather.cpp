@@ -68,8 +68,8 @@ void GatherSpec::check() const {
     require(!rule.mask_width || TokenType{rule.mask_width, 1}.valid(),
             "a mask's width must be 1, 2, 4 or 8");
     require(rule.cuts >= Cuts::none && rule.cuts <= Cuts::table, "a rule names no kind of cut");
-    require(rule.cuts != Cuts::every || rule.mark > 0, "a stored row must hold tokens");
-    require(rule.cuts != Cuts::table || static_cast<uint64_t>(rule.mark) < tables.size(),
+    require(rule.cuts != Cuts::every || rule.cut_value > 0, "a stored row must hold tokens");
+    require(rule.cuts != Cuts::table || static_cast<uint64_t>(rule.cut_value) < tables.size(),
             "a rule names no table");
   }
 }
@@ -229,15 +229,16 @@ void GatherJob::find_cuts(int64_t piece, Tokens tokens, int64_t column) {
     case Cuts::none:
       return;
     case Cuts::after_id:
-      return find_all(tokens, rule.mark, column + 1, cuts_);
+      return find_all(tokens, rule.cut_value, column + 1, cuts_);
     case Cuts::before_id:
-      return find_all(tokens, rule.mark, column, cuts_);
+      return find_all(tokens, rule.cut_value, column, cuts_);
     case Cuts::every:
-      for (int64_t i = rule.mark - plan_.start[piece] % rule.mark; i < tokens.count; i += rule.mark)
+      for (int64_t i = rule.cut_value - plan_.start[piece] % rule.cut_value; i < tokens.count;
+           i += rule.cut_value)
         cuts_.push_back(column + i);
       return;
     case Cuts::table:
-      const auto [begin, end] = spec_.tables[rule.mark];
+      const auto [begin, end] = spec_.tables[rule.cut_value];
       const int64_t from = rule.table_base + plan_.start[piece];
       for (auto* start = std::upper_bound(begin, end, from);
            start != end && *start > from && *start - from < tokens.count; ++start)

@@ -14,10 +14,10 @@ namespace shardfeed {
 // Where documents start inside a piece. The piece's own start always counts.
 enum class Cuts : int64_t {
   none,
-  after_id,   // after each token that equals the mark
-  before_id,  // at each token that equals the mark
-  every,      // at the file's tokens 0, mark, 2 * mark, ...
-  table,      // where the table with the mark's number says
+  after_id,   // after each token that equals cut_value
+  before_id,  // at each token that equals cut_value
+  every,      // at the file's tokens 0, cut_value, 2 * cut_value, ...
+  table,      // where the table with the number cut_value says
 };
 
 // How the pieces of one shard are read. Python writes it as a row of int64s.
@@ -26,7 +26,7 @@ struct ShardRule {
   int64_t mask_width;   // of an entry of its loss mask, in bytes; 0 if it has no mask
   int64_t mask_labels;  // whether an entry is -100 or the token's id; else it is zero or not
   Cuts cuts;
-  int64_t mark;
+  int64_t cut_value;   // a separator's id, a stored row's length or a table's number; see Cuts
   int64_t table_base;  // the position that a table gives to the file's first token
 };
 

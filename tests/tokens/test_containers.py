@@ -63,7 +63,7 @@ def test_arrow_is_read_beside_columns_of_every_kind(tmp_path, file, compression)
     check(corpus)
     assert good(corpus) == DOCUMENTS[8:]
     assert len(corpus.where("kind == 'b'").rows(8)) == count // 2
-    assert corpus._stream.kinds["decoded"].all() == bool(compression)
+    assert corpus._stream.records["decoded"].all() == bool(compression)
 
 
 @pytest.mark.parametrize("write", [write_arrow, write_parquet])

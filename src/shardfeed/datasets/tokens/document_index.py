@@ -41,10 +41,10 @@ def stream_index(
     It replaces one with the same settings over fewer shards. If `settings` depend on the shards,
     pass the part that does not as `series`.
     """
-    separator = None if stream.kinds["indexed"].all() else stream.separator
+    separator = None if stream.records["indexed"].all() else stream.separator
     files = [*stream.index_files, *more_files]
     # The parts of a split may lie in the same files, and must not replace each other.
-    cut_off = stream.kinds["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
+    cut_off = stream.records["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
     series = [separator, series or settings, int(stream.starts[0]), int(cut_off)]
     return cached_index(kind, files, [stream.identity, separator, settings], build, series=series)
 
@@ -89,7 +89,7 @@ class _IndexBuilder:
         self._shards["separators"][:-1] += finder.separators
         writer.append("starts", [stream.num_tokens])
         writer.append("shards", self._shards.view(np.int64))
-        scans = not stream.kinds["indexed"].all()
+        scans = not stream.records["indexed"].all()
         writer.facts["separators"] = int(self._shards["separators"].sum()) if scans else None
 
     def _find_copies(self) -> dict[int, tuple[Index, int]]:
@@ -150,7 +150,7 @@ def _keys(stream: Stream) -> Iterator[int]:
     """For each shard, a hash of all that its documents depend on. No file is touched."""
     files = stream.catalog.files
     names = ("file", "index_file", "indexed", "width", "signed", "fingerprint")
-    columns = [stream.kinds[name] for name in names] + [stream.starts, stream.lengths]
+    columns = [stream.records[name] for name in names] + [stream.starts, stream.lengths]
     for own, index, indexed, *layout in zip(*(one.tolist() for one in columns), strict=True):
         versions = [
             (files[i].path, files[i].size, files[i].version) for i in (own, index) if i >= 0

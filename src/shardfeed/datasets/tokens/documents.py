@@ -56,7 +56,7 @@ class _FixedRows(Documents):
 
     def __init__(self, stream: Stream) -> None:
         self._edges = stream.edges
-        self._lengths = np.append(stream.kinds["row_length"], 0)
+        self._lengths = np.append(stream.records["row_length"], 0)
         self._firsts = offsets(stream.lengths // self._lengths[:-1])
         self.count, self.num_tokens = int(self._firsts[-1]), stream.num_tokens
         self.empty = np.zeros(0, np.int64)
@@ -83,4 +83,4 @@ class _IndexedDocuments(Documents):
 def documents(stream: Stream, needed_by: str) -> Documents:
     """All documents of a stream. `needed_by` begins the error if their starts are not known."""
     stream.require_documents(needed_by)
-    return _FixedRows(stream) if stream.kinds["row_length"].all() else _IndexedDocuments(stream)
+    return _FixedRows(stream) if stream.records["row_length"].all() else _IndexedDocuments(stream)

@@ -113,7 +113,7 @@ def _with_columns(
 
     # A table has a row for each document of its file, also where a split has cut the file.
     before = int(stream.starts[0])
-    whole = stream.between(-before, int(stream.kinds["num_tokens"].sum()) - before)
+    whole = stream.between(-before, int(stream.records["num_tokens"].sum()) - before)
     with closing(DocumentFinder(whole, range(len(whole.paths)))) as finder:
         for number, shard in enumerate(stream.shards):
             starts = np.concatenate(list(finder.starts(number)))

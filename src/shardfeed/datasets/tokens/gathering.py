@@ -35,7 +35,7 @@ class ShardRule(NamedTuple):
     mask_width: int | np.ndarray
     mask_labels: bool | np.ndarray
     cuts: Cuts | np.ndarray
-    mark: int | np.ndarray
+    cut_value: int | np.ndarray
     table_base: int | np.ndarray
 
 
@@ -67,8 +67,8 @@ class Gatherer:
         self._streams = JoinedStreams([rules[source].stream for source in self._locator.order])
         self.paths = self._streams.paths
         self.files = FileSet(self._streams.files)
-        self._width = np.array(self._streams.kinds["width"])
-        self._mask_width = np.array(self._streams.kinds["mask_width"])
+        self._width = np.array(self._streams.records["width"])
+        self._mask_width = np.array(self._streams.records["mask_width"])
         self.row_bytes = (fields.seq_len + 1) * int(self._width.max())
 
         tables: list[np.ndarray] = []
@@ -142,16 +142,16 @@ def _source_rule(rules: RowRules) -> SourceRule:
 
 def _shard_rules(stream: Stream, finds_documents: bool, tables: list[np.ndarray]) -> np.ndarray:
     """One row a shard. If any needs the stream's table of documents, that is added to `tables`."""
-    kinds = stream.kinds
-    cuts, mark = np.zeros((2, len(kinds)), np.int64)
+    records = stream.records
+    cuts, cut_value = np.zeros((2, len(records)), np.int64)
     if finds_documents:
         if stream.separator:
             separator, shift = stream.separator
-            cuts[:], mark[:] = Cuts.AFTER_ID if shift else Cuts.BEFORE_ID, separator
-        fixed = kinds["row_length"] > 0
-        cuts[fixed], mark[fixed] = Cuts.EVERY, kinds["row_length"][fixed]
-        if (listed := kinds["indexed"] & ~fixed).any():
-            cuts[listed], mark[listed] = Cuts.TABLE, len(tables)
+            cuts[:], cut_value[:] = Cuts.AFTER_ID if shift else Cuts.BEFORE_ID, separator
+        fixed = records["row_length"] > 0
+        cuts[fixed], cut_value[fixed] = Cuts.EVERY, records["row_length"][fixed]
+        if (listed := records["indexed"] & ~fixed).any():
+            cuts[listed], cut_value[listed] = Cuts.TABLE, len(tables)
             tables.append(document_index(stream)["starts"])
-    stored = (kinds[name] for name in ShardRule._fields[:4])
-    return np.column_stack([*stored, cuts, mark, stream.edges[:-1] - stream.starts])
+    stored = (records[name] for name in ShardRule._fields[:4])
+    return np.column_stack([*stored, cuts, cut_value, stream.edges[:-1] - stream.starts])

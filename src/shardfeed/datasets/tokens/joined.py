@@ -32,7 +32,7 @@ class JoinedStreams:
     """The shards of some streams, numbered through all of them, so that a mix is one look-up."""
 
     def __init__(self, streams: Sequence["Stream"]) -> None:
-        self.kinds = np.concatenate([stream.kinds for stream in streams])
+        self.records = np.concatenate([stream.records for stream in streams])
         self.paths = list(chain.from_iterable(stream.paths for stream in streams))
         self.masked = any(stream.masked for stream in streams)
         # Each shard's ids, in place or decoded, and then the masks that are side files.
@@ -42,11 +42,11 @@ class JoinedStreams:
                 one.catalog.side_files("mask_file", one.numbers) for one in streams
             ),
         ]
-        self._width = self.kinds["width"].astype(np.int64)
-        self._mask_width = self.kinds["mask_width"].astype(np.int64)
-        self._last_token = self.kinds["num_tokens"] - 1
+        self._width = self.records["width"].astype(np.int64)
+        self._mask_width = self.records["mask_width"].astype(np.int64)
+        self._last_token = self.records["num_tokens"] - 1
         self._mask_file = np.where(self._mask_width > 0, np.arange(len(self.paths)), -1)
-        beside = self.kinds["mask_file"] >= 0
+        beside = self.records["mask_file"] >= 0
         self._mask_file[beside] = np.arange(len(self.paths), len(self.files))
         self._join_tables(streams)
 
@@ -91,7 +91,7 @@ class JoinedStreams:
             tables.append(np.full(len(edges), 0 if copy else len(self._tables) - 1))
             origins.append(edges)
         self._table, self._origin = concatenated(tables), concatenated(origins)
-        self._one_run_each = bool((self.kinds["runs"] == 1).all())
+        self._one_run_each = bool((self.records["runs"] == 1).all())
 
     def _cut(self, runs: Runs, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> "_Cut":
         if self._one_run_each:

@@ -236,4 +236,4 @@ def _check_ids(stream: Stream) -> None:
             raise ConfigError(f"{name}={value} is not below vocab_size={stream.vocab_size}.")
     if stream.separator:
         name = "bos" if stream.eos is None else "eos"
-        check_storable(name, stream.separator[0], stream, ~stream.kinds["indexed"])
+        check_storable(name, stream.separator[0], stream, ~stream.records["indexed"])

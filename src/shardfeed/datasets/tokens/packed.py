@@ -24,8 +24,9 @@ from shardfeed.formats.tokens.runs import offsets
 from shardfeed.order.packing import group_tokens, pack
 from shardfeed.storage.indexes import Index, IndexWriter
 
-# Part of the order under shuffle="local". The rows at a block's ends draw on packing groups that it
-# only partly covers: fetching a block takes twice its bytes with one group, 1.25 times with four.
+# How many packing groups' rows make one block of shuffle="local"; part of that order. A row mixes
+# documents from all over its group, and blocks do not start where groups do, so reading a block of
+# n groups fetches n + 1 of them. Four keep that overhead at 25%.
 _GROUPS_PER_BLOCK = 4
 
 

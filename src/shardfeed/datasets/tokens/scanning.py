@@ -23,7 +23,7 @@ class DocumentFinder:
     def __init__(self, stream: Stream, numbers: Sequence[int]) -> None:
         self.separators = np.zeros(len(stream.paths), np.int64)  # found so far, in each shard
         self._stream = stream
-        self._scanned = [number for number in numbers if not stream.kinds["indexed"][number]]
+        self._scanned = [number for number in numbers if not stream.records["indexed"][number]]
         self._id, self._shift = stream.separator or (0, 0)
         self._threads = min(os.cpu_count() or 1, 8) if self._scanned else 0
         self._workers = _native.Workers(self._threads)
@@ -34,7 +34,7 @@ class DocumentFinder:
 
     def starts(self, number: int) -> Iterator[np.ndarray]:
         """Chunks of documents' starts, counted from the shard's own. An empty one repeats."""
-        if self._stream.kinds["indexed"][number]:
+        if self._stream.records["indexed"][number]:
             return _recorded_starts(self._stream.shard(number))
         return self._scanned_starts(number)
 
@@ -53,8 +53,8 @@ class DocumentFinder:
 
     def _next_places(self) -> np.ndarray:
         while len(self._jobs) <= 2 * self._threads and (read := next(self._pending, None)):
-            kind, ranges = self._stream.kinds[read[0]], self._reader.stage(read[1])
-            job = _native.ScanJob(ranges, int(kind["width"]), bool(kind["signed"]), self._id)
+            record, ranges = self._stream.records[read[0]], self._reader.stage(read[1])
+            job = _native.ScanJob(ranges, int(record["width"]), bool(record["signed"]), self._id)
             self._workers.submit(job)
             self._jobs.append(job)
         job = self._jobs.popleft()
@@ -71,11 +71,11 @@ class DocumentFinder:
                 start = np.arange(first, min(first + step * _READS_PER_JOB, end), step)
                 shard = np.full(len(start), number)
                 runs = stream.byte_runs(shard, start, np.minimum(end - start, step))
-                size = runs.tokens * stream.kinds["width"][number]
+                size = runs.tokens * stream.records["width"][number]
                 yield number, Extents(runs.file, runs.offset, size)
 
     def _tokens_per_read(self, number: int) -> int:
-        return _READ // int(self._stream.kinds["width"][number])
+        return _READ // int(self._stream.records["width"][number])
 
 
 def _recorded_starts(shard: Shard) -> Iterator[np.ndarray]:

@@ -11,8 +11,8 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed.datasets.tokens.joined import ByteRuns, JoinedStreams
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.catalog import Catalog
+from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
-from shardfeed.storage.indexes import digest
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -92,8 +92,9 @@ class Stream:
         self.starts = edges[:-1] - catalog.edges[first:last]  # in their files
         self.num_tokens = end - self._begin
         self.paths = catalog.paths[first:last]
-        self.kinds = catalog.shards[first:last]
-        self.masked = bool(self.kinds["mask_width"].any())
+        self.records = catalog.shards[first:last]  # one `SHARD` each
+        self.kinds = self.records
+        self.masked = bool(self.records["mask_width"].any())
 
     def __reduce__(self) -> tuple[Any, ...]:
         span = (self._begin, self._begin + self.num_tokens)
@@ -139,11 +140,11 @@ class Stream:
 
     @cached_property
     def has_documents(self) -> bool:
-        return self.separator is not None or bool(self.kinds["indexed"].all())
+        return self.separator is not None or bool(self.records["indexed"].all())
 
     def require_documents(self, needed_by: str) -> None:
         if not self.has_documents:
-            path = self.paths[int(self.kinds["indexed"].argmin())]
+            path = self.paths[int(self.records["indexed"].argmin())]
             raise ConfigError(
                 f"{needed_by} needs to know where documents start, and {path} does not "
                 "say. Give sf.tokens the id that ends each (eos=) or begins each (bos=)."
@@ -188,7 +189,7 @@ def check_storable(name: str, value: int, stream: Stream, among: np.ndarray | No
     """Raise if the dtype of a shard cannot hold an id. `among` says which shards to check."""
     for number, encoding in enumerate(stream.catalog.encodings):
         dtype = np.dtype(encoding.dtype)
-        shards = (stream.kinds["encoding"] == number) & (True if among is None else among)
+        shards = (stream.records["encoding"] == number) & (True if among is None else among)
         if shards.any() and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
             raise ConfigError(
                 f"{stream.paths[int(shards.argmax())]} holds {dtype} tokens, so {name}={value} "

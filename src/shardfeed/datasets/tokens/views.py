@@ -218,7 +218,7 @@ def _check_fold(name: str, view: TokenView, fold_to: int) -> None:
 def _check_alignment(stream: Stream, seq_len: int, align: int) -> None:
     if seq_len % align:
         raise ConfigError(f"align={align} must divide seq_len={seq_len}.")
-    lengths = stream.kinds["num_tokens"]
+    lengths = stream.records["num_tokens"]
     for shard in np.flatnonzero(lengths % align):
         raise DataError(
             f"{stream.paths[shard]} has {lengths[shard]:,} tokens, which align={align} does not "
