@@ -38,7 +38,11 @@ class TokenView(Dataset):
         return self._length
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        batch = self._own_batcher.read(Rows.single(checked_index(index, self._length)))
+        return self._item(Rows.single(checked_index(index, self._length)))
+
+    def _item(self, row: Rows) -> dict[str, Any]:
+        """The sample of one row, with that row's seed."""
+        batch = self._own_batcher.read(row)
         return {key: values[0] for key, values in batch.items() if key != "segment_targets"}
 
     def __repr__(self) -> str:
