@@ -57,7 +57,7 @@ void make_rows(OwnedSpeechRows* self, const OwnedRanges& ranges, nb::handle rows
                const nb::tuple& treatments, const AudioLibraries* libraries, nb::handle clips) {
   RowTable row_table;
   ClipTable clip_table;
-  require(nb::try_cast(rows, row_table, false), "rows must be int64 [n, 4], and contiguous");
+  require(nb::try_cast(rows, row_table, false), "rows must be int64 [n, 5], and contiguous");
   require(clips.is_none() || (nb::try_cast(clips, clip_table, false) &&
                               int64_t(clip_table.shape(0)) == ranges.count),
           "clips must be float64 [ranges, 7], and contiguous");

@@ -96,7 +96,7 @@ SpeechJob::SpeechJob(const SpeechBatch& b) : batch_(b) {
     require(row->kept <= b.width, "a row keeps more frames than fit");
     require(row->layout == kLeftToPython || b.rows->treatments[row->treatment]->bands == b.bands,
             "a row has other bands than its batch");
-    used += row->kept;
+    used += row->counted;
   }
   capacity = (b.end - b.begin) * b.width;
   if (b.value_size == 0) return;
@@ -157,6 +157,7 @@ int64_t SpeechJob::write_audio(RangeReader& reader, int64_t i, const PaddedRow& 
 }
 
 void SpeechJob::report(int64_t row) {
+  used -= batch_.rows->rows[row].counted;
   std::string_view names = batch_.names;
   for (int64_t i = batch_.begin; i < row; ++i) names.remove_prefix(names.find('\0') + 1);
   bad_rows.emplace_back(row - batch_.begin,

@@ -18,7 +18,8 @@ constexpr int64_t kLeftToPython = -1;
 
 struct SpeechRow {
   int64_t layout;
-  int64_t kept;  // at most this many frames, or samples of a waveform
+  int64_t kept;     // at most this many frames, or samples of a waveform
+  int64_t counted;  // what it adds to the job's `used`, unless it is bad: 0 for a filler row
   int64_t treatment;
   int64_t mask_seed;
 };
@@ -53,7 +54,7 @@ struct SpeechBatch {
   int64_t begin, end;
   int64_t bands, width;
   int64_t value_size;      // 2 or 4; 0 if only the preface is wanted
-  std::string_view names;  // of its rows, each ending in a NUL, for messages
+  std::string_view names;  // of its rows, separated by NULs, for messages
   // The batch's other arrays, ready made. They are copied to the output's start, and the
   // spectrograms or waveforms follow.
   const uint8_t* preface;

@@ -24,7 +24,7 @@ def job(mel, normalize="none", dtype=np.float16, width=None, kept=None, layout=N
     bands, frames = mel.shape
     width = width or frames
     layout = layout or mel.itemsize + frame_major * _native.FRAME_MAJOR
-    table = np.array([[layout, kept or min(frames, width), 0, 0]])
+    table = np.array([[layout, kept or min(frames, width), 0, 0, 0]])
     treatment = _native.Treatment(bands, None, NORMALIZATIONS.index(normalize), [], [], 0, 0, 0, 0)
     rows = _native.SpeechRows(ranges, table, False, (treatment,), None, None)
     out = np.full((bands, width), np.nan, dtype)

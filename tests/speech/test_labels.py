@@ -93,11 +93,11 @@ def test_whispers_prompt_is_what_transformers_makes(tmp_path):
         tokenizer = transformers.WhisperTokenizer.from_pretrained("openai/whisper-tiny")
     except OSError:
         pytest.skip("openai/whisper-tiny cannot be downloaded")
-    some = clips([5, 5], languages=["de", "yo"])
+    some = clips([5, 5], languages=["de", "Yoruba"])
     manifest = write_corpus(tmp_path, some)
     for n, clip in enumerate(some):  # the second is read with the tokenizer set to the first's
         item = sf.utterances(manifest, tokenizer=tokenizer, prompt="whisper")[n]
-        tokenizer.set_prefix_tokens(clip.language, "transcribe")
+        tokenizer.set_prefix_tokens(clip.language.lower(), "transcribe")
         assert item["labels"].tolist() == tokenizer.encode(clip.transcript)[1:]
 
 
@@ -110,6 +110,8 @@ def test_a_language_that_whisper_lacks_is_refused_at_the_start(tmp_path):
     with pytest.raises(sf.ConfigError, match=r"'tlh'.*where\(\)"):
         sf.Loader(speech, 2)
     assert len(sf.Loader(speech.where("language != 'tlh'"), 3).batch(0)["labels"]) == 3
+    renamed = speech.map(lambda sample, rng: sample | {"language": "de"})
+    assert len(sf.Loader(renamed, 4).batch(0)["labels"]) == 4
 
 
 @pytest.mark.parametrize("tokenizer", [None, Pairs(), lambda text, language: [1]])

@@ -1,6 +1,6 @@
 """Decodes audio files, and computes log-mel features. It knows nothing of corpora or batches."""
 
-from shardfeed.audio.decoding import AudioError, AudioInfo, check_planned, decode, probe
+from shardfeed.audio.decoding import AudioError, AudioInfo, decode, probe
 from shardfeed.audio.encoded import Encoded
 from shardfeed.audio.features import FEATURES, RATE, log_mel, planned_frames
 
@@ -10,7 +10,6 @@ __all__ = [
     "AudioError",
     "AudioInfo",
     "Encoded",
-    "check_planned",
     "decode",
     "log_mel",
     "planned_frames",

@@ -72,11 +72,6 @@ def decode(
     return import_extra("soxr", "audio").resample(samples, own_rate, rate)
 
 
-def check_planned(samples: np.ndarray, rate: int, seconds: float) -> None:
-    """Raise an `AudioError` if a whole file is clearly longer than its manifest says."""
-    _native.check_decoded(samples, rate, 0, -1, seconds + DURATION_SLACK)
-
-
 @functools.cache
 def libraries() -> _native.AudioLibraries:
     """The C libraries inside the soundfile and soxr packages, for threads that have no GIL."""

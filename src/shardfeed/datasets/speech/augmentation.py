@@ -81,7 +81,9 @@ class Augmentation:
         low = _number("snr", bounds[0], -100, 200)
         high = _number("The second value of snr", bounds[1], low, 200)
         share = _number("noise_share", share, 0, 1)
-        corpus = open_corpus(paths, Reading(transcripts=False, options=options))
+        # A stretch that is drawn from an overstated duration could lie past the file's end.
+        reading = Reading(transcripts=False, trusts_durations=False, options=options)
+        corpus = open_corpus(paths, reading)
         noise = Noise(corpus, (low, high), share)
         if corpus.payload.bands is not None or not len(noise.usable):
             raise DataError(f"{corpus.table.name} holds no audio. Give noise= recordings of noise.")

@@ -64,10 +64,9 @@ class SpeechBatcher(Batcher):
             for place in range(begin, end):
                 (corpus, *_), row = utterances[place]
                 source, sample = self._names[rows.source[place]], int(rows.sample_ids[place])
+                path, offset = corpus.payload.path(row), corpus.payload.first_frame(row)
                 frames = int(utterances.frames[place])
-                pieces.append(
-                    Piece(place - begin, source, sample, corpus.payload.path(row), 0, frames)
-                )
+                pieces.append(Piece(place - begin, source, sample, path, offset, frames))
         return pieces
 
     def _trace(self, rows: Rows) -> UtteranceRows:

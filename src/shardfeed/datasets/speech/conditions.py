@@ -73,8 +73,9 @@ class _Where:
 def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection:
     """See `Utterances.where`."""
     condition, table = Condition(text), selection.corpus.table
-    if any(name not in _OURS for name in condition.columns):
-        condition.check_columns([*_OURS, *table.own_names, *table.column_names], table.name)
+    if others := [name for name in condition.columns if name not in _OURS]:
+        known = [*_OURS, *table.renamed, *table.column_names, *filter(table.has_column, others)]
+        condition.check_columns(dict.fromkeys(known), table.name)
     rule = _Where(condition, None, None)
     if "tokens" in condition.columns:
         if labeler is None:

@@ -25,8 +25,7 @@ from shardfeed.formats.speech.opening import open_corpus
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
-# Both are part of the order under shuffle="local". The second is typical of FLAC.
-_BLOCK_BYTES, _AUDIO_FRAME_BYTES = 4 << 20, 160
+_BLOCK_BYTES = 4 << 20  # part of the order under shuffle="local"
 _COLUMNS = (*dict.fromkeys([*MEL_COLUMNS, *AUDIO_COLUMNS]),)
 _UNREAD_COLUMNS = ("duration_s", "n_mel_frames")  # lengths come from the arrays
 
@@ -122,7 +121,11 @@ class Utterances(RaggedDataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """`mel` [bands, frames] or `audio`, any `labels`, the text's keys, and those of maps."""
-        batch = self._single.read(Rows.single(checked_index(index, len(self))))
+        return self._item(Rows.single(checked_index(index, len(self))))
+
+    def _item(self, row: Rows) -> dict[str, Any]:
+        """The sample of one row, with that row's seed."""
+        batch = self._single.read(row)
         del batch["mel_lengths" if self.bands else "audio_lengths"]
         if "token_lengths" in batch:
             batch["labels"] = batch["labels"][:, : batch.pop("token_lengths")[0]]
@@ -266,8 +269,7 @@ class Utterances(RaggedDataset):
 
     @property
     def _block(self) -> int:
-        stored_bands = self._corpus.payload.bands
-        frame_bytes = 2 * stored_bands if stored_bands else _AUDIO_FRAME_BYTES
+        frame_bytes = self._corpus.payload.mean_bytes_per_frame
         return max(1, _BLOCK_BYTES * len(self) // max(1, frame_bytes * self._selection.frames))
 
     @classmethod

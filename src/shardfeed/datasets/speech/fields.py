@@ -58,9 +58,11 @@ class SpeechFields:
         self.has_signal = self.wants(own.signal, own.for_hf)
         self.has_labels = self.wants(*TOKENIZED_FIELDS, "scored")
         for name, (selection, settings, has_maps) in sources.items():
+            if has_maps:  # they may return labels, or another language
+                continue
             if settings.labeler and self.has_labels:
                 settings.labeler.check_languages(selection)
-            elif not has_maps:  # a map may return labels
+            else:
                 self.refuse_labels(f"the source {name!r} has none")
 
     def wants(self, *names: str) -> bool:
@@ -116,12 +118,24 @@ class SpeechFields:
             values |= label_fields(kept) | {"scored": scored}  # type: ignore[arg-type]
         return {name: values.get(name) for name in self.names}
 
-    def attended(self, rows: Rows, lengths: np.ndarray) -> np.ndarray:
-        """How much of each row `attention_mask` marks.
+    def attention_mask(
+        self, rows: Rows, lengths: np.ndarray, width: int, memory: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The field of that name, in `memory` if that is given.
 
         Filler rows of waveforms keep their mask: CTC models derive lengths from it, and fail on 0.
         """
-        return lengths * rows.real if self.signal_names is MELS else lengths
+        attended = lengths * rows.real if self.signal_names is MELS else lengths
+        mask = np.ndarray((len(lengths), width), np.int64, memory)
+        np.less(
+            np.arange(width), attended[:, None], out=mask
+        )  # one call, so one release of the GIL
+        return mask
+
+
+def names_for_kernel(ids: Sequence[str]) -> bytes:
+    """Some rows' ids, as a `SpeechJob` takes them for its messages."""
+    return "\0".join(ids).encode(errors="surrogateescape")
 
 
 def label_fields(labels: Sequence[bytes]) -> Batch:
@@ -161,8 +175,10 @@ def _column_kinds(families: Sequence[SourceFamily]) -> dict[str, str]:
     """The kind of each column that any source has. One whose kinds clash counts as text."""
     kinds: dict[str, str] = {}
     for table in (family.corpus.table for family in families):
-        for name in table.column_names:
-            both = {kind := table.column(name).kind, kinds.get(name, kind)}
+        own = dict.fromkeys(table.renamed, "text")
+        own |= {name: table.column(name).kind for name in table.column_names}
+        for name, kind in own.items():
+            both = {kind, kinds.get(name, kind)}
             kinds[name] = (
                 kind if len(both) == 1 else "float" if both == {"int", "float"} else "text"
             )
@@ -170,4 +186,10 @@ def _column_kinds(families: Sequence[SourceFamily]) -> dict[str, str]:
 
 
 def _column(table: UtteranceTable, name: str, rows: np.ndarray) -> list:
-    return table.column(name).take(rows) if name in table.column_names else [None] * len(rows)
+    if name in table.column_names:
+        return table.column(name).take(rows)
+    if name in table.renamed:
+        return (
+            table.languages_of(rows) if table.is_language(name) else table.column(name).take(rows)
+        )
+    return [None] * len(rows)

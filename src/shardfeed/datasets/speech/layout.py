@@ -1,11 +1,9 @@
 """What all batches of one loader have in common."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
-from shardfeed import _native
 from shardfeed.datasets.batches import BatchOptions
 from shardfeed.datasets.speech.fields import SpeechFields
 from shardfeed.datasets.speech.rows import SourceFamily
@@ -21,19 +19,11 @@ class BatchLayout:
         self, fields: SpeechFields, families: Sequence[SourceFamily], options: BatchOptions
     ) -> None:
         self.fields = fields
-        self._families = families
         self._settings = families[0].settings  # all agree on what is used of it
         self._pad_to, self._pad_multiple = options.pad_to, options.pad_multiple
         self.bands = self._settings.bands or 1
         self.dtype = self._settings.dtype
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "treatments"}
-
-    @cached_property
-    def treatments(self) -> tuple[_native.Treatment, ...]:
-        """One for each family."""
-        return tuple(family.settings.treatment() for family in self._families)
+        self.treatments = tuple(family.settings.treatment() for family in families)
 
     def width(self, longest: int) -> int:
         """The last axis of a batch whose longest row has this many frames or samples."""

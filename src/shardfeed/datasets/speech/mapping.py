@@ -82,7 +82,9 @@ class MappedStep:
             own = np.isin(places - begin, [*signals]) & has_maps
             if not own.any():
                 continue
-            names = [name for name in corpus.table.column_names if name not in _OUR_KEYS]
+            # Not a second name for the transcript, as a change to that would have no effect.
+            paths = [name for name, ours in corpus.table.renamed.items() if ours == "audio"]
+            names = [name for name in (*paths, *corpus.table.column_names) if name not in _OUR_KEYS]
             columns = {name: corpus.table.column(name).take(in_corpus[own]) for name in names}
             for number, place in enumerate(places[own].tolist()):
                 samples[place - begin] = {

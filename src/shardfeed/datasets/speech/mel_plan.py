@@ -7,6 +7,7 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._buffers import Allocate
 from shardfeed.datasets.batches import BadRow, Batch, Started
+from shardfeed.datasets.speech.fields import names_for_kernel
 from shardfeed.datasets.speech.labeling import RowLabels
 from shardfeed.datasets.speech.layout import BatchLayout, rounded_up
 from shardfeed.datasets.speech.payloads import RowPayloads
@@ -37,11 +38,11 @@ class MelPlan:
     ) -> None:
         self._layout = layout
         self._rows = utterances.rows
-        self._lengths = payloads.table["kept"]
+        self._lengths = payloads.kernel_rows["kept"]
         self._texts = layout.fields.texts(utterances, everything=False)
         self._labels = RowLabels(utterances, layout.fields)
         self._labels.encode(self._texts)
-        self._kernel_rows = payloads.for_kernel(ranges, layout.treatments, [*self._labels.failures])
+        self._native_rows = payloads.for_kernel(ranges, layout.treatments, [*self._labels.failures])
         self._steps = [self._prepare(step) for step in range(len(self._rows.bounds) - 1)]
 
     def start(self, step: int, allocate: Allocate) -> Started:
@@ -50,7 +51,7 @@ class MelPlan:
         size = layout.dtype.itemsize if layout.fields.has_signal else 0
         memory = allocate(max(1, len(preface) + count * layout.bands * width * size))
         job = _native.SpeechJob(
-            self._kernel_rows,
+            self._native_rows,
             *(places.start, places.stop, layout.bands, width, size, names, preface, memory),
         )
 
@@ -80,7 +81,7 @@ class MelPlan:
         for name, shape, dtype, offset in arrays:
             np.ndarray(shape, dtype, preface, offset)[...] = values[name]
             values[name] = None
-        names = "\0".join(self._texts["utterance_ids"][places]).encode(errors="surrogateescape")
+        names = names_for_kernel(self._texts["utterance_ids"][places])
         return _PreparedStep(places, width, names, preface, arrays, values, bad_rows)
 
     def _values(self, step: int, width: int, bad: list[int]) -> Batch:
@@ -90,6 +91,5 @@ class MelPlan:
         lengths = self._lengths[places].copy()
         values = fields.values(rows, texts, self._labels.of(places), lengths, bad)
         if "attention_mask" in values:
-            mask = np.arange(width) < fields.attended(rows, lengths)[:, None]
-            values["attention_mask"] = mask.astype(np.int64)
+            values["attention_mask"] = fields.attention_mask(rows, lengths, width)
         return values

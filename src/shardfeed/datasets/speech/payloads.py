@@ -15,7 +15,8 @@ from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile
 from shardfeed.storage.reading import FileSet
 
 # The structs SpeechRow and ClipToDecode of native/speech/batch.h.
-_ROW = np.dtype([(name, np.int64) for name in ("layout", "kept", "treatment", "mask_seed")])
+_ROW_FIELDS = ("layout", "kept", "counted", "treatment", "mask_seed")
+_ROW = np.dtype([(name, np.int64) for name in _ROW_FIELDS])
 _CLIP_FIELDS = ("start", "duration", "channel", "longest", "rate", "recording_size", "level")
 _CLIP = np.dtype([(name, np.float64) for name in _CLIP_FIELDS])
 
@@ -66,8 +67,8 @@ class RowPayloads:
         self.extents = Extents(file, offset, size, self._loose)
         self._clips = np.zeros(count, _CLIP) if files.decodes and read else None
         self._noise_rows = np.zeros(len(utterances), np.int64)
-        self.table = np.zeros(len(utterances), _ROW)
-        self.table["layout"] = _native.LEFT_TO_PYTHON
+        self.kernel_rows = np.zeros(len(utterances), _ROW)
+        self.kernel_rows["layout"] = _native.LEFT_TO_PYTHON
         for group in utterances.groups:
             self._describe(group)
             if read:
@@ -77,19 +78,22 @@ class RowPayloads:
         self, ranges: _native.Ranges, treatments: tuple[_native.Treatment, ...], left: Sequence[int]
     ) -> _native.SpeechRows:
         """The rows as the kernel takes them. It leaves those at the places `left` to Python."""
-        table = self.table.copy()
-        table["layout"][left] = _native.LEFT_TO_PYTHON
+        rows = self.kernel_rows.copy()
+        rows["counted"] = rows["kept"] * self._utterances.rows.real
+        rows["layout"][left], rows["counted"][left] = _native.LEFT_TO_PYTHON, 0
         clips = None if self._clips is None else _as_columns(self._clips)
         decoders = None if clips is None else libraries()
         noisy = self._files.noisy and len(ranges) > 0
-        return _native.SpeechRows(ranges, _as_columns(table), noisy, treatments, decoders, clips)
+        return _native.SpeechRows(ranges, _as_columns(rows), noisy, treatments, decoders, clips)
 
     def load(self, ranges: _native.Ranges, place: int) -> np.ndarray:
         """A row's stored mel, or its samples with speed and noise, as a writable float32 array."""
         (corpus, settings, _), row = self._utterances[place]
         first = place * self._stride
         if not settings.decodes:
-            return _stored_mel(ranges.read(first), self.table["layout"][place], settings.bands)
+            return _stored_mel(
+                ranges.read(first), self.kernel_rows["layout"][place], settings.bands
+            )
         try:
             samples = self._decode(ranges, first, corpus.payload, row)
         except audio.AudioError as error:
@@ -126,11 +130,11 @@ class RowPayloads:
 
     def _describe(self, group: FamilyRows) -> None:
         settings, places = group.family.settings, group.places
-        self.table["kept"][places] = settings.values_in(self._utterances.frames[places])
-        self.table["treatment"][places] = group.number
+        self.kernel_rows["kept"][places] = settings.values_in(self._utterances.frames[places])
+        self.kernel_rows["treatment"][places] = group.number
         if settings.augmentation.time_masks or settings.augmentation.band_masks:
             seeds = self._utterances.rows.seeds[places]
-            self.table["mask_seed"][places] = stream_seeds(seeds, "masks")
+            self.kernel_rows["mask_seed"][places] = stream_seeds(seeds, "masks")
 
     def _locate(self, group: FamilyRows) -> None:
         _, (corpus, settings, _), places, rows, speeds = group
@@ -140,9 +144,9 @@ class RowPayloads:
         if self._files.noisy:  # an empty range, unless there is noise for it
             self.extents.file[numbers + 1] = self.extents.file[numbers]
         if not settings.decodes:
-            self.table["layout"][places] = payload.layouts(rows)
+            self.kernel_rows["layout"][places] = payload.layouts(rows)
             return
-        self.table["layout"][places] = _native.ENCODED_AUDIO
+        self.kernel_rows["layout"][places] = _native.ENCODED_AUDIO
         seconds = payload.seconds(rows)
         rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
         start, duration, channel = payload.parts(rows)

@@ -1,6 +1,7 @@
 """`prompt="whisper"`: the language and task tokens that Whisper expects before a transcript."""
 
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ class WhisperPrompt:
                 f"and not {repr(tokenizer)[:60]}. Pass that object, or leave prompt out."
             )
         self._start, self._end, *self._task = ids
+        # Corpora such as FLEURS say "English". Whisper's tokenizers have a table of such names.
+        module = sys.modules.get(type(tokenizer).__module__)
+        self._codes: dict[str, str] = getattr(module, "TO_LANGUAGE_CODE", {})
         self._languages: dict[str, int | None] = {}
 
     def added(self, output: Any, language: str) -> list[int]:
@@ -56,7 +60,8 @@ class WhisperPrompt:
 
     def _language_id(self, language: str) -> int | None:
         if language not in self._languages:
-            found = re.fullmatch(r"([a-z]{2,3})([-_].*)?", language.lower())  # as in "pt-BR"
+            name = self._codes.get(language.lower(), language.lower())
+            found = re.fullmatch(r"([a-z]{2,3})([-_].*)?", name)  # as in "pt-BR"
             code = found and _OTHER_CODES.get(found[1], found[1])
             self._languages[language] = self._id_of(f"<|{code}|>") if code else None
         return self._languages[language]

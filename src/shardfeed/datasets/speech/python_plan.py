@@ -12,6 +12,7 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._buffers import Allocate
 from shardfeed.datasets.batches import BadRow, Batch, Call, Filled, PythonJob, Started
+from shardfeed.datasets.speech.fields import names_for_kernel
 from shardfeed.datasets.speech.labeling import RowLabels
 from shardfeed.datasets.speech.layout import BatchLayout, rounded_up
 from shardfeed.datasets.speech.mapping import MappedStep
@@ -43,11 +44,11 @@ class PythonSpeechPlan:
         self._labels = RowLabels(utterances, layout.fields)
         self._labels.encode(self._texts)
         left = [*self._labels.failures, *np.flatnonzero(self._has_maps).tolist()]
-        self._kernel_rows = payloads.for_kernel(ranges, layout.treatments, left)
+        self._native_rows = payloads.for_kernel(ranges, layout.treatments, left)
 
     def start(self, step: int, allocate: Allocate) -> Started:
         layout, places = self._layout, slice(*self._utterances.rows.bounds[step : step + 2])
-        width = layout.width(int(self._payloads.table["kept"][places].max()))
+        width = layout.width(int(self._payloads.kernel_rows["kept"][places].max()))
         cells = (places.stop - places.start) * width
         size = rounded_up(cells * layout.bands * layout.dtype.itemsize, 64)
         memory = allocate(size + 8 * cells * layout.fields.wants("attention_mask"))
@@ -66,9 +67,9 @@ class PythonSpeechPlan:
         layout, rows = self._layout, self._utterances.rows.step(step)
         begin, end = self._utterances.rows.bounds[step : step + 2]
         places, size = slice(begin, end), layout.dtype.itemsize
-        names = "\0".join(self._texts["utterance_ids"][places]).encode(errors="surrogateescape")
+        names = names_for_kernel(self._texts["utterance_ids"][places])
         job = _native.SpeechJob(
-            self._kernel_rows, begin, end, layout.bands, width, size, names, _NO_PREFACE, memory
+            self._native_rows, begin, end, layout.bands, width, size, names, _NO_PREFACE, memory
         )
         job.wait()
         lengths = np.array(job.lengths)
@@ -88,18 +89,21 @@ class PythonSpeechPlan:
                 bad.append(BadRow(row, self._why_unwritten(begin + row, signal)))
 
         bad_numbers = [one.row for one in bad]
-        lengths[bad_numbers] = self._payloads.table["kept"][places][bad_numbers]
+        lengths[bad_numbers] = self._payloads.kernel_rows["kept"][places][bad_numbers]
         if (needed := layout.width(int(lengths.max()))) < width:  # the audio was shorter
             _native.narrow_lines(memory, len(out) * layout.bands, width * size, needed * size)
         texts = {name: values[places] for name, values in self._texts.items()}
         batch = layout.fields.values(rows, texts, self._labels.of(places), lengths, bad_numbers)
         batch.update(layout.signal_fields(memory, len(out), needed))
         if "attention_mask" in batch:
-            attended = layout.fields.attended(rows, lengths)
-            batch["attention_mask"] = _attention_mask(attended, needed, mask_memory)
+            batch["attention_mask"] = layout.fields.attention_mask(
+                rows, lengths, needed, mask_memory
+            )
         if mapped:
             batch.update(mapped.new_fields(bad_numbers))
-        used = sum(map(layout.frames_in, lengths.tolist()))
+        counted = rows.real
+        counted[bad_numbers] = False
+        used = sum(map(layout.frames_in, lengths[counted].tolist()))
         return Filled(batch, used, len(out) * layout.frames_in(needed), bad)
 
     def _load(self, begin: int, rows: Sequence[int], bad: list[BadRow]) -> dict[int, np.ndarray]:
@@ -116,7 +120,7 @@ class PythonSpeechPlan:
         return {row: signal for row, signal in loaded if signal is not None}
 
     def _write(self, place: int, signal: np.ndarray, out: np.ndarray) -> int:
-        _, kept, treatment, seed = self._payloads.table[place].item()
+        _, kept, _, treatment, seed = self._payloads.kernel_rows[place].item()
         length = self._layout.treatments[treatment].write(signal, seed, kept, out)
         if not length:
             out[...] = 0
@@ -132,9 +136,3 @@ class PythonSpeechPlan:
                 f"{self._utterances.describe(place)}: once mapped, it {cause}. Fix it or the map."
             )
         return f"{self._utterances.describe(place)}: it {cause}. Fix the file or its row."
-
-
-def _attention_mask(lengths: np.ndarray, width: int, memory: np.ndarray) -> np.ndarray:
-    mask = np.ndarray((len(lengths), width), np.int64, memory)
-    np.less(np.arange(width), lengths[:, None], out=mask)  # one call, so one release of the GIL
-    return mask

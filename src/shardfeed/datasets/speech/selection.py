@@ -8,7 +8,8 @@ import numpy as np
 
 from shardfeed.formats.speech.arrays import chunks, group_by, scratch_array
 from shardfeed.formats.speech.corpus import SpeechCorpus
-from shardfeed.storage.indexes import IndexWriter, digest
+from shardfeed.storage.cache import digest
+from shardfeed.storage.indexes import IndexWriter
 
 FILTERED = -1  # in place of a part's number, for a row that `where` leaves out
 
@@ -78,7 +79,7 @@ class Partition:
             kept = np.minimum(self.corpus.payload.frames(rows), self.limit.max_frames)
             np.add.at(totals, parts, kept)
             np.maximum.at(longest, parts, kept)
-            np.add.at(checksums, parts, _scrambled(rows))
+            np.add.at(checksums, parts, _checksum_terms(rows))
         order, bounds = group_by(writer, labels, self._count * _SECTIONS)
         for chunk in chunks(length):
             writer.append("rows", order[chunk] if parent is None else parent[order[chunk]])
@@ -179,8 +180,8 @@ class Selection:
         return bounds
 
 
-def _scrambled(rows: np.ndarray) -> np.ndarray:
+def _checksum_terms(rows: np.ndarray) -> np.ndarray:
     """Summed, these tell one set of rows from another. Saved states hold the sum."""
     mixed = (rows.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    scrambled: np.ndarray = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-    return scrambled
+    terms: np.ndarray = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+    return terms

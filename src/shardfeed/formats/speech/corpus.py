@@ -37,6 +37,7 @@ class Reading:
     features: str | None = None  # with `sample_rate`, it decides how many frames a second makes
     sample_rate: int = 16_000
     measures: bool = False  # whether to take the length of audio whose bytes are read in any case
+    trusts_durations: bool = True  # False measures each whole file, whatever its corpus says
 
     def __post_init__(self) -> None:
         if self.root is not None and not isinstance(self.root, str | os.PathLike):
@@ -63,7 +64,7 @@ class Payload(ABC):
     recorded: Mapping[Recorded, File]  # each with one of the files that it describes
     identity: Mapping[str, Any]  # what a saved state knows the payloads by
     lengths_key: object  # a JSON value that determines `frames` and `missing`
-    mean_bytes_per_frame: float
+    mean_bytes_per_frame: int  # an estimate; part of the order under shuffle="local"
 
     @abstractmethod
     def frames(self, rows: np.ndarray) -> np.ndarray:
@@ -88,6 +89,10 @@ class Payload(ABC):
     @abstractmethod
     def path(self, row: int) -> str:
         """The archive or the loose file that holds a row."""
+
+    def first_frame(self, row: int) -> int:
+        """Where a row begins in its recording. Only a segment begins after 0."""
+        return 0
 
 
 class SpeechCorpus:

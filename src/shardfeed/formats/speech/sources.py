@@ -36,8 +36,6 @@ class Folder:
 
 MelShard = File | Folder  # a tar, or what was extracted from one
 MelSource = File | Folder  # a manifest, or a shard that describes itself
-Shard = MelShard  # these two until the commands have moved
-Source = MelSource
 
 
 class Reference(NamedTuple):

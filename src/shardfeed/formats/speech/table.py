@@ -18,6 +18,7 @@ from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 UNKNOWN = "unknown"  # stands for a language, or another value to group by, that is not given
 NO_VALUE = ("", "n/a", "na", "nan", "null", "none")  # in lower case, among numbers
 
+_TEXTS = ("segment_id", "utterance_id", "transcript")
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "int": int,
     "float": float,
@@ -81,7 +82,8 @@ class UtteranceTable:
         self._files = files
         self._settings = [settings, self.digest, language]
         self._open_columns = columns
-        self.own_names = [theirs for _, theirs in own_names]
+        # The manifest's names for our columns, where they differ from ours.
+        self.renamed = {theirs: ours for ours, theirs in own_names if theirs != ours}
         self._aliases = {plain_name(theirs): ours for ours, theirs in own_names}
 
     def __len__(self) -> int:
@@ -112,6 +114,11 @@ class UtteranceTable:
         """The columns beside the id, the transcript and the language."""
         return [name for name, _ in self._columns.facts["columns"]]
 
+    def has_column(self, name: str) -> bool:
+        """Whether the name is that of the language, or one that `column` takes."""
+        known = {*map(plain_name, self.column_names), *self._aliases, "language"}
+        return plain_name(name) in known or name in _TEXTS
+
     def is_language(self, name: str) -> bool:
         return "language" in (plain_name(name), self._aliases.get(plain_name(name)))
 
@@ -126,7 +133,7 @@ class UtteranceTable:
             texts = Strings(self._columns, f"column{number}")
             return TableColumn(texts, kind, self._columns[f"column{number}_null"])
         ours = self._aliases.get(plain_name(name), name)
-        if ours in ("segment_id", "utterance_id", "transcript"):
+        if ours in _TEXTS:
             return TableColumn(self.transcripts if ours == "transcript" else self.ids)
         if ours == "audio":
             return TableColumn(Strings(self._rows, "path"))

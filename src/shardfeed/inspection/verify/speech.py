@@ -18,7 +18,7 @@ from shardfeed.formats.speech.arrays import Strings, group_by
 from shardfeed.formats.speech.indexing import write_rows
 from shardfeed.formats.speech.manifests import read_rows
 from shardfeed.formats.speech.shards import find_members, mel_files, scan_tar
-from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, Reference, Shard
+from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, MelShard, Reference
 from shardfeed.inspection.speech_splits import is_audio
 from shardfeed.inspection.verify.audio import audio_checks
 from shardfeed.inspection.verify.audit import Audit, FileReading
@@ -56,7 +56,7 @@ def speech_checks(audit: Audit, source: SourceConfig) -> None:
                 audit.queue((manifest, reference), shard.path, _size(shard), check)
 
     for path in source.paths:
-        found: list[speech.Source] = []
+        found: list[speech.MelSource] = []
         with audit.watching(shown := resolve(path, options)[1], "missing"):
             if is_audio(source, path):
                 audio_checks(audit, source, path, shown)
@@ -72,7 +72,7 @@ def speech_checks(audit: Audit, source: SourceConfig) -> None:
                 audit.queue(one, one.path, _size(one), check)
 
 
-def _size(shard: Shard) -> int:
+def _size(shard: MelShard) -> int:
     return shard.size if isinstance(shard, File) else 0
 
 
@@ -100,7 +100,7 @@ class _Bands:
         self._audit = audit
         self._seen: list[tuple[str, Counter[int], dict[int, str]]] = []
 
-    def add(self, shard: Shard, found: list[tuple[str, int]]) -> None:
+    def add(self, shard: MelShard, found: list[tuple[str, int]]) -> None:
         examples = {bands: name for name, bands in reversed(found)}
         self._seen.append((shard.path, Counter(bands for _, bands in found), examples))
 
@@ -117,14 +117,16 @@ class _Bands:
                 )
 
 
-def _check_described(audit: Audit, shard: Shard, columns: Mapping[str, str], bands: _Bands) -> None:
+def _check_described(
+    audit: Audit, shard: MelShard, columns: Mapping[str, str], bands: _Bands
+) -> None:
     with audit.watching(shard):
         for _ in read_rows(shard, columns, lambda size: None):
             audit.advance(0)
     _check_shard(audit, shard, None, bands)
 
 
-def _check_shard(audit: Audit, shard: Shard, wanted: _Wanted | None, bands: _Bands) -> None:
+def _check_shard(audit: Audit, shard: MelShard, wanted: _Wanted | None, bands: _Bands) -> None:
     found: list[tuple[str, int]] = []
     if isinstance(shard, Folder):
         found += _check_folder(audit, shard, wanted)
@@ -175,7 +177,7 @@ def _check_folder(
             reading.finish()
 
 
-def _chosen(audit: Audit, shard: Shard, wanted: _Wanted | None, keys: pa.Array) -> list[int]:
+def _chosen(audit: Audit, shard: MelShard, wanted: _Wanted | None, keys: pa.Array) -> list[int]:
     """The members in use, in the order in which they are stored."""
     if wanted is None:
         return [*range(len(keys))]

@@ -1,5 +1,6 @@
 """What the columns of a table of audio mean, whichever format holds the table."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -26,8 +27,12 @@ USUAL_NAMES = {
     "skip": ("_skipme",),  # NeMo's
 }
 # Keys that later JSON records may have, although the first ones do not.
-LATE_KEYS = ("offset", "start", "end", "duration", "language", "channel", "shard_id", "_skipme")
+LATE_KEYS = (
+    *("offset", "start", "end", "duration", "channel", "channel_selector"),
+    *("language", "lang", "shard_id", "_skipme"),
+)
 
+_IF_TEXT = " If the file holds only text, tokenize it with `shardfeed prepare text`."
 _NOT_SET = pa.array([*NO_VALUE, "0", "0.0", "false", "no"])
 _MEAN = pa.array([*NO_VALUE, "average", "-1"])
 
@@ -58,11 +63,17 @@ class AudioColumns:
                     f"{file} has no column {' or '.join(map(repr, choices))}. Its columns are "
                     f"{spelt(names)}. Name the one for the {key} with "
                     f'columns={{"{key}": NAME}} (--column {key}=NAME).'
+                    + (_IF_TEXT if key == "audio" and key not in named else "")
                 )
-        known = [*names, *(name for name in late if not find_name(names, [name]))]
+        late = [name for name in late if not find_name(names, [name])]
+        known = [*names, *late]
         choices_of = {**USUAL_NAMES, **{key: [name] for key, name in named.items()}}
         found = {k: find_name(names, c) or find_name(known, c) for k, c in choices_of.items()}
         self.found = {key: name for key, name in found.items() if name}
+        self._spellings = {  # of each of ours; a row has the first that it gives a value
+            key: [name, *(other for other in choices_of[key] if other in late)]
+            for key, name in self.found.items()
+        }
         from_nemo = bool(find_name(names, ["audio_filepath"]))
         self._times = TimeColumns(file, known, {key: self.found[key] for key in named}, from_nemo)
         keys = ("audio", "transcript", "language")
@@ -75,7 +86,8 @@ class AudioColumns:
     @property
     def needed(self) -> list[str]:
         """The columns that `rows` wants."""
-        return [*dict.fromkeys([*self.found.values(), *self._times.names, *self._others])]
+        ours = itertools.chain(*self._spellings.values())
+        return [*dict.fromkeys([*ours, *self._times.names, *self._others])]
 
     def rows(
         self,
@@ -86,8 +98,8 @@ class AudioColumns:
         count = len(batch[self.found["audio"]])
 
         def text(key: str) -> pa.Array:
-            values = batch[self.found[key]] if key in self.found else pa.nulls(count)
-            return pc.utf8_trim_whitespace(as_text(values))
+            given = [batch[name] for name in self._spellings.get(key, ())] or [pa.nulls(count)]
+            return pc.utf8_trim_whitespace(pc.coalesce(*map(as_text, given)))
 
         ids, shards, transcripts = text("segment_id"), text("shard"), text("transcript")
         rows = AudioRows(

@@ -50,6 +50,8 @@ def write_rows(writer: IndexWriter, sources: Sequence[AudioSource], reading: Rea
         if len(urls := rows.paths.filter(pc.match_substring(rows.paths, "://"))):
             refuse_secrets(sources[source].path, urls)
             url = url or os.fsdecode(urls[0].as_py())
+        if not reading.trusts_durations:
+            rows.durations[np.isnan(rows.starts)] = np.nan
         own_names.update(rows.own_names.items())
         table.append(rows.ids, rows.transcripts, rows.languages)
         others.append(len(rows), rows.others)

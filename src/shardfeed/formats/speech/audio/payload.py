@@ -19,6 +19,7 @@ import numpy as np
 from shardfeed import audio
 from shardfeed._checks import import_extra
 from shardfeed._errors import warn
+from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.formats.speech.arrays import Strings
 from shardfeed.formats.speech.audio.archives import ArchiveName
 from shardfeed.formats.speech.audio.clips import (
@@ -47,7 +48,8 @@ def open_audio(sources: Sequence[AudioSource], reading: Reading) -> SpeechCorpus
     files = _versions(sources)
     names = digest([[source.layout, source.names] for source in sources])
     root = reading.root and digest(os.fspath(reading.root))  # audio may settle what columns mean
-    settings = [dict(reading.columns), names, root, reading.skip_missing, reading.transcripts]
+    switches = [reading.skip_missing, reading.transcripts, reading.trusts_durations]
+    settings = [dict(reading.columns), names, root, *switches]
 
     def build(writer: IndexWriter) -> None:
         from shardfeed.formats.speech.audio.indexing import write_rows
@@ -118,7 +120,7 @@ class StoredAudio(Payload):
     """Audio in loose files, tars and tables. `files` and `settings` are the key of the rows."""
 
     bands = None
-    mean_bytes_per_frame = 200  # about that of 16 kHz FLAC
+    mean_bytes_per_frame = 160  # typical of 16 kHz FLAC
 
     def __init__(
         self, listed: ListedAudio, reading: Reading, files: Sequence[File], settings: object
@@ -178,6 +180,9 @@ class StoredAudio(Payload):
         file = None if self._listed.rows["faulty"][row] else self._listed.file(row)
         return file.path if file else written or self._listed.source(row).path
 
+    def first_frame(self, row: int) -> int:
+        return round(np.nan_to_num(self._listed.rows["start"][row]).item() * FRAMES_PER_SECOND)
+
     def clip(self, row: int) -> AudioClip:
         """A row's audio, or an `AudioError` if its loose file is gone or has changed."""
         file, places = self._file(row), self._places
@@ -189,13 +194,19 @@ class StoredAudio(Payload):
     def _file(self, row: int) -> File:
         if (file := self._listed.file(row)) is None:
             raise audio.AudioError(no_such_audio(self._listed.paths[row]))
-        if self._places["offset"][row] < 0 <= self._places["size"][row] != file.size:
+        is_loose, measured_size = self._places["offset"][row] < 0, self._places["size"][row]
+        if is_loose and measured_size >= 0 and measured_size != file.size:
+            # Without the index of lengths, the next opening measures the files again.
             shutil.rmtree(self._places.folder, ignore_errors=True)
             raise audio.AudioError("it changed after its length was indexed. Open the data again")
         return file
 
     def _current_places(self, files: Sequence[File], key: object) -> Index:
-        """No key covers loose files, so an index watches some. A change leads to a new key."""
+        """The index of places that is true of the loose files as they are now.
+
+        They are too many to be in its key, so the index records the versions of a sample of them.
+        If those have changed, their new versions join the key, which names another index.
+        """
 
         def build(writer: IndexWriter) -> None:
             from shardfeed.formats.speech.audio.indexing import PlacesBuilder
