@@ -246,5 +246,8 @@ def test_what_a_path_holds_is_evident_or_shown_or_refused(tmp_path):
     assert "Choose, with --kind" in error_of("inspect", tmp_path / "both.parquet")
     assert kind(tmp_path / "both.parquet", "--kind", "tokens") == "tokens"
 
+    parquet.write_table(pa.table({"text": ["words"], "id": ["a"]}), tmp_path / "text.parquet")
+    assert "shardfeed prepare text" in error_of("inspect", tmp_path / "text.parquet")
+
     (tmp_path / "run.json").write_text('{"tokens": "ids/train"}')
     assert kind(tmp_path / "run.json", "--kind", "config") == "tokens"

@@ -9,6 +9,7 @@ from shardfeed.config.settings import read_config
 from support.commands import error_of, run, run_json
 from support.loader import assert_same_batch
 from support.speech import clips, write_corpus
+from support.tokens import write_counting
 from support.web import Web
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*drops")
@@ -90,6 +91,21 @@ def test_a_whole_group_may_lack_validation_but_not_all_sources_nor_training(load
             load(text, split=split)
     with pytest.raises(sf.ConfigError, match=r"source 'a'.*'val'"):
         load(SIZES + "sources: {a: {tokens: code, split: val}, b: books}")
+
+
+def test_the_caps_of_training_do_not_stop_validation(load):
+    text = f"{SIZES}tokens: books\nsplits: 9,1\nsize: 1e6\nmax_passes: 2"
+    assert len(load(text, split="val").batch(0)["input_ids"]) == 4
+    with pytest.raises(sf.ConfigError, match="max_passes cannot be kept"):
+        load(text, split="val", max_passes=2)
+
+
+def test_an_addition_that_cannot_be_split_joins_the_largest_part(load, data):
+    write_counting(data / "old", [81] * 4)
+    write_counting(data / "new", [81])
+    text = "seq_len: 8\nbatch_size: 1\ntokens: old\nextended: new\nsplits: 3,1\nsplit_by: shard"
+    with pytest.warns(UserWarning, match="extends the split 'train'"):
+        assert [len(load(text, split=split)) for split in ("train", "val")] == [40, 10]
 
 
 def test_a_weighted_language_may_have_no_validation(load, data):

@@ -76,6 +76,28 @@ def test_with_default_weights_every_epoch_still_holds_each_sample_once(stop, gro
         seen, state = [], common_state(loaders)
 
 
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        ({"temperature": 2}, {}),
+        ({"size": 500}, {}),
+        ({"weights": [9, 1], "size": 99}, {"max_passes": 2}),
+    ],
+)
+def test_a_version_1_state_takes_weights_that_follow_from_new_data(then, now):
+    old, other = numbers(0, 20), sized(90)
+    [before] = ranks(sf.mix([old, other], **then), 1, 4)
+    streamed([before], 3)
+    grown, state = (
+        sf.mix([old.extended(numbers(20, 30)), other], **then, **now),
+        before.state_dict(),
+    )
+    first, second = (ranks(grown, 1, 4, state=one) for one in (as_version_1(state), state))
+    assert streamed(first, 20) == streamed(second, 20)
+    with pytest.raises(sf.StateError, match="remix=True"):
+        ranks(sf.mix(grown.sources, [1, 7]), 1, 4, state=as_version_1(state))
+
+
 def test_a_run_that_starts_with_an_extended_dataset_shuffles_it_as_a_whole():
     whole = numbers(0, 30).extended(numbers(30, 40)).extended(numbers(40, 45))
     assert samples(ranks(whole, 1, 45), 2) == samples(ranks(numbers(0, 45), 1, 45), 2)

@@ -229,8 +229,20 @@ def test_the_end_of_all_positions_is_an_error_of_ours():
             look()
 
 
-def test_the_batch_size_can_be_read_but_not_set():
+def test_a_subclass_may_keep_its_arguments():
+    class Mine(sf.Loader):
+        def __init__(self, batch_size, seed):
+            self.batch_size, self.seed = batch_size, seed
+            super().__init__(DATA, batch_size, seed=seed)
+
+    loader = Mine(8, 3)
+    assert (loader.batch_size, loader.seed) == (8, 3)
+
+
+@pytest.mark.parametrize("setting", ["batch_size", "frame_budget", "seed", "shuffle"])
+def test_a_setting_cannot_be_changed(setting):
     [loader] = ranks(DATA, 1, 8)
-    with pytest.raises(AttributeError):
-        loader.batch_size = 2
+    with pytest.raises(AttributeError, match=f"another {setting}="):
+        setattr(loader, setting, 2)
+    loader.batch_size, loader.label = 8, "train"
     assert (loader.batch_size, sf.Loader(DATA, frame_budget=99).batch_size) == (8, None)

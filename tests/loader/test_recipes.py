@@ -44,6 +44,12 @@ def test_groups_nest_and_take_default_weights_and_temperatures():
     assert drawn(mix) == pytest.approx({"a": 300, "b/c/x": 167, "b/c/y": 333, "b/d": 100}, abs=1)
 
 
+def test_a_group_may_repeat_the_outer_method():
+    group = sf.mix({"a": sized(30), "b": sized(10)}, method="megatron")
+    mix = sf.mix({"group": group, "c": sized(40)}, method="megatron")
+    assert drawn(mix) == {"group/a": 30, "group/b": 10, "c": 40}
+
+
 def test_indexing_goes_through_a_group_by_its_own_order():
     inner = sf.mix([["a", "b"], ["x"]], [1, 1])
     outer = sf.mix([inner, ["1", "2", "3"]], [1, 1], size=8)

@@ -10,19 +10,19 @@ from shardfeed import _native
 from shardfeed.order.batching import Budget
 
 
-def batches(budget, lengths, identities):
-    items, bounds = budget.batches(np.array(lengths, np.int64), np.array(identities, np.int64))
+def batches(budget, lengths, copy_keys):
+    items, bounds = budget.batches(np.array(lengths, np.int64), np.array(copy_keys, np.int64))
     return [items[begin:end].tolist() for begin, end in pairwise(bounds)]
 
 
-def reference(budget, lengths, identities):
-    widths, copies = budget.widths(np.array(lengths)), Counter(identities)
+def reference(budget, lengths, copy_keys):
+    widths, copies = budget.widths(np.array(lengths)), Counter(copy_keys)
     waiting, result = sorted(range(len(lengths)), key=lambda item: -widths[item]), []
     while waiting:
         room, batch = min(budget.frames // widths[waiting[0]], budget.most_rows or 10**9), []
         for item in waiting:
-            taken = sum(identities[other] == identities[item] for other in batch)
-            if len(batch) < room and taken < -(-copies[identities[item]] // 16):
+            taken = sum(copy_keys[other] == copy_keys[item] for other in batch)
+            if len(batch) < room and taken < -(-copies[copy_keys[item]] // 16):
                 batch.append(item)
         result.append(batch)
         waiting = [item for item in waiting if item not in batch]
@@ -39,10 +39,10 @@ def reference(budget, lengths, identities):
         st.none() | st.sampled_from([8, 16]),
     ),
 )
-def test_the_kernel_equals_a_plain_reference_and_keeps_the_budget(identities, budget):
-    lengths = [1 + identity * 37 % 60 for identity in identities]
-    got = batches(budget, lengths, identities)
-    assert got == reference(budget, lengths, identities)
+def test_the_kernel_equals_a_plain_reference_and_keeps_the_budget(copy_keys, budget):
+    lengths = [1 + key * 37 % 60 for key in copy_keys]
+    got = batches(budget, lengths, copy_keys)
+    assert got == reference(budget, lengths, copy_keys)
     assert sorted(item for batch in got for item in batch) == list(range(len(lengths)))
     widths = budget.widths(np.array(lengths))
     assert all(len(batch) * widths[batch].max() <= budget.frames for batch in got)

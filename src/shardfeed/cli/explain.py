@@ -210,7 +210,7 @@ def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]
         "source": None if "default" in result["sources"] else entry["source"],
         "sample": entry["sample"] if entry["sample"] >= 0 else "filler",
         "file": entry["path"].removeprefix(home),
-        "offset": entry["offset"] if unit == "tokens" else None,
+        "offset": entry["offset"] if unit == "tokens" else entry["offset"] or None,
         unit: entry["length"],
         "scored": entry.get("scored_tokens"),
         "document": entry.get("document"),

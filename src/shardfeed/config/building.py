@@ -142,7 +142,10 @@ def _open_source(
                 raise
     data = wholes
     if "splits" in source.settings:
-        data = [split_shares(source, whole)[source.settings["split"]] for whole in wholes]
+        split = source.settings["split"]
+        divided = [split_shares(source, wholes[0])]
+        divided += (_split_addition(source, whole) for whole in wholes[1:])
+        data = [parts[split] for parts in divided if split in parts]
     if "by" not in source.settings:
         return [OpenedSource(source.name, source, data, data)]
 
@@ -153,6 +156,18 @@ def _open_source(
     found = _by(source, data)
     parts = {value: found.get(value, []) for value in values or found}
     return [OpenedSource(prefix + value, source, own, data) for value, own in parts.items()]
+
+
+def _split_addition(source: SourceConfig, data: Data) -> Mapping[str, Data]:
+    """As `split_shares`, for added data, which may be too little to give each part some."""
+    try:
+        return split_shares(source, data)
+    except ConfigError:  # the shares suited the source's own data, so a part is empty
+        if isinstance(data, Utterances):
+            raise
+        largest = max(source.settings["splits"], key=source.settings["splits"].get)
+        warn(f"{data!r} is too small to split, so all of it extends the split {largest!r}.")
+        return {largest: data}
 
 
 def _by(source: SourceConfig, datasets: list[Any]) -> dict[str, list[Data]]:

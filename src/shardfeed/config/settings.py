@@ -104,6 +104,8 @@ def _config(document: Settings, origin: ValueOrigin, path: str, given: Mapping[s
     with located(path):
         if len(sources) < len(list(mix.sources())):
             raise ConfigError("A source has the name group/source of another. Rename one.")
+    if "max_passes" not in overrides and any(source.held_out for source in sources.values()):
+        mix.arguments.pop("max_passes", None)  # held-out data could never fill the run's size
     loader = {key: value for key, value in top.items() if key in keys.LOADER}
     return Config(path, sources, "sources" in top, mix, loader)
 

@@ -5,6 +5,7 @@ How a run takes in the new samples is in `order/passes.py`.
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -115,6 +116,14 @@ class ExtendedRagged(Extended, RaggedDataset):
     @property
     def hours(self) -> float:
         return float(sum(part.hours for part in self._parts))
+
+    @property
+    def bands(self) -> int | None:
+        return self._parts[0].bands  # type: ignore[no-any-return]
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return dict(sum((Counter(part.skipped) for part in self._parts), Counter[str]()))
 
     def augment(self, **settings: Any) -> Extended:
         return self._each(lambda part: part.augment(**settings))

@@ -52,16 +52,22 @@ def mix(
             amount such as "900B tokens".
         size: The samples in an epoch, or an amount. By default, the sum of the sources' sizes.
         method: "even", or "megatron" for Megatron's choice of source, sample for sample.
-        unit: What weights and sizes count: "samples", "tokens" (without padding) or "hours".
+        unit: What weights and sizes count: "samples", "tokens" (without padding) or "hours". The
+            weights inside a group count in the group's own unit.
         max_passes: How often `size` samples may draw a source: one number for all, or a dict by
             the name of a source, a group or a leaf. Its weight is lowered evenly to fit.
     """
     named = named_sources(sources)
-    groups = {name: one for name, one in named.items() if isinstance(one, Mix) and one._is_group}
+    method = one_of("method", method, METHODS)
+    groups = {
+        name: one
+        for name, one in named.items()
+        if isinstance(one, Mix) and one._is_group and one._plan.method in ("even", method)
+    }
     leaves = _leaves(named, groups)
     if not any(map(len, leaves.values())):
         raise ConfigError("Every source of the mix is empty. Check their paths and lengths.")
-    method, seq_len = one_of("method", method, METHODS), seq_len_of(leaves.values())
+    seq_len = seq_len_of(leaves.values())
     if max_passes is not None and size is None:
         raise ConfigError("max_passes limits the draws of a whole run, so it needs size= too.")
 
@@ -78,9 +84,7 @@ def mix(
         plain and method == "even" and all(one._plan.one_pass_epochs for one in groups.values()),
     )
     try:
-        blend = Mix(
-            named, leaves, plan, is_group=size is None and not schedule and method == "even"
-        )
+        blend = Mix(named, leaves, plan, is_group=size is None and not schedule)
     except UnfillableError:
         raise unfillable(plan, 0, {}) from None
     _warn_of_unused(blend)

@@ -116,8 +116,8 @@ class WeightRules:
             sorted(drawn) if by_size else whole_numbers(weights),
             sorted([name, group.settings[0].written] for name in drawn if (group := members[name])),
         ]
-        exact = weights if self.heat == 1 else tempered(weights, self.heat)
-        return Setting(start, exact, fingerprint(written))
+        exact = tempered(weights, self.heat)
+        return Setting(start, exact, fingerprint(written), self.heat if by_size else None)
 
     def _checked(self, given: object, what: str) -> Exact:
         """An exact weight for each source, in the sources' order."""

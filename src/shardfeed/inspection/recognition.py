@@ -74,7 +74,7 @@ def _told_by(settings: Settings) -> str | None:
 
 def _decided(path: str, evidence: Evidence, told: str | None) -> str | None:
     if told == "tokens" and evidence.get("utterances", "").endswith(_TABLES):
-        return told  # a table is taken for speech merely for lack of ids
+        return told  # a table without ids is taken for speech on weak signs
     if len(evidence) < 2:
         return next(iter(evidence), None)
     if told:
@@ -133,6 +133,8 @@ def _in_folder(store: Store, folder: str, names: list[str]) -> Evidence:
 def _in_table(file: File) -> Evidence:
     import pyarrow as pa
 
+    from shardfeed.formats.speech.audio.columns import USUAL_NAMES, find_name
+
     schema = _schema(file)
     if schema is None:
         return dict.fromkeys(["utterances"] if file.name.endswith(".parquet") else [], file.path)
@@ -144,7 +146,13 @@ def _in_table(file: File) -> Evidence:
     has_audio = _AUDIO_COLUMNS & set(schema.names) or any(
         s.get_field_index("bytes") >= 0 for s in structs
     )
-    found = {"tokens": has_ids, "utterances": has_audio or not has_ids}
+    # With no ids, weaker signs will do. A table of text has none, and the tokens' error says why.
+    may_be_speech = find_name(schema.names, [*USUAL_NAMES["audio"], *_MEL_COLUMNS, "segment_id"])
+    is_binary = any(pa.types.is_binary(one) or pa.types.is_large_binary(one) for one in types)
+    found = {
+        "tokens": has_ids,
+        "utterances": has_audio or (not has_ids and (may_be_speech or is_binary)),
+    }
     return {kind: file.path for kind in found if found[kind]}
 
 

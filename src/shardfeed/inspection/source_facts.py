@@ -30,7 +30,7 @@ def token_facts(
         "dtype": distinct(corpus.dtype.name for corpus in corpora),
         "shards": sum(len(stream.paths) for stream in streams),
         "bytes": sum(
-            int(stream.lengths @ stream.kinds["width"].astype(np.int64)) for stream in streams
+            int(stream.lengths @ stream.records["width"].astype(np.int64)) for stream in streams
         ),
         "num_tokens": sum(corpus.num_tokens for corpus in corpora),
         "num_documents": sum(corpus.num_documents for corpus in corpora) if known else None,
@@ -105,7 +105,7 @@ def _view_facts(views: Sequence[TokenView]) -> Facts:
 
 def _boundaries(corpus: Corpus) -> str | None:
     stream = corpus._stream
-    if stream.kinds["indexed"].all():
+    if stream.records["indexed"].all():
         return "index"
     if stream.separator is None:
         return None

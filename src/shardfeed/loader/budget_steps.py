@@ -54,11 +54,11 @@ class BudgetSteps(Steps):
         run: Run,
         place: Place,
         drop_last: bool,
-        rows_per_chunk: int,
+        rows_per_plan: int,
         sources: Mapping[str, RaggedDataset],
     ) -> None:
         assert run.budget is not None
-        super().__init__(run, place, drop_last, rows_per_chunk)
+        super().__init__(run, place, drop_last, rows_per_plan)
         self._budget = run.budget
         self._sorter = Sorter(run, run.budget, sources)
         # These refer to the sorter, not to self: a cycle would keep the data mapped for longer.
@@ -107,7 +107,7 @@ class BudgetSteps(Steps):
         first = mark.position
         while not steps or (
             len(steps) < most_steps
-            and bounds[-1] < self._rows_per_chunk
+            and bounds[-1] < self._rows_per_plan
             and mark.position - first < _MOST_SORTED
             and mark.position != end
         ):
@@ -151,16 +151,17 @@ class BudgetSteps(Steps):
 
     def _step(self, mark: Mark, end: int | None) -> tuple[_Columns, bool, Mark]:
         """This rank's batch, whether it is real, and the mark after the step."""
-        rank, left = self.place
+        # From `start` on: the number of this rank's batch, and how many the step still needs.
+        mine, needed = self.place.rank, self.place.world_size
         batch = None
         for start, batches in self._counted(mark, end):
-            if 0 <= rank < batches:
-                batch = self._stretch(start).batch(rank)
-            if left <= batches or self._window(start).end == end:
+            if 0 <= mine < batches:
+                batch = self._stretch(start).batch(mine)
+            if needed <= batches or self._window(start).end == end:
                 break
-            rank, left = rank - batches, left - batches
+            mine, needed = mine - batches, needed - batches
         stretch = self._stretch(start)
-        after = stretch.mark_after(min(left, batches))
+        after = stretch.mark_after(min(needed, batches))
         if batch is None:
             return tuple(column[:1] for column in stretch.batch(0)), False, after
         return batch, True, after

@@ -35,9 +35,14 @@ class Cursor:
         self.skipped_samples = 0
         self._history = History()
         self._batches = 0  # kept apart from the history, as it changes at every step
-        self._last_event: Literal["load", "loop", "spent epoch"] | None = None
+        # What the next loop over an epoch, or `set_epoch`, must know of the last thing to happen:
+        # - "load": a state was loaded.
+        # - "empty loop due": then `set_epoch` named the epoch that the state had just finished.
+        #   That is how a trainer resumes, so its next loop must yield nothing.
+        # - "loop": a loop over an epoch took a batch. If unshuffled, a new loop starts again.
+        self._last_event: Literal["load", "empty loop due", "loop"] | None = None
         self._endless: bool | None = None  # of the last leg, or None if a new one may be due
-        self._warn_past = feed.plan.size if feed.plan.caps else LARGEST
+        self._warn_past = feed.mix_plan.size if feed.mix_plan.caps else LARGEST
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "cached_steps": None}
@@ -158,9 +163,9 @@ class Cursor:
 
     def set_epoch(self, epoch: int) -> None:
         """See `Loader.set_epoch`."""
-        loaded = self._last_event in ("load", "spent epoch")
+        loaded = self._last_event in ("load", "empty loop due")
         if loaded and self.position == self.run.epochs.start_of(epoch + 1):
-            self._last_event = "spent epoch"
+            self._last_event = "empty loop due"
         elif epoch != self.epoch:
             self.jump(self.steps().at_position(self.run.epochs.start_of(epoch)))
         elif loaded:
@@ -180,7 +185,7 @@ class Cursor:
     def begin_loop(self) -> int:
         """Get ready for a loop over an epoch, and return the position at which it ends."""
         rewinds, event, self._last_event = self.rewinds, self._last_event, None
-        if event == "spent epoch":
+        if event == "empty loop due":
             return self.position
         epoch = self.run.epochs.around(self.position)
         if rewinds:

@@ -39,7 +39,7 @@ class Feed:
         drop_last: object,
     ) -> None:
         mix = _as_mix(data)
-        self.plan = mix._plan
+        self.mix_plan = mix._plan
         self.sources: dict[str, Any] = mix.leaves
         self.seq_len = seq_len_of(self.sources.values())
         kind, drop_last = checked_shuffle(shuffle), plain(drop_last)
@@ -81,7 +81,7 @@ class Feed:
     @functools.cached_property
     def branches(self) -> dict[str, list[str]]:
         """The leaves of each group, and each leaf by itself."""
-        return {name: leaves for name, _, _, leaves in branches(self.plan.weighting)}
+        return {name: leaves for name, _, _, leaves in branches(self.mix_plan.weighting)}
 
     def steps(
         self,

@@ -1,6 +1,7 @@
 """The loader: a position in a run, and the ways to move it."""
 
 import copy
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -48,7 +49,8 @@ class Loader:
         device: None for NumPy arrays; "cpu", "cuda" or a `torch.device` for tensors.
         prefetch: How many batches are read ahead. With 0, the loader starts no thread.
         threads: How many threads read them.
-        workers: How many processes run the user's code. With 0, it runs on those threads.
+        workers: How many processes run maps and read the items of a `dataset`. With 0, those
+            threads do. A tokenizer always runs in this process.
         skip_bad: Whether a sample that cannot be made becomes an unscored row, with a warning,
             instead of an error.
     """
@@ -102,6 +104,12 @@ class Loader:
         """The samples in this rank's next batch. Under a frame budget, the most, if that is set."""
         sizes = self._feed.sizes
         return sizes.most_rows if isinstance(sizes, Budget) else sizes.size_at(self.position)
+
+    @batch_size.setter
+    def batch_size(self, value: object) -> None:
+        """A subclass or a script may restate it, before or after `__init__`, but not change it."""
+        if hasattr(self, "_cursor") and value != self.batch_size:
+            raise _fixed("batch_size")
 
     @property
     def rank(self) -> int:
@@ -196,7 +204,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed over: small, JSON-safe and equal on all ranks."""
         cursor, feed = self._cursor, self._feed
-        written = feed.plan.written_before(self.position)
+        written = feed.mix_plan.written_before(self.position)
         return states.encode(cursor.run, cursor.mark, cursor.history, feed.records, written)
 
     def load_state_dict(
@@ -245,6 +253,12 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __setattr__(self, name: str, value: object) -> None:
+        """Refuse a new value for a setting, which would be ignored. Other names are the user's."""
+        if name in _SETTINGS and type(self) is Loader:  # a subclass may keep its arguments
+            raise _fixed(name)
+        super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cursor": copy.copy(self._cursor), "_supply": copy.copy(self._supply)}
 
@@ -261,6 +275,16 @@ class Loader:
 
     def _rows(self, step: int | None, position: Position | None) -> Rows:
         return self._cursor.steps().chunk(self._locate(step, position), 1, endless=True).rows
+
+
+_SETTINGS = inspect.signature(Loader).parameters.keys() - {"data", "batch_size"}
+
+
+def _fixed(setting: str) -> AttributeError:
+    return AttributeError(
+        f"A Loader's {setting} cannot be changed. Make a new one with another {setting}=, and load "
+        "this one's state_dict() into it."
+    )
 
 
 def cursor_of(loader: Loader) -> Cursor:

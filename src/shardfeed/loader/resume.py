@@ -6,7 +6,6 @@ Whatever is new, be it weights, caps or samples, takes effect from there.
 
 from collections.abc import Collection
 from dataclasses import replace
-from fractions import Fraction
 from typing import NamedTuple
 
 from shardfeed._errors import StateError, warn
@@ -124,14 +123,14 @@ class _Resumption:
             # A source may finish its pass before the epoch ends, which still owes its new samples.
             finished = number == open_pass + 1 and order.pass_end(open_pass) == drawn
             unextended = all(earlier.pass_number <= open_pass for earlier in extensions[name])
-            if self._feed.plan.one_pass_epochs and finished and unextended:
+            if self._feed.mix_plan.one_pass_epochs and finished and unextended:
                 number = open_pass
             extensions[name].append(Extension(self._planned_to, drawn, sizes[name], number))
         return fresh.extended(extensions)
 
     def _own_phases(self, start: int, counts: Counts) -> list[Phase]:
         """The phases of the loader's mix, for a run that changes to it at `start`."""
-        plan, shuffle = self._feed.plan, self._shuffle
+        plan, shuffle = self._feed.mix_plan, self._shuffle
         extended = any(one.position == start for own in shuffle.extensions.values() for one in own)
         if extended and plan.one_pass_epochs and (rest := shuffle.rest_of_pass(counts)):
             return plan.phases_after_extension(start, rest)
@@ -153,11 +152,11 @@ class _Resumption:
             return own + timeline.phases
         return timeline.phases
 
-    def _same_before(self, position: int) -> bool:
-        """Whether the loader's mix gives the saved phases, from the last remix up to `position`."""
+    def _same_before(self, position: int, phases: list[Phase]) -> bool:
+        """Whether `phases` are the saved ones, from the last remix up to `position`."""
         start = self._saved.remixed_at
         span = range(start, max(position, start + 1))
-        had, wanted = ([p for p in one if p.start in span] for one in (self._phases, self._wanted))
+        had, wanted = ([p for p in one if p.start in span] for one in (self._phases, phases))
         return had == wanted and self._phases[0].start <= start
 
     def _check_weights(self) -> bool:
@@ -167,9 +166,9 @@ class _Resumption:
         source's size, or a schedule that changes inside the open sort window.
         """
         saved = self._saved
-        if self._same_before(saved.mark.position):
+        if self._same_before(saved.mark.position, self._wanted):
             return False
-        if saved.written == self._feed.plan.written_before(saved.mark.position):
+        if saved.written == self._feed.mix_plan.written_before(saved.mark.position):
             return False
         if saved.written is None and self._version_1_was_written_the_same():
             return False
@@ -178,11 +177,14 @@ class _Resumption:
         return True
 
     def _version_1_was_written_the_same(self) -> bool:
-        saved, plan = self._saved, self._feed.plan
+        """Such a state has no hash of what was written, so its phases are worked out again."""
+        saved, plan = self._saved, self._feed.mix_plan
         start = saved.remixed_at
+        if plan.weighting.members.keys() <= self._old_sizes.keys():
+            then = plan.as_written(self._old_sizes).phases(start)
+            if self._same_before(saved.mark.position, then):
+                return True
         had = [phase for phase in self._phases if phase.start >= start]
-        if self._grown and plan.one_pass_epochs and len(self._old_sizes) == len(self._feed.sources):
-            return had == [plan.phase(start, {n: Fraction(k) for n, k in self._old_sizes.items()})]
         timeline = self._feed.first_run.timeline
         present = timeline.phases[timeline.index(saved.mark.position)]
         return saved.mark.position < start and had == [present._replace(start=start)]
@@ -213,10 +215,10 @@ class _Resumption:
 
     def _timeline(self) -> tuple[Timeline, int]:
         """The past phases and the loader's own, and the position from which its own hold."""
-        saved, plan, start = self._saved, self._feed.plan, self._planned_to
+        saved, plan, start = self._saved, self._feed.mix_plan, self._planned_to
         catches_up = self._grown and plan.one_pass_epochs and len(self._feed.sources) > 1
         openings = dict(saved.openings)
-        if self._same_before(start) and not catches_up:
+        if self._same_before(start, self._wanted) and not catches_up:
             start, own = saved.remixed_at, self._wanted
         else:
             openings = {at: opening for at, opening in openings.items() if at < start}

@@ -14,11 +14,15 @@ from shardfeed.order.timeline import Timeline
 
 
 class SortWindow(NamedTuple):
-    """A stretch of the order that a frame budget has sorted into batches, some of them taken."""
+    """A stretch of the order that a frame budget has sorted into batches, some of them taken.
+
+    A resume may change the budget, which then sorts only the samples that are left. So `taken` has
+    an entry for each budget in turn, with the number of batches that were taken under it.
+    """
 
     start: int
     end: int
-    taken: tuple[tuple[Budget, int], ...]  # each later budget planned what the earlier ones left
+    taken: tuple[tuple[Budget, int], ...]
 
 
 class Mark(NamedTuple):
@@ -36,7 +40,12 @@ class Mark(NamedTuple):
 
 
 class Epochs(NamedTuple):
-    """Maps positions to epochs. One keeps its own bounds, as `size` can change at a resume."""
+    """Maps positions to epochs.
+
+    Epoch `number` runs from `start` to `end`, and the others are laid out from it in lengths of
+    `size`. After a resume with another size, it is the epoch that the state was in, which so keeps
+    its number and its start.
+    """
 
     size: int
     number: int
@@ -51,7 +60,9 @@ class Epochs(NamedTuple):
     def start_of(self, number: int) -> int:
         if number > self.number:
             return self.end + (number - self.number - 1) * self.size
-        if number == 0 < self.number:  # it takes up whatever a smaller size leaves over
+        if (
+            number == 0 < self.number
+        ):  # after a change of size, epoch 0 may be longer than the others
             return 0
         return max(0, self.start + (number - self.number) * self.size)
 

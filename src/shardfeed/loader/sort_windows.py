@@ -68,13 +68,13 @@ class Sorter:
         sample, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)
         lengths = self._lengths(source, sample, seeds)
         repeats = shuffle.may_repeat(timeline.counts(start), timeline.counts(end))
-        identities = np.full_like(sample, -1)
+        copy_keys = np.full_like(sample, -1)
         if repeats.any():
-            identities = np.where(repeats[source], self._first_ids[source] + sample, -1)
+            copy_keys = np.where(repeats[source], self._first_ids[source] + sample, -1)
 
         gone, left = sample[:0], None
         for turn, (budget, taken) in enumerate([*earlier, (self._budget, None)]):
-            own = (lengths, identities) if left is None else (lengths[left], identities[left])
+            own = (lengths, copy_keys) if left is None else (lengths[left], copy_keys[left])
             if len(own[0]) and budget.widths(own[0].max(keepdims=True))[0] > budget.frames:
                 raise StateError(
                     "The state's frame budget is too small for its data: it is damaged."

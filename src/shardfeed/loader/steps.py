@@ -39,11 +39,11 @@ class Steps(ABC):
     fill up each epoch's incomplete last step.
     """
 
-    def __init__(self, run: Run, place: Place, drop_last: bool, rows_per_chunk: int) -> None:
+    def __init__(self, run: Run, place: Place, drop_last: bool, rows_per_plan: int) -> None:
         self.run = run
         self.place = place
         self.drop_last = drop_last
-        self._rows_per_chunk = rows_per_chunk
+        self._rows_per_plan = rows_per_plan
 
     @abstractmethod
     def at_position(self, position: int) -> Mark:
@@ -162,9 +162,9 @@ class FixedSteps(Steps):
     """Each step takes the next `batch_size` samples for each rank."""
 
     def __init__(
-        self, run: Run, place: Place, drop_last: bool, rows_per_chunk: int, ramp: Ramp
+        self, run: Run, place: Place, drop_last: bool, rows_per_plan: int, ramp: Ramp
     ) -> None:
-        super().__init__(run, place, drop_last, rows_per_chunk)
+        super().__init__(run, place, drop_last, rows_per_plan)
         self._ramp = ramp
         self._by_lane = run.shuffle.kind == "local" and place.world_size > 1
 
@@ -179,7 +179,7 @@ class FixedSteps(Steps):
         start, shuffle = mark.position, self.run.shuffle
         size, stride = self.batch_size(start), self._stride(start)
         end = None if endless else self.run.epochs.around(start).stop
-        count = max(1, min(most_steps, self._rows_per_chunk // size, self._same_size(start, end)))
+        count = max(1, min(most_steps, self._rows_per_plan // size, self._same_size(start, end)))
         check_in_range(start + count * stride)
 
         mine = range(self.place.rank * size, (self.place.rank + 1) * size)

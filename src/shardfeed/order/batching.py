@@ -34,10 +34,10 @@ class Budget(NamedTuple):
         windows = max(1, samples_left // min(_WINDOW_BATCHES * rows, _WINDOW_TARGET_LIMIT))
         return -(-samples_left // windows)
 
-    def batches(self, lengths: np.ndarray, identities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def batches(self, lengths: np.ndarray, copy_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Places in `lengths`, batch after batch from the longest down, and the batches' bounds.
 
-        Copies of one sample share an identity. One that is known to have no copy may have -1.
+        Copies of one sample share a key. One that is known to have no copy may have -1.
         """
         most_rows = self.most_rows or self.frames
-        return _native.batch_by_width(self.widths(lengths), identities, self.frames, most_rows)
+        return _native.batch_by_width(self.widths(lengths), copy_keys, self.frames, most_rows)

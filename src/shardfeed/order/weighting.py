@@ -6,7 +6,7 @@ the bottom are the *leaves*, named `group/name`.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
@@ -16,7 +16,7 @@ import numpy as np
 
 from shardfeed.order.caps import quotas
 from shardfeed.order.timeline import METHODS, Counts, Phase
-from shardfeed.order.weights import fingerprint, shares
+from shardfeed.order.weights import fingerprint, shares, tempered
 
 Exact = Mapping[str, Fraction]
 
@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     start: int
     weights: Exact
     written: str  # a hash of what the user wrote for it, which no source's size enters
+    size_temperature: Fraction | None  # the temperature, if the weights are the members' sizes
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,15 @@ class MixPlan:
         """Phases that end each leaf's pass at once, when it has `rest` left, and then go on."""
         catching_up = self.phase(start, {leaf: Fraction(count) for leaf, count in rest.items()})
         return _merged([catching_up, *self.phases(start + sum(rest.values()))])
+
+    def as_written(self, sizes: Counts) -> "MixPlan":
+        """The plan without caps, and with default weights from these sizes of the members."""
+        exact = {name: Fraction(sizes[name]) for name in self.weighting.members}
+        settings = [
+            one._replace(weights=tempered(exact, heat)) if (heat := one.size_temperature) else one
+            for one in self.weighting.settings
+        ]
+        return replace(self, weighting=replace(self.weighting, settings=settings), caps={})
 
     def member_phases(self) -> list[Phase]:
         """The phases of the members, by which a mix with groups is indexed."""

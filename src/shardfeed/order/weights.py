@@ -16,6 +16,8 @@ _LARGEST_SUM = 2**61
 
 def tempered(weights: Mapping[str, Fraction], temperature: Fraction) -> dict[str, Fraction]:
     """Raise weights to `1 / temperature`, in decimal: a machine's `pow` may round otherwise."""
+    if temperature == 1:
+        return dict(weights)
     largest, power = max(weights.values()), 1 / temperature
     with decimal.localcontext(decimal.Context(30, decimal.ROUND_HALF_EVEN, -99, 99, traps=[])):
         exponent = _decimal(power)
