@@ -14,7 +14,7 @@ namespace shardfeed {
 namespace {
 
 // A cold, short range among clustered ones is read with all of the stretch of this size that it
-// lies in. Some kernels read ahead no more at once.
+// lies in. Some systems read ahead no more at once.
 [[maybe_unused]] constexpr int64_t kCluster = 128 << 10;
 
 // How far past its own batch a reader announces cold ranges.
@@ -237,7 +237,7 @@ const Descriptor& RangeReader::hold(int64_t file) {
 
 void RangeReader::announce(int64_t from) {
   announced_ = true;
-  const auto tell_kernel = [&](int64_t i) {  // false once it is the opening of files that is slow
+  const auto tell_system = [&](int64_t i) {  // false once it is the opening of files that is slow
     const int64_t began = now_ns();
     will_need(ranges_, i);
     if (const int64_t waited = now_ns() - began; waited > kSlowNs + cached_time_ns(ranges_.size[i]))
@@ -245,7 +245,7 @@ void RangeReader::announce(int64_t from) {
     return !history_.is_slow;
   };
   for (int64_t i = from; i < end_; ++i)
-    if (!tell_kernel(i)) return;
+    if (!tell_system(i)) return;
 
   int64_t last = end_;
   for (int64_t bytes = 0; last < std::min(end_ + kRangesAhead, ranges_.count); ++last)
@@ -253,7 +253,7 @@ void RangeReader::announce(int64_t from) {
   const int64_t told = __atomic_exchange_n(&ranges_.announced, last, __ATOMIC_RELAXED);
   try {
     for (int64_t i = std::max(end_, told); i < last; ++i)
-      if (!tell_kernel(i)) return;
+      if (!tell_system(i)) return;
   } catch (const DataError&) {  // it belongs to a later batch, which will meet it again
   }
 }

@@ -80,7 +80,7 @@ struct Ranges {
   const int64_t* staged_at = nullptr;
   // Whether the neighbours of these ranges will be read soon too.
   bool clustered = false;
-  // The kernel has been told of the ranges before this one. Readers update it atomically.
+  // The operating system has been told of the ranges before this one. Updated atomically.
   mutable int64_t announced = 0;
   std::shared_ptr<EarlyReads> early = std::make_shared<EarlyReads>();
 
@@ -92,8 +92,8 @@ struct Ranges {
 
 // Reads ranges [begin, end) for one batch, in order, in the way that suits where the bytes are:
 //
-// - Normally with pread. On the first range that is not in the page cache, the kernel is told of
-//   all the rest and of some that follow, so that one thread keeps many cold reads in flight.
+// - Normally with pread. On the first range that is not in the page cache, the operating system is
+//   told of the rest and of some that follow, so that one thread keeps many cold reads in flight.
 // - After many reads in a row were cached, straight from a mapping, if the caller allows it.
 // - While calls take as long as a network makes them, through EarlyReads, far ahead of the batch.
 class RangeReader {

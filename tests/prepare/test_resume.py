@@ -1,6 +1,7 @@
 """The output is the same whatever happens to the run, and no one else's files come to harm."""
 
 import errno
+import fcntl
 import itertools
 import os
 import resource
@@ -10,7 +11,6 @@ import time
 
 import psutil
 import pytest
-from filelock import FileLock
 
 import shardfeed as sf
 from shardfeed.prepare._workers import WorkerLost, start_workers
@@ -118,11 +118,20 @@ def test_a_folder_inside_the_input_is_not_input(small):
 
 
 def test_two_runs_cannot_write_one_folder(small, tmp_path):
-    with (
-        FileLock(tmp_path / "out/.unfinished/lock"),
-        pytest.raises(sf.ConfigError, match="Another"),
-    ):
-        small("out")
+    (tmp_path / "out/.unfinished").mkdir(parents=True)
+    with open(tmp_path / "out/.unfinished/lock", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(sf.ConfigError, match="Another"):
+            small("out")
+
+
+def test_a_file_system_without_locks_can_be_written(small, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    small("out")
+    assert b'"finished": true' in (tmp_path / "out/shardfeed.json").read_bytes()
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.storage.deferred import DeferredStore
-from shardfeed.storage.files import File
+from shardfeed.storage.files import TO_THE_END, File, LooseFile
 from shardfeed.storage.local import LOCAL
 from shardfeed.storage.paths import resolve
-from shardfeed.storage.reading import TO_THE_END, FileSet, LooseFile
+from shardfeed.storage.reading import FileSet
 from support.storage import check_staging, extents, files_at
 
 CHECKED = []

@@ -5,6 +5,8 @@ rerun knows which files are its own and where in the input to go on.
 """
 
 import contextlib
+import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -15,18 +17,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
-
-from filelock import FileLock, Timeout
+from typing import BinaryIO, NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import NAME, Checksum, Metadata, parse_metadata
 from shardfeed.storage.files import Store, for_each
 from shardfeed.storage.local import LOCAL
+from shardfeed.storage.locks import lock, unlock
 from shardfeed.storage.paths import StorageOptions, resolve
 
 UNFINISHED = ".unfinished"
 PIECE = ".piece"  # ends the name of a file that workers pass to each other
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without `flock`
 
 Place = tuple[int, int]  # an input's number, and that of a part of it
 
@@ -208,7 +210,8 @@ class _DiskOutput(Output):
         self.folder = Path(place.path)
         self.scratch = self.folder / UNFINISHED
         self.delivery = self.unfinished
-        self._lock = FileLock(self.scratch / "lock")
+        self._lock: BinaryIO | None = None
+        self._claimed = False
 
     def publish(self, receipt: Receipt) -> None:
         super().publish(receipt)
@@ -217,19 +220,25 @@ class _DiskOutput(Output):
         _sync(self.folder)
 
     def release(self) -> None:
-        if self._lock.is_locked:
+        if self._claimed:
             with contextlib.suppress(DataError):
                 self._remove_leftovers()  # give back their space, as the disk may be full
-            self._lock.release(force=True)
+        if self._lock:
+            unlock(self._lock)
+        self._lock, self._claimed = None, False
 
     def _acquire(self) -> None:
         self.scratch.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire(timeout=0)
-        except Timeout:
+            self._lock = self._lock or lock(f"{self.scratch}/lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             raise ConfigError(
                 f"Another `shardfeed prepare` is writing {self.folder}. Wait for it, or stop it."
             ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        self._claimed = True
 
     def _before_receipt(self, receipt: Receipt) -> None:
         for name in receipt.files:

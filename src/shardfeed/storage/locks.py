@@ -1,4 +1,4 @@
-"""Locks on files of the cache. They die with their process."""
+"""Locks on files. They die with their process."""
 
 import contextlib
 import fcntl

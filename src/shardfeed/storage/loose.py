@@ -99,7 +99,12 @@ def _look_up(loose: File | LooseFile, offset: int, size: int) -> Opened:
 
 def _fetch(loose: File | LooseFile, offset: int, size: int) -> Opened:
     file = loose if isinstance(loose, File) else loose.store.stat(loose.path)
+    if file is None and size in (0, TO_THE_END):  # audio, whose decoder reports it as a bad sample
+        return Opened(loose.path, offset, 0, 0, b"")
     if file is None:
-        raise DataError(f"{loose.path} is missing. Restore it, or remove its row.")
+        raise DataError(
+            f"{loose.path} is missing. Restore it, or pass skip_missing=True to leave out and "
+            "count such rows."
+        )
     data = file.read(offset, None if size == TO_THE_END else size)
     return Opened(file.path, file.size, 0, len(data), data)

@@ -12,7 +12,7 @@ from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.decoded import HELD_IN_MEMORY, DecodedStore
 from shardfeed.storage.decoder import DecodedFiles, Decoder
 from shardfeed.storage.deferred import DeferredStore
-from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile, Store, for_each
+from shardfeed.storage.files import Extents, File, Store, for_each
 from shardfeed.storage.local import LocalStore
 from shardfeed.storage.loose import LooseReader
 from shardfeed.storage.remote.fetcher import Fetcher
@@ -20,7 +20,7 @@ from shardfeed.storage.remote.store import RemoteStore
 from shardfeed.storage.segments import CELL
 from shardfeed.storage.spans import FileLine
 
-__all__ = ["TO_THE_END", "ExtentReader", "Extents", "FileSet", "LooseFile", "direct_table"]
+__all__ = ["ExtentReader", "Extents", "FileSet", "direct_table"]
 
 _CHUNKS_ALIVE = 4  # being staged, planned ahead and in use
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
