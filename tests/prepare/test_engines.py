@@ -53,6 +53,13 @@ def test_other_kinds_are_left_to_tokenizers(tokenizer, part, value):
     assert engines.fast_engine(other.to_str(), other) is None
 
 
+def test_a_tokenizer_that_repeats_a_merge_is_left_to_tokenizers(tokenizer):
+    config = json.loads(tokenizer.to_str())
+    config["model"]["merges"].append(config["model"]["merges"][0])
+    definition = json.dumps(config)
+    assert engines.fast_engine(definition, Tokenizer.from_str(definition)) is None
+
+
 def test_other_versions_are_left_to_tokenizers(tokenizer, monkeypatch):
     assert engines.fast_engine(tokenizer.to_str(), tokenizer)
     monkeypatch.setattr(engines, "TESTED_VERSIONS", ())

@@ -79,6 +79,8 @@ def _is_tested(config: dict[str, Any]) -> bool:
     return (
         model.get("type", "BPE") == "BPE"
         and "merges" in model
+        # The libraries give a repeated merge different ranks.
+        and len(set(map(str, model["merges"]))) == len(model["merges"])
         and not any(map(model.get, options))
         and config["normalizer"] in (None, {"type": "NFC"})
         and last.get("type") == "ByteLevel"
