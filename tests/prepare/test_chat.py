@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, decoders
+from tokenizers import AddedToken, Tokenizer, decoders
 
 import shardfeed as sf
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
@@ -36,7 +36,7 @@ def chat_tokenizer(tokenizer):
 def chats(tmp_path, chat_tokenizer):
     """Prepares rows or files, and decodes each conversation with its scored tokens in [[ ]]."""
 
-    def run(rows, **options):
+    def run(rows, same_example=True, **options):
         files = rows if isinstance(rows, dict) else {"a.jsonl": json_lines(rows)}
         options = {
             "tokenizer": chat_tokenizer,
@@ -49,7 +49,7 @@ def chats(tmp_path, chat_tokenizer):
             tokens = [chat_tokenizer.decode([one], skip_special_tokens=False) for one in ids]
             marked = "".join(f"[[{t}]]" if m else t for t, m in zip(tokens, mask, strict=True))
             found.append(marked.replace("]][[", ""))
-        assert summary.example == found[0]
+        assert summary.example == found[0] or not same_example
         return [one.replace("<|im_start|>", "").replace("<|im_end|>", ".") for one in found]
 
     return run
@@ -147,9 +147,49 @@ def test_a_last_turn_without_an_end_token_is_pointed_out(chats):
     assert found == ["<user>q<assistant>[[a<user>]]r<assistant>[[b]]"]
 
 
-def test_reasoning_that_the_template_drops_is_pointed_out(chats):
+@pytest.mark.parametrize("kind", ["reasoning", "inline reasoning"])
+def test_reasoning_that_the_template_drops_is_pointed_out(chats, kind):
+    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
     with pytest.warns(UserWarning, match="leaves out the reasoning of 2 scored turns"):
-        chats([{"messages": CHATS["reasoning"]}])
+        chats([{"messages": CHATS[kind]}], template=template)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "dropped", "scored"),
+    [
+        ("m.tool_calls", "[]", 1, [".", "a."]),
+        ("in messages", "in messages if m.role != 'tool'", 1, ["clock.", "a."]),
+        ("in messages", "in messages if m.role != 'tool' and not m.tool_calls", 2, ["a."]),
+    ],
+)
+@pytest.mark.parametrize("content", ["", None])
+def test_tool_use_that_the_template_drops_is_pointed_out(chats, old, new, dropped, scored, content):
+    call = turn("assistant", content, tool_calls=calls((1, "clock")))
+    template = CHATML.replace(old, new).replace("c.function | tojson", "c.function.name")
+    with pytest.warns(UserWarning, match=f"leaves out tool calls.* in {dropped} turns"):
+        [found] = chats(
+            [{"messages": [PAIR[0], call, turn("tool", "9"), PAIR[1]]}], template=template
+        )
+    assert re.findall(r"\[\[(.*?)\]\]", found, re.DOTALL) == scored
+
+
+def test_a_header_that_swallows_the_answer_s_first_space_is_not_scored(chats, chat_tokenizer):
+    greedy = Tokenizer.from_str(chat_tokenizer.to_str())
+    greedy.add_special_tokens([AddedToken("<|im_start|>", rstrip=True)])
+    template = CHATML.replace("{{ m.role }}\n", "").replace("assistant\n", "")
+    rows = [{"messages": [PAIR[0], turn("assistant", " a")]}]
+    out = chats(rows, template=template, tokenizer=greedy, same_example=False)
+    assert out == ["q.\n[[a.]]\n"]
+
+
+def test_the_header_of_a_second_answer_does_not_end_the_first(chats):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
+    with pytest.warns(UserWarning, match="no end token"):
+        found = chats([{"messages": [*PAIR, turn("assistant", "b")]}], template=template)
+    assert found == ["<user>q<assistant>[[a]]<assistant>[[b]]"]
 
 
 def test_the_date_is_fixed(chats):
@@ -168,7 +208,6 @@ def test_the_date_is_fixed(chats):
         ({"messages": [PAIR[0], turn("assistant", "\ud83d")]}, CHATML, "half of a character"),
         ({"conversations": sharegpt(("function_call", "f()"))}, CHATML, "JSON with a name"),
         ({"text": "a"}, CHATML, "it has 'text'"),
-        ({"messages": CHATS["tools"]}, CHATML.replace("m.tool_calls", "[]"), "out a tool call"),
         ({"messages": TWO * 2}, CHATML.replace("in messages", "in messages[-4:]"), "out the text"),
         ({"messages": TWO * 2}, "{{ raise_exception('long') if messages[4] }}" + CHATML, "long"),
         (
@@ -216,7 +255,8 @@ def test_the_command_takes_the_tokenizer_s_template(tmp_path, chat_tokenizer, wh
     )
     write_files(tmp_path, {"a.jsonl": json_lines([{"messages": PAIR}])})
     if where == "file":
-        shown = run("chat", "a.jsonl", "--tokenizer", "t", "--out", "out", cwd=tmp_path).stdout
+        options = ["--tokenizer", "t", "--out", "out", "--engine", "tokenizers"]
+        shown = run("chat", "a.jsonl", *options, cwd=tmp_path).stdout
     else:
         shown = sf.prepare.chat(
             tmp_path / "a.jsonl", tokenizer=tmp_path / "t", out=tmp_path / "out"

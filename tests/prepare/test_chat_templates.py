@@ -61,7 +61,7 @@ def stretches(text, offsets, mask):
     return [(text[start:end], end == len(text.rstrip())) for start, end in spans]
 
 
-def check_without_tags(name, text, found):
+def check_without_tags(name, text, found, is_whole):
     scored = " ".join(stretch for stretch, _ in found)
     assert LEARNT.findall(scored) == LEARNT.findall(text)
     assert not NOT_LEARNT.search(scored)
@@ -69,7 +69,7 @@ def check_without_tags(name, text, found):
         assert not HEADER.search(LEARNT.split(stretch)[0])
         # GLM prints no end token last, and Gemma 4 runs two answers after a call together.
         assert END.search(stretch) or (ends_the_text and "glm" in name) or "gemma" in name
-        assert LEARNT.search(stretch)
+        assert LEARNT.search(stretch) or not is_whole
 
 
 def test_trl_s_templates_give_right_masks_or_are_refused(letters):
@@ -92,14 +92,12 @@ def test_trl_s_templates_give_right_masks_or_are_refused(letters):
                 continue
             row = {"messages": messages, "tools": given["tools"]}
             encoded, bad = encoder.encode(Records(name, "json", [(1, row)], 0))
-            needed = re.findall(r"ARG\d|RESULT\d", json.dumps(messages))
-            if not all(word in text for word in needed):
-                outcomes["the template drops calls or results"] += 1
-                assert "leaves out" in str(*bad), (name, kind)
-                continue
             outcomes[kind, "refused" if bad else "right"] += 1
             if bad:
                 continue
+            needed = re.findall(r"ARG\d|RESULT\d", json.dumps(messages))
+            is_whole = all(word in text for word in needed)
+            assert is_whole or encoded.counts["dropped_tool_use"], (name, kind)
             expected = letters(text, add_special_tokens=False, return_offsets_mapping=True)
             assert encoded.tokens.tolist() == expected["input_ids"], (name, kind)
             if tagged:
@@ -109,7 +107,7 @@ def test_trl_s_templates_give_right_masks_or_are_refused(letters):
                 assert encoded.mask.tolist() == theirs["assistant_masks"], (name, kind)
             else:
                 found = stretches(text, expected["offset_mapping"], encoded.mask.tolist())
-                check_without_tags(name, text, found)
+                check_without_tags(name, text, found, is_whole)
     for kind in CHATS:
         assert outcomes[kind, "right"] >= max(19 * outcomes[kind, "refused"], 1), kind
 

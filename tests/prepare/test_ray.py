@@ -13,7 +13,17 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.prepare import command, contents, loose_corpus, run, sentences, write_texts
+from support.chats import CHATML
+from support.prepare import (
+    command,
+    contents,
+    json_lines,
+    loose_corpus,
+    run,
+    sentences,
+    write_files,
+    write_texts,
+)
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 
@@ -83,6 +93,13 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, to
     run(*speech, "--out", tmp_path / "mel", check=True)
     run(*speech, "--out", tmp_path / "ray-mel", "--ray", address, env=env, check=True)
     assert contents(tmp_path / "ray-mel") == contents(tmp_path / "mel")
+
+    pairs = [{"prompt": text, "completion": text[::-1]} for text in sentences(50, 10)]
+    chats = write_files(tmp_path / "chats", {"a.jsonl": json_lines(pairs)})
+    chat = ["chat", chats, "--tokenizer", tokenizer_file, "--template", CHATML]
+    run(*chat, "--out", tmp_path / "sft", check=True)
+    run(*chat, "--out", tmp_path / "ray-sft", "--ray", address, env=env, check=True)
+    assert contents(tmp_path / "ray-sft") == contents(tmp_path / "sft")
 
     inputs, out = write_texts(tmp_path / "one.jsonl", sentences(20_000, 100)), tmp_path / "ray"
     text = ["text", inputs, "--tokenizer", tokenizer_file, "--shard-tokens", 100_000]

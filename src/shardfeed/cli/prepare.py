@@ -30,12 +30,16 @@ Ray = Annotated[
 ShardTokens = Annotated[
     int, typer.Option(metavar="N", help="End a shard soon after this many tokens.")
 ]
+Engine = Annotated[
+    str, typer.Option(metavar="auto|tokenizers", help="auto is faster where the ids are the same.")
+]
 
 _TOKENIZER_HELP = "A name on the Hugging Face Hub, or a tokenizer.json."
 _LABELS = {
     "empty": "empty documents left out",
     "inner_ends": "end tokens inside documents",
     "dropped_reasoning": "turns without their reasoning",
+    "dropped_tool_use": "turns without their tool calls or results",
     "skipped": "bad records skipped",
 }
 
@@ -84,10 +88,7 @@ def text(
     ] = None,
     format: Annotated[str, typer.Option(metavar="megatron|llmc|npy")] = "megatron",
     shard_tokens: ShardTokens = 100_000_000,
-    engine: Annotated[
-        str,
-        typer.Option(metavar="auto|tokenizers", help="auto is faster where the ids are the same."),
-    ] = "auto",
+    engine: Engine = "auto",
     skip_bad: SkipBad = False,
     workers: Workers = None,
     ray: Ray = None,
@@ -144,6 +145,7 @@ def chat(
         str | None, typer.Option(metavar="NAME", help="The turns' column, if its name is unusual.")
     ] = None,
     shard_tokens: ShardTokens = 100_000_000,
+    engine: Engine = "auto",
     skip_bad: SkipBad = False,
     workers: Workers = None,
     ray: Ray = None,
@@ -163,6 +165,7 @@ def chat(
         train_on=train_on,
         column=column,
         shard_tokens=shard_tokens,
+        engine=engine,
         skip_bad=skip_bad,
         workers=workers,
         ray=ray,

@@ -53,6 +53,7 @@ def chat(
     train_on: str = "assistant",
     column: str | None = None,
     shard_tokens: int = 100_000_000,
+    engine: str = "auto",
     skip_bad: bool = False,
     workers: int | None = None,
     ray: str | None = None,
@@ -74,6 +75,7 @@ def chat(
             every token.
         column: the column that lists the turns, if it has an unusual name.
         shard_tokens: a shard ends between conversations, soon after this many tokens.
+        engine: as for `text`. Masks need each token's offsets, so "auto" means "tokenizers" here.
         skip_bad: count bad records and list them in `skipped.log`, instead of stopping.
         workers: how many processes; by default one a core.
         ray: the address of a Ray cluster to work on, or "auto".
@@ -82,6 +84,7 @@ def chat(
     run = Preparation(out, workers, ray, skip_bad, storage_options)
     train_on = one_of("train_on", train_on, ("assistant", "last", "all"))
     shard_tokens = integer("shard_tokens", shard_tokens)
+    one_of("engine", engine, ("auto", "tokenizers"))
     if not (column is None or (isinstance(column, str) and column)):
         raise ConfigError(f"column must be a column's name, not {column!r}.")
     found = find(inputs, (), storage_options)
@@ -111,15 +114,25 @@ def chat(
     )
     slices = [one for file, kind in kinds for one in slices_of(file, kind, lines=False)]
     layout = ShardLayout("megatron", loaded.size, shard_tokens, masked=True)
-    job = TokenConversion(command, slices, encoder, layout, ["scored", "dropped_reasoning"])
-    summary = run.complete(job, found)
-    if dropped := summary.counts["dropped_reasoning"]:
+    counted = ["scored", "dropped_reasoning", "dropped_tool_use"]
+    summary = run.complete(TokenConversion(command, slices, encoder, layout, counted), found)
+    _warn_of_omissions(summary.counts)
+    return replace(summary, example=encoder.example(sample))
+
+
+def _warn_of_omissions(counts: Mapping[str, int]) -> None:
+    if dropped := counts.get("dropped_tool_use"):
+        warn(
+            f"The chat template leaves out tool calls, the text beside them or their results in "
+            f"{dropped:,} turns. The model would learn to end a turn where it should call a tool, "
+            "or to answer from results that it has not seen. Pass a --template that prints them."
+        )
+    if dropped := counts.get("dropped_reasoning"):
         warn(
             f"The chat template leaves out the reasoning of {dropped:,} scored turns, as many do "
             "for all but the last. To learn it, make a row for each turn, with --train-on last, or "
             "pass a --template that keeps it."
         )
-    return replace(summary, example=encoder.example(sample))
 
 
 def _sample(
@@ -171,9 +184,7 @@ class ChatEncoder(PartEncoder):
 
     @functools.cached_property
     def _locators(self) -> dict[str, TurnLocator]:
-        added = [
-            one.content for one in self.tokenizer.reference.get_added_tokens_decoder().values()
-        ]
+        added = self.tokenizer.reference.get_added_tokens_decoder().values()
         return {
             name: TurnLocator(ChatTemplate(source, self.special_tokens), added)
             for name, source in self.templates.items()
@@ -193,8 +204,11 @@ class ChatEncoder(PartEncoder):
         tokens = np.array([n for row in rows for n in row.encoding.ids], np.uint32)
         mask = np.concatenate([np.empty(0, bool), *(row.mask for row in rows)])
         ends = np.cumsum([len(row.mask) for row in rows], dtype=np.int64)
-        dropped = sum(row.located.dropped_reasoning for row in rows)
-        counts = {"scored": int(mask.sum()), "dropped_reasoning": dropped}
+        counts = {
+            "scored": int(mask.sum()),
+            "dropped_reasoning": sum(row.located.dropped_reasoning for row in rows),
+            "dropped_tool_use": sum(row.located.dropped_tool_use for row in rows),
+        }
         return Result(TokenizedPart(tokens, ends, counts, mask), bad)
 
     def example(self, rows: Sequence[dict]) -> str | None:

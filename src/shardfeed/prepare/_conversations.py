@@ -16,12 +16,13 @@ OTHER_COLUMNS = (
     *("system", "tools", "documents", "chat_template_kwargs"),
 )
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the first is transformers' own name
+RESULT_ROLES = ("tool", "function", "ipython", "environment")
 
 _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "observation", "function_response"], "tool"),
-    **{role: role for role in ("system", "developer", "function", "ipython", "environment")},
+    **{role: role for role in ("system", "developer", *RESULT_ROLES)},
 }
 
 

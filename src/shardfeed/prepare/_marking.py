@@ -5,7 +5,7 @@ text as without the markers, once those are taken out.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from shardfeed.prepare._conversations import REASONING, Message
@@ -28,9 +28,16 @@ class Marker(NamedTuple):
 
 
 class MarkedChat:
-    """A copy of a conversation's messages, with markers that `text` does not hold."""
+    """A copy of a conversation's messages, with markers that `text` does not hold.
 
-    def __init__(self, messages: Sequence[Message], text: str) -> None:
+    An empty text beside tool calls is marked only in the messages that `callers` numbers, as most
+    templates print such a turn differently once it has text.
+    """
+
+    def __init__(
+        self, messages: Sequence[Message], text: str, callers: Container[int] = ()
+    ) -> None:
+        self._callers = callers
         taken = set(_MARKER.findall(text))
         self._free: Iterator[str] = (c for c in map(chr, _PRIVATE) if c not in taken)
         self.markers: dict[str, Marker] = {}
@@ -68,12 +75,13 @@ class MarkedChat:
     def _marked(self, number: int, message: Message) -> Message:
         marked, is_answer = dict(message), message["role"] == "assistant"
         content, calls = message.get("content"), message.get("tool_calls") if is_answer else None
-        if isinstance(content, str):
-            marked["content"] = self._around(number, content, is_answer, bool(calls))
+        keep_empty = bool(calls) and number not in self._callers
+        if isinstance(content, str) or (content is None and number in self._callers):
+            marked["content"] = self._around(number, content or "", is_answer, keep_empty)
         elif isinstance(content, list) and content:
             texts = [part["text"] for part in content]
             last = max((n for n, text in enumerate(texts) if text.strip()), default=0)
-            text = self._around(number, texts[last], is_answer, bool(calls))
+            text = self._around(number, texts[last], is_answer, keep_empty)
             marked["content"] = [
                 *content[:last],
                 content[last] | {"text": text},
@@ -88,10 +96,10 @@ class MarkedChat:
             marked["tool_calls"] = [self._call(number, n, call) for n, call in enumerate(calls)]
         return marked
 
-    def _around(self, number: int, text: str, is_answer: bool, has_calls: bool) -> str:
+    def _around(self, number: int, text: str, is_answer: bool, keep_empty: bool) -> str:
         """Templates drop an answer's text up to its last `</think>`."""
         start = text.rfind("</think>") + len("</think>") if is_answer and "</think>" in text else 0
-        if has_calls and not text[start:].strip():
+        if keep_empty and not text[start:].strip():
             return text
         end = max(len(text.rstrip()), start)
         if not is_answer:

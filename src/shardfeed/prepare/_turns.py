@@ -8,10 +8,10 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from shardfeed.prepare._conversations import Conversation, Message
+from shardfeed.prepare._conversations import RESULT_ROLES, Conversation, Message
 from shardfeed.prepare._marking import MarkedChat, Marker
 from shardfeed.prepare._templates import ChatTemplate, Span
 
@@ -26,6 +26,7 @@ class LocatedChat(NamedTuple):
     text: str
     scored: list[Span]
     dropped_reasoning: int  # scored turns whose reasoning the template leaves out
+    dropped_tool_use: int  # turns whose calls, text beside calls or result it leaves out
 
 
 class TurnFrame(NamedTuple):
@@ -40,26 +41,30 @@ class TurnFrame(NamedTuple):
 class TurnLocator:
     """Finds the turns in conversations of one template."""
 
-    def __init__(self, template: ChatTemplate, added_tokens: Iterable[str]) -> None:
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[Any]) -> None:
+        """`added_tokens` are the tokenizer's, as `tokenizers.AddedToken`."""
         self.template = template
-        odd = [t for t in added_tokens if t.strip() and not re.fullmatch(_TAG, t)]
+        self.swallow_spaces = tuple(token.content for token in added_tokens if token.rstrip)
+        contents = (token.content for token in added_tokens)
+        odd = [t for t in contents if t.strip() and not re.fullmatch(_TAG, t)]
         self.tag = re.compile("|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG]))
 
     def locate(self, chat: Conversation, turns: Sequence[int]) -> LocatedChat:
         """The text, and the spans of the messages whose numbers are `turns`.
 
         Raises:
-            ValueError: if the template fails or leaves something out, or the spans are uncertain.
+            ValueError: if the template fails or drops a plain turn, or the spans are uncertain.
         """
         text, blocks = self.template.render_with_spans(chat.messages, chat.variables)
         rendering = _Rendering(self, chat, text)
-        if not self.template.has_tags:
+        if not (self.template.has_tags and turns):
             spans = rendering.spans_of(turns)
         elif not blocks:
             raise _uncertain("its generation tags enclose nothing that is printed as it stands")
         else:
             spans = rendering.blocks_of(turns, blocks)
-        return LocatedChat(text, spans, sum(map(rendering.drops_reasoning, turns)))
+        dropped_reasoning = sum(map(rendering.drops_reasoning, turns))
+        return LocatedChat(text, spans, dropped_reasoning, len(rendering.dropped_tool_use))
 
     @functools.cached_property
     def frame(self) -> TurnFrame:
@@ -97,10 +102,17 @@ class _Rendering:
         self._locator = locator
         self._variables = chat.variables
         self._text = text
+        self._messages = chat.messages
         self._roles = [message["role"] for message in chat.messages]
         self._marked = MarkedChat(chat.messages, text)
         self._headers: dict[str, str] = {}  # what follows a message, by its role, up to an answer
         unmarked, self._places = self._render(self._marked.messages)
+        missing = self._missing()
+        self.dropped_tool_use = {m.message for m in missing if self._is_tool_use(m.message)}
+        printed = {marker.message for marker in self._places if marker.role == "call"}
+        if callers := {marker.message for marker in missing if marker.role == "call"} - printed:
+            self._marked = MarkedChat(chat.messages, text, callers)
+            unmarked, self._places = self._render(self._marked.messages)
         self._is_exact = unmarked == text
         self._postponed = self._take_postponed()
         self._by_message: list[list[int]] = [[] for _ in self._roles]
@@ -109,6 +121,11 @@ class _Rendering:
         self._refuse_omissions()
 
     def drops_reasoning(self, turn: int) -> bool:
+        content = self._messages[turn].get("content")
+        if isinstance(content, str) and "</think>" in content:
+            inline = content.partition("</think>")[0].rpartition("<think>")[2].strip()
+            if inline not in self._text:
+                return True
         marker = Marker(turn, "reasoning")
         return marker not in self._places and marker in self._marked.markers.values()
 
@@ -132,16 +149,31 @@ class _Rendering:
         if turns:
             self._require_order()
         spans = []
-        for turn in turns:
+        for turn in filter(self._by_message.__getitem__, turns):  # some drop a turn of calls whole
             start, header = self._start(turn), self._locator.frame.header
             if self._text.startswith(header, start, min(self._by_message[turn])):
                 start += len(header)  # some print it after a tool's result, though not in a prompt
-            spans.append((start, self._end(turn)))
+            spans.append((self._past_swallowed(start), self._end(turn)))
             if turn in self._postponed:
                 start, end = self._postponed[turn]
                 ending = self._locator.frame.inner or ""
                 spans.append((start, end + len(ending) * self._text.startswith(ending, end)))
         return spans
+
+    def _missing(self) -> list[Marker]:
+        """The markers of texts and calls that the template does not print."""
+        markers = self._marked.markers.values()
+        return [one for one in markers if one not in self._places and one.role != "reasoning"]
+
+    def _is_tool_use(self, turn: int) -> bool:
+        return self._roles[turn] in RESULT_ROLES or bool(self._messages[turn].get("tool_calls"))
+
+    def _past_swallowed(self, start: int) -> int:
+        """Skips white space that the header's last token takes in, as Phi-3's does."""
+        swallowing = self._locator.swallow_spaces
+        if swallowing and self._text[:start].rstrip().endswith(swallowing):
+            return len(self._text) - len(self._text[start:].lstrip())
+        return start
 
     def _take_postponed(self) -> dict[int, Span]:
         """The text of turns that the template prints only after the results of their calls."""
@@ -153,18 +185,14 @@ class _Rendering:
         return found
 
     def _refuse_omissions(self) -> None:
-        for marker in self._marked.markers.values():
-            role = self._roles[marker.message]
-            if marker.role == "call" and marker not in self._places:
-                what = "a tool call"
-            elif not self._by_message[marker.message] and role not in ("system", "developer"):
-                what = f"the text of turn {marker.message + 1} ({role})"
-            else:
-                continue
-            raise ValueError(
-                f"the chat template leaves out {what}. Pass a --template that prints it, or "
-                "remove the row."
-            )
+        for turn, _, _ in self._marked.markers.values():
+            role = self._roles[turn]
+            optional = role in ("system", "developer") or self._is_tool_use(turn)
+            if not (optional or self._by_message[turn]):
+                raise ValueError(
+                    f"the chat template leaves out the text of turn {turn + 1} ({role}). Pass a "
+                    "--template that prints it, or remove the row."
+                )
 
     def _require_order(self) -> None:
         if not self._is_exact:
@@ -207,7 +235,7 @@ class _Rendering:
         at = self._places[anchor]
         later = (min(places) for places in self._by_message[turn + 1 :] if places)
         gap = self._text[at : next(later, len(self._text))]
-        inner, last, *_ = self._locator.frame
+        inner, last, _, header = self._locator.frame
         own = 0  # how much of the gap is the turn's own in any case
         if anchor.role == "call":
             alone = self._after(anchor, self._marked.messages[: turn + 1])
@@ -218,6 +246,8 @@ class _Rendering:
         if inside := [tag for tag in endings if tag.end() <= own]:
             return at + inside[-1].end()
         following = self._locator.tag.match(gap, len(gap) - len(gap[own:].lstrip()))
+        if following and following[0] not in (inner, last) and header.startswith(following[0]):
+            following = None  # another answer begins, and its header is not scored
         if following and (following[0] in (inner, last) or (inner and not last)):
             return at + following.end()  # with no end token of its own, the next role ends a turn
         if anchor.role != "call" and endings:
