@@ -57,6 +57,29 @@ def test_a_condition_spells_a_column_with_spaces_by_underscores(tmp_path):
     assert kept["transcript"] == "b"
 
 
+def test_an_empty_cell_has_no_value(tmp_path):
+    write_audio_corpus(tmp_path, [0.1])
+    (tmp_path / "m.csv").write_text("audio,text,who\nu0.flac,a,x\nu0.flac,b,\nu0.flac,c,y\n")
+    speech = sf.utterances(tmp_path / "m.csv")
+    for condition, kept in {"who != 'x'": ["c"], "who is None": ["b"]}.items():
+        assert [item["transcript"] for item in speech.where(condition)] == kept
+
+
+def test_dates_are_no_segment(tmp_path):
+    write_audio_corpus(tmp_path, [0.1])
+    (tmp_path / "m.csv").write_text("audio,text,start,duration\nu0.flac,a,2021-03-04 10:00,0.1\n")
+    assert len(sf.utterances(tmp_path / "m.csv")[0]["audio"]) == 1600
+
+
+def test_segments_under_unknown_names_warn_and_the_advice_works(tmp_path):
+    write_audio_corpus(tmp_path, [1])
+    (tmp_path / "m.csv").write_text("audio,text,from,to\nu0.flac,a,0,0.25\nu0.flac,b,0.5,1\n")
+    with pytest.warns(UserWarning, match="same audio file.*'from'.*columns="):
+        sf.utterances(tmp_path / "m.csv")
+    speech = sf.utterances(tmp_path / "m.csv", columns={"offset": "from", "end": "to"})
+    assert [len(item["audio"]) for item in speech] == [4000, 8000]
+
+
 def test_a_language_that_only_later_records_give_is_read(tmp_path):
     write_audio_corpus(tmp_path, [0.1])
     row = {"audio_filepath": "u0.flac", "text": "x", "duration": 0.1}

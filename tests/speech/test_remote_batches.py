@@ -45,6 +45,20 @@ def test_a_segment_is_fetched_without_its_recording(s3, proxy, tmp_path):
     assert proxy.bytes_read < len(content) / 10
 
 
+@pytest.mark.parametrize("times", [{}, {"offset": 0.1}])
+def test_a_missing_file_is_a_bad_row_as_on_disk(s3, tmp_path, times):
+    corpus = write_audio_corpus(tmp_path / "audio", [0.5])
+    folder = s3.upload(tmp_path / "audio")
+    rows = [
+        corpus.rows[0] | {"audio_filepath": f"{folder}/{name}", "duration": 0.45, **times}
+        for name in ("u0.flac", "gone.flac")
+    ]
+    speech = sf.utterances(write_rows(tmp_path / "m.jsonl", rows), storage_options=s3.options())
+    loader = sf.Loader(speech, 2, shuffle=False, fields=("audio", "scored"), skip_bad=True)
+    with pytest.warns(UserWarning, match="there is no audio file .*gone.flac"):
+        assert loader.batch(0)["scored"].tolist() == [True, False]
+
+
 def test_remote_tars_are_fetched_ahead_beside_loose_files(s3, proxy, tmp_path):
     some = clips([40] * 1500, bands=64)
     manifest = write_corpus(tmp_path / "tars", some, 100)

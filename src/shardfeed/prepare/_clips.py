@@ -20,7 +20,7 @@ from shardfeed.formats.speech.audio.reader import read_audio
 from shardfeed.formats.speech.audio.rows import UNPLACED, AudioRows
 from shardfeed.formats.speech.audio.unlisted import AudioTar
 from shardfeed.formats.speech.corpus import Reading
-from shardfeed.formats.speech.table_writer import ColumnKinds, as_text
+from shardfeed.formats.speech.table_writer import ColumnKinds
 from shardfeed.storage.files import File, for_each
 
 _UNDETERMINED = "und"  # as in BCP 47
@@ -79,7 +79,7 @@ class ClipLister:
         ids, transcripts, languages, paths = (
             array.to_pylist() for array in (rows.ids, rows.transcripts, rows.languages, rows.paths)
         )
-        others = {name: as_text(array).to_pylist() for name, array in rows.others.arrays.items()}
+        others = {name: texts.to_pylist() for name, texts in rows.others.texts().items()}
         locate = functools.partial(self._located, rows, finder, _archives_of(source, finder, rows))
 
         def clip(row: int) -> Listed:

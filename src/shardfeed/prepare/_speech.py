@@ -217,8 +217,8 @@ class _SpeechConversion(Conversion):
         if not self._has_warned_of_cut:
             warn(
                 f"{clip}: it is clearly longer than its duration of {clip.limit} s, and is cut to "
-                "that, as are any others like it. If the transcripts cover the whole files, "
-                "correct or remove the durations."
+                "that as NeMo would cut it, like any others of its kind. If the transcripts cover "
+                "the whole files, correct or remove the durations, and prepare a new folder."
             )
         self._has_warned_of_cut = True
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -169,10 +169,13 @@ class Utterances(RaggedDataset):
         removed or reordered. A part whose share is 0 is empty. With `by="speaker"`, a hash of
         that column's value places it, so that each value is in one part only.
         """
-        column = None  # a number is the share of a part that is called "by"
-        if isinstance(shares.get("by"), str | None):
-            column = cast(str | None, shares.pop("by", None))
-        parts = by_share(self._selection, shares, column)
+        return self._split(shares, may_be_empty=False)
+
+    def _split(self, shares: dict[str, Any], may_be_empty: bool) -> dict[str, "Utterances"]:
+        shares, column = dict(shares), None
+        if isinstance(shares.get("by"), str | None):  # a number is the share of a part called "by"
+            column = shares.pop("by", None)
+        parts = by_share(self._selection, shares, column, may_be_empty)
         return {name: self._part(part) for name, part in parts.items()}
 
     def where(self, condition: str) -> "Utterances":

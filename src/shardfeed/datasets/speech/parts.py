@@ -70,7 +70,7 @@ def by_value(selection: Selection, column: str) -> dict[str, Selection]:
 
 
 def by_share(
-    selection: Selection, shares: Mapping[str, object], column: str | None
+    selection: Selection, shares: Mapping[str, object], column: str | None, may_be_empty: bool
 ) -> dict[str, Selection]:
     """See `Utterances.split`."""
     exact = {name: share(f"The share of {name}", shares[name]) for name in sorted(shares)}
@@ -83,7 +83,7 @@ def by_share(
     ends = [int(end * 2**63 / total) for end in itertools.accumulate(exact.values())]
     parts = dict(zip(exact, selection.divided(_ByHash(ends, column)), strict=True))
     for name, part in parts.items():
-        if exact[name] and not len(part.rows):
+        if exact[name] and not len(part.rows) and not may_be_empty:
             raise ConfigError(
                 f"The split {name!r} gets none of the {placed} at a share of "
                 f"{float(exact[name] / total):.3%}. Raise its share, or add data."

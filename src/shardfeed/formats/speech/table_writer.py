@@ -29,6 +29,13 @@ class OtherColumns(NamedTuple):
     arrays: Mapping[str, pa.Array]
     typed: bool = True  # False where the file's format has text only, as CSV does
 
+    def texts(self) -> dict[str, pa.Array]:
+        """The columns as text. Without types, an empty cell is the only way to write a null."""
+        texts = {name: as_text(values) for name, values in self.arrays.items()}
+        if self.typed:
+            return texts
+        return {name: pc.if_else(pc.equal(text, ""), None, text) for name, text in texts.items()}
+
 
 class TableWriter:
     """Takes the ids, transcripts and languages, as Arrow strings without nulls."""
@@ -90,18 +97,19 @@ class ColumnsWriter:
                 number = len(self._columns)
                 self._columns[name] = number, StringsWriter(self._writer, f"column{number}")
                 for chunk in chunks(self._count):
-                    self._append(name, pa.nulls(chunk.stop - chunk.start))
+                    self._append(name, pa.nulls(chunk.stop - chunk.start, pa.string()))
+        texts = columns.texts()
         for name in self._columns:
-            self._append(name, columns.arrays.get(name, pa.nulls(count)))
+            self._append(name, texts.get(name, pa.nulls(count, pa.string())))
         self._count += count
 
     def finish(self) -> None:
         self._writer.facts["columns"] = [*self._kinds.common().items()]
 
-    def _append(self, name: str, values: pa.Array) -> None:
+    def _append(self, name: str, texts: pa.Array) -> None:
         number, strings = self._columns[name]
-        strings.append(as_text(values).fill_null(""))
-        nulls = values.is_null().to_numpy(zero_copy_only=False)
+        strings.append(texts.fill_null(""))
+        nulls = texts.is_null().to_numpy(zero_copy_only=False)
         self._writer.append(f"column{number}_null", nulls, np.bool_)
 
 

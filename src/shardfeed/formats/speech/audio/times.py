@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardfeed._errors import DataError
+from shardfeed._errors import DataError, spelt, warn
 from shardfeed.formats.speech.audio.rows import AudioRows
 from shardfeed.formats.speech.table import NO_VALUE
 from shardfeed.formats.speech.table_writer import as_text
@@ -20,6 +20,10 @@ ROLES = {"offset": "offset", "start": "start|begin", "end": "end|stop", "duratio
 UNUSUAL_SECONDS = 100  # utterances of this length are more likely counted in a smaller unit
 
 _UNIT = r"(?:[ _(\[-]+(s)|[ _(\[-]*(sec|secs|seconds|ms|msec|milliseconds|samples?|frames?))[)\]]?"
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_TIME_WORD = re.compile(
+    r"(?<![a-z])(start|begin|from|onset|offset|end|stop)(?![a-z])", re.IGNORECASE
+)
 _SAME_LENGTH = 0.05  # seconds
 
 
@@ -52,6 +56,7 @@ class TimeColumns:
                 certain = role in named or (in_seconds and role in ("offset", "duration"))
                 self._columns[role] = _with_unit(name, certain)
         self._is_binding = in_seconds or "duration" in named
+        self._has_warned = False
         self._decided = False
         self._durations_are_known = True
 
@@ -61,7 +66,7 @@ class TimeColumns:
 
     def fill(self, rows: AudioRows, batch: Mapping[str, pa.Array], measure: Measure) -> None:
         """Set the starts and the durations of `rows`, and add their faults."""
-        given = {r: c for r, c in self._columns.items() if batch[c.name].null_count < len(rows)}
+        given = {r: c for r, c in self._columns.items() if _may_hold_times(batch[c.name], c)}
         if "offset" in given or given.keys().isdisjoint(("end", "duration")):
             given.pop("start", None)  # alone, it may be a date or anything else
         first = given.get("offset") or given.get("start")
@@ -76,8 +81,10 @@ class TimeColumns:
             if "start" in given and _are_cut_already(rows, segments, measure):
                 del self._columns["start"]
                 self.fill(rows, batch, measure)
-        elif not first and "duration" in given:
-            self._check_durations(rows, given["duration"], measure)
+        elif not first:
+            self._warn_of_unread(rows)
+            if "duration" in given:
+                self._check_durations(rows, given["duration"], measure)
 
     def _fill(
         self, rows: AudioRows, batch: Mapping[str, pa.Array], given: Mapping[str, _TimeColumn]
@@ -121,6 +128,17 @@ class TimeColumns:
         if not self._durations_are_known:
             rows.durations[:] = np.nan
 
+    def _warn_of_unread(self, rows: AudioRows) -> None:
+        """Rows that share a file are probably segments, under names that are not known here."""
+        names = [name for name in rows.others.arrays if _TIME_WORD.search(name)]
+        if names and not self._has_warned and _share_files(rows):
+            self._has_warned = True
+            warn(
+                f"{self._file}: several rows name the same audio file, and each gets all of it. If "
+                f"{spelt(names)} tell of segments, name the columns in seconds with "
+                'columns={"offset": NAME, "end": NAME} (--column offset=NAME --column end=NAME).'
+            )
+
     def _unclear(self, column: _TimeColumn, because: str) -> DataError:
         return DataError(
             f"{self._file}: the unit of {column.name!r} is unclear, as its times {because}. Write "
@@ -153,6 +171,12 @@ def _number(text: str | None) -> float:
         return math.inf
 
 
+def _may_hold_times(values: pa.Array, column: _TimeColumn) -> bool:
+    """False for a column without values, and for one that tells when a recording was made."""
+    first = as_text(values.drop_null()[:1]).to_pylist()
+    return bool(first) and (column.is_certain or not _DATE.match(first[0]))
+
+
 def _with_unit(name: str, is_certain: bool) -> _TimeColumn:
     found = re.search(rf"{_UNIT}$", name, re.IGNORECASE)
     unit = (found[1] or found[2]).lower() if found else ""
@@ -166,10 +190,14 @@ def _not_seconds(role: str, written: pa.Array) -> Callable[[int], str]:
     )
 
 
+def _share_files(rows: AudioRows) -> bool:
+    named = rows.paths.filter(pc.greater(pc.binary_length(rows.paths), 0))
+    return len(named.unique()) < len(named)
+
+
 def _are_cut_already(rows: AudioRows, segments: np.ndarray, measure: Measure) -> bool:
     """Whether the times tell where in some recording each file was cut from, as AMI's do."""
-    named = rows.paths.filter(pc.greater(pc.binary_length(rows.paths), 0))
-    if len(named.unique()) < len(named):
+    if _share_files(rows):
         return False
     later = segments[rows.starts[segments] > 1][:3]
     return len(later) > 0 and all(
