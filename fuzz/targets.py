@@ -371,6 +371,7 @@ class State(OverSamples):
                     next(iter(loader), None)
                     json.dumps(loader.state_dict())
                     loader.stats()
+                    loader.position_of(0)
                     if len(loader) < 1000:
                         loader.find(0, 0)
 

@@ -84,6 +84,11 @@ FOREIGN = {
     "MDS shard": lambda: with_offsets(b'{"column_encodings": []}'),
     "floats": lambda: np.random.default_rng(0).normal(size=999).astype("f4").tobytes(),
     "array of floats": lambda: IDS.astype("f4").tobytes(),
+    "an array of floats": lambda: IDS.astype("f8").tobytes(),
+    "of floats": lambda: np.random.default_rng(0).random(2000).astype("f4").tobytes(),
+    "UTF-16": lambda: ("some words " * 99).encode("utf-16"),
+    "text \\(": lambda: "Ein Text, den man für Token hielt.\n".encode("latin-1") * 300,
+    'text .*"messages"': lambda: b'{"messages": [{"role": "user", "content": "Hello"}]}\n',
     "web page": lambda: b"<!DOCTYPE html>\n<html><title>Sign in</title></html>",
     "server's error": lambda: b'<?xml version="1.0"?>\n<Error><Code>NoSuchKey</Code></Error>',
     "error": lambda: b'{"error":"Invalid credentials"}',
@@ -136,6 +141,48 @@ def test_another_width_is_told_and_its_advice_is_right(tmp_path, stored, given, 
     assert np.array_equal(
         sf.tokens(path, dtype=given).blocks(4000)[0]["input_ids"], IDS % vocabulary
     )
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        struct.pack("<I", 4000),
+        struct.pack("<Q", 4000),
+        struct.pack("<2I", 40, 100),
+        struct.pack("<2Q", 40, 100),
+        b"TOKS\1\0\0\0",
+        b'\x24\0\0\0{"dtype": "unknown", "tokens": 4000}',
+    ],
+)
+def test_a_header_of_unknown_form_warns(tmp_path, header, dtype):
+    (tmp_path / "a.bin").write_bytes(header + IDS.astype(dtype).tobytes())
+    with pytest.warns(UserWarning, match=r"a\.bin: it seems to start with a header"):
+        sf.tokens(tmp_path, dtype=dtype)
+
+
+SKEWED = (50_000 ** np.random.default_rng(0).random(4000)).astype(int)
+
+
+@pytest.mark.parametrize(
+    ("values", "sign"),
+    [
+        (SKEWED.astype("f2"), "16-bit floats"),
+        (np.random.default_rng(0).normal(size=4000).astype("f2"), "16-bit floats"),
+        (SKEWED.astype(">u2"), "big-endian"),
+        ((IDS % 65).astype("u1"), 'dtype="uint8"'),
+    ],
+)
+def test_other_values_of_one_or_two_bytes_warn(tmp_path, values, sign):
+    values.tofile(tmp_path / "a.bin")
+    with pytest.warns(UserWarning, match=sign):
+        sf.tokens(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "int64"])
+@pytest.mark.parametrize("ids", [5_000_000 + np.arange(4000), IDS * 331, [1, 12, 345, *IDS]])
+def test_large_ids_and_ids_that_start_like_offsets_open_in_silence(tmp_path, ids, dtype):
+    assert sf.tokens(write_bin(tmp_path / "a.bin", ids, dtype), dtype=dtype).num_tokens == len(ids)
 
 
 def test_a_file_of_zeros_warns(tmp_path):

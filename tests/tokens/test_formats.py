@@ -253,6 +253,6 @@ def test_damage_anywhere_gives_our_error_or_a_sound_batch(tmp_path_factory, form
         corpus = sf.tokens(folder, eos=EOS)
         corpus.split(a=1, b=1)
         assert read(corpus.pack(16), "attention_mask")["attention_mask"].sum() == corpus.num_tokens
-    except sf.ShardfeedError as error:
+    except (sf.ShardfeedError, UserWarning) as error:
         assert str(folder) in str(error)  # noqa: PT017
     shutil.rmtree(folder)

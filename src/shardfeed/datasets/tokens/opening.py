@@ -97,7 +97,9 @@ def write_listing(corpus: Corpus, path: Path, storage_options: StorageOptions | 
     if (existing := store.stat(whole)) and not is_listing(existing):
         raise ConfigError(f"{whole} exists and is no listing. Choose a name that ends in .listing.")
     vocabulary = _Vocabulary(stream.eos, stream.bos, stream.vocab_size, stream.tokenizer)
-    save_listing(Listing(stream.catalog, vocabulary._asdict()), store, whole)
+    save_listing(
+        Listing(stream.catalog, vocabulary._asdict()), stream.identity["content"], store, whole
+    )
     return whole
 
 

@@ -93,7 +93,6 @@ class Stream:
         self.num_tokens = end - self._begin
         self.paths = catalog.paths[first:last]
         self.records = catalog.shards[first:last]  # one `SHARD` each
-        self.kinds = self.records
         self.masked = bool(self.records["mask_width"].any())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,9 +133,14 @@ class Stream:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Part of stored states."""
-        contents = self.catalog.contents(self.numbers)
-        content = list(zip(*contents, self.starts.tolist(), self.lengths.tolist(), strict=True))
-        return {"shards": len(content), "tokens": self.num_tokens, "content": digest(content)}
+        whole = self.num_tokens == self.catalog.edges[-1]
+        content = self.catalog.facts.get("content") if whole else None  # a listing records it
+        if content is None:
+            columns = self.catalog.contents(self.numbers)
+            content = digest(
+                [*zip(*columns, self.starts.tolist(), self.lengths.tolist(), strict=True)]
+            )
+        return {"shards": len(self.paths), "tokens": self.num_tokens, "content": content}
 
     @cached_property
     def has_documents(self) -> bool:

@@ -18,7 +18,7 @@ from shardfeed.formats.tokens.foreign import refuse_foreign
 from shardfeed.formats.tokens.headerless import bare_ids
 from shardfeed.formats.tokens.look import Look, TokenFormat
 from shardfeed.formats.tokens.side_masks import with_side_mask
-from shardfeed.formats.tokens.widths import likelier_dtype
+from shardfeed.formats.tokens.widths import wider_dtype
 from shardfeed.storage.files import File
 
 IDS_PREFIX, MASK_PREFIX = "token_ids_part_", "labels_mask_part_"  # of open-instruct's files
@@ -77,7 +77,7 @@ def _ids(look: Look, mask: File | None) -> TokenFile:
         if dtype is not None:
             return bare_ids(look, "dolma", _DocumentSpans(side_file, file, dtype.itemsize))
         refuse_foreign(look)
-        dtype = np.dtype(likelier_dtype(b"".join(look.samples), np.dtype("<u2")) or "<u2")
+        dtype = np.dtype(wider_dtype(b"".join(look.samples), np.dtype("<u2")) or "<u2")
     else:
         count = max((end for _, end in _spans(side_file, file.size)), default=0)
         dtype = dtype or np.dtype("<u4" if file.size > 2 * count else "<u2")

@@ -40,6 +40,11 @@ _SIGNATURES = (
     (rb"GGUF|lmgg|tjgg", "a GGUF or GGML model", _NOT_IDS),
     (rb"\x89PNG|\xff\xd8\xff[\xe0\xe1].{2}(JFIF|Exif)|GIF8[79]a", "an image", _NOT_IDS),
     (rb"RIFF|fLaC|OggS|ID3[\2-\4]\0|.{4}ftyp", "audio or video", _NOT_IDS),
+    (
+        rb"\xff\xfe([\t\n\r -~]\0){16}",
+        "text in UTF-16",
+        "Tokenize it with `shardfeed prepare text`",
+    ),
     (rb"\x7fELF|%PDF-", "a program or a PDF", _NOT_IDS),
 )
 _SIGNATURE = re.compile(
@@ -47,13 +52,16 @@ _SIGNATURE = re.compile(
 )
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".unfinished", ".aria2")
 _ERROR_PAGE = re.compile(
-    rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error|\{\s*\"(error|message|detail)"
+    rb"(\xef\xbb\xbf)?\s*(<!doctype html|<html|<\?xml[^>]*>\s*<error"
+    rb"|\{\s*\"(error\w*|message|detail)\""
     rb"|[ -~]{0,60}(not found|access denied|forbidden|unauthorized|invalid username)[ -~]*\s*$)",
     re.IGNORECASE,
 )
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f\x7f]")
-_FLOAT_EXPONENTS = bytes([0, 0x80, *range(0x30, 0x4A), *range(0xB0, 0xCA)])  # a float32's last byte
-_SHORTEST_TEXT = 24
+_FLOAT_EXPONENTS = bytes([0, 0x80, *range(0x30, 0x4A), *range(0xB0, 0xCA)])  # a float's last byte
+_SHORTEST_TEXT = 24  # bytes, in UTF-8
+_SHORTEST_OTHER_TEXT = 1024
+_FEWEST_OFFSETS = 8
 _LONGEST_ERROR_PAGE = 1 << 20
 
 
@@ -103,7 +111,7 @@ def _by_structure(look: Look) -> tuple[str, str] | None:
         return "a pickle", _RESAVE
     if head[:2] in (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda") and _is_zlib(look):
         return "compressed with zlib", _UNPACK
-    if _are_floats(b"".join(look.samples)):
+    if any(_are_floats(b"".join(look.samples), width) for width in (4, 8)):
         return "an array of floats", _NOT_IDS
     return None
 
@@ -112,6 +120,8 @@ def _is_offset_table(look: Look, count: int) -> bool:
     """Whether the file starts with a count and that many rising offsets, and then its size."""
     table = np.frombuffer(look.head, "<u4", min(count + 1, len(look.head) // 4 - 1), 4)
     if count == 0 or (table[1:] < table[:-1]).any() or table[-1] > look.file.size:
+        return False
+    if count < _FEWEST_OFFSETS and table[-1] != look.file.size:  # so few ids may rise by chance
         return False
     start = 8 + 4 * count  # LitData's items start here, and MDS's configuration
     return (
@@ -148,15 +158,18 @@ def _is_zlib(look: Look) -> bool:
         return False
 
 
-def _are_floats(data: bytes) -> bool:
-    """Whether these are float32 values of ordinary size: whole numbers, or of both signs."""
-    if len(data) < 256 or data[3:64:4].strip(_FLOAT_EXPONENTS):
+def _are_floats(data: bytes, width: int) -> bool:
+    """Whether these are floats of ordinary size: of both signs, whole numbers, or any fractions."""
+    if len(data) < 256 or data[width - 1 :: width].strip(_FLOAT_EXPONENTS):
         return False
-    values = np.frombuffer(data, "<f4", len(data) // 4)
-    if data[3::4].strip(_FLOAT_EXPONENTS) or len(set(data[2::4])) < 16:
+    if len(set(data[width - 2 :: width])) < 16:
         return False
+    values = np.frombuffer(data, f"<f{width}", len(data) // width)
     ordinary = (np.abs(values) > 1e-12) | (values == 0)
-    return bool(ordinary.all() and (values.min() < 0 < values.max() or (values % 1 == 0).all()))
+    whole = np.abs(values).max() < 1 << 24 and (values % 1 == 0).all()
+    # As uint16, every second id would be in a narrow band, and the others anywhere.
+    fractions = len(set(data[width - 3 :: width])) > 224
+    return bool(ordinary.all() and (values.min() < 0 < values.max() or whole or fractions))
 
 
 def _as_text(look: Look) -> tuple[str, str] | None:
@@ -166,7 +179,8 @@ def _as_text(look: Look) -> tuple[str, str] | None:
     # Ids that count up from 8,224 are printable too, but their high bytes hardly vary.
     if one_byte_ids or len(look.head) < _SHORTEST_TEXT or len(set(look.head[1::2])) < 6:
         return None
-    if "\ufffd" in look.head.decode(errors="replace")[:-1]:
+    is_utf8 = "\ufffd" not in look.head.decode(errors="replace")[:-1]
+    if not is_utf8 and len(look.head) < _SHORTEST_OTHER_TEXT:
         return None
     remedy = (
         "If a download failed, repeat it. Tokenize text with `shardfeed prepare text`, or pass "

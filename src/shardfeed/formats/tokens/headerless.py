@@ -4,12 +4,12 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import Bounds, TokenFile
+from shardfeed.formats.tokens.doubts import bare_doubt
 from shardfeed.formats.tokens.foreign import refuse_foreign
 from shardfeed.formats.tokens.look import Look, TokenFormat
-from shardfeed.formats.tokens.widths import likelier_dtype, width_doubt
+from shardfeed.formats.tokens.widths import wider_dtype
 
 _UINT16 = np.dtype("<u2")
-_FEWEST_ZEROS = 1024  # bytes
 
 
 def read(look: Look) -> TokenFile:
@@ -26,17 +26,15 @@ def read(look: Look) -> TokenFile:
 def bare_ids(look: Look, format: str, bounds: Bounds | None = None) -> TokenFile:
     """A file that records no dtype: the user's, or else uint16, checked against the content."""
     refuse_foreign(look)
-    dtype, data = look.options.dtype, b"".join(look.samples)
-    if dtype is None and (likely := likelier_dtype(data, _UINT16)):
+    dtype = look.options.dtype
+    if dtype is None and (likely := wider_dtype(b"".join(look.samples), _UINT16)):
         raise DataError(
             f"{look.file} has no header and looks {8 * np.dtype(likely).itemsize}-bit: read as "
             f'uint16, every second id would be 0 or nearly so. Pass dtype="{likely}", or whatever '
             "dtype it was written with."
         )
-    doubt = None if dtype is None else width_doubt(data, dtype)
-    if len(data) >= _FEWEST_ZEROS and data.count(0) == len(data):
-        doubt = "its start, middle and end hold only zeros, as after a failed download. Check it."
     stored = look.found(format, dtype or _UINT16, bounds=bounds)
+    doubt = bare_doubt(look, stored.dtype)
     return stored._replace(doubts=(doubt,)) if doubt else stored
 
 

@@ -53,8 +53,11 @@ def is_listing(file: File) -> bool:
     return head.startswith(b"PK\3\4") and head[30:] == _DESCRIPTION.encode()
 
 
-def save_listing(listing: Listing, store: Store, path: str) -> None:
-    """Write a listing, which appears whole or not at all. It takes a look at every file."""
+def save_listing(listing: Listing, content: str, store: Store, path: str) -> None:
+    """Write a listing, which appears whole or not at all. It takes a look at every file.
+
+    `content` is the digest of all shards in the corpus's identity, which is slow to compute.
+    """
     catalog, home = listing.catalog, path.rpartition("/")[0]
     files = for_each(lambda file: file.store.actual(file), catalog.files)
     folders = {folder: place for place, folder in enumerate(dict.fromkeys(f.folder for f in files))}
@@ -62,7 +65,7 @@ def save_listing(listing: Listing, store: Store, path: str) -> None:
         "version": VERSION,
         "folders": [_relative(folder, home) for folder in folders],
         "options": catalog.options.as_json(),
-        "facts": catalog.facts,
+        "facts": {**catalog.facts, "content": content},
         "settings": listing.settings,
     }
     members = {

@@ -1,37 +1,36 @@
-"""Tells from their values whether bare ids have another width than they are read with."""
+"""Tells from their values whether bare ids have another width than they are read with.
+
+The bytes that are given must start at a multiple of 8 in their file.
+"""
 
 import numpy as np
 
-_LARGEST_ID = 1 << 20  # no vocabulary in use comes near it
+LARGEST_ID = 1 << 20  # no vocabulary in use comes near it
 _FEWEST = 8  # ids, below which a pattern may be chance
+_FEWEST_BYTES = 1024  # from which the spread of single bytes tells something
 
 
-def likelier_dtype(data: bytes, dtype: np.dtype) -> str | None:
-    """The dtype that these bytes more likely have than `dtype`, if there is one.
-
-    They must start at a multiple of 8 in their file.
-    """
+def wider_dtype(data: bytes, dtype: np.dtype) -> str | None:
+    """The dtype that these bytes more likely have, if there is one that is wider than `dtype`."""
     for name, width in (("int64", 8), ("uint32", 4), ("uint16", 2)):
         if width > dtype.itemsize and _fits_wider(data, width):
             return name
-    if dtype.itemsize < 4 or not _too_large(data, dtype):
-        return None
-    if dtype.itemsize == 8 and not _too_large(data, np.dtype("<u4")):
-        return "uint32"
-    return "uint16"
+    return None
 
 
 def width_doubt(data: bytes, dtype: np.dtype) -> str | None:
     """A warning for the user, if these bytes do not look like ids of `dtype`."""
-    likely = likelier_dtype(data, dtype)
-    if likely is None:
-        return None
-    if np.dtype(likely).itemsize > dtype.itemsize:
+    if likely := wider_dtype(data, dtype):
         sign = "every second id is 0 or nearly so"
-    elif not _too_large(data, dtype.newbyteorder(">")):
+    elif dtype.itemsize > 1 and _are_single_bytes(data):
+        likely, sign = "uint8", "the ids skip all values with a byte above 127"
+    elif _are_big_endian(data, dtype):
         return f"the ids look big-endian. Write them again as little-endian {dtype}."
+    elif dtype.itemsize >= 4 and _are_pairs(data, dtype):
+        sign = f"most ids are above {LARGEST_ID:,}"
+        likely = "uint16" if _are_pairs(data, np.dtype("<u4")) else "uint32"
     else:
-        sign = f"most ids are above {_LARGEST_ID:,}"
+        return None
     return f'read as {dtype}, {sign}. The file looks like {likely}: pass dtype="{likely}".'
 
 
@@ -39,15 +38,47 @@ def _fits_wider(data: bytes, width: int) -> bool:
     """Whether the values of this width are all small, and yet too large to be a tiny vocabulary."""
     if len(data) % width or data[width - 1 :: width].strip(b"\0"):
         return False
-    values = np.frombuffer(data, f"<u{width}")
-    if values.max(initial=0) >= _LARGEST_ID:
+    lower, upper = _halves(data, width)
+    if width > 2 and upper.max(initial=0) > (LARGEST_ID - 1) >> 4 * width:
         return False
     # With narrower ids of a tiny vocabulary, the upper halves would be as large as the lower.
-    lower, upper = values % (1 << 4 * width), values >> 4 * width
     return bool(np.count_nonzero(lower > max(upper.max(initial=0), 3)) >= _FEWEST)
+
+
+def _are_single_bytes(data: bytes) -> bool:
+    """In wider ids that pass 255, half of the low bytes would be above 127."""
+    if len(data) < _FEWEST_BYTES or not data.isascii():
+        return False
+    return len(set(data[1::2])) >= _FEWEST and _halves_are_alike(data, 2)
+
+
+def _are_big_endian(data: bytes, dtype: np.dtype) -> bool:
+    if dtype.itemsize >= 4:
+        return _too_large(data, dtype) and not _too_large(data, dtype.newbyteorder(">"))
+    if dtype.itemsize == 1 or len(data) < _FEWEST_BYTES:
+        return False
+    low, high = _halves(data, 2)  # in text, small ids are the most common
+    return bool(2 * int(low.sum()) < high.sum() and len(np.unique(high)) > 128)
+
+
+def _are_pairs(data: bytes, dtype: np.dtype) -> bool:
+    return _too_large(data, dtype) and _halves_are_alike(data, dtype.itemsize)
 
 
 def _too_large(data: bytes, dtype: np.dtype) -> bool:
     values = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
-    wrong = np.count_nonzero((values >= _LARGEST_ID) | (values < -100))
+    wrong = np.count_nonzero((values >= LARGEST_ID) | (values < -100))
     return bool(2 * wrong > np.count_nonzero(values))
+
+
+def _halves_are_alike(data: bytes, width: int) -> bool:
+    """Two narrower ids come from one distribution. The halves of one large number do not."""
+    lower, upper = _halves(data, width)
+    varied = 4 * len(np.unique(upper)) >= len(np.unique(lower))
+    return varied and bool(8 * upper.mean() >= lower.mean())
+
+
+def _halves(data: bytes, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and the upper half of each value of this width."""
+    halves = np.frombuffer(data, f"<u{width // 2}", len(data) // width * 2)
+    return halves[::2], halves[1::2]
