@@ -17,12 +17,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from harness import figure, memory_mib
 
 import shardfeed as sf
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import speech, tokens
+from support import prepare, speech, tokens
 
 SHARDS = 48  # more than the 32 descriptors that shardfeed keeps under the limit below
 OPEN_FILES = 128
@@ -74,6 +76,46 @@ def speech_loaders(folder: Path) -> MakeLoader:
     return make
 
 
+def masked_loaders(folder: Path) -> MakeLoader:
+    """Decoded row groups, masks, a filter and a map."""
+    for number in range(4):
+        documents = [list(ids) for ids in tokens.random_documents(2000, 100, seed=number)]
+        table = pa.table({"input_ids": documents, "labels": [[-100, *d[1:]] for d in documents]})
+        pq.write_table(table, folder / f"{number}.parquet", row_group_size=500)
+
+    def make(**settings: Any) -> sf.Loader:
+        view = sf.tokens(folder).where("length > 8").pack(128)
+        tagged = view.map(lambda sample, rng: sample | {"tag": rng.integers(9)})
+        return sf.Loader(sf.mix({"plain": view, "tagged": tagged}), 4, fields="hf", **settings)
+
+    return make
+
+
+def audio_loaders(folder: Path) -> MakeLoader:
+    prepare.loose_corpus(folder / "clips", 2 * SHARDS)
+
+    def make(**settings: Any) -> sf.Loader:
+        data = sf.utterances(folder / "clips", features="kaldi", tokenizer=speech.byte_tokenizer)
+        return sf.Loader(data.augment(speeds=(0.9, 1, 1.1), time_masks=2), 2, **settings)
+
+    return make
+
+
+def worker_loaders(folder: Path) -> MakeLoader:
+    items = [{"ids": [n] * (1 + n % 9)} for n in range(5000)]
+    return lambda **settings: sf.Loader(sf.dataset(items), 4, workers=1, **settings)
+
+
+# Each kind, and what its counts are divided by, as its batches or loaders take longer.
+KINDS = {
+    "tokens": (token_loaders, 1),
+    "speech": (speech_loaders, 1),
+    "masked and mapped tokens": (masked_loaders, 10),
+    "audio": (audio_loaders, 25),
+    "a dataset in a worker": (worker_loaders, 25),
+}
+
+
 def many_batches(make: MakeLoader) -> Iterator[object]:
     """Epoch after epoch, with a checkpoint now and then."""
     loader = make()
@@ -100,7 +142,7 @@ def many_loaders(make: MakeLoader) -> Iterator[object]:
 
 
 def soak(what: str, work: Iterator[object], count: int) -> bool:
-    """Holds the peak of the last quarter against that of the first, and so passes over swings."""
+    """Compares the peak of the last quarter with that of the first, and so passes over swings."""
     looks, started = [], time.perf_counter()
     for _ in range(LOOKS):
         for _ in islice(work, count // LOOKS):
@@ -126,12 +168,12 @@ def main() -> None:
     gc.disable()  # as many training scripts do. What needs the collector shows as a leak.
 
     flat = True
-    for kind, prepare in (("tokens", token_loaders), ("speech", speech_loaders)):
+    for kind, (write_data, divisor) in KINDS.items():
         with tempfile.TemporaryDirectory() as folder:
             os.environ["SHARDFEED_CACHE"] = f"{folder}/.cache"
-            make = prepare(Path(folder))
+            make = write_data(Path(folder))
             for what, work in (("batches", many_batches), ("loaders", many_loaders)):
-                flat &= soak(f"{what} of {kind}", work(make), counts[what])
+                flat &= soak(f"{what} of {kind}", work(make), max(counts[what] // divisor, LOOKS))
     sys.exit(not flat)
 
 

@@ -22,13 +22,17 @@ class BadSamplePolicy:
         self._names = list(sources)
         self._sources = sources
 
-    def admit(self, bad_rows: Sequence[BadRow], rows: Rows, earlier: int, read: int) -> int:
+    def admit(
+        self, bad_rows: Sequence[BadRow], rows: Rows, counts: tuple[int, int] | None = None
+    ) -> int:
         """Warn of each bad sample of one step and return their number, or else raise.
 
-        `earlier` samples were bad before this step, and `read` were read, this step's included.
+        `counts` are the samples that were bad before this step, and those read up to its end.
+        Without them, as for a batch that is only looked at, there is no limit.
         A filler row only repeats a sample, which is reported in the row where it is real.
         """
         bad_rows = [bad for bad in bad_rows if rows.sample_ids[bad.row] >= 0]
+        earlier, read = counts or (0, 0)
         total = earlier + len(bad_rows)
         for bad in bad_rows:
             name = self._names[rows.source_ids[bad.row]]
@@ -39,7 +43,7 @@ class BadSamplePolicy:
                     f"{bad.message} To go on with {sample} as an unscored row, pass skip_bad=True "
                     f"to the Loader. {repair}"
                 ) from bad.cause
-            if total > max(_MOST_SAMPLES, _MOST_SHARE * read):
+            if counts and total > max(_MOST_SAMPLES, _MOST_SHARE * read):
                 raise BadSampleError(
                     f"{total:,} of the {read:,} samples that this rank has read are bad, and "
                     f"skip_bad stops past {_MOST_SAMPLES} and {_MOST_SHARE:.0%}. The latest is "

@@ -31,6 +31,15 @@ class Concurrency(NamedTuple):
     threads: int
     workers: int
 
+    def python_threads(self, batcher: Batcher) -> int:
+        """How many threads run Python jobs. With 0, the training thread does."""
+        if self.prefetch == 0 or self.threads == self.workers == 0:
+            return 0
+        # The training thread helps with native jobs but not with Python ones, so those get one
+        # thread more. Each worker process needs two threads to keep it busy.
+        threads = 1 if batcher.only_user_code else self.threads + 1
+        return min(max(threads, 2 * self.workers), self.prefetch + 1)
+
 
 class Pipeline:
     """The batches from `mark` on. After an error it is of no more use."""
@@ -45,7 +54,7 @@ class Pipeline:
         concurrency: Concurrency,
         call: Call,
     ) -> None:
-        prefetch, threads, workers = concurrency
+        prefetch, threads, _ = concurrency
         self.steps = steps
         self.mark = mark  # where the next batch begins
         self.endless = endless
@@ -56,10 +65,7 @@ class Pipeline:
         self._closed = False
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._native_workers = _native.Workers(min(threads, prefetch))
-        # The training thread runs native jobs while it waits; for Python jobs a thread stands in.
-        python_threads = threads and (1 if batcher.only_user_code else threads + 1)
-        python_threads = max(python_threads, 2 * workers)
-        self._python_workers = PythonWorkers(min(python_threads, prefetch and prefetch + 1), call)
+        self._python_workers = PythonWorkers(concurrency.python_threads(batcher), call)
         self._planner = Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
         self.end = self._planner.end  # the position at which it has no more to give
         self._plan: Plan

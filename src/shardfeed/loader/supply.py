@@ -70,7 +70,7 @@ class Supply:
                 if job.bad_rows or started.known_bad_rows:
                     rows, bad_rows = chunk.rows.step(number), started.bad_rows()
                     bad = self._policy.admit(
-                        bad_rows, rows, counters.bad_samples, counters.samples + step.rows
+                        bad_rows, rows, (counters.bad_samples, counters.samples + step.rows)
                     )
                     batch = self._completed(batch, batcher, rows, len(bad_rows))
                     counters.bad_samples += bad
@@ -92,7 +92,7 @@ class Supply:
         """The batch of one step's rows, made now and left out of the counters."""
         started = batcher.run(rows, self._call(batcher))
         if bad_rows := started.bad_rows():
-            self._policy.admit(bad_rows, rows, -len(bad_rows), 0)
+            self._policy.admit(bad_rows, rows)
         return self._completed(self._delivered(started.finish()), batcher, rows, len(bad_rows))
 
     def stop(self) -> None:
