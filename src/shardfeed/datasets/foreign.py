@@ -56,10 +56,13 @@ class ForeignDataset(Dataset):
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        index = checked_index(index, self._length)
+        return self._item(Rows.single(checked_index(index, self._length)))
+
+    def _item(self, row: Rows) -> Any:
+        """The sample of one row, with that row's seed."""
         if not self._maps:
-            return self._items[index]
-        [sample] = ItemReader([self._items], Maps({"default": self})).samples(Rows.single(index))
+            return self._items[int(row.sample[0])]
+        [sample] = ItemReader([self._items], Maps({"default": self})).samples(row)
         if isinstance(sample, Failure):
             raise BadSampleError(sample.message) from sample.cause.error
         return sample
