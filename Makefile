@@ -9,7 +9,7 @@ demo: .venv/built
 	$(BIN)/shardfeed demo
 
 test: .venv/built .venv/test-tools .venv/test-no-deps-tools
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The peers live in an environment of their own. ARGS=--quick tries the code out.
 bench: .venv-bench/built

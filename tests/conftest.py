@@ -18,6 +18,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Parallel workers must agree on names, and gzip's output, for one, holds the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):
     """Keeps fixtures of any scope out of the user's cache."""
