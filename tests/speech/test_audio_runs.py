@@ -5,10 +5,12 @@ import pickle
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import shardfeed as sf
-from support.audio import encoded, speechlike, write_audio_corpus, write_rows
+from support.audio import encoded, of_unknown_length, speechlike, write_audio_corpus, write_rows
 from support.speech import clips, write_corpus
 
 
@@ -63,6 +65,29 @@ def test_an_empty_cell_has_no_value(tmp_path):
     speech = sf.utterances(tmp_path / "m.csv")
     for condition, kept in {"who != 'x'": ["c"], "who is None": ["b"]}.items():
         assert [item["transcript"] for item in speech.where(condition)] == kept
+
+
+def test_a_clip_that_its_encoder_lengthened_is_still_known_as_cut_already(tmp_path):
+    write_audio_corpus(tmp_path, [0.6])
+    (tmp_path / "m.csv").write_text("audio,text,start,end\nu0.flac,a,100,100.5\n")
+    assert len(sf.utterances(tmp_path / "m.csv")[0]["audio"]) == 9600
+
+
+def test_a_table_of_decoded_samples_is_refused_as_that(tmp_path):
+    table = pa.table({"audio": [{"array": [0.1] * 800, "sampling_rate": 16_000}], "text": ["a"]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(sf.DataError, match=r"arrays of samples.*cast_column"):
+        sf.utterances(tmp_path / "a.parquet")
+
+
+def test_a_file_that_cannot_be_measured_is_not_called_too_long(tmp_path):
+    corpus = write_audio_corpus(tmp_path, [4])
+    path = tmp_path / "u0.flac"
+    path.write_bytes(of_unknown_length(path.read_bytes())[:50_000])
+    with pytest.warns(UserWarning, match="cannot be decoded"):
+        speech = sf.utterances(corpus.manifest)
+    with pytest.raises(sf.DataError, match=r"cannot be decoded|cut short"):
+        speech[0]
 
 
 def test_dates_are_no_segment(tmp_path):

@@ -58,6 +58,7 @@ class Multilingual:
         (functools.partial(Pairs().encode, add_special_tokens=False), ""),
         (functools.lru_cache(Pairs().encode), ""),
         (lambda text, text_pair=None: Pairs().encode(text, text_pair), ""),
+        (lambda text, upper=False: Pairs().encode(text.upper() if upper else text), ""),
         (Multilingual().encode, "de"),
         (lambda text, lang="en": Pairs().encode(text, lang), "de"),
         (lambda *both: Pairs().encode(*both), "de"),

@@ -133,6 +133,10 @@ def _library(tokenizer: Any) -> str | None:
     return owner.__module__.partition(".")[0] if owner else None
 
 
+def _is_option(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.default, bool) or bool(re.search("pair|special", parameter.name))
+
+
 def _takes_language(function: Any) -> bool:
     """Whether a callable's second argument is the language, and not a second text or an option."""
     if hasattr(function, "tokenizer"):
@@ -149,7 +153,7 @@ def _takes_language(function: Any) -> bool:
         if second and (second[0].default is second[0].empty or "lang" in second[0].name.lower()):
             takes = True
         else:  # a tokenizer's own methods take a second text, or options
-            takes = not of_tokenizer and not (second and re.search("pair|special", second[0].name))
+            takes = not of_tokenizer and not any(map(_is_option, second))
         signature.bind("text", *["language"] * takes)
     except TypeError:
         raise ConfigError(f"{_WANTED}, which {function!r} is not.") from None

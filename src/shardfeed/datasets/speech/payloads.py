@@ -119,6 +119,7 @@ class RowPayloads:
         except DataError:
             payload.clip(row)  # a loose file that is absent is a bad sample, and this says so
             raise
+        payload.check_measured(row)
         return audio.decode(
             content or payload.clip(row).encoded,
             rate,

@@ -18,6 +18,8 @@ AUDIO_SUFFIXES = (
 )
 SIDE_SUFFIXES = (".txt", ".lab", ".json")  # of the files that describe the audio of their stem
 ALL_CHANNELS = -1
+# Audio that cannot be measured keeps its row, so that repairing it keeps the number of samples.
+UNREADABLE_SECONDS = 0.03  # one frame, in every recipe
 
 _AUDIO_FOLDERS = ("clips", "wavs")
 

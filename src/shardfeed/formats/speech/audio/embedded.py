@@ -34,6 +34,13 @@ class EmbeddedAudio:
         with _opened(file) as (_, schema, _):
             self.names: list[str] = schema.names
         holding = [field.name for field in schema if _holds_files(field.type)]
+        arrays = [field.name for field in schema if _holds_samples(field.type)]
+        named = [reading.columns["audio"]] if "audio" in reading.columns else USUAL_NAMES["audio"]
+        if not holding and (name := find_name(self.names, named)) in arrays:
+            raise DataError(
+                f"{file}: the column {name!r} holds arrays of samples, not audio files. Save "
+                f"the dataset again after cast_column({name!r}, datasets.Audio())."
+            )
         if "audio" in reading.columns:
             self.column = find_name(holding, [reading.columns["audio"]])
         elif len(holding) > 1 and not find_name(holding, ["audio"]):
@@ -199,6 +206,10 @@ def _holds_files(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         return True
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _holds_samples(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) and kind.get_field_index("array") >= 0)
 
 
 def _cells_and_paths(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:

@@ -13,7 +13,7 @@ from shardfeed._errors import DataError
 from shardfeed._progress import progress
 from shardfeed.formats.speech.arrays import StringsWriter, chunks, group_by, scratch_array
 from shardfeed.formats.speech.audio.archives import ArchiveName, no_such_member
-from shardfeed.formats.speech.audio.clips import no_such_audio
+from shardfeed.formats.speech.audio.clips import UNREADABLE_SECONDS, no_such_audio
 from shardfeed.formats.speech.audio.discovery import AudioSource
 from shardfeed.formats.speech.audio.reader import read_audio
 from shardfeed.formats.speech.audio.rows import UNPLACED, AudioRows
@@ -28,8 +28,6 @@ from shardfeed.storage.indexes import IndexWriter
 if TYPE_CHECKING:
     from shardfeed.formats.speech.audio.payload import ListedAudio
 
-# Audio that cannot be decoded keeps its row, so that repairing it keeps the number of samples.
-_UNREADABLE_SECONDS = 0.03  # one frame, in every recipe
 _BLOCK = 256  # files that one thread looks at in one go
 _WATCHED_SOUND, _WATCHED_FAULTY = 256, 4096  # loose files that each opening looks at
 
@@ -184,7 +182,7 @@ class PlacesBuilder:
             if seconds <= 0 < self._rows["start"][row]:
                 raise audio.AudioError("its start is past its end")
         except audio.AudioError:
-            arrays["seconds"][row] = _UNREADABLE_SECONDS
+            arrays["seconds"][row] = UNREADABLE_SECONDS
             return row, False
         arrays["seconds"][row] = seconds
         return row, True

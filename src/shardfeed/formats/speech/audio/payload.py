@@ -24,6 +24,7 @@ from shardfeed.formats.speech.arrays import Strings
 from shardfeed.formats.speech.audio.archives import ArchiveName
 from shardfeed.formats.speech.audio.clips import (
     SIDE_SUFFIXES,
+    UNREADABLE_SECONDS,
     AudioClip,
     clip_of,
     no_such_audio,
@@ -190,6 +191,11 @@ class StoredAudio(Payload):
         encoded = audio.Encoded(file) if offset < 0 else audio.Encoded(file, offset, size)
         start, duration, channel = (self._listed.rows[name][row].item() for name in _PART)
         return clip_of(encoded, start, duration, channel, float(places["seconds"][row]))
+
+    def check_measured(self, row: int) -> None:
+        """Raise the `AudioError` that kept a row from being measured, if one did."""
+        if self._places["seconds"][row] == UNREADABLE_SECONDS:
+            audio.probe(self.clip(row).encoded)
 
     def _file(self, row: int) -> File:
         if (file := self._listed.file(row)) is None:

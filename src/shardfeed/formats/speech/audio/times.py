@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardfeed._errors import DataError, spelt, warn
+from shardfeed.audio.decoding import DURATION_SLACK
 from shardfeed.formats.speech.audio.rows import AudioRows
 from shardfeed.formats.speech.table import NO_VALUE
 from shardfeed.formats.speech.table_writer import as_text
@@ -24,7 +25,6 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _TIME_WORD = re.compile(
     r"(?<![a-z])(start|begin|from|onset|offset|end|stop)(?![a-z])", re.IGNORECASE
 )
-_SAME_LENGTH = 0.05  # seconds
 
 
 class _TimeColumn(NamedTuple):
@@ -201,5 +201,5 @@ def _are_cut_already(rows: AudioRows, segments: np.ndarray, measure: Measure) ->
         return False
     later = segments[rows.starts[segments] > 1][:3]
     return len(later) > 0 and all(
-        abs((measure(row) or math.inf) - rows.durations[row]) <= _SAME_LENGTH for row in later
+        abs((measure(row) or math.inf) - rows.durations[row]) <= DURATION_SLACK for row in later
     )
