@@ -60,6 +60,8 @@ SAVED = {
     "packed.jsonl.zst": pa.compress(CLEAN, "zstd", asbytes=True),
     "long_window.jsonl.zst": long_window(CLEAN),
     "packed.jsonl.xz": lzma.compress(CLEAN),
+    "padded.jsonl.xz": lzma.compress(CLEAN[:999]) + bytes(9000) + lzma.compress(CLEAN[999:]),
+    "joined.jsonl.bz2": bz2.compress(CLEAN[:999]) + bz2.compress(CLEAN[999:]),
     "packed.jsonl.bz2": bz2.compress(CLEAN),
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=1),
     "strings.json.gz": gzip.compress(json.dumps(TEXTS).encode()),
@@ -78,6 +80,20 @@ SAVED = {
     "commas.csv": csv_bytes(),
     "semicolons.csv": b"Exported texts\r\n" + csv_bytes(delimiter=";"),
 }
+
+
+@pytest.mark.parametrize("codec", [lzma, bz2])
+@pytest.mark.parametrize("place", [0, 30])
+def test_damage_in_a_later_frame_does_not_pass_for_the_end(prepare, codec, place):
+    frame = codec.compress(CLEAN)
+    with pytest.raises(sf.DataError, match="corrupt"):
+        prepare({"a.jsonl": frame + frame[:place] + b"\xff\xff" + frame[place + 2 :]})
+
+
+@pytest.mark.parametrize("codec", [lzma, bz2])
+def test_a_frame_may_hold_more_than_one_step_gives(prepare, codec):
+    packed = codec.compress(b" " * 3_000_000 + b"\n" + CLEAN)
+    assert prepare({"a.jsonl": packed * 2})[1]["documents"] == 80
 
 
 @pytest.mark.parametrize("name", SAVED)

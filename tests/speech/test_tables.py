@@ -106,7 +106,7 @@ BAD = {
     "line 3: not valid JSON .the array has no": ARRAY[:-1],
     "line 3: not valid JSON .more follows": ARRAY + ARRAY,
     "cut short.*does not end": zstandard.compress(CLEAN.encode())[:-3],
-    "cut short or corrupt .Compressed file ended": lzma.compress(CLEAN.encode())[:-9],
+    "cut short or corrupt .the last xz frame does not end": lzma.compress(CLEAN.encode())[:-9],
     "line 2: 'transcript' holds": JSONL.replace('"NA"', "[1]"),
     "is empty": "",
     "spreadsheet": b"PK\x03\x04" + bytes(40),

@@ -4,10 +4,11 @@ import bz2
 import io
 import lzma
 import re
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$", re.IGNORECASE)
-ERRORS = (OSError, EOFError, lzma.LZMAError)  # of a stream that is cut short or corrupt
+ERRORS = (OSError, EOFError)  # of a stream that is cut short or corrupt
 
 _MAGICS = {
     "gzip": rb"\x1f\x8b",
@@ -28,22 +29,28 @@ def decompressed(stored: BinaryIO, codec: str | None) -> Any:
         import pyarrow as pa
 
         return pa.CompressedInputStream(stored, codec)
-    if codec == "zstd":
-        return io.BufferedReader(_ZstdStream(stored))
-    if codec == "xz":
-        return lzma.LZMAFile(stored)
-    return bz2.BZ2File(stored) if codec == "bzip2" else stored
+    return io.BufferedReader(_FrameStream(stored, codec)) if codec else stored
 
 
-class _ZstdStream(io.RawIOBase):
-    """Arrow's reader refuses long windows, and zstandard's takes a cut file for a whole one."""
+class _FrameStream(io.RawIOBase):
+    """The frames of a zstd, xz or bzip2 file, of which none may be damaged or cut short.
 
-    def __init__(self, stored: BinaryIO) -> None:
-        import zstandard
+    Arrow's reader refuses long zstd windows, and zstandard's takes a cut file for a whole one.
+    Python's readers stop silently at a later frame that is damaged, and at xz's padding.
+    """
 
-        self._stored = stored
-        self._error = zstandard.ZstdError
-        self._decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    def __init__(self, stored: BinaryIO, codec: str) -> None:
+        self._stored, self._codec = stored, codec
+        self._new_frame: Callable[[], Any]
+        self._errors: tuple[type[Exception], ...] = (lzma.LZMAError,)
+        self._limit: tuple[int, ...] = (1 << 20,)  # of one step's output, where it can be set
+        if codec == "zstd":
+            import zstandard
+
+            self._new_frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj
+            self._errors, self._limit = (zstandard.ZstdError,), ()
+        else:
+            self._new_frame = lzma.LZMADecompressor if codec == "xz" else bz2.BZ2Decompressor
         self._frame: Any = None
         self._unused = b""
         self._ready = memoryview(b"")
@@ -53,19 +60,28 @@ class _ZstdStream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._ready:
-            # Little at a time, as a few bytes can stand for a whole block.
-            packed, self._unused = self._unused or self._stored.read(1 << 13), b""
-            if not packed:
+            packed = b""
+            if getattr(self._frame, "needs_input", True) and not (packed := self._packed()):
                 if self._frame:
-                    raise EOFError("the last zstd frame does not end")
+                    raise EOFError(f"the last {self._codec} frame does not end")
                 return 0
-            self._frame = self._frame or self._decompressor.decompressobj()
+            self._frame = self._frame or self._new_frame()
             try:
-                self._ready = memoryview(self._frame.decompress(packed))
-            except self._error as error:
+                self._ready = memoryview(self._frame.decompress(packed, *self._limit))
+            except self._errors as error:
                 raise OSError(str(error)) from error
             if self._frame.eof:
                 self._frame, self._unused = None, self._frame.unused_data
         count = min(len(buffer), len(self._ready))
         buffer[:count], self._ready = self._ready[:count], self._ready[count:]
         return count
+
+    def _packed(self) -> bytes:
+        """Little at a time, as a few bytes can stand for a whole block."""
+        while packed := self._unused or self._stored.read(1 << 13):
+            self._unused = b""
+            if self._codec == "xz" and not self._frame:
+                packed = packed.lstrip(b"\0")  # padding between frames
+            if packed:
+                break
+        return packed
