@@ -5,6 +5,7 @@ builders whose locks do not reach each other all end with a whole index.
 """
 
 import fcntl
+import hashlib
 import os
 import re
 import secrets
@@ -46,7 +47,10 @@ class IndexSlot:
     """The place in the cache of one kind of index, of these versions of `files`."""
 
     def __init__(self, kind: str, files: Sequence[File], settings: object, series: object) -> None:
-        key = digest([settings, [(file.path, file.size, file.version) for file in files]])
+        # Joined, as JSON takes long over 100,000 files.
+        versions = "\0".join([f"{file.path}\0{file.size}\0{file.version}" for file in files])
+        hashed = hashlib.sha256(versions.encode(errors="surrogatepass")).hexdigest()
+        key = digest([settings, hashed])
         self.folder = indexes_folder() / f"{kind}-{_place(files[0].folder)}{key}"
         self._kind, self._files, self._series = kind, files, series
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardfeed._errors import ConfigError
 from shardfeed.storage import paths, published
-from shardfeed.storage.cache import digest as digest
+from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.index_cache import IndexSlot, discard, indexes_folder, kind_of, sweep
 from shardfeed.storage.index_files import DESCRIPTION
