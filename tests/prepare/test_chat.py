@@ -119,6 +119,11 @@ def test_sharegpt_s_calls_become_tool_calls(chats):
     ]
 
 
+def test_calls_may_be_stored_as_json_text(chats):
+    call = turn("assistant", "", tool_calls=json.dumps(calls((1, "clock"))))
+    assert '[[{"name": "clock"' in chats([{"messages": [PAIR[0], call]}])[0]
+
+
 def test_parquet_adds_no_keys_of_other_rows_to_a_call(chats, tmp_path):
     other = [{"type": "function", "function": {"name": "add", "arguments": {"n": 1}}}]
     rows = [[PAIR[0], turn("assistant", "", tool_calls=c)] for c in (calls((1, "clock")), other)]
@@ -207,6 +212,7 @@ def test_the_date_is_fixed(chats):
         ({"messages": [turn("user", [{"type": "image"}]), PAIR[1]]}, CHATML, "other than text"),
         ({"messages": [PAIR[0], turn("assistant", "\ud83d")]}, CHATML, "half of a character"),
         ({"conversations": sharegpt(("function_call", "f()"))}, CHATML, "JSON with a name"),
+        ({"messages": [PAIR[0], PAIR[1] | {"tool_calls": 3}]}, CHATML, "tool_calls is 3"),
         ({"text": "a"}, CHATML, "it has 'text'"),
         ({"messages": TWO * 2}, CHATML.replace("in messages", "in messages[-4:]"), "out the text"),
         ({"messages": TWO * 2}, "{{ raise_exception('long') if messages[4] }}" + CHATML, "long"),

@@ -34,6 +34,7 @@ def saved(suffix, rows):
         ({"title": "A river", "paragraphs": [WORDS, WORDS]}, "'title', 'paragraphs'"),
         ({"code": "en", "paragraphs": [WORDS]}, "'code', 'paragraphs'"),
         ({"doc_id": "row 1", "score": 1.5}, "leave the file out"),
+        ({"origin": "a crawl", "token_ids": [*range(20)]}, "'origin', 'token_ids'"),
         ({"text": [WORDS], "label": "a"}, "does not hold strings"),
     ],
 )
@@ -54,6 +55,21 @@ def test_the_summary_names_the_column(tmp_path, tokenizer):
     write_files(tmp_path, saved("jsonl", [{"prose": WORDS, "meta": {"lang": "en"}}]))
     summary = sf.prepare.text(tmp_path / "a.jsonl", tokenizer=tokenizer, out=tmp_path / "out")
     assert summary.column == "prose"
+
+
+def test_text_beside_its_ids_is_tokenized_and_a_label_is_not(prepare, tokenizer, tmp_path):
+    with pytest.warns(UserWarning, match="tokenizing 'sentence', though 'input_ids'"):
+        found, _ = prepare(saved("jsonl", [{"sentence": WORDS, "input_ids": [7, 8]}]))
+    assert found == ids_of(tokenizer, [WORDS])
+    labelled = saved("jsonl", [{"origin": "a crawl", "input_ids": [7, 8]}] * 2)
+    assert prepare(labelled, out=tmp_path / "copied")[1]["tokens"] == 4
+
+
+def test_a_class_label_is_no_mask(prepare):
+    files = saved("jsonl", [{"input_ids": [7, 8], "labels": 1}])
+    with pytest.raises(sf.DataError, match=r"no loss mask.*mask=False"):
+        prepare(files)
+    assert prepare(files, mask=False)[1]["tokens"] == 2
 
 
 def test_a_lone_column_of_single_words_is_pointed_out(prepare):

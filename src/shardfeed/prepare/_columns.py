@@ -21,6 +21,7 @@ _LABEL = re.compile(
     r"|source|split|lang|language|date|time|timestamp|version|type|license)s?",
     re.IGNORECASE,
 )
+_IDS = re.compile(r".*token.*|(.*[\W_])?ids", re.IGNORECASE)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
@@ -36,10 +37,10 @@ class ColumnChoice(NamedTuple):
 
 
 def choose_column(
-    files: Sequence[tuple[File, InputKind]], column: str | None
+    files: Sequence[tuple[File, InputKind]], column: str | None, can_tokenize: bool
 ) -> list[ColumnChoice]:
     """The choice for each file that has records. They all name the same column."""
-    choices = list(filter(None, for_each(lambda one: _choose(*one, column), files)))
+    choices = list(filter(None, for_each(lambda one: _choose(*one, column, can_tokenize), files)))
     for choice in choices:
         first = choices[0]
         if not spelling(first.name, [choice.name]) or choice.holds_ids != first.holds_ids:
@@ -53,7 +54,9 @@ def choose_column(
     return choices
 
 
-def _choose(file: File, kind: InputKind, column: str | None) -> ColumnChoice | None:
+def _choose(
+    file: File, kind: InputKind, column: str | None, can_tokenize: bool
+) -> ColumnChoice | None:
     wanted = column or "text"
     if kind in ("json", "json document"):
         sample = RecordReader([wanted], 0).sample(file, kind)
@@ -84,28 +87,49 @@ def _choose(file: File, kind: InputKind, column: str | None) -> ColumnChoice | N
                 f"--column; the columns are {spelt([*dict.fromkeys([*leaves, *names])])}."
             )
         return ColumnChoice(file, kind, name, _holds_ids(values), names)
-    name = _infer(file, names, leaves)
-    doubt = None
-    if name not in (*_USUAL, *ID_COLUMNS) and not any(map(_has_words, leaves[name])):
-        doubt = (
-            f"{file}: tokenizing {name!r}, the only column of strings, though its values are "
-            f"single words such as {leaves[name][0][:40]!r}. Name the text's column with --column."
+    name = _infer(file, names, leaves, can_tokenize)
+    doubt = _doubt(name, leaves, can_tokenize)
+    advice = doubt and f"{file}: {doubt}. Name the right column with --column."
+    return ColumnChoice(file, kind, name, _holds_ids(leaves[name]), names, advice)
+
+
+def _doubt(name: str, leaves: dict[str, list], can_tokenize: bool) -> str | None:
+    """What speaks against a column that was inferred."""
+    if name in _USUAL:
+        return None
+    if _holds_ids(leaves[name]):
+        prose = [n for n in leaves if not _LABEL.fullmatch(n) and _is_prose(leaves[n])]
+        if prose and can_tokenize:
+            return f"copying the ids in {name!r}, though {prose[0]!r} holds text"
+        return None
+    if lists := [other for other in leaves if _holds_ids(leaves[other])]:
+        return f"tokenizing {name!r}, though {lists[0]!r} may hold token ids"
+    if not any(map(_has_words, leaves[name])):
+        return (
+            f"tokenizing {name!r}, the only column of strings, though its values are single words "
+            f"such as {leaves[name][0][:40]!r}"
         )
-    return ColumnChoice(file, kind, name, _holds_ids(leaves[name]), names, doubt)
+    return None
 
 
-def _infer(file: File, names: Sequence[str], leaves: dict[str, list]) -> str:
+def _infer(file: File, names: Sequence[str], leaves: dict[str, list], can_tokenize: bool) -> str:
     """The column of a file that has none called `text`, if the first records leave no doubt."""
     textual = [name for name in names if any(map(_is_text, leaves.get(name, ())))]
     usual = [name for name in textual if name.strip().lower() in _USUAL]
     ids = [name for name in ID_COLUMNS if _holds_ids(leaves.get(name, []))]
-    if ids and not usual:
-        return ids[0]
     candidates = usual or [name for name in textual if not _LABEL.fullmatch(name.strip())]
-    if len(candidates) == len(usual or textual) == 1:
+    sole = leaves[candidates[0]] if len(candidates) == len(usual or textual) == 1 else []
+
+    def is_source(name: str) -> bool:
+        """Whether the ids could have been made from the text, which has more characters."""
+        return _characters(sole) >= sum(map(len, filter(_is_ids, leaves[name])))
+
+    if ids and not usual and not (can_tokenize and _is_prose(sole) and is_source(ids[0])):
+        return ids[0]
+    if sole and (usual or all(map(is_source, filter(_IDS.fullmatch, leaves)))):
         # The text may be in a list or a nested object, and this column only its title.
         rivals = [name for name in leaves if name not in textual and name not in ids]
-        size = _characters(leaves[candidates[0]])
+        size = _characters(sole)
         if not any(n.endswith(".text") or _characters(leaves[n]) > size for n in rivals):
             return candidates[0]
     raise _undecided(file, [*leaves])
@@ -182,6 +206,12 @@ def _holds_ids(values: Sequence[Any]) -> bool:
 
 def _has_words(value: Any) -> bool:
     return _is_text(value) and (len(value.split()) > 1 or len(value) > 99 or not value.isascii())
+
+
+def _is_prose(values: Sequence[Any]) -> bool:
+    """Whether these are words that, unlike labels, mostly differ from row to row."""
+    texts = [value for value in values if _has_words(value)]
+    return 2 * len(set(texts)) > len(values)
 
 
 def _characters(value: Any) -> int:

@@ -129,6 +129,8 @@ def _message(turn: dict) -> Message:
         message["content"] = message.pop("value")
     if speaker.lower() == "function_call":
         message["tool_calls"], message["content"] = _calls(message.get("content")), ""
+    elif isinstance(message.get("tool_calls"), str):
+        message["tool_calls"] = _json(message, "tool_calls", list) or []
     if reasoning := [as_text(message[key], key) for key in REASONING if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     _check(message)
@@ -150,7 +152,8 @@ def _calls(value: Any) -> list[dict]:
 
 def _check(message: Message) -> None:
     calls, content = message.get("tool_calls", []), message.get("content", MISSING)
-    functions = [c.get("function", c) if isinstance(c, dict) else None for c in calls or []]
+    listed = calls if isinstance(calls, list) else [None]
+    functions = [c.get("function", c) if isinstance(c, dict) else None for c in listed]
     if not all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions):
         raise ValueError(f"tool_calls is {shown(calls, 'a list of named functions')}. Fix the row.")
     if "function_call" in message:

@@ -84,6 +84,10 @@ class IdEncoder(PartEncoder):
         ids = _integers(row, self.reader.columns[0])
         mask = np.ones(len(ids), bool)
         for name in self.masks:
+            if isinstance(field(row, name), int | float | str):
+                raise ValueError(
+                    f"{name!r} is one value, so it is no loss mask. Pass --no-mask (mask=False)."
+                )
             mask &= _learnt(name, _integers(row, name, len(ids)), ids)
         present = [name for name in STRUCTURE if row.get(name) is not None]
         if "attention_mask" in present:

@@ -79,7 +79,8 @@ def text(
     found = find(inputs, (), storage_options)
     files = text_files(found, str(run.folder))
     kinds = list(zip(files, for_each(lambda f: kind_of(f, bool(column)), files), strict=True))
-    choices = choose_column([one for one in kinds if one[1] != "text"], column)
+    tables = [one for one in kinds if one[1] != "text"]
+    choices = choose_column(tables, column, can_tokenize=tokenizer is not None)
     _check_plain_text(kinds, choices, column, keep)
     plan = _TextPlan(
         [one for some in for_each(lambda one: slices_of(*one, lines), kinds) for one in some],
