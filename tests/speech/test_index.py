@@ -11,7 +11,7 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.formats import tables
-from shardfeed.formats.speech import arrays, indexing, mels
+from shardfeed.formats.speech import arrays, indexing, mels, shards
 from support.speech import (
     assert_holds,
     clips,
@@ -40,11 +40,13 @@ def test_the_size_of_the_pieces_changes_nothing(tmp_path, monkeypatch):
 
 def test_many_rows_take_no_python_object_each(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "CHUNK", 10_000)
+    monkeypatch.setattr(shards, "_SHARDS_AT_ONCE", 1)  # or the peak depends on how threads overlap
     some = clips([5] * 100, languages=("en", "de"))
     rows = [
         row for n in range(4) for row in manifest_rows(some, write_tar(tmp_path / f"{n}.tar", some))
     ]
-    sf.utterances(write_manifest(tmp_path / "small.parquet", rows))  # for its imports
+    small = sf.utterances(write_manifest(tmp_path / "small.parquet", rows))
+    small.by("language"), small.split(train=9, val=1)  # for their imports
     manifest = write_manifest(tmp_path / "m.parquet", rows * 500)
     tracemalloc.start()
     try:
@@ -55,7 +57,7 @@ def test_many_rows_take_no_python_object_each(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert len(speech) == sum(map(len, parts[0].values())) == 200_000
     assert kept < len(speech)
-    assert peak < 80 * len(speech)
+    assert peak < 50 * len(speech)
     assert len(pickle.dumps(parts)) < 10_000
 
 

@@ -47,15 +47,14 @@ def scan_tar(tar: File, with_sides: bool = False) -> MelMembers:
 
 def in_tar(tar: File, ids: pa.Array, skip_missing: bool) -> np.ndarray:
     """The header of each id's spectrogram. With `skip_missing`, zeros where there is none."""
-    headers = np.zeros((len(ids), 4), np.int64)
     try:
         members = scan_tar(tar)
     except _native.BrokenTar as error:
         if skip_missing:
-            return headers
+            return np.zeros((len(ids), 4), np.int64)
         raise DataError(f"{error} {OR_SKIP_MISSING}") from None
     chosen = _match(tar, ids, members.keys, skip_missing)
-    headers[chosen >= 0] = members.headers[chosen[chosen >= 0]]
+    headers = np.pad(members.headers, ((0, 1), (0, 0)))[chosen]  # -1 picks the added zeros
     if len(faulty := chosen[headers[:, 3] == 0]) and not skip_missing:
         key, fault = _shown(members.keys[faulty[0]]), _shown(members.faults[faulty[0]])
         raise DataError(
