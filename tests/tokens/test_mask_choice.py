@@ -234,3 +234,18 @@ def test_prepares_own_mask_is_used_by_default_and_must_be_there(tmp_path):
     with pytest.raises(sf.DataError, match=r"a\.mask is missing.*mask=False"):
         sf.tokens(tmp_path / "a")
     assert learns(sf.tokens(tmp_path / "a", mask=False), ALL)
+
+
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_a_mask_of_floats_must_be_zeros_and_ones(tmp_path, write):
+    columns = {"input_ids": [[5, 6, 7]], "flags": [[0.0, 0.0, 1.0]], "weights": [[0.0, 0.5, 1.0]]}
+    path = write(tmp_path / "a.table", columns)
+    assert sf.tokens(path, mask="flags").rows(3)[0]["targets"].tolist() == [-100, 7, -100]
+    with pytest.raises(sf.DataError, match="'weights' holds other values than 0 and 1"):
+        sf.tokens(path, mask="weights")
+
+
+def test_labels_may_be_unsigned(tmp_path):
+    ids = [np.array([1, 40_000, 3], np.uint16)]
+    corpus = sf.tokens(write_arrow(tmp_path / "a.arrow", {"input_ids": ids, "labels": ids}))
+    assert corpus.rows(3)[0]["targets"].tolist() == [40_000, 3, -100]

@@ -13,6 +13,7 @@ import shardfeed as sf
 from shardfeed.datasets import filters
 from shardfeed.datasets.tokens import documents as documents_module
 from support import token_reference as reference
+from support.containers import write_arrow, write_parquet
 from support.token_reference import assert_same, documents_of, read
 from support.tokens import joined, random_documents, write_bin, write_megatron
 
@@ -146,3 +147,12 @@ def test_bare_ids_have_only_a_length_and_only_with_a_separator(tmp_path):
         sf.tokens(path, eos=99).where("score > 9")
     kept = sf.tokens(path, eos=99).where("length > 9")
     assert documents_of(kept) == [one for one in DOCUMENTS if len(one) > 9]
+
+
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_the_fields_of_a_struct_are_columns(tmp_path, write):
+    notes = [{"score": 1, "by": {"name": "a"}}, None, {"score": 5, "by": {"name": "b"}}]
+    columns = {"input_ids": [[1], [2], [3, 4]], "notes": notes}
+    corpus = sf.tokens(write(tmp_path / "a.table", columns))
+    assert corpus.where("notes.score > 2").document(0).tolist() == [3, 4]
+    assert corpus.where("notes.by.name != 'b' and notes.score < 9").num_tokens == 1

@@ -107,7 +107,8 @@ def _with_columns(
     stream: Stream, conditions: Sequence["Condition"], names: Sequence[str]
 ) -> Iterator[_Chunk]:
     for shard in stream.shards:
-        available = [_LENGTH, *(shard._stored.columns.names if shard._stored.columns else ())]
+        stored = shard._stored.columns.names if shard._stored.columns else ()
+        available = dict.fromkeys([_LENGTH, *stored])
         for condition in conditions:
             condition.check_columns(available, shard.path)
 

@@ -103,7 +103,7 @@ class ArrowContainer(Container):
         (node, buffer), (_, end) = self._firsts[number : number + 2]
         (rows, null_rows), (count, nulls) = batch.nodes[node : node + 2].tolist()
         buffers = batch.buffers[buffer:end].tolist()
-        if dtype.kind == "b" or null_rows or nulls or not rows:  # booleans are bits
+        if dtype.kind not in "iu" or null_rows or nulls or not rows:  # booleans are bits
             return None
         values, size = buffers[-1]
         if rows != batch.rows or not 0 < rows <= self.file.size or count * dtype.itemsize > size:

@@ -1,7 +1,7 @@
 """What the containers that have an Arrow schema share."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,14 +15,20 @@ if TYPE_CHECKING:
 
 def describe(container: Container, schema: "pa.Schema") -> None:
     """Give a container its `types` and `scalar_names`."""
-    import pyarrow as pa
-
     if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
         raise DataError(f"{container.file} has two columns called {twice[0]!r}. Rename one.")
     container.types = {field.name: str(field.type) for field in schema}
-    container.scalar_names = tuple(
-        field.name for field in schema if not pa.types.is_nested(storage_type(field.type))
-    )
+    container.scalar_names = tuple(_scalar_names(schema))
+
+
+def _scalar_names(fields: Iterable["pa.Field"], prefix: str = "") -> Iterator[str]:
+    import pyarrow as pa
+
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _scalar_names(field.type, f"{prefix}{field.name}.")
+        elif not pa.types.is_nested(storage_type(field.type)):
+            yield prefix + field.name
 
 
 def storage_type(type: "pa.DataType") -> "pa.DataType":
@@ -30,7 +36,7 @@ def storage_type(type: "pa.DataType") -> "pa.DataType":
 
 
 def element_dtype(container: Container, field: "pa.Field") -> np.dtype:
-    """The type of the values in a column of lists, which must be integers or booleans."""
+    """The type of the values in a column of lists, which must be numbers or booleans."""
     import pyarrow as pa
 
     type = storage_type(field.type)
@@ -39,6 +45,8 @@ def element_dtype(container: Container, field: "pa.Field") -> np.dtype:
             return np.dtype(bool)
         if pa.types.is_integer(type.value_type):
             return np.dtype(str(type.value_type))
+        if pa.types.is_floating(type.value_type):  # a mask may be
+            return np.dtype(f"<f{type.value_type.bit_width // 8}")
     raise container.unreadable(field.name)
 
 

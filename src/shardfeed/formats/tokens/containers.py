@@ -32,7 +32,7 @@ MALFORMED = (
 
 
 class Cells(NamedTuple):
-    """One column of a group of rows. Each cell is a list of integers or of booleans."""
+    """One column of a group of rows. Each cell is a list of numbers or of booleans."""
 
     dtype: np.dtype
     lengths: np.ndarray  # int64
@@ -51,7 +51,7 @@ class Container(ABC):
     title: ClassVar[str]  # as messages give it
 
     types: Mapping[str, str]  # of all its columns by name, in the format's own words
-    scalar_names: tuple[str, ...]  # the columns that `scalars` can read
+    scalar_names: tuple[str, ...]  # those with one value a row; "a.b" is a field of the struct "a"
 
     def __init__(self, file: File, dtype: np.dtype | None) -> None:
         """`dtype` is the user's, for a column of bytes that records none."""

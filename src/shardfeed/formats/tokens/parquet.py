@@ -47,7 +47,7 @@ class ParquetContainer(Container):
 
     def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
         dtype, ids = element_dtype(self, self._schema.field(name)), self._statistics(key, name)
-        if ids is None or dtype.kind == "b":
+        if ids is None or dtype.kind not in "iu":
             return None
         if padding is not None and self._statistics(key, padding) != (ids.values, True):
             return None

@@ -58,7 +58,9 @@ class RowGroup:
         width = self.ids.dtype.itemsize
         mask_width, mask_places = 0, np.zeros_like(self.ids.places)
         if masks:
-            if masks[0].places is None:
+            # Labels are read in place as signed, which the largest ids of a narrow type are not.
+            narrow = self._roles.labels and masks[0].dtype in (np.uint8, np.uint16)
+            if masks[0].places is None or narrow:
                 return None
             mask_width, mask_places = masks[0].dtype.itemsize, masks[0].places
         places = (self.ids.places + skipped * width, mask_places + skipped * mask_width)
@@ -122,9 +124,11 @@ class RowGroup:
         return self._roles.labels or not _are_flags(values)
 
     def _learnt(self, name: str, values: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        if self._holds_labels(values):
-            return learnt_labels(self._file, name, values, ids)
-        return values.astype(bool)
+        if not self._holds_labels(values):
+            return values.astype(bool)
+        if not self._roles.labels and values.dtype.kind == "f":
+            raise self._faulty(name, "holds other values than 0 and 1, which no mask can")
+        return learnt_labels(self._file, name, values, ids)
 
     def _faulty(self, name: str, fault: str, remedy: str | None = None) -> DataError:
         remedy = remedy or "Correct the column, or write the data without it"
@@ -132,4 +136,6 @@ class RowGroup:
 
 
 def _are_flags(values: np.ndarray) -> bool:
+    if values.dtype.kind == "f":
+        return bool(np.isin(values, (0, 1)).all())
     return len(values) == 0 or bool(values.min() >= 0 and values.max() <= 1)

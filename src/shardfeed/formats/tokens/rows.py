@@ -167,8 +167,11 @@ class _GroupColumns(Columns):
 
     def read(self, names: Sequence[str]) -> Iterator["pa.Table"]:
         with self._reader.opened() as (container, roles):
+            stored = {one if one in container.types else one.partition(".")[0] for one in names}
             for key in self._keys.tolist():
-                table = container.scalars(key, names)
+                table = container.scalars(key, sorted(stored))
+                while (flat := table.flatten()).column_names != table.column_names:
+                    table = flat
                 if packed := roles.lengths or roles.starts:
                     repeats = container.cells(key, [packed])[packed].lengths
                     table = table.take(np.repeat(np.arange(len(repeats)), repeats))
