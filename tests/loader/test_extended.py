@@ -128,6 +128,14 @@ def test_a_map_applies_to_the_parts_that_it_was_called_on():
     assert sf.Loader(data, 4, shuffle=False).batch(0)["value"].tolist() == [111, 111, 102, 102]
 
 
+def test_indexing_has_the_seeds_of_an_unshuffled_loader(tmp_path, speech):
+    views = counting(tmp_path / "a", 2), counting(tmp_path / "b", 2)
+    for old, new in [views, (sized(2), sized(2)), (speech("c", [9, 9]), speech("d", [9, 9]))]:
+        data = old.extended(new).map(lambda sample, rng: sample | {"draw": rng.random()})
+        drawn = sf.Loader(data, 4, shuffle=False).batch(0)["draw"].tolist()
+        assert [data[index]["draw"] for index in range(4)] == drawn
+
+
 @pytest.fixture
 def speech(tmp_path):
     def opened(name, lengths, seed=0):
@@ -152,6 +160,13 @@ def test_extended_utterances_are_grouped_part_by_part(speech):
     both = speech("old", [10] * 6).extended(speech("new", [20] * 4))
     assert {name: len(part) for name, part in both.by("language").items()} == {"de": 5, "en": 5}
     assert both.hours == pytest.approx(140 / 360_000)
+
+
+def test_an_addition_may_give_a_split_nothing(speech):
+    old = speech("old", [10] * 40)
+    before = old.split(train=3, val=1)
+    after = old.extended(speech("new", [20])).split(train=3, val=1)
+    assert sorted(len(after[name]) - len(before[name]) for name in before) == [0, 1]
 
 
 def test_only_data_of_the_same_kind_extends(tmp_path, speech):

@@ -229,6 +229,18 @@ def test_the_end_of_all_positions_is_an_error_of_ours():
             look()
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_skip_past_an_epochs_end_ends_the_loop(shuffle):
+    [loader], taken = ranks(sized(40), 1, 4, shuffle=shuffle), []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        for _ in loader:
+            taken.append((epoch, loader.position))
+            if loader.position == 32:
+                loader.skip(5)
+    assert taken == [(0, at) for at in range(4, 33, 4)] + [(1, at) for at in range(56, 81, 4)]
+
+
 def test_a_subclass_may_keep_its_arguments():
     class Mine(sf.Loader):
         def __init__(self, batch_size, seed):

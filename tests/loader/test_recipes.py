@@ -44,6 +44,21 @@ def test_groups_nest_and_take_default_weights_and_temperatures():
     assert drawn(mix) == pytest.approx({"a": 300, "b/c/x": 167, "b/c/y": 333, "b/d": 100}, abs=1)
 
 
+def test_a_source_that_moves_into_a_group_is_named_before_a_remix():
+    [before] = ranks(sf.mix({"a": sized(30), "b": sized(10)}), 1, 4)
+    streamed([before], 2)
+    moved = sf.mix({"group": sf.mix({"a": sized(30)}), "b": sized(10)})
+    with pytest.raises(sf.StateError, match="'group/a' is the data of 'a', it would begin again"):
+        ranks(moved, 1, 4, state=before.state_dict())
+
+
+@pytest.mark.parametrize("none", [None, float("inf")])
+def test_a_leaf_may_be_exempt_from_its_groups_cap(none):
+    group = sf.mix({"a": sized(10), "b": sized(10)})
+    mix = sf.mix({"group": group}, size=100, max_passes={"group": 1, "group/b": none})
+    assert drawn(mix) == {"group/a": 10, "group/b": 90}
+
+
 def test_a_group_may_repeat_the_outer_method():
     group = sf.mix({"a": sized(30), "b": sized(10)}, method="megatron")
     mix = sf.mix({"group": group, "c": sized(40)}, method="megatron")

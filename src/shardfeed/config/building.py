@@ -9,7 +9,7 @@ from shardfeed.config import keys, maps
 from shardfeed.config.settings import Config, MixConfig, located
 from shardfeed.config.sources import Settings, SourceConfig
 from shardfeed.datasets.base import Dataset
-from shardfeed.datasets.extended import extended
+from shardfeed.datasets.extended import extended, split_addition
 from shardfeed.datasets.mix import Mix, mix
 from shardfeed.datasets.speech.dataset import Utterances, utterances
 from shardfeed.datasets.tokens.corpus import Corpus
@@ -121,11 +121,15 @@ def open_whole(source: SourceConfig, paths: list[str], tokenizers: dict[str, Any
 
 def split_shares(source: SourceConfig, data: Data) -> Mapping[str, Data]:
     """All the parts that the source's `splits` make of some data."""
+    return data.split(**_split_arguments(source, data))
+
+
+def _split_arguments(source: SourceConfig, data: Data) -> Settings:
     shares = source.settings["splits"]
     by = {"by": source.settings["split_by"]} if "split_by" in source.settings else {}
     if "by" in shares and (by or isinstance(data, Corpus)):
         raise ConfigError("A split cannot be called 'by'. To cut between files, set split_by.")
-    return data.split(**by, **shares)
+    return {**by, **shares}
 
 
 def _open_source(
@@ -160,11 +164,11 @@ def _open_source(
 
 def _split_addition(source: SourceConfig, data: Data) -> Mapping[str, Data]:
     """As `split_shares`, for added data, which may be too little to give each part some."""
+    if isinstance(data, Utterances):
+        return split_addition(data, _split_arguments(source, data))
     try:
         return split_shares(source, data)
     except ConfigError:  # the shares suited the source's own data, so a part is empty
-        if isinstance(data, Utterances):
-            raise
         largest = max(source.settings["splits"], key=source.settings["splits"].get)
         warn(f"{data!r} is too small to split, so all of it extends the split {largest!r}.")
         return {largest: data}

@@ -53,6 +53,12 @@ def locate(data: Dataset, sample: int) -> tuple[Any, int]:
     return data._parts[number], sample - int(data._starts[number])
 
 
+def split_addition(utterances: Any, shares: dict[str, Any]) -> dict[str, Any]:
+    """The splits that get any of these utterances. An addition may be too small to reach all."""
+    parts = utterances._split(shares, may_be_empty=True)
+    return {name: part for name, part in parts.items() if len(part)}
+
+
 def batcher_for(sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
     """A batcher over `sources`, of which any may be extended."""
     if any(isinstance(source, Extended) for source in sources.values()):
@@ -71,8 +77,10 @@ class Extended(Dataset):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Any:
-        part, sample = locate(self, checked_index(index, len(self)))
-        return part[sample]
+        index = checked_index(index, len(self))
+        part, sample = locate(self, index)
+        row = Rows.single(index)  # seeded by its place in the whole, as a loader's row is
+        return part._item(row._replace(sample=np.array([sample], np.int64)))
 
     def __repr__(self) -> str:
         return repr(self._parts[0]) + "".join(f".extended({part!r})" for part in self._parts[1:])
@@ -119,7 +127,7 @@ class ExtendedRagged(Extended, RaggedDataset):
 
     @property
     def bands(self) -> int | None:
-        return self._parts[0].bands  # type: ignore[no-any-return]
+        return self._parts[0].bands
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -135,7 +143,8 @@ class ExtendedRagged(Extended, RaggedDataset):
         return _joined([part.by(column) for part in self._parts])
 
     def split(self, /, **shares: Any) -> dict[str, Dataset]:
-        return _joined([part.split(**shares) for part in self._parts])
+        first, *added = self._parts
+        return _joined([first.split(**shares), *(split_addition(part, shares) for part in added)])
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         lengths = np.empty_like(samples)

@@ -144,20 +144,20 @@ def checked_caps(max_passes: object, leaves: Mapping[str, Any]) -> dict[str, int
     if max_passes is None:
         return {}
     if isinstance(max_passes, Mapping):
-        passes: dict[str, Fraction] = {}
+        passes: dict[str, Fraction | None] = {}
         for key in sorted(max_passes, key=lambda key: len(str(key))):
             own = _passes(f"max_passes[{key!r}]", max_passes[key])
             passes |= dict.fromkeys(leaves_named("source in max_passes:", str(key), leaves), own)
     else:
         passes = dict.fromkeys(leaves, _passes("max_passes", max_passes))
-    return {name: math.floor(most * len(leaves[name])) for name, most in passes.items()}
+    return {name: math.floor(most * len(leaves[name])) for name, most in passes.items() if most}
 
 
-def leaves_named(what: str, name: object, leaves: Iterable[str]) -> list[str]:
+def leaves_named(what: str, name: str, leaves: Iterable[str]) -> list[str]:
     """The leaf of that name, or those of the group of that name."""
     leaves = list(leaves)
     if name in leaves:
-        return [str(name)]
+        return [name]
     inside = [leaf for leaf in leaves if leaf.startswith(f"{name}/")]
     return inside or [one_of(what, name, leaves)]
 
@@ -177,7 +177,10 @@ def unfillable(plan: MixPlan, start: int, counts: Counts) -> ConfigError:
     )
 
 
-def _passes(what: str, value: object) -> Fraction:
+def _passes(what: str, value: object) -> Fraction | None:
+    """None for no limit, by which a leaf can be exempt from its group's."""
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return None
     if not (passes := share(what, value)):
         raise ConfigError(f"{what} must be above 0. To draw nothing, give a weight of 0.")
     return passes

@@ -137,9 +137,9 @@ class Cursor:
         self.mark, self._batches = after, self._batches + 1
         self._last_event = None if endless else "loop"
 
-    def jump(self, mark: Mark, cause: str = "seek") -> None:
+    def jump(self, mark: Mark) -> None:
         """Go to `mark` at the user's request. A running loop follows."""
-        self.move(mark, cause)
+        self.move(mark, "seek")
         self._last_event = None
         self.jumps += 1
 
@@ -147,7 +147,8 @@ class Cursor:
         start, endless = self.position, self._streams()
         mark = self.steps().after(self.mark, count, endless)
         self._history = self.history.paced(self.mark, self._pace(endless))
-        self.jump(mark, "skip")
+        self.move(mark, "skip")  # not a jump: a loop that is skipped past its end is over
+        self._last_event = None
         self.skipped_steps += count
         self.skipped_samples += self.position - start
 
@@ -252,7 +253,7 @@ class Loop(Iterator[Batch]):
         return batch
 
     def _catch_up(self) -> None:
-        """Begin, or go on after a jump or another loop has moved the cursor."""
+        """Begin, or go on after a jump, a skip or another loop has moved the cursor."""
         cursor = self._cursor
         cursor.steps()  # notices a process group that is newer than the pipeline
         if self._endless:

@@ -224,7 +224,9 @@ class Loader:
         if isinstance(changed, str) or not isinstance(changed, Iterable | None):
             raise ConfigError(f'changed must be a list of names, as in ["web"], not {changed!r}.')
         sources = self._feed.sources
-        repaired = {leaf for one in changed or () for leaf in leaves_named("source", one, sources)}
+        repaired = {
+            leaf for one in changed or () for leaf in leaves_named("source", str(one), sources)
+        }
         run, mark, history, dropped = resume(states.decode(state), self._feed, remix, repaired)
         self._cursor.load(run, mark, history)
         self._cursor.dropped_samples += dropped

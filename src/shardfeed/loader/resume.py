@@ -173,7 +173,7 @@ class _Resumption:
         if saved.written is None and self._version_1_was_written_the_same():
             return False
         if not self._remix:
-            raise StateError(f"{self._describe_change()} {_REMIX}")
+            raise StateError(f"{self._describe_change()} {self._describe_renaming()}{_REMIX}")
         return True
 
     def _version_1_was_written_the_same(self) -> bool:
@@ -241,6 +241,18 @@ class _Resumption:
             return True
         cut_otherwise = (fresh.budget, fresh.epochs.size) != (saved.budget, saved.epochs.size)
         return bool(fresh.budget and (cut_otherwise or self._new_lengths))
+
+    def _describe_renaming(self) -> str:
+        """A caution if a source seems only to have been renamed, as by moving it into a group."""
+        saved, records = self._saved.sources, self._feed.records
+        gone = {saved[n].identity: n for n in saved if n not in records and self._counts.get(n)}
+        for name, record in records.items():
+            if name not in saved and (old := gone.get(record.identity)) is not None:
+                return (
+                    f"Sources are matched by name, so if {name!r} is the data of {old!r}, it would "
+                    "begin again and repeat samples. Keep the old name to avoid that. "
+                )
+        return ""
 
     def _describe_change(self) -> str:
         """The first difference between the saved weights and the loader's."""
