@@ -18,6 +18,7 @@ constexpr unsigned long kHighQuality = 4;  // from soxr.h; the default of soxr.r
 constexpr int64_t kUnknown = INT64_MAX;
 constexpr int64_t kValuesAtATime = 1 << 16;  // headers lie, so no memory is taken on their word
 constexpr int64_t kLowestRate = 1000;        // upsampling from less would take any amount of memory
+constexpr int64_t kHighestRate = 1 << 22;    // more is a damaged header, and slow to resample
 constexpr int64_t kMpegDelay = 3 * 1152;     // the samples that gapless decoding may drop
 constexpr int64_t kMpegWarmUp = 16 * 1152;
 constexpr float kLoudest = 1e12f;  // the squares of a spectrum must stay finite
@@ -40,7 +41,7 @@ class SoundFile {
     handle_.reset(libraries.sf_open_virtual(&callbacks, kReadMode, &info_, this));
     check();
     if (info_.frames <= 0) throw UnsupportedAudio("its header gives a length of 0");
-    if (info_.rate < kLowestRate)
+    if (info_.rate < kLowestRate || info_.rate > kHighestRate)
       throw BadAudio("its header gives a sample rate of " + std::to_string(info_.rate) + " Hz");
   }
 

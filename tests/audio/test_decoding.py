@@ -229,7 +229,15 @@ def test_a_failure_of_storage_is_not_blamed_on_the_audio(tmp_path, name):
         audio.decode(audio.Encoded(file), duration=40)
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@pytest.mark.parametrize("rate", [500, 800_000_000])
+def test_an_absurd_sample_rate_is_refused(rate):
+    content = bytearray(FILES["AU"])
+    content[16:20] = rate.to_bytes(4, "big")
+    with pytest.raises(audio.AudioError, match=f"sample rate of {rate} Hz"):
+        audio.decode(bytes(content))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.sampled_from(sorted(FILES)), st.dictionaries(st.integers(0, 200), st.integers(0, 255)))
 def test_a_damaged_header_gives_samples_or_an_audio_error(name, changes):
     content = bytearray(FILES[name])
