@@ -15,6 +15,7 @@ COLUMNS = {
     "language": pa.array(["en", "de", None, "en-GB", "sw"]).dictionary_encode(),
     "meta.ok": pa.chunked_array([[True, False], [None, True, True]]),
     "length": np.array([10, 0, 5, 7, 4], np.uint32),
+    "day": pa.array([0, 365, 400, None, 1], pa.date32()),
     "empty": pa.nulls(5),
 }
 
@@ -45,6 +46,7 @@ def kept(text):
         ("'en' in language", [0, 3]),
         ("meta.ok", [0, 3, 4]),
         ("n > 100 or x == 3", [2, 3]),
+        ("day >= '1971-01-01'", [1, 2]),
         ("n is None", [2]),
         ("empty > 1", []),
         ("not empty == 'a' or n == 1", [0]),

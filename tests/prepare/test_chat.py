@@ -6,6 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders
 
 import shardfeed as sf
+from shardfeed.prepare._conversations import conversation_of
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
 from support.prepare import contents, json_lines, parquet_bytes, run, word_tokenizer, write_files
 
@@ -298,3 +299,18 @@ def test_stored_chat_shards_open_and_are_still_written_alike(tmp_path):
     new, old = contents(prepare_golden(tmp_path, "chat")), contents(GOLDEN / "chat")
     del new["shardfeed.json"], old["shardfeed.json"]
     assert new == old
+
+
+def test_no_part_of_a_prompt_is_left_out():
+    def contents(**row):
+        return [turn["content"] for turn in conversation_of(row, None).messages]
+
+    assert contents(system_prompt="Be brief.", prompt="2+2", completion="4") == [
+        "Be brief.",
+        "2+2",
+        "4",
+    ]
+    assert contents(prompt="Add: 2 2", input="2 2", completion="4") == ["Add: 2 2", "4"]
+    with pytest.raises(ValueError, match="Rename 'prompt' to 'instruction'"):
+        contents(prompt="Add.", input="2 2", response="4")
+    assert contents(instruction="Add.", input="2 2", response="4") == ["Add.\n\n2 2", "4"]

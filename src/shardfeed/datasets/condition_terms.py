@@ -36,6 +36,8 @@ def applied(function: str, *terms: Term, **options: Any) -> Term:
         # As in NumPy, a literal takes the column's precision: a stored float32 0.1 equals 0.1.
         if pa.float32() in [value.type for value in values]:
             values = [v.cast(pa.float32()) if isinstance(v, pa.DoubleScalar) else v for v in values]
+        for kind in [value.type for value in values if pa.types.is_temporal(value.type)]:
+            values = [v.cast(kind) if isinstance(v, pa.StringScalar) else v for v in values]
         return getattr(pc, function)(*values, **options)
 
     return apply

@@ -13,7 +13,7 @@ Message = dict[str, Any]
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 OTHER_COLUMNS = (
     *("prompt", "completion", "instruction", "input", "context", "output", "response", "history"),
-    *("system", "tools", "documents", "chat_template_kwargs"),
+    *("system", "system_prompt", "tools", "documents", "chat_template_kwargs"),
 )
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the first is transformers' own name
 RESULT_ROLES = ("tool", "function", "ipython", "environment")
@@ -62,7 +62,8 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
         messages = [*_history(row), *_prompt(row, first)]
         unlearnt = len(messages) if first == "prompt" else 0
         messages += _turns_or_text(row, second[0], "assistant")
-    if (system := _value(row, "system")) and not (messages and messages[0]["role"] == "system"):
+    system = _value(row, "system") or _value(row, "system_prompt")
+    if system and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": as_text(system, "system")})
         unlearnt += 1
     if not messages:
@@ -84,9 +85,16 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
 
 def _prompt(row: dict, name: str) -> list[Message]:
     messages = _turns_or_text(row, name, "user")
-    for other in ("input", "context") if name == "instruction" else ():
-        if more := _value(row, other):
+    for other in ("input", "context"):
+        if not (more := _value(row, other)):
+            continue
+        if name == "instruction":
             messages[-1]["content"] += "\n\n" + as_text(more, other)
+        elif isinstance(prompt := row[name], str) and str(more).strip() not in prompt:
+            raise ValueError(
+                f"the row has {other!r} beside 'prompt', which does not contain it. Rename "
+                f"'prompt' to 'instruction' to have the two joined, or remove {other!r}."
+            )
     return messages
 
 
