@@ -27,13 +27,15 @@ def main():
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--temperature", type=float, default=5.0)
+    parser.add_argument("--masks", action="store_true", help="apply SpecAugment, for long runs")
     parser.add_argument("--validation", type=float, default=10, help="percent to hold out")
     parser.add_argument("--save", metavar="DIR", help="where to put the tuned model")
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = WhisperForConditionalGeneration.from_pretrained(args.model).to(device)
-    tokenizer = WhisperTokenizer.from_pretrained(args.model)
+    # Whisper was trained on transcripts that start with a space.
+    tokenizer = WhisperTokenizer.from_pretrained(args.model, add_prefix_space=True)
 
     speech = sf.utterances(
         args.corpus,
@@ -46,8 +48,9 @@ def main():
         mel_dtype="float32",
     )
     parts = speech.split(train=100 - args.validation, val=args.validation)
-    masked = parts["train"].augment(time_masks=2, band_masks=1, band_mask_width=10)
-    languages = sf.mix(masked.by("language"), temperature=args.temperature)
+    if args.masks:
+        parts["train"] = parts["train"].augment(time_masks=2, band_masks=1, band_mask_width=10)
+    languages = sf.mix(parts["train"].by("language"), temperature=args.temperature)
     print(languages.describe())
     options = {"pad_to": FRAMES, "fields": ("speech", "num_targets"), "device": device}
     train = sf.Loader(languages, args.batch_size, **options)
