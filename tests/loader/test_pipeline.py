@@ -5,6 +5,8 @@ import weakref
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardfeed as sf
@@ -132,6 +134,23 @@ def test_batches_that_were_hoarded_are_freed_but_for_a_few(view, monkeypatch):
     assert sum(buffer() is not None for buffer in buffers) >= len(hoard)
     del hoard
     assert sum(buffer() is not None for buffer in buffers) <= 4 + 2  # kept, and being read ahead
+
+
+def test_a_dropped_loader_of_decoded_files_is_freed_without_the_collector(tmp_path):
+    pq.write_table(pa.table({"input_ids": [[1, 2, 3]] * 400}), tmp_path / "a.parquet", 10)
+    loader = sf.Loader(sf.tokens(tmp_path).rows(4), 2)
+    gc.disable()
+    try:
+        assert len([*loader, *loader]) == 400
+        planner = loader._supply._running.pipeline._planner
+        alive = [weakref.ref(one) for one in (planner, loader._feed.batcher.files)]
+        del loader, planner
+        deadline = time.monotonic() + 20  # a decoding thread may still be at work
+        while any(one() for one in alive) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert [one() for one in alive] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_dropped_speech_loader_frees_its_data_without_the_collector(tmp_path):

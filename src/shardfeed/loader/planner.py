@@ -66,6 +66,8 @@ class Planner:
         try:
             chunk, located = self._chunks.take()
             return located.plan(self._reader.stage(located.extents)), chunk
+        except StopIteration:  # never raised, and its traceback would keep this planner alive
+            return ShardfeedError("The pipeline has passed its end.")
         except BaseException as error:
             return error
 
@@ -105,7 +107,9 @@ class _LocatedChunks:
                 continue
             try:
                 self._ahead.append(next(self._located))
-            except Exception as error:  # StopIteration too
+            except StopIteration:
+                return
+            except Exception as error:
                 self._error = error
                 return
             yield self._ahead[-1][1].extents

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -115,7 +116,8 @@ class Decoder:
                 room -= int(self._files.units.stop[unit] - self._files.units.start[unit])
                 if room < 0:
                     return
-                self._started[unit] = Request(functools.partial(self._obtain, unit))
+                me = weakref.proxy(self)  # a cycle would keep the files open until a collection
+                self._started[unit] = Request(functools.partial(Decoder._obtain, me, unit))
                 self._queue.submit([self._started[unit]])
 
     def _obtain(self, unit: int) -> bool:

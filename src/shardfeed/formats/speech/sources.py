@@ -82,20 +82,20 @@ def _unless_indexed(files: Sequence[File]) -> list[File]:
 
 def first_source(found: Found) -> MelSource | None:
     """What `mel_sources` would begin with, whether or not it turns out to hold mels."""
-
-    def first_in(path: str, depth: int) -> MelSource | None:
-        chosen, own = _entries(found.store, path, depth)
-        inside = (
-            found.store.stat(f"{path}/{name}")
-            if _is_file(name)
-            else first_in(f"{path}/{name}", depth + 1)
-            for name in chosen
-        )
-        return own or next(filter(None, inside), None)
-
     if found.kind == "folder":
-        return first_in(found.path, 0)
+        return _first_in(found.store, found.path, 0)
     return next(iter(_unless_indexed(found.files)), None)
+
+
+def _first_in(store: Store, path: str, depth: int) -> MelSource | None:
+    chosen, own = _entries(store, path, depth)
+    inside = (
+        store.stat(f"{path}/{name}")
+        if _is_file(name)
+        else _first_in(store, f"{path}/{name}", depth + 1)
+        for name in chosen
+    )
+    return own or next(filter(None, inside), None)
 
 
 def _in_folder(store: Store, path: str, depth: int = 0) -> list[MelSource]:

@@ -100,24 +100,27 @@ def _kaldi(store: Store, folder: str) -> AudioSource:
     return AudioSource("Kaldi directory", f"{folder}/wav.scp", store, folder, files)
 
 
-def _in_tree(store: Store, top: str, reading: Reading, out: str) -> list[AudioSource]:
-    def walk(folder: str, names: list[str]) -> Iterator[AudioSource]:
-        if "wav.scp" in names:
-            yield _kaldi(store, folder)
-            return
-        if manifests := _manifests(store, folder, names, reading):
-            yield from (AudioSource.of_file("audio manifest", file) for file in manifests)
-            return
-        if any(map(is_audio, names)):
-            yield _of_audio_folder(store, top, folder, names)
-        for tar in files_named(store, folder, [name for name in names if name.endswith(_TARS)]):
-            from_nemo = re.fullmatch(r"audio_\d+\.tar", tar.name)
-            yield AudioSource.of_file("audio tar", tar, has_transcripts=not from_nemo)
-        rest = [n for n in names if not is_audio(n) and not n.endswith(SIDE_SUFFIXES)]
-        for path, inside in subfolders(store, folder, rest, out):
-            yield from walk(path, inside)
+def _walk(
+    store: Store, top: str, reading: Reading, out: str, folder: str, names: list[str]
+) -> Iterator[AudioSource]:
+    if "wav.scp" in names:
+        yield _kaldi(store, folder)
+        return
+    if manifests := _manifests(store, folder, names, reading):
+        yield from (AudioSource.of_file("audio manifest", file) for file in manifests)
+        return
+    if any(map(is_audio, names)):
+        yield _of_audio_folder(store, top, folder, names)
+    for tar in files_named(store, folder, [name for name in names if name.endswith(_TARS)]):
+        from_nemo = re.fullmatch(r"audio_\d+\.tar", tar.name)
+        yield AudioSource.of_file("audio tar", tar, has_transcripts=not from_nemo)
+    rest = [n for n in names if not is_audio(n) and not n.endswith(SIDE_SUFFIXES)]
+    for path, inside in subfolders(store, folder, rest, out):
+        yield from _walk(store, top, reading, out, path, inside)
 
-    sources = list(walk(top, listing(store, top) or []))
+
+def _in_tree(store: Store, top: str, reading: Reading, out: str) -> list[AudioSource]:
+    sources = list(_walk(store, top, reading, out, top, listing(store, top) or []))
     if any(source.is_listed for source in sources):  # bare audio elsewhere is what they list
         sources = [source for source in sources if source.has_transcripts]
     if not sources:
