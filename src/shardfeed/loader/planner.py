@@ -73,11 +73,16 @@ class Planner:
 
     def _work(self) -> None:
         planning = forks.new_lock()
-        while self._requests.get() is None and not self._closed:
+        failed = False
+        while not failed and self._requests.get() is None and not self._closed:
             with planning:
-                self._planned.put(planned := self._plan())
-            if isinstance(planned, BaseException):
-                return
+                planned = self._plan()
+            failed = isinstance(planned, BaseException)
+            # An error's traceback refers to this frame and planner. Kept in either, as when closing
+            # interrupts a read, it would hold them until the next garbage collection.
+            if not self._closed:
+                self._planned.put(planned)
+            del planned
 
 
 class _LocatedChunks:
