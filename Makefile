@@ -14,6 +14,7 @@ test: .venv/built .venv/test-tools .venv/test-no-deps-tools
 # The peers live in an environment of their own. ARGS=--quick tries the code out.
 bench: .venv-bench/built
 	PYTHONPATH=benchmarks:tests .venv-bench/bin/python -m peers $(ARGS)
+	$(if $(filter --only,$(ARGS)),,.venv-bench/bin/python benchmarks/audio.py $(filter --quick,$(ARGS)))
 
 lint: .venv/built .venv/lint-tools
 	$(BIN)/ruff check
