@@ -302,7 +302,9 @@ def _send(connection: socket.socket, value: Any) -> None:
             f"A value cannot be sent to or from a worker process: {error!r}. Use values that can "
             "be pickled, or no workers."
         ) from error
-    head = _HEADER.pack(len(pickled), len(buffers)) + struct.pack(f"<{len(buffers)}Q", *map(len, buffers))
+    head = _HEADER.pack(len(pickled), len(buffers)) + struct.pack(
+        f"<{len(buffers)}Q", *map(len, buffers)
+    )
     try:
         for part in (memoryview(head + pickled), *buffers):
             connection.sendall(part, getattr(socket, "MSG_NOSIGNAL", 0))

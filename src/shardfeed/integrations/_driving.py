@@ -30,7 +30,11 @@ def bookmark(loader: Loader) -> Loader:
 
 
 def resume(
-    loader: Loader, state: Mapping[str, Any], moved: bool, remix: bool, changed: Iterable[str] | None
+    loader: Loader,
+    state: Mapping[str, Any],
+    moved: bool,
+    remix: bool,
+    changed: Iterable[str] | None,
 ) -> None:
     """Load a checkpoint's state. `moved` says that the user has positioned the loader."""
     before = loader.position
