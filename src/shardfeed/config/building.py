@@ -146,8 +146,8 @@ def _open_source(
                 raise
     data = wholes
     if "splits" in source.settings:
+        divided = [split_shares(source, wholes[0])]  # refuses empty shares, which name no split
         split = source.settings["split"]
-        divided = [split_shares(source, wholes[0])]
         divided += (_split_addition(source, whole) for whole in wholes[1:])
         data = [parts[split] for parts in divided if split in parts]
     if "by" not in source.settings:
