@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -10,8 +11,8 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets.amounts import by_position
 from shardfeed.datasets.base import Dataset
 from shardfeed.order.timeline import Counts
-from shardfeed.order.weighting import Exact, MixPlan, Setting, Weighting
-from shardfeed.order.weights import fingerprint, tempered, whole_numbers
+from shardfeed.order.weighting import MixPlan, Setting, Weighting
+from shardfeed.order.weights import Exact, fingerprint, scaled_to_integers, tempered, whole_numbers
 
 GivenWeights = Mapping[Any, float] | Iterable[float]
 
@@ -72,6 +73,7 @@ class WeightRules:
             name: sum((amounts[leaf] for leaf in own), Fraction(0))
             for name, own in self._frame.leaves_of.items()
         }
+        self._empty = [name for name, size in self._sizes.items() if not size]
 
     def weighting(self, weights: object, schedule: object, seq_len: int | None) -> Weighting:
         if schedule is None:
@@ -104,7 +106,7 @@ class WeightRules:
         drawn = [name for name, weight in weights.items() if weight]
         if not drawn:
             raise ConfigError(f"Every entry of {what} is 0. Give at least one source a weight.")
-        if empty := [name for name in drawn if not self._sizes[name]]:
+        if empty := [name for name in self._empty if weights[name]]:
             raise ConfigError(
                 f"The source {empty[0]!r} has a weight but no {self._unit}. Leave it out."
             )
@@ -136,7 +138,10 @@ class WeightRules:
             raise ConfigError(
                 f"{what} leaves out {missing[0]!r}. Give it 0 to draw nothing from it."
             )
-        return {name: share(f"{what}[{name!r}]", named[name]) for name in names}
+        ratios = {name: _ratio(what, name, named[name]) for name in names}
+        if self._method == "megatron":  # its floats round by the weights' scale too
+            return {name: Fraction(*ratio) for name, ratio in ratios.items()}
+        return scaled_to_integers(ratios)
 
 
 def checked_caps(max_passes: object, leaves: Mapping[str, Any]) -> dict[str, int]:
@@ -175,6 +180,15 @@ def unfillable(plan: MixPlan, start: int, counts: Counts) -> ConfigError:
         f"max_passes cannot be kept: size needs {needed:,} samples{since}, and {cause}. Raise "
         "max_passes, lower size, or give more data a weight."
     )
+
+
+def _ratio(what: str, name: str, weight: object) -> tuple[int, int]:
+    """`share` as a numerator and a denominator. For a long schedule, fractions are too slow."""
+    if isinstance(weight, float) and 0 <= weight < math.inf:
+        return Decimal(str(weight)).as_integer_ratio()
+    if type(weight) is int and weight >= 0:
+        return weight, 1
+    return share(f"{what}[{name!r}]", weight).as_integer_ratio()
 
 
 def _passes(what: str, value: object) -> Fraction | None:

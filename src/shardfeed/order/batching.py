@@ -24,8 +24,8 @@ class Budget(NamedTuple):
         """The frames that a row takes in a batch where it is the longest."""
         if self.pad_to:
             return np.full_like(lengths, self.pad_to)
-        multiple = self.pad_multiple or 1
-        return -(-np.maximum(lengths, 1) // multiple) * multiple
+        widths, multiple = np.maximum(lengths, 1), self.pad_multiple
+        return -(-widths // multiple) * multiple if multiple else widths
 
     def window(self, samples_left: int, mean_length: float) -> int:
         """The size of the next sort window. What is left of an epoch is cut into equal ones."""

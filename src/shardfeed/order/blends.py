@@ -46,6 +46,8 @@ class EvenBlend:
         self._children = np.array(children, np.int64)
 
     def draw(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not len(self._children):  # a single source, as in every loader without a mix
+            return np.zeros_like(positions), positions
         return _native.draw_evenly(self._weights, self._children, positions)
 
     def counts(self, position: int) -> list[int]:

@@ -2,13 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from shardfeed.order.blends import Blend, EvenBlend, GreedyBlend
-from shardfeed.order.weights import Weights, fingerprint, float_shares, whole_numbers
+from shardfeed.order.weights import Exact, Weights, fingerprint, float_shares, whole_numbers
 
 Counts = Mapping[str, int]  # samples given, by source; one that is missing has given none
 
@@ -16,7 +15,7 @@ Counts = Mapping[str, int]  # samples given, by source; one that is missing has 
 class Method(NamedTuple):
     """A value of `mix(method=)`: how it rounds weights, and the blend that takes them."""
 
-    weigh: Callable[[Mapping[str, Fraction | int]], Weights]
+    weigh: Callable[[Exact], Weights]
     blend: Callable[[Sequence[float]], Blend]
 
 
@@ -140,7 +139,7 @@ class Timeline:
     def _draw(self, index: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         source, drawn = self.blend(index).draw(positions - self._starts[index])
         places, opening = self.table(index)
-        return places[source], drawn + opening[source]
+        return places.take(source), drawn + opening.take(source)
 
     def _counts(self, index: int, position: int) -> dict[str, int]:
         phase, counts = self.phases[index], dict(self.opening(index))

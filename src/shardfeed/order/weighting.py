@@ -16,9 +16,7 @@ import numpy as np
 
 from shardfeed.order.caps import quotas
 from shardfeed.order.timeline import METHODS, Counts, Phase
-from shardfeed.order.weights import fingerprint, shares, tempered
-
-Exact = Mapping[str, Fraction]
+from shardfeed.order.weights import Exact, fingerprint, shares, tempered
 
 _UNIT_ROUNDS = 6  # a cap changes a group's mean length, on which its number of samples depends
 
@@ -63,17 +61,24 @@ class Weighting:
             if group
         }
 
-    def member_weights(self, weights: Exact, inside: Mapping[str, Exact] | None = None) -> Exact:
-        """Weights that count samples, given the leaves' shares `inside` each group."""
+    @cached_property
+    def _first_means(self) -> dict[str, Fraction]:
+        return self._means(self._inside)
+
+    def _means(self, inside: Mapping[str, Exact]) -> dict[str, Fraction]:
+        """How much of the unit each member's mean sample holds, with these shares in the groups."""
+
+        def mean(parts: Exact) -> Fraction:
+            return sum((part * self.per_sample[leaf] for leaf, part in parts.items()), Fraction(0))
+
+        return {name: mean(inside.get(name, {name: 1})) for name in self.members}
+
+    def member_weights(self, weights: Exact, means: Mapping[str, Fraction] | None = None) -> Exact:
+        """Weights that count samples. `means` are by default those before any cap."""
         if self.unit == "samples":
             return weights
-        inside, per_sample = inside or self._inside, self.per_sample
-
-        def mean(name: str) -> Fraction:
-            parts = inside.get(name, {name: 1})
-            return sum((part * per_sample[leaf] for leaf, part in parts.items()), Fraction(0))
-
-        return {name: weight and weight / mean(name) for name, weight in weights.items()}
+        means = means or self._first_means
+        return {name: weight and weight / means[name] for name, weight in weights.items()}
 
     def leaf_weights(self, weights: Exact) -> Exact:
         """Each leaf's weight in samples, when the members have `weights`."""
@@ -101,7 +106,8 @@ class Weighting:
             for name in names
         ]
         for _ in range(_UNIT_ROUNDS if inside and self.unit != "samples" else 1):
-            weights = [self.member_weights(row, inside) for row in rows]
+            means = self._means(inside)
+            weights = [self.member_weights(row, means) for row in rows]
             given = quotas(_matrix(weights, names), lengths, rooms)
             result: dict[str, np.ndarray] = {}
             for name, column in zip(names, given.T, strict=True):
@@ -152,12 +158,12 @@ class MixPlan:
 
     def phases_after_extension(self, start: int, rest: Counts) -> list[Phase]:
         """Phases that end each leaf's pass at once, when it has `rest` left, and then go on."""
-        catching_up = self.phase(start, {leaf: Fraction(count) for leaf, count in rest.items()})
+        catching_up = self.phase(start, rest)
         return _merged([catching_up, *self.phases(start + sum(rest.values()))])
 
     def as_written(self, sizes: Counts) -> "MixPlan":
         """The plan without caps, and with default weights from these sizes of the members."""
-        exact = {name: Fraction(sizes[name]) for name in self.weighting.members}
+        exact = {name: sizes[name] for name in self.weighting.members}
         settings = [
             one._replace(weights=tempered(exact, heat)) if (heat := one.size_temperature) else one
             for one in self.weighting.settings
@@ -185,7 +191,7 @@ class MixPlan:
         past = [[one.start, one.written] for one in settings if one.start < max(position, 1)]
         return fingerprint([self.method, past])
 
-    def phase(self, start: int, weights: Mapping[str, Fraction | int]) -> Phase:
+    def phase(self, start: int, weights: Exact) -> Phase:
         return Phase(start, self.method, METHODS[self.method].weigh(weights))
 
     @cached_property
@@ -231,7 +237,7 @@ def _merged(phases: Iterable[Phase]) -> list[Phase]:
     return kept
 
 
-def _normalised(weights: Mapping[str, Fraction | int]) -> Exact:
+def _normalised(weights: Exact) -> Exact:
     total = Fraction(sum(weights.values()))
     return {name: weight / total for name, weight in weights.items()}
 

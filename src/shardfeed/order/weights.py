@@ -6,36 +6,46 @@ import json
 import math
 from collections.abc import Mapping
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+Exact = Mapping[str, Fraction | int]  # weights by name
 Weights = tuple[tuple[str, float], ...]  # of the sources that are drawn at all
 
 _LARGEST_SUM = 2**61
 
 
-def tempered(weights: Mapping[str, Fraction], temperature: Fraction) -> dict[str, Fraction]:
+def tempered(weights: Exact, temperature: Fraction) -> Exact:
     """Raise weights to `1 / temperature`, in decimal: a machine's `pow` may round otherwise."""
     if temperature == 1:
-        return dict(weights)
+        return weights
     largest, power = max(weights.values()), 1 / temperature
     with decimal.localcontext(decimal.Context(30, decimal.ROUND_HALF_EVEN, -99, 99, traps=[])):
         exponent = _decimal(power)
-        return {name: Fraction(_decimal(w / largest) ** exponent) for name, w in weights.items()}
+        ratios = {name: _decimal(Fraction(weight, largest)) for name, weight in weights.items()}
+        return {name: Fraction(ratio**exponent) for name, ratio in ratios.items()}
 
 
-def whole_numbers(weights: Mapping[str, Fraction | int]) -> Weights:
+def scaled_to_integers(ratios: Mapping[str, tuple[int, int]]) -> dict[str, int]:
+    """Integers in the same proportion as some pairs of a numerator and a denominator."""
+    scale = math.lcm(*{below for _, below in ratios.values()})
+    return {name: above * (scale // below) for name, (above, below) in ratios.items()}
+
+
+def whole_numbers(weights: Exact) -> Weights:
     """The smallest integers in the same proportion, by name; rounded only if they are huge."""
-    scale = math.lcm(*(weight.denominator for weight in weights.values()))
-    numbers = {name: w.numerator * (scale // w.denominator) for name, w in weights.items()}
+    numbers: Mapping[str, Any] = weights
+    if {*map(type, weights.values())} != {int}:
+        numbers = scaled_to_integers({name: w.as_integer_ratio() for name, w in weights.items()})
     total, common = sum(numbers.values()), math.gcd(*numbers.values())
     if total // common > _LARGEST_SUM:
         numbers = {name: number * _LARGEST_SUM // total for name, number in numbers.items()}
         common = math.gcd(*numbers.values())
-    return tuple((name, number // common) for name, number in sorted(numbers.items()) if number)
+    return tuple([(name, numbers[name] // common) for name in sorted(numbers) if numbers[name]])
 
 
-def float_shares(weights: Mapping[str, Fraction | int]) -> Weights:
+def float_shares(weights: Exact) -> Weights:
     """Shares as Megatron computes them, in the order given, which breaks its ties."""
     floats = {name: float(weight) for name, weight in weights.items() if float(weight)}
     total = float(np.sum(list(floats.values())))
