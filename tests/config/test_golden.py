@@ -18,6 +18,15 @@ from shardfeed.config import keys
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "configs"
 
+# The keys of the first release. Stored configs use them, so none may be renamed or removed.
+RELEASED_KEYS = """
+    align batch_size bos by columns device drop_last dtype end_token eos fields frame_budget
+    max_frames max_tokens mel_dtype method normalize pad_id pad_multiple pad_to prefetch rank root
+    schedule seed segments seq_len shuffle size sources split split_by splits storage_options
+    stored_pad temperature threads tokenizer tokens too_long utterances view vocab_size weight
+    weights world_size
+""".split()  # noqa: SIM905
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*drops")
 
 
@@ -105,4 +114,6 @@ def test_a_stored_config_gives_its_batches(by_hand, data, monkeypatch):
 def test_the_stored_configs_use_every_key():
     assert {path.stem for path in GOLDEN.iterdir()} == {one.__name__ for one in DIGESTS}
     used = {key for path in GOLDEN.iterdir() for key in re.findall(r"(\w+):", path.read_text())}
-    assert (keys.TOP | keys.SOURCE).keys() - used == {"device", "storage_options"}
+    assert set(RELEASED_KEYS) - used == {"device", "storage_options"}
+    assert set(RELEASED_KEYS) - keys.AT_TOP.keys() == {"weight"}
+    assert "weight" in keys.IN_SOURCE

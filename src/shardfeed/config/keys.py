@@ -134,14 +134,3 @@ AT_TOP: Keys = {
     **MIX,
     **LOADER,
 }
-
-# The keys of the first release. Stored configs use them, so none may be renamed or removed.
-_FIRST_RELEASE = """
-    align batch_size bos by columns device drop_last dtype end_token eos fields frame_budget
-    max_frames max_tokens mel_dtype method normalize pad_id pad_multiple pad_to prefetch rank root
-    schedule seed segments seq_len shuffle size sources split split_by splits storage_options
-    stored_pad temperature threads tokenizer tokens too_long utterances view vocab_size weight
-    weights world_size
-""".split()  # noqa: SIM905
-TOP: Keys = {key: AT_TOP[key] for key in _FIRST_RELEASE if key != "weight"}
-SOURCE: Keys = {key: IN_SOURCE[key] for key in _FIRST_RELEASE if key in IN_SOURCE}
