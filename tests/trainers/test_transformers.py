@@ -8,6 +8,7 @@ import transformers
 
 import shardfeed as sf
 from shardfeed.integrations.transformers import LoaderTrainer
+from support.commands import run_json
 from support.trainers import (
     CLIPS,
     ROWS,
@@ -66,6 +67,29 @@ def test_every_checkpoint_resumes_exactly(data, tmp_path, make, accumulated, len
         assert resumed.train_dataset.stats()["batches"] == len(resumed.seen)  # none replayed
         assert resumed.state.epoch == unbroken.state.epoch
         assert torch.equal(weights(resumed.model), weights(unbroken.model))
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_explain_numbers_steps_as_the_trainer_logs_them(data, tmp_path, drop_last):
+    config = tmp_path / "data.yaml"
+    config.write_text(f"tokens: {data}/tokens.bin\neos: 63\nseq_len: 16\ndrop_last: {drop_last}")
+    updates = {}
+
+    class Logging(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            updates[state.global_step], trainer.seen = flat(trainer.seen), []
+
+    loader = sf.load(config, batch_size=5, fields=("hf", "sample_ids"))
+    arguments = {"gradient_accumulation_steps": 3, "max_steps": 5, "save_steps": 3}
+    trainer = hf_trainer(Listener(), tmp_path, loader, **arguments)
+    trainer.add_callback(Logging)
+    trainer.train()
+    for known in (["--batch-size", 5], ["--state", tmp_path / "checkpoint-3"]):
+        options = *known, "--trainer", "--accumulation", 3, "--steps", "1:6", "--quick"
+        explained = {}
+        for piece in run_json("explain", config, *options)["pieces"]:
+            explained.setdefault(piece["step"], []).append(piece["sample"])
+        assert explained == updates
 
 
 def test_epochs_end_where_the_loaders_do(data, tmp_path):
