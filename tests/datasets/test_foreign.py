@@ -132,6 +132,38 @@ def test_filler_rows_are_unscored():
     }
 
 
+def test_unsigned_labels_are_widened_to_take_minus_100():
+    torch = pytest.importorskip("torch")
+    for make in (np.uint16, lambda ids: torch.tensor(ids, dtype=torch.uint8)):
+        items = [{"labels": make(ids)} for ids in ([1], [2, 3], [4, 5])]
+        padded, filled = sf.Loader(sf.dataset(items), 2, shuffle=False)
+        assert padded["labels"].tolist() == [[1, -100], [2, 3]]
+        assert filled["labels"].tolist() == [[4, 5], [-100, -100]]
+
+
+@pytest.mark.parametrize("kind", [None, "numpy", "torch"])
+def test_a_table_read_by_column_gives_the_batches_of_its_rows(kind):
+    import datasets
+
+    rows = [
+        {"ids": [n, n], "labels": [n] * (n % 3), "text": str(n), "meta": {"n": n}, "x": n or None}
+        for n in range(10)
+    ]
+    table = datasets.Dataset.from_list(rows).with_format(kind)
+
+    class ByRow:
+        __len__, __getitems__, __getitem__ = table.__len__, table.__getitems__, table.__getitem__
+
+    own, by_row = ([*sf.Loader(sf.dataset(one), 4, drop_last=False)] for one in (table, ByRow()))
+    assert repr(own) == repr(by_row)
+
+
+def test_a_stand_in_is_found_beyond_a_long_stretch_of_bad_samples():
+    data = numbered(1000).map(lambda sample, rng: {"x": 1 / (sample["n"] >= 300)})
+    with pytest.warns(UserWarning, match="Skipping sample 0"):
+        assert sf.Loader(data, 1, shuffle=False, skip_bad=True).batch(0)["x"].tolist() == [0]
+
+
 def test_a_state_knows_the_length_and_the_version():
     state = sf.Loader(numbered(9, version="v1"), 2).state_dict()
     sf.Loader(numbered(9, version="v1").map(noisy), 3).load_state_dict(state)

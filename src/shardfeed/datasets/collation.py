@@ -25,14 +25,18 @@ def default_collate(samples: Sequence[Any]) -> Any:
     """A batch with the structure of one sample: a dict of columns, a tuple of them, or just one."""
     if all(issubclass(kind, Mapping) for kind in {*map(type, samples)}):
         keys = dict.fromkeys(chain.from_iterable(samples))
-        return {key: _column(key, [sample.get(key) for sample in samples]) for key in keys}
+        return collate_columns({key: [sample.get(key) for sample in samples] for key in keys})
     if all(isinstance(sample, tuple) and len(sample) == len(samples[0]) for sample in samples):
         return tuple(default_collate(column) for column in zip(*samples, strict=True))
     return collated("samples", samples)
 
 
-def _column(key: object, values: Sequence[Any]) -> Any:
-    return collated(key, values, IGNORED if key in _LOSS_KEYS else 0)
+def collate_columns(columns: Mapping[Any, Any]) -> Batch:
+    """A batch from each key's values, which may be one array or tensor already."""
+    return {
+        key: collated(key, values, IGNORED if key in _LOSS_KEYS else 0)
+        for key, values in columns.items()
+    }
 
 
 def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
@@ -61,8 +65,11 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
     types = {array.dtype for row, array in arrays.items() if array.size or array is values[row]}
     dtype = np.result_type(*types or {np.dtype(np.int64)})
     shape = (len(values), *map(max, zip(*shapes, strict=True)))
+    is_padded = len(shapes) > 1 or len(arrays) < len(values)
+    if is_padded and padding < 0 and dtype.kind == "u":
+        dtype = np.dtype(np.int64)
     stacked = np.empty(shape, dtype)
-    if len(shapes) > 1 or len(arrays) < len(values):
+    if is_padded:
         stacked[...] = padding if dtype.kind == "i" else 0
     for row, array in arrays.items():
         corner: tuple[Any, ...] = (row, *map(slice, array.shape))
@@ -72,11 +79,14 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
 
 def _stacked_at_once(values: Sequence[Any]) -> np.ndarray | None:
     """The quick way for the usual case: values of one type and shape. None in any other."""
-    first = values[0]
-    if len({*map(type, values)}) > 1:
-        return None
+    torch = sys.modules.get("torch")
     try:
-        if (torch := sys.modules.get("torch")) and isinstance(first, torch.Tensor):
+        if torch and isinstance(values, torch.Tensor):
+            return values.contiguous().numpy()
+        first = values[0]
+        if len({*map(type, values)}) > 1:
+            return None
+        if torch and isinstance(first, torch.Tensor):
             return torch.stack(tuple(values)).numpy()
         if isinstance(first, (*_NUMBERS, np.ndarray, list)):
             stacked = np.array(values)
@@ -124,15 +134,17 @@ def blank(value: Any) -> Any:
 
 
 def unscored(sample: Any) -> Any:
-    """The sample with -100 throughout its `labels` and `targets`, if those are signed integers."""
+    """The sample with -100 throughout its `labels` and `targets`, if those are integers."""
     if not isinstance(sample, Mapping):
         return sample
     sample = dict(sample)
     for key in _LOSS_KEYS:
-        if (array := _as_array(value := sample.get(key))) is not None and array.dtype.kind == "i":
-            ignored = np.full_like(array, IGNORED)
+        if (array := _as_array(value := sample.get(key))) is not None and array.dtype.kind in "iu":
+            ignored = np.full_like(
+                array, IGNORED, array.dtype if array.dtype.kind == "i" else np.int64
+            )
             if hasattr(value, "new_tensor"):
-                sample[key] = value.new_tensor(ignored)
+                sample[key] = sys.modules["torch"].from_numpy(ignored)
             else:
                 sample[key] = ignored if hasattr(value, "dtype") else ignored.tolist()
     return sample

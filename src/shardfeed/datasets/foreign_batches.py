@@ -1,5 +1,6 @@
 """Batches of `sf.dataset`. Reading, mapping and collating are all user code, run in one call."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,14 +25,20 @@ from shardfeed.datasets.batches import (
     Started,
     groups_of,
 )
-from shardfeed.datasets.collation import blank, copied, default_collate, unscored
-from shardfeed.datasets.user_code import Failure, Maps, failure, is_samples_fault, name_of
+from shardfeed.datasets.collation import blank, collate_columns, copied, default_collate, unscored
+from shardfeed.datasets.user_code import (
+    Failure,
+    Maps,
+    failure,
+    is_samples_fault,
+    name_of,
+    stand_ins,
+)
 from shardfeed.storage.reading import Extents, FileSet
 
 Collate = Callable[[list[Any]], Any]
 
 _OWN_FIELDS = ("source_ids", "sample_ids", "seeds", "scored")
-_STAND_INS = 100  # samples that are tried as the model for a batch in which every row is bad
 
 
 class ItemReader:
@@ -41,6 +48,8 @@ class ItemReader:
         self.items = items
         self.maps = maps
         self._mapped = any(maps.functions)
+        is_table = len(items) == 1 and not self._mapped and _is_hugging_face_table(items[0])
+        self._table: Any = items[0] if is_table else None
 
     def samples(self, rows: Rows) -> list[Any]:
         """Each row's sample, or a `Failure`."""
@@ -56,6 +65,20 @@ class ItemReader:
             for row, sample in zip(places, read, strict=True):
                 samples[row] = sample
         return self.maps((rows, samples)) if self._mapped else samples
+
+    def columns(self, rows: Rows) -> Mapping[str, Any] | None:
+        """The rows column by column, if that is how they are read and none needs a look of its own.
+
+        Cutting a table's columns into samples and stacking those again takes a fifth of the time.
+        """
+        if self._table is None or not rows.real.all():
+            return None
+        try:
+            return self._table[rows.sample.tolist()]
+        except Exception as error:
+            if not is_samples_fault(error):
+                raise
+            return None
 
     def _read(
         self, items: MapStyle, numbers: list[int], rows: Rows, places: list[int]
@@ -87,6 +110,8 @@ class _BatchMaker:
     collate: Collate | None
 
     def make(self, rows: Rows) -> tuple[Any, dict[int, Failure]]:
+        if self.collate is None and (columns := self.reader.columns(rows)) is not None:
+            return collate_columns(columns), {}
         samples = self.reader.samples(rows)
         failures = {row: one for row, one in enumerate(samples) if type(one) is Failure}
         if failures:
@@ -113,9 +138,8 @@ class _BatchMaker:
         for sample in samples:
             if type(sample) is not Failure:
                 return sample
-        source = rows.source[:1]
-        for number in range(min(_STAND_INS, len(self.reader.items[source[0]]))):
-            [sample] = self.reader.samples(Rows.single(number)._replace(source=source))
+        for row in stand_ins(rows, len(self.reader.items[rows.source[0]])):
+            [sample] = self.reader.samples(row)
             if type(sample) is not Failure:
                 return sample
         raise BadSampleError(samples[0].message) from samples[0].cause.error
@@ -167,9 +191,10 @@ class ForeignBatcher(Batcher):
             scored = rows.real
             scored[list(failures)] = False
             batch = self._with_fields(batch, rows, scored)
-        lengths = self._row_lengths(rows)
-        used = int(lengths @ rows.real)
-        capacity = len(lengths) * (int(lengths.max()) if self._lengths else 1)
+        used, capacity = int(np.count_nonzero(rows.real)), len(rows.sample)
+        if self._lengths:
+            lengths = self._row_lengths(rows)
+            used, capacity = int(lengths @ rows.real), capacity * int(lengths.max())
         return Filled(batch, used, capacity, [one.bad_row(row) for row, one in failures.items()])
 
     def _with_fields(self, batch: Any, rows: Rows, scored: np.ndarray) -> Batch:
@@ -200,3 +225,9 @@ class _ForeignPlan(NamedTuple):
 
     def start(self, step: int, allocate: Allocate) -> Started:
         return PythonJob(partial(self.fill, self.rows.step(step))).started()
+
+
+def _is_hugging_face_table(items: Any) -> bool:
+    """Whether it is a `datasets.Dataset`, and no subclass, in one of the formats of arrays."""
+    table = getattr(sys.modules.get("datasets"), "Dataset", None)
+    return type(items) is table and items.format["type"] in (None, "numpy", "torch")

@@ -5,7 +5,7 @@ each row into a sample, calls `mapped`, and builds its own fields from what come
 `collation.new_fields` gives it the keys that the maps added.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from shardfeed._processes import SendableError
 from shardfeed.datasets.base import Dataset, MapFunction, Sample
 from shardfeed.datasets.batches import BadRow, Call, Rows
 from shardfeed.order.seeds import stream_seeds
+
+_STAND_INS = 100
 
 
 class Failure(NamedTuple):
@@ -80,6 +82,15 @@ def mapped(
     results = call((rows, samples))
     bad = [one.bad_row(row) for row, one in enumerate(results) if type(one) is Failure]
     return [None if type(one) is Failure else one for one in results], bad
+
+
+def stand_ins(rows: Rows, source_size: int) -> Iterator[Rows]:
+    """Single rows to try when all of `rows` are bad, until one shows a batch's keys and shapes.
+
+    They are spread over the first row's source, because damage tends to lie together.
+    """
+    for sample in range(0, source_size, -(-source_size // _STAND_INS)):
+        yield Rows.single(sample)._replace(source=rows.source[:1])
 
 
 def failure(error: Exception, culprit: str) -> Failure:

@@ -7,11 +7,11 @@ import numpy as np
 from shardfeed._errors import BadSampleError, warn
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.batches import BadRow, Batch, Batcher, Call, Rows
+from shardfeed.datasets.user_code import stand_ins
 
 # A run stops once bad samples exceed both of these, as something larger than a sample is wrong.
 _MOST_SAMPLES = 100
 _MOST_SHARE = 0.01
-_STAND_INS = 100  # samples that are tried as the model for a batch in which every row is bad
 
 
 class BadSamplePolicy:
@@ -20,7 +20,7 @@ class BadSamplePolicy:
     def __init__(self, skip: bool, sources: Mapping[str, Dataset]) -> None:
         self._skip = skip
         self._names = list(sources)
-        self._sources = sources
+        self._sizes = [*map(len, sources.values())]
 
     def admit(
         self, bad_rows: Sequence[BadRow], rows: Rows, counts: tuple[int, int] | None = None
@@ -54,9 +54,9 @@ class BadSamplePolicy:
 
     def missing_fields(self, batch: Batch, batcher: Batcher, rows: Rows, call: Call) -> Batch:
         """Blank values for the keys that `batch` lacks, and that a good sample's batch has."""
-        source, count = rows.source[:1], len(rows.sample)
-        for sample in range(min(_STAND_INS, len(self._sources[self._names[source[0]]]))):
-            started = batcher.run(Rows.single(sample)._replace(source=source), call)
+        count = len(rows.sample)
+        for row in stand_ins(rows, self._sizes[rows.source[0]]):
+            started = batcher.run(row, call)
             if not started.bad_rows():
                 return {
                     key: np.zeros((count, *value.shape[1:]), value.dtype)
