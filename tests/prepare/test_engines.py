@@ -2,7 +2,7 @@ import json
 import unicodedata
 
 import pytest
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from shardfeed.formats import engines
 from support.engines import (
@@ -42,7 +42,15 @@ def test_text_is_composed_as_tokenizers_composes_it(revealing):
     ("part", "value"),
     [
         ("normalizer", normalizers.Lowercase()),
-        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True)),
+        (
+            "pre_tokenizer",
+            pre_tokenizers.Sequence(
+                [
+                    pre_tokenizers.Split(Regex(engines.TESTED_PATTERNS["qwen2"]), "isolated"),
+                    pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False),
+                ]
+            ),
+        ),
         ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)),
         ("model", word_tokenizer({"a": 0}).model),
     ],

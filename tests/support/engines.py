@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from shardfeed.formats.engines import TESTED_PATTERNS, fast_engine
 
-KINDS = ["gpt2", *TESTED_PATTERNS]
+KINDS = ["gpt2", "gpt2 with a space first", *TESTED_PATTERNS]
 PIECES = [
     *"aAzZ019!.,/-_'\" \t\n\r\x00\x0b\x1c\x7f\x85\xa0\u2028\u3000\u200b\ufeff",
     *"é\u0301\u0316\u017fǅʰ数٣²🙂",
@@ -20,7 +20,9 @@ PIECES = [
 def of_kind(tokenizer, kind):
     """A copy of a byte-level tokenizer that normalises and splits words as that family does."""
     copy = Tokenizer.from_str(tokenizer.to_str())
-    if kind != "gpt2":
+    if kind == "gpt2 with a space first":
+        copy.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    elif kind != "gpt2":
         copy.pre_tokenizer = pre_tokenizers.Sequence(
             [
                 pre_tokenizers.Split(Regex(TESTED_PATTERNS[kind]), "isolated"),

@@ -4,7 +4,7 @@ The engine is gigatoken. Three guards keep its ids equal to those of `tokenizers
 
 1. Only tested versions of it are used, and only for tested kinds of tokenizer.
 2. A text on which the two could differ is encoded by `tokenizers`: one with a character that their
-   Unicode tables class differently, or with an added token that has matching rules of its own.
+   Unicode tables class differently, or with an added token that changes the text around it.
 3. A sample of all text is encoded by both. A difference raises `EngineMismatch`.
 """
 
@@ -84,7 +84,7 @@ def _is_tested(config: dict[str, Any]) -> bool:
         and not any(map(model.get, options))
         and config["normalizer"] in (None, {"type": "NFC"})
         and last.get("type") == "ByteLevel"
-        and not last["add_prefix_space"]
+        and not (splits and last["add_prefix_space"])  # which would put one before each word
         and (not splits if last.get("use_regex", True) else splits in tested_splits)
     )
 
@@ -99,10 +99,16 @@ class FastEngine:
         self.name = name
         self._reference = reference
         self._composes = config["normalizer"] is not None
-        # The engine sees only text that NFC leaves alone, as Unicode versions compose differently.
-        self._definition = (
-            json.dumps(config | {"normalizer": None}) if self._composes else definition
-        )
+        splitter = config["pre_tokenizer"]
+        byte_level = (splitter.get("pretokenizers") or [splitter])[-1]
+        self._adds_space: bool = byte_level["add_prefix_space"]
+        # The engine takes neither step. It is given text that has the space and that NFC leaves
+        # alone, as Unicode versions compose differently.
+        if self._adds_space:
+            config = config | {"pre_tokenizer": byte_level | {"add_prefix_space": False}}
+        if self._composes or self._adds_space:
+            definition = json.dumps(config | {"normalizer": None})
+        self._definition = definition
         self._engine = _load(self._definition)
         self._characters = _CharacterCheck(config, type(reference), self._composes)
         self._lock = threading.Lock()
@@ -116,7 +122,9 @@ class FastEngine:
             ids = [reference.token_to_id(token["content"])]
             if self._engine.encode(token["content"]).tolist() != ids:
                 raise EngineMismatch(f"{name} does not find the token {token['content']!r}.")
-        self._ruled = np.array([reference.token_to_id(t["content"]) for t in added if _is_ruled(t)])
+        # `tokenizers` also puts the space after each added token.
+        ruled = [token for token in added if self._adds_space or _is_ruled(token)]
+        self._ruled = np.array([reference.token_to_id(token["content"]) for token in ruled])
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's ids, as uint32."""
@@ -140,6 +148,8 @@ class FastEngine:
 
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         stored = [text.encode() for text in texts]
+        if self._adds_space:
+            stored = [text if text[:1] in (b"", b" ") else b" " + text for text in stored]
         encoded = list(map(self._engine.encode, stored))
         wide = [n for n, text in enumerate(texts) if not text.isascii()]
         unsafe: set[int] = set()
