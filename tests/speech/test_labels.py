@@ -12,11 +12,11 @@ tokenizers = pytest.importorskip("tokenizers")
 SPECIALS = ["endoftext", "startoftranscript", "en", "de", "no", "transcribe", "notimestamps"]
 
 
-def whisper_like():
+def whisper_like(add_prefix_space=False):
     """Byte-level BPE with Whisper's special tokens, which it adds as Whisper's tokenizer does."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=add_prefix_space)
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=280, initial_alphabet=byte_level.alphabet(), show_progress=False
     )
@@ -131,7 +131,7 @@ def test_the_prompt_needs_whispers_tokenizer(tokenizer):
 )
 def test_the_fast_engine_gives_the_same_labels_and_yields_to_a_change(tmp_path, change):
     pytest.importorskip("gigatoken")
-    mel, tokenizer = clips([1])[0].mel, whisper_like()
+    mel, tokenizer = clips([1])[0].mel, whisper_like(add_prefix_space=True)
     some = [Clip(f"u{n}", mel, f"clip {'é <|de|> ß7' * (n % 3)}{n}") for n in range(300)]
     speech = sf.utterances(write_corpus(tmp_path, some, 300), tokenizer=tokenizer)
     loader = sf.Loader(speech, 300, shuffle=False, prefetch=0)

@@ -17,6 +17,7 @@ from shardfeed.datasets.speech.fields import SpeechFields, check_alike
 from shardfeed.datasets.speech.layout import BatchLayout
 from shardfeed.datasets.speech.mel_plan import MelPlan
 from shardfeed.datasets.speech.payloads import PayloadFiles, RowPayloads
+from shardfeed.datasets.speech.planned import PlannedRows
 from shardfeed.datasets.speech.python_plan import PythonSpeechPlan
 from shardfeed.datasets.speech.rows import SourceFamily, Sources, UtteranceRows
 from shardfeed.datasets.user_code import Maps
@@ -75,5 +76,5 @@ class SpeechBatcher(Batcher):
     def _plan(
         self, utterances: UtteranceRows, payloads: RowPayloads, ranges: _native.Ranges
     ) -> Plan:
-        plan = PythonSpeechPlan if self._in_python else MelPlan
-        return plan(self._layout, utterances, payloads, ranges)
+        planned = PlannedRows(self._layout, utterances, payloads, ranges)
+        return PythonSpeechPlan(planned) if self._in_python else MelPlan(planned)

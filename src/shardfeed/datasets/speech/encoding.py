@@ -3,8 +3,11 @@
 import functools
 import inspect
 import re
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from shardfeed._errors import ConfigError, warn
 from shardfeed.formats.engines import EngineMismatch, FastEngine, fast_engine
@@ -13,6 +16,22 @@ _WANTED = "tokenizer must have encode(text), or be a function of (text, language
 _TEXTS_BEFORE_ENGINE = 2000  # loading it takes as long as several thousand transcripts
 _FEW_TEXTS = 16
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def packed(output: Any, what: str) -> bytes:
+    """Token ids as int64 bytes. They may be a list, an array, a tensor or an `Encoding`."""
+    ids = output if type(output) is list else getattr(output, "ids", output)
+    try:
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        return struct.pack(f"{len(ids)}q", *ids)  # faster than NumPy or array
+    except (TypeError, struct.error):
+        raise ConfigError(
+            f"{what} must be a flat list of token ids, not {repr(output)[:80]}."
+        ) from None
+
+
+def _each_packed(outputs: Iterable[Any]) -> list[bytes]:
+    return [packed(output, "The tokenizer's output") for output in outputs]
 
 
 class TranscriptEncoder:
@@ -35,11 +54,11 @@ class TranscriptEncoder:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engine": None, "_texts_seen": 0}
 
-    def encode(self, texts: list[str], languages: Sequence[str], hurry: bool) -> list[Any]:
-        """With `hurry`, the fast engine takes over in time, if it is safe for this tokenizer."""
+    def encode(self, texts: list[str], languages: Sequence[str], fast: bool) -> list[bytes]:
+        """Each text's ids, `packed`. With `fast`, the fast engine takes over in time if it can."""
         if self._takes_language:
-            return [*map(self.tokenizer, texts, languages)]
-        if not hurry or len(texts) < _FEW_TEXTS:
+            return _each_packed(map(self.tokenizer, texts, languages))
+        if not fast or len(texts) < _FEW_TEXTS:
             return self._plainly(texts)
         if self._engine:
             if (encoded := self._engine.encode(texts, self._plainly(texts[:1])[0])) is not None:
@@ -51,7 +70,10 @@ class TranscriptEncoder:
         self._texts_seen += len(texts)
         return outputs
 
-    def _plainly(self, texts: list[str]) -> list[Any]:
+    def _plainly(self, texts: list[str]) -> list[bytes]:
+        return _each_packed(self._outputs(texts))
+
+    def _outputs(self, texts: list[str]) -> Iterable[Any]:
         tokenizer = self.tokenizer
         # These two libraries encode a list without the GIL.
         library = _library(tokenizer)
@@ -59,7 +81,7 @@ class TranscriptEncoder:
             return tokenizer(texts, return_attention_mask=False)["input_ids"]
         if library == "tokenizers" and tokenizer.padding is None:  # else to the list's longest
             return getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)(texts)
-        return [*map(getattr(tokenizer, "encode", tokenizer), texts)]
+        return map(getattr(tokenizer, "encode", tokenizer), texts)
 
 
 class _CheckedEngine:
@@ -69,12 +91,12 @@ class _CheckedEngine:
         self, engine: FastEngine, backend: Any, before: list[int], after: list[int]
     ) -> None:
         self._engine, self._backend = engine, backend
-        self._before, self._after = before, after
+        self._before, self._after = _each_packed([before, after])
         self._next_id = backend.get_vocab_size()
 
     @classmethod
     def matching(
-        cls, tokenizer: Any, texts: list[str], outputs: list[Any]
+        cls, tokenizer: Any, texts: list[str], outputs: list[bytes]
     ) -> "_CheckedEngine | None":
         """An engine that gives the tokenizer's `outputs` for `texts`, if there is one."""
         if (backend := _backend(tokenizer)) is None or not _is_plain(backend):
@@ -87,20 +109,20 @@ class _CheckedEngine:
         if not own or (engine := fast_engine(definition, backend)) is None:
             return None
         checked = cls(engine, backend, probe.ids[: own[0]], probe.ids[own[-1] + 1 :])
-        return checked if checked.encode(texts, outputs[0]) == [*map(_ids, outputs)] else None
+        return checked if checked.encode(texts, outputs[0]) == outputs else None
 
-    def encode(self, texts: list[str], first: Any) -> list[list[int]] | None:
+    def encode(self, texts: list[str], first: bytes) -> list[bytes] | None:
         """None if the tokenizer has been changed. `first` is its own output for the first text."""
         if self._backend.id_to_token(self._next_id) is not None or not _is_plain(self._backend):
             return None
         try:
-            encoded = [ids.tolist() for ids in self._engine.encode(texts)]
+            encoded = [ids.astype(np.int64).tobytes() for ids in self._engine.encode(texts)]
         except EngineMismatch as error:
             warn(f"{error} It is not used from here on, but earlier labels may be wrong too.")
             return None
         if self._before or self._after:
             encoded = [self._before + ids + self._after for ids in encoded]
-        return encoded if encoded[0] == _ids(first) else None
+        return encoded if encoded[0] == first else None
 
 
 def _backend(tokenizer: Any) -> Any:
@@ -119,10 +141,6 @@ def _backend(tokenizer: Any) -> Any:
 def _is_plain(backend: Any) -> bool:
     """Whether it has none of the settings that the engine lacks."""
     return not (backend.truncation or backend.padding or backend.encode_special_tokens)
-
-
-def _ids(output: Any) -> list[int]:
-    return getattr(output, "ids", output)
 
 
 def _library(tokenizer: Any) -> str | None:

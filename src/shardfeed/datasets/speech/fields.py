@@ -127,15 +127,9 @@ class SpeechFields:
         """
         attended = lengths * rows.real if self.signal_names is MELS else lengths
         mask = np.ndarray((len(lengths), width), np.int64, memory)
-        np.less(
-            np.arange(width), attended[:, None], out=mask
-        )  # one call, so one release of the GIL
+        # One call, and so one release of the GIL.
+        np.less(np.arange(width), attended[:, None], out=mask)
         return mask
-
-
-def names_for_kernel(ids: Sequence[str]) -> bytes:
-    """Some rows' ids, as a `SpeechJob` takes them for its messages."""
-    return "\0".join(ids).encode(errors="surrogateescape")
 
 
 def label_fields(labels: Sequence[bytes]) -> Batch:

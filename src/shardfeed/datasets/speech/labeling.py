@@ -38,7 +38,7 @@ class RowLabels:
             transcripts,
             languages,
             lambda number: texts["utterance_ids"][places[number]],
-            hurry=not settings.decodes,  # beside decoding, any tokenizer is fast enough
+            fast=not settings.decodes,  # beside decoding, any tokenizer is fast enough
         )
         for place, ids in zip(places, labels, strict=True):
             self.labels[place] = ids

@@ -1,6 +1,6 @@
 """From transcripts to token ids, with whichever tokenizer the user has."""
 
-import struct
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,13 +32,13 @@ class Labeler:
         vars(self).update(state, _turn=threading.Lock())
 
     def encode(
-        self, texts: list[str], languages: list[str], id_of: Callable[[int], str], hurry: bool
+        self, texts: list[str], languages: list[str], id_of: Callable[[int], str], fast: bool
     ) -> tuple[list[bytes | None], dict[int, Failure]]:
         """Each text's labels, or None if it has too many or failed; and the failures, by number.
 
-        `hurry` allows the fast engine, which takes some memory.
+        `fast` allows the fast engine, which takes some memory.
         """
-        labels, errors = self._encode(texts, languages, hurry)
+        labels, errors = self._encode(texts, languages, fast)
         failures = {
             number: failure(
                 error,
@@ -49,14 +49,13 @@ class Labeler:
         }
         most = 8 * self.max_tokens
         if errors or max(map(len, labels)) > most:
-            return [
-                None if n in errors else self.limited(x) for n, x in enumerate(labels)
-            ], failures
+            kept = [None if n in errors else self.limited(ids) for n, ids in enumerate(labels)]
+            return kept, failures
         return labels, failures  # type: ignore[return-value]
 
     def counts(self, texts: list[str], languages: list[str]) -> np.ndarray:
         """How many labels each text has, whatever `max_tokens`; -1 where the tokenizer fails."""
-        labels, errors = self._encode(texts, languages, hurry=True)
+        labels, errors = self._encode(texts, languages, fast=True)
         counts = np.array([*map(len, labels)], np.int64) // 8
         counts[[*errors]] = -1
         return counts
@@ -82,35 +81,22 @@ class Labeler:
         self.unscored.add(row)
 
     def _encode(
-        self, texts: list[str], languages: Sequence[str], hurry: bool
+        self, texts: list[str], languages: Sequence[str], fast: bool
     ) -> tuple[list[bytes], dict[int, Exception]]:
-        errors: dict[int, Exception] = {}
         with self._turn:
-            try:
-                outputs = self._outputs(texts, languages, hurry)
-            except Exception:  # once more, one at a time, to learn which it was
-                outputs = []
-                for number, (text, language) in enumerate(zip(texts, languages, strict=True)):
-                    try:
-                        outputs += self._outputs([text], [language], hurry=False)
-                    except Exception as error:
-                        errors[number] = error
-                        outputs.append([])
-        labels = [packed(ids, "The tokenizer's output") for ids in outputs]
-        return labels, errors
+            with contextlib.suppress(Exception):
+                return self._labels(texts, languages, fast), {}
+            labels, errors = [], {}  # once more, one at a time, to learn which it was
+            for number, (text, language) in enumerate(zip(texts, languages, strict=True)):
+                try:
+                    labels += self._labels([text], [language], fast=False)
+                except ConfigError:  # the tokenizer is at fault, and not the row
+                    raise
+                except Exception as error:
+                    errors[number] = error
+                    labels.append(b"")
+            return labels, errors
 
-    def _outputs(self, texts: list[str], languages: Sequence[str], hurry: bool) -> list[Any]:
-        outputs = self._encoder.encode(texts, languages, hurry)
-        return [*map(self._prompt.added, outputs, languages)] if self._prompt else outputs
-
-
-def packed(output: Any, what: str) -> bytes:
-    """Token ids as int64 bytes. They may be a list, an array, a tensor or an `Encoding`."""
-    ids = output if type(output) is list else getattr(output, "ids", output)
-    try:
-        ids = ids.tolist() if hasattr(ids, "tolist") else ids
-        return struct.pack(f"{len(ids)}q", *ids)  # faster than NumPy or array
-    except (TypeError, struct.error):
-        raise ConfigError(
-            f"{what} must be a flat list of token ids, not {repr(output)[:80]}."
-        ) from None
+    def _labels(self, texts: list[str], languages: Sequence[str], fast: bool) -> list[bytes]:
+        labels = self._encoder.encode(texts, languages, fast)
+        return [*map(self._prompt.added, labels, languages)] if self._prompt else labels

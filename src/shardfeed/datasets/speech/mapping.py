@@ -8,10 +8,10 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets import collation
 from shardfeed.datasets.base import Sample
 from shardfeed.datasets.batches import BadRow, Batch, Call
-from shardfeed.datasets.speech.fields import TEXT_FIELDS, SpeechFields, label_fields
-from shardfeed.datasets.speech.labeling import RowLabels
-from shardfeed.datasets.speech.labels import packed
-from shardfeed.datasets.speech.rows import SourceFamily, UtteranceRows
+from shardfeed.datasets.speech.encoding import packed
+from shardfeed.datasets.speech.fields import TEXT_FIELDS, label_fields
+from shardfeed.datasets.speech.planned import PlannedRows
+from shardfeed.datasets.speech.rows import SourceFamily
 from shardfeed.datasets.user_code import mapped
 
 _OUR_KEYS = ("audio", "mel", "labels", *TEXT_FIELDS)  # a column of such a name is left out
@@ -20,20 +20,13 @@ _OUR_KEYS = ("audio", "mel", "labels", *TEXT_FIELDS)  # a column of such a name 
 class MappedStep:
     """Maps one step's rows. It writes their new texts and labels into those of the plan."""
 
-    def __init__(
-        self,
-        utterances: UtteranceRows,
-        step: int,
-        texts: Mapping[str, list],
-        labels: RowLabels,
-        fields: SpeechFields,
-    ) -> None:
-        self._utterances = utterances
-        self._rows = utterances.rows.step(step)
-        self._places = slice(*utterances.rows.bounds[step : step + 2])
-        self._texts = texts
-        self._labels = labels
-        self._fields = fields
+    def __init__(self, planned: PlannedRows, step: int) -> None:
+        self._utterances = planned.utterances
+        self._rows = planned.utterances.rows.step(step)
+        self._places = planned.places(step)
+        self._texts = planned.texts
+        self._labels = planned.labels
+        self._fields = planned.layout.fields
         self._added: list[Sample | None] = [None] * len(self._rows.sample)
         self._returned_labels = False  # by a map of a source without a tokenizer
 

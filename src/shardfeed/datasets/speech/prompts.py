@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError
+from shardfeed.datasets.speech.encoding import packed
 from shardfeed.datasets.speech.selection import Selection
 
 _TASK = ("<|transcribe|>", "<|notimestamps|>")
@@ -29,24 +30,27 @@ class WhisperPrompt:
                 f"and not {repr(tokenizer)[:60]}. Pass that object, or leave prompt out."
             )
         self._start, self._end, *self._task = ids
+        self._packed_end = packed([self._end], "The end token")
         # Corpora such as FLEURS say "English". Whisper's tokenizers have a table of such names.
         module = sys.modules.get(type(tokenizer).__module__)
         self._codes: dict[str, str] = getattr(module, "TO_LANGUAGE_CODE", {})
-        self._languages: dict[str, int | None] = {}
+        self._prompts: dict[str, bytes | None] = {}  # by language
 
-    def added(self, output: Any, language: str) -> list[int]:
-        """A tokenizer's output, with this prompt in place of any that the tokenizer adds."""
-        if (language_id := self._language_id(language)) is None:
+    def added(self, labels: bytes, language: str) -> bytes:
+        """Labels, as int64 bytes, with this prompt in place of any that the tokenizer adds."""
+        if (prompt := self._prompt(language)) is None:
             raise LookupError(f"Whisper has no token for the language {language!r}")
-        ids = [*getattr(output, "ids", output)]
-        if ids[:1] == [self._start]:  # the prompt's tokens lie between these two
-            first = next((n for n, i in enumerate(ids) if not self._start <= i <= self._task[1]), 0)
-            ids = ids[first:]
-        return [language_id, *self._task, *ids, *[self._end] * (ids[-1:] != [self._end])]
+        ids, start, last = memoryview(labels).cast("q"), self._start, self._task[-1]
+        first = 0
+        if ids and ids[0] == start:
+            while first < len(ids) and start <= ids[first] <= last:  # as all a prompt's tokens are
+                first += 1
+        ends = first < len(ids) and ids[-1] == self._end
+        return prompt + labels[8 * first :] + (b"" if ends else self._packed_end)
 
     def check_languages(self, selection: Selection) -> None:
         table = selection.corpus.table
-        unknown = [n for n, name in enumerate(table.languages) if self._language_id(name) is None]
+        unknown = [n for n, name in enumerate(table.languages) if self._prompt(name) is None]
         if not unknown:
             return
         used = np.intersect1d(table.language_numbers[selection.rows], unknown)
@@ -58,13 +62,14 @@ class WhisperPrompt:
                 "with where()."
             )
 
-    def _language_id(self, language: str) -> int | None:
-        if language not in self._languages:
+    def _prompt(self, language: str) -> bytes | None:
+        if language not in self._prompts:
             name = self._codes.get(language.lower(), language.lower())
             found = re.fullmatch(r"([a-z]{2,3})([-_].*)?", name)  # as in "pt-BR"
             code = found and _OTHER_CODES.get(found[1], found[1])
-            self._languages[language] = self._id_of(f"<|{code}|>") if code else None
-        return self._languages[language]
+            ids = [self._id_of(f"<|{code}|>") if code else None, *self._task]
+            self._prompts[language] = None if None in ids else packed(ids, "The prompt")
+        return self._prompts[language]
 
     def _id_of(self, token: str) -> Any:
         """None for an unknown token."""
