@@ -1,6 +1,6 @@
 """Compares the fast engine's ids with those of `tokenizers`, for every kind that may use it.
 
-    python benchmarks/engines.py [DOCUMENTS.jsonl.gz ...] [--step N]
+    python benchmarks/engines.py [DOCUMENTS.jsonl.gz ...] [--step N] [--kind KIND]
 
 Every Unicode code point (or every Nth) is put between letters, digits, signs and spaces, and
 encoded with a vocabulary that shows each word boundary. So are random texts. The documents are
@@ -41,10 +41,11 @@ if __name__ == "__main__":
     )
     parser.add_argument("documents", nargs="*", type=Path)
     parser.add_argument("--step", type=int, default=1)
+    parser.add_argument("--kind", choices=KINDS, action="append", help="by default, all")
     args = parser.parse_args()
     revealing, real = revealing_tokenizer(), [*map(Tokenizer.from_pretrained, REAL)]
     checks = [(name, one, documents(args.documents)) for name, one in zip(REAL, real, strict=True)]
-    for kind in KINDS:
+    for kind in args.kind or KINDS:
         checks += [
             (
                 f"{kind}, code points",

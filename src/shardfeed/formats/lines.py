@@ -3,6 +3,8 @@
 import codecs
 from collections.abc import Iterator
 
+import numpy as np
+
 from shardfeed._errors import DataError
 from shardfeed.formats import compression
 from shardfeed.storage.files import File, refuse_lfs_pointer
@@ -46,7 +48,7 @@ class Lines:
             if block:
                 block = self._cleaned(block, line)
                 yield line, block
-                line += block.count(b"\n")
+                line += count_lines(block)
             if len(rest) > LONGEST_RECORD:
                 raise DataError(
                     f"{self._file}, line {line}: longer than {LONGEST_RECORD >> 20} MiB. "
@@ -107,6 +109,11 @@ class Lines:
                 line += block.count(b"\n", 0, error.start)
                 raise DataError(f"{self._file}, line {line}: {not_utf8(error)}") from None
         return block
+
+
+def count_lines(block: bytes) -> int:
+    """The number of newlines. `bytes.count` takes several times as long."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
 
 
 def divisible(file: File) -> bool:

@@ -4,6 +4,7 @@ PyArrow is imported only for the formats that need it, as each worker pays for t
 """
 
 import contextlib
+import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -150,8 +151,9 @@ class RecordReader:
             lines, start = Lines(file, block, checked=False, span=span), span.start if span else 0
             for first, text in lines:
                 passed = min(lines.consumed - start, size)
-                for number, line in enumerate(text.split(b"\n"), first):
-                    if line and not line.isspace():
+                for number, ended in enumerate(io.BytesIO(text), first):  # faster than `split`
+                    if not ended.isspace():
+                        line = ended[:-1]
                         yield number, line if kind == "json" else {self.columns[0]: line}, passed
         elif kind == "container":
             yield from container_rows(file, self.columns[0])
@@ -187,7 +189,7 @@ def as_text(value: Any, name: str) -> str:
             return value.decode()
         if isinstance(value, str):
             if not value.isascii():
-                value.encode()
+                value.encode("utf-16")  # fails on half a character, as UTF-8 does, and is faster
             return value
     except UnicodeDecodeError as error:
         raise ValueError(not_utf8(error)) from None

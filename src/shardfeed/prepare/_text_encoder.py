@@ -161,12 +161,13 @@ class TextEncoder(PartEncoder):
         filled = [ids for ids in documents if len(ids) or not begins]
         before = np.array([self.bos] if begins and self.bos is not None else [], np.uint32)
         after = np.array([self.eos] if ends else [], np.uint32)
-        pieces = [piece for ids in filled for piece in (before, ids, after) if len(piece)]
-        tokens = np.concatenate([after[:0], *pieces])
-        lengths = [len(ids) + len(before) + 1 for ids in filled if ends]
+        gap = np.concatenate([after, before])
+        pieces = [piece for ids in filled for piece in (gap, ids)]
+        tokens = np.concatenate([before, *pieces[1:], after]) if filled else gap[:0]
+        lengths = np.fromiter(map(len, filled if ends else ()), np.int64) + len(gap)
         added = len(filled) * (len(after) + (len(before) if self.bos == self.eos else 0))
         counts = {
             "empty": len(documents) - len(filled),
             "inner_ends": int(np.count_nonzero(tokens == self.eos)) - added,
         }
-        return TokenizedPart(tokens, np.cumsum(lengths, dtype=np.int64), counts)
+        return TokenizedPart(tokens, np.cumsum(lengths), counts)

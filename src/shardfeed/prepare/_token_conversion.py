@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardfeed.formats.lines import Lines
+from shardfeed.formats.lines import Lines, count_lines
 from shardfeed.formats.metadata import Metadata
 from shardfeed.prepare._output import StoreFolder
 from shardfeed.prepare._pipeline import (
@@ -145,7 +145,7 @@ class TokenConversion(Conversion):
             offset, lines = 0, 0
         if offset < source.span.start:
             blocks = Lines(source.file, checked=False, span=range(offset, source.span.start))
-            lines += sum(block.count(b"\n") for _, block in blocks)
+            lines += sum(count_lines(block) for _, block in blocks)
         self._counted_lines = source.file, source.span.start, lines
         return str(bad._replace(number=bad.number + lines))
 
