@@ -3,11 +3,14 @@ import re
 from pathlib import Path
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders
+from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 import shardfeed as sf
 from shardfeed.prepare._conversations import conversation_of
+from shardfeed.prepare._tokenizer import open_tokenizer
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
+from support.engines import KINDS, of_kind, random_texts
 from support.prepare import contents, json_lines, parquet_bytes, run, word_tokenizer, write_files
 
 pytestmark = [
@@ -314,3 +317,31 @@ def test_no_part_of_a_prompt_is_left_out():
     with pytest.raises(ValueError, match="Rename 'prompt' to 'instruction'"):
         contents(prompt="Add.", input="2 2", response="4")
     assert contents(instruction="Add.", input="2 2", response="4") == ["Add.\n\n2 2", "4"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_offsets_from_the_fast_engine_are_those_of_tokenizers(chat_tokenizer, kind):
+    pytest.importorskip("gigatoken")
+    reference = of_kind(chat_tokenizer, kind)
+    reference.add_special_tokens([AddedToken("<mask>", lstrip=True), "<|é|>"])
+    fast = WorkerTokenizer.of(open_tokenizer(reference), fast=True)
+    assert fast.engine
+    for text in ["", "a<|é|> é\u0316 ệ\u0316\u0301b", *random_texts(300)]:
+        ids, offsets = fast.encode_with_offsets(text)
+        expected = reference.encode(text, add_special_tokens=False)
+        assert (ids.tolist(), [*map(tuple, offsets.tolist())]) == (expected.ids, expected.offsets)
+
+
+@pytest.mark.parametrize(("trims", "engine"), [(False, "gigatoken"), (True, "tokenizers")])
+def test_the_engine_does_not_show_in_ids_or_masks(tmp_path, chat_tokenizer, trims, engine):
+    pytest.importorskip("gigatoken")
+    given = Tokenizer.from_str(chat_tokenizer.to_str())
+    given.post_processor = processors.ByteLevel(trim_offsets=trims)
+    rows = [{"messages": [turn("user", f"{t}q"), turn("assistant", t)]} for t in random_texts(40)]
+    inputs = write_files(tmp_path / "in", {"a.jsonl": json_lines(rows)})
+    auto, slow = (
+        sf.prepare.chat(inputs, tokenizer=given, template=CHATML, out=tmp_path / one, engine=one)
+        for one in ("auto", "tokenizers")
+    )
+    assert (auto.engine.split()[0], slow.engine.split()[0]) == (engine, "tokenizers")
+    assert prepared_chats(auto.folder) == prepared_chats(slow.folder)

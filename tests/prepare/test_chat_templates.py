@@ -9,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import shardfeed as sf
-from shardfeed.prepare._chat import ChatEncoder
+from shardfeed.prepare._chat_encoder import ChatEncoder
 from shardfeed.prepare._records import Records
 from shardfeed.prepare._templates import DATE
-from shardfeed.prepare._text_encoder import WorkerTokenizer
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from support.chats import CHATS, TOOLS, prepared_chats, trl_templates
 from support.prepare import from_hub
 

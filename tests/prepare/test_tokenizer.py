@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import shardfeed as sf
-from shardfeed.prepare._text_encoder import WorkerTokenizer
 from shardfeed.prepare._tokenizer import open_tokenizer
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from support.prepare import END, byte_level_tokenizer, ids_of, sentences, word_tokenizer
 
 

@@ -1,14 +1,13 @@
-"""Chooses the one column that `prepare text` reads, and carries along those that are kept."""
+"""Chooses the one column that `prepare text` reads."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._checks import one_of
-from shardfeed._errors import ConfigError, DataError, spelt, warn
+from shardfeed._errors import ConfigError, spelt, warn
 from shardfeed.prepare._container_rows import UNNAMED, open_container
 from shardfeed.prepare._records import MISSING, InputKind, RecordReader, field, spelling
 from shardfeed.storage.files import File, for_each
@@ -22,7 +21,6 @@ _LABEL = re.compile(
     re.IGNORECASE,
 )
 _IDS = re.compile(r".*token.*|(.*[\W_])?ids", re.IGNORECASE)
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 class ColumnChoice(NamedTuple):
@@ -75,12 +73,12 @@ def _choose(
         sample = RecordReader(read, 0).sample(file, kind)
     if not sample:
         return None  # the workers report each line
-    leaves = {name: _values(sample, name) for name in _leaves(sample)}
+    leaves = {name: values_of(sample, name) for name in leaf_names(sample)}
     if column is not None or spelling(wanted, names):
         values = [field(record, wanted) for record in sample]
         if all(value is MISSING for value in values):
-            _require(file, wanted, [*leaves])
-        name, values = spelling(wanted, names) or wanted, _values(sample, wanted)
+            require_column(file, wanted, [*leaves])
+        name, values = spelling(wanted, names) or wanted, values_of(sample, wanted)
         if values and not any(map(_is_text, values)) and not any(map(_is_ids, values)):
             raise ConfigError(
                 f"{file}: column {name!r} does not hold strings or token ids. Name another with "
@@ -142,7 +140,7 @@ def _choose_in_csv(file: File, column: str | None) -> ColumnChoice:
     names, doubt = table.names, None
     numbered = "If the file has no header, name the column by its number, as in --column '#1'."
     if column is not None and spelling(column, names) is None:
-        _require(file, column, names)
+        require_column(file, column, names)
     usual = [name for name in names if name.strip().lower() in _USUAL]
     if name := spelling(column or "text", names) or (usual[0] if len(usual) == 1 else None):
         if table.title_rows and len(names) == 1:
@@ -166,27 +164,28 @@ def _undecided(file: File, names: Sequence[str], advice: str = "") -> ConfigErro
     )
 
 
-def _require(file: File, column: str, names: Sequence[str]) -> None:
+def require_column(file: File, column: str, names: Sequence[str]) -> None:
     try:
         one_of("column", column, names)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def _leaves(records: Sequence[dict], depth: int = 4) -> list[str]:
+def leaf_names(records: Sequence[dict], depth: int = 4) -> list[str]:
     """The names of the records' values, with nested ones as paths such as `data.text`."""
 
     def paths(record: dict) -> Iterator[str]:
         for name, value in record.items():
             if isinstance(value, dict) and value and depth:
-                yield from (f"{name}.{path}" for path in _leaves([value], depth - 1))
+                yield from (f"{name}.{path}" for path in leaf_names([value], depth - 1))
             else:
                 yield name
 
     return [*dict.fromkeys(path for record in records for path in paths(record))]
 
 
-def _values(sample: Sequence[dict], name: str) -> list:
+def values_of(sample: Sequence[dict], name: str) -> list:
+    """A column's values in the records that have one."""
     values = (field(record, name) for record in sample)
     return [value for value in values if value is not None and value is not MISSING]
 
@@ -218,69 +217,3 @@ def _characters(value: Any) -> int:
     if isinstance(value, list | dict):
         return sum(map(_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if _is_text(value) else 0
-
-
-@dataclass(frozen=True)
-class ColumnKeeper:
-    """Collects the columns that are stored beside the shards. A nested one takes its last name.
-
-    Attributes:
-        numeric: those whose values in CSV, where all is text, are numbers.
-    """
-
-    sources: tuple[str, ...]
-    names: tuple[str, ...]
-    numeric: frozenset[str]
-
-    @classmethod
-    def of(cls, keep: Sequence[str], choices: Sequence[ColumnChoice]) -> "ColumnKeeper":
-        numeric: set[str] = set()
-        names = tuple(keep)
-        if keep and choices:
-            file, kind, column, _, present, _ = choices[0]
-            sample = RecordReader([column, *keep], 0).sample(file, kind)
-            for name in keep:
-                if not spelling(name, present) and not _values(sample, name):
-                    _require(file, name, [*dict.fromkeys([*present, *_leaves(sample)])])
-                filled = [value for value in _values(sample, name) if _is_text(value) and value]
-                if kind == "csv" and filled and all(map(_is_number, filled)):
-                    numeric.add(name)
-            names = tuple(n if spelling(n, present) else n.rpartition(".")[2] for n in keep)
-            if len(set(names)) < len(names):
-                raise ConfigError(f"keep would store two columns under one name: {spelt(names)}.")
-        return cls(tuple(keep), names, frozenset(numeric))
-
-    def values(self, record: dict, kind: InputKind) -> list[Any]:
-        """What a record lacks is null."""
-        values = []
-        for name in self.sources:
-            value = field(record, name)
-            if kind == "csv" and name in self.numeric and value is not MISSING:
-                if value and not _is_number(value):
-                    raise ValueError(
-                        f"{name!r} is {value[:40]!r}, but a number in the first rows. Fix the row."
-                    )
-                value = (int if value.lstrip("-").isdigit() else float)(value) if value else None
-            values.append(None if value is MISSING else value)
-        return values
-
-    def table(self, rows: Sequence[list[Any]], path: str) -> Any:
-        """The Arrow table of the rows' `values`, or None if nothing is kept."""
-        if not self.names or not rows:
-            return None
-        import pyarrow as pa
-
-        columns = {}
-        for name, values in zip(self.names, zip(*rows, strict=True), strict=True):
-            try:
-                columns[name] = pa.array(values)
-            except (pa.ArrowException, OverflowError, UnicodeError) as error:
-                raise DataError(
-                    f"{path}: the kept column {name!r} cannot be stored ({error}). Keep only "
-                    "columns that hold one type of value."
-                ) from None
-        return pa.table(columns)
-
-
-def _is_number(value: str | bytes) -> bool:
-    return isinstance(value, str) and _NUMBER.fullmatch(value) is not None

@@ -8,7 +8,8 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed.formats.tokens.base import NOT_LEARNT
-from shardfeed.prepare._columns import ColumnChoice, ColumnKeeper
+from shardfeed.prepare._columns import ColumnChoice
+from shardfeed.prepare._kept_columns import ColumnKeeper
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import RecordReader, Records, field, shown
 from shardfeed.prepare._token_conversion import PartEncoder

@@ -7,7 +7,6 @@ rerun knows which files are its own and where in the input to go on.
 import contextlib
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -21,13 +20,12 @@ from typing import BinaryIO, NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import NAME, Checksum, Metadata, parse_metadata
-from shardfeed.storage.files import Store, for_each
-from shardfeed.storage.local import LOCAL
+from shardfeed.prepare._delivery import PIECE, StoreFolder, remove_all, sync
+from shardfeed.storage.files import for_each
 from shardfeed.storage.locks import lock, unlock
 from shardfeed.storage.paths import StorageOptions, resolve
 
 UNFINISHED = ".unfinished"
-PIECE = ".piece"  # ends the name of a file that workers pass to each other
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without `flock`
 
 Place = tuple[int, int]  # an input's number, and that of a part of it
@@ -40,17 +38,6 @@ class Receipt(NamedTuple):
     mark: str  # a hash of the inputs up to there
     counts: Mapping[str, int]
     files: Mapping[str, Checksum]
-
-
-class StoreFolder(NamedTuple):
-    """A folder on a disk or in a bucket, in a form that can be sent to workers."""
-
-    store: Store
-    path: str
-
-    @property
-    def is_local(self) -> bool:
-        return "://" not in self.path
 
 
 def open_output(out: str | os.PathLike[str], options: StorageOptions | None) -> "Output":
@@ -217,7 +204,7 @@ class _DiskOutput(Output):
         super().publish(receipt)
         for name in receipt.files:
             os.rename(self.scratch / name, self.folder / name)
-        _sync(self.folder)
+        sync(self.folder)
 
     def release(self) -> None:
         if self._claimed:
@@ -251,9 +238,9 @@ class _DiskOutput(Output):
     def _write(self, path: str, content: bytes) -> None:
         draft = self.scratch / "draft"
         draft.write_bytes(content)
-        _sync(draft)
+        sync(draft)
         os.replace(draft, path)
-        _sync(Path(path).parent)
+        sync(Path(path).parent)
 
     def _clean(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -309,41 +296,5 @@ class _BucketOutput(Output):
         remove_all(self.unfinished, self._store.listdir(self.unfinished.path) or [])
 
 
-def deliver(paths: Sequence[Path], delivery: StoreFolder) -> dict[str, Checksum]:
-    """Make complete files ready for `Output.publish`. On a disk they already lie in `delivery`."""
-    files = {path.name: _checksum(path) for path in paths}
-    for path in paths:
-        if delivery.is_local:
-            _sync(path)
-        else:
-            delivery.store.write(f"{delivery.path}/{path.name}", path)
-            path.unlink()
-    return files
-
-
-def remove_all(folder: StoreFolder, names: Sequence[str]) -> None:
-    for_each(lambda name: folder.store.remove(f"{folder.path}/{name}"), names)
-
-
-def local_folder(path: Path) -> StoreFolder:
-    return StoreFolder(LOCAL, str(path))
-
-
 def _receipt_name(number: int) -> str:
     return f"receipt_{number:05d}.json"
-
-
-def _checksum(path: Path) -> Checksum:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-        return Checksum(file.tell(), digest.hexdigest())
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -19,14 +19,8 @@ from shardfeed._checks import optional_integer
 from shardfeed._errors import DataError, ShardfeedError, warn
 from shardfeed._processes import WorkerLost
 from shardfeed.formats.metadata import Checksum, Metadata
-from shardfeed.prepare._output import (
-    Output,
-    Receipt,
-    StoreFolder,
-    deliver,
-    local_folder,
-    open_output,
-)
+from shardfeed.prepare._delivery import StoreFolder, deliver, local_folder
+from shardfeed.prepare._output import Output, Receipt, open_output
 from shardfeed.prepare._series import ShardSeries
 from shardfeed.prepare._workers import start_workers
 from shardfeed.storage.cache import digest

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from shardfeed._errors import ConfigError
 from shardfeed.formats.json_documents import JsonDocument
 from shardfeed.formats.lines import Lines, divisible, not_utf8
 from shardfeed.prepare._container_rows import container_rows
@@ -161,6 +162,11 @@ class RecordReader:
             from shardfeed.prepare._arrow_rows import table_rows
 
             yield from table_rows(source, self.columns, skip)
+
+
+def check_column_name(column: object) -> None:
+    if not (column is None or (isinstance(column, str) and column)):
+        raise ConfigError(f"column must be a column's name, not {column!r}.")
 
 
 def field(record: Any, name: str) -> Any:

@@ -13,7 +13,8 @@ from shardfeed._errors import ShardfeedError
 from shardfeed._processes import WorkerLost
 from shardfeed._progress import progress
 from shardfeed.formats.metadata import Checksum
-from shardfeed.prepare._output import Output, Place, Receipt, deliver
+from shardfeed.prepare._delivery import deliver
+from shardfeed.prepare._output import Output, Place, Receipt
 from shardfeed.prepare._workers import Pending, WorkerGroup
 
 if TYPE_CHECKING:

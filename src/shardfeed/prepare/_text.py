@@ -7,18 +7,25 @@ from typing import Any, NamedTuple
 
 from shardfeed._checks import integer, one_of, optional_integer
 from shardfeed._errors import ConfigError, warn
-from shardfeed.formats.engines import EngineMismatch, reference_name
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokens import WRITERS
-from shardfeed.prepare._columns import ColumnChoice, ColumnKeeper, choose_column
+from shardfeed.prepare._columns import ColumnChoice, choose_column
 from shardfeed.prepare._documents import holds_json_lines, kind_of, text_files
 from shardfeed.prepare._ids import STRUCTURE, IdEncoder, mask_columns
+from shardfeed.prepare._kept_columns import ColumnKeeper
 from shardfeed.prepare._pipeline import Preparation, Summary
-from shardfeed.prepare._records import FileSlice, InputKind, RecordReader, slices_of
-from shardfeed.prepare._text_encoder import TextEncoder, WorkerTokenizer
-from shardfeed.prepare._token_conversion import TokenConversion, part_bytes
+from shardfeed.prepare._records import (
+    FileSlice,
+    InputKind,
+    RecordReader,
+    check_column_name,
+    slices_of,
+)
+from shardfeed.prepare._text_encoder import TextEncoder
+from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_bytes, tokenize
 from shardfeed.prepare._token_shards import ShardLayout
 from shardfeed.prepare._tokenizer import LARGEST_ID, LoadedTokenizer, open_tokenizer
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import Path as PathLike
@@ -72,9 +79,8 @@ def text(
     run = Preparation(out, workers, ray, skip_bad, storage_options)
     format = one_of("format", format, WRITERS)
     shard_tokens = integer("shard_tokens", shard_tokens)
-    engine = one_of("engine", engine, ("auto", "tokenizers"))
-    if not (column is None or (isinstance(column, str) and column)):
-        raise ConfigError(f"column must be a column's name, not {column!r}.")
+    engine = one_of("engine", engine, ENGINES)
+    check_column_name(column)
     keep = _names(keep)
     found = find(inputs, (), storage_options)
     files = text_files(found, str(run.folder))
@@ -96,13 +102,7 @@ def text(
     elif isinstance(mask, str) or mask:
         raise ConfigError("mask is for a column of ids. For chats, use `shardfeed prepare chat`.")
     else:
-        earlier = run.output.metadata()  # a run that has given up the fast engine stays so
-        fast = engine == "auto" and not (earlier and earlier.engine == reference_name())
-        try:
-            summary = run.complete(plan.of_text(eos, bos, fast), found)
-        except EngineMismatch as mismatch:
-            warn(f"{mismatch} Starting again with tokenizers alone.")
-            summary = run.complete(plan.of_text(eos, bos, fast=False), found)
+        summary = tokenize(run, lambda fast: plan.of_text(eos, bos, fast), found, engine == "auto")
     if summary.counts["inner_ends"] and format != "megatron":
         warn(
             f"The text itself spells the end token {summary.counts['inner_ends']:,} times, and "
@@ -176,12 +176,9 @@ class _TextPlan:
             raise ConfigError("Text needs a tokenizer. Name one with --tokenizer (tokenizer=).")
         end = loaded.id_of("eos", loaded.end_token() if eos is None else eos)
         begin = None if bos is None else loaded.id_of("bos", bos)
-        tokenizer = WorkerTokenizer(loaded.name, loaded.definition, fast)
-        tokenizer.reference = loaded.parsed
-        engine = tokenizer.engine.name if tokenizer.engine else reference_name()
-        tokenizer.fast = tokenizer.engine is not None
+        tokenizer = WorkerTokenizer.of(loaded, fast)
         encoder = TextEncoder(self._reader(), self.kept, tokenizer, self.settings.lines, end, begin)
-        command = replace(self._command(end, begin), engine=engine)
+        command = replace(self._command(end, begin), engine=tokenizer.engine_name)
         layout = self._layout(command, masked=False)
         return TokenConversion(command, self.slices, encoder, layout, ["empty", "inner_ends"])
 

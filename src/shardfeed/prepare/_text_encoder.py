@@ -1,112 +1,20 @@
-"""Encodes documents of text, with the fast engine where there is one."""
+"""Encodes documents of text."""
 
-import functools
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from shardfeed._errors import ConfigError
-from shardfeed.formats.engines import FastEngine, fast_engine
-from shardfeed.prepare._columns import ColumnKeeper
 from shardfeed.prepare._documents import whole_text
+from shardfeed.prepare._kept_columns import ColumnKeeper
 from shardfeed.prepare._pipeline import Result
 from shardfeed.prepare._records import FileSlice, RecordReader, Records, as_text, field
 from shardfeed.prepare._token_conversion import PART_BYTES, PartEncoder
 from shardfeed.prepare._token_shards import TokenizedPart
-from shardfeed.prepare._tokenizer import parse_tokenizer
+from shardfeed.prepare._worker_tokenizer import Passage, WorkerTokenizer
 
 _LONG = 1 << 19  # characters; `tokenizers` needs some hundred bytes of memory for each
-_CONTEXT = 1024  # characters that are looked at on each side of a cut
-_CUTS = re.compile(r"(?<=\S)\s|(?<=\n)\S|(?<=\w)[^\w\s]")
-
-
-class Passage(NamedTuple):
-    """A document, or a stretch of one that is too long to encode at once."""
-
-    text: str
-    before: str  # the text that precedes it, whose last token ends exactly there
-    ends: bool
-    path: str = ""
-
-    def __str__(self) -> str:
-        return self.path
-
-
-@dataclass
-class WorkerTokenizer:
-    """A tokenizer that is pickled as its definition, and loaded when it is first used."""
-
-    name: str
-    definition: str  # the content of a tokenizer.json
-    fast: bool = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _in_worker, (self.name, self.definition, self.fast)
-
-    @functools.cached_property
-    def reference(self) -> Any:
-        return parse_tokenizer(self.definition)
-
-    @functools.cached_property
-    def engine(self) -> FastEngine | None:
-        return fast_engine(self.definition, self.reference) if self.fast else None
-
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if self.engine:
-            return self.engine.encode(texts)
-        return [np.array(one.ids, np.uint32) for one in self.encodings(texts, offsets=False)]
-
-    def encodings(self, texts: Sequence[str], offsets: bool) -> list[Any]:
-        """The `Encoding`s of `tokenizers`, which from release 0.20 can leave the offsets out."""
-        encode = self.reference.encode_batch
-        encode = encode if offsets else getattr(self.reference, "encode_batch_fast", encode)
-        try:
-            return encode(texts, add_special_tokens=False)
-        except Exception as error:  # the library raises no narrower class
-            raise ConfigError(
-                f"The tokenizer {self.name} cannot encode the text: {error}"
-            ) from None
-
-    def passages(self, pieces: Iterable[str], size: int) -> Iterator[Passage]:
-        """One document in passages of about `size` characters, which give the same tokens."""
-        before, text, start, at = "", "", 0, size
-        for piece in pieces:
-            text, at, start = text[start:] + piece, at - start, 0
-            while len(text) >= at + 2 * _CONTEXT:
-                cut = self._cut(text, start, at, before)
-                if cut is None:
-                    at += size
-                    continue
-                yield Passage(text[start:cut], before, ends=False)
-                before, start, at = _context(text, start, cut, before), cut, cut + size
-        yield Passage(text[start:], before, ends=True)
-
-    def encode_passage(self, passage: Passage) -> np.ndarray:
-        ids, context = self.encode([passage.before + passage.text, passage.before])
-        return ids[len(context) :] if passage.before else ids
-
-    def _cut(self, text: str, start: int, at: int, before: str) -> int | None:
-        """A place from `at` on where the tokenizer, seeing both sides, ends a token anyway."""
-        for match, _ in zip(_CUTS.finditer(text, at, at + _CONTEXT), range(16), strict=False):
-            cut = match.start()
-            left = _context(text, start, cut, before)
-            ids, both = self.encode([left, left + text[cut : cut + _CONTEXT]])
-            if len(ids) and np.array_equal(both[: len(ids)], ids):
-                return cut
-        return None
-
-
-def _in_worker(name: str, definition: str, fast: bool) -> WorkerTokenizer:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each worker has one core
-    return WorkerTokenizer(name, definition, fast)
-
-
-def _context(text: str, start: int, cut: int, before: str) -> str:
-    return (before + text[max(start, cut - _CONTEXT) : cut])[-_CONTEXT:]
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,23 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from shardfeed._errors import warn
+from shardfeed.formats.engines import EngineMismatch, reference_name
 from shardfeed.formats.lines import Lines, count_lines
 from shardfeed.formats.metadata import Metadata
-from shardfeed.prepare._output import StoreFolder
+from shardfeed.prepare._delivery import StoreFolder
 from shardfeed.prepare._pipeline import (
     Conversion,
     InputPart,
     OpenShard,
+    Preparation,
     Result,
+    Summary,
     Unreachable,
     Workplace,
 )
@@ -22,7 +26,9 @@ from shardfeed.prepare._records import BadRecord, FileSlice, RecordReader, Recor
 from shardfeed.prepare._token_shards import OpenTokenShard, PieceWriter, ShardLayout, require_folder
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
+from shardfeed.storage.paths import Found
 
+ENGINES = ("auto", "tokenizers")
 PART_BYTES = 1 << 18
 
 _TASK_BYTES = 4 << 20
@@ -148,6 +154,23 @@ class TokenConversion(Conversion):
             lines += sum(count_lines(block) for _, block in blocks)
         self._counted_lines = source.file, source.span.start, lines
         return str(bad._replace(number=bad.number + lines))
+
+
+def tokenize(
+    run: Preparation,
+    conversion: Callable[[bool], TokenConversion],
+    found: Sequence[Found],
+    fast: bool,
+) -> Summary:
+    """Complete `conversion(fast)`. If the fast engine proves wrong, redo all of it without."""
+    earlier = run.output.metadata()
+    if earlier and earlier.engine == reference_name():  # a run that has given it up stays so
+        fast = False
+    try:
+        return run.complete(conversion(fast), found)
+    except EngineMismatch as mismatch:
+        warn(f"{mismatch} Starting again with tokenizers alone.")
+        return run.complete(conversion(False), found)
 
 
 def _marks(slices: Sequence[FileSlice]) -> Iterator[str]:

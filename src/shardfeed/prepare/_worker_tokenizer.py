@@ -1,0 +1,156 @@
+"""The tokenizer as workers use it: with the fast engine where there is one, on text of any size."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardfeed._errors import ConfigError
+from shardfeed.formats.engines import FastEngine, fast_engine, reference_name
+from shardfeed.prepare._tokenizer import LoadedTokenizer, parse_tokenizer
+
+_CONTEXT = 1024  # characters that are looked at on each side of a cut
+_CUTS = re.compile(r"(?<=\S)\s|(?<=\n)\S|(?<=\w)[^\w\s]")
+# A byte-level vocabulary spells each of these bytes with a character from U+0100 on, in order.
+_UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], 0x100))
+
+
+class Passage(NamedTuple):
+    """A document, or a stretch of one that is too long to encode at once."""
+
+    text: str
+    before: str  # the text that precedes it, whose last token ends exactly there
+    ends: bool
+    path: str = ""
+
+    def __str__(self) -> str:
+        return self.path
+
+
+@dataclass
+class WorkerTokenizer:
+    """A tokenizer that is pickled as its definition, and loaded when it is first used."""
+
+    name: str
+    definition: str  # the content of a tokenizer.json
+    fast: bool = False
+
+    @classmethod
+    def of(cls, loaded: LoadedTokenizer, fast: bool) -> "WorkerTokenizer":
+        """With the fast engine if `fast` allows it, and it takes this tokenizer."""
+        tokenizer = cls(loaded.name, loaded.definition, fast)
+        tokenizer.reference = loaded.parsed
+        tokenizer.fast = tokenizer.engine is not None
+        return tokenizer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_worker, (self.name, self.definition, self.fast)
+
+    @functools.cached_property
+    def reference(self) -> Any:
+        return parse_tokenizer(self.definition)
+
+    @functools.cached_property
+    def engine(self) -> FastEngine | None:
+        return fast_engine(self.definition, self.reference) if self.fast else None
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine.name if self.engine else reference_name()
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self.engine:
+            return self.engine.encode(texts)
+        return [np.array(one.ids, np.uint32) for one in self._encodings(texts, offsets=False)]
+
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and a row for each with its first character and the one after its last.
+
+        The fast engine gives no offsets. They follow from the tokens' lengths if the tokens spell
+        the text byte for byte, and the tokenizer `has_plain_offsets`.
+        """
+        if self.engine:
+            [ids] = self.engine.encode([text])
+            spelt = [self._token_bytes[token] for token in ids.tolist()]
+            if b"".join(spelt) == (stored := text.encode()):
+                return ids, _offsets(spelt, stored)
+        [encoding] = self._encodings([text], offsets=True)
+        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, int).reshape(-1, 2)
+
+    @functools.cached_property
+    def _token_bytes(self) -> dict[int, bytes]:
+        """The bytes that each id of a byte-level vocabulary stands for."""
+        vocabulary = self.reference.get_vocab(with_added_tokens=False).items()
+        added = self.reference.get_added_tokens_decoder().items()
+        return {
+            **{n: t.translate(_UNPRINTABLE).encode("latin-1", "replace") for t, n in vocabulary},
+            **{n: token.content.encode() for n, token in added},
+        }
+
+    def _encodings(self, texts: Sequence[str], offsets: bool) -> list[Any]:
+        """The `Encoding`s of `tokenizers`, which from release 0.20 can leave the offsets out."""
+        encode = self.reference.encode_batch
+        encode = encode if offsets else getattr(self.reference, "encode_batch_fast", encode)
+        try:
+            return encode(texts, add_special_tokens=False)
+        except Exception as error:  # the library raises no narrower class
+            raise ConfigError(
+                f"The tokenizer {self.name} cannot encode the text: {error}"
+            ) from None
+
+    def passages(self, pieces: Iterable[str], size: int) -> Iterator[Passage]:
+        """One document in passages of about `size` characters, which give the same tokens."""
+        before, text, start, at = "", "", 0, size
+        for piece in pieces:
+            text, at, start = text[start:] + piece, at - start, 0
+            while len(text) >= at + 2 * _CONTEXT:
+                cut = self._cut(text, start, at, before)
+                if cut is None:
+                    at += size
+                    continue
+                yield Passage(text[start:cut], before, ends=False)
+                before, start, at = _context(text, start, cut, before), cut, cut + size
+        yield Passage(text[start:], before, ends=True)
+
+    def encode_passage(self, passage: Passage) -> np.ndarray:
+        ids, context = self.encode([passage.before + passage.text, passage.before])
+        return ids[len(context) :] if passage.before else ids
+
+    def _cut(self, text: str, start: int, at: int, before: str) -> int | None:
+        """A place from `at` on where the tokenizer, seeing both sides, ends a token anyway."""
+        for match, _ in zip(_CUTS.finditer(text, at, at + _CONTEXT), range(16), strict=False):
+            cut = match.start()
+            left = _context(text, start, cut, before)
+            ids, both = self.encode([left, left + text[cut : cut + _CONTEXT]])
+            if len(ids) and np.array_equal(both[: len(ids)], ids):
+                return cut
+        return None
+
+
+def has_plain_offsets(definition: str) -> bool:
+    """Whether a tokenizer neither adds a space to the text nor trims spaces from the offsets."""
+    config = json.loads(definition)
+    adds = '"add_prefix_space": true' in json.dumps(config.get("pre_tokenizer"))
+    return not adds and '"trim_offsets": true' not in json.dumps(config.get("post_processor"))
+
+
+def _offsets(tokens: Sequence[bytes], text: bytes) -> np.ndarray:
+    """As in `tokenizers`, a token that holds a part of a character covers all of it."""
+    lengths = np.fromiter(map(len, tokens), int, len(tokens))
+    ends = np.cumsum(lengths)
+    begun = np.cumsum(np.frombuffer(text, np.uint8) & 0xC0 != 0x80)  # characters, up to each byte
+    return np.column_stack([begun[ends - lengths] - 1, begun[ends - 1]])
+
+
+def _in_worker(name: str, definition: str, fast: bool) -> WorkerTokenizer:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each worker has one core
+    return WorkerTokenizer(name, definition, fast)
+
+
+def _context(text: str, start: int, cut: int, before: str) -> str:
+    return (before + text[max(start, cut - _CONTEXT) : cut])[-_CONTEXT:]
