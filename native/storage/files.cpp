@@ -128,6 +128,7 @@ RangeReader::RangeReader(const Ranges& ranges, int64_t begin, int64_t end, Acces
           history_.cached_reads >= kCachedReadsBeforeMapping && Mapping::is_guarded();
   if (!maps_) return;
   mapped_.reserve(end - begin);
+  for (int64_t i = begin; i < end; ++i) files_[ranges.file[i]].prefetch();
   mapped_deadline_ = now_ns() + cached_time_ns(0);
 }
 
@@ -160,8 +161,10 @@ void RangeReader::finish() {
 
 const uint8_t* RangeReader::read_mapped(int64_t i) {
   mapped_deadline_ += cached_time_ns(ranges_.size[i]);
-  const uint8_t* const bytes = files_[ranges_.file[i]].map();
+  const LocalFile& file = files_[ranges_.file[i]];
+  const uint8_t* const bytes = file.map();
   if (!bytes) return nullptr;
+  file.prefetch_for_check();
   mapped_.push_back(ranges_.file[i]);
   return bytes + ranges_.offset[i];
 }

@@ -120,6 +120,7 @@ const uint8_t* LocalFile::try_to_map() const {
   struct stat status{};
   if (fstat(descriptor->fd, &status) == 0) mapping_ = Mapping::create(descriptor->fd, size);
   mapped_inode_ = status.st_ino;
+  if (mapping_) bytes_ = mapping_->bytes();
   map_state_ = mapping_ ? MapState::mapped : MapState::refused;
   return mapped();
 }

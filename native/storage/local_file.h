@@ -42,8 +42,16 @@ class LocalFile {
 
   // The file's bytes, mapped on the first call, or null if it cannot be mapped.
   const uint8_t* map() const { return map_state_ == MapState::untried ? try_to_map() : mapped(); }
-  const uint8_t* mapped() const {
-    return map_state_ == MapState::mapped ? mapping_->bytes() : nullptr;
+  const uint8_t* mapped() const { return map_state_ == MapState::mapped ? bytes_ : nullptr; }
+  // Among thousands of files, none is in the processor's cache. These ask for what mapped() and,
+  // later, check_mapped() will look at.
+  void prefetch() const {
+    __builtin_prefetch(this);
+    __builtin_prefetch(&bytes_);
+  }
+  void prefetch_for_check() const {
+    __builtin_prefetch(path.data() + path.size(), 0, 2);
+    __builtin_prefetch(mapping_, 0, 2);
   }
   // As check(), for reads of the mapping.
   void check_mapped(const Descriptor& descriptor) const;
@@ -66,6 +74,7 @@ class LocalFile {
   mutable std::atomic<MapState> map_state_{MapState::untried};
   mutable Mapping* mapping_ = nullptr;  // kept to the end, as other threads may be reading it
   mutable ino_t mapped_inode_ = 0;
+  mutable const uint8_t* bytes_ = nullptr;
 };
 
 }  // namespace shardfeed
