@@ -59,6 +59,7 @@ struct Buffered : WritableBytes, Kernel {
       : WritableBytes(buffer), Kernel(static_cast<uint8_t*>(view.buf), view.len, args...) {}
 };
 
+using BoundBundle = Owning<Buffered<GatherBundle>>;
 using BoundGather = Owning<Buffered<GatherJob>>;
 using BoundAssemble = Owning<Buffered<AssembleJob>>;
 
@@ -81,12 +82,14 @@ void make_format(NamedFormat* self, int64_t seq_len, int64_t row_length,
   new (self) NamedFormat(std::move(format));
 }
 
-nb::object field_of(const TokenJob& job, const Py_buffer& buffer, int field) {
+// `owner` holds the job's buffer. Each array is passed through `wrap`, unless that is None.
+nb::object field_of(const TokenJob& job, int field, nb::handle owner, nb::handle wrap) {
   const BatchFormat& format = job.format();
   const int64_t rows = job.samples() * format.rows_per_sample();
   const auto array = [&](Dtype dtype, int64_t skipped, auto... shape) {
-    auto* const data = static_cast<uint8_t*>(buffer.buf) + job.layout().offset[field] + skipped;
-    return array_over(buffer.obj, data, dtype, {shape...});
+    uint8_t* const data = job.buffer() + job.layout().offset[field] + skipped;
+    nb::object made = array_over(owner, data, dtype, {shape...});
+    return wrap.is_none() ? made : wrap(made);
   };
   switch (field) {
     case kMaxSeqlen:
@@ -118,13 +121,29 @@ nb::object field_of(const TokenJob& job, const Py_buffer& buffer, int field) {
   }
 }
 
-template <class Bound>
-nb::typed<nb::dict, nb::str, nb::any> batch_of(const Bound& job) {
-  require(job.done(), "the job is not done");
+using Batch = nb::typed<nb::dict, nb::str, nb::any>;
+
+Batch fields_of(const TokenJob& job, nb::handle owner, nb::handle wrap) {
   nb::dict batch;
   for (const auto& [key, field] : static_cast<const NamedFormat&>(job.format()).fields)
-    batch[key] = field_of(job, job.view, field);
+    batch[key] = field_of(job, field, owner, wrap);
   return batch;
+}
+
+template <class Bound>
+Batch batch_of(const Bound& job) {
+  require(job.done(), "the job is not done");
+  return fields_of(job, job.view.obj, nb::none());
+}
+
+using Batches = nb::typed<nb::list, nb::typed<nb::tuple, Batch, int64_t, int64_t>>;
+
+Batches batches_of(const BoundBundle& bundle, nb::handle wrap) {
+  require(bundle.done(), "the job is not done");
+  nb::list batches;
+  for (const GatherJob& job : bundle.batches())
+    batches.append(nb::make_tuple(fields_of(job, bundle.view.obj, wrap), job.used, job.capacity));
+  return batches;
 }
 
 template <class Rule>
@@ -179,6 +198,11 @@ void make_gather(BoundGather* self, nb::pointer_and_handle<OwnedPlan> plan, int6
   new (self) BoundGather(nb::borrow(plan.h), buffer, *plan.p, begin, end);
 }
 
+void make_bundle(BoundBundle* self, nb::pointer_and_handle<OwnedPlan> plan,
+                 const std::vector<int64_t>& bounds, nb::handle buffer) {
+  new (self) BoundBundle(nb::borrow(plan.h), buffer, *plan.p, bounds);
+}
+
 void make_assemble(BoundAssemble* self, const NamedFormat& format, nb::handle buffer,
                    Matrix input_ids, Matrix targets, Matrix attention_mask, Matrix document_ids,
                    In<int64_t> source_ids, In<int64_t> sample_ids, In<int64_t> seeds,
@@ -229,6 +253,12 @@ void bind_tokens(nb::module_& module) {
   nb::class_<BoundGather, Job>(module, "GatherJob", "Fills a buffer with a plan's samples.")
       .def("__init__", &make_gather, "plan"_a, "begin"_a, "end"_a, "buffer"_a)
       .def("batch", &batch_of<BoundGather>, "The finished job's fields, over its buffer.");
+
+  nb::class_<BoundBundle, Job>(module, "GatherBundle", "Fills a buffer with several batches.")
+      .def("__init__", &make_bundle, "plan"_a, "bounds"_a, "buffer"_a)
+      .def(
+          "batches", &batches_of, "wrap"_a = nb::none(),
+          "Each finished batch, with `wrap` applied to its arrays, and its `used` and `capacity`.");
 
   nb::class_<BoundAssemble, Job>(module, "AssembleJob", "Fills a buffer with the given samples.")
       .def("__init__", &make_assemble, "format"_a, "buffer"_a, "input_ids"_a, "targets"_a,

@@ -67,6 +67,7 @@ class TokenJob : public Job {
  public:
   const BatchFormat& format() const { return format_; }
   const Layout& layout() const { return layout_; }
+  uint8_t* buffer() const { return buffer_; }
   int64_t samples() const { return samples_; }
 
   int64_t num_sequences = 0;  // cu_seqlens holds one entry more

@@ -104,11 +104,20 @@ GatherJob::GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int6
       begin_(begin) {}
 
 void GatherJob::run() {
-  RangeReader reader(*plan_.ranges, plan_.first_range[plan_.first_piece[begin_]],
-                     plan_.first_range[plan_.first_piece[begin_ + samples()]],
+  RangeReader reader(*plan_.ranges, first_range(0), first_range(samples()),
                      RangeReader::Access::in_place);
-  for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample);
+  gather(reader);
   reader.finish();  // a file that has changed is an error, and explains any bad sample
+}
+
+int64_t GatherJob::first_range(int64_t sample) const {
+  return plan_.first_range[plan_.first_piece[begin_ + sample]];
+}
+
+void GatherJob::gather(RangeReader& reader) {
+  for (int64_t i = plan_.first_piece[begin_]; i < plan_.first_piece[begin_ + samples()]; ++i)
+    __builtin_prefetch(&spec_.shards[plan_.shard[i]]);  // there may be thousands
+  for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample);
 }
 
 void GatherJob::gather_sample(RangeReader& reader, int64_t sample) {
@@ -266,6 +275,26 @@ void GatherJob::pad(Sample& out, int64_t end) const {
 void GatherJob::reject(int64_t piece, int64_t place, const std::string& fault) const {
   throw BadSample{spec_.paths[plan_.shard[piece]] + ": the token at offset " +
                   std::to_string(plan_.start[piece] + place) + " " + fault};
+}
+
+GatherBundle::GatherBundle(uint8_t* buffer, int64_t size, const GatherPlan& plan,
+                           const std::vector<int64_t>& bounds) {
+  require(bounds.size() > 1, "a bundle needs a batch");
+  for (int64_t i = 1, at = 0; i < static_cast<int64_t>(bounds.size()); ++i)
+    at +=
+        batches_.emplace_back(buffer + at, size - at, plan, bounds[i - 1], bounds[i]).layout().size;
+}
+
+void GatherBundle::run() {
+  const GatherJob &first = batches_.front(), &last = batches_.back();
+  RangeReader reader(*first.plan_.ranges, first.first_range(0), last.first_range(last.samples()),
+                     RangeReader::Access::in_place);
+  for (GatherJob& batch : batches_) {
+    batch.gather(reader);
+    for (auto& [sample, message] : batch.bad_rows)
+      bad_rows.emplace_back(batch.begin_ - first.begin_ + sample, std::move(message));
+  }
+  reader.finish();
 }
 
 }  // namespace shardfeed

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -88,6 +89,8 @@ class GatherJob : public TokenJob {
   void run() override;
 
  private:
+  friend class GatherBundle;
+
   // The sample that is being written. An array that is not needed is null.
   struct Sample {
     const SourceRule& rule;
@@ -96,6 +99,8 @@ class GatherJob : public TokenJob {
     int64_t tokens = 0;  // how many so far are not padding
   };
 
+  int64_t first_range(int64_t sample) const;
+  void gather(RangeReader& reader);
   void gather_sample(RangeReader& reader, int64_t sample);
   void place_piece(RangeReader& reader, int64_t piece, Sample& out);
   void score(RangeReader& reader, int64_t piece, Tokens ids, int64_t placed, Sample& out);
@@ -112,6 +117,23 @@ class GatherJob : public TokenJob {
   int64_t begin_;
   std::vector<int64_t> cuts_;  // the sample's columns where documents start; may repeat
   std::vector<uint8_t> joined_ids_, joined_mask_;  // of a piece that cannot be used where it lies
+};
+
+// Makes consecutive small batches in one job, so that they share its costs: a buffer, waking a
+// thread, and checking each file. If it fails, none of them can be trusted.
+class GatherBundle : public Job {
+ public:
+  // Will write the plan's samples between each two `bounds` to `buffer`, batch after batch.
+  GatherBundle(uint8_t* buffer, int64_t size, const GatherPlan& plan,
+               const std::vector<int64_t>& bounds);
+
+  const std::deque<GatherJob>& batches() const { return batches_; }
+
+ protected:
+  void run() override;
+
+ private:
+  std::deque<GatherJob> batches_;
 };
 
 }  // namespace shardfeed

@@ -111,6 +111,16 @@ class GatherJob(Job):
     def batch(self) -> dict[str, Any]:
         """The finished job's fields, over its buffer."""
 
+class GatherBundle(Job):
+    """Fills a buffer with several batches."""
+
+    def __init__(self, plan: GatherPlan, bounds: Sequence[int], buffer: object) -> None: ...
+
+    def batches(self, wrap: object | None = None) -> list[tuple[dict[str, Any], int, int]]:
+        """
+        Each finished batch, with `wrap` applied to its arrays, and its `used` and `capacity`.
+        """
+
 class AssembleJob(Job):
     """Fills a buffer with the given samples."""
 

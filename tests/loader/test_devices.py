@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,20 +112,16 @@ def test_copies_run_ahead_and_keep_their_buffers_until_they_end(view, monkeypatc
     monkeypatch.setattr(supply, "delivery_to", lambda device: devices._Cuda(gpu, "cuda:3"))
     loader = sf.Loader(view, 2, fields="input_ids")
     seen, ahead = [], 0
-    for batch in loader:
+    for batch in islice(loader.stream(), 500):  # far enough for bundles
         assert batch["input_ids"].recorded
         seen.append(batch["input_ids"].values)
         ahead += len(gpu.pending) > len(seen)
-        for (
-            started,
-            _,
-            _,
-        ) in loader._supply._running.pipeline._started:  # as if the step took long enough
-            started.job.wait()
+        for queued in loader._supply._running.pipeline._queue:  # as if the step took long enough
+            queued.job.wait()
     loader.batch(0)
     loader.close()
     assert (gpu.contexts, gpu.streams) == ({"cuda:3"}, 1)
     monkeypatch.undo()
-    expected = [batch["input_ids"] for batch in sf.Loader(view, 2, fields="input_ids")]
-    np.testing.assert_array_equal(seen, expected)
+    expected = islice(sf.Loader(view, 2, fields="input_ids", prefetch=0).stream(), 500)
+    np.testing.assert_array_equal(seen, [batch["input_ids"] for batch in expected])
     assert ahead > 0

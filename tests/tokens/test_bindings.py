@@ -110,6 +110,8 @@ def test_a_wrong_spec_or_plan_is_refused(ranges, settings, message):
 def test_a_wrong_job_is_refused(ranges, begin, end, buffer, message):
     with pytest.raises(ValueError, match=message):
         _native.GatherJob(plan(ranges), begin, end, buffer)
+    with pytest.raises(ValueError, match=message):
+        _native.GatherBundle(plan(ranges), [begin, end], buffer)
 
 
 def test_arrays_of_the_wrong_shape_are_not_assembled():

@@ -11,7 +11,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -181,6 +181,18 @@ class Plan(Protocol):
 
         Only this method may call `allocate`; a job may not.
         """
+
+
+@runtime_checkable
+class BundlingPlan(Plan, Protocol):
+    """A plan whose batches may be so small that starting a job costs more than running it."""
+
+    @property
+    def steps_per_bundle(self) -> int:
+        """How many steps make a job that is worth starting."""
+
+    def start_bundle(self, steps: range, allocate: Allocate) -> _native.GatherBundle:
+        """As `start`, but one job makes the batches of all these steps."""
 
 
 class Located(NamedTuple):

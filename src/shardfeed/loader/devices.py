@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shardfeed import _native
 from shardfeed._buffers import aligned_bytes
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
@@ -26,6 +27,10 @@ class Delivery:
 
     def send(self, batch: Batch) -> Any:
         return batch
+
+    def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, int, int]]:
+        """As `bundle.batches()`, with each batch sent."""
+        return [(self.send(batch), used, capacity) for batch, used, capacity in bundle.batches()]
 
     def receive(self, sent: Any) -> Batch:
         return sent
@@ -52,6 +57,11 @@ class _Tensors(Delivery):
             else:
                 return tensors
         return _converted(batch, self._torch, self._move)
+
+    def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, int, int]]:
+        if self._move is None:
+            return bundle.batches(self._torch.from_numpy)
+        return super().send_bundle(bundle)
 
 
 class _Cuda(Delivery):

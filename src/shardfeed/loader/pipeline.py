@@ -2,22 +2,41 @@
 
 A planner thread works out many steps at a time. The training thread turns each into a job: a native
 one for workers that never take the GIL, or a Python one where user code or a decoder must run.
+Small token batches are bundled, several to a job.
 """
 
+import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple, cast
 
 from shardfeed import _native
 from shardfeed._buffers import BufferPool
-from shardfeed.datasets.batches import Batcher, Call, Plan, PythonJob, Started
+from shardfeed._errors import ShardfeedError
+from shardfeed.datasets.batches import (
+    BadRow,
+    Batcher,
+    BundlingPlan,
+    Call,
+    Plan,
+    PythonJob,
+    Rows,
+    Started,
+)
 from shardfeed.loader.devices import Delivery
 from shardfeed.loader.planner import Planner
 from shardfeed.loader.python_workers import PythonWorkers
 from shardfeed.loader.run import Mark
-from shardfeed.loader.steps import Chunk, Steps
+from shardfeed.loader.steps import Chunk, Step, Steps
+
+_MOST_BUNDLED = 16  # steps
+_STEPS_BEFORE_BUNDLING = 256  # a short loop would read most bundles in vain
+
+# A batch as it was sent to its device, with its tokens or frames without and with padding; its
+# step; and the step's rows if any are bad. Named tuples would cost a tenth of a small batch.
+Ready = tuple[tuple[Any, int, int], Step, tuple[Rows, list[BadRow]] | None]
 
 
 class Restart(Exception):
@@ -41,6 +60,16 @@ class Concurrency(NamedTuple):
         return min(max(threads, 2 * self.workers), self.prefetch + 1)
 
 
+class _Queued(NamedTuple):
+    """A job, and the steps of a chunk that it makes."""
+
+    job: "_native.Job | PythonJob"
+    started: Started | None  # None for a bundle
+    plan: Plan
+    chunk: Chunk
+    steps: range
+
+
 class Pipeline:
     """The batches from `mark` on. After an error it is of no more use."""
 
@@ -59,8 +88,8 @@ class Pipeline:
         self.mark = mark  # where the next batch begins
         self.endless = endless
         self.process = os.getpid()  # a forked child has none of the threads
+        self.delivery = delivery
         self._first_mark = mark
-        self._delivery = delivery
         self._prefetch = prefetch
         self._closed = False
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
@@ -70,23 +99,28 @@ class Pipeline:
         self.end = self._planner.end  # the position at which it has no more to give
         self._plan: Plan
         self._chunk: Chunk
-        self._unstarted: Iterator[int] = iter(())
+        self._unstarted = range(0)  # steps of the chunk
+        self._steps_started = 0
+        self._bundle_steps = 1
         self._error: BaseException | None = None
-        self._started: deque[tuple[Started, Chunk, int]] = deque()
-        self._sent: Any = None  # the first started batch, if it is on its way to the device
+        self._queue: deque[_Queued] = deque()
+        self._ready: deque[Ready] = deque()
 
-    def take(self) -> tuple[Any, Started, Chunk, int]:
-        """The next batch, its job, and its chunk with its step's number there."""
-        try:
-            taken = self._take()
-        except Exception:
-            if not self._closed:
-                raise
-        if not self._closed:
-            return taken
-        if threading.current_thread().daemon and not threading.main_thread().is_alive():
-            raise SystemExit  # Python is exiting, so this thread must start nothing new
-        raise Restart  # another thread or a signal handler closed it meanwhile
+    def take(self) -> Ready:
+        """The next batch, for `delivery.receive`, and what is known of it."""
+        if len(self._ready) <= self.delivery.copies_ahead:
+            try:
+                self._refill()
+            except Exception:
+                if not self._closed:
+                    raise
+        if self._closed:
+            if threading.current_thread().daemon and not threading.main_thread().is_alive():
+                raise SystemExit  # Python is exiting, so this thread must start nothing new
+            raise Restart  # another thread or a signal handler closed it meanwhile
+        ready = self._ready.popleft()
+        self.mark = ready[1].after
+        return ready
 
     def cancel(self) -> None:
         """Make a thread that is taking a batch disregard its result or error, and start afresh."""
@@ -95,45 +129,83 @@ class Pipeline:
     def close(self) -> None:
         self.cancel()
         self._native_workers.close()
-        self._started.clear()
+        self._queue.clear()
         if self.process == os.getpid():
             self._python_workers.stop()
             self._planner.close()
             self._python_workers.join()
-            self._delivery.close()
+            self.delivery.close()
         self._pool.release()
 
-    def _take(self) -> tuple[Any, Started, Chunk, int]:
-        queue, delivery = self._started, self._delivery
-        while len(queue) <= self._prefetch and self._start(wait=not queue):
+    def _refill(self) -> None:
+        """Start jobs, wait for the one that is due, and send the next batch ahead if it is done."""
+        queue, ready = self._queue, self._ready
+        while len(queue) + len(ready) <= self._prefetch and self._start(not queue and not ready):
             pass
-        started, chunk, number = queue.popleft()
-        started.job.wait()
-        sent, self._sent = self._sent or delivery.send(started.finish()), None
-        if delivery.copies_ahead and queue and queue[0][0].job.succeeded:
-            self._sent = delivery.send(queue[0][0].finish())
-        self.mark = chunk.steps[number].after
-        return delivery.receive(sent), started, chunk, number
+        while not ready:
+            self._finish(queue.popleft())
+        if self.delivery.copies_ahead and queue and queue[0].job.succeeded:
+            self._finish(queue.popleft())
+
+    def _finish(self, queued: _Queued) -> None:
+        """Wait for a job, and make its batches ready."""
+        job, started, _, chunk, steps = queued
+        if started is None:
+            return self._finish_bundle(queued)
+        job.wait()
+        bad = None
+        if job.bad_rows or started.known_bad_rows:
+            bad = chunk.rows.step(steps.start), started.bad_rows()
+        made = self.delivery.send(started.finish()), job.used, job.capacity
+        self._ready.append((made, chunk.steps[steps.start], bad))
+
+    def _finish_bundle(self, queued: _Queued) -> None:
+        job, _, plan, chunk, steps = queued
+        with contextlib.suppress(ShardfeedError):
+            job.wait()
+        if job.succeeded and not job.bad_rows:
+            made = self.delivery.send_bundle(cast(_native.GatherBundle, job))
+            self._ready += zip(made, chunk.steps[steps.start : steps.stop], repeat(None))
+        else:  # each step is made again alone, so that a fault is reported at its own
+            self._queue.extendleft(reversed([self._submit(plan, chunk, step) for step in steps]))
 
     def _start(self, wait: bool) -> bool:
-        """Start one more batch if it is planned, or if there is nothing else to do but wait."""
-        while (number := next(self._unstarted, None)) is None:
-            planned = self._error or self._planner.get(wait)
-            if isinstance(planned, BaseException):
-                self._error = planned
-                if wait:  # only once the batches before it have been handed over
-                    raise self._when_due(planned)
-                return False
-            if planned is None:
-                return False
-            self._plan, self._chunk = planned
-            self._unstarted = iter(range(len(self._chunk.steps)))
-        started = self._plan.start(number, self._pool.take)
-        if type(started.job) is PythonJob:
+        """Start one more job if it is planned, or if there is nothing else to do but wait."""
+        if not self._unstarted and not self._next_chunk(wait):
+            return False
+        steps = self._unstarted[: self._bundle_steps]
+        self._unstarted = self._unstarted[len(steps) :]
+        if len(steps) == 1:
+            self._queue.append(self._submit(self._plan, self._chunk, steps.start))
+        else:
+            job = cast(BundlingPlan, self._plan).start_bundle(steps, self._pool.take)
+            self._native_workers.submit(job)
+            self._queue.append(_Queued(job, None, self._plan, self._chunk, steps))
+        return True
+
+    def _submit(self, plan: Plan, chunk: Chunk, step: int) -> _Queued:
+        started = plan.start(step, self._pool.take)
+        if isinstance(started.job, PythonJob):
             self._python_workers.submit(started.job)
         else:
-            self._native_workers.submit(started.job)  # type: ignore[arg-type]
-        self._started.append((started, self._chunk, number))
+            self._native_workers.submit(started.job)
+        return _Queued(started.job, started, plan, chunk, range(step, step + 1))
+
+    def _next_chunk(self, wait: bool) -> bool:
+        planned = self._error or self._planner.get(wait)
+        if isinstance(planned, BaseException):
+            self._error = planned
+            if wait:  # only once the batches before it have been handed over
+                raise self._when_due(planned)
+            return False
+        if planned is None:
+            return False
+        self._plan, self._chunk = planned
+        self._unstarted = range(len(self._chunk.steps))
+        bundles = self._prefetch and self._steps_started >= _STEPS_BEFORE_BUNDLING
+        if bundles and isinstance(self._plan, BundlingPlan):
+            self._bundle_steps = max(1, min(self._plan.steps_per_bundle, _MOST_BUNDLED))
+        self._steps_started += len(self._unstarted)
         return True
 
     def _when_due(self, error: BaseException) -> BaseException:

@@ -65,15 +65,14 @@ class Supply:
                     or mark.position >= pipeline.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
-                batch, started, chunk, number = pipeline.take()
-                step, job = chunk.steps[number], started.job
-                if job.bad_rows or started.known_bad_rows:
-                    rows, bad_rows = chunk.rows.step(number), started.bad_rows()
-                    bad = self._policy.admit(
-                        bad_rows, rows, (counters.bad_samples, counters.samples + step.rows)
-                    )
+                (sent, used, capacity), step, bad = pipeline.take()
+                batch = pipeline.delivery.receive(sent)
+                if bad:
+                    rows, bad_rows = bad
+                    counts = counters.bad_samples, counters.samples + step.rows
+                    skipped = self._policy.admit(bad_rows, rows, counts)
                     batch = self._completed(batch, batcher, rows, len(bad_rows))
-                    counters.bad_samples += bad
+                    counters.bad_samples += skipped
                 break
             except Restart:
                 self.stop()
@@ -83,8 +82,8 @@ class Supply:
         counters.batches += 1
         counters.samples += step.rows
         counters.dropped += step.dropped
-        counters.used += job.used
-        counters.capacity += job.capacity
+        counters.used += used
+        counters.capacity += capacity
         counters.waited += perf_counter() - asked
         return batch, step.after
 

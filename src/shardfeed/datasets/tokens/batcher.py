@@ -16,6 +16,8 @@ from shardfeed.datasets.tokens.shards import RecordedTokenizer
 
 Views = Mapping[str, tuple[RowRules, Locator]]
 
+_BUNDLE_BYTES = 1 << 20  # of the batches that one job makes together
+
 
 class TokenBatcher(Batcher):
     """Batches of token views that have no maps. Each is one job of the native gather kernel."""
@@ -106,4 +108,12 @@ class _NativePlan(NamedTuple):
         plan, bounds, sizes = self
         begin, end = bounds[step], bounds[step + 1]
         job = _native.GatherJob(plan, begin, end, allocate(sizes[end - begin]))
-        return tuple.__new__(Started, (job, job.batch, ()))  # a third of the constructor's time
+        return Started(job, job.batch)
+
+    @property
+    def steps_per_bundle(self) -> int:
+        return _BUNDLE_BYTES // max(1, *self.sizes.values())
+
+    def start_bundle(self, steps: range, allocate: Allocate) -> _native.GatherBundle:
+        buffer = allocate(len(steps) * max(self.sizes.values()))
+        return _native.GatherBundle(self.plan, self.bounds[steps.start : steps.stop + 1], buffer)
