@@ -17,10 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 from harness import figure, memory_mib, warm
+from token_data import EOS, write_shards
 
 import shardfeed as sf
 
 LINKS_A_FILE = 50_000  # ext4 allows 65,000
+SHARD_TOKENS = 8 * 2048 + 1  # few, because the first `pack` reads them all
+VIEWS = ("windows", "pack")
 
 
 class Start(NamedTuple):
@@ -38,7 +41,7 @@ def start(path: Path, view: str, count_calls: bool) -> Start:
     if count_calls:
         os.stat, os.open, os.pread = map(counting, (os.stat, os.open, os.pread))
     memory, began = memory_mib(), time.perf_counter()
-    batches = iter(sf.Loader(getattr(sf.tokens(path), view)(2048), 32))
+    batches = iter(sf.Loader(getattr(sf.tokens(path, eos=EOS), view)(2048), 32))
     before = calls.copy()
     next(batches)
     seconds = time.perf_counter() - began
@@ -47,14 +50,14 @@ def start(path: Path, view: str, count_calls: bool) -> Start:
     return Start(seconds, memory_mib() - memory, before)
 
 
-def report(what: str, path: Path, runs: int, view: str = "windows", **target: float) -> None:
+def report(what: str, path: Path, runs: int, view: str, **target: float) -> None:
     starts = [in_new_process(path, view, False) for _ in range(runs)]
     figure(what, median(one.seconds for one in starts), "s", **target)
     figure("  more private memory", max(one.mib for one in starts), "MiB")
 
 
-def report_calls(path: Path, shards: int) -> None:
-    calls = in_new_process(path, "windows", True).calls
+def report_calls(path: Path, view: str, shards: int) -> None:
+    calls = in_new_process(path, view, True).calls
     for name in ("stat", "open", "pread"):
         figure(f"  calls of {name} a shard", round(calls[name] / shards, 2))
 
@@ -66,21 +69,20 @@ def in_new_process(*arguments: object) -> Start:
 
 def many_shards(folder: Path, shards: int, runs: int, listed: bool) -> None:
     folder.mkdir()
+    originals = write_shards(folder.with_name("real"), shards // LINKS_A_FILE + 1, SHARD_TOKENS)
     for number in range(shards):
-        original = folder / f"shard_{number - number % LINKS_A_FILE:06}.bin"
-        if number % LINKS_A_FILE:
-            os.link(original, folder / f"shard_{number:06}.bin")
-        else:
-            np.random.default_rng(number).integers(0, 50_000, 2048 * 512 + 1, "u2").tofile(original)
-    report(f"{shards:,} shards: first start", folder, 1)
-    report(f"{shards:,} shards: second start", folder, runs)
-    report_calls(folder, shards)
+        os.link(originals[number // LINKS_A_FILE], folder / f"shard_{number:06}.bin")
+    for view in VIEWS:
+        report(f"{shards:,} shards, {view}: first start", folder, 1, view)
+        report(f"{shards:,} shards, {view}: second start", folder, runs, view)
+        report_calls(folder, view, shards)
     if listed:
         from shardfeed.datasets.tokens.opening import write_listing
 
         listing = Path(write_listing(sf.tokens(folder), folder.with_suffix(".listing")))
-        report(f"{shards:,} shards: from a listing", listing, runs, at_most=0.5)
-        report_calls(listing, shards)
+        for view in VIEWS:
+            report(f"{shards:,} shards, {view}: from a listing", listing, runs, view, at_most=0.5)
+            report_calls(listing, view, shards)
         figure("  the listing's size", listing.stat().st_size / 2**20, "MiB")
 
 
@@ -97,7 +99,7 @@ def much_arrow(folder: Path, gigabytes: int, runs: int) -> None:
             writer.write_table(pa.table({"input_ids": pa.ListArray.from_arrays(edges, ids)}))
     for number in range(1, 4 * gigabytes):
         os.link(original, folder / f"data-{number:05}.arrow")
-    for view in ("windows", "pack"):
+    for view in VIEWS:
         warm([original])
         report(f"{gigabytes} GB of Arrow, {view}: first start", folder, 1, view)
         report(f"{gigabytes} GB of Arrow, {view}: second start", folder, runs, view, at_most=1)

@@ -14,6 +14,7 @@ import pytest
 import shardfeed as sf
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.formats.tokens import listing, surveying
+from shardfeed.storage import indexes
 from shardfeed.storage.local import LocalStore
 from support.containers import write_arrow, write_parquet
 from support.token_reference import documents_of
@@ -109,6 +110,30 @@ def test_no_shard_is_touched_until_it_is_read(listed, calls):
     assert {name for _, name in calls} == {"corpus.listing"}
     loader.batch(0)
     assert {name for _, name in calls} == {"corpus.listing", "a.bin"}
+
+
+def test_a_listing_uses_the_indexes_of_its_files(listed, calls):
+    corpus, path = listed
+    with indexes.publishing():
+        samples = len(corpus.pack(8))
+    for _ in ("cached", "published"):
+        calls.clear()
+        assert len(sf.tokens(path).pack(8)) == samples
+        assert all(name.endswith((".listing", ".index")) for _, name in calls)
+        assert ("read", "b.ds.index") not in calls
+        indexes.clear_cached()
+
+
+def test_an_index_published_under_a_listings_versions_still_serves(listed, calls):
+    corpus = sf.tokens(listed[1])
+    files = corpus._stream.catalog.files
+    files.stamps[:] = files.versions
+    with indexes.publishing():
+        count = corpus.num_documents
+    indexes.clear_cached()
+    calls.clear()
+    assert sf.tokens(listed[1]).num_documents == count
+    assert not any(name.endswith(".bin") for _, name in calls)
 
 
 @pytest.mark.parametrize("name", ["a.bin", "a.idx", "b.ds.loss", "more/d.arrow", "more/e.parquet"])

@@ -5,7 +5,6 @@ builders whose locks do not reach each other all end with a whole index.
 """
 
 import fcntl
-import hashlib
 import os
 import re
 import secrets
@@ -13,7 +12,7 @@ import shutil
 import socket
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,7 +20,7 @@ import numpy as np
 
 from shardfeed._progress import heartbeat
 from shardfeed.storage.cache import cache_folder, digest
-from shardfeed.storage.files import File
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.index_files import Index, open_if_sound
 from shardfeed.storage.locks import is_locked, unlock
 
@@ -46,11 +45,8 @@ def kind_of(name: str) -> str:
 class IndexSlot:
     """The place in the cache of one kind of index, of these versions of `files`."""
 
-    def __init__(self, kind: str, files: Sequence[File], settings: object, series: object) -> None:
-        # Joined, as JSON takes long over 100,000 files.
-        versions = "\0".join([f"{file.path}\0{file.size}\0{file.version}" for file in files])
-        hashed = hashlib.sha256(versions.encode(errors="surrogatepass")).hexdigest()
-        key = digest([settings, hashed])
+    def __init__(self, kind: str, files: FileList, settings: object, series: object) -> None:
+        key = digest([settings, files.digest])
         self.folder = indexes_folder() / f"{kind}-{_place(files[0].folder)}{key}"
         self._kind, self._files, self._series = kind, files, series
 
@@ -129,7 +125,7 @@ class IndexSlot:
         return built
 
     def _relatives(self) -> list[Path]:
-        places = map(_place, {file.folder for file in self._files})
+        places = map(_place, {path.rpartition("/")[0] for path in self._files.paths})
         starts = {f"{self._kind}-{place}" for place in places}
         length = len(self._kind) + 1 + _PLACE
         return [
@@ -139,7 +135,7 @@ class IndexSlot:
         ]
 
     def _covers(self) -> np.ndarray:
-        texts = [digest(self._series), *(file.path for file in self._files)]
+        texts = [digest(self._series), *self._files.paths]
         return np.array([zlib.crc32(ascii(text).encode()) for text in texts], "<u4")
 
     def _evict_superseded(self, covers: np.ndarray) -> None:

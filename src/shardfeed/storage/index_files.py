@@ -73,7 +73,7 @@ class IndexWriter:
         seal(self._folder, self._checksums)
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
-        with open(self._folder / name, "ab") as out:
+        with open(f"{self._folder}/{name}", "ab") as out:
             out.write(data)
         self._checksums[name] = zlib.crc32(data, self._checksums.get(name, 0))
 

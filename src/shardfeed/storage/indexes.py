@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardfeed._errors import ConfigError
 from shardfeed.storage import paths, published
-from shardfeed.storage.cache import digest
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.index_cache import IndexSlot, discard, indexes_folder, kind_of, sweep
 from shardfeed.storage.index_files import DESCRIPTION
@@ -53,13 +53,12 @@ def cached_index(
     A new index supersedes older ones of its `series`, by default its `settings`, that cover no
     other files. They are evicted unless a process is using them.
     """
-    slot = IndexSlot(kind, files, settings, settings if series is None else series)
-
-    def published_name() -> str:
-        return f"{kind}-{digest([settings, published.places(files)])}"
+    covered = FileList.of(files)
+    slot = IndexSlot(kind, covered, settings, settings if series is None else series)
 
     def make(unfinished: Path) -> None:
-        if not published.fetch(published_name(), files[0], unfinished):
+        names = published.names(kind, covered, settings)
+        if not any(published.fetch(name, files[0], unfinished) for name in names):
             writer = IndexWriter(unfinished, slot.earlier)
             build(writer)
             writer.finish(kind, files)
@@ -72,7 +71,7 @@ def cached_index(
             f"{error.strerror or error}. Set SHARDFEED_CACHE to a writable folder with room."
         ) from error
     for used in _lists_of_used:
-        used[slot.folder] = _Use(index, published_name(), files[0])
+        used[slot.folder] = _Use(index, published.names(kind, covered, settings)[0], files[0])
     return index
 
 

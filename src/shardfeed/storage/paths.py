@@ -95,10 +95,15 @@ def natural(text: str) -> tuple[list[int | str], str]:
     return parts, text
 
 
+def digits_as_zeros(paths: Sequence[str]) -> list[bytes]:
+    """A key for each path, which those of a corpus's shards mostly share."""
+    return "\0".join(paths).encode(errors="surrogatepass").translate(_DIGITS_AS_ZEROS).split(b"\0")
+
+
 def in_natural_order(paths: Iterable[str]) -> list[str]:
     """`sorted(paths, key=natural)`, but quick for the many like names of a corpus."""
     ordered = sorted(paths)
-    if len({os.fsencode(path).translate(_DIGITS_AS_ZEROS) for path in ordered}) <= 1:
+    if len(set(digits_as_zeros(ordered))) <= 1:
         return ordered
     folder = ordered[0].rpartition("/")[0] + "/"
     shared = len(folder) if ordered[-1].startswith(folder) and ordered[0].startswith(folder) else 0

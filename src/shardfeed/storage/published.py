@@ -8,11 +8,12 @@ import posixpath
 import shutil
 import struct
 import zipfile
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shardfeed._errors import ConfigError, warn
+from shardfeed.storage.cache import digest
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.index_cache import unfinished_path
 from shardfeed.storage.index_files import Index, is_name, open_if_sound, seal
@@ -23,13 +24,18 @@ _STEP = 32 << 20
 _DAMAGE = (zipfile.BadZipFile, EOFError, ValueError, OverflowError, RuntimeError, struct.error)
 
 
-def places(files: Sequence[File]) -> list[tuple[str, int, str]]:
-    """What identifies the files wherever their folder is mounted or served."""
-    home = "/" + files[0].folder
-    folders = {one: posixpath.relpath("/" + one, home) for one in {file.folder for file in files}}
+def names(kind: str, files: FileList, settings: object) -> list[str]:
+    """An index's name wherever its folder is mounted or served, and any that it had earlier.
+
+    One that was published through a listing used to be named by that listing's versions.
+    """
+    home, parts = "/" + files[0].folder, [path.rpartition("/") for path in files.paths]
+    folders = {one: posixpath.relpath("/" + one, home) for one in {part[0] for part in parts}}
+    paths = [f"{folders[folder]}/{name}".removeprefix("./") for folder, _, name in parts]
+    listed = (files.stamps != files.versions).any()
     return [
-        (f"{folders[file.folder]}/{file.name}".removeprefix("./"), file.size, file.version)
-        for file in files
+        f"{kind}-{digest([settings, [*zip(paths, files.sizes.tolist(), versions, strict=True)]])}"
+        for versions in [files.stamps, files.versions][: 1 + listed]
     ]
 
 
@@ -80,8 +86,8 @@ def _unpack(file: File, folder: Path) -> dict[str, int]:
 
 def published_in(store: Store, folder: str) -> list[File]:
     """The indexes published beside the files of a folder."""
-    names = sorted(store.listdir(f"{folder}/{_FOLDER}") or ())
-    paths = [f"{folder}/{_FOLDER}/{name}" for name in names if name.endswith(_SUFFIX)]
+    present = sorted(store.listdir(f"{folder}/{_FOLDER}") or ())
+    paths = [f"{folder}/{_FOLDER}/{name}" for name in present if name.endswith(_SUFFIX)]
     return [file for file in for_each(store.stat, paths) if file]
 
 

@@ -6,7 +6,7 @@ Its arrays:
     shards: `_SHARD` records, with which a later index copies the shards that have not changed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from hashlib import blake2b
 from itertools import groupby, islice
@@ -18,13 +18,13 @@ from shardfeed._progress import progress
 from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import CHUNK
-from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
 # The last three count all that precedes the shard. A final record holds their totals.
 _SHARD = np.dtype(
     [(name, "<i8") for name in ("key", "separators", "position", "documents", "empty")]
 )
+_FEWEST_WRITTEN = 1024  # starts at a time, so that a small shard costs one write
 _MOST_EARLIER = 32  # indexes that are searched for shards to copy
 
 
@@ -33,16 +33,18 @@ def stream_index(
     stream: Stream,
     settings: object,
     build: Callable[[IndexWriter], None],
-    more_files: Sequence[File] = (),
     series: object = None,
+    reads_columns: bool = False,
 ) -> Index:
-    """A cached index that depends on a stream's documents, on `settings` and on `more_files`.
+    """A cached index that depends on a stream's documents and on `settings`.
 
     It replaces one with the same settings over fewer shards. If `settings` depend on the shards,
     pass the part that does not as `series`.
     """
     separator = None if stream.records["indexed"].all() else stream.separator
-    files = [*stream.index_files, *more_files]
+    files = stream.index_files
+    if reads_columns:  # they may lie in side files, which can change alone
+        files = stream.catalog.files_of(stream.numbers, "file", "index_file", "columns_file")
     # The parts of a split may lie in the same files, and must not replace each other.
     cut_off = stream.records["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
     series = [separator, series or settings, int(stream.starts[0]), int(cut_off)]
@@ -138,22 +140,21 @@ class _IndexBuilder:
             after["empty"] += np.count_nonzero(~filled)
             advance(int(np.diff(edges).sum()))
 
-        last = np.zeros(0, np.int64)  # whether a document is empty shows only at the next start
+        held = np.zeros(0, np.int64)
         for chunk in chunks:
-            edges = np.concatenate([last, chunk])
-            record(edges)
-            last = edges[-1:]
-        record(np.append(last, self._stream.lengths[number]))
+            held = np.concatenate([held, chunk])
+            if len(held) >= _FEWEST_WRITTEN:
+                record(held)
+                held = held[-1:]  # whether a document is empty shows only at the next start
+        record(np.append(held, self._stream.lengths[number]))
 
 
 def _keys(stream: Stream) -> Iterator[int]:
     """For each shard, a hash of all that its documents depend on. No file is touched."""
-    files = stream.catalog.files
+    states = list(stream.catalog.files.states())
     names = ("file", "index_file", "indexed", "width", "signed", "fingerprint")
     columns = [stream.records[name] for name in names] + [stream.starts, stream.lengths]
     for own, index, indexed, *layout in zip(*(one.tolist() for one in columns), strict=True):
-        versions = [
-            (files[i].path, files[i].size, files[i].version) for i in (own, index) if i >= 0
-        ]
+        versions = [states[i] for i in (own, index) if i >= 0]
         text = ascii([versions, layout, None if indexed else stream.separator])
         yield int.from_bytes(blake2b(text.encode(), digest_size=7).digest(), "little")

@@ -51,9 +51,8 @@ class KeptDocuments(Documents):
             chunks = _with_columns(stream, conditions, names) if names else _with_lengths(stream)
             _write(writer, stream, conditions, chunks)
 
-        # A column may lie in a side file, which can change alone.
-        files = stream.catalog.side_files("columns_file", stream.numbers) if names else []
-        index = stream_index("filter-1", stream, [one.text for one in conditions], build, files)
+        texts = [one.text for one in conditions]
+        index = stream_index("filter-1", stream, texts, build, reads_columns=bool(names))
         self.starts = index["starts"]  # of each, and then the stream's end
         self.tokens_before = index["tokens_before"]  # the kept tokens before each, and then all
         self.empty = index["empty"]

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from shardfeed.formats.tokens.catalog import SHARD
 from shardfeed.formats.tokens.runs import RunParts, Runs, concatenated, offsets
+from shardfeed.storage.file_list import FileList
 
 if TYPE_CHECKING:
     from shardfeed.datasets.tokens.shards import Stream
@@ -32,16 +34,15 @@ class JoinedStreams:
     """The shards of some streams, numbered through all of them, so that a mix is one look-up."""
 
     def __init__(self, streams: Sequence["Stream"]) -> None:
-        self.records = np.concatenate([stream.records for stream in streams])
+        # As bytes, since NumPy copies records field by field.
+        self.records = np.concatenate([one.records.view(np.uint8) for one in streams]).view(SHARD)
         self.paths = list(chain.from_iterable(stream.paths for stream in streams))
         self.masked = any(stream.masked for stream in streams)
         # Each shard's ids, in place or decoded, and then the masks that are side files.
-        self.files = [
-            *chain.from_iterable(one.catalog.sources(one.numbers) for one in streams),
-            *chain.from_iterable(
-                one.catalog.side_files("mask_file", one.numbers) for one in streams
-            ),
-        ]
+        self.files = FileList.joined(
+            [one.catalog.sources(one.numbers) for one in streams]
+            + [one.catalog.files_of(one.numbers, "mask_file") for one in streams]
+        )
         self._width = self.records["width"].astype(np.int64)
         self._mask_width = self.records["mask_width"].astype(np.int64)
         self._last_token = self.records["num_tokens"] - 1

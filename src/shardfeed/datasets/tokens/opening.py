@@ -19,7 +19,7 @@ from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, 
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.surveying import survey
 from shardfeed.storage.files import File
-from shardfeed.storage.paths import Path, Paths, StorageOptions, resolve
+from shardfeed.storage.paths import Path, Paths, StorageOptions, digits_as_zeros, resolve
 
 
 class _Vocabulary(NamedTuple):
@@ -139,12 +139,19 @@ def _listed(
                 f"{file} was written with {name}={listed}, not {value}. Leave {name}= out, or "
                 "write the listing again with it."
             )
-    if split is not None and not all(in_split(catalog.paths, split)):
+    if split is not None and not _all_in_split(catalog.paths, split):
         raise MissingSplit(
             f"Not all files in {file} are of the split {split!r}. Write a listing for each split, "
             "or divide the corpus with .split(train=98, val=2)."
         )
     return catalog, _overridden(_listed_vocabulary(file, settings), given)
+
+
+def _all_in_split(paths: Sequence[str], split: str) -> bool:
+    if not any(map(str.isdigit, split)):  # so one path can stand for all that differ in digits
+        examples = dict(zip(digits_as_zeros(paths), paths, strict=True)).values()
+        paths = [*examples, min(paths), max(paths)]  # those two keep the shared folder the same
+    return all(in_split(paths, split))
 
 
 def _listed_vocabulary(file: File, settings: Mapping[str, Any]) -> _Vocabulary:

@@ -1,6 +1,5 @@
 """The shards of a corpus, as one stream of tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from shardfeed.datasets.tokens.joined import ByteRuns, JoinedStreams
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.catalog import Catalog
 from shardfeed.storage.cache import digest
-from shardfeed.storage.files import File
+from shardfeed.storage.file_list import FileList
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -114,14 +113,14 @@ class Stream:
         return Shard(self.catalog, self.numbers.start + number, self.paths[number], start, length)
 
     @property
-    def files(self) -> Sequence[File]:
+    def files(self) -> FileList:
         """As `JoinedStreams.files`."""
         return self._alone.files
 
-    @property
-    def index_files(self) -> list[File]:
+    @cached_property
+    def index_files(self) -> FileList:
         """The files on which the documents depend: the token files, and then their indexes."""
-        return self.catalog.index_files(self.numbers)
+        return self.catalog.files_of(self.numbers, "file", "index_file")
 
     @property
     def separator(self) -> tuple[int, int] | None:

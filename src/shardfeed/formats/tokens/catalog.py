@@ -15,6 +15,7 @@ from shardfeed.formats.tokens.base import Mask, TokenFile
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.rows import RowReader
 from shardfeed.formats.tokens.runs import Runs, offsets
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File
 
 # One record a shard. Listings store it, so a change needs a new version of their format.
@@ -63,7 +64,8 @@ class Catalog:
         reopen: "Callable[[], Catalog] | None" = None,
     ) -> None:
         """`facts` are as `surveying` leaves them. With `reopen`, a pickle holds that instead."""
-        self.files, self.options, self.arrays, self.facts = files, options, arrays, facts
+        self.files = FileList.of(files)
+        self.options, self.arrays, self.facts = options, arrays, facts
         self._reopen = reopen
         self.shards = arrays["shards"].view(SHARD)
         self.encodings = [Encoding(*one) for one in facts["encodings"]]
@@ -72,8 +74,8 @@ class Catalog:
         self.first_run = offsets(self.shards["runs"])
         self.opened: dict[int, TokenFile] = {}  # by number, the shards that have been looked at
         self._first_group = offsets(self.shards["groups"])
-        self._token_files = self._files_at(self.shards["file"])
-        self.paths = [file.path for file in self._token_files]
+        self._token_files = self.files[self.shards["file"]]
+        self.paths: list[str] = self._token_files.paths.tolist()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._reopen:
@@ -90,27 +92,23 @@ class Catalog:
             self.opened[number] = self._restored(number) if container else self._reopened(number)
         return self.opened[number]
 
-    def sources(self, numbers: slice) -> list[File]:
+    def sources(self, numbers: slice) -> FileList:
         """For each of these shards, the file that its runs point into."""
-        sources = self._token_files[numbers]
-        for place in np.flatnonzero(self.shards["decoded"][numbers]).tolist():
-            sources[place] = self.token_file(numbers.start + place).source
-        return sources
+        own, places = self._token_files[numbers], np.flatnonzero(self.shards["decoded"][numbers])
+        decoded = [self.token_file(numbers.start + place).source for place in places.tolist()]
+        return own.replacing(places, decoded) if decoded else own
 
-    def side_files(self, field: str, numbers: slice) -> list[File]:
-        """The side files of one kind, of those of these shards that have one."""
-        places = self.shards[field][numbers]
-        return self._files_at(places[places >= 0])
-
-    def index_files(self, numbers: slice) -> list[File]:
-        return self._token_files[numbers] + self.side_files("index_file", numbers)
+    def files_of(self, numbers: slice, *fields: str) -> FileList:
+        """The files that these fields of these shards' records name, field by field."""
+        places = np.concatenate([self.shards[field][numbers] for field in fields])
+        return self.files[places[places >= 0]]
 
     def contents(self, numbers: slice) -> tuple[list[int], list[str], list[str]]:
         """What identifies each shard wherever it lies: its size, dtype and fingerprint."""
         shards = self.shards[numbers]
         dtypes = np.array([one.dtype for one in self.encodings], object)
         return (
-            [file.size for file in self._token_files[numbers]],
+            self._token_files.sizes[numbers].tolist(),
             list(dtypes[shards["encoding"]]),
             list(map(bytes.decode, shards["fingerprint"].tolist())),
         )
@@ -121,9 +119,6 @@ class Catalog:
         common = np.result_type(*{one.dtype for one in self.encodings})  # float, for uint64 and int
         return common if common.kind in "iu" else np.dtype(np.int64)
 
-    def _files_at(self, places: np.ndarray) -> list[File]:
-        return list(map(self.files.__getitem__, places.tolist()))
-
     def _mask(self, number: int) -> Mask | None:
         shard, name = self.shards[number], self.encoding(number).mask
         if name is None:
@@ -133,9 +128,8 @@ class Catalog:
 
     def _reopened(self, number: int) -> TokenFile:
         shard, file = self.shards[number], self._token_files[number]
-        for field in ("index_file", "columns_file"):
-            for side_file in self.side_files(field, slice(number, number + 1)):
-                side_file.store.actual(side_file)  # checks it against its listing
+        for side_file in self.files_of(slice(number, number + 1), "index_file", "columns_file"):
+            side_file.store.actual(side_file)  # checks it against its listing
         stored = open_tokens(file, self.options._replace(mask=False))
         known = (int(shard["num_tokens"]), bool(shard["indexed"]))
         if (stored.num_tokens, stored.bounds is not None) != known:
@@ -146,11 +140,8 @@ class Catalog:
         return stored._replace(mask=self._mask(number))
 
     def _restored(self, number: int) -> TokenFile:
-        shard, file, encoding = (
-            self.shards[number],
-            self._token_files[number],
-            self.encoding(number),
-        )
+        shard, file = self.shards[number], self._token_files[number]
+        encoding = self.encoding(number)
         reader = RowReader(CONTAINERS[encoding.format], file, self.options)
         first, last = self._first_group[number : number + 2]
         groups = self.arrays["groups"][2 * first : 2 * last].reshape(-1, 2)

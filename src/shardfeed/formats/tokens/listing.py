@@ -24,6 +24,7 @@ from shardfeed.formats.tokens.catalog import ARRAYS, Catalog
 from shardfeed.formats.tokens.containers import MALFORMED
 from shardfeed.formats.tokens.look import Look, ReadOptions
 from shardfeed.storage.deferred import DeferredStore
+from shardfeed.storage.file_list import FileList, objects
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
 from shardfeed.storage.paths import StorageOptions, resolver
@@ -176,7 +177,7 @@ def _check(catalog: Catalog) -> None:
 
 def _check_runs(catalog: Catalog) -> None:
     shards, runs, counts = catalog.shards, catalog.runs, np.diff(catalog.runs.position)
-    sizes = np.array([file.size for file in catalog.files], np.int64)
+    sizes = catalog.files.sizes
     decoded = shards["num_tokens"] * (shards["width"] + shards["mask_width"])
     own = np.where(shards["decoded"], decoded, sizes[shards["file"]])
     beside = np.where(shards["mask_file"] < 0, own, sizes[shards["mask_file"]])
@@ -193,7 +194,7 @@ def _check_runs(catalog: Catalog) -> None:
 
 def _files(
     listing: File, archive: zipfile.ZipFile, folders: Sequence[str], options: StorageOptions | None
-) -> list[File]:
+) -> FileList:
     resolve, check = resolver(options), partial(_check_file, listing.path)
     deferred: dict[int, DeferredStore] = {}
     prefixes, stores = [], []
@@ -205,13 +206,14 @@ def _files(
             store, whole = resolve(folder)
         prefixes.append(whole + "/")
         stores.append(deferred.setdefault(id(store), DeferredStore(store, check)))
-    folder_of = np.frombuffer(archive.read("folder"), "<i4").tolist()
+    folder_of = np.frombuffer(archive.read("folder"), "<i4")
     names, versions = (_split(archive.read(member)) for member in ("name", "version"))
-    sizes = np.frombuffer(archive.read("size"), "<i8").tolist()
-    return [
-        File(prefixes[folder] + name, size, version, stores[folder])
-        for folder, name, size, version in zip(folder_of, names, sizes, versions, strict=True)
-    ]
+    sizes = np.frombuffer(archive.read("size"), "<i8")
+    if not len(folder_of) == len(names) == len(sizes) == len(versions):
+        raise ValueError("its lists of files differ in length")
+    paths = objects(prefixes)[folder_of] + objects(names)
+    stamps = objects([version.partition(" ")[2] for version in versions])
+    return FileList(paths, sizes, objects(versions), objects(stores)[folder_of], stamps)
 
 
 def _check_file(listing: str, described: File, found: File | None) -> None:

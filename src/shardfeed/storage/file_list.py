@@ -1,0 +1,81 @@
+"""Many files as a few arrays, because an object for each of 100,000 slows every start."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from operator import attrgetter
+from typing import overload
+
+import numpy as np
+
+from shardfeed.storage.files import File
+
+
+@dataclass(frozen=True, eq=False)
+class FileList(Sequence[File]):
+    """Makes a `File` only when it is asked for. All arrays but `sizes` hold Python objects."""
+
+    paths: np.ndarray
+    sizes: np.ndarray
+    versions: np.ndarray
+    stores: np.ndarray
+    # Each file's time or ETag. That is its version, except that a listing adds a fingerprint.
+    stamps: np.ndarray
+
+    @classmethod
+    def of(cls, files: Sequence[File]) -> "FileList":
+        if isinstance(files, FileList):
+            return files
+        paths, sizes, versions, stores = (
+            objects(map(attrgetter(name), files)) for name in ("path", "size", "version", "store")
+        )
+        return cls(paths, sizes.astype(np.int64), versions, stores, versions)
+
+    @classmethod
+    def joined(cls, lists: Sequence["FileList"]) -> "FileList":
+        names = (field.name for field in fields(cls))
+        return cls(*(np.concatenate([getattr(one, name) for one in lists]) for name in names))
+
+    def replacing(self, places: np.ndarray, files: Sequence[File]) -> "FileList":
+        """A copy that has `files` at these places."""
+        order = np.arange(len(self))
+        order[places] = len(self) + np.arange(len(files))
+        return FileList.joined([self, FileList.of(files)])[order]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __iter__(self) -> Iterator[File]:
+        return iter(self._files)
+
+    @overload
+    def __getitem__(self, at: int) -> File: ...
+
+    @overload
+    def __getitem__(self, at: slice | np.ndarray) -> "FileList": ...
+
+    def __getitem__(self, at: int | slice | np.ndarray) -> "File | FileList":
+        columns = self.paths[at], self.sizes[at], self.versions[at], self.stores[at]
+        if isinstance(at, slice | np.ndarray):
+            return FileList(*columns, self.stamps[at])
+        path, size, version, store = columns
+        return File(path, int(size), version, store)
+
+    def states(self) -> Iterator[tuple[str, int, str]]:
+        """Each file's path, size and stamp, which are the same with and without a listing."""
+        return zip(self.paths, self.sizes.tolist(), self.stamps, strict=True)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the `states`."""
+        text = "\0".join([f"{path}\0{size}\0{stamp}" for path, size, stamp in self.states()])
+        return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+    @cached_property
+    def _files(self) -> list[File]:
+        return list(map(File, self.paths, self.sizes.tolist(), self.versions, self.stores))
+
+
+def objects(values: Iterable[object]) -> np.ndarray:
+    return np.fromiter(values, object)
