@@ -1,5 +1,6 @@
 """Files that are not bare ids, and bare ids of another width, are never served in silence."""
 
+import array
 import bz2
 import gzip
 import io
@@ -107,6 +108,23 @@ def test_a_foreign_file_is_refused_as_what_it_is_under_any_name_and_dtype(tmp_pa
             sf.tokens(tmp_path / name, dtype=dtype)
         assert name in str(refusal.value)
         assert 'dtype="uint16"' not in str(refusal.value)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_ids_that_were_pickled_are_refused_in_every_protocol(tmp_path, protocol):
+    ids, rows = IDS.tolist(), IDS.reshape(-1, 8)
+    arrays = [IDS, list(rows), {"input_ids": rows}, array.array("H", ids), BARE * 9]
+    for value in [ids, ids[:9], tuple(ids), rows.tolist(), {"ids": ids}, (IDS, IDS), *arrays]:
+        (tmp_path / "a.bin").write_bytes(pickle.dumps(value, protocol))
+        with pytest.raises(sf.DataError, match="is a pickle"):
+            sf.tokens(tmp_path, dtype="uint16")
+
+
+@pytest.mark.parametrize("start", [b"]q", b"}q", b"(l", b"(K", b"c\0"])
+def test_ids_that_start_and_end_as_a_pickle_does_are_ids(tmp_path, start):
+    for first in range(0, 100, 2):
+        (tmp_path / "a.bin").write_bytes(start + BARE[first:] + b"e.")
+        assert sf.tokens(tmp_path).num_tokens == 4002 - first // 2
 
 
 @pytest.mark.parametrize("name", ["a.arrow", "a.parquet", "a.mds", "a.bin.part"])

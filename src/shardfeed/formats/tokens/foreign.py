@@ -1,8 +1,10 @@
 """Recognises files that are not bare token ids, though they may be named like them."""
 
+import io
 import re
 import struct
 import zlib
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -57,6 +59,10 @@ _ERROR_PAGE = re.compile(
     rb"|[ -~]{0,60}(not found|access denied|forbidden|unauthorized|invalid username)[ -~]*\s*$)",
     re.IGNORECASE,
 )
+_PICKLE_START = re.compile(rb"\x80[\2-\5]|[\]}]q|\([ldIKMJL(\]}cXV]|c[\w.]+\n")
+_PICKLED_BYTES = re.compile(rb"\x80[\3-\5][B\x8e\x96].*(q\0|\x94)\.", re.S)
+_PYTHON_NAME = re.compile(r"[A-Za-z_][\w.]{3,} [A-Za-z_][\w.]{2,}", re.A)
+_MANY_INSTRUCTIONS = 64  # of a pickle; one byte in four is a valid one
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x1f\x7f]")
 _FLOAT_EXPONENTS = bytes([0, 0x80, *range(0x30, 0x4A), *range(0xB0, 0xCA)])  # a float's last byte
 _SHORTEST_TEXT = 24  # bytes, in UTF-8
@@ -107,7 +113,7 @@ def _by_structure(look: Look) -> tuple[str, str] | None:
         return "a TFRecord file", _RESAVE
     if head[0] in (2, 5) and head[1] == 1 and stored == size:
         return "compressed with Blosc, as Zarr's chunks are", _RESAVE
-    if head[0] == 0x80 and 2 <= head[1] <= 5 and look.tail.endswith(b".") and _is_pickle(head):
+    if look.tail.endswith(b".") and _PICKLE_START.match(head) and _is_pickle(look):
         return "a pickle", _RESAVE
     if head[:2] in (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda") and _is_zlib(look):
         return "compressed with zlib", _UNPACK
@@ -140,14 +146,23 @@ def _masked_crc32c(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def _is_pickle(head: bytes) -> bool:
-    """Whether the first instructions parse. They are never run."""
+def _is_pickle(look: Look) -> bool:
+    """Whether more of the file parses as a pickle than ids would by chance. Nothing is run.
+
+    Protocols 0 and 1 have no mark at their start, so they need more evidence than later ones.
+    """
     import pickletools
 
-    try:
-        return len(list(islice(pickletools.genops(head), 5))) == 5
-    except ValueError:
-        return False
+    stream, names = io.BytesIO(look.head), []
+    with suppress(ValueError, DeprecationWarning):  # the latter is about escapes in a string
+        for opcode, argument, _ in islice(pickletools.genops(stream), _MANY_INSTRUCTIONS):
+            if opcode.name == "GLOBAL" and _PYTHON_NAME.fullmatch(str(argument)):
+                return True
+            names.append(opcode.name)
+    if names[:1] == ["PROTO"]:
+        return len(names) >= 5 or bool(_PICKLED_BYTES.fullmatch(look.head + look.tail))
+    whole = len(names) >= 5 and names[-1] == "STOP" and stream.tell() == look.file.size
+    return whole or len(names) == _MANY_INSTRUCTIONS
 
 
 def _is_zlib(look: Look) -> bool:
