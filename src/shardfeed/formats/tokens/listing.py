@@ -35,6 +35,7 @@ VERSION = 1
 _DESCRIPTION = "listing.json"
 _LARGEST_IN_MEMORY = 1 << 26  # bytes; the arrays of a larger listing are mapped from the cache
 _STEP = 1 << 24
+_STAMP_AT = 17  # in a file's version, after its fingerprint and a space
 
 
 class Listing(NamedTuple):
@@ -212,7 +213,7 @@ def _files(
     if not len(folder_of) == len(names) == len(sizes) == len(versions):
         raise ValueError("its lists of files differ in length")
     paths = objects(prefixes)[folder_of] + objects(names)
-    stamps = objects([version.partition(" ")[2] for version in versions])
+    stamps = objects([version[_STAMP_AT:] for version in versions])
     return FileList(paths, sizes, objects(versions), objects(stores)[folder_of], stamps)
 
 
