@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -78,15 +78,22 @@ class ProcessPool:
     """Up to `count` processes, started as they are needed. Any number of threads may call it.
 
     A process runs one task at a time, unless `concurrent`. It receives the next task and sends the
-    last result meanwhile, so two calling threads per process keep it busy.
+    last result meanwhile, so two calling threads per process keep it busy. The pool takes over
+    the processes in `started`, which must be unused.
     """
 
-    def __init__(self, work: Callable[[Any], Any], count: int, concurrent: bool = False) -> None:
+    def __init__(
+        self,
+        work: Callable[[Any], Any],
+        count: int,
+        concurrent: bool = False,
+        started: Iterable["HelperProcess"] = (),
+    ) -> None:
         self.parent = os.getpid()
         self._setup = dumps(work), concurrent
         self._count = count
         self._lock = threading.Lock()
-        self._children: list[_Child] = []
+        self._children = list(started)
         self._closed = False
 
     def call(self, task: Any) -> Any:
@@ -94,7 +101,7 @@ class ProcessPool:
         for _ in range(ATTEMPTS):
             child = self._least_busy(task)
             try:
-                result, failed = child.call(task)
+                result, failed = child.call(self._setup, task)
             except _Disconnected:
                 cause = child.end()
                 continue
@@ -113,11 +120,11 @@ class ProcessPool:
             for child in self._children:
                 child.end()
 
-    def _least_busy(self, task: Any) -> "_Child":
+    def _least_busy(self, task: Any) -> "HelperProcess":
         with self._lock:
             children = self._children = [child for child in self._children if not child.ended]
             if not self._closed and len(children) < self._count and all(c.tasks for c in children):
-                children.append(_Child(self._setup))
+                children.append(HelperProcess())
             if self._closed:  # perhaps only since that process was started
                 self.close()
                 raise WorkerLost(task, "the pool was closed")
@@ -130,13 +137,13 @@ class _Disconnected(Exception):
     """The process at the other end of a connection is gone."""
 
 
-class _Child:
+class HelperProcess:
     """One helper process, and a connection to it for each call that is under way."""
 
-    def __init__(self, setup: tuple[bytes, bool]) -> None:
+    def __init__(self) -> None:
         self.tasks = 0
         self.ended = False
-        self._setup: tuple[bytes, bool] | None = setup
+        self._is_set_up = False
         self._lock = threading.Lock()
         self._idle: list[socket.socket] = []
         self._control, theirs = _socket_pair()
@@ -149,8 +156,9 @@ class _Child:
                 env={**os.environ, **_ONE_THREAD},
             )
 
-    def call(self, task: Any) -> tuple[Any, SendableError | None]:
-        connection = self._connection()
+    def call(self, setup: tuple[bytes, bool], task: Any) -> tuple[Any, SendableError | None]:
+        """`setup` is the pool's pickled function and `concurrent`. It is sent only once."""
+        connection = self._connection(setup)
         try:
             _send(connection, task)
             answer = _receive(connection)
@@ -169,12 +177,12 @@ class _Child:
             connection.close()
         return str(signal.strsignal(-status)) if status < 0 else f"status {status}"
 
-    def _connection(self) -> socket.socket:
+    def _connection(self, setup: tuple[bytes, bool]) -> socket.socket:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-            if self._setup:
-                setup, self._setup = self._setup, None
+            if not self._is_set_up:
+                self._is_set_up = True
                 _send(self._control, setup)
             ours, theirs = _socket_pair()
             with theirs:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,13 +27,16 @@ class StoreFolder(NamedTuple):
 
 def deliver(paths: Sequence[Path], delivery: StoreFolder) -> dict[str, Checksum]:
     """Make complete files ready for `Output.publish`. On a disk they already lie in `delivery`."""
-    files = {path.name: _checksum(path) for path in paths}
-    for path in paths:
-        if delivery.is_local:
-            sync(path)
-        else:
-            delivery.store.write(f"{delivery.path}/{path.name}", path)
-            path.unlink()
+    with ThreadPoolExecutor(1) as hashing:  # while this thread waits for the disk or the network
+        checksums = hashing.map(_checksum, paths)
+        for path in paths:
+            if delivery.is_local:
+                sync(path)
+            else:
+                delivery.store.write(f"{delivery.path}/{path.name}", path)
+        files = {path.name: checksum for path, checksum in zip(paths, checksums, strict=True)}
+    for path in () if delivery.is_local else paths:
+        path.unlink()
     return files
 
 

@@ -22,11 +22,13 @@ from shardfeed.formats.metadata import Checksum, Metadata
 from shardfeed.prepare._delivery import StoreFolder, deliver, local_folder
 from shardfeed.prepare._output import Output, Receipt, open_output
 from shardfeed.prepare._series import ShardSeries
-from shardfeed.prepare._workers import start_workers
+from shardfeed.prepare._workers import WorkerGroup, start_workers
 from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Found, StorageOptions
 
 SKIPPED = "skipped.log"
+
+_WORTH_A_WORKER = 4 << 20  # bytes of input
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,17 @@ class Preparation:
         self._ray = ray
         self._skip_bad = skip_bad
         self._started = time.perf_counter()
+        self._early: WorkerGroup | None = None
+
+    @contextlib.contextmanager
+    def starting_workers(self, input_bytes: int) -> Iterator[None]:
+        """Local workers start while this process loads a tokenizer, which takes about as long."""
+        if self._ray is not None:
+            yield
+            return
+        with contextlib.closing(start_workers(self._workers, None)) as self._early:
+            self._early.start_early(input_bytes // _WORTH_A_WORKER)
+            yield
 
     def reject(self, message: str) -> None:
         """Stop at a bad record, unless such are skipped."""
@@ -197,7 +210,7 @@ class Preparation:
     def _write_shards(self, job: Conversion) -> None:
         output = self.output
         here = local_folder(output.scratch)
-        with contextlib.closing(start_workers(self._workers, self._ray)) as workers:
+        with contextlib.closing(self._early or start_workers(self._workers, self._ray)) as workers:
             staging = here if self._ray is None else output.unfinished
             try:
                 try:

@@ -1,5 +1,6 @@
 """Text, or a column of ids -> token shards."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -88,21 +89,25 @@ def text(
     tables = [one for one in kinds if one[1] != "text"]
     choices = choose_column(tables, column, can_tokenize=tokenizer is not None)
     _check_plain_text(kinds, choices, column, keep)
-    plan = _TextPlan(
-        [one for some in for_each(lambda one: slices_of(*one, lines), kinds) for one in some],
-        choices,
-        ColumnKeeper.of(keep, choices),
-        None if tokenizer is None else open_tokenizer(tokenizer),
-        _TextSettings(column, lines, format, shard_tokens),
-        {"keep": keep or None, "mask": mask, "engine": None if engine == "auto" else engine},
-    )
+    with run.starting_workers(sum(file.size for file in files)):
+        plan = _TextPlan(
+            [one for some in for_each(lambda one: slices_of(*one, lines), kinds) for one in some],
+            choices,
+            ColumnKeeper.of(keep, choices),
+            None if tokenizer is None else open_tokenizer(tokenizer),
+            _TextSettings(column, lines, format, shard_tokens),
+            {"keep": keep or None, "mask": mask, "engine": None if engine == "auto" else engine},
+        )
 
-    if choices and choices[0].holds_ids:
-        summary = run.complete(plan.of_ids(eos, bos, mask), found)
-    elif isinstance(mask, str) or mask:
-        raise ConfigError("mask is for a column of ids. For chats, use `shardfeed prepare chat`.")
-    else:
-        summary = tokenize(run, lambda fast: plan.of_text(eos, bos, fast), found, engine == "auto")
+        if choices and choices[0].holds_ids:
+            summary = run.complete(plan.of_ids(eos, bos, mask), found)
+        elif isinstance(mask, str) or mask:
+            raise ConfigError(
+                "mask is for a column of ids. For chats, use `shardfeed prepare chat`."
+            )
+        else:
+            of_text = functools.partial(plan.of_text, eos, bos)
+            summary = tokenize(run, of_text, found, fast=engine == "auto")
     if summary.counts["inner_ends"] and format != "megatron":
         warn(
             f"The text itself spells the end token {summary.counts['inner_ends']:,} times, and "
