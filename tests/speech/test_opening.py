@@ -1,5 +1,8 @@
 """Manifests, folders and moved files."""
 
+import bz2
+import gzip
+import lzma
 import shutil
 
 import pytest
@@ -62,6 +65,15 @@ def test_the_manifest_rules(tmp_path, some):
         manifest_rows([c], s)[0] | {"duration_s": "?"} for c, s in zip(chosen, shards, strict=True)
     ]
     assert_holds(write_manifest(tmp_path / "other.csv", rows), chosen)
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("xz", lzma), ("bz2", bz2)])
+def test_a_compressed_manifest_rules_its_folder(tmp_path, some, suffix, module):
+    manifest = write_corpus(tmp_path, some, name="manifest.jsonl")
+    first_rows = b"".join(manifest.read_bytes().splitlines(keepends=True)[:3])
+    manifest.unlink()
+    (tmp_path / f"manifest.jsonl.{suffix}").write_bytes(module.compress(first_rows))
+    assert_holds(tmp_path, some[:3])
 
 
 def test_several_manifests_keep_their_order(tmp_path, some):

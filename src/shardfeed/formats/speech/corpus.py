@@ -18,8 +18,9 @@ LOOSE = -1  # in place of an archive's number, for a payload that is a file of i
 OR_SKIP_MISSING = "Or pass skip_missing=True to leave out and count such rows."
 
 # Our names for a manifest's columns, which `Reading.columns` maps.
-MEL_COLUMNS = ("segment_id", "language", "transcript", "shard_path", "mel_path")
-AUDIO_COLUMNS = (*MEL_COLUMNS[:3], "audio", "offset", "end", "duration", "channel")
+TEXT_COLUMNS = ("segment_id", "language", "transcript")
+MEL_COLUMNS = (*TEXT_COLUMNS, "shard_path", "mel_path")
+AUDIO_COLUMNS = (*TEXT_COLUMNS, "audio", "offset", "end", "duration", "channel")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,13 +14,14 @@ import pyarrow.compute as pc
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError, spelt
-from shardfeed.formats.speech.corpus import OR_SKIP_MISSING
+from shardfeed.formats.speech.corpus import MEL_COLUMNS, OR_SKIP_MISSING, TEXT_COLUMNS
 from shardfeed.formats.speech.shards import scan_tar
 from shardfeed.formats.speech.sources import (
     MEL_SUFFIX,
     Folder,
     MelShard,
     MelSource,
+    has_tar_header,
     is_manifest,
     stem,
 )
@@ -28,7 +29,6 @@ from shardfeed.formats.speech.table_writer import OtherColumns, columns_of
 from shardfeed.formats.tables import LINE, Column, Table
 from shardfeed.storage.files import File, for_each
 
-_OWN = ("segment_id", "transcript", "language")
 _NOT_WITH_AUDIO = "If it is audio, open it apart from the mels; sf.mix can join the two."
 _PIECE = 1 << 14
 _Advance = Callable[[int], None]
@@ -63,18 +63,17 @@ def read_rows(
 def _from_manifest(
     file: File, columns: Mapping[str, str], advance: _Advance, with_others: bool
 ) -> Iterator[MelRows]:
-    if file.name.endswith(".npy") or (file.size > 512 and file.read(257, 5) == b"ustar"):
+    if file.name.endswith(".npy") or has_tar_header(file):
         raise ConfigError(
             f"{file} is not a manifest. Give a tar under a name that ends in .tar, and "
             "spectrograms by their folder."
         )
-    ours = ("segment_id", "transcript", "language", "shard_path", "mel_path")
-    theirs = {name: columns.get(name, name) for name in ours}
+    theirs = {name: columns.get(name, name) for name in MEL_COLUMNS}
     table = Table(file, theirs.values())
-    found = {name for name in ours if table.find(theirs[name])}
+    found = {name for name in theirs if table.find(theirs[name])}
     place = next((name for name in ("shard_path", "mel_path") if name in found), None)
     needed = ["transcript", *(["segment_id"] if place != "mel_path" else [])]
-    for name in (*needed, *(name for name in ours if name in columns)):
+    for name in (*needed, *(name for name in theirs if name in columns)):
         if name not in found:
             raise _no_column(table, name, theirs[name])
     wanted = {
@@ -85,7 +84,7 @@ def _from_manifest(
     if place:
         wanted[place] = Column([theirs[place]], "key")
     keys = [name for name in ("segment_id", place) if name in found]
-    taken = {table.find(theirs[name]) for name in _OWN}
+    taken = {table.find(theirs[name]) for name in TEXT_COLUMNS}
     others = [
         n for n in table.names if with_others and n not in taken and table.names.count(n) == 1
     ]
@@ -188,12 +187,12 @@ def _from_shard(
         except (ValueError, RecursionError) as error:
             raise DataError(f"{shard}: cannot read {name} ({error}). Write it again.") from error
 
-    theirs = [columns.get(name, name) for name in _OWN]
+    theirs = [columns.get(name, name) for name in TEXT_COLUMNS]
 
     def row(key: str) -> tuple[Any, ...]:
         facts = side(f"{key}.json", _json_object) or {}
         text = side(f"{key}.txt", lambda text: text.rstrip("\r\n"))
-        segment, transcript, language = (
+        segment, language, transcript = (
             "" if (value := facts.get(name)) is None else str(value) for name in theirs
         )
         texts = segment or key.rpartition("/")[2], text or transcript, language.strip()

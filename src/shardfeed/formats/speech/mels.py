@@ -21,7 +21,14 @@ from shardfeed._errors import DataError
 from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.speech.arrays import Strings
-from shardfeed.formats.speech.corpus import LOOSE, Payload, Reading, Recorded, SpeechCorpus
+from shardfeed.formats.speech.corpus import (
+    LOOSE,
+    TEXT_COLUMNS,
+    Payload,
+    Reading,
+    Recorded,
+    SpeechCorpus,
+)
 from shardfeed.formats.speech.sources import (
     Folder,
     MelSource,
@@ -37,7 +44,6 @@ from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 # Saved states hold a hash of this many bytes from the middle of this many spectrograms.
 _PROBES, _PROBE_BYTES = 256, 128
 _WATCHED_FILES = 1024  # of folders without a manifest, whose versions key the cache
-_OWN_COLUMNS = ("segment_id", "transcript", "language")
 
 
 class _StaleIndexError(DataError):
@@ -64,7 +70,7 @@ def open_mels(sources: Sequence[MelSource], reading: Reading) -> SpeechCorpus:
 
     rows = cached_index("mel-rows-1", files, settings, build_rows)
     open_columns = partial(cached_index, "mel-columns-1", files, settings, build_columns)
-    own_names = [(name, columns.get(name, name)) for name in _OWN_COLUMNS]
+    own_names = [(name, columns.get(name, name)) for name in TEXT_COLUMNS]
     table = UtteranceTable(rows, files, settings, open_columns, own_names, reading.language)
     payload = StoredMels(rows, sources, reading, files, settings)
     payload.recorded = recorded | _recorded(payload.archives)

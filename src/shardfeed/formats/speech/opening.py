@@ -17,6 +17,7 @@ from shardfeed.formats.speech.sources import (
     MEL_SUFFIX,
     Folder,
     first_source,
+    has_tar_header,
     is_manifest,
     mel_sources,
     shard_at,
@@ -88,7 +89,7 @@ def _is_mel_manifest(file: File, reading: Reading) -> bool:
     from shardfeed.formats.speech.shards import mel_files
     from shardfeed.formats.tables import Table
 
-    if file.size > 512 and file.read(257, 5) == b"ustar":
+    if has_tar_header(file):
         return True  # the reader of mel manifests explains this mistake
     ours = [reading.columns.get(name, name) for name in MEL_COLUMNS]
     try:

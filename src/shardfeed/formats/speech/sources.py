@@ -16,7 +16,7 @@ MEL_SUFFIX = ".mel.npy"
 
 _NO_SOURCES = (".npy", ".txt", ".json", ".lab", *AUDIO_SUFFIXES)
 _TAR = re.compile(r"\.(tar(\.\w{1,4})?|tgz)$")
-_TABLE = re.compile(r"\.(parquet|(jsonl|csv|tsv)(\.gz|\.zst)?)$")
+_TABLE = re.compile(r"\.(parquet|(jsonl|csv|tsv)(\.(gz|zst|xz|bz2))?)$")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,10 @@ class Reference(NamedTuple):
 
 def is_manifest(source: MelSource) -> bool:
     return isinstance(source, File) and not _TAR.search(source.name)
+
+
+def has_tar_header(file: File) -> bool:
+    return file.size > 512 and file.read(257, 5) == b"ustar"
 
 
 def stem(name: str) -> str:
