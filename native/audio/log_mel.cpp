@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kWindow = LogMel::kWindow, kHop = LogMel::kHop;
 constexpr int64_t kWhisperSamples = 30 * 16000;
+constexpr int64_t kMostBands = 512;
 constexpr float kPreemphasis = 0.97f;
 
 constexpr int fft_size(MelStyle style) { return style == MelStyle::whisper ? 400 : 512; }
@@ -190,17 +191,24 @@ SHARDFEED_INLINED inline void log_mels(const MelTables& tables, const float* pad
     V samples[2 * kPoints];
     Complex<V> values[kPoints];
   } buffer;
-  alignas(64) V power[kPoints + 1];
+  alignas(64) V power[kPoints + 1], energies[kMostBands];
+  const int64_t bands = tables.filters.size();
   for (int64_t first = 0; first < frames; first += kLanes<V>) {
     load_frames<kStyle>(padded + first * kHop, tables.window.data(), buffer.samples);
     transform<kPoints>(buffer.values, tables.rotations.data());
     power_spectrum<kPoints>(buffer.values, tables, power);
 
+    // Two loops, as the filters' uneven lengths would keep the logarithms from overlapping.
     const float* weight = tables.weights.data();
     float* to = out + first;
-    for (const auto [first_bin, count] : tables.filters) {
+    for (int64_t band = 0; band < bands; ++band) {
+      const auto [first_bin, count] = tables.filters[band];
       V energy = {};
       for (int i = 0; i < count; ++i) energy += power[first_bin + i] * *weight++;
+      energies[band] = energy;
+    }
+    for (int64_t band = 0; band < bands; ++band) {
+      V energy = energies[band];
       to_log_scale<kStyle>(energy);
       if (first + kLanes<V> <= frames) {
         std::memcpy(to, &energy, sizeof energy);
@@ -262,7 +270,8 @@ LogMel::LogMel(MelStyle style, std::vector<float> window, const float* filters, 
     : tables_{style, std::move(window), {}, {}, {}, {}} {
   const int size = fft_size(style), points = size / 2;
   require(tables_.window.size() == kWindow, "the window has 400 samples");
-  require(bands > 0 && bins == points + 1, "the filters do not suit the FFT");
+  require(bands > 0 && bands <= kMostBands, "there are too many bands, or none");
+  require(bins == points + 1, "the filters do not suit the FFT");
   for (float& value : tables_.window) value /= 2;  // power_spectrum() leaves out its halves
   for (int k = 0; k < size; ++k) {
     const double angle = -2 * M_PI * k / size;
