@@ -1,6 +1,7 @@
 import json
 import unicodedata
 
+import numpy as np
 import pytest
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
@@ -78,6 +79,14 @@ def test_the_engine_is_reloaded_as_memory_grows(tokenizer, monkeypatch):
     engine = engines.fast_engine(tokenizer.to_str(), tokenizer)
     first, text = engine._engine, "the river " * 100
     monkeypatch.setattr(engines, "_GROWTH", 1000)
-    monkeypatch.setattr(engines, "_resident_bytes", lambda: 1 << 50)
+    monkeypatch.setattr(engines, "_private_bytes", lambda: 1 << 50)
     assert [engine.encode([text])[0].tolist() for _ in range(2)] == [tokenizer.encode(text).ids] * 2
     assert engine._engine is not first
+
+
+def test_mapped_files_do_not_count_as_growth(tmp_path):
+    (tmp_path / "shard").write_bytes(bytes(32 << 20))
+    before = engines._private_bytes()
+    mapped = np.memmap(tmp_path / "shard", mode="r")
+    assert not mapped.any()
+    assert engines._private_bytes() - before < 16 << 20

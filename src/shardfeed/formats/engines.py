@@ -114,7 +114,7 @@ class FastEngine:
         self._lock = threading.Lock()
         self._random = random.Random(0)
         self._owed = 4.0 * _SAMPLE  # characters to compare
-        self._resident = _resident_bytes()
+        self._memory = _private_bytes()
         self._cached = 0  # a bound on the cache's growth since memory was last looked at
 
         added = config.get("added_tokens") or []
@@ -138,13 +138,13 @@ class FastEngine:
         return encoded
 
     def _limit_memory(self) -> None:
-        if self._cached < (_GROWTH // 4 if self._resident else _GROWTH):
+        if self._cached < (_GROWTH // 4 if self._memory else _GROWTH):
             return
         self._cached = 0
-        if not self._resident or _resident_bytes() - self._resident > _GROWTH:
+        if not self._memory or _private_bytes() - self._memory > _GROWTH:
             del self._engine
             self._engine = _load(self._definition)
-            self._resident = _resident_bytes()
+            self._memory = _private_bytes()
 
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         stored = [text.encode() for text in texts]
@@ -233,11 +233,12 @@ def _byte_alphabet() -> list[str]:
     return [chr(byte if byte in printable else next(others)) for byte in range(256)]
 
 
-def _resident_bytes() -> int:
-    """The memory of this process, or 0 where the system does not tell."""
+def _private_bytes() -> int:
+    """This process's memory without its mapped files, or 0 where the system does not tell."""
     try:
         with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * mmap.PAGESIZE
+            _, resident, mapped, *_ = map(int, pages.read().split())
+        return (resident - mapped) * mmap.PAGESIZE
     except OSError:
         return 0
 
