@@ -179,6 +179,21 @@ def test_arguments_that_contradict_a_listing_are_refused(tmp_path, listed):
     assert sf.tokens(path.rename(path.with_name("any name"))).num_tokens == corpus.num_tokens
 
 
+def test_a_pattern_means_a_listing_only_if_it_matches_nothing_else(tmp_path, listed):
+    assert sf.tokens(tmp_path / "data/*.listing").num_tokens == listed[0].num_tokens
+    assert [Path(one.path).name for one in sf.tokens(tmp_path / "data/c*").shards] == ["c.bin"]
+    shutil.copy(listed[1], tmp_path / "data/other.listing")
+    with pytest.raises(sf.ConfigError, match="Open it alone"):
+        sf.tokens(tmp_path / "data/*.listing")
+
+
+def test_a_link_to_a_listing_finds_the_files_beside_either(tmp_path, listed):
+    (tmp_path / "latest.listing").symlink_to(listed[1])
+    listed[1].with_name("link.listing").symlink_to(shutil.copy(listed[1], tmp_path / "blob"))
+    for link in ("latest.listing", "data/link.listing"):
+        assert documents_of(sf.tokens(tmp_path / link)) == DOCUMENTS * 5
+
+
 def test_a_later_version_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.listing", "w") as archive:
         archive.writestr("listing.json", '{"version": 2}')

@@ -13,13 +13,14 @@ from shardfeed.datasets.tokens.finding import find_paths, token_files
 from shardfeed.datasets.tokens.shards import RecordedTokenizer, Stream, check_storable
 from shardfeed.formats.metadata import Metadata, read_all_metadata
 from shardfeed.formats.splits import MissingSplit, in_split
+from shardfeed.formats.tokens import LISTING_SUFFIX
 from shardfeed.formats.tokens.base import corrupt
 from shardfeed.formats.tokens.catalog import Catalog
 from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, save_listing
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.surveying import survey
 from shardfeed.storage.files import File
-from shardfeed.storage.paths import Path, Paths, StorageOptions, digits_as_zeros, resolve
+from shardfeed.storage.paths import Found, Path, Paths, StorageOptions, digits_as_zeros, resolve
 
 
 class _Vocabulary(NamedTuple):
@@ -72,9 +73,11 @@ def tokens(
     )
 
     found = find_paths(paths, storage_options)
-    listings = [one.files[0] for one in found if one.kind == "file" and is_listing(one.files[0])]
-    if listings and len(found) > 1:
-        raise ConfigError(f"The listing {listings[0]} cannot share a list. Open it alone, and mix.")
+    listings = [file for one in found for file in _listings(one)]
+    if listings and max(len(found), len(listings)) > 1:
+        raise ConfigError(
+            f"The listing {listings[0]} cannot be joined to others. Open it alone, and mix."
+        )
     if listings:
         catalog, vocabulary = _listed(listings[0], split, options, given, storage_options)
     else:
@@ -122,6 +125,13 @@ def integer_dtype(value: DTypeLike) -> np.dtype:
             f'dtype must be a little-endian integer type such as "uint32", not {value!r}.'
         )
     return dtype
+
+
+def _listings(found: Found) -> list[File]:
+    """The listings that a path stands for. A pattern that also matches other files means those."""
+    if found.kind == "file":
+        return list(filter(is_listing, found.files))
+    return found.files if all(file.name.endswith(LISTING_SUFFIX) for file in found.files) else []
 
 
 def _listed(

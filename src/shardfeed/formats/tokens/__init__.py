@@ -37,8 +37,15 @@ WRITERS = {one.name: one.writer for one in FORMATS if one.writer}
 CONTAINERS = {one.name: one.container for one in FORMATS if one.container}
 SUFFIXES = tuple(dict.fromkeys(s for one in FORMATS if not one.container for s in one.suffixes))
 TABLE_SUFFIXES = tuple(s for one in FORMATS if one.container for s in one.suffixes)
+LISTING_SUFFIX = ".listing"
 _SIDES = (*(pair for one in FORMATS for pair in one.sides.items()), *prepared.SIDES)
-_NO_TOKENS = (*(side for side, _ in _SIDES), ".json", ".pkl", *megatron.CACHE_SUFFIXES)
+_NO_TOKENS = (
+    *(side for side, _ in _SIDES),
+    ".json",
+    ".pkl",
+    LISTING_SUFFIX,
+    *megatron.CACHE_SUFFIXES,
+)
 
 
 def is_side_file(name: str) -> bool:

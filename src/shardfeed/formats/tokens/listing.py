@@ -5,11 +5,13 @@ later release reads every version.
 """
 
 import json
+import os
 import posixpath
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
-from shardfeed.formats.tokens import FORMATS
+from shardfeed.formats.tokens import FORMATS, LISTING_SUFFIX
 from shardfeed.formats.tokens.base import corrupt
 from shardfeed.formats.tokens.catalog import ARRAYS, Catalog
 from shardfeed.formats.tokens.containers import MALFORMED
@@ -29,7 +31,6 @@ from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
 from shardfeed.storage.paths import StorageOptions, resolver
 
-SUFFIX = ".listing"
 VERSION = 1
 
 _DESCRIPTION = "listing.json"
@@ -47,7 +48,7 @@ class Listing(NamedTuple):
 
 def is_listing(file: File) -> bool:
     """By its name, or else by its first member's."""
-    if file.name.endswith(SUFFIX):
+    if file.name.endswith(LISTING_SUFFIX):
         return True
     if any(file.name.endswith(one.suffixes) for one in FORMATS) or file.size < 42:
         return False
@@ -78,7 +79,7 @@ def save_listing(listing: Listing, content: str, store: Store, path: str) -> Non
         "version": _joined(for_each(lambda one: f"{_fingerprint(one)} {one.version}", files)),
         **{name: catalog.arrays[name] for name in ARRAYS},
     }
-    with tempfile.NamedTemporaryFile(suffix=SUFFIX) as packed:
+    with tempfile.NamedTemporaryFile(suffix=LISTING_SUFFIX) as packed:
         with zipfile.ZipFile(packed, "w") as archive:
             for name, data in members.items():
                 archive.writestr(zipfile.ZipInfo(name), data.view(np.uint8).data)
@@ -96,6 +97,10 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
                 f"{VERSION}. Run: pip install --upgrade shardfeed"
             )
         files = _files(file, archive, description["folders"], storage_options)
+        # A link to a listing may lie alone, or among links to its files as in the Hub's cache.
+        if os.path.islink(file.path) and not files[0].store.stat(files[0].path):
+            target = replace(file, path=os.path.realpath(file.path))
+            files = _files(target, archive, description["folders"], storage_options)
         dtype, column, mask = description["options"]
         options = ReadOptions(None if dtype is None else np.dtype(dtype), column, mask)
         catalog = _catalog(file, files, options, description["facts"], archive)
@@ -208,11 +213,11 @@ def _files(
         prefixes.append(whole + "/")
         stores.append(deferred.setdefault(id(store), DeferredStore(store, check)))
     folder_of = np.frombuffer(archive.read("folder"), "<i4")
-    names, versions = (_split(archive.read(member)) for member in ("name", "version"))
-    sizes = np.frombuffer(archive.read("size"), "<i8")
-    if not len(folder_of) == len(names) == len(sizes) == len(versions):
+    paths = objects(_split(archive, "name"))
+    np.add(objects(prefixes)[folder_of], paths, out=paths)  # in place, which frees each name
+    sizes, versions = np.frombuffer(archive.read("size"), "<i8"), _split(archive, "version")
+    if not len(folder_of) == len(paths) == len(sizes) == len(versions):
         raise ValueError("its lists of files differ in length")
-    paths = objects(prefixes)[folder_of] + objects(names)
     stamps = objects([version[_STAMP_AT:] for version in versions])
     return FileList(paths, sizes, objects(versions), objects(stores)[folder_of], stamps)
 
@@ -266,5 +271,5 @@ def _joined(texts: Sequence[str]) -> np.ndarray:
     return np.frombuffer("\0".join(texts).encode(errors="surrogateescape"), np.uint8)
 
 
-def _split(data: bytes) -> list[str]:
-    return data.decode(errors="surrogateescape").split("\0")
+def _split(archive: zipfile.ZipFile, member: str) -> list[str]:
+    return archive.read(member).decode(errors="surrogateescape").split("\0")
