@@ -11,6 +11,8 @@ import numpy as np
 
 from shardfeed.storage.files import File
 
+_HASHED_AT_ONCE = 1024  # files; the same memory then serves again, which spares page faults
+
 
 @dataclass(frozen=True, eq=False)
 class FileList(Sequence[File]):
@@ -34,6 +36,8 @@ class FileList(Sequence[File]):
 
     @classmethod
     def joined(cls, lists: Sequence["FileList"]) -> "FileList":
+        if len(filled := [one for one in lists if len(one)]) == 1:
+            return filled[0]
         names = (field.name for field in fields(cls))
         return cls(*(np.concatenate([getattr(one, name) for one in lists]) for name in names))
 
@@ -69,8 +73,12 @@ class FileList(Sequence[File]):
     @cached_property
     def digest(self) -> str:
         """A hash of the `states`."""
-        text = "\0".join([f"{path}\0{size}\0{stamp}" for path, size, stamp in self.states()])
-        return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+        hashed = hashlib.sha256(self.sizes.astype("<i8").data)
+        for texts in (self.paths, self.stamps):
+            for first in range(0, len(self), _HASHED_AT_ONCE):
+                some = "\0".join([*texts[first : first + _HASHED_AT_ONCE].tolist(), ""])
+                hashed.update(some.encode(errors="surrogatepass"))
+        return hashed.hexdigest()
 
     @cached_property
     def _files(self) -> list[File]:

@@ -79,9 +79,8 @@ class Gatherer:
             for i in self._locator.order
         ]
         source_rules = np.array([_source_rule(one) for one in rules], np.int64)
-        self._spec = _native.GatherSpec(
-            fields.format, source_rules, np.concatenate(shard_rules), self.paths, tables
-        )
+        joined = shard_rules[0] if len(shard_rules) == 1 else np.concatenate(shard_rules)
+        self._spec = _native.GatherSpec(fields.format, source_rules, joined, self.paths, tables)
 
     def pieces(self, rows: Rows) -> Pieces:
         """The rows' pieces. Their shards are places in `paths`."""

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from shardfeed.formats.tokens.catalog import SHARD
 from shardfeed.formats.tokens.runs import RunParts, Runs, concatenated, offsets
 from shardfeed.storage.file_list import FileList
 
@@ -34,8 +33,8 @@ class JoinedStreams:
     """The shards of some streams, numbered through all of them, so that a mix is one look-up."""
 
     def __init__(self, streams: Sequence["Stream"]) -> None:
-        # As bytes, since NumPy copies records field by field.
-        self.records = np.concatenate([one.records.view(np.uint8) for one in streams]).view(SHARD)
+        records = [stream.records for stream in streams]
+        self.records = records[0] if len(records) == 1 else np.concatenate(records)
         self.paths = list(chain.from_iterable(stream.paths for stream in streams))
         self.masked = any(stream.masked for stream in streams)
         # Each shard's ids, in place or decoded, and then the masks that are side files.
