@@ -380,3 +380,16 @@ def test_a_mix_of_parts_of_containers_gives_each_sources_own_samples(tmp_path_fa
         batch["source_ids"], batch["sample_ids"], batch["targets"], strict=True
     ):
         assert targets.tolist() == views[str(source)][sample]["targets"].tolist()
+
+
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_rows_that_were_packed_with_position_ids_alone_warn(tmp_path, write, strict_warnings):
+    def documents(name, positions, **more):
+        columns = {"input_ids": [[5, 6, 7, 8, 9]] * 2, "position_ids": [positions] * 2, **more}
+        return sf.tokens(write(tmp_path / name, columns)).num_documents
+
+    with pytest.warns(UserWarning, match="'position_ids' starts again.*'seq_lengths'"):
+        assert documents("packed", [0, 1, 2, 0, 1]) == 2
+    assert documents("described", [0, 1, 2, 0, 1], seq_lengths=[[3, 2]] * 2) == 4
+    assert documents("plain", [0, 1, 2, 3, 4]) == documents("padded", [0, 1, 2, 0, 0]) == 2
+    assert documents("other", list("abcde")) == 2

@@ -21,6 +21,7 @@ class Roles(NamedTuple):
     labels: bool  # whether the mask is known by its name to hold labels
     shifted: bool  # whether the mask's entry i is about token i + 1
     unused_mask: str | None
+    unused_positions: str | None  # which may show that a row holds several documents
 
     @property
     def layout(self) -> list[str]:
@@ -62,15 +63,17 @@ def choose_roles(container: Container, options: ReadOptions) -> Roles:
             f"{container.file} has no column that is a loss mask by default. Name one with mask=; "
             f"it has {spelt(list(container.types))}."
         )
+    lengths = lists("seq_lengths")
     return Roles(
         ids,
         padding=lists("attention_mask"),
-        lengths=lists("seq_lengths"),
+        lengths=lengths,
         starts=starts,
         masks=masks,
         labels=masks == (labels,),
         shifted=starts is not None and masks == (loss_mask,),
         unused_mask=loss_mask if options.mask is None and not masks else None,
+        unused_positions=None if lengths or starts else lists("position_ids"),
     )
 
 

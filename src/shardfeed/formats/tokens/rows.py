@@ -1,7 +1,7 @@
 """A container as a token shard: a row is a document, and the rows' tokens follow each other."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +20,8 @@ from shardfeed.storage.files import File
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_POSITIONS_SEEN = 1 << 14
 
 
 class RowReader(NamedTuple):
@@ -75,6 +77,9 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
         labels = False
         if roles.masks and filled:
             labels = RowGroup(container, roles, filled[0].key, roles.all).check_masks()
+        doubts = [*container.doubts, *_unused_mask(roles)]
+        if filled:
+            doubts += _unused_positions(container, roles, filled[0].key)
     if len({one.dtype for one in filled}) > 1:
         raise DataError(
             f"{look.file}: the rows of {roles.ids!r} differ in dtype. Write them in one."
@@ -107,7 +112,7 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
         reader.columns(groups),
         roles.ids,
         groups,
-        (*dict.fromkeys(container.doubts), *_unused_mask(roles)),
+        tuple(dict.fromkeys(doubts)),
     )
 
 
@@ -128,6 +133,21 @@ def _unused_mask(roles: Roles) -> Iterator[str]:
             f'the column {name!r} is not used, so every token is learnt. Pass mask="{name}"'
             f"{condition}, or mask=False to ignore it."
         )
+
+
+def _unused_positions(container: Container, roles: Roles, key: int) -> Iterator[str]:
+    """Rows that were packed with `position_ids` alone would pass for one document each."""
+    if (name := roles.unused_positions) is None:
+        return
+    with suppress(DataError):  # the column holds something else
+        cells = container.cells(key, [name])[name]
+        first = cells.first(min(int(cells.lengths.sum()), _POSITIONS_SEEN))
+        restarts = np.flatnonzero((first[:-2] > 1) & (first[1:-1] == 0) & (first[2:] == 1)) + 1
+        if not np.isin(restarts, offsets(cells.lengths)).all():
+            yield (
+                f"the column {name!r} starts again inside a row, but is not used, so each row "
+                "counts as one document. To keep them apart, store their lengths as 'seq_lengths'."
+            )
 
 
 class _GroupBounds(Bounds):
