@@ -15,6 +15,7 @@ import shardfeed as sf
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.formats.tokens import listing, surveying
 from shardfeed.storage import indexes
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.local import LocalStore
 from support.containers import write_arrow, write_parquet
 from support.token_reference import documents_of
@@ -126,8 +127,7 @@ def test_a_listing_uses_the_indexes_of_its_files(listed, calls):
 
 def test_an_index_published_under_a_listings_versions_still_serves(listed, calls):
     corpus = sf.tokens(listed[1])
-    files = corpus._stream.catalog.files
-    files.stamps[:] = files.versions
+    corpus._stream.index_files = FileList.of(list(corpus._stream.index_files))
     with indexes.publishing():
         count = corpus.num_documents
     indexes.clear_cached()

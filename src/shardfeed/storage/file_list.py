@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import overload
 
 import numpy as np
@@ -16,14 +16,13 @@ _HASHED_AT_ONCE = 1024  # files; the same memory then serves again, which spares
 
 @dataclass(frozen=True, eq=False)
 class FileList(Sequence[File]):
-    """Makes a `File` only when it is asked for. All arrays but `sizes` hold Python objects."""
+    """Makes a `File` only when it is asked for."""
 
-    paths: np.ndarray
+    paths: np.ndarray  # of str
     sizes: np.ndarray
-    versions: np.ndarray
+    stamps: np.ndarray  # of str: each file's time or ETag
     stores: np.ndarray
-    # Each file's time or ETag. That is its version, except that a listing adds a fingerprint.
-    stamps: np.ndarray
+    prefixes: np.ndarray  # of bytes that come before the stamp in a version; a listing has them
 
     @classmethod
     def of(cls, files: Sequence[File]) -> "FileList":
@@ -32,7 +31,7 @@ class FileList(Sequence[File]):
         paths, sizes, versions, stores = (
             objects(map(attrgetter(name), files)) for name in ("path", "size", "version", "store")
         )
-        return cls(paths, sizes.astype(np.int64), versions, stores, versions)
+        return cls(paths, sizes.astype(np.int64), versions, stores, np.zeros(len(files), "S1"))
 
     @classmethod
     def joined(cls, lists: Sequence["FileList"]) -> "FileList":
@@ -60,11 +59,14 @@ class FileList(Sequence[File]):
     def __getitem__(self, at: slice | np.ndarray) -> "FileList": ...
 
     def __getitem__(self, at: int | slice | np.ndarray) -> "File | FileList":
-        columns = self.paths[at], self.sizes[at], self.versions[at], self.stores[at]
+        columns = [getattr(self, field.name)[at] for field in fields(self)]
         if isinstance(at, slice | np.ndarray):
-            return FileList(*columns, self.stamps[at])
-        path, size, version, store = columns
-        return File(path, int(size), version, store)
+            return FileList(*columns)
+        path, size, stamp, store, prefix = columns
+        return File(path, int(size), prefix.decode() + stamp, store)
+
+    def versions(self) -> Iterator[str]:
+        return map(add, map(bytes.decode, self.prefixes.tolist()), self.stamps)
 
     def states(self) -> Iterator[tuple[str, int, str]]:
         """Each file's path, size and stamp, which are the same with and without a listing."""
@@ -82,7 +84,7 @@ class FileList(Sequence[File]):
 
     @cached_property
     def _files(self) -> list[File]:
-        return list(map(File, self.paths, self.sizes.tolist(), self.versions, self.stores))
+        return list(map(File, self.paths, self.sizes.tolist(), self.versions(), self.stores))
 
 
 def objects(values: Iterable[object]) -> np.ndarray:

@@ -32,10 +32,10 @@ def names(kind: str, files: FileList, settings: object) -> list[str]:
     home, parts = "/" + files[0].folder, [path.rpartition("/") for path in files.paths]
     folders = {one: posixpath.relpath("/" + one, home) for one in {part[0] for part in parts}}
     paths = [f"{folders[folder]}/{name}".removeprefix("./") for folder, _, name in parts]
-    listed = (files.stamps != files.versions).any()
+    listed = bool(files.prefixes[0])
     return [
         f"{kind}-{digest([settings, [*zip(paths, files.sizes.tolist(), versions, strict=True)]])}"
-        for versions in [files.stamps, files.versions][: 1 + listed]
+        for versions in (files.stamps.tolist(), files.versions())[: 1 + listed]
     ]
 
 

@@ -7,8 +7,10 @@ later release reads every version.
 import json
 import os
 import posixpath
+import struct
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens import FORMATS, LISTING_SUFFIX
@@ -36,7 +39,7 @@ VERSION = 1
 _DESCRIPTION = "listing.json"
 _LARGEST_IN_MEMORY = 1 << 26  # bytes; the arrays of a larger listing are mapped from the cache
 _STEP = 1 << 24
-_STAMP_AT = 17  # in a file's version, after its fingerprint and a space
+_PREFIX = 17  # bytes of a file's version before its time or ETag: the fingerprint and a space
 
 
 class Listing(NamedTuple):
@@ -121,6 +124,16 @@ def _opened(file: File) -> Iterator[zipfile.ZipFile]:
         raise corrupt(file, f"it cannot be read as a listing ({str(error)[:200]})") from error
 
 
+def _member(file: File, archive: zipfile.ZipFile, name: str) -> bytes:
+    """As `archive.read(name)`, which would copy the bytes twice more."""
+    member = archive.getinfo(name)
+    lengths = struct.unpack("<2H", file.read(member.header_offset + 26, 4))  # of name and extras
+    data = file.read(member.header_offset + 30 + sum(lengths), member.file_size)
+    if zlib.crc32(data) != member.CRC:
+        raise ValueError(f"its member {name!r} does not match its checksum")
+    return data
+
+
 def _catalog(
     file: File,
     files: Sequence[File],
@@ -129,7 +142,10 @@ def _catalog(
     archive: zipfile.ZipFile,
 ) -> Catalog:
     if file.size <= _LARGEST_IN_MEMORY:
-        arrays = {name: np.frombuffer(archive.read(name), dtype) for name, dtype in ARRAYS.items()}
+        arrays = {
+            name: np.frombuffer(_member(file, archive, name), dtype)
+            for name, dtype in ARRAYS.items()
+        }
         return Catalog(files, options, arrays, facts)
     return _mapped_catalog(file, files, options, facts)
 
@@ -212,14 +228,26 @@ def _files(
             store, whole = resolve(folder)
         prefixes.append(whole + "/")
         stores.append(deferred.setdefault(id(store), DeferredStore(store, check)))
-    folder_of = np.frombuffer(archive.read("folder"), "<i4")
-    paths = objects(_split(archive, "name"))
+    read = partial(_member, listing, archive)
+    folder_of, sizes = np.frombuffer(read("folder"), "<i4"), np.frombuffer(read("size"), "<i8")
+    paths = _texts(read("name"))
     np.add(objects(prefixes)[folder_of], paths, out=paths)  # in place, which frees each name
-    sizes, versions = np.frombuffer(archive.read("size"), "<i8"), _split(archive, "version")
-    if not len(folder_of) == len(paths) == len(sizes) == len(versions):
+    fingerprints, stamps = _versions(read("version"))
+    if not len(folder_of) == len(paths) == len(sizes) == len(fingerprints) == len(stamps):
         raise ValueError("its lists of files differ in length")
-    stamps = objects([version[_STAMP_AT:] for version in versions])
-    return FileList(paths, sizes, objects(versions), objects(stores)[folder_of], stamps)
+    return FileList(paths, sizes, stamps, objects(stores)[folder_of], fingerprints)
+
+
+def _versions(data: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The `prefixes` and the `stamps` of a `FileList`."""
+    characters = np.frombuffer(data, np.uint8)
+    starts = np.append(0, np.flatnonzero(characters == 0) + 1)
+    prefixes = sliding_window_view(characters, _PREFIX)[starts]
+    if prefixes.max() > 127:
+        raise ValueError("a fingerprint is not ASCII")
+    rest = np.ones(len(data), bool)
+    sliding_window_view(rest, _PREFIX, writeable=True)[starts] = False
+    return prefixes.view(f"S{_PREFIX}")[:, 0], _texts(characters[rest].tobytes())
 
 
 def _check_file(listing: str, described: File, found: File | None) -> None:
@@ -271,5 +299,5 @@ def _joined(texts: Sequence[str]) -> np.ndarray:
     return np.frombuffer("\0".join(texts).encode(errors="surrogateescape"), np.uint8)
 
 
-def _split(archive: zipfile.ZipFile, member: str) -> list[str]:
-    return archive.read(member).decode(errors="surrogateescape").split("\0")
+def _texts(joined: bytes) -> np.ndarray:
+    return objects(joined.decode(errors="surrogateescape").split("\0"))
