@@ -231,6 +231,26 @@ def test_whisper_trains_and_generates_under_seq2seq_trainer(data, tmp_path):
     assert logged(trainer, "eval_loss") == sorted(logged(trainer, "eval_loss"), reverse=True)
 
 
+@pytest.mark.parametrize("task", ["next token", "regression"])
+def test_the_loss_of_a_users_dataset_does_not_depend_on_the_batch_size(tmp_path, task):
+    model, rows = llama(), [{"input_ids": [*range(1, 3 + n)]} for n in range(5)]
+    if task == "regression":
+        model.config.update({"num_labels": 1, "pad_token_id": 0})
+        model = transformers.LlamaForSequenceClassification(model.config)
+    for n, row in enumerate(rows):
+        row["labels"] = float(n) if task == "regression" else row["input_ids"]
+    trainer = hf_trainer(model, tmp_path)
+    loaders = (sf.Loader(sf.dataset(rows), size, shuffle=False) for size in (5, 1, 4))
+    whole, *others = (trainer.evaluate(loader)["eval_loss"] for loader in loaders)
+    assert others == pytest.approx([whole] * 2, rel=1e-5)
+
+
+def test_predictions_have_every_row_of_a_folded_sample(data, tmp_path):
+    loader = text_loader(data, shuffle=False, fold_to=SEQ_LEN // 2)
+    predicted = hf_trainer(Listener(), tmp_path, label_names=["labels"]).predict(loader)
+    assert predicted.predictions.tolist() == np.arange(ROWS).repeat(2).tolist()
+
+
 def test_ordinary_datasets_still_work(data, tmp_path):
     rows = [{"input_ids": torch.arange(SEQ_LEN), "labels": torch.arange(SEQ_LEN)}] * 3
     trainer = hf_trainer(llama(), tmp_path, text_loader(data), rows, max_steps=1)

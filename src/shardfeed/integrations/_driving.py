@@ -96,7 +96,7 @@ class FirstEpoch:
         with self._loader as loader:
             loader.seek(position=0)
             counters = supply_of(loader).counters
-            before = counters.samples
+            before, folds = counters.samples, cursor_of(loader).feed.rows_per_sample
             for batch in rest_of_epoch(loader):
-                self.real_rows, before = counters.samples - before, counters.samples
+                self.real_rows, before = (counters.samples - before) * folds, counters.samples
                 yield batch

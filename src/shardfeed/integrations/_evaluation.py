@@ -31,10 +31,20 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
             for number, batch in enumerate(super().__iter__(), 1):
                 self.end_of_dataloader = number == len(self)
                 labels = batch.get("labels", batch.get("targets"))
-                self._targets = self.real_rows if labels is None else int((labels != IGNORED).sum())
+                if not isinstance(labels, torch.Tensor):
+                    self._targets = self.real_rows
+                elif labels.is_floating_point():  # no -100 can mark the fillers, as in regression
+                    batch = _first_rows(batch, self.real_rows or 1, len(labels))
+                    self._targets = int((labels[: self.real_rows] != IGNORED).sum())
+                else:
+                    self._targets = int((labels != IGNORED).sum())
                 yield batch
         finally:
             self.end()
+
+    def recount(self, targets: int) -> None:
+        """Take the trainer's count of the latest batch's targets: it knows if a model shifts."""
+        self._targets = targets if self._targets else 0
 
     def add_loss(self, mean: torch.Tensor) -> None:
         """Count the latest batch's loss, which is 0/0 if it has nothing but fillers."""
@@ -58,3 +68,12 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
         padded = accelerator.pad_across_processes(tensor.contiguous(), dim=0)
         parts = accelerator.gather(padded).split(len(padded))
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _first_rows(batch: Batch, kept: int, rows: int) -> Batch:
+    def has_rows(value: object) -> bool:
+        if isinstance(value, torch.Tensor):
+            return value.shape[:1] == (rows,)
+        return isinstance(value, list) and len(value) == rows
+
+    return {key: value[:kept] if has_rows(value) else value for key, value in batch.items()}

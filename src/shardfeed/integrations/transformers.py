@@ -225,7 +225,9 @@ class LoaderTrainer(transformers.Trainer):
         items = super()._get_num_items_in_batch(batch_samples, device)
         if self._evaluation is None or items is None:
             return items
-        return items * self._peers()  # Trainer divides by them, even a count that it did not pool
+        items = items * self._peers()  # Trainer divides by them, even a count that it did not pool
+        self._evaluation.recount(round(float(items)))
+        return items
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         loss, *others = super().prediction_step(model, inputs, *args, **kwargs)

@@ -103,6 +103,12 @@ class Feed:
         return FixedSteps(*common, sizes)
 
     @property
+    def rows_per_sample(self) -> int:
+        """More than 1 under `fold_to`."""
+        fold_to = self._options.fold_to
+        return self.seq_len // fold_to if self.seq_len and fold_to else 1
+
+    @property
     def ragged(self) -> bool:
         """Whether all sources have lengths, as a frame budget needs."""
         return all(isinstance(source, RaggedDataset) for source in self.sources.values())
