@@ -141,6 +141,12 @@ def test_unsigned_labels_are_widened_to_take_minus_100():
         assert filled["labels"].tolist() == [[4, 5], [-100, -100]]
 
 
+@pytest.mark.parametrize("hashes", [[2**63 + 1, 1], [2**63 + 1, -1], [2**64, 1]])
+def test_large_integers_stay_exact(hashes):
+    batch = sf.Loader(sf.dataset([{"hash": one} for one in hashes]), 2, shuffle=False).batch(0)
+    assert [*map(int, batch["hash"])] == hashes
+
+
 @pytest.mark.parametrize("kind", [None, "numpy", "torch"])
 def test_a_table_read_by_column_gives_the_batches_of_its_rows(kind):
     import datasets

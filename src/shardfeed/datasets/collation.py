@@ -61,13 +61,12 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
             f"The values of {key!r} cannot be stacked, as their shapes include "
             f"{min(shapes, key=len)} and {max(shapes, key=len)}. Give all the same number of axes."
         )
-    # An empty list has no type of its own.
-    types = {array.dtype for row, array in arrays.items() if array.size or array is values[row]}
-    dtype = np.result_type(*types or {np.dtype(np.int64)})
-    shape = (len(values), *map(max, zip(*shapes, strict=True)))
     is_padded = len(shapes) > 1 or len(arrays) < len(values)
-    if is_padded and padding < 0 and dtype.kind == "u":
-        dtype = np.dtype(np.int64)
+    # An empty list has no type of its own.
+    typed = [array for row, array in arrays.items() if array.size or array is values[row]]
+    if (dtype := _common_type(typed, needs_sign=is_padded and padding < 0)) is None:
+        return list(values)
+    shape = (len(values), *map(max, zip(*shapes, strict=True)))
     stacked = np.empty(shape, dtype)
     if is_padded:
         stacked[...] = padding if dtype.kind == "i" else 0
@@ -75,6 +74,19 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
         corner: tuple[Any, ...] = (row, *map(slice, array.shape))
         stacked[corner] = array
     return stacked
+
+
+def _common_type(arrays: Sequence[np.ndarray], needs_sign: bool) -> np.dtype | None:
+    """NumPy's choice, but integers stay exact: it makes floats of uint64 beside int64."""
+    types = {array.dtype for array in arrays} or {np.dtype(np.int64)}
+    dtype = np.result_type(*types)
+    is_rounded = dtype.kind == "f" and all(one.kind != "f" for one in types)
+    if not (is_rounded or (needs_sign and dtype.kind == "u")):
+        return dtype
+    if all(int(array.max(initial=0)) < 2**63 for array in arrays):
+        return np.dtype(np.int64)
+    needs_sign = needs_sign or any(array.min(initial=0) < 0 for array in arrays)
+    return None if needs_sign else np.dtype(np.uint64)
 
 
 def _stacked_at_once(values: Sequence[Any]) -> np.ndarray | None:
@@ -90,7 +102,8 @@ def _stacked_at_once(values: Sequence[Any]) -> np.ndarray | None:
             return torch.stack(tuple(values)).numpy()
         if isinstance(first, (*_NUMBERS, np.ndarray, list)):
             stacked = np.array(values)
-            return stacked if stacked.size and stacked.dtype.kind in "biufc" else None
+            kinds = "iu" if type(first) is int else "biufc"  # 64-bit hashes would become floats
+            return stacked if stacked.size and stacked.dtype.kind in kinds else None
     except (RuntimeError, TypeError, ValueError):
         pass
     return None
