@@ -140,6 +140,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
 
     stream = loader.stream()
     done = loader.batches_done if configured else loader.position // args.global_batch
+    if configured and loader.epoch > 0:  # a recipe is one epoch
+        return
     for step in range(done + 1, args.steps + 1):
         batches = [next(stream) for _ in range(micro_steps)]
         record = {"step": step, "loss": accumulate(model, batches, device)}
@@ -149,7 +151,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
-        last = step == args.steps or (configured and loader.epoch > 0)  # a recipe is one epoch
+        last = step == args.steps or (configured and loader.epoch > 0)
         saves = last or step % args.save_every == 0
         if saves and validation is not None:
             record["val_loss"] = validate(gpt, validation, device)

@@ -222,6 +222,16 @@ def test_a_trainer_counts_from_one_and_ends_each_epoch_with_a_step(folder, kind)
     assert "the first is 1" in error_of("explain", *options, "--trainer", "--step", 0)
 
 
+def test_a_file_that_extends_its_own_source_has_new_document_numbers(folder):
+    config = folder / "twice.yaml"
+    config.write_text(
+        "tokens: a.bin\nextended: a.bin\neos: 99\nview: rows\nseq_len: 64\nbatch_size: 80"
+    )
+    pieces = run_json("explain", config, "--step", 0)["pieces"]
+    assert [piece["document"] for piece in pieces] == [piece["sample"] for piece in pieces]
+    assert run_json("explain", config, "--document", 3)["samples"] == [3]
+
+
 def test_a_trainers_checkpoint_shows_a_forgotten_accumulation(folder):
     config = folder / "tokens.yaml"
     steps = train(config, 5, epochs=True)

@@ -203,3 +203,10 @@ def test_a_command_imports_a_map_only_when_told_to(data, monkeypatch):
 def test_a_mistake_in_a_recipe(load, text, message):
     with pytest.raises(sf.ConfigError, match=rf"data\.yaml.*{message}"):
         load(text)
+
+
+def test_null_exempts_a_source_from_its_groups_max_passes(load):
+    text = f"{GROUPS}size: 1e6\nmax_passes: {{web: 1, text: 1"
+    with pytest.raises(sf.ConfigError, match="max_passes cannot be kept"):
+        load(text + "}")
+    assert shares(load(text + ", text/code: null}"))["text/code"] > 0.99

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, amount, byte_size, say, show_facts, show_json
+from shardfeed.cli.output import AsJson, amount, byte_size, counted, say, show_facts, show_json
 from shardfeed.inspection.speed import measure_speed
 from shardfeed.inspection.target import Target
 
@@ -56,6 +56,7 @@ def _show(name: str, result: dict[str, Any]) -> None:
         shape = f"{result['batch_size']:,} {width}"
     order = {True: "shuffled", False: "in order", "local": "shuffled locally"}[result["shuffle"]]
     audio = f" ({rate / 360_000:,.1f} hours of audio a second)" if unit == "frames" else ""
+    threads = counted(result["threads"], "reading thread")
     facts = {
         "batch": f"{shape}, {order}, {result['padding']:.1%} padding",
         "fields": ", ".join(result["fields"]),
@@ -65,7 +66,7 @@ def _show(name: str, result: dict[str, Any]) -> None:
         f"{result['open_seconds']:.3f} s of it to open the data",
         "memory": f"{byte_size(result['peak_memory_bytes'])} at its peak, "
         f"{byte_size(result['added_memory_bytes'])} more than before",
-        "native path": f"{result['instruction_set']}, {result['threads']} reading threads",
+        "native path": f"{result['instruction_set']}, {threads}",
     }
     show_facts(name, facts)
     if result["epochs"] > 1:

@@ -192,11 +192,16 @@ def _show_heading(result: dict[str, Any], home: str) -> None:
     )
     sources = [f"{count:,} of {source}" for source, count in result["sources"].items()]
     listed = ", ".join(sources[:_SOURCES] + ["..."] * (len(sources) > _SOURCES))
-    of_sources = "" if "default" in result["sources"] else f" ({listed})"
+    of_sources = f" ({listed})" if _names_sources(result) else ""
     order = f", by {result['sort']}" if "sort" in result else ""
     say(counted(result["rows"], "row") + of_sources + order)
     say(f"Files are under {home}")
     say()
+
+
+def _names_sources(result: dict[str, Any]) -> bool:
+    """A bare dataset's name says nothing, nor does that of a row which is only a filler."""
+    return bool(result["sources"].keys() - {"default"})
 
 
 def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]:
@@ -207,7 +212,7 @@ def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]
         "position": entry["position"] if result["batches"] > 1 and "sort" not in result else None,
         "rank": entry["rank"],
         "row": entry["row"],
-        "source": None if "default" in result["sources"] else entry["source"],
+        "source": entry["source"] if _names_sources(result) else None,
         "sample": entry["sample"] if entry["sample"] >= 0 else "filler",
         "file": entry["path"].removeprefix(home),
         "offset": entry["offset"] if unit == "tokens" else entry["offset"] or None,

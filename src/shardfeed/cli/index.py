@@ -86,9 +86,7 @@ def index(
         if key in result:
             _show(title, result[key])
     if "seconds" in result and not result["cached"]:
-        say(
-            "None is needed. Files without a record of their documents get one with --eos or --bos."
-        )
+        say("None is needed. To index documents that the files do not mark, give --eos or --bos.")
     if result.get("remote_bytes"):
         say(f"{titles['cached']}: {byte_size(result['remote_bytes'])} of remote files")
 

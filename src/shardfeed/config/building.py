@@ -56,7 +56,8 @@ def open_sources(config: Config) -> list[OpenedSource]:
 
 
 def blend(config: Config, opened: list[OpenedSource]) -> Dataset | Mix:
-    if augmented := [o for o in opened if o.source.held_out and "augment" in o.source.settings]:
+    held_out = [one for one in opened if one.data and one.source.held_out]
+    if augmented := [one for one in held_out if "augment" in one.source.settings]:
         warn(
             f"The split {augmented[0].source.held_out!r} of {some([o.name for o in augmented])} is "
             "augmented. To evaluate on it as it is, pass augment=None."

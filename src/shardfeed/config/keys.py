@@ -97,7 +97,7 @@ MIX: Keys = {
     **WEIGHING,
     "schedule": values.schedule,
     "size": values.amount,
-    "max_passes": values.numbers_by_name,
+    "max_passes": values.passes,
     "method": word,
 }
 

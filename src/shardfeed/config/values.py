@@ -213,14 +213,14 @@ def functions(value: Any, origin: ValueOrigin) -> list[Any]:
 def weights(value: Any, origin: ValueOrigin) -> Any:
     value = _items(value)
     if isinstance(value, Mapping):
-        return numbers_by_name(value, origin)
+        return {str(name): number(weight, origin) for name, weight in value.items()}
     return [number(weight, origin) for weight in value] if isinstance(value, list) else value
 
 
-def numbers_by_name(value: Any, origin: ValueOrigin) -> Any:
-    """One number, or one for each source."""
+def passes(value: Any, origin: ValueOrigin) -> Any:
+    """One number, or one for each of some sources. None exempts a source from its group's."""
     if isinstance(value, Mapping):
-        return {str(name): number(one, origin) for name, one in value.items()}
+        return {str(name): None if n is None else number(n, origin) for name, n in value.items()}
     return number(value, origin)
 
 

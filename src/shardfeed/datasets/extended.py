@@ -26,12 +26,13 @@ def extended(data: Dataset, more: object) -> "Extended":
         )
     parts = (*parts_of(data), *parts_of(more))
     first, last = parts[0], parts[-1]
-    ragged = isinstance(first, RaggedDataset)
-    if _kind(first) != _kind(last) or ragged != isinstance(last, RaggedDataset):
+    if _kind(first) != _kind(last):
         raise ConfigError(
             f"{first!r} cannot be extended by {last!r}, which is of another kind. Open the new "
             "data as the old was opened."
         )
+    if (ragged := isinstance(first, RaggedDataset)) != isinstance(last, RaggedDataset):
+        raise ConfigError("Only one of the data and its extension has lengths=. Give them to both.")
     if seq_len_of([first]) != seq_len_of([last]):
         raise ConfigError(
             f"The data has seq_len={seq_len_of([first])}, and its extension {seq_len_of([last])}. "
@@ -45,11 +46,16 @@ def parts_of(data: Dataset) -> tuple[Any, ...]:
     return data._parts if isinstance(data, Extended) else (data,)
 
 
+def part_number(data: Dataset, sample: int) -> int:
+    """Which of `parts_of(data)` holds a sample."""
+    return int(data._starts.searchsorted(sample, "right")) - 1 if isinstance(data, Extended) else 0
+
+
 def locate(data: Dataset, sample: int) -> tuple[Any, int]:
     """The part that holds a sample, and its index there."""
     if not isinstance(data, Extended):
         return data, sample
-    number = int(data._starts.searchsorted(sample, "right")) - 1
+    number = part_number(data, sample)
     return data._parts[number], sample - int(data._starts[number])
 
 
@@ -132,6 +138,10 @@ class ExtendedRagged(Extended, RaggedDataset):
     @property
     def skipped(self) -> dict[str, int]:
         return dict(sum((Counter(part.skipped) for part in self._parts), Counter[str]()))
+
+    @property
+    def unscored(self) -> int:
+        return sum(part.unscored for part in self._parts)
 
     def augment(self, **settings: Any) -> Extended:
         return self._each(lambda part: part.augment(**settings))

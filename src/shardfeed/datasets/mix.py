@@ -62,7 +62,7 @@ def mix(
     groups = {
         name: one
         for name, one in named.items()
-        if isinstance(one, Mix) and one._is_group and one._plan.method in ("even", method)
+        if isinstance(one, Mix) and one._can_be_group and one._plan.method in ("even", method)
     }
     leaves = _leaves(named, groups)
     if not any(map(len, leaves.values())):
@@ -75,7 +75,7 @@ def mix(
     rules = WeightRules(named, inner, leaves, unit, temperature, method)
     weighting = rules.weighting(weights, schedule, seq_len)
     everything = sum(map(len, named.values()))
-    plain = all(one is None for one in (weights, size)) and not schedule and rules.heat == 1
+    plain = all(one is None for one in (weights, size)) and not schedule and rules.temperature == 1
     plan = MixPlan(
         weighting,
         method,
@@ -84,7 +84,7 @@ def mix(
         plain and method == "even" and all(one._plan.one_pass_epochs for one in groups.values()),
     )
     try:
-        blend = Mix(named, leaves, plan, is_group=size is None and not schedule)
+        blend = Mix(named, leaves, plan, can_be_group=size is None and not schedule)
     except UnfillableError:
         raise unfillable(plan, 0, {}) from None
     _warn_of_unused(blend)
@@ -99,20 +99,26 @@ class Mix:
     """
 
     def __init__(
-        self, sources: Mapping[str, Any], leaves: Mapping[str, Any], plan: MixPlan, is_group: bool
+        self,
+        sources: Mapping[str, Any],
+        leaves: Mapping[str, Any],
+        plan: MixPlan,
+        can_be_group: bool,
     ) -> None:
         self._sources = dict(sources)
         self._leaves = dict(leaves)
         self._datasets = list(sources.values())
         self._plan = plan
-        self._is_group = is_group  # whether it can be one
+        self._can_be_group = can_be_group
         self._timeline = Timeline(list(leaves), plan.phases())
 
     @classmethod
     def _of_one(cls, dataset: MapStyle) -> "Mix":
+        """The mix that a loader makes of a bare dataset."""
         named = {"default": dataset}
         weighting = WeightRules(named, {}, named, "samples", None, "even").weighting(None, {}, None)
-        return cls(named, named, MixPlan(weighting, "even", len(dataset), {}, True), is_group=True)
+        plan = MixPlan(weighting, "even", len(dataset), caps={}, one_pass_epochs=True)
+        return cls(named, named, plan, can_be_group=True)
 
     @property
     def sources(self) -> dict[str, Any]:

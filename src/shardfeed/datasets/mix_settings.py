@@ -16,12 +16,12 @@ from shardfeed.order.weights import Exact, fingerprint, scaled_to_integers, temp
 
 GivenWeights = Mapping[Any, float] | Iterable[float]
 
-_NO_LISTS = (str, set, frozenset)  # a set's order differs from rank to rank
+_NOT_LISTS = (str, set, frozenset)  # a set's order differs from rank to rank
 _UNITS = ("samples", "tokens", "hours")
 
 
 def named_sources(sources: object) -> dict[str, Any]:
-    if isinstance(sources, _NO_LISTS) or not isinstance(sources, Iterable):
+    if isinstance(sources, _NOT_LISTS) or not isinstance(sources, Iterable):
         raise ConfigError(f"sources must be a dict or a list of datasets, not {sources!r}.")
     pairs = list(sources.items() if isinstance(sources, Mapping) else enumerate(sources))
     named = {str(name): source for name, source in pairs}
@@ -59,8 +59,8 @@ class WeightRules:
         temperature: object,
         method: str,
     ) -> None:
-        self.heat = Fraction(1) if temperature is None else share("temperature", temperature)
-        if self.heat == 0:
+        self.temperature = Fraction(1) if temperature is None else share("temperature", temperature)
+        if self.temperature == 0:
             raise ConfigError(
                 "temperature must be above 0. Use 1 to leave the weights as they are."
             )
@@ -113,18 +113,18 @@ class WeightRules:
         members = self._frame.members
         written = [
             self._unit,
-            str(self.heat),
+            str(self.temperature),
             drawn if self._method == "megatron" else None,  # whose ties their order breaks
             sorted(drawn) if by_size else whole_numbers(weights),
             sorted([name, group.settings[0].written] for name in drawn if (group := members[name])),
         ]
-        exact = tempered(weights, self.heat)
-        return Setting(start, exact, fingerprint(written), self.heat if by_size else None)
+        exact = tempered(weights, self.temperature)
+        return Setting(start, exact, fingerprint(written), self.temperature if by_size else None)
 
     def _checked(self, given: object, what: str) -> Exact:
         """An exact weight for each source, in the sources' order."""
         names = self._sizes
-        if isinstance(given, _NO_LISTS) or not isinstance(given, Iterable):
+        if isinstance(given, _NOT_LISTS) or not isinstance(given, Iterable):
             raise ConfigError(f"{what} must be a dict or a list of numbers, not {given!r}.")
         if hasattr(given, "items"):  # a pandas Series has names too, and is no Mapping
             named = {str(name): weight for name, weight in given.items()}

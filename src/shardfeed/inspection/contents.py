@@ -10,7 +10,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.batches import IGNORED, Piece, Rows
-from shardfeed.datasets.extended import locate, parts_of
+from shardfeed.datasets.extended import locate, part_number, parts_of
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.documents import Documents
@@ -63,11 +63,11 @@ class Contents:
         for piece in self._batcher.explain(rows):
             if wanted is not None and piece.row not in wanted:
                 continue
+            dataset, sample = self._datasets[piece.source], int(rows.sample[piece.row])
             if self._target.is_speech:
-                speech, sample = locate(self._datasets[piece.source], int(rows.sample[piece.row]))
-                entries.append(_utterance(speech, piece, sample))
+                entries.append(_utterance(piece, *locate(dataset, sample)))
             else:
-                entries += self._stretches(piece)
+                entries += self._stretches(piece, part_number(dataset, sample))
         for entry in () if self._target.is_speech else entries:
             shard, start = self._shard(entry), entry["offset"]
             if (mask := read_mask(shard, start, start + entry["length"])) is not None:
@@ -148,8 +148,8 @@ class Contents:
         rows = (Rows.single(sample)._replace(source=place) for sample in samples)
         return all(entry["document"] != document for own in rows for entry in self.entries(own))
 
-    def _stretches(self, piece: Piece) -> Iterator[Entry]:
-        addition, shard = self._shards_of(piece.source)[piece.path]
+    def _stretches(self, piece: Piece, addition: int) -> Iterator[Entry]:
+        shard = self._shards_of(piece.source)[piece.path][addition]
         corpora = self._corpora(piece.source)[: addition + 1]
         if not (self._documents and all(corpus._stream.has_documents for corpus in corpora)):
             yield asdict(piece) | {"document": None, "offset_in_document": None}
@@ -175,16 +175,16 @@ class Contents:
         return [data for data in self._target.sources[source].data if isinstance(data, Corpus)]
 
     def _shard(self, entry: Entry) -> Shard:
-        addition, number = self._shards_of(entry["source"])[entry["path"]]
+        addition, number = min(self._shards_of(entry["source"])[entry["path"]].items())
         return self._corpora(entry["source"])[addition]._stream.shard(number)
 
-    def _find_shards(self, source: str) -> dict[str, tuple[int, int]]:
-        """For each path: its corpus's place in `_corpora`, and its own among that one's shards."""
-        return {
-            path: (addition, number)
-            for addition, corpus in enumerate(self._corpora(source))
-            for number, path in enumerate(corpus._stream.paths)
-        }
+    def _find_shards(self, source: str) -> dict[str, dict[int, int]]:
+        """For each path, its shard's number in each of the source's `_corpora` that holds it."""
+        shards: dict[str, dict[int, int]] = {}
+        for addition, corpus in enumerate(self._corpora(source)):
+            for number, path in enumerate(corpus._stream.paths):
+                shards.setdefault(path, {})[addition] = number
+        return shards
 
 
 def spans_of(tokens: RowTokens, tokenizer: Any) -> list[Span]:
@@ -220,7 +220,7 @@ def _containing(documents: Documents, positions: np.ndarray) -> np.ndarray:
     return low
 
 
-def _utterance(speech: Utterances, piece: Piece, sample: int) -> Entry:
+def _utterance(piece: Piece, speech: Utterances, sample: int) -> Entry:
     table, row = speech._corpus.table, speech._selection.rows[sample]
     return asdict(piece) | {
         "utterance_id": table.ids[row],

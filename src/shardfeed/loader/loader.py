@@ -35,7 +35,8 @@ class Loader:
         data: A view of `tokens`, `utterances`, a `dataset`, or a `mix` of one of these kinds.
         batch_size: Samples for each rank, or a ramp of them by position, as in
             `{0: 2, "10B tokens": 8}`. With `frame_budget`, the most that a batch may have.
-        frame_budget: For speech, the most that rows times padded frames may come to.
+        frame_budget: For speech, or a `dataset` with lengths: the most that rows times the padded
+            length may come to.
         pad_to: For speech, the exact width of every batch.
         pad_multiple: For speech, what widths are rounded up to.
         fold_to: For windows of tokens, the length of the rows that each sample is cut into.
@@ -49,8 +50,8 @@ class Loader:
         device: None for NumPy arrays; "cpu", "cuda" or a `torch.device` for tensors.
         prefetch: How many batches are read ahead. With 0, the loader starts no thread.
         threads: How many threads read them.
-        workers: How many processes run maps and read the items of a `dataset`. With 0, those
-            threads do. A tokenizer always runs in this process.
+        workers: How many processes run maps and read the items of a `dataset`. With 0, a
+            thread does. A tokenizer always runs in this process.
         skip_bad: Whether a sample that cannot be made becomes an unscored row, with a warning,
             instead of an error.
     """
@@ -85,7 +86,7 @@ class Loader:
 
     @property
     def position(self) -> int:
-        """The samples behind the loader, over all ranks, from the run's start."""
+        """How many samples all ranks together have taken or passed over since the run began."""
         return self._cursor.position
 
     @property

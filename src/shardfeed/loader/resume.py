@@ -1,4 +1,4 @@
-"""Holds a saved state against a loader's settings, and works out how the run goes on.
+"""Compares a saved state with a loader's settings, and works out how the run goes on.
 
 What has been planned stays as it is: up to the position, or to the end of an open sort window.
 Whatever is new, be it weights, caps or samples, takes effect from there.

@@ -43,8 +43,8 @@ class Epochs(NamedTuple):
     """Maps positions to epochs.
 
     Epoch `number` runs from `start` to `end`, and the others are laid out from it in lengths of
-    `size`. After a resume with another size, it is the epoch that the state was in, which so keeps
-    its number and its start.
+    `size`. After a resume with another size, it is the epoch that the state was in, so that this
+    one keeps its number and its start.
     """
 
     size: int
@@ -60,9 +60,7 @@ class Epochs(NamedTuple):
     def start_of(self, number: int) -> int:
         if number > self.number:
             return self.end + (number - self.number - 1) * self.size
-        if (
-            number == 0 < self.number
-        ):  # after a change of size, epoch 0 may be longer than the others
+        if number == 0 < self.number:  # after a change of size, epoch 0 may be longer
             return 0
         return max(0, self.start + (number - self.number) * self.size)
 

@@ -10,6 +10,7 @@ from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.base import RaggedDataset
 from shardfeed.datasets.batches import groups_of
 from shardfeed.datasets.extended import parts_of
+from shardfeed.datasets.foreign import ForeignDataset
 from shardfeed.loader.run import Run, check_in_range
 from shardfeed.order.batching import Budget
 from shardfeed.order.weights import shares
@@ -116,10 +117,14 @@ def check_budget(budget: Budget, sources: Mapping[str, RaggedDataset]) -> None:
     for name, dataset in sources.items():
         width = int(budget.widths(np.array([dataset._longest]))[0]) if len(dataset) else 0
         if width > budget.frames:
+            longest = f"utterance of {name!r} takes {width:,} frames"
+            remedy = f"lower {'pad_to and ' if budget.pad_to else ''}max_frames"
+            if isinstance(parts_of(dataset)[0], ForeignDataset):
+                longest = f"sample of {name!r} takes {width:,}"
+                remedy = "leave out the samples that are too long"
             raise ConfigError(
-                f"The longest utterance of {name!r} takes {width:,} frames, more than "
-                f"frame_budget={budget.frames:,}. Raise frame_budget, or lower "
-                f"{'pad_to and ' if budget.pad_to else ''}max_frames."
+                f"The longest {longest}, more than frame_budget={budget.frames:,}. Raise "
+                f"frame_budget, or {remedy}."
             )
 
 

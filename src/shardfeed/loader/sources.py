@@ -1,4 +1,4 @@
-"""Holds the sources of a state against a loader's: the same, extended, repaired or different."""
+"""Compares the sources of a state with a loader's: the same, extended, repaired or different."""
 
 import hashlib
 import json

@@ -81,7 +81,7 @@ class GreedyBlend:
         self._spacing = 256
         self._checkpoints = {0: np.zeros(len(shares), np.int64)}  # at multiples of the spacing
         self._recent: list[tuple[int, np.ndarray]] = []  # where the last few walks ended
-        self._told: list[tuple[int, np.ndarray]] = []
+        self._remembered: list[tuple[int, np.ndarray]] = []  # from a state
 
     def draw(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         wanted, back = np.unique(positions, return_inverse=True)
@@ -105,7 +105,7 @@ class GreedyBlend:
         return np.array([position(count) for count in drawn.tolist()], np.int64)
 
     def remember(self, counts: Sequence[int]) -> None:
-        self._told = [(sum(counts), np.array(counts, np.int64))]
+        self._remembered = [(sum(counts), np.array(counts, np.int64))]
 
     def _note(self, counts: np.ndarray) -> None:
         self._recent = [(int(counts.sum()), counts), *self._recent[:15]]
@@ -115,7 +115,7 @@ class GreedyBlend:
         at = position - position % spacing
         if at not in checkpoints:
             at = max(earlier for earlier in list(checkpoints) if earlier <= position)
-        known = [(at, checkpoints[at]), *self._recent, *self._told]
+        known = [(at, checkpoints[at]), *self._recent, *self._remembered]
         at, counts = max((pair for pair in known if pair[0] <= position), key=lambda pair: pair[0])
         return self._walk(counts, np.empty(0, np.int64), position)[2] if at < position else counts
 
@@ -137,7 +137,7 @@ class GreedyBlend:
         return np.concatenate(sources), np.concatenate(drawns), counts
 
     def _keep(self, position: int, counts: np.ndarray) -> None:
-        self._checkpoints[position] = counts.copy()  # without the kilobyte that its owner takes
+        self._checkpoints[position] = counts.copy()  # a kernel's array takes a kilobyte more
         if len(self._checkpoints) > self._most_kept:
             self._spacing *= 2
             kept = list(self._checkpoints.items())

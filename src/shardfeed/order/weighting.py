@@ -165,7 +165,9 @@ class MixPlan:
         """The plan without caps, and with default weights from these sizes of the members."""
         exact = {name: sizes[name] for name in self.weighting.members}
         settings = [
-            one._replace(weights=tempered(exact, heat)) if (heat := one.size_temperature) else one
+            one._replace(weights=tempered(exact, one.size_temperature))
+            if one.size_temperature
+            else one
             for one in self.weighting.settings
         ]
         return replace(self, weighting=replace(self.weighting, settings=settings), caps={})
