@@ -69,7 +69,7 @@ class Weighting:
         """How much of the unit each member's mean sample holds, with these shares in the groups."""
 
         def mean(parts: Exact) -> Fraction:
-            return sum((part * self.per_sample[leaf] for leaf, part in parts.items()), Fraction(0))
+            return Fraction(sum(part * self.per_sample[leaf] for leaf, part in parts.items()))
 
         return {name: mean(inside.get(name, {name: 1})) for name in self.members}
 
