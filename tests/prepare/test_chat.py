@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, processors
 import shardfeed as sf
 from shardfeed.prepare._conversations import conversation_of
 from shardfeed.prepare._tokenizer import open_tokenizer
-from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
 from support.engines import KINDS, of_kind, random_texts
 from support.prepare import contents, json_lines, parquet_bytes, run, word_tokenizer, write_files
@@ -90,6 +90,8 @@ def test_every_layout_gives_the_same_conversation(chats, suffix, row):
     ("row", "options", "scored"),
     [
         ({"messages": TWO}, {}, ["a", "b"]),
+        ({"messages": TWO[:3], "response": "b"}, {}, ["a", "b"]),
+        ({"messages": [TWO[0], TWO[1] | {"train": False}, *TWO[2:]]}, {}, ["b"]),
         ({"messages": TWO}, {"train_on": "last"}, ["b"]),
         ({"messages": [*TWO, turn("user", "more")]}, {"train_on": "last"}, ["b"]),
         ({"messages": [*PAIR, turn("assistant", "b")]}, {"train_on": "last"}, ["b"]),
@@ -316,6 +318,9 @@ def test_no_part_of_a_prompt_is_left_out():
     assert contents(prompt="Add: 2 2", input="2 2", completion="4") == ["Add: 2 2", "4"]
     with pytest.raises(ValueError, match="Rename 'prompt' to 'instruction'"):
         contents(prompt="Add.", input="2 2", response="4")
+    assert contents(Prompt="Add: 2 2", Input="2 2", Completion="4") == ["Add: 2 2", "4"]
+    assert contents(prompt=TWO[:3], messages=TWO[3:]) == ["q", "a", "r", "b"]
+    assert contents(prompt="q", messages=PAIR, response="a") == ["q", "a"]
     assert contents(instruction="Add.", input="2 2", response="4") == ["Add.\n\n2 2", "4"]
 
 
@@ -324,8 +329,8 @@ def test_offsets_from_the_fast_engine_are_those_of_tokenizers(chat_tokenizer, ki
     pytest.importorskip("gigatoken")
     reference = of_kind(chat_tokenizer, kind)
     reference.add_special_tokens([AddedToken("<mask>", lstrip=True), "<|é|>"])
-    fast = WorkerTokenizer.of(open_tokenizer(reference), fast=True)
-    assert fast.engine
+    fast = WorkerTokenizer.of(open_tokenizer(reference), has_plain_offsets(reference.to_str()))
+    assert bool(fast.engine) == ("space" not in kind)
     for text in ["", "a<|é|> é\u0316 ệ\u0316\u0301b", *random_texts(300)]:
         ids, offsets = fast.encode_with_offsets(text)
         expected = reference.encode(text, add_special_tokens=False)

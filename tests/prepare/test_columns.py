@@ -167,6 +167,26 @@ def test_kept_columns_have_a_row_for_each_document(prepare, tmp_path, suffix):
     assert (metadata["version"], metadata["columns"]) == (1, ["score", "zip"])
 
 
+def test_a_csv_s_numbers_are_kept_as_numbers_beside_other_files(prepare, tmp_path):
+    files = {"a.jsonl": '{"text": "a", "n": 1}', "b.csv": "text,n\nb,.5\nc,NA\nd, 3\n"}
+    prepare(files, keep="n,text")
+    assert [[*row.values()] for row in kept(tmp_path / "out")] == [
+        [1, "a"],
+        [0.5, "b"],
+        [None, "c"],
+        [3, "d"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("length", "7", "'length' is a document's number of tokens"), ("n", "1,5", "kept as text")],
+)
+def test_a_kept_column_that_a_filter_cannot_use_is_pointed_out(prepare, name, value, message):
+    with pytest.warns(UserWarning, match=message):
+        prepare({"a.csv": f"text;{name}\na;1\nb;{value}\n"}, keep=name)
+
+
 def test_stored_kept_columns_open():
     folder = Path(__file__).parents[1] / "golden/prepared/kept"
     assert kept(folder) == [{"score": 1.5}, {"score": 4.0}]
@@ -183,6 +203,9 @@ def test_a_nested_column_is_kept_under_its_last_name(prepare, tmp_path):
     ("files", "options", "message"),
     [
         ({"a.jsonl": '{"text": "a", "score": 1}'}, {"keep": "scroe"}, "Did you mean 'score'"),
+        ({"a.csv": 'input_ids\n"[1, 2]"'}, {"column": "input_ids"}, "not read from a CSV"),
+        ({"a.txt": "a"}, {"lines": "no"}, "lines must be True or False"),
+        ({"a.txt": "a"}, {"ray": True}, "ray must be"),
         ({"a.txt": "a"}, {"keep": "score"}, "plain text, and has no column 'score'"),
         ({"a.jsonl": '{"text": "a", "n": 1}'}, {"keep": "n", "format": "npy"}, "megatron format"),
         ({"a.jsonl": '{"text": "a", "n": 1}\n{"text": "a", "n": "b"}'}, {"keep": "n"}, "one type"),

@@ -128,8 +128,8 @@ def chat(
         list[str],
         typer.Argument(
             metavar="INPUT",
-            help="Files, folders, patterns or URLs of JSON, Parquet or Arrow: messages, ShareGPT, "
-            "prompt and completion, or Alpaca.",
+            help="Files, folders, patterns or URLs of JSON, Parquet, Arrow or CSV: messages, "
+            "ShareGPT, prompt and completion, or Alpaca.",
         ),
     ],
     tokenizer: Annotated[str, typer.Option(metavar="NAME", help=_TOKENIZER_HELP)],

@@ -62,7 +62,8 @@ def table_rows(
             source, columns
         )
     for batch, numbers, passed in batches:
-        first = spelling(columns[0], batch.schema.names)
+        is_kept = spelling(columns[0], columns[1:]) is not None  # and so must stay a string
+        first = None if is_kept else spelling(columns[0], batch.schema.names)
         try:
             values = {n: _values(batch[n], as_bytes=n == first) for n in batch.schema.names}
         except ValueError as error:
@@ -80,7 +81,7 @@ _Batches = Iterator[tuple[pa.RecordBatch, Sequence[int], int]]
 def _csv_batches(file: File, columns: Sequence[str], skip: Callable[[str], None]) -> _Batches:
     table = open_csv(file, columns, skip)
     passed: list[int] = []
-    names = [name for name in columns if table.find(name) is not None]
+    names = [name for name in dict.fromkeys(columns) if table.find(name) is not None]
     keys = {str(place): Column([name]) for place, name in enumerate(names)}  # one may be `LINE`
     for batch in table.read(keys, passed.append):
         values = pa.record_batch([batch[key] for key in keys], names)
@@ -89,7 +90,10 @@ def _csv_batches(file: File, columns: Sequence[str], skip: Callable[[str], None]
 
 def _parquet_batches(source: FileSlice, columns: Sequence[str]) -> _Batches:
     with open_parquet(source.file) as stored:
-        metadata, names = stored.metadata, _stored_names(columns, stored.schema_arrow.names)
+        metadata, names = (
+            stored.metadata,
+            _stored_names(source.file, columns, stored.schema_arrow.names),
+        )
         groups = source.span or range(metadata.num_row_groups)
         before = sum(metadata.row_group(number).num_rows for number in range(groups.start))
         total = max(sum(metadata.row_group(number).num_rows for number in groups), 1)
@@ -102,7 +106,7 @@ def _parquet_batches(source: FileSlice, columns: Sequence[str]) -> _Batches:
 
 def _arrow_batches(source: FileSlice, columns: Sequence[str]) -> _Batches:
     with _open_arrow(source.file) as (schema, batches, tell):
-        names, first = _stored_names(columns, schema.names), 1
+        names, first = _stored_names(source.file, columns, schema.names), 1
         for whole in batches:
             whole.validate()
             for start in range(0, len(whole), _BATCH_ROWS):
@@ -133,10 +137,13 @@ def _open_arrow(file: File) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch
         ) from error
 
 
-def _stored_names(columns: Sequence[str], names: Sequence[str]) -> list[str]:
+def _stored_names(file: File, columns: Sequence[str], names: Sequence[str]) -> list[str]:
     """The top-level columns that hold `columns`."""
     found = (spelling(one, names) or spelling(one.partition(".")[0], names) for one in columns)
-    return [*dict.fromkeys(filter(None, found))]
+    stored = [*dict.fromkeys(filter(None, found))]
+    if repeated := [name for name in stored if names.count(name) > 1]:
+        raise DataError(f"{file} has several columns {repeated[0]!r}. Keep only one.")
+    return stored
 
 
 def _values(column: pa.Array, as_bytes: bool) -> list[Any]:

@@ -56,7 +56,7 @@ def chat(
     tokens of one conversation are scored.
 
     Args:
-        inputs: files, folders, patterns or URLs of JSON, Parquet or Arrow, whose rows are
+        inputs: files, folders, patterns or URLs of JSON, Parquet, Arrow or CSV, whose rows are
             `messages`, ShareGPT, prompt and completion, or Alpaca.
         tokenizer: a name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
             of the tokenizers or transformers library.

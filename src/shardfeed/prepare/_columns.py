@@ -138,6 +138,11 @@ def _choose_in_csv(file: File, column: str | None) -> ColumnChoice:
 
     table = open_csv(file, [column] if column else ["text", *_USUAL], lambda message: None)
     names, doubt = table.names, None
+    if spelling(column or "text", names) == "input_ids" or names == ["input_ids"]:
+        raise ConfigError(
+            f"{file}: ids are not read from a CSV, which holds only text. Save them as Parquet or "
+            "JSON lines."
+        )
     numbered = "If the file has no header, name the column by its number, as in --column '#1'."
     if column is not None and spelling(column, names) is None:
         require_column(file, column, names)

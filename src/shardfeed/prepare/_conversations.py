@@ -18,6 +18,7 @@ OTHER_COLUMNS = (
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the first is transformers' own name
 RESULT_ROLES = ("tool", "function", "ipython", "environment")
 
+_ANSWER_COLUMNS = ("completion", "response", "output")
 _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
     **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
@@ -57,7 +58,7 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
     """Raises `ValueError` for a row that is no conversation."""
     first, *second = layout_of(row, column)
     if not second:
-        messages, unlearnt = _turns(row, first), 0
+        messages, unlearnt = _listed_turns(row, first)
     else:
         messages = [*_history(row), *_prompt(row, first)]
         unlearnt = len(messages) if first == "prompt" else 0
@@ -76,21 +77,43 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
     answers = [
         number
         for number, message in enumerate(messages)
-        if message["role"] == "assistant" and number >= unlearnt and message.get("weight") != 0
+        if message["role"] == "assistant" and number >= unlearnt and _is_learnt(message)
     ]
     return Conversation(
         messages, variables | (_json(row, "chat_template_kwargs", dict) or {}), answers
     )
 
 
+def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
+    """A column's turns, and how many of the first are a prompt that is not learnt.
+
+    If they lack the question or the last answer, those are taken from the columns beside them.
+    """
+    messages = _turns(row, name)
+    roles, prompt = [message["role"] for message in messages], []
+    if roles and "user" not in roles and name != "prompt" and _value(row, "prompt"):
+        prompt = _prompt(row, "prompt")
+    if roles[-1:] == ["user"]:
+        for other in _ANSWER_COLUMNS:
+            if (answer := _value(row, other)) and isinstance(answer, str | list):
+                messages += _turns_or_text(row, other, "assistant")
+                break
+    return prompt + messages, len(prompt)
+
+
+def _is_learnt(message: Message) -> bool:
+    """OpenAI's files switch a turn off with `weight`, and Axolotl's with `train` or `training`."""
+    return all(message.get(key) != 0 for key in ("weight", "train", "training"))
+
+
 def _prompt(row: dict, name: str) -> list[Message]:
     messages = _turns_or_text(row, name, "user")
     for other in ("input", "context"):
-        if not (more := _value(row, other)):
+        if not (more := _value(row, other)) and more != 0:
             continue
         if name == "instruction":
             messages[-1]["content"] += "\n\n" + as_text(more, other)
-        elif isinstance(prompt := row[name], str) and str(more).strip() not in prompt:
+        elif isinstance(prompt := _value(row, name), str) and str(more).strip() not in prompt:
             raise ValueError(
                 f"the row has {other!r} beside 'prompt', which does not contain it. Rename "
                 f"'prompt' to 'instruction' to have the two joined, or remove {other!r}."

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardfeed._errors import ConfigError, DataError, spelt
+from shardfeed._errors import ConfigError, DataError, spelt, warn
 from shardfeed.prepare._columns import ColumnChoice, leaf_names, require_column, values_of
 from shardfeed.prepare._records import MISSING, InputKind, RecordReader, field, spelling
 
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"-?((0|[1-9][0-9]{0,17})(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,23 @@ class ColumnKeeper:
 
     @classmethod
     def of(cls, keep: Sequence[str], choices: Sequence[ColumnChoice]) -> "ColumnKeeper":
-        numeric: set[str] = set()
-        names = tuple(keep)
-        if keep and choices:
-            file, kind, column, _, present, _ = choices[0]
-            sample = RecordReader([column, *keep], 0).sample(file, kind)
-            for name in keep:
-                if not spelling(name, present) and not values_of(sample, name):
-                    require_column(file, name, [*dict.fromkeys([*present, *leaf_names(sample)])])
-                filled = [*filter(None, values_of(sample, name))] if kind == "csv" else []
-                if filled and all(map(_is_number, filled)):
-                    numeric.add(name)
-            names = tuple(n if spelling(n, present) else n.rpartition(".")[2] for n in keep)
-            if len(set(names)) < len(names):
-                raise ConfigError(f"keep would store two columns under one name: {spelt(names)}.")
-        return cls(tuple(keep), names, frozenset(numeric))
+        if not (keep and choices):
+            return cls(tuple(keep), tuple(keep), frozenset())
+        first, sample = choices[0], _sample(choices[0], keep)
+        for name in keep:
+            if not spelling(name, first.names) and not values_of(sample, name):
+                known = [*dict.fromkeys([*first.names, *leaf_names(sample)])]
+                require_column(first.file, name, known)
+        names = tuple(n if spelling(n, first.names) else n.rpartition(".")[2] for n in keep)
+        if len(set(names)) < len(names):
+            raise ConfigError(f"keep would store two columns under one name: {spelt(names)}.")
+        if "length" in names:
+            warn(
+                "In corpus.where, 'length' is a document's number of tokens, and not the column "
+                "that is kept under that name. Rename the column to filter by it."
+            )
+        table = next((choice for choice in choices if choice.kind == "csv"), None)
+        return cls(tuple(keep), names, _numeric(table, keep) if table else frozenset())
 
     def values(self, record: dict, kind: InputKind) -> list[Any]:
         """What a record lacks is null."""
@@ -48,11 +51,7 @@ class ColumnKeeper:
         for name in self.sources:
             value = field(record, name)
             if kind == "csv" and name in self.numeric and value is not MISSING:
-                if value and not _is_number(value):
-                    raise ValueError(
-                        f"{name!r} is {value[:40]!r}, but a number in the first rows. Fix the row."
-                    )
-                value = (int if value.lstrip("-").isdigit() else float)(value) if value else None
+                value = _number(value, name)
             values.append(None if value is MISSING else value)
         return values
 
@@ -74,5 +73,31 @@ class ColumnKeeper:
         return pa.table(columns)
 
 
-def _is_number(value: str | bytes) -> bool:
-    return isinstance(value, str) and _NUMBER.fullmatch(value) is not None
+def _sample(choice: ColumnChoice, keep: Sequence[str]) -> list[dict]:
+    return RecordReader([choice.name, *keep], 0).sample(choice.file, choice.kind)
+
+
+def _numeric(table: ColumnChoice, keep: Sequence[str]) -> frozenset[str]:
+    """Those of a CSV's columns whose first rows hold only numbers."""
+    rows, numeric = _sample(table, keep), set()
+    for name in keep:
+        cells = [cell.strip() for cell in values_of(rows, name)]
+        filled = [cell for cell in cells if cell.lower() not in _NO_NUMBER]
+        others = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
+        are_codes = all(map(str.isdigit, others))  # such as 01234
+        if filled and not others:
+            numeric.add(name)
+        elif 2 * len(others) <= len(filled) and not are_codes:
+            warn(
+                f"{table.file}: {name!r} is kept as text, as it holds {others[0][:40]!r} among its "
+                "numbers. To filter by size, write each as a plain number, such as -1234.5."
+            )
+    return frozenset(numeric)
+
+
+def _number(cell: str, name: str) -> int | float | None:
+    if (cell := cell.strip()).lower() in _NO_NUMBER:
+        return None
+    if not _NUMBER.fullmatch(cell):
+        raise ValueError(f"{name!r} is {cell[:40]!r}, but a number in the first rows. Fix the row.")
+    return int(cell) if cell.lstrip("-").isdigit() else float(cell)

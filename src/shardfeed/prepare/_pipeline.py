@@ -15,8 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardfeed._checks import optional_integer
-from shardfeed._errors import DataError, ShardfeedError, warn
+from shardfeed._checks import flag, optional_integer
+from shardfeed._errors import ConfigError, DataError, ShardfeedError, warn
 from shardfeed._processes import WorkerLost
 from shardfeed.formats.metadata import Checksum, Metadata
 from shardfeed.prepare._delivery import StoreFolder, deliver, local_folder
@@ -153,12 +153,14 @@ class Preparation:
         skip_bad: bool,
         storage_options: StorageOptions | None = None,
     ) -> None:
+        if not isinstance(ray, str | None):
+            raise ConfigError(f'ray must be a cluster\'s address, "auto" or None, not {ray!r}.')
         self.output = open_output(out, storage_options)
         self.output.refuse_other_data()
         self.folder = self.output.folder
         self._workers = optional_integer("workers", workers)
         self._ray = ray
-        self._skip_bad = skip_bad
+        self._skip_bad = switch("skip_bad", skip_bad)
         self._started = time.perf_counter()
         self._early: WorkerGroup | None = None
 
@@ -226,6 +228,11 @@ class Preparation:
                     f"({cause}). If memory ran out, run the same command with fewer --workers; on "
                     "Ray, check that every node has this release of shardfeed."
                 ) from lost
+
+
+def switch(name: str, value: object) -> bool:
+    """Any true or false value but text, as "no" would count as true."""
+    return flag(name, value) if isinstance(value, str) and value else bool(value)
 
 
 def _conclude(job: Conversion, output: Output) -> dict[str, int]:

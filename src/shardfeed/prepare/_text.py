@@ -14,7 +14,7 @@ from shardfeed.prepare._columns import ColumnChoice, choose_column
 from shardfeed.prepare._documents import holds_json_lines, kind_of, text_files
 from shardfeed.prepare._ids import STRUCTURE, IdEncoder, mask_columns
 from shardfeed.prepare._kept_columns import ColumnKeeper
-from shardfeed.prepare._pipeline import Preparation, Summary
+from shardfeed.prepare._pipeline import Preparation, Summary, switch
 from shardfeed.prepare._records import (
     FileSlice,
     InputKind,
@@ -82,7 +82,7 @@ def text(
     shard_tokens = integer("shard_tokens", shard_tokens)
     engine = one_of("engine", engine, ENGINES)
     check_column_name(column)
-    keep = _names(keep)
+    keep, lines = _names(keep), switch("lines", lines)
     found = find(inputs, (), storage_options)
     files = text_files(found, str(run.folder))
     kinds = list(zip(files, for_each(lambda f: kind_of(f, bool(column)), files), strict=True))

@@ -42,9 +42,7 @@ class RemoteStore(Store):
         self._listings: dict[str, _Contents] = {}
         self._looks: dict[str, tuple[Iterator[int], threading.Event]] = {}
         self._found_any = found_any
-        self._spellings = (
-            spellings or {}
-        )  # the true keys of paths, where they hold "//" or the like
+        self._spellings = spellings or {}  # the true keys of paths that hold "//" or the like
 
     @classmethod
     def at(cls, origin: Origin, options: Mapping[str, Any] | None) -> "RemoteStore":
