@@ -5,7 +5,6 @@ It imports PyArrow, which is slow: import this module inside the function that n
 
 import contextlib
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -13,13 +12,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import json as arrow_json
 from pyarrow import parquet
 
 from shardfeed._errors import DataError, spelt
 from shardfeed.formats.delimited import Delimited
 from shardfeed.formats.json_documents import JsonDocument, is_json_document
-from shardfeed.formats.lines import Lines, not_utf8
+from shardfeed.formats.json_records import JsonRecords, Texts
+from shardfeed.formats.lines import Lines
 from shardfeed.storage.files import File
 
 LINE = "line"  # the column that `Table.read` adds: for `Table.where`
@@ -75,15 +74,14 @@ class Table:
             with open_parquet(self.file) as stored:
                 self.names = stored.schema_arrow.names
             return
-        self._is_document = not names and is_json_document(next(Lines(file, _HEAD).pieces(), b""))
-        if self._is_document:
-            self._read_sample(JsonDocument(file, _HEAD), bool(skip))
+        if not names and is_json_document(next(Lines(file, _HEAD).pieces(), b"")):
+            self._open_json(JsonDocument(file, _HEAD), skip)
             return
         head = b"".join(block for _, block in itertools.islice(Lines(file, _HEAD), 2))
         if not head.strip() and not names:
             raise DataError(f"{file} is empty. Copy or write it again.")
         if not names and re.match(rb'\s*(\{|\[\s*[{\]]|.*\n\{")', head):
-            self._read_sample(enumerate(head.split(b"\n"), 1), bool(skip))
+            self._open_json(enumerate(head.split(b"\n"), 1), skip)
         else:
             self.format = "csv"
             known = set(map(_plain, expected))
@@ -92,18 +90,10 @@ class Table:
             )
             self.names, self.title_rows = self._csv.names, self._csv.rows_above
 
-    def _read_sample(self, texts: Iterable[tuple[int, bytes]], skipping: bool) -> None:
-        """Take the names, and the types that Arrow is to expect, from the first JSON records."""
+    def _open_json(self, first: Texts, skip: Callable[[str], None] | None) -> None:
         self.format = "jsonl"
-        faults: list[str] = []
-        records = list(self._records(itertools.islice(texts, 64), faults.append))
-        if faults and not (skipping and records):
-            _refuse(faults[0])
-        self._sample: dict[str, set[type]] = {}
-        for _, record in records:
-            for key, value in record.items():
-                self._sample.setdefault(key, set()).add(type(value))
-        self.names = list(self._sample)
+        self._json = JsonRecords(self.file, first, skip)
+        self.names = self._json.names
 
     def find(self, *names: str) -> str | None:
         """The file's spelling of the first of `names` that it has."""
@@ -176,65 +166,16 @@ class Table:
         self, names: Mapping[str, bool], advance: Callable[[int], None]
     ) -> Iterator[_Part]:
         """`names` tells for each key whether it is wanted as text."""
-        if self._is_document:
-            document, done = JsonDocument(self.file), 0
-            texts = iter(document)
-            while some := list(itertools.islice(texts, 4096)):
-                advance(document.consumed - done)
-                done = document.consumed
-                yield self._parse_slowly(some, names)
+        if not self._json.is_document:
+            for line, block in self._blocks(advance):
+                yield self._json.parse_lines(block, line, names)
             return
-        schemas = [
-            pa.schema(
-                {n: _expected_type(self._sample.get(n, set()), names[n], wide) for n in names}
-            )
-            for wide in (False, True)  # whole numbers in the sample may be followed by fractions
-        ]
-        for line, block in self._blocks(advance):
-            ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-            lines = line + np.flatnonzero(np.diff(ends, prepend=-1) > 1)
-            rows = _parse_quickly(block, schemas)
-            if rows is not None and len(rows) == len(lines):
-                yield {name: rows[name] for name in names}, lines
-            else:  # mixed types, or a fault whose line Arrow does not tell
-                yield self._parse_slowly(enumerate(block.split(b"\n"), line), names)
-
-    def _parse_slowly(self, texts: Iterable[tuple[int, bytes]], names: Mapping[str, bool]) -> _Part:
-        values: dict[str, list[Any]] = {name: [] for name in names}
-        lines = []
-        for line, record in self._records(texts, self._skip):
-            lines.append(line)
-            for name, column in values.items():
-                value = record.get(name)
-                if names[name] and isinstance(value, list | dict):
-                    raise DataError(
-                        f"{self.where(line)}: {name!r} holds {_json_text(value)[:60]}. "
-                        "Write one plain value."
-                    )
-                column.append(value)
-        return {n: _json_column(column, names[n]) for n, column in values.items()}, np.array(lines)
-
-    def _records(
-        self, texts: Iterable[tuple[int, bytes]], skip: Callable[[str], None]
-    ) -> Iterator[tuple[int, dict]]:
-        decoder = json.JSONDecoder(parse_float=_Decimal, parse_constant=lambda _: None)
-        for line, text in texts:
-            if not text.strip():
-                continue
-            try:
-                record = decoder.decode(text.decode())
-                cause = "not a JSON object"
-            except UnicodeDecodeError as error:
-                raise DataError(f"{self.where(line)}: {not_utf8(error)}") from None
-            except (ValueError, RecursionError) as error:
-                record, cause = None, f"not valid JSON ({getattr(error, 'msg', error)})"
-            if isinstance(record, dict):
-                yield line, record
-            else:
-                skip(
-                    f"{self.where(line)}: {cause}: {text.decode()[:60]!r}. Write one whole object "
-                    "for each record."
-                )
+        document, done = JsonDocument(self.file), 0
+        texts = iter(document)
+        while some := list(itertools.islice(texts, 4096)):
+            advance(document.consumed - done)
+            done = document.consumed
+            yield self._json.parse(some, names)
 
     def _converted(
         self, arrays: Mapping[str, Any], name: str | None, kind: str, count: int
@@ -267,50 +208,6 @@ def open_parquet(file: File) -> Iterator[parquet.ParquetFile]:
         raise DataError(
             f"{file} is not a whole Parquet file ({str(error).strip()}). Copy or write it again."
         ) from error
-
-
-class _Decimal(str):
-    """A JSON number with a fraction, as it was spelt: as text, 1.50 is not 1.5."""
-
-
-def _expected_type(seen: set[type], textual: bool, wide: bool) -> pa.DataType:
-    """The type as which Arrow parses a JSON key whose first values had the types `seen`."""
-    seen = seen - {type(None)}
-    if seen == {int} and (textual or not wide):
-        return pa.int64()
-    if textual or not seen:
-        return pa.string()
-    return (
-        pa.float64() if seen <= {int, _Decimal} else pa.bool_() if seen == {bool} else pa.string()
-    )
-
-
-def _parse_quickly(block: bytes, schemas: Iterable[pa.Schema]) -> pa.Table | None:
-    """JSON lines by the first of the schemas that fits them."""
-    whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-    for schema in schemas if block.lstrip().startswith(b"{") else ():
-        options = arrow_json.ParseOptions(schema, unexpected_field_behavior="ignore")
-        with contextlib.suppress(pa.ArrowInvalid):
-            return arrow_json.read_json(pa.py_buffer(block), whole, options)
-    return None
-
-
-def _json_column(values: list[Any], textual: bool) -> pa.Array:
-    seen = set(map(type, values))
-    kind = pa.string() if textual else _expected_type(seen, False, False)
-    if kind != pa.string():
-        with contextlib.suppress(OverflowError, pa.ArrowInvalid):
-            return pa.array([float(v) if isinstance(v, _Decimal) else v for v in values], kind)
-    texts = [v if v is None or isinstance(v, str) else _json_text(v) for v in values]
-    return pa.array([None if t is None else t.encode(errors="replace") for t in texts], pa.string())
-
-
-def _json_text(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_json_text, value))}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_json_text(k)}: {_json_text(v)}' for k, v in value.items())}}}"
-    return value if isinstance(value, _Decimal) else json.dumps(value, ensure_ascii=False)
 
 
 def _refuse(message: str) -> None:
