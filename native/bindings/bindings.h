@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -50,6 +51,12 @@ int64_t length(const Array& array) {
 template <class T>
 std::vector<T> to_vector(const In<T>& array) {
   return {array.data(), array.data() + array.size()};
+}
+
+inline std::string encode_path(const nb::str& path) {
+  const nb::bytes encoded = nb::steal<nb::bytes>(PyUnicode_EncodeFSDefault(path.ptr()));
+  if (!encoded.is_valid()) throw nb::python_error();
+  return {encoded.c_str(), encoded.size()};
 }
 
 // Hands a vector to NumPy without a copy.

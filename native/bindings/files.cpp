@@ -16,12 +16,6 @@
 namespace shardfeed {
 namespace {
 
-std::string encode_path(const nb::str& path) {
-  const nb::bytes encoded = nb::steal<nb::bytes>(PyUnicode_EncodeFSDefault(path.ptr()));
-  if (!encoded.is_valid()) throw nb::python_error();
-  return {encoded.c_str(), encoded.size()};
-}
-
 // Python's own mmap keeps a descriptor for each mapping, which a mix of many sources cannot afford.
 Out<const uint8_t> map_file(const nb::str& path) {
   struct Mapping {
@@ -55,6 +49,7 @@ void make_table(FileTable* self, const std::vector<nb::str>& paths,
   require(sizes.size() == paths.size() && mtimes_ns.size() == paths.size(),
           "paths, sizes and mtimes_ns differ in length");
   std::vector<FileTable::Entry> entries;
+  entries.reserve(paths.size());
   for (size_t i = 0; i < paths.size(); ++i) {
     require(sizes[i] >= 0, "a file's size is negative");
     entries.push_back({encode_path(paths[i]), sizes[i], mtimes_ns[i]});

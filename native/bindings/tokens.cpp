@@ -161,11 +161,8 @@ void make_spec(OwnedSpec* self, const NamedFormat& format, Rules<SourceRule> sou
   spec.owner = nb::find(format);
   spec.sources = to_rules<SourceRule>(sources);
   spec.shards = to_rules<ShardRule>(shards);
-  for (const nb::str& path : paths) {
-    const nb::bytes encoded = nb::steal<nb::bytes>(PyUnicode_EncodeFSDefault(path.ptr()));
-    if (!encoded.is_valid()) throw nb::python_error();
-    spec.paths.emplace_back(encoded.c_str(), encoded.size());
-  }
+  spec.paths.reserve(paths.size());
+  for (const nb::str& path : paths) spec.paths.push_back(encode_path(path));
   for (const auto& table : tables)
     spec.tables.push_back({table.data(), table.data() + table.size()});
   spec.arrays = std::move(tables);

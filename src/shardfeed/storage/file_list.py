@@ -50,7 +50,7 @@ class FileList(Sequence[File]):
         return len(self.paths)
 
     def __iter__(self) -> Iterator[File]:
-        return iter(self._files)
+        return map(File, self.paths, self.sizes.tolist(), self.versions(), self.stores)
 
     @overload
     def __getitem__(self, at: int) -> File: ...
@@ -81,10 +81,6 @@ class FileList(Sequence[File]):
                 some = "\0".join([*texts[first : first + _HASHED_AT_ONCE].tolist(), ""])
                 hashed.update(some.encode(errors="surrogatepass"))
         return hashed.hexdigest()
-
-    @cached_property
-    def _files(self) -> list[File]:
-        return list(map(File, self.paths, self.sizes.tolist(), self.versions(), self.stores))
 
 
 def objects(values: Iterable[object]) -> np.ndarray:

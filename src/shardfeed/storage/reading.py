@@ -12,6 +12,7 @@ from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.decoded import HELD_IN_MEMORY, DecodedStore
 from shardfeed.storage.decoder import DecodedFiles, Decoder
 from shardfeed.storage.deferred import DeferredStore
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import Extents, File, Store, for_each
 from shardfeed.storage.local import LocalStore
 from shardfeed.storage.loose import LooseReader
@@ -19,8 +20,6 @@ from shardfeed.storage.remote.fetcher import Fetcher
 from shardfeed.storage.remote.store import RemoteStore
 from shardfeed.storage.segments import CELL
 from shardfeed.storage.spans import FileLine
-
-__all__ = ["ExtentReader", "Extents", "FileSet", "direct_table"]
 
 _CHUNKS_ALIVE = 4  # being staged, planned ahead and in use
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
@@ -32,15 +31,12 @@ class FileSet:
     def __init__(self, files: Sequence[File], loose: Sequence[Store] = ()) -> None:
         self.files = files
         self._loose = loose
-        remote, decoded, deferred = _kinds([file.store for file in files])
+        columns = FileList.of(files)
+        remote, decoded, deferred = _kinds(columns.stores.tolist())
         self._staged = remote | decoded  # the files that a kernel cannot read for itself
         self._unchecked = deferred & ~remote if deferred.any() else None
-        unknown = (self._staged | deferred).tolist()
-        self._table = _native.FileTable(
-            [file.path for file in files],
-            [file.size for file in files],
-            [0 if skip else int(file.version) for file, skip in zip(files, unknown, strict=True)],
-        )
+        mtimes = list(map(int, np.where(self._staged | deferred, 0, columns.stamps)))
+        self._table = _native.FileTable(columns.paths.tolist(), columns.sizes.tolist(), mtimes)
         self._remote = FileLine(files, remote, CELL) if remote.any() else None
         self._decoded = DecodedFiles(files, decoded) if decoded.any() else None
         self._fetches_loose = not all(isinstance(store, LocalStore) for store in loose)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import Extents, File
 
 
@@ -29,7 +30,7 @@ class FileLine:
     """
 
     def __init__(self, files: Sequence[File], chosen: np.ndarray, alignment: int) -> None:
-        sizes = np.array([file.size for file in files], np.int64)
+        sizes = FileList.of(files).sizes
         self.files = files
         self.size = int(sizes[chosen].sum())
         self.first = files[int(chosen.argmax())]
