@@ -14,7 +14,7 @@ from shardfeed.loader.run import Mark, Run, check_in_range
 from shardfeed.order.dealing import Deal
 from shardfeed.order.ramps import Ramp
 
-_MOST_STEPS = 256  # in one chunk
+_MOST_STEPS = 1024  # in one chunk
 
 
 class Step(NamedTuple):
