@@ -1,6 +1,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
+#include <numeric>
 #include <optional>
 
 #include "bindings.h"
@@ -29,13 +30,20 @@ Out<int64_t> shuffled_samples(In<int64_t> source, In<int64_t> drawn, In<int64_t>
           "sizes, blocks and keys differ in length");
   std::vector<int64_t> samples(source.size());
   unlocked(length(source), [&] {
+    std::vector<int64_t> ends(sizes.size() + 1), places(source.size()), sorted(source.size());
     for (int64_t i = 0; i < length(source); ++i) {
       const int64_t s = source(i);
       require(s >= 0 && s < length(sizes), "a source is out of range");
       require(sizes(s) >= 1 && sizes(s) <= kLargest, "a size is out of range");
       require(blocks(s) >= 0 && drawn(i) >= 0, "a block or a count is negative");
-      samples[i] = Shuffled{sizes(s), blocks(s), keys(s)}.sample(drawn(i));
+      ++ends[s + 1];
     }
+    // Each source's draws are brought together. Filling a source moves its start to its end.
+    std::partial_sum(ends.begin(), ends.end(), ends.begin());
+    for (int64_t i = 0; i < length(source); ++i) sorted[places[i] = ends[source(i)]++] = drawn(i);
+    for (int64_t s = 0, first = 0; s < length(sizes); first = ends[s++])
+      Shuffled{sizes(s), blocks(s), keys(s)}.samples(sorted.data() + first, ends[s] - first);
+    for (int64_t i = 0; i < length(source); ++i) samples[i] = sorted[places[i]];
   });
   return to_numpy(std::move(samples));
 }

@@ -32,18 +32,47 @@ Permutation::Permutation(int64_t size, uint64_t key) : size_(size), key_(key) {
   high_bits_ = bits - low_bits_;
 }
 
+template <int kWidth>
+void Permutation::encrypt(uint64_t* values) const {
+  uint64_t high[kWidth], low[kWidth], round_key = key_;
+  for (int i = 0; i < kWidth; ++i) {
+    high[i] = values[i] >> low_bits_;
+    low[i] = values[i] - (high[i] << low_bits_);
+  }
+  for (int pair = 0; pair < kRoundPairs; ++pair) {
+    round_key += kGolden;
+    for (int i = 0; i < kWidth; ++i) high[i] ^= scramble(low[i] ^ round_key) >> (64 - high_bits_);
+    round_key += kGolden;
+    for (int i = 0; i < kWidth; ++i) low[i] ^= scramble(high[i] ^ round_key) >> (64 - low_bits_);
+  }
+  for (int i = 0; i < kWidth; ++i) values[i] = high[i] << low_bits_ | low[i];
+}
+
 int64_t Permutation::operator()(int64_t index) const {
   if (size_ == 1) return 0;
   uint64_t value = index;
-  do {
-    uint64_t high = value >> low_bits_, low = value - (high << low_bits_), round_key = key_;
-    for (int pair = 0; pair < kRoundPairs; ++pair) {
-      high ^= scramble(low ^ (round_key += kGolden)) >> (64 - high_bits_);
-      low ^= scramble(high ^ (round_key += kGolden)) >> (64 - low_bits_);
-    }
-    value = high << low_bits_ | low;
-  } while (value >= size_);
+  do encrypt<1>(&value);
+  while (value >= size_);
   return static_cast<int64_t>(value);
+}
+
+void Permutation::apply(int64_t* values, int64_t count) const {
+  constexpr int kWidth = 4;
+  uint64_t walking[kWidth];
+  int64_t places[kWidth], next = 0;
+  int busy = 0;
+  while (size_ > 1 && count - next >= kWidth - busy) {
+    for (; busy < kWidth; ++busy, ++next) walking[busy] = values[next], places[busy] = next;
+    encrypt<kWidth>(walking);
+    busy = 0;
+    for (int i = 0; i < kWidth; ++i) {  // those that are not yet below the size walk on
+      values[places[i]] = static_cast<int64_t>(walking[i]);
+      walking[busy] = walking[i], places[busy] = places[i];
+      busy += walking[i] >= size_;
+    }
+  }
+  for (int i = 0; i < busy; ++i) values[places[i]] = (*this)(values[places[i]]);
+  for (; next < count; ++next) values[next] = (*this)(values[next]);
 }
 
 int64_t Permutation::inverse(int64_t index) const {
@@ -100,10 +129,17 @@ int64_t LocalPermutation::inverse(int64_t value) const {
   return (behind + window_order(lane, behind).inverse(shuffled - behind)) * kShuffleLanes + lane;
 }
 
-int64_t Shuffled::sample(int64_t drawn) const {
-  const uint64_t pass_key = derive(key, drawn / size);
-  return block ? LocalPermutation(size, block, pass_key)(drawn % size)
-               : Permutation(size, pass_key)(drawn % size);
+void Shuffled::samples(int64_t* drawn, int64_t count) const {
+  for (int64_t first = 0, end = 0; first < count; first = end) {
+    const int64_t pass = drawn[first] / size, start = pass * size;
+    while (end < count && drawn[end] >= start && drawn[end] - start < size) drawn[end++] -= start;
+    if (block) {
+      const LocalPermutation order(size, block, derive(key, pass));
+      std::transform(drawn + first, drawn + end, drawn + first, order);
+    } else {
+      Permutation(size, derive(key, pass)).apply(drawn + first, end - first);
+    }
+  }
 }
 
 int64_t Shuffled::drawn(int64_t sample, int64_t pass) const {

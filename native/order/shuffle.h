@@ -16,8 +16,13 @@ class Permutation {
   Permutation(int64_t size, uint64_t key);
   int64_t operator()(int64_t index) const;
   int64_t inverse(int64_t value) const;
+  // Permutes `count` values in place. Each round waits for the last, so several go side by side.
+  void apply(int64_t* values, int64_t count) const;
 
  private:
+  template <int kWidth>
+  void encrypt(uint64_t* values) const;
+
   uint64_t size_, key_;
   int low_bits_, high_bits_;
 };
@@ -49,8 +54,9 @@ struct Shuffled {
   int64_t block;  // 0 for a shuffle of the whole source
   uint64_t key;
 
-  // The source's sample number `drawn`, counted over all passes. Each pass has its own order.
-  int64_t sample(int64_t drawn) const;
+  // Replaces each value of `drawn`, which counts over all passes, with the source's sample there.
+  // Each pass has its own order. It is quickest if the values of a pass come together.
+  void samples(int64_t* drawn, int64_t count) const;
   // The inverse: the count at which the source gives `sample` in that pass.
   int64_t drawn(int64_t sample, int64_t pass) const;
 };
