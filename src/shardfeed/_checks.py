@@ -5,7 +5,6 @@ import importlib
 import math
 import numbers
 from collections.abc import Iterable
-from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -45,10 +44,6 @@ def flag(name: str, value: object) -> bool:
 
 def share(name: str, value: object) -> Fraction:
     """Return a weight or share as the exact number that was typed: 0.1 is one tenth."""
-    if type(value) is float and 0 <= value < math.inf:  # the quick way, for long schedules
-        return Fraction(Decimal(repr(value)))
-    if type(value) is int and value >= 0:
-        return Fraction(value)
     if not isinstance(value, numbers.Real):  # NumPy's float32 prints as typed; its item does not
         value = plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
