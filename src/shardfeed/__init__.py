@@ -30,6 +30,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name == "prepare":  # on first use, as it imports PyArrow
+    if name == "prepare":  # on first use, as a training job has no need of it
         return _importlib.import_module("shardfeed.prepare")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

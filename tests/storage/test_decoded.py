@@ -13,9 +13,10 @@ import shardfeed as sf
 from shardfeed.storage import decoded as decoded_module
 from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.decoded import decoded
+from shardfeed.storage.files import Extents
 from shardfeed.storage.indexes import cached_data_size
 from shardfeed.storage.local import LOCAL
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed.storage.reading import FileSet
 from support.storage import check_staging
 
 SIZES = [70_000, 0, 5, 130_000, 90_001]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from shardfeed.storage.files import Extents
 from shardfeed.storage.paths import find
-from shardfeed.storage.reading import Extents
 
 QUICK_RETRIES = {"max_retries": 3, "backoff": {"init_backoff": 0.005}}
 

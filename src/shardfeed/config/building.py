@@ -101,7 +101,7 @@ def view_of(source: SourceConfig, data: Data) -> Dataset:
 
 
 def load_tokenizer(name: str) -> Any:
-    from shardfeed.prepare import _tokenizer  # it imports PyArrow
+    from shardfeed.prepare import _tokenizer  # only a config with a tokenizer needs it
 
     return _tokenizer.load_tokenizer(name)
 

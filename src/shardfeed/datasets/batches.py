@@ -20,7 +20,8 @@ from shardfeed._buffers import Allocate, aligned_bytes
 from shardfeed._checks import one_of
 from shardfeed._errors import BadSampleError, ConfigError
 from shardfeed.order.seeds import key_of, row_seeds, stream_seeds
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed.storage.files import Extents
+from shardfeed.storage.reading import FileSet
 
 IGNORED = -100  # the target that losses skip
 

@@ -34,7 +34,8 @@ from shardfeed.datasets.user_code import (
     name_of,
     stand_ins,
 )
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed.storage.files import Extents
+from shardfeed.storage.reading import FileSet
 
 Collate = Callable[[list[Any]], Any]
 

@@ -11,7 +11,7 @@ from shardfeed.datasets.batches import Batcher, Located, Plan
 from shardfeed.loader import forks
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Chunk, Steps
-from shardfeed.storage.reading import Extents
+from shardfeed.storage.files import Extents
 
 _CHUNKS_AHEAD = 2
 

@@ -14,7 +14,8 @@ from shardfeed.datasets.tokens.joined import JoinedStreams
 from shardfeed.datasets.tokens.pieces import JoinedLocator, Locator, Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.runs import offsets
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed.storage.files import Extents
+from shardfeed.storage.reading import FileSet
 
 
 class Cuts(IntEnum):

@@ -8,7 +8,8 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed.datasets.tokens.shards import Shard, Stream
-from shardfeed.storage.reading import Extents, FileSet
+from shardfeed.storage.files import Extents
+from shardfeed.storage.reading import FileSet
 
 _READ = 1 << 18  # bytes; they are still in the core's cache when they are searched
 _READS_PER_JOB = 16

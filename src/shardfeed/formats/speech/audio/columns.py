@@ -33,8 +33,8 @@ LATE_KEYS = (
 )
 
 _IF_TEXT = " If the file holds only text, tokenize it with `shardfeed prepare text`."
-_NOT_SET = pa.array([*NO_VALUE, "0", "0.0", "false", "no"])
-_MEAN = pa.array([*NO_VALUE, "average", "-1"])
+_NOT_SET = (*NO_VALUE, "0", "0.0", "false", "no")
+_MEAN = (*NO_VALUE, "average", "-1")
 
 
 class AudioColumns:
@@ -123,7 +123,7 @@ class AudioColumns:
         self._fill_channels(rows, text("channel"))
         self._times.fill(rows, batch, lambda row: measure(rows, int(row)))
         if (skips := text("skip")).null_count < count:
-            rows.marked = ~flags(pc.is_in(pc.ascii_lower(skips.fill_null("")), _NOT_SET))
+            rows.marked = ~flags(pc.is_in(pc.ascii_lower(skips.fill_null("")), pa.array(_NOT_SET)))
         return rows
 
     def _check_transcripts(self, rows: AudioRows, transcripts: pa.Array) -> None:
@@ -142,7 +142,7 @@ class AudioColumns:
         if written.null_count == len(rows):
             return
         texts = pc.ascii_lower(written.fill_null(""))
-        texts = pc.if_else(pc.is_in(texts, _MEAN), None, texts)
+        texts = pc.if_else(pc.is_in(texts, pa.array(_MEAN)), None, texts)
         for pattern, number in (("^(a|l|left)$", "0"), ("^(b|r|right)$", "1")):
             texts = pc.replace_substring_regex(texts, pattern, number)
         values = numbers(texts)
