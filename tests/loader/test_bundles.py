@@ -1,5 +1,6 @@
 """Once a run is under way, small token batches are made several to a job."""
 
+import gc
 from itertools import islice
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.datasets.tokens.batcher import _NativePlan
+from shardfeed.loader.steps import Step
 from support.loader import IDS, assert_same_batch, counting, pairs
 from support.tokens import EOS, joined, random_documents, write_bin
 
@@ -75,3 +77,9 @@ def test_a_bad_sample_is_raised_or_counted_at_its_own_step(tmp_path):
         assert next(loop)["scored"].tolist() == [True, False]
     assert [batch["scored"].all() for batch in loop] == [True] * 89
     assert loader.stats()["bad_samples"] == 1
+
+
+def test_steps_that_are_planned_ahead_leave_the_garbage_collector_nothing_to_track(tmp_path):
+    stream = sf.Loader(counting(tmp_path, 300), 1).stream()
+    next(islice(stream, 6000, None))
+    assert sum(type(one) is Step for one in gc.get_objects()) < 500

@@ -31,7 +31,7 @@ from shardfeed.loader.python_workers import PythonWorkers
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Chunk, Step, Steps
 
-_MOST_BUNDLED = 16  # steps
+_MOST_BUNDLED = 32  # steps
 _STEPS_BEFORE_BUNDLING = 256  # a short loop would read most bundles in vain
 
 # A batch as it was sent to its device, with its tokens or frames without and with padding; its

@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardfeed._checks import LARGEST
 from shardfeed._errors import ConfigError, StateError
@@ -14,7 +14,7 @@ from shardfeed.loader.run import Mark, Run, check_in_range
 from shardfeed.order.dealing import Deal
 from shardfeed.order.ramps import Ramp
 
-_MOST_STEPS = 1024  # in one chunk
+_MOST_STEPS = 4096  # in one chunk
 
 
 class Step(NamedTuple):
@@ -29,7 +29,7 @@ class Chunk(NamedTuple):
     """Successive steps that are planned together."""
 
     rows: Rows
-    steps: list[Step]
+    steps: Sequence[Step]
 
 
 class Steps(ABC):
@@ -193,9 +193,9 @@ class FixedSteps(Steps):
         rows = Rows.of(source, samples, seeds, real.ravel(), range(0, real.size + 1, size))
 
         reached = min(start + len(real) * stride, deal.end)
-        steps = _whole_steps(range(start + stride, reached, stride), size)
         after = Mark(reached) if end is None else self.without_tail(Mark(reached), end)
-        return Chunk(rows, [*steps, Step(after, int(real[-1].sum()), after.position - reached)])
+        last = Step(after, int(real[-1].sum()), after.position - reached)
+        return Chunk(rows, _EvenSteps(range(start + stride, reached, stride), size, last))
 
     def _stride(self, position: int) -> int:
         return self._ramp.size_at(position) * self.place.world_size
@@ -236,7 +236,25 @@ class FixedSteps(Steps):
         return Mark(position + epochs * size), count - epochs * steps
 
 
-def _whole_steps(ends: range, rows: int) -> Iterator[Step]:
-    """`Step(Mark(end), rows, 0)` for each end. The constructors cost a tenth of a small batch."""
-    marks = map(tuple.__new__, repeat(Mark), zip(ends, repeat(None)))
-    return map(tuple.__new__, repeat(Step), zip(marks, repeat(rows), repeat(0)))
+class _EvenSteps(Sequence[Step]):
+    """Whole steps of so many `rows` that lead to the positions `ends`, and then a `last` one.
+
+    Each is made when it is due. Thousands that wait would set off full garbage collections, which
+    stall a process that has imported PyTorch for a tenth of a second.
+    """
+
+    def __init__(self, ends: range, rows: int, last: Step) -> None:
+        self._ends, self._rows, self._last = ends, rows, last
+
+    def __len__(self) -> int:
+        return len(self._ends) + 1
+
+    def __getitem__(self, at: Any) -> Any:
+        chosen, count = range(len(self._ends) + 1)[at], len(self._ends)
+        if isinstance(chosen, int):
+            return self._last if chosen == count else Step(Mark(self._ends[chosen]), self._rows, 0)
+        # Without the constructors, which would cost a tenth of a small batch.
+        ends = self._ends[chosen.start : chosen.stop]
+        marks = map(tuple.__new__, repeat(Mark), zip(ends, repeat(None)))
+        steps = [*map(tuple.__new__, repeat(Step), zip(marks, repeat(self._rows), repeat(0)))]
+        return [*steps, self._last] if count in chosen else steps

@@ -16,7 +16,7 @@ from shardfeed.datasets.tokens.shards import RecordedTokenizer
 
 Views = Mapping[str, tuple[RowRules, Locator]]
 
-_BUNDLE_BYTES = 1 << 20  # of the batches that one job makes together
+_BUNDLE_BYTES = 2_000_000  # of the batches that one job makes together
 
 
 class TokenBatcher(Batcher):
