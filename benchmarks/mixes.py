@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from harness import figure, memory_mib, rates
 import shardfeed as sf
 
 ROWS, SEQ_LEN = 32, 2048
+
+warnings.filterwarnings("ignore", ".* hold only zeros")  # the sparse shards do
 
 
 def drawing(data: Any) -> Any:

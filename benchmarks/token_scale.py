@@ -6,6 +6,7 @@ import resource
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -15,6 +16,8 @@ from harness import evict, figure, memory_mib, rates
 from token_data import EOS, write_shards
 
 import shardfeed as sf
+
+warnings.filterwarnings("ignore", ".* hold only zeros")  # the sparse shards do
 
 
 def in_new_process(function: Callable, *arguments: object) -> Any:
