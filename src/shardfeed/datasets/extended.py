@@ -189,6 +189,7 @@ class _PartsBatcher(Batcher):
         self.files, self.unit, self.user_code = inner.files, inner.unit, inner.user_code
         self.only_user_code = inner.only_user_code
         self.rows_per_plan, self.row_bytes = inner.rows_per_plan, inner.row_bytes
+        self.steps_per_plan = inner.steps_per_plan
 
     def locate(self, rows: Rows) -> Located:
         return self._inner.locate(self._in_parts(rows))

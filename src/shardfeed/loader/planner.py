@@ -28,7 +28,8 @@ class Planner:
         self.end = LARGEST
         if not endless and batcher.files.costly:
             self.end = steps.run.epochs.around(mark.position).stop
-        self._chunks = _LocatedChunks(steps.chunks(mark, endless, self.end), batcher)
+        chunks = steps.chunks(mark, endless, self.end, batcher.steps_per_plan)
+        self._chunks = _LocatedChunks(chunks, batcher)
         clustered = steps.run.shuffle.kind == "local"
         self._reader = batcher.files.reader(self._chunks.upcoming(), clustered, endless)
         self._planned: SimpleQueue[Planned] = SimpleQueue()

@@ -14,8 +14,6 @@ from shardfeed.loader.run import Mark, Run, check_in_range
 from shardfeed.order.dealing import Deal
 from shardfeed.order.ramps import Ramp
 
-_MOST_STEPS = 4096  # in one chunk
-
 
 class Step(NamedTuple):
     """What taking one step does to the position and the counters."""
@@ -142,8 +140,8 @@ class Steps(ABC):
             return Mark(end)
         return mark
 
-    def chunks(self, mark: Mark, endless: bool, end: int) -> Iterator[Chunk]:
-        """The steps from `mark` to `end`. The first chunks are small, for a quick first batch."""
+    def chunks(self, mark: Mark, endless: bool, end: int, longest: int) -> Iterator[Chunk]:
+        """The steps from `mark` to `end`. Chunks grow to `longest`, for a quick first batch."""
         most_steps = 1
         while mark.position < end:
             if not endless:
@@ -151,7 +149,7 @@ class Steps(ABC):
                 self.check_epoch(mark)
             chunk = self.chunk(mark, most_steps, endless)
             yield chunk
-            mark, most_steps = chunk.steps[-1].after, min(4 * most_steps, _MOST_STEPS)
+            mark, most_steps = chunk.steps[-1].after, min(4 * most_steps, longest)
 
     def _past_whole_epochs(self, position: int, count: int) -> tuple[Mark, int]:
         """From an epoch's start, take any of `count` steps that need no counting one by one."""

@@ -23,6 +23,7 @@ class TokenBatcher(Batcher):
     """Batches of token views that have no maps. Each is one job of the native gather kernel."""
 
     unit = "tokens"
+    steps_per_plan = 4096  # bundled batches are so quick that each plan's fixed cost shows
 
     def __init__(self, views: Views, options: BatchOptions) -> None:
         self._names = list(views)

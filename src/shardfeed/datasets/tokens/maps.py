@@ -19,6 +19,7 @@ from shardfeed.datasets.batches import (
     IGNORED,
     BadRow,
     Batch,
+    Batcher,
     BatchOptions,
     Call,
     Filled,
@@ -167,6 +168,8 @@ def _collated(added: Sequence[Sample | None], rows: Rows) -> Batch:
 
 class MappedTokenBatcher(TokenBatcher):
     """Batches of token views of which at least one has a map."""
+
+    steps_per_plan = Batcher.steps_per_plan
 
     def __init__(self, views: Views, options: BatchOptions, sources: Mapping[str, Dataset]) -> None:
         self._maps = TokenMaps(sources, [rules for rules, _ in views.values()])
