@@ -209,7 +209,7 @@ class Batcher(ABC):
     files: FileSet
     unit: str  # what lengths count: "tokens", "frames" or "units"
     rows_per_plan: int  # how many rows are best planned in one go
-    steps_per_plan = 256  # the most. Each planned row takes memory until its turn
+    steps_per_plan = 256  # at most, as each planned row takes memory until its step is due
     row_bytes: int  # roughly what is read for one row
     user_code: Callable[[Any], Any] | None = None  # pickled once for each worker process
     only_user_code = False  # whether its Python jobs do nothing else, so that threads cannot help

@@ -29,7 +29,7 @@ class Delivery:
         return batch
 
     def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, int, int]]:
-        """As `bundle.batches()`, with each batch sent."""
+        """Send each batch of a finished bundle. Each comes with its `used` and `capacity`."""
         return [(self.send(batch), used, capacity) for batch, used, capacity in bundle.batches()]
 
     def receive(self, sent: Any) -> Batch:

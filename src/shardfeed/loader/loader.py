@@ -48,7 +48,8 @@ class Loader:
         rank: This process's data-parallel rank. By default from `torch.distributed`, else RANK.
         world_size: The number of such ranks. By default likewise, else WORLD_SIZE.
         device: None for NumPy arrays; "cpu", "cuda" or a `torch.device` for tensors.
-        prefetch: How many batches are read ahead. With 0, the loader starts no thread.
+        prefetch: How many batches are read ahead, or how many bundles of small token batches.
+            With 0, the loader starts no thread.
         threads: How many threads read them.
         workers: How many processes run maps and read the items of a `dataset`. With 0, a
             thread does. A tokenizer always runs in this process.

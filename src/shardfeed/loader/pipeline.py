@@ -107,7 +107,7 @@ class Pipeline:
         self._ready: deque[Ready] = deque()
 
     def take(self) -> Ready:
-        """The next batch, for `delivery.receive`, and what is known of it."""
+        """The next step's entry. Its batch must still go through `delivery.receive`."""
         if len(self._ready) <= self.delivery.copies_ahead:
             try:
                 self._refill()

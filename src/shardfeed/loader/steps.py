@@ -141,7 +141,10 @@ class Steps(ABC):
         return mark
 
     def chunks(self, mark: Mark, endless: bool, end: int, longest: int) -> Iterator[Chunk]:
-        """The steps from `mark` to `end`. Chunks grow to `longest`, for a quick first batch."""
+        """The steps from `mark` to `end`, in chunks of at most `longest` steps.
+
+        The first chunks are smaller, so that the first batch comes quickly.
+        """
         most_steps = 1
         while mark.position < end:
             if not endless:

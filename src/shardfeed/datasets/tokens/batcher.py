@@ -20,7 +20,7 @@ _BUNDLE_BYTES = 2_000_000  # of the batches that one job makes together
 
 
 class TokenBatcher(Batcher):
-    """Batches of token views that have no maps. Each is one job of the native gather kernel."""
+    """Batches of token views that have no maps. The native gather kernel makes them."""
 
     unit = "tokens"
     steps_per_plan = 4096  # bundled batches are so quick that each plan's fixed cost shows
@@ -99,7 +99,7 @@ class TokenBatcher(Batcher):
 
 
 class _NativePlan(NamedTuple):
-    """Some steps, each of which the gather kernel makes alone."""
+    """Some steps that the gather kernel makes without Python, one or a bundle to a job."""
 
     plan: _native.GatherPlan
     bounds: list[int]
