@@ -92,6 +92,10 @@ def test_the_interpreter_exits_cleanly(start, body):
     assert_ends_quietly(start(body))
 
 
+def test_the_interpreter_exits_without_waiting_for_threads_to_time_out(start):
+    assert_ends_quietly(start("sys.modules['shardfeed.loader.forks'].PATIENCE = 3600"))
+
+
 def test_the_interpreter_exits_cleanly_while_daemon_threads_read(start):
     body = """
         class SlowToFree:  # so that the threads ask for the GIL while Python is finalising

@@ -1,5 +1,6 @@
 import gc
 import pickle
+import threading
 import time
 import weakref
 
@@ -56,6 +57,25 @@ def test_threads_end_with_close_with_a_block_and_with_the_last_reference(view):
         assert_new_threads(idle, 0)
     finally:
         gc.enable()
+
+
+def test_epochs_and_seeks_keep_the_python_threads_until_close(tmp_path):
+    pq.write_table(pa.table({"input_ids": [[1, 2, 3]] * 40}), tmp_path / "a.parquet", 10)
+    others = set(threading.enumerate())
+
+    def kept():
+        names = ("shardfeed-plan", "shardfeed-python")
+        return {thread for thread in set(threading.enumerate()) - others if thread.name in names}
+
+    with sf.Loader(sf.tokens(tmp_path).rows(4).map(lambda sample, rng: sample), 2) as loader:
+        assert len(list(loader)) == 20
+        first = kept()
+        assert len(first) > 1
+        for position in (40, 6, 80):
+            loader.seek(position=position)
+            assert len(list(loader)) == 20 - position % 40 // 2
+            assert kept() == first
+    assert not kept()
 
 
 def thread_ids():

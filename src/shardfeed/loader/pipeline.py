@@ -30,6 +30,7 @@ from shardfeed.loader.planner import Planner
 from shardfeed.loader.python_workers import PythonWorkers
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Chunk, Step, Steps
+from shardfeed.loader.threads import Threads
 
 _MOST_BUNDLED = 32  # steps
 _STEPS_BEFORE_BUNDLING = 256  # a short loop would read most bundles in vain
@@ -60,11 +61,19 @@ class Concurrency(NamedTuple):
         return min(max(threads, 2 * self.workers), self.prefetch + 1)
 
 
-class _Queued(NamedTuple):
-    """A job, and the steps of a chunk that it makes."""
+class _Single(NamedTuple):
+    """The job of one step of a chunk."""
 
     job: "_native.Job | PythonJob"
-    started: Started | None  # None for a bundle
+    started: Started
+    chunk: Chunk
+    step: int
+
+
+class _Bundle(NamedTuple):
+    """The job of several steps of a chunk."""
+
+    job: _native.GatherBundle
     plan: Plan
     chunk: Chunk
     steps: range
@@ -82,20 +91,21 @@ class Pipeline:
         delivery: Delivery,
         concurrency: Concurrency,
         call: Call,
+        threads: Threads,
     ) -> None:
-        prefetch, threads, _ = concurrency
+        prefetch = concurrency.prefetch
         self.steps = steps
         self.mark = mark  # where the next batch begins
         self.endless = endless
-        self.process = os.getpid()  # a forked child has none of the threads
+        self.threads = threads
         self.delivery = delivery
         self._first_mark = mark
         self._prefetch = prefetch
         self._closed = False
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
-        self._native_workers = _native.Workers(min(threads, prefetch))
-        self._python_workers = PythonWorkers(concurrency.python_threads(batcher), call)
-        self._planner = Planner(steps, batcher, mark, endless, ahead=prefetch > 0)
+        self._native_workers = _native.Workers(min(concurrency.threads, prefetch))
+        self._python_workers = PythonWorkers(threads, concurrency.python_threads(batcher), call)
+        self._planner = Planner(steps, batcher, mark, endless, threads if prefetch else None)
         self.end = self._planner.end  # the position at which it has no more to give
         self._plan: Plan
         self._chunk: Chunk
@@ -103,7 +113,7 @@ class Pipeline:
         self._steps_started = 0
         self._bundle_steps = 1
         self._error: BaseException | None = None
-        self._queue: deque[_Queued] = deque()
+        self._queue: deque[_Single | _Bundle] = deque()
         self._ready: deque[Ready] = deque()
 
     def take(self) -> Ready:
@@ -130,10 +140,10 @@ class Pipeline:
         self.cancel()
         self._native_workers.close()
         self._queue.clear()
-        if self.process == os.getpid():
+        if self.threads.process == os.getpid():
             self._python_workers.stop()
-            self._planner.close()
-            self._python_workers.join()
+            self._planner.stop()
+            self.threads.wait()
             self.delivery.close()
         self._pool.release()
 
@@ -147,24 +157,24 @@ class Pipeline:
         if self.delivery.copies_ahead and queue and queue[0].job.succeeded:
             self._finish(queue.popleft())
 
-    def _finish(self, queued: _Queued) -> None:
+    def _finish(self, queued: _Single | _Bundle) -> None:
         """Wait for a job, and make its batches ready."""
-        job, started, _, chunk, steps = queued
-        if started is None:
+        if isinstance(queued, _Bundle):
             return self._finish_bundle(queued)
+        job, started, chunk, step = queued
         job.wait()
         bad = None
         if job.bad_rows or started.known_bad_rows:
-            bad = chunk.rows.step(steps.start), started.bad_rows()
+            bad = chunk.rows.step(step), started.bad_rows()
         made = self.delivery.send(started.finish()), job.used, job.capacity
-        self._ready.append((made, chunk.steps[steps.start], bad))
+        self._ready.append((made, chunk.steps[step], bad))
 
-    def _finish_bundle(self, queued: _Queued) -> None:
-        job, _, plan, chunk, steps = queued
+    def _finish_bundle(self, bundle: _Bundle) -> None:
+        job, plan, chunk, steps = bundle
         with contextlib.suppress(ShardfeedError):
             job.wait()
         if job.succeeded and not job.bad_rows:
-            made = self.delivery.send_bundle(cast(_native.GatherBundle, job))
+            made = self.delivery.send_bundle(job)
             self._ready += zip(made, chunk.steps[steps.start : steps.stop], repeat(None))
         else:  # each step is made again alone, so that a fault is reported at its own
             self._queue.extendleft(reversed([self._submit(plan, chunk, step) for step in steps]))
@@ -180,16 +190,16 @@ class Pipeline:
         else:
             job = cast(BundlingPlan, self._plan).start_bundle(steps, self._pool.take)
             self._native_workers.submit(job)
-            self._queue.append(_Queued(job, None, self._plan, self._chunk, steps))
+            self._queue.append(_Bundle(job, self._plan, self._chunk, steps))
         return True
 
-    def _submit(self, plan: Plan, chunk: Chunk, step: int) -> _Queued:
+    def _submit(self, plan: Plan, chunk: Chunk, step: int) -> _Single:
         started = plan.start(step, self._pool.take)
         if isinstance(started.job, PythonJob):
             self._python_workers.submit(started.job)
         else:
             self._native_workers.submit(started.job)
-        return _Queued(started.job, started, plan, chunk, range(step, step + 1))
+        return _Single(started.job, started, chunk, step)
 
     def _next_chunk(self, wait: bool) -> bool:
         planned = self._error or self._planner.get(wait)

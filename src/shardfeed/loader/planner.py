@@ -1,6 +1,5 @@
 """Plans a pipeline's steps, a chunk at a time."""
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
@@ -11,6 +10,7 @@ from shardfeed.datasets.batches import Batcher, Located, Plan
 from shardfeed.loader import forks
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Chunk, Steps
+from shardfeed.loader.threads import Threads
 from shardfeed.storage.files import Extents
 
 _CHUNKS_AHEAD = 2
@@ -19,10 +19,13 @@ Planned = tuple[Plan, Chunk] | BaseException
 
 
 class Planner:
-    """Plans chunks in order: ahead on a thread, or when asked. An error takes its chunk's place."""
+    """Plans chunks in order: ahead on one of `threads`, or without them when asked.
+
+    An error takes its chunk's place.
+    """
 
     def __init__(
-        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, ahead: bool
+        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, threads: Threads | None
     ) -> None:
         # A loop's next epoch may never come, so it is read ahead only where that costs nothing.
         self.end = LARGEST
@@ -35,16 +38,15 @@ class Planner:
         self._planned: SimpleQueue[Planned] = SimpleQueue()
         self._requests: SimpleQueue[None] = SimpleQueue()
         self._closed = False
-        self._thread = None
-        if ahead:
+        self._ahead = threads is not None
+        if threads:
             for _ in range(_CHUNKS_AHEAD):
                 self._requests.put(None)
-            self._thread = threading.Thread(target=self._work, name="shardfeed-plan", daemon=True)
-            self._thread.start()
+            threads.start("shardfeed-plan", self._work)
 
     def get(self, wait: bool) -> Planned | None:
         """The next chunk's plan, or None if it is not ready and `wait` is false."""
-        if self._thread is None:
+        if not self._ahead:
             return self._plan() if wait else None
         if not wait and self._planned.empty():
             return None
@@ -55,13 +57,12 @@ class Planner:
         self._requests.put(None)
         return planned
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Let the thread's work return, also from a read that it is waiting for."""
         self._closed = True
         self._requests.put(None)
         self._planned.put(ShardfeedError("The loader was closed."))
         self._reader.close()
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(forks.PATIENCE)
 
     def _plan(self) -> Planned:
         try:

@@ -10,42 +10,35 @@ from shardfeed._errors import ConfigError, DataError, ShardfeedError
 from shardfeed._processes import ATTEMPTS, ProcessPool, WorkerLost
 from shardfeed.datasets.batches import Call, PythonJob
 from shardfeed.loader import forks
+from shardfeed.loader.threads import Threads
 
 
 class PythonWorkers:
-    """Runs jobs on up to `count` threads, started as jobs arrive. With none, it runs them at once.
+    """Runs jobs on up to `count` of `threads`, taken as jobs arrive, or with 0 at once."""
 
-    They are daemon threads, unlike an executor's, so that stuck user code cannot hang an exit.
-    """
-
-    def __init__(self, count: int, call: Call) -> None:
+    def __init__(self, threads: Threads, count: int, call: Call) -> None:
+        self._threads = threads
         self._count = count
         self._call = call
         self._jobs: SimpleQueue[PythonJob | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
+        self._working = 0
         self._stopped = False
 
     def submit(self, job: PythonJob) -> None:
         if not self._count:
             return job.run(self._call)
-        if len(self._threads) < self._count:
-            thread = threading.Thread(target=self._work, name="shardfeed-python", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+        if self._working < self._count:
+            self._threads.start("shardfeed-python", self._work)
+            self._working += 1
         self._jobs.put(job)
-        if self._stopped:  # the threads may have ended before the job came
+        if self._stopped:  # the threads may have left before the job came
             self._jobs.put(None)
             raise ShardfeedError("The loader was closed.")
 
     def stop(self) -> None:
-        """Let the threads end. Jobs that they have not begun fail."""
+        """Let the threads' work return. Jobs that they have not begun fail."""
         self._stopped = True
         self._jobs.put(None)
-
-    def join(self) -> None:
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(forks.PATIENCE / len(self._threads))
 
     def _work(self) -> None:
         working = forks.new_lock()

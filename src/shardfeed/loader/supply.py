@@ -18,6 +18,7 @@ from shardfeed.loader.python_workers import UserCodeRunner
 from shardfeed.loader.run import Mark
 from shardfeed.loader.stats import Counters
 from shardfeed.loader.steps import Steps
+from shardfeed.loader.threads import Threads
 
 
 class Supply:
@@ -61,7 +62,7 @@ class Supply:
                     or pipeline.mark != mark
                     or pipeline.steps is not steps
                     or pipeline.endless != endless
-                    or pipeline.process != forks.process
+                    or pipeline.threads.process != forks.process
                     or mark.position >= pipeline.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
@@ -95,7 +96,7 @@ class Supply:
         return self._completed(self._delivered(started.finish()), batcher, rows, len(bad_rows))
 
     def stop(self) -> None:
-        """Stop reading ahead. Worker processes stay, as starting them again is slow."""
+        """Stop reading ahead. Python threads and worker processes stay for the next pipeline."""
         self._running.stop()
 
     def close(self) -> None:
@@ -106,7 +107,10 @@ class Supply:
         self.stop()
         self.counters.since = self.counters.since or perf_counter()
         delivery, call = delivery_to(self.device), self._call(batcher)
-        pipeline = Pipeline(steps, batcher, mark, endless, delivery, self.concurrency, call)
+        threads = self._running.take_threads()
+        pipeline = Pipeline(
+            steps, batcher, mark, endless, delivery, self.concurrency, call, threads
+        )
         self._running.pipeline = pipeline
         return pipeline
 
@@ -139,11 +143,17 @@ class _Running:
     def __init__(self) -> None:
         self.pipeline: Pipeline | None = None
         self.runner: UserCodeRunner | None = None
+        self._idle: Threads | None = None  # between two pipelines
+
+    def take_threads(self) -> Threads:
+        threads, self._idle = self._idle, None
+        return threads if threads and threads.process == os.getpid() else Threads()
 
     def stop(self) -> None:
         pipeline, self.pipeline = self.pipeline, None
         if pipeline:  # only now, as a Ctrl-C may cut it short
             pipeline.close()
+            self._idle = pipeline.threads
 
     def close(self) -> None:
         runner, self.runner = self.runner, None
@@ -152,6 +162,7 @@ class _Running:
         if runner:  # first, so that no thread is left waiting for a process
             runner.close()
         self.stop()
+        self.take_threads().close()
 
 
 def default_threads() -> int:
