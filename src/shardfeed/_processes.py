@@ -5,6 +5,7 @@ caller's script again. One that dies is replaced, and they end when their parent
 """
 
 import contextlib
+import functools
 import io
 import marshal
 import os
@@ -251,6 +252,13 @@ def _answer(connection: socket.socket, work: Callable[[Any], Any], turn: Any) ->
 
 def dumps(value: Any, buffer_callback: Any = None) -> bytes:
     """Pickle a value, with the code of any function or class that a new process cannot import."""
+    stream = io.BytesIO()
+    _code_pickler()(stream, 5, buffer_callback=buffer_callback).dump(value)
+    return stream.getvalue()
+
+
+@functools.cache
+def _code_pickler() -> type[pickle.Pickler]:
     import cloudpickle
 
     class CodePickler(cloudpickle.Pickler):
@@ -263,9 +271,7 @@ def dumps(value: Any, buffer_callback: Any = None) -> bytes:
                 cloudpickle.register_pickle_by_value(sys.modules[item.__module__])
             return super().reducer_override(item)
 
-    stream = io.BytesIO()
-    CodePickler(stream, 5, buffer_callback).dump(value)
-    return stream.getvalue()
+    return CodePickler
 
 
 _IMPORTABLE: dict[str, bool] = {"__main__": True}  # cloudpickle sees to that one

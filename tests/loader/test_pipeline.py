@@ -184,3 +184,25 @@ def test_a_dropped_speech_loader_frees_its_data_without_the_collector(tmp_path):
         assert alive() is None
     finally:
         gc.enable()
+
+
+class StallingItems:
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        time.sleep(3600 if index > 1 else 0)
+        return {"ids": [index]}
+
+
+def test_jobs_that_a_dropped_loader_cuts_short_do_not_keep_its_data_alive():
+    items = StallingItems()
+    gc.disable()
+    try:
+        loader = sf.Loader(sf.dataset(items), 2, shuffle=False, workers=2, prefetch=1)
+        assert next(iter(loader))["ids"].tolist() == [[0], [1]]
+        alive = weakref.ref(items)
+        del loader, items
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -144,6 +144,7 @@ class PythonJob:
             self.succeeded = True
         except BaseException as error:
             self.fail(error)
+            del self  # the error holds this frame, and a cycle would keep the user's data alive
         else:
             self._unfinished.release()
 
@@ -152,10 +153,13 @@ class PythonJob:
         self._unfinished.release()
 
     def wait(self) -> None:
-        """Block until the job has run, and raise its error."""
+        """Block until the job has run, and raise its error. Call it once."""
         with self._unfinished:
             if self._error is not None:
-                raise self._error
+                try:
+                    raise self._error
+                finally:
+                    self._error = None  # it now holds the frames that hold this job
 
     def started(self) -> "Started":
         return Started(self, lambda: self._batch)
