@@ -1,14 +1,16 @@
 """From the weights that users give to the numbers that a blend takes, the same on every machine."""
 
-import decimal
 import hashlib
 import json
 import math
 from collections.abc import Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
+
+from shardfeed.order.powers import DIGITS, power_function
 
 Exact = Mapping[str, Fraction | int]  # weights by name
 Weights = tuple[tuple[str, float], ...]  # of the sources that are drawn at all
@@ -20,11 +22,8 @@ def tempered(weights: Exact, temperature: Fraction) -> Exact:
     """Raise weights to `1 / temperature`, in decimal: a machine's `pow` may round otherwise."""
     if temperature == 1:
         return weights
-    largest, power = max(weights.values()), 1 / temperature
-    with decimal.localcontext(decimal.Context(30, decimal.ROUND_HALF_EVEN, -99, 99, traps=[])):
-        exponent = _decimal(power)
-        ratios = {name: _decimal(Fraction(weight, largest)) for name, weight in weights.items()}
-        return {name: Fraction(ratio**exponent) for name, ratio in ratios.items()}
+    largest, power = max(weights.values()), power_function(_quotient(1, temperature))
+    return {name: Fraction(power(_quotient(weight, largest))) for name, weight in weights.items()}
 
 
 def scaled_to_integers(ratios: Mapping[str, tuple[int, int]]) -> dict[str, int]:
@@ -63,5 +62,5 @@ def fingerprint(value: object) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def _decimal(number: Fraction) -> decimal.Decimal:
-    return decimal.Decimal(number.numerator) / number.denominator
+def _quotient(above: Fraction | int, below: Fraction | int) -> Decimal:
+    return DIGITS.divide(above.numerator * below.denominator, above.denominator * below.numerator)
