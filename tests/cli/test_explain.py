@@ -294,6 +294,17 @@ def test_the_steps_of_a_document_are_those_that_list_it(folder, view, shuffle):
     assert "as in --source a" in error_of("explain", config, "--document", 4)
 
 
+@pytest.mark.parametrize("more", [(), ("--epochs",), ("--accumulation", 3), ("--rank", 1)])
+def test_a_document_is_found_in_later_steps_across_a_ramp(folder, more):
+    config = folder / "ramp.yaml"
+    config.write_text("tokens: a.bin\neos: 99\nseq_len: 16\nbatch_size: {0: 2, 301: 5, 900: 3}")
+    options = "explain", config, "--world-size", 2, *more
+    pieces = run_json(*options, "--steps", "50:160")["pieces"]
+    expected = [(p["step"], p["rank"], p["row"]) for p in pieces if p["document"] == 17]
+    found = run_json(*options, "--steps", "50:160", "--document", 17)["found"]
+    assert [(one["step"], one["rank"], one["row"]) for one in found] == expected != []
+
+
 def test_the_steps_of_an_utterance(folder):
     config = folder / "speech.yaml"
     pieces = run_json("explain", config, "--steps", "0:9")["pieces"]

@@ -9,17 +9,20 @@ import numpy as np
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
+from shardfeed._progress import heartbeat, progress
 from shardfeed.datasets.batches import Rows
 from shardfeed.inspection.contents import Contents, Entry, RowTokens
 from shardfeed.inspection.steps import NumberedBatch, StepCounting, StepFinder
 from shardfeed.inspection.suspects import SuspectStretch, TokenFrequencies, repetition
 from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import cursor_of
+from shardfeed.loader.route import LocatedStep
 
 SORTS = ("repetition", "rarity")
 
 _COUNTED_TOKENS = 1 << 21  # from which the frequencies of ids are estimated
 _COUNTED_UTTERANCES = 20_000
+_NARROW = "(narrow it with --steps)"
 
 
 class Detail(NamedTuple):
@@ -86,29 +89,55 @@ class Explainer:
         if source is None and len(names) > 1:
             raise ConfigError(f"Say which source has the document, as in --source {names[0]}.")
         name = one_of("source", source or names[0], names)
-        until = self.steps.cursor.run.epochs.around(loader.position).stop
-        if steps is not None:
-            until = [*self.steps.numbered(steps[-1:])][-1].located.end
-        samples, unread = self._contents.samples_of(name, document), 0
-        drawn: dict[tuple[int | None, int], tuple[NumberedBatch, dict[int, int]]] = {}
-        for sample in samples:
-            for position in loader.find(name, sample, until):
-                batches = self.steps.holding(position)
-                unread += not batches
-                for batch in (one for one in batches if steps is None or one.step in steps):
-                    key = batch.step, batch.located.position
-                    drawn.setdefault(key, (batch, {}))[1][position] = sample
-        source_id = names.index(name)
-        found = [row for key in sorted(drawn) for row in self._rows_with(source_id, *drawn[key])]
+        samples = self._contents.samples_of(name, document)
+        with heartbeat(lambda: "Following the order from its start (earlier --steps are quicker)"):
+            span = self._positions(steps)
+            draws = [
+                (position, sample)
+                for sample in samples
+                for position in loader.find(name, sample, span.stop)
+                if position >= span.start
+            ]
+        found, unread = self._drawn_rows(names.index(name), sorted(draws), steps, span.stop)
         return {
             "source": name,
             "document": document if self._target.is_speech else int(document),
             "samples": samples,
-            "until": until,
+            "until": span.stop,
             "passed_over": unread,
             "steps": sorted({one["step"] for one in found}),
             "found": found,
         }
+
+    def _positions(self, steps: range | None) -> range:
+        """Those that may be in `steps`, or be passed over on the way to them."""
+        finder = self.steps
+        if steps is None:
+            return range(finder.cursor.run.epochs.around(finder.loader.position).stop)
+        stop = [*finder.numbered(steps[-1:])][-1].located.end
+        if not finder.is_unbroken or steps.start <= finder.first_number:
+            return range(stop)
+        return range(next(finder.numbered(steps)).located.position, stop)
+
+    def _drawn_rows(
+        self, source: int, draws: list[tuple[int, int]], steps: range | None, until: int
+    ) -> tuple[list[Entry], int]:
+        """The rows in `steps` of some (position, sample) pairs, and how many no batch holds."""
+        drawn: dict[tuple[int | None, int], tuple[NumberedBatch, dict[int, int]]] = {}
+        unread, found = 0, list[Entry]()
+        holding = self.steps.holding(position for position, _ in draws)
+        with progress(f"Finding steps {_NARROW}", len(draws), "draws") as advance:
+            for (position, sample), batches in zip(draws, holding, strict=False):
+                unread += not batches
+                for batch in (one for one in batches if steps is None or one.step in steps):
+                    key = batch.step, batch.located.position
+                    drawn.setdefault(key, (batch, {}))[1][position] = sample
+                advance(1)
+        with progress(f"Finding rows {_NARROW}", len(drawn), "batches") as advance:
+            for key in sorted(drawn):
+                found += self._rows_with(source, *drawn[key], until)
+                advance(1)
+        return found, unread
 
     def _on_ranks(self, batches: Iterable[NumberedBatch]) -> Iterator[_RankBatch]:
         asked = self._detail.rank
@@ -123,19 +152,31 @@ class Explainer:
                 yield _RankBatch(batch, rank, batch.located.rows(rank))
 
     def _rows_with(
-        self, source: int, batch: NumberedBatch, samples: dict[int, int]
+        self, source: int, batch: NumberedBatch, samples: dict[int, int], until: int
     ) -> Iterator[Entry]:
-        """Where in a batch some samples of a source are. They are given by their positions."""
-        run, located = self.steps.cursor.run, batch.located
+        place = {"step": batch.step, "position": batch.located.position}
+        for rank, row, sample in self._places_in(batch.located, source, samples, until):
+            if self._detail.rank in (None, rank):
+                epoch = batch.located.epoch
+                yield place | {"rank": rank, "epoch": epoch, "row": row, "sample": sample}
+
+    def _places_in(
+        self, located: LocatedStep, source: int, samples: dict[int, int], until: int
+    ) -> Iterator[tuple[int, int, int]]:
+        """The rank, row and number of some samples, given by their positions before `until`."""
+        run, size = self.steps.cursor.run, located.batch_size
         ranks: Iterable[int] = range(located.world_size)
-        if located.batch_size and not run.budget and run.shuffle.kind != "local":
-            ranks = sorted({(at - located.position) // located.batch_size for at in samples})
+        if size and not run.budget and run.shuffle.kind != "local":
+            places = [(*divmod(at - located.position, size), samples[at]) for at in sorted(samples)]
+            if located.position + size * located.world_size <= until:
+                yield from places
+                return
+            ranks = sorted({rank for rank, _, _ in places})
         for rank in (rank for rank in ranks if self._detail.rank in (None, rank)):
-            own = _RankBatch(batch, rank, located.rows(rank))
-            ids = own.rows.sample_ids
-            matches = (own.rows.source_ids == source) & np.isin(ids, [*samples.values()])
+            rows = located.rows(rank)
+            matches = (rows.source_ids == source) & np.isin(rows.sample_ids, [*samples.values()])
             for row in np.flatnonzero(matches).tolist():
-                yield own.place() | {"epoch": located.epoch, "row": row, "sample": int(ids[row])}
+                yield rank, row, int(rows.sample_ids[row])
 
     def _first_rows(self, batches: Iterable[_RankBatch]) -> list[Entry]:
         entries, left = [], self._detail.limit

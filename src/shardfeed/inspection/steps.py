@@ -1,7 +1,7 @@
 """Finds steps of a run, by the numbers under which the user knows them."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardfeed._checks import LARGEST, integer
@@ -39,7 +39,7 @@ class StepFinder:
     def __init__(self, target: Target, counting: StepCounting, **settings: Any) -> None:
         if counting.remix and counting.state is None:
             raise ConfigError("--remix needs the --state at which the mix changed.")
-        self._counting = counting
+        self._counting, self.first_number = counting, counting.first
         saved = None
         if counting.state is None:
             target.require_batches("explain")
@@ -50,6 +50,8 @@ class StepFinder:
         self.cursor = cursor_of(self.loader)
         own = self.cursor.own_route(False if counting.epochs else None) if saved else None
         self._has_history = own is not None
+        # Whether each position is in exactly one step, and later steps have later positions.
+        self.is_unbroken = own is None and not counting.epochs
         self._route = own or self.cursor.route(not counting.epochs)
         if saved and (counting.first or counting.accumulation > 1):
             self._check_count(saved)
@@ -102,13 +104,30 @@ class StepFinder:
         self._warn_of_tails(located, self.loader.position)
         return NumberedBatch(None, located)
 
-    def holding(self, position: int) -> list[NumberedBatch]:
-        """The batches with the sample at `position`. There is none if the run passed over it."""
+    def holding(self, positions: Iterable[int]) -> Iterator[list[NumberedBatch]]:
+        """For each position, the batches with its sample: none if the run passed over it."""
         self._require_numbers()
-        found = [(n, self._route.step(n)) for n in self._route.numbers_at(position)]
-        for _, located in found:
-            self._warn_of_tails(located, 0)
-        return [NumberedBatch(self._step_of(number), located) for number, located in found]
+        found: list[tuple[int, LocatedStep]] = []
+        for position in positions:
+            if found and (near := self._by_division(position, *found[0])):
+                found = [near]
+            else:
+                found = [(n, self._route.step(n)) for n in self._route.numbers_at(position)]
+            for _, located in found:
+                self._warn_of_tails(located, 0)
+            yield [NumberedBatch(self._step_of(number), located) for number, located in found]
+
+    def _by_division(
+        self, position: int, number: int, known: LocatedStep
+    ) -> tuple[int, LocatedStep] | None:
+        """The batch at `position`, if batches have kept their size since a known, earlier one."""
+        size = known.batch_size
+        if not (size and self.is_unbroken) or self.cursor.run.budget or position < known.position:
+            return None
+        count, place = divmod(position - known.position, size * known.world_size)
+        located = known.moved(count)
+        fits = (located.position, located.batch_size) == (position - place, size)
+        return (number + count, located) if fits else None
 
     def _own_number(self, position: int | None) -> int | None:
         if position is None:
