@@ -164,6 +164,19 @@ def test_cut_files_of_those_formats_are_refused(tmp_path, name, codec, options):
         audio.decode(content[: len(content) * 2 // 3])
 
 
+@pytest.mark.parametrize("name", ["a.m4a", "a.mka"])
+def test_a_gap_between_packets_is_silence_in_a_segment(tmp_path, name):
+    content = encoded_by_ffmpeg(SOUND, tmp_path / name, "alac", gap=(1, 1.5))
+    expected = SOUND.copy()
+    expected[4 * 4096 : 6 * 4096] = 0
+    for start in (0.5, 1.25, 2):  # before the gap, inside it and after it
+        segment = audio.decode(content, start=start, duration=1)
+        np.testing.assert_allclose(segment, expected[int(start * 16_000) :][:16_000], atol=1e-3)
+    np.testing.assert_allclose(audio.decode(content, start=2), SOUND[32_000:], atol=1e-3)
+    with pytest.raises(audio.AudioError, match="has gaps"):  # damage would look the same
+        audio.decode(content)
+
+
 def test_wma(tmp_path):
     content = encoded_by_ffmpeg(SOUND, tmp_path / "a.wma", "wmav2")
     assert audio.probe(content).samples == len(audio.decode(content))

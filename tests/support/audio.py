@@ -22,7 +22,8 @@ def encoded(samples, format="WAV", rate=16_000, **options):
     return stream.getvalue()
 
 
-def encoded_by_ffmpeg(samples, path, codec, rate=16_000, **options):
+def encoded_by_ffmpeg(samples, path, codec, rate=16_000, gap=(0, 0), **options):
+    """The packets between the two times of `gap` are left out."""
     import av
 
     channels = np.ascontiguousarray(np.atleast_2d(samples.T))
@@ -33,7 +34,8 @@ def encoded_by_ffmpeg(samples, path, codec, rate=16_000, **options):
         frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout=layout)
         frame.sample_rate, frame.pts = rate, 0
         for packet in [*stream.encode(frame), *stream.encode()]:
-            container.mux(packet)
+            if not gap[0] <= packet.pts * packet.time_base < gap[1]:
+                container.mux(packet)
     return path.read_bytes()
 
 

@@ -64,8 +64,9 @@ def decode(
     try:
         samples, own_rate = libraries().decode(read, size, *part, longest)
     except _native.UnsupportedAudio as reason:
-        most = min(math.inf if duration is None else duration, longest + 1)
-        samples, own_rate = ffmpeg.decode(read, size, start, most, channel, str(reason))
+        samples, own_rate = ffmpeg.decode(
+            read, size, start, duration, channel, longest + 1, str(reason)
+        )
         _native.check_decoded(samples, own_rate, *part[:2], longest)
     if own_rate == rate:
         return samples

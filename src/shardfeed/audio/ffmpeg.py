@@ -18,8 +18,10 @@ _FORMATS = "aac,ac3,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
 
 _TIMED = {"aac", "matroska", "mov", "mp3"}  # whose packets' times can be trusted
+_GAPPED = {"matroska", "mov"}  # whose packets need not follow each other
 _WARM_UP = 1.2  # seconds decoded before a segment, as a packet depends on those before it
 _SHORTFALL = 0.2  # seconds by which a header's duration may pass what is decoded
+_SHORTEST_GAP = 0.1  # seconds; a recorder's timestamps may jitter by less
 _LOWEST_RATE = 1000
 
 
@@ -32,15 +34,28 @@ def probe(read: ReadBytes, size: int, reason: str) -> tuple[int, int, int]:
 
 
 def decode(
-    read: ReadBytes, size: int, start: float, most: float, channel: int | None, reason: str
+    read: ReadBytes,
+    size: int,
+    start: float,
+    duration: float | None,
+    channel: int | None,
+    most: float,
+    reason: str,
 ) -> tuple[np.ndarray, int]:
-    """Up to `most` seconds of mono float32 samples from `start`, and their rate."""
+    """Up to `most` seconds of mono float32 samples from `start`, and their rate.
+
+    Recorders of calls leave gaps between packets. With a `duration` those are silence, or the
+    segment would take in later words. Without one they are left out, as `probe` leaves them out.
+    """
     with _opened(read, size, reason) as stream:
         rate, stated = stream.rate, _stated_seconds(stream)
+        most = min(most, math.inf if duration is None else duration, 1e9)
         first = round(start * rate)
-        last = first + round(min(most, stated - start if stated else math.inf, 1e9) * rate)
+        last = first + round(min(most, stated - start if stated else math.inf) * rate)
         pieces, end = [np.zeros(0, np.float32)], 0
-        for at, block in _blocks(stream, start):
+        for at, block in _blocks(stream, start, first if duration is None else last):
+            if duration is not None:
+                pieces.append(np.zeros(max(0, min(at, last) - max(end, first)), np.float32))
             pieces.append(_mono(block[:, max(0, first - at) : max(0, last - at)], channel))
             if (end := at + block.shape[1]) >= last:
                 break
@@ -97,11 +112,16 @@ def _check_whole(stream: Any, decoded: float) -> None:
     if _format(stream) == "matroska" and len(container.streams) == 1 and container.duration:
         promised = (container.duration - (container.start_time or 0)) / 1e6
     if promised and 0 < decoded < promised - _SHORTFALL:
-        raise AudioError(f"it is cut short: it ends at {decoded:.2f} s of {promised:.2f} s")
+        raise AudioError(
+            f"it is cut short or has gaps: it holds {decoded:.2f} s of {promised:.2f} s"
+        )
 
 
-def _blocks(stream: Any, start: float) -> Iterator[tuple[int, np.ndarray]]:
-    """Float32 `[channels, samples]` blocks from `start` or earlier, each with its first sample."""
+def _blocks(stream: Any, start: float, gaps_until: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """Float32 `[channels, samples]` blocks from `start` or earlier, each with its first sample.
+
+    Gaps between packets count up to the sample `gaps_until`. Later blocks follow each other.
+    """
     container, rate, origin = stream.container, stream.rate, stream.start_time or 0
     if _format(stream) == "mp3":  # its header is wrong, and with it the samples to be trimmed
         stream.codec_context.options, origin = {"flags2": "+skip_manual"}, 0
@@ -110,14 +130,16 @@ def _blocks(stream: Any, start: float) -> Iterator[tuple[int, np.ndarray]]:
     if skipping and _format(stream) == "mov":
         container.seek(begin, stream=stream)
     at = None if skipping else 0
+    gaps_until, tick = gaps_until if _format(stream) in _GAPPED else 0, stream.time_base
     for packet in container.demux(stream):
         if at is None and packet.pts is not None and packet.pts < begin:
             continue
         for frame in _frames(packet, lenient=_format(stream) == "mp3"):
             if frame.sample_rate != rate:
                 raise AudioError(f"its sample rate changes from {rate} to {frame.sample_rate} Hz")
-            if at is None:
-                at = round((frame.pts - origin) * stream.time_base * rate)
+            if at is None or (at < gaps_until and frame.pts is not None):
+                stamped = round((frame.pts - origin) * tick * rate)
+                at = stamped if at is None or stamped - at > _SHORTEST_GAP * rate else at
             yield at, _as_floats(frame)
             at += frame.samples
 
