@@ -9,7 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardfeed as sf
+from shardfeed.formats.speech.audio import payload
 from shardfeed.formats.speech.audio.ids import UniqueIds
+from shardfeed.formats.speech.audio.times import TimeColumns
+from shardfeed.storage.indexes import IndexWriter
 from support.audio_corpora import assert_gives, encoded, json_lines, noise, span
 from support.prepare import write_files
 from support.speech import tar_bytes
@@ -59,6 +62,77 @@ def test_segments(opened, header, first, second):
 def test_unclear_units_are_refused(opened, header, values):
     with pytest.raises(sf.DataError, match=r"unit of .* is unclear.*start_ms and end_ms"):
         opened(f"audio,{header},text\nlong.wav,{values},one\n")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"start_time": 4.5, "end_time": 7},
+        {"begin": 4.5, "stop": 7},
+        {"start_ms": 4500, "duration": 2.5},
+        {"offset": 4.5, "duration_ms": 2500},
+        {"offset": 4.5, "duration": 2.5, "end_time": 6},
+        {"offset": 4.5, "duration": 2.5, "start": 60, "end": 62.5},
+    ],
+    ids=",".join,
+)
+def test_segments_in_json(opened, times):
+    speech = opened(json_lines([{"audio": "long.wav", "text": "one", **times}]), "m.jsonl")
+    assert_gives(speech, [("long_4500", "one", span(LONG, 4.5, 7))])
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"start_time": 61.2, "end_time": 62.5},
+        {"start_time": 0, "end_time": 0.49},
+        {"start_sample": 0, "end_sample": 90},
+        {"duration_ms": 490},
+    ],
+    ids=",".join,
+)
+def test_times_in_json_that_only_describe_a_file(opened, times):
+    speech = opened(json_lines([{"audio": "a.wav", "text": "one", **times}]), "m.jsonl")
+    assert_gives(speech, [("a", "one", X)])
+    assert speech.hours * 3600 == 0.5
+
+
+def test_an_earlier_index_that_missed_the_segments_is_not_used(tmp_path, opened, monkeypatch):
+    def finish(writer, *arguments, finish=IndexWriter.finish):
+        writer.facts.pop("revision", None)
+        finish(writer, *arguments)
+
+    row = {"audio": "long.wav", "text": "one", "start_time": 4.5, "end_time": 7}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(TimeColumns, "_bears_out", lambda *_: False)
+        earlier.setattr(payload, "_may_be_revised", lambda *_: False)
+        earlier.setattr(IndexWriter, "finish", finish)
+        assert_gives(opened(json_lines([row]), "m.jsonl"), [("long", "one", LONG)])
+    assert_gives(sf.utterances(tmp_path / "m.jsonl"), [("long_4500", "one", span(LONG, 4.5, 7))])
+
+
+def test_a_named_duration_counts_before_an_end(opened):
+    speech = opened("audio,start,end,d,text\nlong.wav,1,6,2,one\n", columns={"duration": "d"})
+    assert_gives(speech, [("long_1000", "one", span(LONG, 1, 3))])
+
+
+def test_a_named_key_counts_before_a_text_file(tmp_path):
+    files = {"a.wav": encoded(X), "a.txt": "Raw 1", "a.json": '{"norm": "raw one"}'}
+    speech = sf.utterances(write_files(tmp_path, files), columns={"transcript": "norm"})
+    assert_gives(speech, [("a", "raw one", X)])
+
+
+def test_offsets_without_an_end_warn(opened):
+    with pytest.warns(UserWarning, match="all of it from its 'offset' on"):
+        opened("audio,offset,dur,text\nlong.wav,1,2,one\nlong.wav,4,2,two\n")
+
+
+def test_what_a_folder_leaves_unused_is_warned_of(tmp_path):
+    files = {"a.wav": encoded(X), "a.txt": "one", "a.mp4": b"", "b.mp4": b"", "b.txt": "two"}
+    with pytest.warns(UserWarning, match="Passing over b.mp4 in"):
+        assert len(sf.utterances(write_files(tmp_path, files))) == 1
+    with pytest.warns(UserWarning, match="maps 'offset', which has no effect"):
+        sf.utterances(tmp_path / "a.wav", columns={"offset": "t0"})
 
 
 def test_times_of_clips_that_are_already_cut_only_describe_them(opened):

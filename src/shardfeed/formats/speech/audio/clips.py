@@ -4,11 +4,13 @@ import functools
 import math
 import posixpath
 import re
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from shardfeed import audio
+from shardfeed._errors import some, warn
 from shardfeed.storage.files import File, LooseFile, Store
 from shardfeed.storage.paths import Path, StorageOptions, resolver
 
@@ -16,6 +18,8 @@ AUDIO_SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".aif", ".aiff", ".au", ".sph", ".caf"),
     *(".m4a", ".aac", ".webm", ".wma"),
 )
+# Files that can be decoded if a manifest names them, but are not taken from a folder or a tar.
+OTHER_SUFFIXES = (".mp4", ".mov", ".3gp", ".mka", ".mkv", ".amr", ".wv", ".ape", ".w64", ".aifc")
 SIDE_SUFFIXES = (".txt", ".lab", ".json")  # of the files that describe the audio of their stem
 ALL_CHANNELS = -1
 # Audio that cannot be measured keeps its row, so that repairing it keeps the number of samples.
@@ -61,6 +65,19 @@ def clip_of(
 
 def is_audio(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def warn_of_unlisted(place: object, names: Collection[str]) -> None:
+    """Warn of files that have a transcript beside them, but would be no utterance."""
+    if not (others := [name for name in names if name.lower().endswith(OTHER_SUFFIXES)]):
+        return
+    described = {stem(name) for name in names if name.endswith(SIDE_SUFFIXES)}
+    unread = described - {stem(name) for name in names if is_audio(name)}
+    if lost := [name for name in others if stem(name) in unread]:
+        warn(
+            f"Passing over {some(lost)} in {place}: files with such a suffix are read only if a "
+            "manifest names them. Write one, or convert them to FLAC."
+        )
 
 
 def stem(name: str) -> str:

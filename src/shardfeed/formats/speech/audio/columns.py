@@ -75,7 +75,7 @@ class AudioColumns:
             for key, name in self.found.items()
         }
         from_nemo = bool(find_name(names, ["audio_filepath"]))
-        self._times = TimeColumns(file, known, {key: self.found[key] for key in named}, from_nemo)
+        self._times = TimeColumns(file, names, late, {k: self.found[k] for k in named}, from_nemo)
         keys = ("audio", "transcript", "language")
         self._own_names = {key: self.found[key] for key in keys if key in self.found}
         ours = self._own_names.values()

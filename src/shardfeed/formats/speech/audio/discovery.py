@@ -11,7 +11,13 @@ from typing import Literal
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.formats import compression
 from shardfeed.formats.folders import files_named, listing, subfolders, training_split
-from shardfeed.formats.speech.audio.clips import SIDE_SUFFIXES, AudioFinder, is_audio, stem
+from shardfeed.formats.speech.audio.clips import (
+    SIDE_SUFFIXES,
+    AudioFinder,
+    is_audio,
+    stem,
+    warn_of_unlisted,
+)
 from shardfeed.formats.speech.corpus import Reading
 from shardfeed.formats.splits import splits_of
 from shardfeed.storage.files import File, Store
@@ -76,12 +82,26 @@ def find_audio(matches: Sequence[Found], reading: Reading, out: str = "") -> lis
                 sources.append(AudioSource("audio files", folder, found.store, folder, (), names))
             else:
                 sources += map(_of_named_file, files)
+    _warn_of_unused_columns(sources, reading)
     return sources
 
 
 def is_source_by_name(name: str) -> bool:
     """Whether a file's name alone shows that it belongs to a corpus of audio."""
     return is_audio(name) or name == "wav.scp" or name.endswith((".arrow", LIBRISPEECH_SUFFIX))
+
+
+def _warn_of_unused_columns(sources: Sequence[AudioSource], reading: Reading) -> None:
+    layouts = {source.layout for source in sources}
+    if "audio manifest" in layouts:
+        return
+    with_sides = not layouts.isdisjoint(("audio files", "audio tar"))
+    used = ("audio", *(("transcript", "language") if with_sides else ()))
+    if unused := [key for key in reading.columns if key not in used]:
+        warn(
+            f"columns= maps {unused[0]!r}, which has no effect on {sources[0].path}, as that is no "
+            "table. Leave it out, or list the audio in a manifest."
+        )
 
 
 def _of_named_file(file: File) -> AudioSource:
@@ -109,6 +129,7 @@ def _walk(
     if manifests := _manifests(store, folder, names, reading):
         yield from (AudioSource.of_file("audio manifest", file) for file in manifests)
         return
+    warn_of_unlisted(folder, names)
     if any(map(is_audio, names)):
         yield _of_audio_folder(store, top, folder, names)
     for tar in files_named(store, folder, [name for name in names if name.endswith(_TARS)]):

@@ -75,6 +75,7 @@ def write_rows(writer: IndexWriter, sources: Sequence[AudioSource], reading: Rea
         own_names=sorted(own_names),
         url=url,
         marked=True,
+        revision=2,
     )
 
 

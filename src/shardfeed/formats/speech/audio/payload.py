@@ -9,6 +9,7 @@ A loose file whose duration is given is not touched until it is read.
 """
 
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,6 +42,7 @@ from shardfeed.storage.paths import resolve
 
 _NOWHERE = LooseFile(LOCAL, "")  # reading it fails, upon which `clip` tells the reason
 _PART = ("start", "duration", "channel")
+_TIME_NAME = re.compile("offset|start|begin|end|stop|duration", re.IGNORECASE)
 _WATCHED_CLIPS = 512  # of folders without a manifest, whose files' versions key the cache
 
 
@@ -58,6 +60,10 @@ def open_audio(sources: Sequence[AudioSource], reading: Reading) -> SpeechCorpus
         write_rows(writer, sources, replace(reading, measures=True))
 
     rows = cached_index("audio-rows-1", files, settings, build)
+    if _may_be_revised(rows, sources, reading):
+        settings = [*settings, "revision 2"]  # also for the indexes that are derived from it
+        if "revision" not in rows.facts:
+            rows = cached_index("audio-rows-1", files, settings, build)
     own_names = rows.facts["own_names"]
     table = UtteranceTable(rows, files, settings, lambda: rows, own_names, reading.language)
     table.name = sources[0].path
@@ -226,6 +232,21 @@ class StoredAudio(Payload):
             if now == watched:
                 return places
             key = digest([key, now])
+
+
+def _may_be_revised(rows: Index, sources: Sequence[AudioSource], reading: Reading) -> bool:
+    """Whether an index without a "revision" may have misread its corpus. Others remain good."""
+    has_sides = any(source.layout in ("audio files", "audio tar") for source in sources)
+    if "duration" in reading.columns or (has_sides and "transcript" in reading.columns):
+        return True
+    times = {name.lower() for name, _ in rows.facts["columns"] if _TIME_NAME.match(name)}
+    if "offset" in times and any(name.startswith(("start", "begin")) for name in times):
+        return True
+    manifests = [source.path for source in sources if source.layout == "audio manifest"]
+    may_be_json = not all(
+        path.endswith((".parquet", ".arrow", ".csv", ".tsv")) for path in manifests
+    )
+    return may_be_json and not times <= {"offset", "start", "end", "duration"}
 
 
 def _versions(sources: Sequence[AudioSource]) -> list[File]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,21 +41,28 @@ class TimeColumns:
 
     Args:
         names: the manifest's columns.
+        late: more names, of columns that only later rows may have.
         named: those that the user gave for "offset", "end" or "duration".
         in_seconds: whether the format defines the unit, as NeMo's does.
     """
 
     def __init__(
-        self, file: object, names: Sequence[str], named: Mapping[str, str], in_seconds: bool
+        self,
+        file: object,
+        names: Sequence[str],
+        late: Sequence[str],
+        named: Mapping[str, str],
+        in_seconds: bool,
     ) -> None:
         self._file = file
-        self._columns: dict[str, _TimeColumn] = {}
-        for role, words in ROLES.items():
-            pattern = re.compile(rf"(?:{words})(?:[ _-]?time)?(?:{_UNIT})?", re.IGNORECASE)
-            matching = sorted(filter(pattern.fullmatch, names), key=lambda n: n.lower() != role)
-            if name := named.get(role) or next(iter(matching), None):
-                certain = role in named or (in_seconds and role in ("offset", "duration"))
-                self._columns[role] = _with_unit(name, certain)
+        self._columns = _by_role([*names, *late], named, in_seconds)
+        # Such as `start_time`, where a late `start` has taken the role: see `_bears_out`.
+        self._untried = {
+            role: column
+            for role, column in _by_role(names, named, in_seconds).items()
+            if column != self._columns[role] and not math.isnan(column.scale)
+        }
+        self._has_named_duration = "duration" in named and "end" not in named
         self._is_binding = in_seconds or "duration" in named
         self._has_warned = False
         self._decided = False
@@ -62,19 +70,18 @@ class TimeColumns:
 
     @property
     def names(self) -> list[str]:
-        return [column.name for column in self._columns.values()]
+        return [column.name for column in (*self._columns.values(), *self._untried.values())]
 
     def fill(self, rows: AudioRows, batch: Mapping[str, pa.Array], measure: Measure) -> None:
         """Set the starts and the durations of `rows`, and add their faults."""
-        given = {r: c for r, c in self._columns.items() if _may_hold_times(batch[c.name], c)}
-        if "offset" in given or given.keys().isdisjoint(("end", "duration")):
-            given.pop("start", None)  # alone, it may be a date or anything else
+        if self._untried and self._bears_out(rows, batch, measure):
+            self._columns |= self._untried
+        self._untried = {}
+        given = _given(self._columns, batch)
         first = given.get("offset") or given.get("start")
-        if not first:
-            given.pop("end", None)
         rows.binding_durations = self._is_binding or "offset" in given
         self._fill(rows, batch, given)
-        segments = np.flatnonzero(~np.isnan(rows.starts) & (rows.durations > 0))
+        segments = np.flatnonzero(_is_segment(rows))
         if first and len(segments) and not self._decided:
             self._decided = True
             self._check_units(rows, segments, first, measure)
@@ -85,6 +92,27 @@ class TimeColumns:
             self._warn_of_unread(rows)
             if "duration" in given:
                 self._check_durations(rows, given["duration"], measure)
+        elif given.keys() == {"offset"}:
+            self._warn_of_endless(rows, first)
+
+    def _bears_out(self, rows: AudioRows, batch: Mapping[str, pa.Array], measure: Measure) -> bool:
+        """Whether the untried columns make segments that lie in their files and leave some out.
+
+        In JSON such keys often just tell where a clip came from, or how long its file is.
+        """
+        usual, trial = replace(rows, faults={}), replace(rows, faults={})
+        self._fill(usual, batch, _given(self._columns, batch))
+        self._fill(trial, batch, _given(self._columns | self._untried, batch))
+        segments = np.flatnonzero(_is_segment(trial))
+        if _is_segment(usual).any() or not len(segments):
+            return False
+        ends = trial.starts + trial.durations
+        by_end = segments[ends[segments].argsort(kind="stable")]
+        telling = [by_end[len(by_end) // 2], by_end[-1], by_end[trial.durations[by_end].argmin()]]
+        seconds = np.array([measure(row) or 0 for row in telling])
+        fit = ends[telling] <= seconds + 1
+        left_out = seconds - np.nan_to_num(usual.starts[telling]) - trial.durations[telling]
+        return bool(fit[0] and left_out[fit].max() > DURATION_SLACK)
 
     def _fill(
         self, rows: AudioRows, batch: Mapping[str, pa.Array], given: Mapping[str, _TimeColumn]
@@ -104,6 +132,10 @@ class TimeColumns:
         unstarted = np.isnan(starts) & ~np.isnan(times["end"])
         rows.add_fault(unstarted, lambda row: "it has an end but no start. Fill that in.")
         lengths = (times["end"] - starts).round(9)
+        start = self._columns.get("start")
+        ends_a_start = "offset" in given and start and _may_hold_times(batch[start.name], start)
+        if self._has_named_duration or ends_a_start:  # then the end may be that of something else
+            lengths[abs(lengths - times["duration"]) > DURATION_SLACK] = np.nan
         rows.add_fault(lengths <= 0, lambda row: "it does not end after its start. Correct that.")
         durations = np.where(np.isnan(lengths), times["duration"], lengths)
         rows.starts, rows.durations = starts, np.where(durations > 0, durations, np.nan)
@@ -139,6 +171,15 @@ class TimeColumns:
                 'columns={"offset": NAME, "end": NAME} (--column offset=NAME --column end=NAME).'
             )
 
+    def _warn_of_endless(self, rows: AudioRows, offset: _TimeColumn) -> None:
+        if not self._has_warned and _share_files(rows):
+            self._has_warned = True
+            warn(
+                f"{self._file}: several rows name the same audio file, and each gets all of it "
+                f"from its {offset.name!r} on. If a column tells where they stop, name it with "
+                'columns={"duration": NAME} or {"end": NAME} (--column duration=NAME).'
+            )
+
     def _unclear(self, column: _TimeColumn, because: str) -> DataError:
         return DataError(
             f"{self._file}: the unit of {column.name!r} is unclear, as its times {because}. Write "
@@ -169,6 +210,36 @@ def _number(text: str | None) -> float:
         return float(text)
     except ValueError:
         return math.inf
+
+
+def _by_role(
+    names: Sequence[str], named: Mapping[str, str], in_seconds: bool
+) -> dict[str, _TimeColumn]:
+    columns = {}
+    for role, words in ROLES.items():
+        pattern = re.compile(rf"(?:{words})(?:[ _-]?time)?(?:{_UNIT})?", re.IGNORECASE)
+        matching = sorted(filter(pattern.fullmatch, names), key=lambda n: n.lower() != role)
+        if name := named.get(role) or next(iter(matching), None):
+            certain = role in named or (in_seconds and role in ("offset", "duration"))
+            columns[role] = _with_unit(name, certain)
+    return columns
+
+
+def _given(
+    columns: Mapping[str, _TimeColumn], batch: Mapping[str, pa.Array]
+) -> dict[str, _TimeColumn]:
+    """The columns that count in a batch, by role."""
+    given = {role: c for role, c in columns.items() if _may_hold_times(batch[c.name], c)}
+    if "offset" in given or given.keys().isdisjoint(("end", "duration")):
+        given.pop("start", None)  # alone, it may be a date or anything else
+    if given.keys().isdisjoint(("offset", "start")):
+        given.pop("end", None)
+    return given
+
+
+def _is_segment(rows: AudioRows) -> np.ndarray:
+    result: np.ndarray = ~np.isnan(rows.starts) & (rows.durations > 0)
+    return result
 
 
 def _may_hold_times(values: pa.Array, column: _TimeColumn) -> bool:

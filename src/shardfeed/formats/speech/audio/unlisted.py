@@ -12,7 +12,7 @@ from shardfeed import _native
 from shardfeed._errors import DataError
 from shardfeed.formats.lines import Lines
 from shardfeed.formats.speech.arrays import arrow_strings
-from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES, is_audio, stem
+from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES, is_audio, stem, warn_of_unlisted
 from shardfeed.formats.speech.audio.discovery import AudioSource
 from shardfeed.formats.speech.audio.rows import LANGUAGE_KEYS, TRANSCRIPT_KEYS, AudioRecord
 from shardfeed.formats.speech.audio.times import UNUSUAL_SECONDS
@@ -78,6 +78,7 @@ def loose_records(source: AudioSource, reading: Reading) -> Iterator[AudioRecord
 def tar_records(file: File, reading: Reading) -> Iterator[AudioRecord]:
     members = AudioTar(file, with_sides=True).members
     names = [name for name in members if is_audio(name)]
+    warn_of_unlisted(file, members)
     if not names:
         listed = ", ".join(AUDIO_SUFFIXES[:5])
         raise DataError(f"{file} holds no audio ({listed}, ...). Leave it out.")
@@ -137,7 +138,8 @@ def _described(record: AudioRecord, shown: str, side: _Side, reading: Reading) -
         except (ValueError, AttributeError, RecursionError) as error:
             fault = f"{described[0]} is not a JSON object ({error}). Fix or remove it."
             return record._replace(fault=fault)
-    if written := side(".txt") or side(".lab"):
+    is_named = transcript is not None and "transcript" in reading.columns
+    if not is_named and (written := side(".txt") or side(".lab")):
         name, content = written
         wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
         try:
