@@ -33,7 +33,7 @@ def main():
     processor = AutoProcessor.from_pretrained(args.model)
     extractor, tokenizer = processor.feature_extractor, processor.tokenizer
     # Some checkpoints lack the vector that the model's own masking needs.
-    model = AutoModelForCTC.from_pretrained(args.model, apply_spec_augment=False).to(device)
+    model = AutoModelForCTC.from_pretrained(args.model, apply_spec_augment=False).float().to(device)
     model.freeze_feature_encoder()
 
     def labels(text, language):
@@ -46,6 +46,7 @@ def main():
         normalize="per_bin" if extractor.do_normalize else "none",
         tokenizer=labels,
         max_frames=budget,
+        max_tokens=budget // 2,  # CTC can spell one label per 20 ms
     )
     parts = speech.split(train=100 - args.validation, val=args.validation)
     augmented = parts["train"].augment(speeds=(0.9, 1, 1.1), noise=args.noise, noise_share=0.5)

@@ -11,7 +11,7 @@ import argparse
 import itertools
 
 import torch
-from transformers import WhisperForConditionalGeneration, WhisperTokenizer
+from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer
 
 import shardfeed as sf
 
@@ -33,7 +33,7 @@ def main():
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = WhisperForConditionalGeneration.from_pretrained(args.model).to(device)
+    model = WhisperForConditionalGeneration.from_pretrained(args.model).float().to(device)
     # Whisper was trained on transcripts that start with a space.
     tokenizer = WhisperTokenizer.from_pretrained(args.model, add_prefix_space=True)
 
@@ -82,6 +82,7 @@ def main():
     if args.save:
         model.save_pretrained(args.save)
         tokenizer.save_pretrained(args.save)
+        WhisperFeatureExtractor(model.config.num_mel_bins).save_pretrained(args.save)
 
 
 if __name__ == "__main__":
