@@ -12,8 +12,8 @@
 namespace shardfeed {
 namespace {
 
-constexpr int kReadMode = 0x10, kTypeMask = 0x0fff0000, kMpeg = 0x230000;  // from sndfile.h
-constexpr int kSubtypeMask = 0xffff, kLastIntegerSubtype = 5;
+constexpr int kReadMode = 0x10, kSubtypeMask = 0xffff;  // from sndfile.h, as are the subtypes
+constexpr int kLastIntegerSubtype = 5, kFirstMpegSubtype = 0x80, kLastMpegSubtype = 0x82;
 constexpr unsigned long kHighQuality = 4;  // from soxr.h; the default of soxr.resample in Python
 constexpr int64_t kUnknown = INT64_MAX;
 constexpr int64_t kValuesAtATime = 1 << 16;  // headers lie, so no memory is taken on their word
@@ -46,7 +46,10 @@ class SoundFile {
   }
 
   const SndfileInfo& info() const { return info_; }
-  bool is_mpeg() const { return (info_.format & kTypeMask) == kMpeg; }
+  bool is_mpeg() const {  // on its own, or inside a WAV file
+    const int subtype = info_.format & kSubtypeMask;
+    return subtype >= kFirstMpegSubtype && subtype <= kLastMpegSubtype;
+  }
 
   // An MP3 frame may begin many frames earlier, and libsndfile gives silence if it has not read
   // them.

@@ -116,6 +116,17 @@ def test_an_mp3_is_decoded_whole_whatever_its_header_says(damage, copies):
     assert min(np.abs(late - samples[at : at + 8000]).max() for at in (80_000, 81_105)) < 0.001
 
 
+def test_mp3_inside_a_wav_file(tmp_path):
+    content = encoded_by_ffmpeg(SOUND, tmp_path / "a.wav", "libmp3lame")
+    expected = read_by_soundfile(content)
+    np.testing.assert_allclose(audio.decode(content), expected, atol=1e-6)
+    assert audio.probe(content).samples == len(expected)
+    segment = audio.decode(content, start=1.25, duration=0.5)
+    np.testing.assert_allclose(segment, expected[20_000:28_000], atol=1e-5)
+    with pytest.raises(audio.AudioError, match="cut short"):
+        audio.decode(content[: len(content) // 2])
+
+
 def test_a_flac_of_unknown_length():
     content, expected = of_unknown_length(FILES["FLAC"]), read_by_soundfile(FILES["FLAC"])
     assert audio.probe(content).samples == 48_000
