@@ -164,6 +164,12 @@ def test_ids_and_channels_are_kept(opened, left, right):
     assert [*speech.by("audio")] == ["call.wav"]
 
 
+def test_a_list_of_one_channel_is_that_channel(opened):
+    rows = [{"audio": "call.wav", "id": f"c{n}", "text": "x", "channel": [n]} for n in (1, 0)]
+    expected = [("c1", "x", STEREO[:, 1]), ("c0", "x", STEREO[:, 0])]
+    assert_gives(opened(json_lines(rows), "m.jsonl"), expected)
+
+
 def test_a_channel_that_is_a_broadcaster_is_just_a_column(opened):
     speech = opened("audio,channel,text\ncall.wav,Radio Ghana,one\n")
     assert_gives(speech, [("call", "one", STEREO.mean(1))])

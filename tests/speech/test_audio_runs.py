@@ -17,7 +17,8 @@ from support.speech import clips, write_corpus
 def test_explain_gives_the_start_of_a_segment(tmp_path):
     (tmp_path / "a.wav").write_bytes(encoded(speechlike(3)))
     rows = [{"audio_filepath": "a.wav", "text": "x", **times} for times in ({}, {"offset": 1.23})]
-    speech = sf.utterances(write_rows(tmp_path / "m.jsonl", rows))
+    with pytest.warns(UserWarning, match="each gets all of it"):
+        speech = sf.utterances(write_rows(tmp_path / "m.jsonl", rows))
     pieces = sf.Loader(speech, 2, shuffle=False).explain(0)
     assert [(piece.offset, piece.length) for piece in pieces] == [(0, 300), (123, 177)]
 

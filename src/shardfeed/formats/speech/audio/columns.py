@@ -35,6 +35,7 @@ LATE_KEYS = (
 _IF_TEXT = " If the file holds only text, tokenize it with `shardfeed prepare text`."
 _NOT_SET = (*NO_VALUE, "0", "0.0", "false", "no")
 _MEAN = (*NO_VALUE, "average", "-1")
+_CHANNEL_SPELLINGS = (("^(a|l|left)$", "0"), ("^(b|r|right)$", "1"), (r"^\[ *(\d+) *\]$", r"\1"))
 
 
 class AudioColumns:
@@ -138,12 +139,12 @@ class AudioColumns:
         self._checks_transcripts = False
 
     def _fill_channels(self, rows: AudioRows, written: pa.Array) -> None:
-        """Channels are numbered from 0, or called A and B, or left and right."""
+        """Channels are numbered from 0, or called A and B, or left and right. [1] is 1."""
         if written.null_count == len(rows):
             return
         texts = pc.ascii_lower(written.fill_null(""))
         texts = pc.if_else(pc.is_in(texts, pa.array(_MEAN)), None, texts)
-        for pattern, number in (("^(a|l|left)$", "0"), ("^(b|r|right)$", "1")):
+        for pattern, number in _CHANNEL_SPELLINGS:
             texts = pc.replace_substring_regex(texts, pattern, number)
         values = numbers(texts)
         given = ~np.isnan(values)

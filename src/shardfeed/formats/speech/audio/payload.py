@@ -239,6 +239,9 @@ def _may_be_revised(rows: Index, sources: Sequence[AudioSource], reading: Readin
     has_sides = any(source.layout in ("audio files", "audio tar") for source in sources)
     if "duration" in reading.columns or (has_sides and "transcript" in reading.columns):
         return True
+    channel = reading.columns.get("channel", "channel").lower()
+    if any(kind == "text" and channel in name.lower() for name, kind in rows.facts["columns"]):
+        return True
     times = {name.lower() for name, _ in rows.facts["columns"] if _TIME_NAME.match(name)}
     if "offset" in times and any(name.startswith(("start", "begin")) for name in times):
         return True
