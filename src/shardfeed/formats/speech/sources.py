@@ -167,7 +167,7 @@ def locate_shards(
     # Shards that were written side by side have moved together, which saves most looks.
     moved: dict[tuple[int, str], tuple[Store, str]] = {}
 
-    def locate(reference: Reference) -> MelShard | None:
+    def search(reference: Reference) -> MelShard | None:
         source = sources[reference.source]
         if reference.path is None:
             return source
@@ -181,11 +181,16 @@ def locate_shards(
                 if path.endswith(f"/{name}"):
                     moved.setdefault((reference.source, parent), (store, path[: -len(name) - 1]))
                 return shard
+        return None
+
+    def locate(reference: Reference) -> MelShard | None:
+        if shard := search(reference):
+            return shard
         if skip_missing:  # the folder's first file may be the only one that is missing
-            return locate(reference._replace(first_file=None)) if reference.first_file else None
+            return search(reference._replace(first_file=None)) if reference.first_file else None
         written = "/".join(filter(None, reference[1:]))
         raise DataError(
-            f"{source} names {written}, which is not "
+            f"{sources[reference.source]} names {written}, which is not "
             + (
                 f"under the root {root_folder[1]}. "
                 if root_folder
