@@ -1,7 +1,5 @@
 """Token files. A format is a module with a `FORMAT`, and one entry in `FORMATS`."""
 
-from collections.abc import Mapping
-
 from shardfeed.formats.tokens import (
     arrow,
     datatrove,
@@ -68,11 +66,15 @@ def shards_of(side_file: str) -> list[str]:
     return [side_file.removesuffix(side) + own for side, own in _SIDES if side_file.endswith(side)]
 
 
-def open_tokens(
-    file: File, options: ReadOptions, nearby: Mapping[str, File] | None = None
-) -> TokenFile:
-    """Tell a file's format from its content, and find its ids. `nearby` is as in `Look`."""
-    look = Look.at(file, options, nearby)
-    refuse_lfs_pointer(file, look.head)
-    stored = next(found for one in FORMATS if (found := one.read(look)))
-    return stored if stored.format in CONTAINERS else prepared.with_sides(stored, look)
+def open_tokens(file: File, options: ReadOptions) -> TokenFile:
+    """Tell a file's format from its content, and find its ids."""
+    return recognise(Look.at(file, options))
+
+
+def recognise(look: Look) -> TokenFile:
+    """`open_tokens` for a file that has been looked at."""
+    refuse_lfs_pointer(look.file, look.head)
+    for one in FORMATS:
+        if stored := one.read(look):
+            return stored if one.container else prepared.with_sides(stored, look)
+    raise AssertionError("the last format reads or refuses every file")

@@ -178,7 +178,7 @@ def _sized(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def read(look: Look) -> TokenFile | None:
-    named = look.file.name.endswith(FORMAT.suffixes)
+    named = look.name.endswith(FORMAT.suffixes)
     return read_rows(ArrowContainer, look) if named or is_arrow(look.head) else None
 
 

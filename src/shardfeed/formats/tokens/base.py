@@ -111,7 +111,7 @@ class TokenFile(NamedTuple):
 
     @property
     def num_tokens(self) -> int:
-        return int(self.runs.position[-1] - self.runs.position[0])
+        return int(self.runs.position.item(-1) - self.runs.position.item(0))
 
     def read(self, start: int, end: int) -> np.ndarray:
         """The ids of the tokens from `start` to before `end`, as they are stored."""

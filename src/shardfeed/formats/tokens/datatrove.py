@@ -28,9 +28,9 @@ class _DocumentEnds(SeekableBounds):
 
 
 def read(look: Look) -> TokenFile | None:
-    if not look.file.name.endswith(".ds"):
+    if not look.name.endswith(".ds"):
         return None
-    return with_side_mask(_ids(look), look, ".ds.loss", look.sibling(look.file.name + ".loss"))
+    return with_side_mask(_ids(look), look, ".ds.loss", look.sibling(look.name + ".loss"))
 
 
 def _ids(look: Look) -> TokenFile:
@@ -52,7 +52,7 @@ def _ids(look: Look) -> TokenFile:
 
 def _recorded_width(look: Look) -> int | None:
     """From `x.ds.metadata`, whose first line is `tokenizer|width`. Early ones name no width."""
-    metadata = look.sibling(look.file.name + ".metadata")
+    metadata = look.sibling(look.name + ".metadata")
     text = metadata.read(0, min(metadata.size, 4096)) if metadata else b""
     match = re.match(rb"[^\n]*\|([24])\s*(\n|$)", text)
     return int(match[1]) if match else None

@@ -44,7 +44,7 @@ class _DocumentSpans(Bounds):
 
 
 def read(look: Look) -> TokenFile | None:
-    name = look.file.name
+    name = look.name
     if not name.endswith(".npy"):
         return None
     if name.startswith(MASK_PREFIX):
@@ -77,7 +77,7 @@ def _ids(look: Look, mask: File | None) -> TokenFile:
         if dtype is not None:
             return bare_ids(look, "dolma", _DocumentSpans(side_file, file, dtype.itemsize))
         refuse_foreign(look)
-        dtype = np.dtype(wider_dtype(b"".join(look.samples), np.dtype("<u2")) or "<u2")
+        dtype = np.dtype(wider_dtype(look.data, np.dtype("<u2")) or "<u2")
     else:
         count = max((end for _, end in _spans(side_file, file.size)), default=0)
         dtype = dtype or np.dtype("<u4" if file.size > 2 * count else "<u2")

@@ -2,7 +2,6 @@
 
 import re
 import struct
-from itertools import pairwise
 
 import numpy as np
 
@@ -12,18 +11,25 @@ from shardfeed.formats.tokens.widths import LARGEST_ID, width_doubt
 _SMALLEST = 1024  # bytes; in a shorter file, any of these signs may be chance
 _HEADER_SIZES = {*range(4, 68, 4), 128, 256, 512, 1024, 2048, 4096}
 _FEWEST_IDS = 16
-_WIDTHS = (1, 2, 4, 8)
 _FIELDS = 32  # bytes at the start, in which a header's counts are looked for
+_LAYOUTS = [  # of those bytes: the width of a field, and how to read them all
+    (width, struct.Struct(f"{order}{_FIELDS // width}{code}").unpack_from)
+    for order in "<>"
+    for code, width in (("I", 4), ("Q", 8))
+]
+# The upper byte of a 16-bit float: between 0 and 1; and at least 512 in size, or no number.
+_FRACTION = re.compile(rb"[\1-\x3b]")
+_LARGE = re.compile(rb"[\x60-\x7f\xe0-\xff]")
 _TEXT = re.compile(rb".{0,16}?([\t\n\r -~]{28,})", re.S)
 _MAGIC = re.compile(rb"[A-Z]{4}[\1-\x09]\0\0\0|[A-Z][A-Z0-9_]{5,14}\0\0|[A-Z][A-Z0-9_]{7}")
 
 
 def bare_doubt(look: Look, dtype: np.dtype) -> str | None:
     """A warning to follow the file's name, if it does not look like bare ids of `dtype`."""
-    data = b"".join(look.samples)
+    data = look.data
     if len(data) < _SMALLEST:
         return width_doubt(data, dtype)
-    if data.count(0) == len(data):
+    if not data.lstrip(b"\0"):
         return "its start, middle and end hold only zeros, as after a failed download. Check it."
     if dtype.itemsize > 1 and (sign := _header_sign(look, dtype)):
         return (
@@ -42,41 +48,53 @@ def _header_sign(look: Look, dtype: np.dtype) -> str | None:
         return repr(text[1][:28].decode())
     if (magic := _MAGIC.match(look.head)) and magic[0][1] != magic[0][3]:
         return repr(magic[0].rstrip(bytes(range(10))).decode())
-    later = b"".join(look.samples)[_SMALLEST // 2 :]
-    largest_id = int(np.frombuffer(later, dtype, len(later) // dtype.itemsize).max())
-    if count := _stated_count(look, dtype, largest_id):
+    if count := _stated_count(look, dtype):
         return f"the number {count:,}, which matches its size"
-    if dtype.itemsize >= 4 and 0 < largest_id < LARGEST_ID:
+    if dtype.itemsize >= 4:
         first = np.frombuffer(look.head[:_FIELDS], f"<i{dtype.itemsize}")  # -100 may be padding
-        if np.abs(first).max() >= 16 * LARGEST_ID:
+        if np.abs(first).max() >= 16 * LARGEST_ID and 0 < _largest_id(look, dtype) < LARGEST_ID:
             return "values far above all later ones"
     return None
 
 
-def _stated_count(look: Look, dtype: np.dtype, largest_id: int) -> int | None:
+def _largest_id(look: Look, dtype: np.dtype) -> int:
+    """Of those that lie past any likely header."""
+    later = look.data[_SMALLEST // 2 :]
+    return int(np.frombuffer(later, dtype, len(later) // dtype.itemsize).max())
+
+
+def _stated_count(look: Look, dtype: np.dtype) -> int | None:
     """A number at the file's start, or a product of two, that counts the values after a header."""
-    size = look.file.size
-    if largest_id < _FEWEST_IDS:  # neighbours would often spell a count
-        return None
-    for order, code, width in (("<", "I", 4), ("<", "Q", 8), (">", "I", 4), (">", "Q", 8)):
-        fields = struct.unpack_from(f"{order}{_FIELDS // width}{code}", look.head)
-        for place, (before, field) in enumerate(pairwise((0, *fields))):
+    size, itemsize = look.file.size, dtype.itemsize
+    for width, unpack in _LAYOUTS:
+        fields = unpack(look.head)
+        for place, field in enumerate(fields):
             if not 0 < field <= size:
                 continue
-            end, wider = (place + 1) * width, width > dtype.itemsize
-            if wider or field > 2 * largest_id:  # so it is no id
-                headers = {size - field * one for one in _WIDTHS} & _HEADER_SIZES
-                if end <= max(headers, default=0):
-                    return int(field)
+            end, wider = (place + 1) * width, width > itemsize
+            rests = (size - field, size - 2 * field, size - 4 * field, size - 8 * field)
+            headers = _HEADER_SIZES.intersection(rests)
+            counts = bool(headers) and end <= max(headers)
             # Ids could match by chance, so only a header that is nothing but a shape counts.
-            shape = (field, before * field)[place] if place < 2 else 0
-            if shape * dtype.itemsize == size - end and (wider or largest_id >= _SMALLEST):
+            shape = (field, fields[0] * field)[place] if place < 2 else 0
+            is_shape = shape * itemsize == size - end
+            if not (counts or is_shape):
+                continue
+            largest_id = _largest_id(look, dtype)
+            if largest_id < _FEWEST_IDS:  # neighbours would often spell a count
+                return None
+            if counts and (wider or field > 2 * largest_id):  # so it is no id
+                return int(field)
+            if is_shape and (wider or largest_id >= _SMALLEST):
                 return int(shape)
     return None
 
 
 def _are_half_floats(data: bytes) -> bool:
     """Whether these are float16 or bfloat16: of ordinary size and both signs, or whole numbers."""
+    upper = data[1::2]
+    if (_FRACTION if upper.isascii() else _LARGE).search(upper):  # ids end here
+        return False
     bits = np.frombuffer(data, "<u2", len(data) // 2)
     size, negative = bits & 0x7FFF, bits >> 15
     if size.max() >= 0x7C00:

@@ -90,13 +90,13 @@ def refuse_error_page(look: Look) -> None:
 
 
 def _by_signature(look: Look) -> tuple[str, str] | None:
-    if look.file.name.endswith(_UNFINISHED):
+    if look.name.endswith(_UNFINISHED):
         return "an unfinished download", "Finish it, or leave it out of the pattern"
     if match := _SIGNATURE.match(look.head):
         return _SIGNATURES[int(str(match.lastgroup)[1:])][1:]
     if is_arrow(look.head) or look.head.startswith(b"PAR1"):
         return "an Arrow or Parquet table", "End its name in .arrow or .parquet"
-    if look.tail.endswith(b"LANC"):
+    if look.data.endswith(b"LANC"):
         return "a Lance table", _RESAVE
     return None
 
@@ -113,11 +113,11 @@ def _by_structure(look: Look) -> tuple[str, str] | None:
         return "a TFRecord file", _RESAVE
     if head[0] in (2, 5) and head[1] == 1 and stored == size:
         return "compressed with Blosc, as Zarr's chunks are", _RESAVE
-    if look.tail.endswith(b".") and _PICKLE_START.match(head) and _is_pickle(look):
+    if look.data.endswith(b".") and _PICKLE_START.match(head) and _is_pickle(look):
         return "a pickle", _RESAVE
     if head[:2] in (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda") and _is_zlib(look):
         return "compressed with zlib", _UNPACK
-    if any(_are_floats(b"".join(look.samples), width) for width in (4, 8)):
+    if _are_floats(look.data, 4) or _are_floats(look.data, 8):
         return "an array of floats", _NOT_IDS
     return None
 
@@ -160,7 +160,7 @@ def _is_pickle(look: Look) -> bool:
                 return True
             names.append(opcode.name)
     if names[:1] == ["PROTO"]:
-        return len(names) >= 5 or bool(_PICKLED_BYTES.fullmatch(look.head + look.tail))
+        return len(names) >= 5 or bool(_PICKLED_BYTES.fullmatch(look.data))
     whole = len(names) >= 5 and names[-1] == "STOP" and stream.tell() == look.file.size
     return whole or len(names) == _MANY_INSTRUCTIONS
 
@@ -168,16 +168,18 @@ def _is_pickle(look: Look) -> bool:
 def _is_zlib(look: Look) -> bool:
     stream = zlib.decompressobj()
     try:
-        return bool(stream.decompress(look.head)) and (stream.eof or len(look.samples) > 1)
+        return bool(stream.decompress(look.head)) and (
+            stream.eof or len(look.head) < look.file.size
+        )
     except zlib.error:
         return False
 
 
 def _are_floats(data: bytes, width: int) -> bool:
     """Whether these are floats of ordinary size: of both signs, whole numbers, or any fractions."""
-    if len(data) < 256 or data[width - 1 :: width].strip(_FLOAT_EXPONENTS):
+    if len(data) < 256 or data[width - 1 : 64 : width].strip(_FLOAT_EXPONENTS):  # ids end here
         return False
-    if len(set(data[width - 2 :: width])) < 16:
+    if data[width - 1 :: width].strip(_FLOAT_EXPONENTS) or len(set(data[width - 2 :: width])) < 16:
         return False
     values = np.frombuffer(data, f"<f{width}", len(data) // width)
     ordinary = (np.abs(values) > 1e-12) | (values == 0)
@@ -188,7 +190,7 @@ def _are_floats(data: bytes, width: int) -> bool:
 
 
 def _as_text(look: Look) -> tuple[str, str] | None:
-    if any(map(_CONTROL.search, look.samples)):
+    if _CONTROL.search(look.data):
         return None
     one_byte_ids = look.options.dtype is not None and look.options.dtype.itemsize == 1
     # Ids that count up from 8,224 are printable too, but their high bytes hardly vary.

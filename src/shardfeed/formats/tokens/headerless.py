@@ -13,7 +13,7 @@ _UINT16 = np.dtype("<u2")
 
 
 def read(look: Look) -> TokenFile:
-    if look.options.dtype is None and not look.file.name.endswith(".bin"):
+    if look.options.dtype is None and not look.name.endswith(".bin"):
         refuse_foreign(look)
         raise DataError(
             f"{look.file} is in no known token format. If it holds bare token ids and no header, "
@@ -27,7 +27,7 @@ def bare_ids(look: Look, format: str, bounds: Bounds | None = None) -> TokenFile
     """A file that records no dtype: the user's, or else uint16, checked against the content."""
     refuse_foreign(look)
     dtype = look.options.dtype
-    if dtype is None and (likely := wider_dtype(b"".join(look.samples), _UINT16)):
+    if dtype is None and (likely := wider_dtype(look.data, _UINT16)):
         raise DataError(
             f"{look.file} has no header and looks {8 * np.dtype(likely).itemsize}-bit: read as "
             f'uint16, every second id would be 0 or nearly so. Pass dtype="{likely}", or whatever '

@@ -171,10 +171,10 @@ def may_be_chunk(name: str) -> bool:
 
 
 def read(look: Look) -> TokenFile | None:
-    if not may_be_chunk(look.file.name):
+    if not may_be_chunk(look.name):
         return None
     index = _index_of(look.sibling(INDEX))
-    return read_rows(LitDataContainer, look) if index and look.file.name in index.names else None
+    return read_rows(LitDataContainer, look) if index and look.name in index.names else None
 
 
 def indexed_files(store: Store, folder: str) -> list[str] | None:

@@ -35,7 +35,9 @@ class Look(NamedTuple):
     """The one look that opening takes at a file: its head, middle and tail."""
 
     file: File
-    samples: list[bytes]  # each starts at a multiple of 8
+    name: str  # the file's, which every format asks for
+    head: bytes  # all of a small file
+    data: bytes  # the head, middle and tail, end to end. Each starts at a multiple of 8.
     options: ReadOptions
     nearby: Mapping[str, File] | None  # by path, all side files that exist, if they are known
 
@@ -43,28 +45,22 @@ class Look(NamedTuple):
     def at(
         cls, file: File, options: ReadOptions, nearby: Mapping[str, File] | None = None
     ) -> "Look":
-        ranges = [(0, file.size)]
-        if file.size > _HEAD + 2 * _SAMPLE:
-            middle, tail = file.size // 16 * 8, (file.size - _SAMPLE) // 8 * 8
-            ranges = [(0, _HEAD), (middle, _SAMPLE), (tail, file.size - tail)]
-        return cls(file, file.read_ranges(ranges) if file.size else [b""], options, nearby)
-
-    @property
-    def head(self) -> bytes:
-        return self.samples[0]
-
-    @property
-    def tail(self) -> bytes:
-        return self.samples[-1]
+        size = file.size
+        ranges = [(0, size)]
+        if size > _HEAD + 2 * _SAMPLE:
+            middle, tail = size // 16 * 8, (size - _SAMPLE) // 8 * 8
+            ranges = [(0, _HEAD), (middle, _SAMPLE), (tail, size - tail)]
+        parts = file.read_ranges(ranges) if size else [b""]
+        return cls(file, file.name, parts[0], b"".join(parts), options, nearby)
 
     def sibling(self, name: str) -> File | None:
         """The side file called `name`, if there is one."""
         if self.nearby is None:
             return self.file.sibling(name)
-        return self.nearby.get(f"{self.file.folder}/{name}")
+        return self.nearby.get(f"{self.file.folder}/{name}") if self.nearby else None
 
     def fingerprint(self, column: str = "") -> str:
-        data = b"".join(self.samples) + column.encode(errors="backslashreplace")
+        data = self.data + column.encode(errors="backslashreplace")
         return hashlib.blake2b(data, digest_size=8).hexdigest()
 
     def found(

@@ -109,7 +109,7 @@ class MdsContainer(ItemContainer):
 
 
 def read(look: Look) -> TokenFile | None:
-    return read_rows(MdsContainer, look) if look.file.name.endswith(FORMAT.suffixes) else None
+    return read_rows(MdsContainer, look) if look.name.endswith(FORMAT.suffixes) else None
 
 
 def indexed_files(store: Store, folder: str) -> list[str] | None:

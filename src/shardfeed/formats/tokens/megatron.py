@@ -86,12 +86,11 @@ class _MegatronIndex(SeekableBounds):
 
 
 def read(look: Look) -> TokenFile | None:
-    file = look.file
-    index_file = look.sibling(file.name[:-4] + ".idx") if file.name.endswith(".bin") else None
+    index_file = look.sibling(look.name[:-4] + ".idx") if look.name.endswith(".bin") else None
     if index_file is None:
         return None
-    index = _MegatronIndex(index_file, file.size)
-    check_size(file, index.described_size(), index_file)
+    index = _MegatronIndex(index_file, look.file.size)
+    check_size(look.file, index.described_size(), index_file)
     return look.found("megatron", index.dtype, bounds=index)
 
 

@@ -63,7 +63,7 @@ class ParquetContainer(Container):
 
 
 def read(look: Look) -> TokenFile | None:
-    named = look.file.name.endswith(".parquet")
+    named = look.name.endswith(".parquet")
     return read_rows(ParquetContainer, look) if look.head.startswith(b"PAR1") or named else None
 
 

@@ -45,15 +45,15 @@ class _KeptColumns(Columns):
 
 def with_sides(stored: TokenFile, look: Look) -> TokenFile:
     """`stored` with the side files that `prepare` wrote for it, if any."""
-    stem = stored.file.name.rpartition(".")[0]
+    stem = look.name.rpartition(".")[0]
     described = look.sibling(NAME)
     metadata = _metadata(described) if described else None
-    if metadata and stored.file.name not in metadata.files:
+    if metadata and look.name not in metadata.files:
         metadata = None
 
     if metadata and metadata.columns and (columns := look.sibling(stem + COLUMNS_SUFFIX)):
         stored = stored._replace(columns=_KeptColumns(columns, metadata.columns))
-    if stored.mask or not stored.file.name.endswith(".bin"):
+    if stored.mask or not look.name.endswith(".bin"):
         return stored
     mask, masked = look.sibling(stem + MASK_SUFFIX), bool(metadata and metadata.masked)
     if masked and mask is None and look.options.mask is not False:

@@ -36,9 +36,10 @@ class Runs(NamedTuple):
     @classmethod
     def joined(cls, tables: Sequence["Runs"]) -> "Runs":
         """One table whose positions count through all of these."""
-        counts = [one.position[1:] - one.position[:-1] for one in tables]
+        counts = np.diff(concatenated([one.position for one in tables]))
+        seams = np.cumsum([len(one.position) for one in tables[:-1]], dtype=np.int64) - 1
         return cls(
-            offsets(concatenated(counts)),
+            offsets(np.delete(counts, seams)),
             concatenated([one.offset for one in tables]),
             concatenated([one.mask_offset for one in tables]),
         )

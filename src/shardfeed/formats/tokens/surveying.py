@@ -10,16 +10,16 @@ import numpy as np
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed.formats.metadata import NAME
-from shardfeed.formats.tokens import TABLE_SUFFIXES, litdata, open_tokens, shards_of, sides_of
+from shardfeed.formats.tokens import TABLE_SUFFIXES, litdata, recognise, shards_of, sides_of
 from shardfeed.formats.tokens.base import RowBounds, TokenFile
 from shardfeed.formats.tokens.catalog import ARRAYS, SHARD, Catalog, Encoding
-from shardfeed.formats.tokens.look import ReadOptions
+from shardfeed.formats.tokens.look import Look, ReadOptions
 from shardfeed.formats.tokens.runs import Runs, concatenated
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
 
 _WORTH_CACHING = 256  # files that need one look each. A container always is.
-_FILES_AT_ONCE = 4096
+_FILES_AT_ONCE = 1024
 _CONTAINERS_AT_ONCE = 8  # a survey may hold a whole file in memory
 
 Append = Callable[[str, np.ndarray], None]
@@ -118,9 +118,12 @@ class _Surveyor:
         with progress("Opening token files", len(files), "files") as advance:
             for first in range(0, len(files), step):
                 some = files[first : first + step]
-                stored = for_each(lambda file: open_tokens(file, options, nearby), some)
-                self._empty += [self._place(one.file) for one in stored if not one.num_tokens]
-                stored = [one for one in stored if one.num_tokens]
+                # Two passes, because the checks run slower with system calls between them.
+                looks = for_each(lambda file: Look.at(file, options, nearby), some)
+                found = for_each(recognise, looks)
+                stored = [one for one in found if one.num_tokens]
+                if len(stored) < len(found):
+                    self._empty += [self._place(one.file) for one in found if not one.num_tokens]
                 self._add(stored)
                 keep(stored)
                 advance(len(some))
@@ -148,9 +151,9 @@ class _Surveyor:
             len(one.runs.offset),
             0 if one.groups is None else len(one.groups),
             self._place(one.file),
-            self._place(bounds.side_file if bounds else None),
-            self._place(mask.side_file if mask else None),
-            self._place(one.columns.file if one.columns else None),
+            self._place(bounds.side_file) if bounds else -1,
+            self._place(mask.side_file) if mask else -1,
+            self._place(one.columns.file) if one.columns else -1,
             one.fingerprint,
             self._encodings.setdefault(encoding, len(self._encodings)),
             one.dtype.itemsize,

@@ -3,17 +3,22 @@
 The bytes that are given must start at a multiple of 8 in their file.
 """
 
+import zlib
+
 import numpy as np
 
 LARGEST_ID = 1 << 20  # no vocabulary in use comes near it
 _FEWEST = 8  # ids, below which a pattern may be chance
+_SIXTEENTHS = bytes(byte // 16 for byte in range(256))
+# Each dtype that bare ids may have, its width, and a bound on its ids.
+_WIDE = (("int64", 8, 1 << 32), ("uint32", 4, LARGEST_ID), ("uint16", 2, 1 << 8))
 _FEWEST_BYTES = 1024  # from which the spread of single bytes tells something
 
 
 def wider_dtype(data: bytes, dtype: np.dtype) -> str | None:
     """The dtype that these bytes more likely have, if there is one that is wider than `dtype`."""
-    for name, width in (("int64", 8), ("uint32", 4), ("uint16", 2)):
-        if width > dtype.itemsize and _fits_wider(data, width):
+    for name, width, bound in _WIDE:
+        if width > dtype.itemsize and _fits_wider(data, width, bound):
             return name
     return None
 
@@ -24,9 +29,11 @@ def width_doubt(data: bytes, dtype: np.dtype) -> str | None:
         sign = "every second id is 0 or nearly so"
     elif dtype.itemsize > 1 and _are_single_bytes(data):
         likely, sign = "uint8", "the ids skip all values with a byte above 127"
+    elif dtype.itemsize >= 4 and not _too_large(data, dtype):
+        return None
     elif _are_big_endian(data, dtype):
         return f"the ids look big-endian. Write them again as little-endian {dtype}."
-    elif dtype.itemsize >= 4 and _are_pairs(data, dtype):
+    elif dtype.itemsize >= 4 and _halves_are_alike(data, dtype.itemsize):
         sign = f"most ids are above {LARGEST_ID:,}"
         likely = "uint16" if _are_pairs(data, np.dtype("<u4")) else "uint32"
     else:
@@ -34,13 +41,13 @@ def width_doubt(data: bytes, dtype: np.dtype) -> str | None:
     return f'read as {dtype}, {sign}. The file looks like {likely}: pass dtype="{likely}".'
 
 
-def _fits_wider(data: bytes, width: int) -> bool:
+def _fits_wider(data: bytes, width: int, bound: int) -> bool:
     """Whether the values of this width are all small, and yet too large to be a tiny vocabulary."""
-    if len(data) % width or data[width - 1 :: width].strip(b"\0"):
+    if len(data) % width or int.from_bytes(data[:width], "little") >= bound:
+        return False
+    if np.frombuffer(data, f"<u{width}").max(initial=0) >= bound:
         return False
     lower, upper = _halves(data, width)
-    if width > 2 and upper.max(initial=0) > (LARGEST_ID - 1) >> 4 * width:
-        return False
     # With narrower ids of a tiny vocabulary, the upper halves would be as large as the lower.
     return bool(np.count_nonzero(lower > max(upper.max(initial=0), 3)) >= _FEWEST)
 
@@ -53,12 +60,20 @@ def _are_single_bytes(data: bytes) -> bool:
 
 
 def _are_big_endian(data: bytes, dtype: np.dtype) -> bool:
+    """Ids of 32 bits or more must be known to be too large as they are."""
     if dtype.itemsize >= 4:
-        return _too_large(data, dtype) and not _too_large(data, dtype.newbyteorder(">"))
+        return not _too_large(data, dtype.newbyteorder(">"))
     if dtype.itemsize == 1 or len(data) < _FEWEST_BYTES:
         return False
-    low, high = _halves(data, 2)  # in text, small ids are the most common
-    return bool(2 * int(low.sum()) < high.sum() and len(np.unique(high)) > 128)
+    low, high = data[:-1:2], data[1::2]  # in text, small ids are the most common
+    if high.isascii() or 2 * _rough_sum(low) >= _rough_sum(high) + 15 * len(high):
+        return False
+    return 2 * sum(low) < sum(high) and len(set(high)) > 128
+
+
+def _rough_sum(data: bytes) -> int:
+    """The sum of up to 4 KiB, each rounded down to a multiple of 16. Adler-32 adds quickly."""
+    return 16 * (zlib.adler32(data.translate(_SIXTEENTHS), 0) & 0xFFFF)
 
 
 def _are_pairs(data: bytes, dtype: np.dtype) -> bool:
