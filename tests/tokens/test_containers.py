@@ -226,6 +226,34 @@ def test_litdatas_default_chunks_are_read(tmp_path, kind, level):
     assert kind == "array" or good(corpus) == DOCUMENTS[8:]
 
 
+def test_chunks_that_litdata_has_unpacked_are_read_once(tmp_path, strict_warnings):
+    folder, options = tmp_path / "a", {"compression": "zstd", "compression_level": "chunk"}
+    folder.mkdir()
+    shutil.copytree(write_litdata(folder, arrays(DOCUMENTS), **options), tmp_path / "packed")
+    for chunk in sorted(folder.glob("*.bin"))[1:]:  # as its reader leaves them
+        data = pa.CompressedInputStream(str(chunk), "zstd").read()
+        chunk.with_name(chunk.name.replace(".zstd", "")).write_bytes(data)
+        chunk.unlink()
+    assert documents_of(sf.tokens(folder)) == documents_of(sf.tokens(folder / "*")) == DOCUMENTS
+    shutil.copytree(tmp_path / "packed", folder, dirs_exist_ok=True)
+    assert documents_of(sf.tokens(folder)) == DOCUMENTS
+    with pytest.warns(UserWarning, match=r"Leaving out chunk-0-1\.bin"):
+        assert documents_of(sf.tokens(folder / "*.bin")) == DOCUMENTS
+
+
+def test_fields_that_litdata_did_not_store_are_reported(tmp_path):
+    items = [{"labels": ids, "input_ids": ids} for ids in arrays(DOCUMENTS)]
+    with pytest.warns(UserWarning, match=r"only the field 'labels'.*keep 'input_ids'"):
+        sf.tokens(write_litdata(tmp_path, items, tokens=True))
+
+
+def test_a_parquet_shard_with_no_rows_and_no_types_is_empty(tmp_path):
+    write_parquet(tmp_path / "a.parquet", {"input_ids": DOCUMENTS})
+    write_parquet(tmp_path / "b.parquet", {"input_ids": []})
+    with pytest.warns(UserWarning, match=r"empty: .*b\.parquet"):
+        assert documents_of(sf.tokens(tmp_path)) == DOCUMENTS
+
+
 def test_what_litdata_writes_otherwise_is_refused_by_name(tmp_path):
     with pytest.raises(sf.DataError, match="holds numpy"):
         sf.tokens(write_litdata(tmp_path / "a", [np.ones((2, 2), "i4")]))

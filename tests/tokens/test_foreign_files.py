@@ -208,6 +208,12 @@ def test_a_file_of_zeros_warns(tmp_path):
         sf.tokens(write_bin(tmp_path / "a.bin", 0 * IDS))
 
 
+def test_a_mask_that_is_named_like_ids_warns(tmp_path):
+    (np.arange(4000) % 100 > 30).tofile(tmp_path / "label_mask.npy")
+    with pytest.warns(UserWarning, match=r"label_mask\.npy: .*as a mask does"):
+        sf.tokens(tmp_path)
+
+
 def test_big_endian_ids_are_told(tmp_path):
     with pytest.warns(UserWarning, match="big-endian"):
         sf.tokens(write_bin(tmp_path / "a.bin", IDS, ">u4"), dtype="uint32")

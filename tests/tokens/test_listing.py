@@ -194,6 +194,14 @@ def test_a_link_to_a_listing_finds_the_files_beside_either(tmp_path, listed):
         assert documents_of(sf.tokens(tmp_path / link)) == DOCUMENTS * 5
 
 
+def test_a_link_to_a_listings_folder_finds_the_files_beside_that_folder(tmp_path):
+    (tmp_path / "real/lists").mkdir(parents=True)
+    corpus = sf.tokens(write_bin(tmp_path / "real/a.bin", [5, 6, 7]))
+    write_listing(corpus, tmp_path / "real/lists/a.listing")
+    (tmp_path / "lists").symlink_to(tmp_path / "real/lists")
+    assert sf.tokens(tmp_path / "lists/a.listing", eos=7).document(0).tolist() == [5, 6, 7]
+
+
 def test_a_later_version_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.listing", "w") as archive:
         archive.writestr("listing.json", '{"version": 2}')

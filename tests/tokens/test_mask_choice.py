@@ -67,6 +67,16 @@ def test_labels_come_first_and_any_column_may_be_named(stored):
         sf.tokens(path, mask="lost")
 
 
+@pytest.mark.parametrize("name", ["completion_mask", "loss_mask"])
+def test_a_mask_behind_labels_that_only_repeat_the_ids_warns(tmp_path, name, strict_warnings):
+    columns = {"input_ids": DOCUMENTS, "labels": DOCUMENTS, name: MASK}
+    path = write_arrow(tmp_path / "a.arrow", columns)
+    with pytest.warns(UserWarning, match=f"'{name}' is not used.*mask=\"labels\" to ignore"):
+        assert learns(sf.tokens(path), ALL)
+    assert learns(sf.tokens(path, mask="labels"), ALL)
+    sf.tokens(write_arrow(tmp_path / "b.arrow", {**columns, "labels": labels_of(MASK)}))
+
+
 def test_two_columns_of_flags_must_both_say_learnt(stored):
     both = [np.logical_and(a, b) for a, b in zip(MASK, OTHER, strict=True)]
     assert learns(sf.tokens(stored(assistant_masks=MASK, completion_mask=OTHER)), both)

@@ -67,6 +67,7 @@ def test_the_indexes_that_megatron_caches_are_no_tokens(tmp_path, spelling):
     write_megatron(tmp_path / "web", [[1, 2], [3]])
     np.save(tmp_path / "web_train_indexmap_9ns_2sl_1234s_doc_idx.npy", np.arange(9))
     np.save(tmp_path / "0f3a-GPTDataset-train-shuffle_index.npy", np.arange(9))
+    np.save(tmp_path / "0f3a-BlendedDataset-train-dataset_sample_index.npy", np.arange(9))
     assert names(sf.tokens(tmp_path / spelling)) == ["web.bin"]
 
 
@@ -131,6 +132,28 @@ def test_splits_may_be_folders(tmp_path):
             sf.tokens(paths, split="test")
     other = fill(tmp_path / "other", "d_train.bin", "d_val.bin")
     assert names(sf.tokens([other, tmp_path], split="val")) == ["d_val.bin", "c.bin"]
+
+
+def test_a_folder_that_a_split_passes_over_is_reported(tmp_path, strict_warnings):
+    web, math = fill(tmp_path / "web", "train.bin", "val.bin"), fill(tmp_path / "math", "0.bin")
+    code = fill(tmp_path / "code")
+    fill(code / "train", "1.bin"), fill(code / "val", "2.bin")
+    assert names(sf.tokens([web, code], split="train")) == ["train.bin", "1.bin"]
+    assert names(sf.tokens([web, code, math], split="val")) == ["val.bin", "2.bin"]
+    assert names(sf.tokens([code, code / "val"], split="train")) == ["1.bin"]
+    with pytest.warns(UserWarning, match=r"leaves out \S*math/0\.bin, without"):
+        sf.tokens([code, math], split="train")
+    with pytest.warns(UserWarning, match=r"leaves out \S*code/val/2\.bin, without"):
+        assert names(sf.tokens(tmp_path / "**/*.bin", split="val")) == ["val.bin"]
+
+
+def test_a_folder_that_a_pattern_passes_over_is_reported(tmp_path):
+    fill(tmp_path / "web", "a.bin"), fill(tmp_path / "code", "b.parquet")
+    fill(fill(tmp_path / "math") / "below", "c.bin")
+    with pytest.warns(UserWarning, match=r"Leaving out \S*code/b\.parquet: "):
+        assert names(sf.tokens(tmp_path / "{web,code}")) == ["a.bin"]
+    with pytest.warns(UserWarning, match=r"Leaving out \S*math, "):
+        assert names(sf.tokens(tmp_path / "{web,math}")) == ["a.bin"]
 
 
 def test_folders_of_two_tokenizers_in_one_corpus_warn(tmp_path):

@@ -34,6 +34,7 @@ class Found(NamedTuple):
     kind: Literal["file", "folder", "pattern"]
     files: list[File]
     store: Store  # resolving `path` again would lose the secrets of a URL
+    barren: Sequence[str] = ()  # folders that its braces name, and that gave no file
 
 
 def resolve(path: Path, options: StorageOptions | None = None) -> tuple[Store, str]:
@@ -124,11 +125,14 @@ def _find(store: Store, path: str, suffixes: tuple[str, ...], prefix_of: str | N
         if path.count("{") > _MOST_BRACES:
             raise ConfigError(f"{path} has more than {_MOST_BRACES} braces. Use * or a list.")
         files: dict[str, File] = {}
+        barren: list[str] = []
         paths = expand_braces(path)  # lazily: a range that is far too long fails at its first gap
         while some := list(islice(paths, 4096)):
             members = for_each(lambda one: _find(store, one, suffixes, prefix_of), some)
             files |= {file.path: file for member in members for file in member.files}
-        return Found(path, "pattern", [files[one] for one in in_natural_order(files)], store)
+            barren += [member.path for member in members if not member.files]
+        ordered = [files[one] for one in in_natural_order(files)]
+        return Found(path, "pattern", ordered, store, barren)
     if not _WILDCARD.search(path):
         raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
     files_found = files_among(store, list(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))

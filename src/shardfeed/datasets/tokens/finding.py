@@ -8,6 +8,8 @@ from itertools import compress
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.formats.metadata import NAME, folder_metadata
 from shardfeed.formats.splits import (
+    SPLITS,
+    VALIDATION,
     MissingSplit,
     has_word,
     in_split,
@@ -18,7 +20,7 @@ from shardfeed.formats.splits import (
 from shardfeed.formats.tokens import FORMATS, SUFFIXES, TABLE_SUFFIXES, is_side_file, shards_of
 from shardfeed.formats.tokens.containers import parsing
 from shardfeed.formats.tokens.datatrove import UNSHUFFLED
-from shardfeed.formats.tokens.litdata import may_be_chunk
+from shardfeed.formats.tokens.litdata import may_be_chunk, unpacked_name
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.paths import Found, Paths, StorageOptions, files_among, find
 
@@ -59,7 +61,30 @@ def token_files(found: Sequence[Found], split: str | None) -> list[File]:
             f"folder's; there is {some(relative_paths(paths))}. Name another split, or leave "
             "split= out and divide the corpus with .split(train=98, val=2)."
         )
+    if split is not None:
+        _report_passed_over(files, [file for own in named for file in own], split)
     return files
+
+
+def _report_passed_over(kept: Sequence[File], others: Sequence[File], split: str) -> None:
+    """Warn of folders that `split` leaves out whole, though they seem to belong to no other."""
+    folders = {file.folder for file in kept}
+    left = [file for file in others if file.folder not in folders]
+    if not left or split.lower() not in (*SPLITS, *VALIDATION):
+        return
+    wanted = splits_named(split)
+    # One file that is kept shows which folders all of them share.
+    splits = splits_of([file.path for file in (*left, kept[0])])[:-1]
+    labelled = {file.folder for file, own in zip(left, splits, strict=True) if own}
+    if lost := [
+        file.path
+        for file, own in zip(left, splits, strict=True)
+        if own == wanted or (wanted == ("train",) and file.folder not in labelled)
+    ]:
+        warn(
+            f"split={split!r} leaves out {some(lost)}, without that word in the file's own name. "
+            "To read such files, list the paths of the split and leave split= out."
+        )
 
 
 def splits_held(found: Found) -> list[str]:
@@ -94,8 +119,13 @@ def shards_in(found: Found) -> list[File]:
 
     files = [file for file in found.files if not is_side_file(file.name)]
     if any(file.path.endswith(SUFFIXES) for file in files):  # a table beside them does not join
-        files = [file for file in files if not file.path.endswith(TABLE_SUFFIXES)]
+        files = _without_tables(found, files)
     if found.kind == "pattern":
+        if files and found.barren:
+            warn(
+                f"Leaving out {some(found.barren)}, where no token files lie. For those in folders "
+                "below, use a pattern such as folder/**/*.bin."
+            )
         return _without_repeats(found, _only_described(found, files))
 
     if metadata := folder_metadata(found.store, found.path):
@@ -109,6 +139,21 @@ def shards_in(found: Found) -> list[File]:
     if names is None:
         return _without_repeats(found, _of_one_kind(found, files))
     return _described(found, names, files)
+
+
+def _without_tables(found: Found, files: list[File]) -> list[File]:
+    """A table beside token files is taken to describe them. One in another folder may be data."""
+    tables = [file for file in files if file.path.endswith(TABLE_SUFFIXES)]
+    if not tables:
+        return files
+    files = [file for file in files if not file.path.endswith(TABLE_SUFFIXES)]
+    folders = {file.folder for file in files if file.path.endswith(SUFFIXES)}
+    if apart := [table.path for table in tables if table.folder not in folders]:
+        warn(
+            f"Leaving out {some(apart)}: {found.path} also matches token files, which tables do "
+            "not join. To read both, give a list with a path for each."
+        )
+    return files
 
 
 def _required(found: Found, files: list[File], split: str | None = None) -> list[File]:
@@ -152,22 +197,24 @@ def _described(found: Found, names: Sequence[str], files: Sequence[File]) -> lis
             f"{found.path} lacks {some(missing)}, which its index lists. Copy it again, or name "
             "the shards that are there with a pattern."
         )
-    if others := [name for name in present.keys() - set(names) if not _is_leftover(name, present)]:
+    unlisted = present.keys() - {*names, *map(unpacked_name, names)}
+    if others := [name for name in unlisted if not _is_leftover(name, present)]:
         warn(f"Leaving out {some(sorted(others))}, which the index in {found.path} does not list.")
     return [file for file in listed if file]
 
 
 def _is_leftover(name: str, others: dict[str, File]) -> bool:
     """Whether a library left this beside its shards: a cache of `map`, or a compressed twin."""
-    twins = (name.rpartition(".")[0], name.replace(".zstd.bin", ".bin"))
-    return name.startswith("cache-") or any(twin != name and twin in others for twin in twins)
+    return name.startswith("cache-") or name.rpartition(".")[0] in others
 
 
 def _only_described(found: Found, files: list[File]) -> list[File]:
-    """A pattern's matches, without what datasets and Mosaic leave beside their shards."""
+    """A pattern's matches, without what datasets, Mosaic and LitData leave beside their shards."""
     present = {file.path: file for file in files}
     caches = {f.path for f in files if f.name.startswith("cache-") and f.path.endswith(".arrow")}
     left = {path for path in present if ".mds." in path and path.rpartition(".")[0] in present}
+    chunks = [f.path for f in files if ".zstd" in f.path and may_be_chunk(f.name)]
+    left |= {unpacked_name(path) for path in chunks}.difference(chunks).intersection(present)
     left |= caches if len(caches) < len(files) else set()
     if left:
         warn(

@@ -31,6 +31,11 @@ def bare_doubt(look: Look, dtype: np.dtype) -> str | None:
         return width_doubt(data, dtype)
     if not data.lstrip(b"\0"):
         return "its start, middle and end hold only zeros, as after a failed download. Check it."
+    if dtype.itemsize > 1 and not data.lstrip(b"\0\1") and b"\1\1" in data:
+        return (
+            "it holds only the bytes 0 and 1, as a mask does, and would be read as ids. Choose "
+            "the token files with a pattern."
+        )
     if dtype.itemsize > 1 and (sign := _header_sign(look, dtype)):
         return (
             f"it seems to start with a header ({sign}), which would be read as ids. Load it with "

@@ -101,7 +101,10 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
             )
         files = _files(file, archive, description["folders"], storage_options)
         # A link to a listing may lie alone, or among links to its files as in the Hub's cache.
-        if os.path.islink(file.path) and not files[0].store.stat(files[0].path):
+        # And `..` leads elsewhere from a link to its folder than from that folder.
+        climbs = any(folder.startswith("..") for folder in description["folders"])
+        linked = _behind_link(file.path) if climbs else os.path.islink(file.path)
+        if linked and not files[0].store.stat(files[0].path):
             target = replace(file, path=os.path.realpath(file.path))
             files = _files(target, archive, description["folders"], storage_options)
         dtype, column, mask = description["options"]
@@ -111,6 +114,10 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
         if file.size <= _LARGEST_IN_MEMORY:  # else it would read all that is mapped, at each start
             _check_runs(catalog)
         return Listing(catalog, dict(description["settings"]))
+
+
+def _behind_link(path: str) -> bool:
+    return not _origin(path) and os.path.realpath(path) != path
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import DataError
+from shardfeed._errors import DataError, spelt
 from shardfeed.formats.tokens.arrow_types import decoded_cells, describe
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import Cells, parsing
@@ -31,6 +32,7 @@ _ARRAYS = {
 }
 _SCALARS = {"int": (8, "<i8"), "float": (8, "<f8"), "bool": (1, "?"), "str": (None, "str")}
 
+_COMPRESSED = re.compile(r"\.zstd(:[0-9]+)?\.bin$")
 _ARROW_MAGIC = b"LDARW01\0"  # ends a chunk whose items are an Arrow file, after that file's size
 _FRAMED = struct.Struct("<8sHHIII")  # magic, version, flags, items, items a frame, frames
 _FRAME = struct.Struct("<IIQII")  # first item, items, offset, stored size, size
@@ -40,6 +42,7 @@ class _ChunkIndex(NamedTuple):
     """The content of `index.json`."""
 
     names: Mapping[str, None]  # of the chunks, in order
+    unpacked: frozenset[str]  # those that LitData's reader gives to chunks that it has unpacked
     config: Mapping[str, Any]
 
 
@@ -56,7 +59,8 @@ class LitDataContainer(ItemContainer):
         if index is None:
             raise DataError(f"{file} is a LitData chunk. Put its {INDEX} beside it.")
         _refuse_unknown(file, index.config)
-        self._unpacked = _unpacked(file, index.config)
+        if file.name not in index.unpacked:
+            self._unpacked = _unpacked(file, index.config)
         self._table: pa.Table | None = None
         size = file.size if self._unpacked is None else len(self._unpacked)
         if size > 12 and (tail := self._read_one(size - 12, 12)).endswith(_ARROW_MAGIC):
@@ -68,6 +72,7 @@ class LitDataContainer(ItemContainer):
             describe(self, self._table.schema)
         else:
             self._describe(_fields(index.config))
+            self.doubts += _unstored_fields(index.config)
 
     def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
         if self._table is None:
@@ -137,6 +142,16 @@ def _fields(config: Mapping[str, Any]) -> list[ItemField]:
     ]
 
 
+def _unstored_fields(config: Mapping[str, Any]) -> Iterator[str]:
+    """For `TokensLoader`, LitData writes an item's first field and silently drops the others."""
+    if config["item_loader"] == "TokensLoader" and len(config["data_format"]) > 1:
+        first, *others = _leaves(json.loads(config["data_spec"])[1], ())
+        yield (
+            f"for its TokensLoader, LitData stored only the field {first!r}, which is read as the "
+            f"ids. To keep {spelt(others)}, write the items without that loader."
+        )
+
+
 def _leaves(spec: Mapping[str, Any], path: tuple[str, ...]) -> Iterator[str]:
     """The names of a PyTree's leaves: keys and places, joined by dots."""
     if spec["type"] is None:
@@ -163,23 +178,37 @@ def _index_of(file: File | None) -> _ChunkIndex | None:
         # Early versions record no loader, and give a chunk's number of tokens only for that one.
         counted = all(one.get("dim") for one in chunks)
         config.setdefault("item_loader", "TokensLoader" if counted else "PyTreeLoader")
-        return _ChunkIndex(dict.fromkeys(str(one["filename"]) for one in chunks), config)
+        names = dict.fromkeys(str(one["filename"]) for one in chunks)
+        return _ChunkIndex(names, frozenset(map(unpacked_name, names)).difference(names), config)
 
 
 def may_be_chunk(name: str) -> bool:
     return name.startswith("chunk-") and name.endswith(".bin")
 
 
+def unpacked_name(name: str) -> str:
+    """The name of the file with which LitData's reader replaces a compressed chunk."""
+    return _COMPRESSED.sub(".bin", name)
+
+
 def read(look: Look) -> TokenFile | None:
     if not may_be_chunk(look.name):
         return None
     index = _index_of(look.sibling(INDEX))
-    return read_rows(LitDataContainer, look) if index and look.name in index.names else None
+    listed = index and (look.name in index.names or look.name in index.unpacked)
+    return read_rows(LitDataContainer, look) if listed else None
 
 
 def indexed_files(store: Store, folder: str) -> list[str] | None:
+    """The chunks that `index.json` lists. An unpacked copy stands in for one that is gone."""
     index = _index_of(store.stat(f"{folder}/{INDEX}"))
-    return list(index.names) if index else None
+    if index is None:
+        return None
+    present = set(store.listdir(folder) or ()) if index.unpacked else set()
+    return [
+        unpacked_name(name) if name not in present and unpacked_name(name) in present else name
+        for name in index.names
+    ]
 
 
 FORMAT: TokenFormat = TokenFormat(

@@ -24,6 +24,7 @@ _FAIRSEQ_HEADER_SIZE = HEADER.size - 8
 CACHE_SUFFIXES = (
     *(f"_{kind}_idx.npy" for kind in ("doc", "sample", "shuffle")),
     *(f"-{kind}_index.npy" for kind in ("document", "sample", "shuffle")),
+    *(f"-{kind}_index.npy" for kind in ("dataset", "dataset_sample")),  # of a blend
 )
 
 

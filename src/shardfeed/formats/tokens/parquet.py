@@ -35,7 +35,8 @@ class ParquetContainer(Container):
         self._leaves = [self._reader.schema.column(i).path for i in range(len(self._reader.schema))]
 
     def groups(self) -> Iterator[int]:
-        return iter(range(self._reader.num_row_groups))
+        # The columns of a table without rows may have no type.
+        return iter(range(self._reader.num_row_groups if self._reader.metadata.num_rows else 0))
 
     def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
         for name in names:  # before a column of text, say, is read in vain

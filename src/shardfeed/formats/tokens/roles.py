@@ -20,7 +20,7 @@ class Roles(NamedTuple):
     masks: tuple[str, ...]  # a token is learnt if all of them say so
     labels: bool  # whether the mask is known by its name to hold labels
     shifted: bool  # whether the mask's entry i is about token i + 1
-    unused_mask: str | None
+    unused_mask: str | None  # which the user may have meant
     unused_positions: str | None  # which may show that a row holds several documents
 
     @property
@@ -48,7 +48,8 @@ def choose_roles(container: Container, options: ReadOptions) -> Roles:
         return None if (found := companion(name)) in container.scalar_names else found
 
     labels, loss_mask, starts = companion("labels"), lists("loss_mask"), lists("seq_start_id")
-    masks = (labels,) if labels else tuple(filter(None, map(lists, _FLAGS)))
+    flags = tuple(filter(None, map(lists, _FLAGS)))
+    masks = (labels,) if labels else flags
     if isinstance(options.mask, str):
         masks = (_existing(container, "mask", options.mask),)
     elif options.mask is False:
@@ -63,6 +64,7 @@ def choose_roles(container: Container, options: ReadOptions) -> Roles:
             f"{container.file} has no column that is a loss mask by default. Name one with mask=; "
             f"it has {spelt(list(container.types))}."
         )
+    unused = next(filter(None, (*flags, loss_mask)), None) if labels or not masks else None
     lengths = lists("seq_lengths")
     return Roles(
         ids,
@@ -72,7 +74,7 @@ def choose_roles(container: Container, options: ReadOptions) -> Roles:
         masks=masks,
         labels=masks == (labels,),
         shifted=starts is not None and masks == (loss_mask,),
-        unused_mask=loss_mask if options.mask is None and not masks else None,
+        unused_mask=unused if options.mask is None else None,
         unused_positions=None if lengths or starts else lists("position_ids"),
     )
 

@@ -70,16 +70,16 @@ class RowGroup:
     def mask_width(self) -> int:
         return self._cells[self._roles.masks[0]].dtype.itemsize if self._roles.masks else 0
 
-    def check_masks(self) -> bool:
-        """Check the first entries of the masks, and return whether they are labels."""
+    def check_masks(self) -> tuple[bool, bool]:
+        """Check the masks' first entries. Returns whether they are labels, and all say learnt."""
         count = min(int(self.ids.lengths.sum()), _CHECKED)
         ids, real = self.ids.first(count), slice(None) if self._real is None else self._real[:count]
-        labels = False
+        labels, all_learnt = False, True
         for name in self._roles.masks:
             values = self._cells[name].first(count)[real]
-            self._learnt(name, values, ids[real])
+            all_learnt &= bool(self._learnt(name, values, ids[real]).all())
             labels |= self._holds_labels(values)
-        return labels
+        return labels, all_learnt
 
     def decoded(self) -> bytes:
         """The ids, and then the mask with one byte a token, if there is one."""

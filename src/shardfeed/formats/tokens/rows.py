@@ -74,10 +74,10 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
     with reader.opened() as (container, roles):
         surveyed = [_survey(container, roles, key) for key in container.groups()]
         filled = [one for one in surveyed if one.tokens]
-        labels = False
+        labels, all_learnt = False, True
         if roles.masks and filled:
-            labels = RowGroup(container, roles, filled[0].key, roles.all).check_masks()
-        doubts = [*container.doubts, *_unused_mask(roles)]
+            labels, all_learnt = RowGroup(container, roles, filled[0].key, roles.all).check_masks()
+        doubts = [*container.doubts, *(_unused_mask(roles) if all_learnt else ())]
         if filled:
             doubts += _unused_positions(container, roles, filled[0].key)
     if len({one.dtype for one in filled}) > 1:
@@ -128,10 +128,15 @@ def _survey(container: Container, roles: Roles, key: int) -> _Surveyed:
 
 def _unused_mask(roles: Roles) -> Iterator[str]:
     if name := roles.unused_mask:
-        condition = "" if roles.starts else " if its entry i is about token i, and not the next"
+        unsure = "loss_mask" in name and not roles.starts
+        condition = " if its entry i is about token i, and not the next" if unsure else ""
+        effect, other = "so every token is learnt", "False"
+        if roles.masks:
+            effect = f"and {roles.masks[0]!r} leaves out no token of the first rows"
+            other = f'"{roles.masks[0]}"'
         yield (
-            f'the column {name!r} is not used, so every token is learnt. Pass mask="{name}"'
-            f"{condition}, or mask=False to ignore it."
+            f'the column {name!r} is not used, {effect}. Pass mask="{name}"{condition}, or '
+            f"mask={other} to ignore it."
         )
 
 
