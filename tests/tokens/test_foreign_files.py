@@ -208,6 +208,21 @@ def test_a_file_of_zeros_warns(tmp_path):
         sf.tokens(write_bin(tmp_path / "a.bin", 0 * IDS))
 
 
+@pytest.mark.parametrize(
+    ("data", "likely"),
+    [
+        (np.append(IDS, [-100] * 9).astype("<i4").tobytes(), "int32"),
+        (np.append(-1, IDS).astype("<i8").tobytes(), "int64"),
+        (IDS.astype("<u4").tobytes()[:-2], "uint32"),
+    ],
+    ids=["padded at the end", "padded at the start", "cut short"],
+)
+def test_wide_ids_that_are_padded_or_cut_short_warn(tmp_path, data, likely):
+    (tmp_path / "a.bin").write_bytes(data)
+    with pytest.warns(UserWarning, match=f'pass dtype="{likely}"'):
+        sf.tokens(tmp_path)
+
+
 def test_a_mask_that_is_named_like_ids_warns(tmp_path):
     (np.arange(4000) % 100 > 30).tofile(tmp_path / "label_mask.npy")
     with pytest.warns(UserWarning, match=r"label_mask\.npy: .*as a mask does"):

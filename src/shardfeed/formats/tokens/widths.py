@@ -25,7 +25,7 @@ def wider_dtype(data: bytes, dtype: np.dtype) -> str | None:
 
 def width_doubt(data: bytes, dtype: np.dtype) -> str | None:
     """A warning for the user, if these bytes do not look like ids of `dtype`."""
-    if likely := wider_dtype(data, dtype):
+    if likely := wider_dtype(data, dtype) or _nearly_wider(data, dtype):
         sign = "every second id is 0 or nearly so"
     elif dtype.itemsize > 1 and _are_single_bytes(data):
         likely, sign = "uint8", "the ids skip all values with a byte above 127"
@@ -50,6 +50,18 @@ def _fits_wider(data: bytes, width: int, bound: int) -> bool:
     lower, upper = _halves(data, width)
     # With narrower ids of a tiny vocabulary, the upper halves would be as large as the lower.
     return bool(np.count_nonzero(lower > max(upper.max(initial=0), 3)) >= _FEWEST)
+
+
+def _nearly_wider(data: bytes, dtype: np.dtype) -> str | None:
+    """As `wider_dtype`, but for ids among negative padding, or in a file that is cut short."""
+    for name, width, bound in _WIDE[:2]:
+        first = int.from_bytes(data[:width], "little", signed=True)
+        if width > dtype.itemsize and -100 <= first < bound:
+            values = np.frombuffer(data, f"<i{width}", len(data) // width)
+            padding = (values < 0) & (values >= -100)
+            if _fits_wider(values[~padding].tobytes(), width, bound):
+                return name.removeprefix("u") if padding.any() else name
+    return None
 
 
 def _are_single_bytes(data: bytes) -> bool:
