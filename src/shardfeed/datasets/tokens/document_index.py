@@ -6,7 +6,7 @@ Its arrays:
     shards: `_SHARD` records, with which a later index copies the shards that have not changed.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from hashlib import blake2b
 from itertools import groupby, islice
@@ -18,13 +18,14 @@ from shardfeed._progress import progress
 from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import CHUNK
+from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
 # The last three count all that precedes the shard. A final record holds their totals.
 _SHARD = np.dtype(
     [(name, "<i8") for name in ("key", "separators", "position", "documents", "empty")]
 )
-_FEWEST_WRITTEN = 1024  # starts at a time, so that a small shard costs one write
+_FEWEST_WRITTEN = 1024  # starts at a time
 _MOST_EARLIER = 32  # indexes that are searched for shards to copy
 
 
@@ -85,9 +86,8 @@ class _IndexBuilder:
                 numbers = list(shards)
                 if origin:
                     self._copy(numbers[0], numbers[-1] + 1, *origin)
-                    continue
-                for number in numbers:
-                    self._read(number, finder.starts(number), advance)
+                else:
+                    self._read(numbers, finder, advance)
         self._shards["separators"][:-1] += finder.separators
         writer.append("starts", [stream.num_tokens])
         writer.append("shards", self._shards.view(np.int64))
@@ -126,27 +126,40 @@ class _IndexBuilder:
                 self._writer.append(name, entries[begin : begin + CHUNK] + moved)
 
     def _read(
-        self, number: int, chunks: Iterable[np.ndarray], advance: Callable[[int], None]
+        self, numbers: Sequence[int], finder: DocumentFinder, advance: Callable[[int], None]
     ) -> None:
-        before, after = self._shards[number], self._shards[number + 1]
-        after["documents"], after["empty"] = before["documents"], before["empty"]
+        """Index consecutive shards. Small ones are written together."""
+        edges, done = self._stream.edges, numbers[0]
+        documents, empty = self._shards[["documents", "empty"]][done].tolist()
+        held: list[np.ndarray] = []
+        count = 0  # of the starts that are held
+        ends: list[int] = []  # for each shard that has ended among them, how many precede its end
 
-        def record(edges: np.ndarray) -> None:
-            filled = edges[1:] > edges[:-1]
-            self._writer.append("starts", edges[:-1][filled] + before["position"])
-            if not filled.all():
-                self._writer.append("empty", after["documents"] + np.cumsum(filled)[~filled])
-            after["documents"] += np.count_nonzero(filled)
-            after["empty"] += np.count_nonzero(~filled)
-            advance(int(np.diff(edges).sum()))
+        def write() -> None:
+            """All but the last start: whether a document is empty shows only at the next."""
+            nonlocal documents, empty, done, held, count, ends
+            starts = np.concatenate(held)
+            filled = starts[1:] > starts[:-1]
+            before = offsets(filled)
+            self._writer.append("starts", starts[:-1][filled])
+            if before[-1] < len(filled):
+                self._writer.append("empty", documents + before[1:][~filled])
+            following = self._shards[done + 1 : done + 1 + len(ends)]
+            following["documents"] = documents + before[ends]
+            following["empty"] = empty + np.array(ends, np.int64) - before[ends]
+            documents, empty = documents + before[-1], empty + len(filled) - before[-1]
+            done, held, count, ends = done + len(ends), [starts[-1:]], 1, []
+            advance(int(starts[-1] - starts[0]))
 
-        held = np.zeros(0, np.int64)
-        for chunk in chunks:
-            held = np.concatenate([held, chunk])
-            if len(held) >= _FEWEST_WRITTEN:
-                record(held)
-                held = held[-1:]  # whether a document is empty shows only at the next start
-        record(np.append(held, self._stream.lengths[number]))
+        for number in numbers:
+            for chunk in finder.starts(number):
+                held.append(chunk + edges[number])
+                count += len(chunk)
+                if count >= _FEWEST_WRITTEN:
+                    write()
+            ends.append(count)
+        held.append(edges[numbers[-1] + 1, None])
+        write()
 
 
 def _keys(stream: Stream) -> Iterator[int]:

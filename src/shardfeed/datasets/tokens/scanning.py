@@ -3,16 +3,19 @@
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
 from shardfeed import _native
 from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import FileSet
 
 _READ = 1 << 18  # bytes; they are still in the core's cache when they are searched
 _READS_PER_JOB = 16
+_JOBS_LOCATED_TOGETHER = 64
 
 
 class DocumentFinder:
@@ -24,7 +27,9 @@ class DocumentFinder:
     def __init__(self, stream: Stream, numbers: Sequence[int]) -> None:
         self.separators = np.zeros(len(stream.paths), np.int64)  # found so far, in each shard
         self._stream = stream
-        self._scanned = [number for number in numbers if not stream.records["indexed"][number]]
+        self._indexed, self._widths = stream.records["indexed"], stream.records["width"]
+        self._signed = stream.records["signed"]
+        self._scanned = [number for number in numbers if not self._indexed[number]]
         self._id, self._shift = stream.separator or (0, 0)
         self._threads = min(os.cpu_count() or 1, 8) if self._scanned else 0
         self._workers = _native.Workers(self._threads)
@@ -35,7 +40,7 @@ class DocumentFinder:
 
     def starts(self, number: int) -> Iterator[np.ndarray]:
         """Chunks of documents' starts, counted from the shard's own. An empty one repeats."""
-        if self._stream.records["indexed"][number]:
+        if self._indexed[number]:
             return _recorded_starts(self._stream.shard(number))
         return self._scanned_starts(number)
 
@@ -50,12 +55,14 @@ class DocumentFinder:
             places = self._next_places()
             self.separators[number] += len(places)
             starts = places + (first + self._shift)
-            yield starts[(starts > 0) & (starts < length)]
+            if len(starts) and not (starts[0] > 0 and starts[-1] < length):
+                starts = starts[(starts > 0) & (starts < length)]
+            yield starts
 
     def _next_places(self) -> np.ndarray:
         while len(self._jobs) <= 2 * self._threads and (read := next(self._pending, None)):
-            record, ranges = self._stream.records[read[0]], self._reader.stage(read[1])
-            job = _native.ScanJob(ranges, int(record["width"]), bool(record["signed"]), self._id)
+            width, signed = int(self._widths[read[0]]), bool(self._signed[read[0]])
+            job = _native.ScanJob(self._reader.stage(read[1]), width, signed, self._id)
             self._workers.submit(job)
             self._jobs.append(job)
         job = self._jobs.popleft()
@@ -64,19 +71,29 @@ class DocumentFinder:
 
     def _reads(self) -> Iterator[tuple[int, Extents]]:
         """Each job's shard and bytes."""
-        stream = self._stream
+        jobs = self._stretches()
+        while some := list(islice(jobs, _JOBS_LOCATED_TOGETHER)):
+            pieces = [
+                (number, start, min(starts.step, starts.stop - start))
+                for number, starts in some
+                for start in starts
+            ]
+            runs = self._stream.byte_runs(*np.array(pieces, np.int64).T.copy())
+            size = runs.tokens * self._widths[runs.file]
+            edges = runs.first[offsets([len(starts) for _, starts in some])].tolist()
+            for (number, _), own in zip(some, map(slice, edges, edges[1:]), strict=True):
+                yield number, Extents(runs.file[own], runs.offset[own], size[own])
+
+    def _stretches(self) -> Iterator[tuple[int, range]]:
+        """Each job's shard, and the tokens of its file at which the job's reads start."""
         for number in self._scanned:
-            step, begin = self._tokens_per_read(number), int(stream.starts[number])
-            end = begin + int(stream.lengths[number])
+            step, begin = self._tokens_per_read(number), int(self._stream.starts[number])
+            end = begin + int(self._stream.lengths[number])
             for first in range(begin, end, step * _READS_PER_JOB):
-                start = np.arange(first, min(first + step * _READS_PER_JOB, end), step)
-                shard = np.full(len(start), number)
-                runs = stream.byte_runs(shard, start, np.minimum(end - start, step))
-                size = runs.tokens * stream.records["width"][number]
-                yield number, Extents(runs.file, runs.offset, size)
+                yield number, range(first, min(first + step * _READS_PER_JOB, end), step)
 
     def _tokens_per_read(self, number: int) -> int:
-        return _READ // int(self._stream.records["width"][number])
+        return _READ // int(self._widths[number])
 
 
 def _recorded_starts(shard: Shard) -> Iterator[np.ndarray]:
