@@ -22,6 +22,7 @@ from support.prepare import (
     parquet_bytes,
     sentences,
     word_tokenizer,
+    write_files,
     write_texts,
 )
 
@@ -132,6 +133,12 @@ def test_a_folder_is_read_in_natural_order_to_any_depth(prepare, tokenizer):
     }
     with pytest.warns(UserWarning, match="Passing over 1 files.*a.png"):
         assert prepare(files)[0] == ids_of(tokenizer, "abc")
+
+
+def test_a_folder_in_braces_is_read_too(tmp_path, tokenizer):
+    write_files(tmp_path, {"1.txt": "a", "web/x.txt": "b", "books/y/z.txt": "c"})
+    sf.prepare.text(tmp_path / "{1.txt,web,books}", tokenizer=tokenizer, out=tmp_path / "out")
+    assert documents(sf.tokens(tmp_path / "out")) == ids_of(tokenizer, "abc")
 
 
 def test_held_out_files_of_a_folder_do_not_slip_into_training(prepare, tokenizer):

@@ -83,6 +83,15 @@ def test_several_manifests_keep_their_order(tmp_path, some):
     assert_holds(tmp_path, some[5:] + some[:5])
 
 
+def test_folders_in_braces_are_read_as_a_list_of_them_is(tmp_path, some):
+    for name, part in (("en", some[:4]), ("de", some[4:8]), ("fr", some[8:])):
+        (tmp_path / name).mkdir()
+        manifest = write_corpus(tmp_path / name, part)
+    assert_holds(tmp_path / "{en,de,fr}", some)
+    assert_holds([tmp_path / "{en,de}", manifest], some)
+    assert_holds(tmp_path / f"{{en,de,fr/{manifest.name}}}", some[8:] + some[:8])
+
+
 def test_columns_maps_our_names_to_the_files(tmp_path, some):
     write_tar(tmp_path / "a.tar", some)
     names = {"segment_id": "key", "transcript": "sentence", "language": "locale"}

@@ -32,9 +32,9 @@ def named_splits(source: SourceConfig, paths: list[str]) -> dict[str, list[str]]
 
 def _parts(source: SourceConfig, path: str) -> list[str]:
     """What a folder of audio holds for each split; or the path itself, if it is not so divided."""
-    [found] = find_paths(path, source.settings.get("storage_options"))
+    found, *others = find_paths(path, source.settings.get("storage_options"))
     parts: dict[str, None] = {}
-    for one in audio_sources(source, path) if found.kind == "folder" else ():
+    for one in audio_sources(source, path) if found.kind == "folder" and not others else ():
         names = one.path[len(found.path) :].split("/")
         depth = next((n for n, name in enumerate(names) if splits_named(name)), None)
         if depth is None:

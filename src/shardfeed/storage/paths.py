@@ -72,8 +72,9 @@ def find(
 ) -> list[Found]:
     """Expand each path, in the order given, to its files in natural order.
 
-    A folder gives its own files that end in one of `suffixes`, hidden ones aside. A path that
-    names nothing may be a file's name without the suffix `prefix_of`.
+    A folder gives its own files that end in one of `suffixes`, hidden ones aside. With no
+    suffixes the caller walks folders itself, so each one in braces becomes a path of its own.
+    A path that names nothing may be a file's name without the suffix `prefix_of`.
     """
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     listed = list(cast(Iterable[Path], paths)) if several else [cast(Path, paths)]
@@ -86,7 +87,14 @@ def find(
     globbed = isinstance(paths, Iterator) and all(isinstance(one, os.PathLike) for one in listed)
     if globbed or isinstance(paths, set | frozenset):  # their own order may differ between ranks
         resolved.sort(key=lambda one: natural(one[1]))
-    return for_each(lambda one: _find(*one, suffixes, prefix_of), resolved)
+    found = for_each(lambda one: _find(*one, suffixes, prefix_of), resolved)
+    return found if suffixes else [one for each in found for one in _folders_apart(each)]
+
+
+def _folders_apart(found: Found) -> Iterator[Found]:
+    if found.files or not found.barren:
+        yield found._replace(barren=())
+    yield from (Found(folder, "folder", [], found.store) for folder in found.barren)
 
 
 def natural(text: str) -> tuple[list[int | str], str]:
