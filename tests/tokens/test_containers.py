@@ -162,6 +162,13 @@ def test_mds_rows_of_one_length_are_opened_from_their_offsets(tmp_path, encoding
     assert epoch(corpus.rows(8)) == rows.tolist()
 
 
+def test_mds_rows_of_one_size_but_not_of_one_dtype_are_refused(tmp_path):
+    rows = [np.ones(8, "int32"), np.ones(16, "uint16"), np.ones(8, "int32")]
+    write_mds(tmp_path / "a", [{"tokens": row} for row in rows], {"tokens": "ndarray"})
+    with pytest.raises(sf.DataError, match=r"shard\.00000\.mds.*more than one dtype"):
+        sf.tokens(tmp_path / "a")
+
+
 def test_mds_in_folders_below_its_index_is_read_once_though_unpacked(tmp_path):
     for name, part in (("0", DOCUMENTS[:6]), ("1", DOCUMENTS[6:])):
         samples = [{"tokens": ids} for ids in arrays(part)]

@@ -231,6 +231,14 @@ def test_a_side_mask_is_used_if_asked_for_and_else_warned_of(tmp_path, write):
         sf.tokens(tmp_path, mask=True, dtype="uint8")
 
 
+def test_open_instructs_mask_also_serves_ids_that_numpy_saved(tmp_path):
+    np.save(tmp_path / "token_ids_part_0000.npy", np.array(joined(DOCUMENTS), np.uint8))
+    write_bin(tmp_path / "labels_mask_part_0000.npy", joined(MASK), "uint8")
+    with pytest.warns(UserWarning, match="mask=True"):
+        assert learns(sf.tokens(tmp_path, eos=120), ALL)
+    assert learns(sf.tokens(tmp_path, eos=120, mask=True), MASK)
+
+
 def test_prepares_own_mask_is_used_by_default_and_must_be_there(tmp_path):
     side_file = unlisted(tmp_path, MASK)
     files = dict.fromkeys(["a.bin", "a.idx", "a.mask"], Checksum(0, ""))

@@ -52,10 +52,18 @@ def read(look: Look) -> TokenFile | None:
             f"{look.file} is a loss mask, not token ids. Open the {IDS_PREFIX}* files beside it, "
             "with mask=True."
         )
-    mask = None
-    if name.startswith(IDS_PREFIX):
-        mask = look.sibling(MASK_PREFIX + name.removeprefix(IDS_PREFIX))
-    return with_side_mask(_ids(look, mask), look, MASK_PREFIX + "*", mask)
+    return with_part_mask(_ids(look, _part_mask(look)), look)
+
+
+def with_part_mask(stored: TokenFile, look: Look) -> TokenFile:
+    """`stored` with the mask that open-instruct wrote for it, if any."""
+    return with_side_mask(stored, look, MASK_PREFIX + "*", _part_mask(look))
+
+
+def _part_mask(look: Look) -> File | None:
+    if not look.name.startswith(IDS_PREFIX):
+        return None
+    return look.sibling(MASK_PREFIX + look.name.removeprefix(IDS_PREFIX))
 
 
 def _ids(look: Look, mask: File | None) -> TokenFile:

@@ -86,14 +86,20 @@ class MdsContainer(ItemContainer):
         """Arrays that start with their shape and, if `dtype` is None, with their dtype before."""
         if len(begin) == 0:
             return self._plain(np.dtype(dtype or "int32"), begin, size)
-        # Rows of one size have one header, and looking at two spares reading the whole shard.
-        rows = np.array([0, -1]) if (size == size[0]).all() else np.arange(len(begin))
+        # Rows of one size and dtype have one header, and looking at two spares reading the shard.
+        alike = dtype is not None and (size == size[0]).all()
+        rows = np.array([0, -1]) if alike else np.arange(len(begin))
         heads = self._read(begin[rows], np.minimum(size[rows], _LONGEST_HEADER))
         padded = b"".join(bytes(head).ljust(_LONGEST_HEADER, b"\0") for head in heads)
         headers, skipped = np.frombuffer(padded, np.uint8).reshape(len(rows), -1), 0
         if dtype is None:
             codes, headers, skipped = set(headers[:, 0].tolist()), headers[:, 1:], 1
-            if len(codes) > 1 or (dtype := _DTYPE_CODES.get(codes.pop())) is None:
+            if len(codes) > 1:
+                raise DataError(
+                    f"{self.file}: the arrays in the column {field.name!r} have more than one "
+                    'dtype. Write them with one, by an encoding such as "ndarray:int32".'
+                )
+            if (dtype := _DTYPE_CODES.get(codes.pop())) is None:
                 raise self.unreadable(field.name)
         if (headers[:, 0] >> 2 != 1).any():
             raise DataError(

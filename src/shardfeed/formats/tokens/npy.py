@@ -8,6 +8,7 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import RowBounds, TokenFile, check_size, corrupt
+from shardfeed.formats.tokens.dolma import with_part_mask
 from shardfeed.formats.tokens.look import Look, TokenFormat
 from shardfeed.formats.tokens.writing import TokenWriter
 
@@ -39,7 +40,8 @@ def read(look: Look) -> TokenFile | None:
     if fortran_order and len(shape) == 2:
         raise DataError(f"{file} is in Fortran order. Save it again after np.ascontiguousarray.")
     check_size(file, data_offset + math.prod(shape) * dtype.itemsize)
-    return look.found("npy", dtype, data_offset, RowBounds(*shape) if len(shape) == 2 else None)
+    rows = RowBounds(*shape) if len(shape) == 2 else None
+    return with_part_mask(look.found("npy", dtype, data_offset, rows), look)
 
 
 @functools.lru_cache(maxsize=16)  # parsing is slow, and a corpus's shards mostly share a header
