@@ -5,7 +5,8 @@
 #include <vector>
 
 #if defined(__x86_64__)
-#define SHARDFEED_AVX2 __attribute__((target("avx2,f16c")))
+// PREFETCHW needs no check: the first processors with AVX2, which lack it, pass over it.
+#define SHARDFEED_AVX2 __attribute__((target("avx2,f16c,prfchw")))
 #endif
 
 namespace shardfeed {

@@ -117,6 +117,12 @@ int64_t GatherJob::first_range(int64_t sample) const {
 void GatherJob::gather(RangeReader& reader) {
   for (int64_t i = plan_.first_piece[begin_]; i < plan_.first_piece[begin_ + samples()]; ++i)
     __builtin_prefetch(&spec_.shards[plan_.shard[i]]);  // there may be thousands
+  // A range's pages must be looked up before they can be read, and look-ups in a row overlap.
+  for (int64_t i = first_range(0), end = first_range(samples()); i < end; ++i)
+    if (const uint8_t* const bytes = reader.address_of(i)) {
+      __builtin_prefetch(bytes, 0, 2);
+      __builtin_prefetch(bytes + plan_.ranges->size[i], 0, 2);
+    }
   for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample);
 }
 

@@ -34,6 +34,22 @@ auto vectorised(Loop loop, Args... args) {
   return loop(args...);
 }
 
+// Asks for the cache line that will be written soon after `out`. A batch outgrows a core's cache,
+// and the processor by itself fetches too few lines ahead of its stores.
+void prefetch_output(int64_t* out) { __builtin_prefetch(out + 192, 1); }
+
+// Sets each out[i] to value(i).
+template <class Value>
+void generate(int64_t* __restrict out, int64_t count, Value value) {
+  constexpr int64_t kBlock = 32, kLine = 8;
+  int64_t i = 0;
+  for (; i + kBlock <= count; i += kBlock) {
+    for (int64_t j = 0; j < kBlock; j += kLine) prefetch_output(out + i + j);
+    for (int64_t j = 0; j < kBlock; ++j) out[i + j] = value(i + j);
+  }
+  for (; i < count; ++i) out[i] = value(i);
+}
+
 // Calls `use` with a pointer of the tokens' own type.
 template <class Use>
 auto typed(Tokens tokens, Use use) {
@@ -81,6 +97,8 @@ SHARDFEED_AVX2 int64_t widen_eights(const T* in, int64_t count, int64_t* inputs,
   int64_t i = 0;
   for (; i + 8 <= count; i += 8) {
     __builtin_prefetch(upcoming + i * sizeof(T), 0, 2);
+    prefetch_output(inputs + i);
+    prefetch_output(targets + i);
     widen_four(in + i, inputs + i);
     widen_four(in + i + 4, inputs + i + 4);
     widen_four(in + i + 1, targets + i);
@@ -115,7 +133,7 @@ int64_t Tokens::operator[](int64_t i) const {
 
 void widen(Tokens tokens, int64_t* out) {
   constexpr auto loop = [](auto* __restrict in, int64_t count, int64_t* __restrict to) {
-    for (int64_t i = 0; i < count; ++i) to[i] = in[i];
+    generate(to, count, [in](int64_t i) -> int64_t { return in[i]; });
   };
   typed(tokens, [&](auto* in) { vectorised(loop, in, tokens.count, out); });
 }
@@ -213,14 +231,14 @@ int64_t find_mismatch(Tokens tokens, const int64_t* values, int64_t wildcard) {
 
 void fill(int64_t* out, int64_t count, int64_t value) {
   constexpr auto loop = [](int64_t* to, int64_t n, int64_t same) {
-    for (int64_t i = 0; i < n; ++i) to[i] = same;
+    generate(to, n, [same](int64_t) { return same; });
   };
   vectorised(loop, out, count, value);
 }
 
 void count_up(int64_t* out, int64_t count) {
   constexpr auto loop = [](int64_t* to, int64_t n) {
-    for (int64_t i = 0; i < n; ++i) to[i] = i;
+    generate(to, n, [](int64_t i) { return i; });
   };
   vectorised(loop, out, count);
 }
