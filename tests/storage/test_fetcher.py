@@ -155,6 +155,28 @@ def test_ranks_that_read_the_same_data_at_once_fetch_it_once(files, proxy):
     assert proxy.bytes_read == TOTAL + 3 * 100
 
 
+def test_a_writer_that_has_just_finished_is_not_taken_for_dead(monkeypatch):
+    made, began, go_on = [], threading.Event(), threading.Event()
+
+    def make():
+        made.append(True)
+        began.set()
+        go_on.wait(30)
+        return b"unit"
+
+    def is_locked(path, is_locked=segments.is_locked):  # the writer ends once its file is listed
+        go_on.set()
+        first.result()
+        return is_locked(path)
+
+    monkeypatch.setattr(segments, "is_locked", is_locked)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(segments.Segments().obtain_whole, "key", 4, make)
+        began.wait(30)
+        assert segments.Segments().obtain_whole("key", 4, make) == first.result()
+    assert len(made) == 1
+
+
 @pytest.mark.parametrize("limit", [0, 800_000, 4_000_000])
 def test_the_cache_keeps_its_limit(files, proxy, cache, monkeypatch, short_horizon, limit):
     monkeypatch.setenv("SHARDFEED_CACHE_LIMIT", str(limit))

@@ -164,9 +164,11 @@ class Segments:
         with self._ledger() as ledger:
             for other in _listdir(cell):
                 if other.rpartition("-")[0] == name.rpartition("-")[0]:
-                    if not other.endswith(".part") or is_locked(f"{cell}/{other}"):
+                    path = f"{cell}/{other}"
+                    # A writer renames its file before it unlocks it, so a finished one is gone.
+                    if not other.endswith(".part") or is_locked(path) or not os.path.exists(path):
                         raise BlockingIOError
-                    remove(f"{cell}/{other}")  # its writer has died
+                    remove(path)  # its writer has died
             count = os.pread(ledger.fileno(), 32, 0)
             used = int(count) if count.strip().isdigit() else self.size()
             room = min(self.limit, used + shutil.disk_usage(self.folder).free - _SPARE)
