@@ -156,11 +156,10 @@ def test_ranks_that_read_the_same_data_at_once_fetch_it_once(files, proxy):
 
 
 def test_a_writer_that_has_just_finished_is_not_taken_for_dead(monkeypatch):
-    made, began, go_on = [], threading.Event(), threading.Event()
+    made, go_on = [], threading.Event()
 
     def make():
         made.append(True)
-        began.set()
         go_on.wait(30)
         return b"unit"
 
@@ -172,7 +171,7 @@ def test_a_writer_that_has_just_finished_is_not_taken_for_dead(monkeypatch):
     monkeypatch.setattr(segments, "is_locked", is_locked)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(segments.Segments().obtain_whole, "key", 4, make)
-        began.wait(30)
+        wait_until(lambda: made)
         assert segments.Segments().obtain_whole("key", 4, make) == first.result()
     assert len(made) == 1
 

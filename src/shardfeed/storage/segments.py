@@ -165,7 +165,7 @@ class Segments:
             for other in _listdir(cell):
                 if other.rpartition("-")[0] == name.rpartition("-")[0]:
                     path = f"{cell}/{other}"
-                    # A writer renames its file before it unlocks it, so a finished one is gone.
+                    # A part that has vanished since the listing was renamed: its writer finished.
                     if not other.endswith(".part") or is_locked(path) or not os.path.exists(path):
                         raise BlockingIOError
                     remove(path)  # its writer has died
