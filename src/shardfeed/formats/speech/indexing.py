@@ -11,7 +11,8 @@ from shardfeed._progress import progress
 from shardfeed.formats.speech import shards as reading
 from shardfeed.formats.speech.arrays import Strings, StringsWriter, group_by, scratch_array
 from shardfeed.formats.speech.manifests import MelRows, read_rows
-from shardfeed.formats.speech.sources import Folder, MelShard, MelSource, Reference
+from shardfeed.formats.speech.references import Reference
+from shardfeed.formats.speech.sources import Folder, MelShard, MelSource
 from shardfeed.formats.speech.table_writer import ColumnsWriter, TableWriter, numbered
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import Index, IndexWriter

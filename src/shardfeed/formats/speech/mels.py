@@ -29,12 +29,11 @@ from shardfeed.formats.speech.corpus import (
     Recorded,
     SpeechCorpus,
 )
+from shardfeed.formats.speech.references import Reference, locate_shards
 from shardfeed.formats.speech.sources import (
     Folder,
     MelSource,
-    Reference,
     is_manifest,
-    locate_shards,
 )
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.storage.cache import digest

@@ -17,8 +17,9 @@ from shardfeed.formats.speech import sources as speech
 from shardfeed.formats.speech.arrays import Strings, group_by
 from shardfeed.formats.speech.indexing import write_rows
 from shardfeed.formats.speech.manifests import read_rows
+from shardfeed.formats.speech.references import Reference
 from shardfeed.formats.speech.shards import find_members, mel_files, scan_tar
-from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, MelShard, Reference
+from shardfeed.formats.speech.sources import MEL_SUFFIX, Folder, MelShard
 from shardfeed.inspection.speech_splits import is_audio
 from shardfeed.inspection.verify.audio import audio_checks
 from shardfeed.inspection.verify.audit import Audit, FileReading
