@@ -38,13 +38,17 @@ class StateError(ShardfeedError):
     __module__ = "shardfeed"
 
 
+class ShardfeedWarning(UserWarning):
+    """About speed, the cache or a count. What would change what a model learns is an error."""
+
+
 def warn(message: str) -> None:
-    """Issue a `UserWarning` that points at the first caller outside shardfeed."""
+    """Issue a warning that points at the first caller outside shardfeed."""
     level = 2
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(message, ShardfeedWarning, stacklevel=level)
 
 
 def raised_by_shardfeed(error: BaseException) -> bool:
