@@ -78,6 +78,15 @@ class Dataset(ABC):
         It is stored in users' checkpoints, so it never changes, and holds no path or time.
         """
 
+    def _facts(self) -> dict[str, Any]:
+        """What else a resume compares, as a few short JSON values by name: the mask, say.
+
+        Leave out what is not known: only a name that both sides have can differ, and None is a
+        value. Names and values are stored, so to compute one differently, give it a new name.
+        `changed=` accepts any difference but one in "packing", which documents share each sample.
+        """
+        return {}
+
     @property
     @abstractmethod
     def _block(self) -> int:
