@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.storage.files import Extents, File, LooseFile, Store
@@ -21,6 +22,7 @@ OR_SKIP_MISSING = "Or pass skip_missing=True to leave out and count such rows."
 TEXT_COLUMNS = ("segment_id", "language", "transcript")
 MEL_COLUMNS = (*TEXT_COLUMNS, "shard_path", "mel_path")
 AUDIO_COLUMNS = (*TEXT_COLUMNS, "audio", "offset", "end", "duration", "channel")
+DURATIONS = ("check", "measure", "cut")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +34,9 @@ class Reading:
     options: StorageOptions | None = None
     skip_missing: bool = False
     language: str | None = None  # of the rows that give none
+    split: str | None = None  # chooses files by their names, and rows by a column called split
     # For audio:
+    durations: str = "check"  # one of DURATIONS: what the stated length of a whole file means
     transcripts: bool = True  # False accepts audio that has none, such as noise
     all_splits: bool = False  # True reads every split of a folder, not only that for training
     features: str | None = None  # with `sample_rate`, it decides how many frames a second makes
@@ -45,6 +49,9 @@ class Reading:
             raise ConfigError(f"root must be a path, not {self.root!r}.")
         if self.language is not None and not (isinstance(self.language, str) and self.language):
             raise ConfigError(f'language must be a code such as "en", not {self.language!r}.')
+        if self.split is not None and not (isinstance(self.split, str) and self.split):
+            raise ConfigError(f'split must be a name such as "train", not {self.split!r}.')
+        one_of("durations", self.durations, DURATIONS)
 
 
 class Recorded(NamedTuple):
