@@ -21,7 +21,8 @@ constexpr int64_t kLowestRate = 1000;        // upsampling from less would take 
 constexpr int64_t kHighestRate = 1 << 22;    // more is a damaged header, and slow to resample
 constexpr int64_t kMpegDelay = 3 * 1152;     // the samples that gapless decoding may drop
 constexpr int64_t kMpegWarmUp = 16 * 1152;
-constexpr float kLoudest = 1e12f;  // the squares of a spectrum must stay finite
+constexpr int64_t kMostSamplesPerByte = 100;  // only silence is packed tighter
+constexpr float kLoudest = 1e12f;             // the squares of a spectrum must stay finite
 
 std::string seconds(double value) {
   char text[32];
@@ -58,23 +59,19 @@ class SoundFile {
     const bool found = from == 0 || libraries_.sf_seek(handle_.get(), from, SEEK_SET) == from;
     if (failure_) std::rethrow_exception(failure_);
     std::vector<float> dropped;
-    return found && (from == sample || read(sample - from, 0, dropped) == sample - from);
+    Mixer any(0);
+    return found && (from == sample || read(sample - from, any, dropped) == sample - from);
   }
 
-  // Appends up to `most` samples of one channel, or of the mean of all. Returns how many.
-  int64_t read(int64_t most, int64_t channel, std::vector<float>& out) {
+  // Appends up to `most` mixed samples, and returns how many.
+  int64_t read(int64_t most, Mixer& mixer, std::vector<float>& out) {
     const int64_t channels = info_.channels, before = out.size();
     most = std::min(most, kValuesAtATime / channels);
     out.resize(before + most * channels);
     float* const block = out.data() + before;
     const int64_t count = libraries_.sf_readf_float(handle_.get(), block, most);
     check();
-    for (int64_t i = 0; channels > 1 && i < count; ++i) {
-      const float* const values = block + i * channels;
-      float sum = values[0];
-      for (int64_t c = 1; c < channels; ++c) sum += values[c];
-      block[i] = channel < 0 ? sum / channels : values[channel];
-    }
+    mixer.mix(block, count, channels);
     out.resize(before + count);
     return count;
   }
@@ -142,12 +139,55 @@ int64_t true_length(const SoundFile& file, EncodedAudio& audio) {
 
 }  // namespace
 
+void Mixer::mix(float* values, int64_t count, int64_t channels) {
+  if (channels == 1 && (channel_ == 0 || channel_ == kAllChannels)) return;
+  std::vector<int64_t> chosen;
+  if (channel_ >= 0) {
+    chosen = {channel_};
+  } else if (channel_ == kAllChannels) {
+    for (int64_t c = 0; c < channels; ++c) chosen.push_back(c);
+  } else {
+    for (uint64_t c = 0, mask = -uint64_t(channel_); mask; ++c, mask >>= 1)
+      if (mask & 1) chosen.push_back(c);
+  }
+  if (chosen.back() >= channels) {
+    throw BadAudio("it has no channel " + std::to_string(chosen.back()) + ", only " +
+                   std::to_string(channels) + " numbered from 0");
+  }
+  constexpr int64_t kStride = 7;  // a sample of the values tells their loudness well enough
+  const int64_t size = chosen.size();
+  each_.resize(std::max<size_t>(each_.size(), channels));
+  for (int64_t i = 0; size > 1 && i < count; i += kStride)
+    for (const int64_t c : chosen) each_[c].add(values[i * channels + c]);
+  for (int64_t i = 0; i < count; ++i) {
+    const float* const sample = values + i * channels;
+    float sum = sample[chosen[0]];
+    for (int64_t c = 1; c < size; ++c) sum += sample[chosen[c]];
+    values[i] = sum / size;
+  }
+  for (int64_t i = 0; size > 1 && i < count; i += kStride) mixed_.add(double(values[i]) * size);
+}
+
+std::optional<int64_t> Mixer::replacement() const {
+  double unrelated = 0;  // the variance of the sum of channels that have nothing in common
+  int64_t loudest = 0;
+  for (size_t c = 0; c < each_.size(); ++c) {
+    unrelated += each_[c].variance();
+    if (each_[c].variance() > each_[loudest].variance()) loudest = c;
+  }
+  constexpr double kRounding = 1e-12;  // what is left of the variance of a constant
+  if (unrelated > kRounding && mixed_.variance() < unrelated / 4) return loudest;
+  return {};
+}
+
 AudioInfo probe_audio(const AudioLibraries& libraries, EncodedAudio& audio) {
   SoundFile file(libraries, audio);
   int64_t length = true_length(file, audio);
-  if (length == kUnknown) {  // as in a FLAC that was written to a pipe
+  // A FLAC that was written to a pipe states no length, and a damaged one may state any.
+  if (length / kMostSamplesPerByte > audio.size()) {
     std::vector<float> block;
-    for (length = 0; file.read(kUnknown, 0, block); block.clear()) length += block.size();
+    Mixer any(0);
+    for (length = 0; file.read(kUnknown, any, block); block.clear()) length += block.size();
   }
   return {file.info().rate, file.info().channels, length};
 }
@@ -156,10 +196,6 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
                      std::vector<float>& samples) {
   SoundFile file(libraries, audio);
   const auto [stated, rate, channels, format, sections, seekable] = file.info();
-  if (part.channel >= channels) {
-    throw BadAudio("it has no channel " + std::to_string(part.channel) + ", only " +
-                   std::to_string(channels) + " numbered from 0");
-  }
   const int64_t first = to_samples(part.start, rate);
   int64_t wanted = to_samples(part.longest, rate) + 1;
   if (part.duration >= 0) wanted = std::min(wanted, to_samples(part.duration, rate));
@@ -176,9 +212,10 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
 
   wanted = std::min(wanted, length - first);
   samples.clear();
+  Mixer mixer(part.channel);
   int64_t missing = wanted;
   while (missing > 0) {
-    const int64_t count = file.read(missing, part.channel, samples);
+    const int64_t count = file.read(missing, mixer, samples);
     if (count == 0) break;
     missing -= count;
   }
@@ -189,6 +226,8 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
   }
   check_length(samples.size(), rate, part);
   if ((format & kSubtypeMask) > kLastIntegerSubtype) check_values(samples.data(), samples.size());
+  if (const auto channel = mixer.replacement())
+    decode_audio(libraries, audio, {part.start, part.duration, *channel, part.longest}, samples);
   return rate;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "audio/encoded.h"
@@ -19,8 +20,35 @@ struct AudioInfo {
 struct AudioPart {
   double start;
   double duration;  // negative: to the end
-  int64_t channel;  // negative: the mean of all
+  int64_t channel;  // see Mixer
   double longest;   // more audio than this is BadAudio
+};
+
+// Makes one channel of several. `channel` is the number of one, kAllChannels for the mean of all,
+// or else minus the bit mask of those to average.
+class Mixer {
+ public:
+  static constexpr int64_t kAllChannels = -1;
+
+  explicit Mixer(int64_t channel) : channel_(channel) {}
+
+  // Replaces `count` interleaved samples with the mix. Throws BadAudio if a channel is not there.
+  void mix(float* values, int64_t count, int64_t channels);
+
+  // The channel to decode instead, if the averaged ones have cancelled each other: the loudest.
+  std::optional<int64_t> replacement() const;
+
+ private:
+  struct Moments {
+    double count = 0, sum = 0, squares = 0;
+
+    void add(double value) { count += 1, sum += value, squares += value * value; }
+    double variance() const { return count ? (squares - sum * sum / count) / count : 0; }
+  };
+
+  int64_t channel_;
+  Moments mixed_;
+  std::vector<Moments> each_;
 };
 
 // These throw BadAudio or UnsupportedAudio, and pass on what reading the bytes throws.

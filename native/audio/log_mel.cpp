@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <random>
 
 #include "core/errors.h"
 #include "core/simd.h"
@@ -222,6 +223,45 @@ SHARDFEED_INLINED inline void log_mels(const MelTables& tables, const float* pad
   }
 }
 
+// Box and Muller's transform of eight pairs of uniform values, in place.
+template <class V>
+SHARDFEED_INLINED inline void to_normal(float* values) {
+  for (float* at = values; at < values + 8; at += kLanes<V>) {
+    V radius, turn;
+    std::memcpy(&radius, at, sizeof radius), std::memcpy(&turn, at + 8, sizeof turn);
+    radius = 1 - radius;
+    natural_log(radius);
+    for (int i = 0; i < kLanes<V>; ++i) radius[i] = std::sqrt(std::fabs(2 * radius[i]));
+    // The series converge on half of the angle less pi, which is then doubled.
+    const V x = (turn - 0.5f) * float(M_PI), q = x * x;
+    V sine = V{} + 1, cosine = sine;
+#pragma GCC unroll 6
+    for (int n = 12; n > 0; n -= 2) {
+      sine = 1 - sine * q * (1.0f / (n * (n + 1)));
+      cosine = 1 - cosine * q * (1.0f / (n * (n - 1)));
+    }
+    sine *= x;
+    const V first = radius * (sine * sine - cosine * cosine), second = radius * sine * cosine * -2;
+    std::memcpy(at, &first, sizeof first), std::memcpy(at + 8, &second, sizeof second);
+  }
+}
+
+// The samples plus the noise of Cohere's extractor, which is torch.randn seeded with their number.
+// That draws 16 values at a time, and then the last 16 again if some are left over.
+template <class V>
+SHARDFEED_INLINED inline const float* dithered(const float* samples, int64_t count, float level) {
+  thread_local std::vector<float> noisy;
+  noisy.resize(count);
+  float* const out = noisy.data();
+  std::mt19937 generator(count);
+  const auto uniform = [&] { return int32_t(generator() & 0xffffff) * 0x1p-24f; };
+  std::generate_n(out, count, uniform);
+  for (int64_t i = 0; i + 16 <= count; i += 16) to_normal<V>(out + i);
+  if (count % 16) std::generate_n(out + count - 16, 16, uniform), to_normal<V>(out + count - 16);
+  for (int64_t i = 0; i < count; ++i) out[i] = samples[i] + level * out[i];
+  return out;
+}
+
 // The samples with the recipe's edges, such that frame f starts at f * kHop. Whole vectors of
 // frames can be read.
 SHARDFEED_INLINED inline void pad(MelStyle style, const float* samples, int64_t count,
@@ -249,6 +289,7 @@ SHARDFEED_INLINED inline void compute(const MelTables& tables, const float* samp
   const int64_t size = count + 2 * kWindow + kFloats * kHop;
   if (static_cast<int64_t>(scratch.size()) < size) scratch.resize(size);
   float* const padded = scratch.data();
+  if (tables.dither) samples = dithered<V>(samples, count, tables.dither);
   pad(tables.style, samples, count, padded, size);
   if (tables.style == MelStyle::whisper)
     log_mels<MelStyle::whisper, V>(tables, padded, frames, out);
@@ -266,8 +307,8 @@ SHARDFEED_AVX2 void compute_avx2(const MelTables& tables, const float* samples, 
 }  // namespace
 
 LogMel::LogMel(MelStyle style, std::vector<float> window, const float* filters, int64_t bands,
-               int64_t bins)
-    : tables_{style, std::move(window), {}, {}, {}, {}} {
+               int64_t bins, float dither)
+    : tables_{style, dither, std::move(window), {}, {}, {}, {}} {
   const int size = fft_size(style), points = size / 2;
   require(tables_.window.size() == kWindow, "the window has 400 samples");
   require(bands > 0 && bands <= kMostBands, "there are too many bands, or none");

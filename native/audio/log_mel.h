@@ -19,6 +19,7 @@ struct MelTables {
   };
 
   MelStyle style;
+  float dither;  // the deviation of the noise that is added to the samples
   std::vector<float> window;
   std::vector<Rotation> rotations;  // exp(-2 pi i k / the FFT's size)
   std::vector<int32_t> places;      // where the FFT leaves each frequency
@@ -32,7 +33,7 @@ class LogMel {
 
   // `filters` is [bands, bins], where the FFT has 2 * (bins - 1) points.
   LogMel(MelStyle style, std::vector<float> window, const float* filters, int64_t bands,
-         int64_t bins);
+         int64_t bins, float dither);
 
   int64_t bands() const { return tables_.filters.size(); }
   int64_t frames(int64_t samples) const;

@@ -1,3 +1,4 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include <cmath>
@@ -10,7 +11,7 @@
 namespace shardfeed {
 namespace {
 
-using Filters = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Matrix = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 void make_libraries(AudioLibraries* self, const nb::callable& address_of) {
   const auto find = [&](auto& function, const char* name) {
@@ -70,12 +71,22 @@ void check(In<float> samples, int64_t rate, double start, double duration, doubl
   check_values(samples.data(), length(samples));
 }
 
-void make_log_mel(LogMel* self, const std::string& style, In<float> window, Filters filters) {
+Out<float> mix(Mixer& self, Matrix block) {
+  require(block.shape(1) > 0, "there is no channel");
+  std::vector<float> values(block.data(), block.data() + block.size());
+  self.mix(values.data(), block.shape(0), block.shape(1));
+  values.resize(block.shape(0));
+  return to_numpy(std::move(values));
+}
+
+void make_log_mel(LogMel* self, const std::string& style, In<float> window, Matrix filters,
+                  float dither) {
   require(style == "whisper" || style == "nemo" || style == "kaldi", "no such style");
   const MelStyle chosen = style == "whisper" ? MelStyle::whisper
                           : style == "nemo"  ? MelStyle::nemo
                                              : MelStyle::kaldi;
-  new (self) LogMel(chosen, to_vector(window), filters.data(), filters.shape(0), filters.shape(1));
+  new (self)
+      LogMel(chosen, to_vector(window), filters.data(), filters.shape(0), filters.shape(1), dither);
 }
 
 Out<float> log_mel(const LogMel& self, In<float> samples) {
@@ -100,12 +111,18 @@ void bind_audio(nb::module_& module) {
       .def("probe", &probe, "read"_a, "size"_a,
            "(rate, channels, samples) of a file whose bytes read(offset, size) gives.")
       .def("decode", &decode, "read"_a, "size"_a, "start"_a, "duration"_a, "channel"_a, "longest"_a,
-           "(samples, rate). A negative duration is all, and a negative channel the mean.");
+           "(samples, rate). A negative duration is all. See Mixer for the channel.");
   module.def("check_decoded", &check, "samples"_a, "rate"_a, "start"_a, "duration"_a, "longest"_a,
              "The checks of AudioLibraries.decode, for samples that come from elsewhere.");
 
+  nb::class_<Mixer>(module, "Mixer", "Makes one channel of several; see audio/decode.h.")
+      .def(nb::init<int64_t>(), "channel"_a)
+      .def("mix", &mix, "block"_a, "The mix of [samples, channels].")
+      .def_prop_ro("replacement", &Mixer::replacement,
+                   "The channel to decode instead, if the averaged ones have cancelled.");
+
   nb::class_<LogMel>(module, "LogMel", "Log-mel spectrograms of 16 kHz audio by one recipe.")
-      .def("__init__", &make_log_mel, "style"_a, "window"_a, "filters"_a)
+      .def("__init__", &make_log_mel, "style"_a, "window"_a, "filters"_a, "dither"_a)
       .def("__call__", &log_mel, "samples"_a, "The values of [bands, frames], flat.");
 }
 

@@ -1,6 +1,7 @@
 #include "speech/batch.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <string>
 
@@ -82,8 +83,9 @@ void SpeechRows::check() const {
   }
   for (int64_t i = 0; clips && i < ranges->count; ++i) {
     const ClipToDecode& clip = clips[i];
-    require(clip.start >= 0 && clip.longest >= 0 && clip.rate >= 0 && clip.channel <= INT32_MAX,
-            "a clip's numbers are out of range");
+    require(
+        clip.start >= 0 && clip.longest >= 0 && clip.rate >= 0 && std::abs(clip.channel) <= 0x1p53,
+        "a clip's numbers are out of range");
   }
 }
 

@@ -241,7 +241,7 @@ class AudioLibraries:
 
     def decode(self, read: Callable, size: int, start: float, duration: float, channel: int, longest: float) -> tuple:
         """
-        (samples, rate). A negative duration is all, and a negative channel the mean.
+        (samples, rate). A negative duration is all. See Mixer for the channel.
         """
 
 def check_decoded(samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], rate: int, start: float, duration: float, longest: float) -> None:
@@ -249,10 +249,22 @@ def check_decoded(samples: Annotated[NDArray[numpy.float32], dict(shape=(None,),
     The checks of AudioLibraries.decode, for samples that come from elsewhere.
     """
 
+class Mixer:
+    """Makes one channel of several; see audio/decode.h."""
+
+    def __init__(self, channel: int) -> None: ...
+
+    def mix(self, block: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.float32], dict(shape=(None,))]:
+        """The mix of [samples, channels]."""
+
+    @property
+    def replacement(self) -> int | None:
+        """The channel to decode instead, if the averaged ones have cancelled."""
+
 class LogMel:
     """Log-mel spectrograms of 16 kHz audio by one recipe."""
 
-    def __init__(self, style: str, window: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], filters: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu', writable=False)]) -> None: ...
+    def __init__(self, style: str, window: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], filters: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu', writable=False)], dither: float) -> None: ...
 
     def __call__(self, samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.float32], dict(shape=(None,))]:
         """The values of [bands, frames], flat."""

@@ -92,6 +92,42 @@ def test_channels_are_picked_or_averaged_and_then_resampled():
         audio.decode(content, channel=2)
 
 
+def test_a_subset_of_channels_is_averaged_without_the_others():
+    four = np.stack([speechlike(1, seed=n) * (n + 1) / 4 for n in range(4)], 1)
+    content = encoded(four, subtype="FLOAT")
+    for chosen in ([0, 1], [3, 1], [2], [0, 2, 3], [0, 1, 2, 3]):
+        found = audio.decode(content, channel=audio.channel_code(chosen))
+        np.testing.assert_allclose(found, four[:, chosen].mean(1), atol=1e-7)
+    with pytest.raises(audio.AudioError, match="no channel 4"):
+        audio.decode(content, channel=audio.channel_code([0, 4]))
+    for chosen in ([], [-1], [0, 53]):
+        with pytest.raises(audio.AudioError, match="channels"):
+            audio.channel_code(chosen)
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(-1, 0), (-0.6, 0), (-0.9, 0.4)])
+def test_channels_that_cancel_give_the_loudest(tmp_path, gain, offset):
+    both = np.c_[gain * SOUND, SOUND] + np.float32(offset)
+    for content in encoded(both), encoded_by_ffmpeg(both, tmp_path / "a.m4a", "alac"):
+        found = audio.decode(content)[: len(SOUND)]
+        np.testing.assert_allclose(np.abs(found - offset), np.abs(SOUND), atol=1e-4)
+
+
+def test_two_speakers_on_a_channel_each_are_both_heard():
+    both = np.c_[SOUND, SOUND[::-1]]
+    assert np.array_equal(audio.decode(encoded(both, subtype="FLOAT")), both.sum(1) / 2)
+
+
+def test_a_length_that_no_file_of_its_size_has_is_not_believed():
+    content = bytearray(encoded(SOUND, "FLAC"))
+    content[21] |= 15
+    content[22:26] = b"\xff" * 4  # 2^36 - 1 samples
+    assert audio.probe(bytes(content)).samples == len(SOUND)
+    with pytest.raises(audio.AudioError, match="cut short"):
+        audio.decode(bytes(content))
+    assert audio.probe(encoded(np.zeros(999_999), "FLAC")).samples == 999_999
+
+
 @pytest.mark.parametrize(
     ("damage", "copies"),
     [

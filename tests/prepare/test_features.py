@@ -17,6 +17,12 @@ def noisy(samples):
     return ((noise + tone(300, samples / 16_000)) * swell / 2).astype(np.float32)
 
 
+def telephone(samples):
+    """Nothing above 3,400 Hz, so that the upper bands hardly vary."""
+    low = np.fft.rfft(noisy(samples)) * (np.fft.rfftfreq(samples, 1 / 16_000) < 3400)
+    return (np.fft.irfft(low, samples) * np.hanning(samples)).astype(np.float32)
+
+
 @pytest.fixture(params=["made", "real"])
 def clips(request):
     if request.param == "made":  # lengths on and around a frame's edge, and Whisper's 30 s
@@ -51,18 +57,25 @@ def test_whisper(clips, tmp_path, bands):
         np.testing.assert_allclose(found[:, kept], wanted[:, kept], atol=0.002)
 
 
-@pytest.mark.parametrize(("features", "bands"), [("cohere", 128), ("nemo", 80)])
-def test_cohere_and_nemo(clips, tmp_path, features, bands):
+@pytest.mark.parametrize(("features", "bands", "dither"), [("cohere", 128, 1e-5), ("nemo", 80, 0)])
+def test_cohere_and_nemo(clips, tmp_path, features, bands, dither):
     wide = batch_of(clips, tmp_path / "wide", features=features, mel_dtype="float32")["mel"]
-    narrow = batch_of(clips, tmp_path / "narrow", features=features)["mel"]
-    extractor = transformers.CohereAsrFeatureExtractor(feature_size=bands, dither=0.0)
-    for n, stored in enumerate(utterances(tmp_path / "wide/out")):
-        frames = stored["n_mel_frames"]
-        wanted = extractor(clips[n], sampling_rate=16_000, return_tensors="np")["input_features"]
-        wanted = wanted[0, :frames].T
-        np.testing.assert_allclose(wide[n, :, :frames], wanted, atol=0.002)
-        # Normalising magnifies float16's step in the bands that hardly vary.
-        step = 2.0**-6 / stored["mel"].std(axis=1, keepdims=True)
-        error = np.abs(narrow[n, :, :frames] - wanted)
-        assert (error < 0.002 + step * np.maximum(1, np.abs(wanted) / 2)).all()
-        assert np.median(error) < 0.01
+    default = batch_of(clips, tmp_path / "default", features=features)["mel"]
+    extractor = transformers.CohereAsrFeatureExtractor(feature_size=bands, dither=dither)
+    for n, clip in enumerate(clips):
+        frames = len(clip) // 160
+        wanted = extractor(clip, sampling_rate=16_000, return_tensors="np")["input_features"]
+        np.testing.assert_allclose(wide[n, :, :frames], wanted[0, :frames].T, atol=0.002)
+    np.testing.assert_allclose(default, wide, atol=0.05)
+
+
+@pytest.mark.parametrize("features", ["cohere", "nemo"])
+def test_bands_that_hardly_vary_survive_storage(tmp_path, features):
+    clips = [noisy(32_000), telephone(64_005)]
+    stored = batch_of(clips, tmp_path, features=features)["mel"]
+    live = sf.utterances(tmp_path / "in", features=features, mel_dtype="float32")
+    np.testing.assert_allclose(stored, sf.Loader(live, 2, shuffle=False).batch(0)["mel"], atol=0.05)
+    assert [one["mel"].dtype for one in utterances(tmp_path / "out")] == ["float16", "float32"]
+    if features == "cohere":  # the empty bands hold only the dither, which must be the same
+        wanted = transformers.CohereAsrFeatureExtractor()(clips[1], sampling_rate=16_000)
+        np.testing.assert_allclose(stored[1], wanted["input_features"][0][:400].T, atol=0.01)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,9 @@ AudioError = _native.AudioError
 # and the rest for the samples that MP3 and AAC encoders add.
 DURATION_SLACK = 0.2
 
+ALL_CHANNELS = -1
+_MASK_BITS = 53  # the kernel takes a channel's code as a float64
+
 
 class AudioInfo(NamedTuple):
     """What an audio file holds."""
@@ -31,6 +35,17 @@ class AudioInfo(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.samples / self.rate
+
+
+def channel_code(channels: Iterable[int]) -> int:
+    """The one number that stands for some channels: that of a single one, or minus a bit mask."""
+    chosen = {*channels}
+    if not chosen or min(chosen) < 0 or (len(chosen) > 1 and max(chosen) >= _MASK_BITS):
+        raise AudioError(
+            f"its channels are {sorted(chosen)}, and not one channel or several of the first "
+            f"{_MASK_BITS}, numbered from 0"
+        )
+    return min(chosen) if len(chosen) == 1 else -sum(1 << channel for channel in chosen)
 
 
 def probe(source: Encoded | bytes) -> AudioInfo:
@@ -56,11 +71,13 @@ def decode(
     Args:
         start: where to begin, in seconds.
         duration: the seconds of a segment, which must lie in the recording. None reads to the end.
-        channel: numbered from 0. None gives the mean of all.
+        channel: a `channel_code`; by default all. Several are averaged, but if they cancel each
+            other, as when one is wired the other way round, the loudest is taken.
         longest: more seconds than this are an error, raised without decoding the rest.
     """
     read, size = byte_reader(source, all_needed=duration is None)
-    part = (start, -1 if duration is None else duration, -1 if channel is None else channel)
+    channel = ALL_CHANNELS if channel is None else channel
+    part = (start, -1 if duration is None else duration, channel)
     try:
         samples, own_rate = libraries().decode(read, size, *part, longest)
     except _native.UnsupportedAudio as reason:

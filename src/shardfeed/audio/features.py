@@ -14,6 +14,7 @@ MOST_BANDS = 512
 
 _HOP = RATE // FRAMES_PER_SECOND
 _WINDOW = 400
+_MOST_ROUNDING = 0.02  # of a stored value, in deviations of its band
 
 
 class FeatureRecipe(NamedTuple):
@@ -22,12 +23,13 @@ class FeatureRecipe(NamedTuple):
     style: str
     bands: int
     normalize: str
+    dither: float = 0.0
 
 
 FEATURES = {
     "whisper": FeatureRecipe("whisper", 80, "whisper"),
     "nemo": FeatureRecipe("nemo", 80, "nemo"),
-    "cohere": FeatureRecipe("nemo", 128, "nemo"),
+    "cohere": FeatureRecipe("nemo", 128, "nemo", dither=1e-5),
     "kaldi": FeatureRecipe("kaldi", 80, "none"),
 }
 
@@ -35,11 +37,20 @@ FEATURES = {
 def log_mel(
     samples: np.ndarray, features: str, bands: int, dtype: DTypeLike = "float32"
 ) -> np.ndarray:
-    """`[bands, frames]` of 16 kHz samples, not normalised."""
+    """`[bands, frames]` of 16 kHz samples, not normalised.
+
+    It stays float32 if `dtype` is too coarse for it. NeMo's normalisation divides each band by its
+    deviation, which magnifies the rounding of a band that hardly varies, as in telephone audio.
+    """
     mel = kernel(features, bands)(samples).reshape(bands, -1)
     if not mel.size:
         raise _native.AudioError("it is shorter than one frame")
-    return mel.astype(dtype, copy=False)
+    rounded = mel.astype(dtype, copy=False)
+    if FEATURES[features].normalize == "nemo" and rounded is not mel:
+        error = np.abs(rounded - mel).max(axis=1)
+        if (error > _MOST_ROUNDING * mel.std(axis=1)).any():
+            return mel
+    return rounded
 
 
 def planned_frames(seconds: np.ndarray, features: str | None, rate: int = RATE) -> np.ndarray:
@@ -57,14 +68,14 @@ def planned_frames(seconds: np.ndarray, features: str | None, rate: int = RATE) 
 
 @functools.cache
 def kernel(features: str, bands: int) -> _native.LogMel:
-    style = FEATURES[features].style
+    style, _, _, dither = FEATURES[features]
     if style == "whisper":  # Hann's window, periodic
         window, filters = np.hanning(_WINDOW + 1)[:-1], _slaney_filters(bands, _WINDOW)
     elif style == "nemo":
         window, filters = np.hanning(_WINDOW), _slaney_filters(bands, 512)
     else:  # Povey's window. Kaldi takes samples on the scale of 16-bit integers.
         window, filters = 32768 * np.hanning(_WINDOW) ** 0.85, _kaldi_filters(bands, 512)
-    return _native.LogMel(style, window.astype(np.float32), filters.astype(np.float32))
+    return _native.LogMel(style, window.astype(np.float32), filters.astype(np.float32), dither)
 
 
 def _slaney_filters(bands: int, size: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
-from shardfeed._native import AudioError
+from shardfeed._native import AudioError, Mixer
 from shardfeed.audio.encoded import ReadBytes
 
 # FFmpeg also knows playlists and other formats that name further files or URLs. None is allowed.
@@ -23,14 +23,16 @@ _WARM_UP = 1.2  # seconds decoded before a segment, as a packet depends on those
 _SHORTFALL = 0.2  # seconds by which a header's duration may pass what is decoded
 _SHORTEST_GAP = 0.1  # seconds; a recorder's timestamps may jitter by less
 _LOWEST_RATE = 1000
+_MOST_SAMPLES_PER_BYTE = 100  # a header that states more is not believed
 
 
 def probe(read: ReadBytes, size: int, reason: str) -> tuple[int, int, int]:
     """The rate, channels and samples. `reason` says why libsndfile was not enough."""
     with _opened(read, size, reason) as stream:
-        if stated := _stated_seconds(stream):
-            return stream.rate, stream.channels, round(stated * stream.rate)
-        return stream.rate, stream.channels, sum(block.shape[1] for _, block in _blocks(stream, 0))
+        samples = round((_stated_seconds(stream) or 0) * stream.rate)
+        if not 0 < samples <= _MOST_SAMPLES_PER_BYTE * size:
+            samples = sum(len(block) for _, block in _blocks(stream, 0))
+        return stream.rate, stream.channels, samples
 
 
 def decode(
@@ -38,7 +40,7 @@ def decode(
     size: int,
     start: float,
     duration: float | None,
-    channel: int | None,
+    channel: int,
     most: float,
     reason: str,
 ) -> tuple[np.ndarray, int]:
@@ -52,16 +54,18 @@ def decode(
         most = min(most, math.inf if duration is None else duration, 1e9)
         first = round(start * rate)
         last = first + round(min(most, stated - start if stated else math.inf) * rate)
-        pieces, end = [np.zeros(0, np.float32)], 0
+        pieces, end, mixer = [np.zeros(0, np.float32)], 0, Mixer(channel)
         for at, block in _blocks(stream, start, first if duration is None else last):
             if duration is not None:
                 pieces.append(np.zeros(max(0, min(at, last) - max(end, first)), np.float32))
-            pieces.append(_mono(block[:, max(0, first - at) : max(0, last - at)], channel))
-            if (end := at + block.shape[1]) >= last:
+            pieces.append(mixer.mix(block[max(0, first - at) : max(0, last - at)]))
+            if (end := at + len(block)) >= last:
                 break
         else:
             _check_whole(stream, end / rate)
-        return np.concatenate(pieces), rate
+    if mixer.replacement is not None:
+        return decode(read, size, start, duration, mixer.replacement, most, reason)
+    return np.concatenate(pieces), rate
 
 
 @contextlib.contextmanager
@@ -118,7 +122,7 @@ def _check_whole(stream: Any, decoded: float) -> None:
 
 
 def _blocks(stream: Any, start: float, gaps_until: int = 0) -> Iterator[tuple[int, np.ndarray]]:
-    """Float32 `[channels, samples]` blocks from `start` or earlier, each with its first sample.
+    """Float32 `[samples, channels]` blocks from `start` or earlier, each with its first sample.
 
     Gaps between packets count up to the sample `gaps_until`. Later blocks follow each other.
     """
@@ -156,20 +160,11 @@ def _frames(packet: Any, lenient: bool) -> list[Any]:
 
 def _as_floats(frame: Any) -> np.ndarray:
     block = frame.to_ndarray()
-    if not frame.format.is_planar:
-        block = block.reshape(frame.samples, -1).T
+    block = block.T if frame.format.is_planar else block.reshape(frame.samples, -1)
     if block.dtype.kind == "f":
         return block.astype(np.float32, copy=False)
     scaled = block.astype(np.float32) / np.float32(2 ** (8 * block.itemsize - 1))
     return scaled - 1 if block.dtype.kind == "u" else scaled
-
-
-def _mono(block: np.ndarray, channel: int | None) -> np.ndarray:
-    if channel is None:
-        return block[0] if len(block) == 1 else sum(block[1:], block[0]) / np.float32(len(block))
-    if channel >= len(block):
-        raise AudioError(f"it has no channel {channel}, only {len(block)} numbered from 0")
-    return block[channel]
 
 
 class _ByteStream(io.RawIOBase):

@@ -125,7 +125,7 @@ class RowPayloads:
             rate,
             start=start,
             duration=None if duration < 0 else duration,
-            channel=None if channel < 0 else int(channel),
+            channel=int(channel),
             longest=longest,
         )
 
