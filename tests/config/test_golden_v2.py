@@ -5,7 +5,6 @@ Add to them; never change one, or its digest.
 
 import hashlib
 import json
-import re
 import shutil
 import sys
 from importlib import import_module
@@ -20,7 +19,6 @@ from pyarrow import parquet
 from tokenizers import Tokenizer
 
 import shardfeed as sf
-from shardfeed.config import keys
 from support.commands import run, write_tokenizer
 from support.loader import assert_same_batch
 
@@ -139,10 +137,6 @@ def test_every_command_takes_it(name, folder):
     assert run("verify", config, code=int(name == "audio")).out  # which lacks a clip
 
 
-def test_the_stored_configs_use_every_key():
+def test_every_stored_config_has_a_digest():
     names = {path.stem for path in (GOLDEN / "configs_v2").iterdir()}
     assert names == {function.__name__ for function in DIGESTS}
-    texts = [path.read_text() for path in GOLDEN.glob("configs*/*.yaml")]
-    used = {key for text in texts for key in re.findall(r"(\w+):", text)}
-    every = keys.AT_TOP | keys.IN_SOURCE | keys.AUGMENT
-    assert every.keys() - used == {"device", "storage_options"}

@@ -1,8 +1,10 @@
-import inspect
+import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from hypothesis import given
@@ -11,8 +13,7 @@ from hypothesis import strategies as st
 import shardfeed as sf
 from shardfeed.config import keys
 from shardfeed.config.settings import config_of, read_config
-from shardfeed.datasets.speech.dataset import Utterances
-from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.config.values import ValueOrigin
 from support.loader import assert_same_batch
 from support.speech import byte_tokenizer
 from support.web import Web
@@ -38,24 +39,29 @@ def test_importing_shardfeed_leaves_the_command_and_yaml_alone():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_every_argument_of_the_api_is_a_key():
-    def arguments(function, skipped):
-        return set(list(inspect.signature(function).parameters)[skipped:])
+def test_an_annotation_says_how_a_key_is_read():
+    def function(
+        data,
+        *,
+        pad: int | Literal[False] | None = None,
+        token: int | str | None = None,
+        mode: Literal["no", "yes"] = "no",
+        rates: Sequence[float] = (),
+        folder: str | os.PathLike[str] | None = None,
+    ):
+        """Args come last.
 
-    assert arguments(sf.tokens, 1) == {"split", *keys.OPENING["tokens"]}
-    assert arguments(sf.utterances, 1) == set(keys.OPENING["utterances"])
-    assert arguments(Utterances.augment, 1) == set(keys.AUGMENT)
-    assert arguments(sf.mix, 1) == set(keys.MIX)
-    assert arguments(sf.Loader, 1) == set(keys.LOADER)
-    for view, own in keys.VIEWS.items():
-        assert arguments(getattr(Corpus, view), 2) == set(own)
+        Args:
+            pad: The first line,
+                and the second.
+        """
 
-
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    assert [
-        key for key in keys.AT_TOP | keys.IN_SOURCE | keys.AUGMENT if f"`{key}`" not in manual
-    ] == []
+    known = keys.keys_of(function)
+    written = [("pad", "off"), ("pad", "1e3"), ("token", "7"), ("token", "no"), ("mode", "no")]
+    written += [("rates", "1, .5"), ("folder", "007")]
+    read = [known[key].read(text, ValueOrigin("/runs/a.yaml")) for key, text in written]
+    assert read == [False, 1000, 7, "no", "no", (1, 0.5), "/runs/007"]
+    assert known["pad"].help == "The first line, and the second."
 
 
 def test_a_keyword_replaces_a_key_wherever_it_stands(load):

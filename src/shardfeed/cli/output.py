@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
+JSON_OPTION = typer.Option("--json", help="Print one JSON object instead.")
+AsJson = Annotated[bool, JSON_OPTION]
 
 # Control codes but for the line feed, the marks that reorder text, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -26,6 +27,12 @@ def one_line(value: object, most: int | None = None) -> str:
     """Text with its line breaks spelt out, cut to about `most` characters."""
     text = value[:most] + "..." * bool(most and value[most:]) if isinstance(value, str) else value
     return plain(text).replace("\n", "\\n")
+
+
+def shortened(example: str) -> str:
+    """Cut the middle out of long stretches of marked text. A wrong mask shows at their ends."""
+    stretches = re.split(r"(\[\[|\]\])", example)
+    return "".join(s if len(s) <= 700 else f"{s[:300]} [...] {s[-300:]}" for s in stretches)
 
 
 def counted(count: int, one: str, many: str = "") -> str:

@@ -109,10 +109,11 @@ def load_tokenizer(name: str) -> Any:
 def open_whole(source: SourceConfig, paths: list[str], tokenizers: dict[str, Any]) -> Data:
     """Some of a source's paths, filtered but not yet divided by `splits`."""
     settings, arguments = source.settings, source.arguments(keys.OPENING[source.kind])
+    if "splits" in settings:
+        arguments.pop("split", None)
     data: Data
     if source.kind == "tokens":
-        split = None if "splits" in settings else settings.get("split")
-        data = tokens(paths, split=split, **arguments)
+        data = tokens(paths, **arguments)
     else:
         if isinstance(name := arguments.get("tokenizer"), str):
             arguments["tokenizer"] = tokenizers[name] = tokenizers.get(name) or load_tokenizer(name)

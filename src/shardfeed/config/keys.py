@@ -1,136 +1,140 @@
-"""Every key of a config, by the call that it is an argument of, with the reader of its value."""
+"""Every key of a config, by the call that it is an argument of.
 
-from collections.abc import Mapping
-from typing import Any
+The API's signatures are the one definition: an argument's annotation says how its value is read,
+and its docstring entry is its help. The commands make their options from the same keys.
+"""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+
+import numpy as np
 
 from shardfeed._checks import one_of
 from shardfeed.config import values
-from shardfeed.config.values import Reader, ValueOrigin, number, truth, whole_number, word
+from shardfeed.config.values import Reader, ValueOrigin
+from shardfeed.datasets.mix import mix
+from shardfeed.datasets.speech.dataset import Utterances, utterances
+from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.datasets.tokens.opening import tokens
+from shardfeed.loader.loader import Loader
 
-Keys = dict[str, Reader]
 
-KINDS: Keys = {"tokens": values.paths, "utterances": values.paths}
+class Key(NamedTuple):
+    """One key of a config, or one option of a command."""
 
-# The arguments of `sf.tokens` and `sf.utterances`.
-OPENING: dict[str, Keys] = {
-    "tokens": {
-        "column": word,
-        "mask": truth,
-        "dtype": word,
-        "eos": whole_number,
-        "bos": whole_number,
-        "vocab_size": whole_number,
-        "storage_options": values.storage_options,
-    },
-    "utterances": {
-        "features": word,
-        "bands": whole_number,
-        "sample_rate": whole_number,
-        "language": word,
-        "tokenizer": values.tokenizer,
-        "prompt": word,
-        "normalize": values.normalize,
-        "max_frames": whole_number,
-        "max_tokens": whole_number,
-        "too_long": word,
-        "mel_dtype": word,
-        "columns": values.names,
-        "root": values.path,
-        "skip_missing": truth,
-        "storage_options": values.storage_options,
-    },
-}
+    read: Reader
+    help: str = ""
+    types: tuple[Any, ...] = ()  # that its annotation allows, with each literal as its value
+    default: Any = None
 
-VIEWS: dict[str, Keys] = {
-    "windows": {},
-    "blocks": {"align": whole_number, "end_token": whole_number, "segments": values.whole_numbers},
-    "rows": {"pad_id": whole_number, "stored_pad": whole_number},
-    "pack": {"pad_id": whole_number, "too_long": word, "document_multiple": whole_number},
-}
 
-AUGMENT: Keys = {
-    "speeds": values.numbers,
-    "noise": values.paths,
-    "snr": values.numbers,
-    "noise_share": number,
-    "time_masks": whole_number,
-    "time_mask_share": number,
-    "band_masks": whole_number,
-    "band_mask_width": whole_number,
+Keys = dict[str, Key]
+
+# Arguments that are written in a form which their annotation does not tell.
+_WRITTEN_FORMS: dict[str, Reader] = {
+    "batch_size": values.batch_size,
+    "max_passes": values.passes,
+    "normalize": values.normalize,
+    "schedule": values.schedule,
+    "size": values.amount,
     "storage_options": values.storage_options,
+    "tokenizer": values.tokenizer,
+    "weights": values.weights,
 }
+
+
+def keys_of(function: Callable[..., Any], skipped: int = 1) -> Keys:
+    """A key for each argument of `function` but the first few."""
+    described = (inspect.getdoc(function) or "").partition("\nArgs:\n")[2]
+    helps = dict(re.findall(r"^ {4}(\w+): (.*(?:\n {8}.*)*)", described, re.MULTILINE))
+    keys = {}
+    for name, parameter in [*inspect.signature(function).parameters.items()][skipped:]:
+        read = _WRITTEN_FORMS.get(name) or _reader(parameter.annotation)
+        text = " ".join(helps.get(name, "").split())
+        keys[name] = Key(read, text, _alternatives(parameter.annotation), parameter.default)
+    return keys
+
+
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    if get_origin(annotation) in (Union, UnionType, Literal):
+        return tuple(one for member in get_args(annotation) for one in _alternatives(member))
+    return () if annotation is type(None) else (annotation,)
+
+
+def _reader(annotation: Any) -> Reader:
+    alternatives = _alternatives(annotation)
+    by_type = {
+        get_origin(one) or (type(one) if isinstance(one, str | int) else one): one
+        for one in alternatives
+    }
+    lists = [by_type[kind] for kind in (Iterable, Sequence, list, tuple) if kind in by_type]
+    if np.dtype in by_type:
+        return values.word
+    if os.PathLike in by_type:
+        return values.paths if lists else values.path
+    if Mapping in by_type:
+        return values.names
+    if lists:
+        item = _reader(get_args(lists[0])[0])
+        return values.words if item is values.word else partial(values.listed, item)
+    if by_type.keys() & {bool, int, float}:
+        return partial(values.scalar, by_type.keys())
+    return values.word
 
 
 def _augment(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise values.expected("a mapping such as {speeds: [0.9, 1, 1.1], time_masks: 2}", value)
     given = {one_of("key", key, AUGMENT): one for key, one in value.items()}
-    return {key: AUGMENT[key](one, origin) for key, one in given.items() if one is not None}
+    return {key: AUGMENT[key].read(one, origin) for key, one in given.items() if one is not None}
 
 
+OPENERS: dict[str, Callable[..., Any]] = {"tokens": tokens, "utterances": utterances}
+KINDS: Keys = dict.fromkeys(OPENERS, Key(values.paths))
+OPENING = {kind: keys_of(opener) for kind, opener in OPENERS.items()}
+VIEWS = {view: keys_of(getattr(Corpus, view), 2) for view in ("windows", "blocks", "rows", "pack")}
+AUGMENT = keys_of(Utterances.augment)
+MIX = keys_of(mix)
+WEIGHING = {key: MIX[key] for key in ("weights", "temperature", "unit")}  # a group takes these too
+LOADER = keys_of(Loader)
+
+# Keys that stand for a method, or for its first argument.
 _OF_ANY_KIND: Keys = {
-    "where": word,
-    "split": word,
-    "splits": values.shares,
-    "split_by": word,
-    "map": values.functions,
-    "extended": values.additions,
-    "weight": number,
+    "where": Key(values.word, "Keep the documents or utterances that meet a condition."),
+    "split": Key(values.word, "The split to read, such as train or val."),
+    "splits": Key(values.shares),
+    "split_by": Key(values.word),
+    "map": Key(values.functions),
+    "extended": Key(values.additions),
+    "weight": Key(values.number),
 }
+_OF_TOKENS: Keys = {
+    "view": Key(
+        values.word,
+        "How tokens become samples. By default pack under a loss mask, and otherwise windows.",
+        tuple(VIEWS),
+    ),
+    "seq_len": Key(values.whole_number, "The tokens of a sample.", (int,)),
+}
+_OF_UTTERANCES: Keys = {"by": Key(values.word), "augment": Key(_augment)}
 
 # All that a source of each kind takes, apart from its view's own keys.
 OF_KIND: dict[str, Keys] = {
-    "tokens": {**OPENING["tokens"], **_OF_ANY_KIND, "view": word, "seq_len": whole_number},
-    "utterances": {**OPENING["utterances"], **_OF_ANY_KIND, "by": word, "augment": _augment},
+    "tokens": OPENING["tokens"] | _OF_ANY_KIND | _OF_TOKENS,
+    "utterances": OPENING["utterances"] | _OF_ANY_KIND | _OF_UTTERANCES,
 }
-
 IN_SOURCE: Keys = {
-    key: reader
-    for keys in (KINDS, *OF_KIND.values(), *VIEWS.values())
-    for key, reader in keys.items()
+    name: key for keys in (KINDS, *OF_KIND.values(), *VIEWS.values()) for name, key in keys.items()
 }
-
-# The arguments of `sf.mix` that a group takes too.
-WEIGHING: Keys = {"weights": values.weights, "temperature": number, "unit": word}
-
-MIX: Keys = {
-    **WEIGHING,
-    "schedule": values.schedule,
-    "size": values.amount,
-    "max_passes": values.passes,
-    "method": word,
-}
-
-LOADER: Keys = {
-    "batch_size": values.batch_size,
-    "frame_budget": whole_number,
-    "pad_to": whole_number,
-    "pad_multiple": whole_number,
-    "fold_to": whole_number,
-    "fields": values.words,
-    "seed": whole_number,
-    "shuffle": truth,
-    "drop_last": truth,
-    "skip_bad": truth,
-    "rank": whole_number,
-    "world_size": whole_number,
-    "device": word,
-    "prefetch": whole_number,
-    "threads": whole_number,
-    "workers": whole_number,
-}
-
-_SOURCES: Keys = {"sources": lambda value, origin: value}  # read source by source
 
 # A source's keys may also stand in a group or at the top, for all sources below.
-IN_GROUP: Keys = {
-    **_SOURCES,
-    **{k: read for k, read in IN_SOURCE.items() if k not in KINDS},
-    **WEIGHING,
-}
-AT_TOP: Keys = {
-    **_SOURCES,
-    **{k: read for k, read in IN_SOURCE.items() if k != "weight"},
-    **MIX,
-    **LOADER,
-}
+_SOURCES: Keys = {"sources": Key(lambda value, origin: value)}  # read source by source
+IN_GROUP = _SOURCES | {name: key for name, key in IN_SOURCE.items() if name not in KINDS} | WEIGHING
+AT_TOP = (
+    _SOURCES | {name: key for name, key in IN_SOURCE.items() if name != "weight"} | MIX | LOADER
+)

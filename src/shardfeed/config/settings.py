@@ -133,7 +133,7 @@ class _Reader:
                     raise ConfigError("The shares are given twice, by split and splits. Keep one.")
             if key not in self._replaced:
                 with located(", ".join(filter(None, [place, key]))):
-                    typed[key] = None if value is None else known[key](value, self._origin)
+                    typed[key] = None if value is None else known[key].read(value, self._origin)
         return typed
 
     def mix(

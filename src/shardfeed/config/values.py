@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -106,9 +106,13 @@ def _by_position(changes: Mapping[Any, Any], read: Reader, origin: ValueOrigin) 
     return typed
 
 
-def truth(value: Any, origin: ValueOrigin) -> Any:
-    """What is neither true nor false, such as "local", is for the API to judge."""
-    return _TRUTH.get(value.lower(), value) if isinstance(value, str) else word(value, origin)
+def scalar(types: Container[type], value: Any, origin: ValueOrigin) -> Any:
+    """True, false or a number, as `types` allow. Other text, such as "local", is for the API."""
+    if isinstance(value, str) and bool in types and value.lower() in _TRUTH:
+        return _TRUTH[value.lower()]
+    if (int in types or float in types) and (str not in types or is_number(value)):
+        return (number if float in types else whole_number)(value, origin)
+    return word(value, origin)
 
 
 def _items(value: Any) -> Any:
@@ -122,9 +126,9 @@ def words(value: Any, origin: ValueOrigin) -> Any:
     return [word(one, origin) for one in value] if isinstance(value, list) else value
 
 
-def whole_numbers(value: Any, origin: ValueOrigin) -> Any:
+def listed(read: Reader, value: Any, origin: ValueOrigin) -> Any:
     value = words(value, origin)
-    return [whole_number(one, origin) for one in value] if isinstance(value, list) else value
+    return tuple(read(one, origin) for one in value) if isinstance(value, list) else value
 
 
 def names(value: Any, origin: ValueOrigin) -> dict[str, Any]:
@@ -144,15 +148,17 @@ def path(value: Any, origin: ValueOrigin) -> str:
 
 def paths(value: Any, origin: ValueOrigin) -> list[str] | dict[str, list[str]]:
     """One path, a list, or either for each split."""
-
-    def listed(given: Any) -> list[str]:
-        return [
-            path(one, origin) for one in (given if isinstance(given, list | tuple) else [given])
-        ]
-
     if isinstance(value, Mapping) and value and None not in value.values():
-        return {str(split): listed(given) for split, given in value.items()}
-    return listed(value)
+        return {str(split): _path_list(given, origin) for split, given in value.items()}
+    return _path_list(value, origin)
+
+
+def _path_list(value: Any, origin: ValueOrigin) -> list[str]:
+    return [path(one, origin) for one in _one_or_more(value)]
+
+
+def _one_or_more(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def tokenizer(value: Any, origin: ValueOrigin) -> Any:
@@ -164,11 +170,6 @@ def tokenizer(value: Any, origin: ValueOrigin) -> Any:
     return beside if is_path else origin.expanded(value)
 
 
-def numbers(value: Any, origin: ValueOrigin) -> Any:
-    value = words(value, origin)
-    return tuple(number(one, origin) for one in value) if isinstance(value, list) else value
-
-
 def normalize(value: Any, origin: ValueOrigin) -> Any:
     """A method's name, or a mean and a standard deviation: each a number, or one for each band."""
     if isinstance(value, str) and "," in value:
@@ -177,16 +178,14 @@ def normalize(value: Any, origin: ValueOrigin) -> Any:
         value = [value["mean"], value["std"]]
     if isinstance(value, dict) or (isinstance(value, list) and len(value) != 2):
         raise expected("a name such as per_bin, or [mean, std]", value)
-    return (
-        tuple((number if is_number(one) else numbers)(one, origin) for one in value)
-        if isinstance(value, list)
-        else value
-    )
+    if not isinstance(value, list):
+        return value
+    return tuple(number(n, origin) if is_number(n) else listed(number, n, origin) for n in value)
 
 
 def additions(value: Any, origin: ValueOrigin) -> list[Any]:
     """The data that extends a source, in the order in which it was added."""
-    return [paths(one, origin) for one in (value if isinstance(value, list | tuple) else [value])]
+    return [paths(one, origin) for one in _one_or_more(value)]
 
 
 class FunctionName(NamedTuple):
@@ -202,12 +201,12 @@ def functions(value: Any, origin: ValueOrigin) -> list[Any]:
             "a config at a URL may not name code to run. Download it and read it first, or pass "
             "map= yourself"
         )
-    listed = list(value) if isinstance(value, list | tuple) else [value]
-    for one in listed:
+    given = _one_or_more(value)
+    for one in given:
         if not (callable(one) or (isinstance(one, str) and _FUNCTION.fullmatch(one))):
             raise expected("package.module:function, or a list of them", one)
     folder = os.path.dirname(origin.path)
-    return [one if callable(one) else FunctionName(one, folder) for one in listed]
+    return [one if callable(one) else FunctionName(one, folder) for one in given]
 
 
 def weights(value: Any, origin: ValueOrigin) -> Any:
@@ -243,10 +242,10 @@ def shares(value: Any, origin: ValueOrigin) -> dict[str, Any]:
             str(name): (word if name == "by" and not is_number(share) else number)(share, origin)
             for name, share in value.items()
         }
-    listed = _items(value.replace("/", ",")) if isinstance(value, str) else value
-    if not isinstance(listed, list | tuple) or not 1 < len(listed) <= len(_SPLITS):
+    given = _items(value.replace("/", ",")) if isinstance(value, str) else value
+    if not isinstance(given, list | tuple) or not 1 < len(given) <= len(_SPLITS):
         raise expected("shares such as 98,2,0 or {train: 98, val: 2}", value)
-    return {name: number(share, origin) for name, share in zip(_SPLITS, listed, strict=False)}
+    return {name: number(share, origin) for name, share in zip(_SPLITS, given, strict=False)}
 
 
 def storage_options(value: Any, origin: ValueOrigin, depth: int = 0, numeric: bool = False) -> Any:
