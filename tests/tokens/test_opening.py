@@ -156,13 +156,13 @@ def test_a_folder_that_a_pattern_passes_over_is_reported(tmp_path):
         assert names(sf.tokens(tmp_path / "{web,math}")) == ["a.bin"]
 
 
-def test_folders_of_two_tokenizers_in_one_corpus_warn(tmp_path):
+def test_folders_of_two_tokenizers_in_one_corpus_are_refused(tmp_path):
     folders = [
         prepared(tmp_path / name, "0.bin", tokenizer=name, vocabulary=vocabulary)
         for name, vocabulary in (("one", "00"), ("alias", "00"), ("two", "11"))
     ]
     assert sf.tokens(folders[:2])._stream.tokenizer.name == "one"
-    with pytest.warns(UserWarning, match=r"prepared with one .* with two"):
+    with pytest.raises(sf.ConfigError, match=r"prepared with one .* with two"):
         sf.tokens(folders)
 
 

@@ -210,7 +210,7 @@ def _tokenizer(folders: Sequence[tuple[Metadata | None, File]]) -> RecordedToken
         if one and (one.tokenizer or one.vocabulary)
     ]
     if other := next((one for one in known if one[0].differs(known[0][0])), None):
-        warn(
+        raise ConfigError(
             f"{known[0][1]} was prepared with {known[0][0]}, but {other[1]} with {other[0]}. The "
             "same id then means different tokens. Prepare them with one tokenizer."
         )

@@ -142,6 +142,14 @@ class Stream:
         return {"shards": len(self.paths), "tokens": self.num_tokens, "content": content}
 
     @cached_property
+    def facts(self) -> dict[str, Any]:
+        """What else a state knows of the corpus. A key whose value is not known is left out."""
+        facts = dict(self.catalog.state_facts)
+        if self.separator and (self.eos is None or not self.records["indexed"].all()):
+            facts["separator"] = ["bos" if self.eos is None else "eos", self.separator[0]]
+        return facts
+
+    @cached_property
     def has_documents(self) -> bool:
         return self.separator is not None or bool(self.records["indexed"].all())
 

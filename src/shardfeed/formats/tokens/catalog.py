@@ -4,17 +4,20 @@ It is what the cache and a listing store, so a later start looks at no shard and
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.tokens import CONTAINERS, open_tokens
 from shardfeed.formats.tokens.base import Mask, TokenFile
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.rows import RowReader
 from shardfeed.formats.tokens.runs import Runs, offsets
+from shardfeed.storage.cache import digest
 from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File
 
@@ -41,6 +44,7 @@ SHARD = np.dtype(
 )
 # The arrays, which are all flat. `groups` has two entries a group, and the last three are `Runs`.
 ARRAYS = {"shards": "u1", "groups": "<i8", "position": "<i8", "offset": "<i8", "mask_offset": "<i8"}
+_MASK_SAMPLE = 1 << 15  # tokens; a digest of their mask is part of stored states
 
 
 class Encoding(NamedTuple):
@@ -118,6 +122,33 @@ class Catalog:
         """A type that holds the ids of all shards."""
         common = np.result_type(*{one.dtype for one in self.encodings})  # float, for uint64 and int
         return common if common.kind in "iu" else np.dtype(np.int64)
+
+    @cached_property
+    def state_facts(self) -> dict[str, Any]:
+        """What a state knows of the loss mask and of `prepare`'s records. A listing stores it."""
+        masked = np.flatnonzero(self.shards["mask_width"]).tolist()
+        facts: dict[str, Any] = {} if masked else {"mask": None}
+        if "content" in self.facts:  # a listing, whose shards are not to be touched
+            return facts | dict(self.facts.get("state", {}))
+        with suppress(DataError):  # a fault in the data is reported by the batch that meets it
+            if masked:
+                facts["mask"] = digest([*map(self._mask_sample, (masked[0], masked[-1]))])[:16]
+        with suppress(DataError):
+            facts |= self._prepared_facts()
+        return facts
+
+    def _mask_sample(self, number: int) -> str:
+        stored = self.token_file(number)
+        learnt = stored.read_mask(0, min(stored.num_tokens, _MASK_SAMPLE))
+        return "" if learnt is None else np.packbits(learnt).tobytes().hex()
+
+    def _prepared_facts(self) -> dict[str, Any]:
+        files = self.files_of(slice(None), "file", "index_file", "mask_file")
+        found = read_all_metadata(files)
+        checksums = [
+            one.files[file.name].sha256 for one, file in zip(found, files, strict=True) if one
+        ]
+        return {"checksums": digest(checksums)[:16]} if len(checksums) == len(files) else {}
 
     def _mask(self, number: int) -> Mask | None:
         shard, name = self.shards[number], self.encoding(number).mask

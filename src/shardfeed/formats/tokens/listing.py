@@ -71,7 +71,7 @@ def save_listing(listing: Listing, content: str, store: Store, path: str) -> Non
         "version": VERSION,
         "folders": [_relative(folder, home) for folder in folders],
         "options": catalog.options.as_json(),
-        "facts": {**catalog.facts, "content": content},
+        "facts": {**catalog.facts, "content": content, "state": catalog.state_facts},
         "settings": listing.settings,
     }
     members = {
