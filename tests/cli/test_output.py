@@ -1,8 +1,9 @@
-from shardfeed.cli.output import plain, show_table
+from shardfeed._display import printable
+from shardfeed.cli.output import show_table
 
 
 def test_control_codes_are_shown_and_not_obeyed():
-    assert plain("a\x1b[2Jb\rc\u202ed\n") == "a\\x1b[2Jb\\rc\\u202ed\n"
+    assert printable("a\x1b[2Jb\rc\u202ed\n") == "a\\x1b[2Jb\\rc\\u202ed\n"
 
 
 def test_markup_in_a_table_stays_text(capsys):

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
+from shardfeed._display import amount, byte_size, counted
 from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, amount, byte_size, counted, say, show_facts, show_json
+from shardfeed.cli.output import AsJson, say, show_facts, show_json
 from shardfeed.inspection.speed import measure_speed
 from shardfeed.inspection.target import Target
 

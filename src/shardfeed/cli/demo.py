@@ -14,7 +14,8 @@ import typer
 
 import shardfeed as sf
 from shardfeed import _native
-from shardfeed.cli.output import AsJson, amount, say, show_facts, show_json
+from shardfeed._display import amount
+from shardfeed.cli.output import AsJson, say, show_facts, show_json
 from shardfeed.formats.tokens.megatron import MegatronWriter
 
 _END = 256  # tokens are bytes, and this one ends a document

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from shardfeed._display import counted, one_line
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import Tokenizer, with_target
-from shardfeed.cli.output import AsJson, counted, one_line, say, show_json, show_table
+from shardfeed.cli.output import AsJson, say, show_json, show_table
 from shardfeed.config.building import load_tokenizer
 from shardfeed.inspection.contents import Entry
 from shardfeed.inspection.explanation import Detail, Explainer

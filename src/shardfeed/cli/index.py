@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from shardfeed._display import byte_size, counted
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, byte_size, counted, say, show_json, show_table
+from shardfeed.cli.output import AsJson, say, show_json, show_table
 from shardfeed.inspection.indexing import build_indexes, clear_indexes, list_indexes, make_listing
 from shardfeed.inspection.target import Target
 from shardfeed.storage.cache import cache_folder

@@ -5,17 +5,9 @@ from typing import Annotated
 
 import typer
 
+from shardfeed._display import byte_size, duration, percent
 from shardfeed.cli.options import RunSteps, with_target
-from shardfeed.cli.output import (
-    AsJson,
-    byte_size,
-    duration,
-    percent,
-    say,
-    show_facts,
-    show_json,
-    show_table,
-)
+from shardfeed.cli.output import AsJson, say, show_facts, show_json, show_table
 from shardfeed.cli.tables import left_out, length_text, mix_table, run_sentences, source_table
 from shardfeed.inspection.lengths import FRAMES_A_SECOND
 from shardfeed.inspection.source_facts import Facts

@@ -7,8 +7,9 @@ from typing import Any
 import typer
 
 from shardfeed import prepare
+from shardfeed._display import duration, shortened
 from shardfeed.cli.options import KeyOptions, parameter, with_options
-from shardfeed.cli.output import JSON_OPTION, duration, say, shortened, show_facts, show_json
+from shardfeed.cli.output import JSON_OPTION, say, show_facts, show_json
 from shardfeed.config.keys import keys_of
 from shardfeed.config.settings import located
 from shardfeed.config.values import ValueOrigin

@@ -1,6 +1,6 @@
 """The tables and sentences that `inspect` prints and `report` draws."""
 
-from shardfeed.cli.output import amount, counted, duration, percent
+from shardfeed._display import amount, counted, duration, percent
 from shardfeed.inspection.lengths import FRAMES_A_SECOND
 from shardfeed.inspection.source_facts import Facts
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from shardfeed._display import byte_size, counted, duration, percent
 from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, byte_size, counted, duration, percent, say, show_json
+from shardfeed.cli.output import AsJson, say, show_json
 from shardfeed.inspection.target import Target
 from shardfeed.inspection.verify import verify_target
 

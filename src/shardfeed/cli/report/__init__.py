@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
+from shardfeed._display import byte_size
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import RunSteps, Tokenizer, with_target
-from shardfeed.cli.output import AsJson, byte_size, say, show_json
+from shardfeed.cli.output import AsJson, say, show_json
 from shardfeed.cli.report.colours import ColouredSurvey
 from shardfeed.cli.report.page import SIGNATURE, page
 from shardfeed.config.building import load_tokenizer

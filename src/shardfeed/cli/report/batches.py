@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardfeed._display import counted, percent
 from shardfeed._errors import DataError
-from shardfeed.cli.output import counted, percent
 from shardfeed.cli.report.charts import Axis, Plot, heat_map, linear
 from shardfeed.cli.report.colours import ColouredSurvey
 from shardfeed.cli.report.markup import Html, tag

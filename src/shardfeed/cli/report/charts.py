@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.cli.output import amount
+from shardfeed._display import amount
 from shardfeed.cli.report.markup import Html, tag
 
 WIDE, HALF, THIRD = 920, 450, 296  # widths, as the style sheet's columns have them

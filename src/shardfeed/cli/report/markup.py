@@ -3,7 +3,8 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from shardfeed.cli.output import is_figure, plain
+from shardfeed._display import printable
+from shardfeed.cli.output import is_figure
 
 _VOID = ("img", "meta")
 
@@ -30,7 +31,7 @@ def joined(children: object) -> Html:
         return children or Html()
     if isinstance(children, Iterable) and not isinstance(children, str):
         return Html("".join(map(joined, children)))
-    return Html(html.escape(plain(children)))
+    return Html(html.escape(printable(children)))
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Html:
@@ -46,4 +47,4 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> Html:
 def _attribute(value: object) -> str:
     if isinstance(value, int | float):
         return f"{value:.1f}".removesuffix(".0")
-    return html.escape(plain(value))
+    return html.escape(printable(value))

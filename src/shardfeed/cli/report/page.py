@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.cli.output import amount, byte_size, counted, duration, percent
+from shardfeed._display import amount, byte_size, counted, duration, percent
 from shardfeed.cli.report.batches import sample_batch
 from shardfeed.cli.report.charts import HALF, THIRD, WIDE, Plot, as_percent, doubling, linear
 from shardfeed.cli.report.colours import ColouredSurvey

@@ -5,11 +5,11 @@ from typing import Any
 
 from shardfeed._errors import ConfigError, warn
 from shardfeed.config import building
+from shardfeed.datasets.audit import Audit
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.formats.splits import MissingSplit
 from shardfeed.inspection.labels import LabelFinding, audit_labels
 from shardfeed.inspection.target import Target
-from shardfeed.inspection.verify.audit import Audit
 from shardfeed.inspection.verify.tokens import token_checks
 
 
