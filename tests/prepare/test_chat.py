@@ -6,8 +6,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 import shardfeed as sf
+from shardfeed.formats.tokenizers import open_tokenizer
 from shardfeed.prepare._conversations import conversation_of
-from shardfeed.prepare._tokenizer import open_tokenizer
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
 from support.engines import KINDS, of_kind, random_texts

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import shardfeed as sf
-from shardfeed.prepare._tokenizer import open_tokenizer
+from shardfeed.formats.fingerprints import identify
+from shardfeed.formats.tokenizers import open_tokenizer
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
-from support.prepare import END, byte_level_tokenizer, ids_of, sentences, word_tokenizer
+from support.prepare import END, byte_level_tokenizer, from_hub, ids_of, sentences, word_tokenizer
 
 
 @pytest.fixture
@@ -113,3 +114,80 @@ def test_a_document_in_passages_has_the_tokens_of_the_whole(kind):
         assert passages > 2
 
     check()
+
+
+def edited(tokenizer, edit):
+    definition = json.loads(tokenizer.to_str())
+    edit(definition)
+    return Tokenizer.from_str(json.dumps(definition))
+
+
+def swap(definition):
+    ids = definition["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (swap, "different tokens"),
+        (lambda one: one["model"]["merges"].pop(), "split text differently"),
+        (lambda one: one.update(normalizer={"type": "Lowercase"}), "split text differently"),
+        (lambda one: one.update(normalizer={"type": "NFC"}), "split text differently"),
+        (lambda one: one["pre_tokenizer"].update(add_prefix_space=True), "split text differently"),
+    ],
+)
+def test_tokenizers_that_give_other_ids_differ(tokenizer, edit, cause):
+    one, other = identify(tokenizer), identify(edited(tokenizer, edit))
+    assert cause in one.differs(other)
+    assert bool(one._replace(fingerprint=None).differs(other)) == (edit is swap)
+
+
+@pytest.mark.parametrize("pad", ["[PAD]", "!"])
+def test_a_tokenizer_set_up_for_batches_is_the_same(tokenizer, pad):
+    other = Tokenizer.from_str(tokenizer.to_str())
+    other.add_special_tokens([pad])
+    other.enable_padding(length=99, pad_token=pad)
+    other.enable_truncation(3)
+    other.model.dropout = 0.5
+    assert identify(tokenizer).differs(identify(other)) is None
+
+
+def test_a_record_with_no_hash_is_compared_by_its_size(tokenizer):
+    new = identify(tokenizer)
+    old = new._replace(name="other", vocabulary=None, fingerprint=None)
+    assert old.differs(new._replace(vocab_size=new.vocab_size + 1)) is None
+    assert old.differs(new._replace(vocab_size=50_257))
+
+
+def test_stored_fingerprints_hold():
+    found = identify(word_tokenizer({"?": 0, "</s>": 1, "a": 2}))
+    assert (found.vocabulary, found.fingerprint) == ("aa57984b80534924", "12705f7e837e7716")
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_name_gives_the_ids_of_transformers(prepare, tmp_path):
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", "x = [\n    10,\n    20]"
+    folder = from_hub(name, "special_tokens_map.json", "tokenizer_config.json", "tokenizer.json")
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    assert prepare({"a.txt": text}, tokenizer=name)[0] == [[*theirs.encode(text), 2]]
+    recorded = json.loads((tmp_path / "out/shardfeed.json").read_bytes())
+    assert recorded["fingerprint"] == identify(theirs).fingerprint
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize(("bos", "begins"), [(None, [3]), (False, []), ("?", [0])])
+def test_text_begins_as_the_tokenizer_begins_it(prepare, bos, begins):
+    words = word_tokenizer({"?": 0, "</s>": 1, "a": 2, "<s>": 3})
+    framing = [("<s>", 3), ("</s>", 1)]
+    words.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=framing)
+    assert prepare({"a.txt": "a a"}, tokenizer=words, bos=bos)[0] == [[*begins, 2, 2, 1]]
+
+
+@pytest.mark.usefixtures("in_process")
+@pytest.mark.parametrize("format", ["llmc", "npy"])
+def test_a_spelt_end_token_does_not_divide_a_document(prepare, tmp_path, tokenizer, format):
+    [ids], _ = prepare({"a.txt": f"{END}a{END}b"}, format=format)
+    assert "".join(map(tokenizer.id_to_token, ids[:-1])) == f"{END}a{END}b"
+    with pytest.raises(sf.DataError, match='format="megatron"'):
+        prepare({"a.txt": "a b"}, format=format, eos="a", out=tmp_path / "other")

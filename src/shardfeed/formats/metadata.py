@@ -8,7 +8,6 @@ do not know. A file has the lowest version whose readers do not misread its shar
 """
 
 import dataclasses
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from shardfeed._checks import LARGEST
 from shardfeed._errors import DataError
+from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.storage.files import File, Store, for_each
 
 NAME = "shardfeed.json"
@@ -40,14 +40,20 @@ class Metadata:
     finished: bool
     job: str  # a hash of the inputs and settings, by which a rerun knows its own work
 
-    tokenizer: str | None = None
+    tokenizer: str | None = None  # its name
+    tokenizer_source: str | None = None  # the hub name or whole path that it was loaded from
     eos: int | None = None
     bos: int | None = None
     vocab_size: int | None = None
-    vocabulary: str | None = None  # see `vocabulary_fingerprint`
+    vocabulary: str | None = None  # this and the next are the hashes of a `RecordedTokenizer`
+    fingerprint: str | None = None
     engine: str | None = None  # the library that tokenized, and its version
     masked: bool = False  # whether each shard has a `MASK_SUFFIX` file
     columns: tuple[str, ...] = ()  # the columns of each shard's `COLUMNS_SUFFIX` file
+
+    template: str | None = None  # of chats: its name or its file's, with a hash of its text
+    train_on: str | None = None
+    example: str | None = None  # a conversation, with its scored stretches [[like this]]
 
     features: str | None = None  # the log-mel recipe
     bands: int | None = None
@@ -55,6 +61,13 @@ class Metadata:
 
     counts: Mapping[str, int] = field(default_factory=dict)
     files: Mapping[str, Checksum] = field(default_factory=dict)  # by name in the folder
+
+    @property
+    def recorded_tokenizer(self) -> RecordedTokenizer | None:
+        record = RecordedTokenizer(
+            self.tokenizer, self.vocabulary, self.vocab_size, self.fingerprint
+        )
+        return record if self.tokenizer or self.vocabulary else None
 
     def encode(self) -> bytes:
         values = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
@@ -65,16 +78,6 @@ class Metadata:
                 del present[key]
         version = 2 if self.masked else 1
         return json.dumps({"version": version, **present}, indent=1).encode() + b"\n"
-
-
-def vocabulary_fingerprint(vocabulary: Mapping[str, int]) -> str:
-    """A hash of which token each id stands for, whatever the tokenizer is called.
-
-    `prepare` passes the vocabulary without added tokens, so that a base model's tokenizer and
-    that of its chat model, which mostly differ in a few of those, have the same fingerprint.
-    """
-    entries = sorted((number, token) for token, number in vocabulary.items())
-    return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
 
 def read_metadata(file: File) -> Metadata | None:
@@ -147,17 +150,11 @@ def parse_metadata(file: File) -> Metadata:
 
 
 _OPTIONAL = {
-    "tokenizer": str,
-    "eos": int,
-    "bos": int,
-    "vocab_size": int,
-    "vocabulary": str,
-    "engine": str,
-    "masked": bool,
-    "features": str,
-    "bands": int,
-    "normalize": str,
-}
+    key.name: kind
+    for key in dataclasses.fields(Metadata)
+    for kind in (str, int)
+    if key.type == kind | None
+} | {"masked": bool}
 
 
 def _typed(values: object, key: str, kind: type) -> Any:

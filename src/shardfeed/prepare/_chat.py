@@ -1,6 +1,5 @@
 """Conversations -> token shards with loss masks."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -8,6 +7,7 @@ from typing import Any, cast
 from shardfeed._checks import integer, one_of
 from shardfeed._errors import ConfigError, warn
 from shardfeed.formats.metadata import Metadata
+from shardfeed.formats.tokenizers import LoadedTokenizer, open_tokenizer
 from shardfeed.prepare._chat_encoder import ChatEncoder
 from shardfeed.prepare._conversations import (
     OTHER_COLUMNS,
@@ -27,7 +27,6 @@ from shardfeed.prepare._records import (
 from shardfeed.prepare._templates import find_templates
 from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_bytes, tokenize
 from shardfeed.prepare._token_shards import ShardLayout
-from shardfeed.prepare._tokenizer import LoadedTokenizer, open_as_transformers_does
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
@@ -84,22 +83,20 @@ def chat(
     reader = RecordReader(columns, part_bytes(shard_tokens), measured=len(columns))
     sample = _sample(kinds, reader, column)
 
-    loaded = open_as_transformers_does(tokenizer)
+    loaded = open_tokenizer(tokenizer)
     templates, special_tokens = find_templates(loaded, template), loaded.special_tokens()
     reference = WorkerTokenizer.of(loaded, fast=False)
     encoder = ChatEncoder(reader, reference, templates, special_tokens, train_on, column)
     encoder.warn_of_endless_turns()
 
-    definition = hashlib.sha256(loaded.definition.encode()).hexdigest()
-    settings = [definition, templates, special_tokens, train_on, column, shard_tokens]
+    settings = [loaded.digest, templates, special_tokens, train_on, column, shard_tokens]
     command = Metadata(
         kind="chat",
         finished=False,
         job=digest(settings),
-        tokenizer=loaded.name,
         eos=_end_id(loaded),
-        vocab_size=loaded.size_with(None),
-        vocabulary=loaded.fingerprint,
+        train_on=train_on,
+        **loaded.described(),
     )
     slices = [one for file, kind in kinds for one in slices_of(file, kind, lines=False)]
     layout = ShardLayout("megatron", loaded.size, shard_tokens, masked=True)

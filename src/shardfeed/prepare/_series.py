@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shardfeed._display import one_line
 from shardfeed._errors import ShardfeedError
 from shardfeed._processes import WorkerLost
 from shardfeed._progress import progress
@@ -130,6 +131,6 @@ class ShardSeries:
 
 def _list(messages: Iterable[str], path: Path) -> None:
     with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
-        log.writelines(" ".join(message.splitlines()) + "\n" for message in messages)
+        log.writelines(one_line(message) + "\n" for message in messages)
         log.flush()
         os.fsync(log.fileno())

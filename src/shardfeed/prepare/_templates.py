@@ -11,7 +11,7 @@ from typing import Any
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, spelt
-from shardfeed.prepare._tokenizer import LoadedTokenizer
+from shardfeed.formats.tokenizers import LoadedTokenizer
 
 Span = tuple[int, int]  # of characters
 
@@ -27,7 +27,7 @@ def find_templates(tokenizer: LoadedTokenizer, given: Any) -> dict[str, str]:
         return {"default": given}
     if given is not None and (path := Path(given).expanduser()).is_file():
         return _read(path)
-    own = _own_templates(tokenizer)
+    own = _by_name(tokenizer.config.get("chat_template"))
     if given is not None and given not in own:
         raise ConfigError(
             f"The template {given} is no file, and holds no Jinja. Check the path."
@@ -41,15 +41,6 @@ def find_templates(tokenizer: LoadedTokenizer, given: Any) -> dict[str, str]:
     if given is not None:
         return {"default": own[given]}
     return {name: own[name] for name in ("default", "tool_use") if name in own}
-
-
-def _own_templates(tokenizer: LoadedTokenizer) -> dict[str, str]:
-    if tokenizer.original is not None:
-        return _by_name(getattr(tokenizer.original, "chat_template", None))
-    if path := tokenizer.find("chat_template.jinja"):
-        for_tools = tokenizer.find("additional_chat_templates/tool_use.jinja")
-        return _read(path) | ({"tool_use": _read(for_tools)["default"]} if for_tools else {})
-    return _by_name(tokenizer.config.get("chat_template"))
 
 
 def _read(path: Path) -> dict[str, str]:

@@ -27,6 +27,7 @@ class TextEncoder(PartEncoder):
     lines: bool
     eos: int
     bos: int | None
+    indexed: bool = True  # without an index of documents, each `eos` in a shard ends one
 
     def parts(self, source: FileSlice) -> Iterator[tuple[Any, int, int]]:
         if source.kind != "text" or self.lines:
@@ -67,6 +68,8 @@ class TextEncoder(PartEncoder):
     ) -> TokenizedPart:
         """Put `bos` and `eos` around the documents, and leave out those that have no token."""
         filled = [ids for ids in documents if len(ids) or not begins]
+        if not self.indexed and filled and (np.concatenate(filled) == self.eos).any():
+            filled = list(map(self._without_ends, filled))
         before = np.array([self.bos] if begins and self.bos is not None else [], np.uint32)
         after = np.array([self.eos] if ends else [], np.uint32)
         gap = np.concatenate([after, before])
@@ -79,3 +82,11 @@ class TextEncoder(PartEncoder):
             "inner_ends": int(np.count_nonzero(tokens == self.eos)) - added,
         }
         return TokenizedPart(tokens, np.cumsum(lengths), counts)
+
+    def _without_ends(self, ids: np.ndarray) -> np.ndarray:
+        """Where a text spells the end token, it gets the ids of those characters."""
+        if self.eos not in ids:
+            return ids
+        spelling = self.tokenizer.encode_as_text(self.tokenizer.reference.id_to_token(self.eos))
+        first, *others = np.split(ids, np.flatnonzero(ids == self.eos))
+        return np.concatenate([first, *(part for one in others for part in (spelling, one[1:]))])

@@ -2,12 +2,12 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardfeed._errors import warn
+from shardfeed._errors import DataError, warn
 from shardfeed.formats.engines import EngineMismatch, reference_name
 from shardfeed.formats.lines import Lines, count_lines
 from shardfeed.formats.metadata import Metadata
@@ -64,7 +64,7 @@ class _TokenWork:
 
     def __call__(self, parts: list) -> list:
         if self.staging is None:
-            return list(map(self.encoder.encode, parts))
+            return list(map(self._encoded, parts))
         require_folder(self.staging)
         writer = PieceWriter(self.staging, self.layout)
 
@@ -72,7 +72,7 @@ class _TokenWork:
             if isinstance(part, FileSlice):
                 _require_file(part.file)
                 return [staged(one) for one, _, _ in self.encoder.parts(part)]
-            value, bad = self.encoder.encode(part)
+            value, bad = self._encoded(part)
             return Result(value and writer.add(value), bad)
 
         try:
@@ -82,6 +82,20 @@ class _TokenWork:
             writer.discard()
             raise
         return results
+
+    def _encoded(self, part: Any) -> Result:
+        result = self.encoder.encode(part)
+        if result.value:
+            _require_whole_documents(self.layout, result.value.counts, part)
+        return result
+
+
+def _require_whole_documents(layout: ShardLayout, counts: Mapping[str, int], place: object) -> None:
+    if layout.format != "megatron" and counts.get("inner_ends"):
+        raise DataError(
+            f"{place} has the end token inside documents, and readers of {layout.format} shards "
+            'end a document at each. Prepare into a new folder, with format="megatron".'
+        )
 
 
 def _require_file(file: File) -> None:
@@ -108,12 +122,12 @@ class TokenConversion(Conversion):
         self.marks = list(_marks(slices))
         self._slices = slices
         self._encoder = encoder
-        self._layout = layout
+        self.layout = layout
         self._counted_lines: tuple[File | None, int, int] = None, 0, 0  # a file, an offset, lines
 
     def begin(self, workplace: Workplace) -> None:
         staging = workplace.staging if workplace.shared else None
-        self.work = _TokenWork(self._encoder, self._layout, staging)
+        self.work = _TokenWork(self._encoder, self.layout, staging)
         share = self.total // (16 * workplace.workers)
         self.task_weight = min(max(share, PART_BYTES * 3 // 4), _TASK_BYTES)
         self._workplace = workplace
@@ -139,7 +153,7 @@ class TokenConversion(Conversion):
             done = passed
 
     def open_shard(self, stem: Path) -> OpenShard:
-        return OpenTokenShard(stem, self._layout, self._workplace, self._staged)
+        return OpenTokenShard(stem, self.layout, self._workplace, self._staged)
 
     def describe(self, number: int, bad: BadRecord | str) -> str:
         """Lines are numbered within their slice, so count those before it."""
@@ -167,10 +181,12 @@ def tokenize(
     if earlier and earlier.engine == reference_name():  # a run that has given it up stays so
         fast = False
     try:
-        return run.complete(conversion(fast), found)
+        summary = run.complete(job := conversion(fast), found)
     except EngineMismatch as mismatch:
         warn(f"{mismatch} Starting again with tokenizers alone.")
-        return run.complete(conversion(False), found)
+        summary = run.complete(job := conversion(False), found)
+    _require_whole_documents(job.layout, summary.counts, summary.folder)  # of an earlier release
+    return summary
 
 
 def _marks(slices: Sequence[FileSlice]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed.formats.engines import FastEngine, fast_engine, reference_name
-from shardfeed.prepare._tokenizer import LoadedTokenizer, parse_tokenizer
+from shardfeed.formats.tokenizers import LoadedTokenizer, parse_tokenizer
 
 _CONTEXT = 1024  # characters that are looked at on each side of a cut
 _CUTS = re.compile(r"(?<=\S)\s|(?<=\n)\S|(?<=\w)[^\w\s]")
@@ -67,6 +67,16 @@ class WorkerTokenizer:
         if self.engine:
             return self.engine.encode(texts)
         return [np.array(one.ids, np.uint32) for one in self._encodings(texts, offsets=False)]
+
+    def encode_as_text(self, token: str) -> np.ndarray:
+        """The ids that spell a special token in the middle of a text."""
+        self.reference.encode_special_tokens = True
+        try:
+            # After a newline, as some tokenizers put a space before a text's first word.
+            lead, both, alone = (e.ids for e in self._encodings(["\n", "\n" + token, token], False))
+        finally:
+            self.reference.encode_special_tokens = False
+        return np.array(both[len(lead) :] if both[: len(lead)] == lead else alone, np.uint32)
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and a row for each with its first character and the one after its last.
