@@ -1,0 +1,106 @@
+"""From what users type (files, folders, globs, brace ranges, URLs) to files and folders."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Literal, NamedTuple, cast
+
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.storage.files import File, Store, for_each
+from shardfeed.storage.paths import Path, Paths, StorageOptions, in_natural_order, natural, resolver
+
+_WILDCARD = re.compile(r"[*?[]")
+_MOST_BRACES = 12
+
+
+class Found(NamedTuple):
+    """What one of the user's paths names."""
+
+    path: str
+    kind: Literal["file", "folder", "pattern", "braces"]
+    files: list[File]  # in natural order
+    folders: list[str]  # that a pattern or braces name
+    store: Store  # resolving `path` again would lose the secrets of a URL
+
+
+def find(
+    paths: Paths, options: StorageOptions | None = None, prefix_of: str | None = None
+) -> list[Found]:
+    """Expand each path, in order. One that names nothing may lack the suffix `prefix_of`."""
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    listed = list(cast(Iterable[Path], paths)) if several else [cast(Path, paths)]
+    for path in listed or [""]:
+        if not isinstance(path, str | os.PathLike) or not path:
+            # Only the type is shown, as a URL may hold a secret.
+            what = "nothing" if isinstance(path, str) else f"a value of type {type(path).__name__}"
+            raise ConfigError(f"Expected a path or a list of paths, but got {what}.")
+    resolved = list(map(resolver(options), listed))
+    globbed = isinstance(paths, Iterator) and all(isinstance(one, os.PathLike) for one in listed)
+    if globbed or isinstance(paths, set | frozenset):  # their own order may differ between ranks
+        resolved.sort(key=lambda one: natural(one[1]))
+    return for_each(lambda one: _find(*one, prefix_of), resolved)
+
+
+def _find(store: Store, path: str, prefix_of: str | None) -> Found:
+    if file := store.stat(path):
+        return Found(path, "file", [file], [], store)
+    if store.is_folder(path):
+        return Found(path, "folder", [], [], store)
+    if prefix_of and (file := store.stat(path + prefix_of)):
+        return Found(path, "file", [file], [], store)
+    braced = re.sub("_OP_(.*?)_CL_", r"{\1}", path)  # as NeMo spells braces
+    if "{" in braced and next(_without_braces(braced)) != braced:
+        return _in_braces(store, braced, prefix_of)
+    if not _WILDCARD.search(path):
+        raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
+    matches = in_natural_order(set(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
+    files = for_each(store.stat, matches)
+    folders = [match for match, file in zip(matches, files, strict=True) if file is None]
+    for folder in folders:
+        if not store.is_folder(folder):
+            raise DataError(f"{folder} is a broken link or not a regular file. Fix or remove it.")
+    if re.search(r"\*\*(/\*)?$", path):  # it matches the files in those folders too
+        folders = []
+    if not any(files) and not folders:
+        raise DataError(f"No file matches {path}. Check the pattern.{store.why_missing()}")
+    return Found(path, "pattern", [file for file in files if file], folders, store)
+
+
+def _without_braces(pattern: str) -> Iterator[str]:
+    import bracex
+
+    if pattern.count("{") > _MOST_BRACES:
+        raise ConfigError(f"{pattern} has more than {_MOST_BRACES} braces. Use * or a list.")
+    return iter(bracex.iexpand(pattern, keep_escapes=True, limit=0))
+
+
+def _in_braces(store: Store, pattern: str, prefix_of: str | None) -> Found:
+    files: dict[str, File] = {}
+    folders: list[str] = []
+    paths = _without_braces(pattern)  # lazily: a range that is far too long fails at its first gap
+    while some := list(islice(paths, 4096)):
+        for member in for_each(lambda path: _find(store, path, prefix_of), some):
+            files.update((file.path, file) for file in member.files)
+            folders += [member.path] if member.kind == "folder" else member.folders
+    return Found(pattern, "braces", [files[one] for one in in_natural_order(files)], folders, store)
+
+
+def _glob(store: Store, pattern: str, literal: int = 0) -> Iterator[str]:
+    """Match one path component at a time. The first `literal` characters hold no wildcard."""
+    wildcard = _WILDCARD.search(pattern, literal)
+    if wildcard is None:
+        if store.stat(pattern) or store.is_folder(pattern):
+            yield pattern
+        return
+    folder = pattern[: pattern.rindex("/", 0, wildcard.start())]
+    part, slash, rest = pattern[len(folder) + 1 :].partition("/")
+    if part == "**":
+        yield from _glob(store, f"{folder}/{rest or '*'}", len(folder))
+        part, slash, rest = "*", "/", f"**/{rest}"
+    for name in store.listdir(folder) or ():
+        hidden = name.startswith(".") and not part.startswith(".")
+        if not hidden and (name == part or fnmatch.fnmatchcase(name, part)):
+            path = f"{folder}/{name}"
+            yield from _glob(store, f"{path}/{rest}", len(path)) if slash else [path]
