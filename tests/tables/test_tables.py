@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,10 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfeed import DataError
-from shardfeed.formats import lines
-from shardfeed.formats.json_documents import JsonDocument
-from shardfeed.formats.tables import Column, Table
 from shardfeed.storage.local import LOCAL
+from shardfeed.tables import Column, open_table, text
 
 COLUMNS = {
     "id": Column(["segment_id"], "key"),
@@ -34,12 +33,20 @@ INDENTED = [json.dumps(json.loads(line), indent=1) for line in JSONL.splitlines(
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(content, columns=COLUMNS, with_lines=False, **options):
-        path = tmp_path / "table"
+def opened(tmp_path):
+    def opened(content, *expected, name="table", **options):
+        path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return open_table(LOCAL.stat(str(path)), expected, **options)
+
+    return opened
+
+
+@pytest.fixture
+def read(opened):
+    def read(content, columns=COLUMNS, with_lines=False, **options):
         expected = [name for column in columns.values() for name in column.names]
-        table = Table(LOCAL.stat(str(path)), expected, **options)
+        table = opened(content, *expected, **options)
         rows = [tuple(row.values()) for batch in table.read(columns) for row in batch.to_pylist()]
         return rows if with_lines else [row[:-1] for row in rows]
 
@@ -52,11 +59,17 @@ def parquet(**columns):
     return sink.getvalue()
 
 
+def arrow(table):
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table, 2)
+    return sink.getvalue()
+
+
 SAVED = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
     "gzip": gzip.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN[:9].encode()) + bz2.compress(CLEAN[9:].encode()),
@@ -79,6 +92,7 @@ SAVED = {
     "jsonl": JSONL,
     "jsonl from windows": JSONL.replace("\n", "\r\n \r\n").encode("utf-16"),
     "jsonl with numbers as text": JSONL.replace("1.5", '"1,5"'),
+    "arrow": arrow(pa.Table.from_pylist([*map(json.loads, JSONL.splitlines())])),
     "parquet": parquet(
         Segment_Id=pa.array(["007", "b", "c"]).dictionary_encode(),
         sentence=pa.array(["None", "NA", "Grüße"], pa.large_string()),
@@ -102,12 +116,14 @@ BAD = {
     "2 columns 'transcript'": CLEAN.replace("duration_s", "transcript"),
     "line 3: not valid JSON": JSONL[:-5],
     "line 1: not valid JSON": "// exported today\n" + JSONL,
-    "line 1: not a JSON object": json.dumps([{"a": 1}, 2]),
+    "line 1: not a JSON object": json.dumps([json.loads(INDENTED[0]), 2]),
     "line 3: not valid JSON .the array has no": ARRAY[:-1],
     "line 3: not valid JSON .more follows": ARRAY + ARRAY,
-    "cut short.*does not end": zstandard.compress(CLEAN.encode())[:-3],
+    "cut short or": zstandard.compress(CLEAN.encode())[:-3],
     "cut short or corrupt .the last xz frame does not end": lzma.compress(CLEAN.encode())[:-9],
     "line 2: 'transcript' holds": JSONL.replace('"NA"', "[1]"),
+    "not UTF-8, nor UTF-16 with a byte-order mark": CLEAN.encode("utf-16-le"),
+    "Save it as UTF-8": CLEAN.encode("utf-32"),
     "is empty": "",
     "spreadsheet": b"PK\x03\x04" + bytes(40),
     "cut short": gzip.compress(CLEAN.encode())[:-12],
@@ -156,13 +172,13 @@ def test_what_a_csv_writer_wrote_comes_back_with_its_lines(
     read, monkeypatch, texts, separator, block
 ):
     # Whether a TSV uses quotes is judged from one block, which must hold whole values.
-    monkeypatch.setattr(lines, "BLOCK", 1 << 20 if separator == "\t" else block)
+    monkeypatch.setattr(text, "BLOCK", 1 << 20 if separator == "\t" else block)
     out, expected = io.StringIO(), []
     writer = csv.writer(out, delimiter=separator)
     writer.writerow(["segment_id", "transcript"])
-    for number, text in enumerate(texts):
-        expected.append((str(number), text, None, out.getvalue().count("\n") + 1))
-        writer.writerow([number, text])
+    for number, value in enumerate(texts):
+        expected.append((str(number), value, None, out.getvalue().count("\n") + 1))
+        writer.writerow([number, value])
     assert read(out.getvalue(), with_lines=True) == expected
 
 
@@ -173,6 +189,9 @@ def test_what_a_csv_writer_wrote_comes_back_with_its_lines(
         (True, None, (True, None)),
         (None, 1.5, (None, 1.5)),
         (1, "x", ("1", "x")),
+        (1.5, True, ("1.5", "true")),
+        (["a"], [], (["a"], [])),
+        ([1], [2.5], ([1], [2.5])),
         ([1.5, {"a": "é"}], 2**70, ('[1.5, {"a": "é"}]', str(2**70))),
     ],
 )
@@ -187,16 +206,99 @@ def test_a_json_value_keeps_its_type(read, first, last, expected):
     indent=st.sampled_from([None, 1]),
     block=st.integers(4, 99),
 )
-def test_an_array_reads_the_same_in_blocks_of_any_size(tmp_path, records, indent, block):
-    (tmp_path / "a").write_text(json.dumps(records, indent=indent, ensure_ascii=False), "utf-8")
-    found = JsonDocument(LOCAL.stat(str(tmp_path / "a")), block)
-    assert [json.loads(text) for _, text in found] == records
+def test_an_array_reads_the_same_in_blocks_of_any_size(opened, monkeypatch, records, indent, block):
+    monkeypatch.setattr(text, "BLOCK", block)
+    table = opened(json.dumps(records, indent=indent, ensure_ascii=False), name="a.json")
+    assert [record for _, record in table.records()] == records
 
 
-@given(st.lists(st.text("ab\r", max_size=9), max_size=20), st.integers(1, 30))
-def test_spans_divide_a_file_s_lines_between_them(tmp_path, texts, size):
-    (tmp_path / "a").write_bytes("\n".join(texts).encode())
-    file = LOCAL.stat(str(tmp_path / "a"))
-    spans = [range(at, at + size) for at in range(0, file.size, size)]
-    found = b"".join(block for span in spans for _, block in lines.Lines(file, span=span))
-    assert found == b"".join(block for _, block in lines.Lines(file))
+def test_an_array_may_hold_what_python_writes(opened):
+    [(_, record)] = opened(json.dumps([{"a": math.nan, "b": 2**70, "c": 3}])).records()
+    assert repr(record) == repr({"a": math.nan, "b": 2**70, "c": 3})
+
+
+@given(st.lists(st.text("aé \r", max_size=9), max_size=20), st.integers(1, 30))
+def test_slices_divide_a_file_s_lines_between_them(opened, lines, size):
+    content = "\n".join(lines)
+    table = opened(content, plain=True)
+    found = [
+        (number + table.rows_before(one.span), row["text"])
+        for one in table.slices(size)
+        for number, row in table.rows(None, one.span)
+    ]
+    assert found == [(n, line) for n, line in enumerate(content.splitlines(), 1) if line.strip()]
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("at", [0, 70, 499])
+def test_a_json_key_counts_wherever_it_first_appears(opened, monkeypatch, indent, at):
+    monkeypatch.setattr(text, "BLOCK", 999)
+    records = [{"id": n, "meta": {"tags": ["a"]}} for n in range(500)]
+    records[at]["Start Time"] = 1.5
+    table = opened("\n".join(json.dumps(record, indent=indent) for record in records))
+    assert table.names == ["id", "meta", "Start Time"]
+    batches = table.read({"start": Column(["start_time"], "value")})
+    starts = [start for batch in batches for start in batch["start"].to_pylist()]
+    assert starts == [record.get("Start Time") for record in records]
+
+
+@pytest.mark.parametrize("header", ["", "text\n"])
+def test_a_line_that_is_too_long_is_one_bad_row(opened, monkeypatch, header):
+    monkeypatch.setattr(text, "BLOCK", 50)
+    monkeypatch.setattr(text, "LONGEST_RECORD", 99)
+    form = "{}\n" if header else '{{"text": "{}"}}\n'
+    table = opened(header + "".join(map(form.format, ["a", "b" * 999, "c"])), "text")
+    faults, line = [], 3 if header else 2
+    batches = table.read({"text": Column(["text"])}, skip=faults.append)
+    assert [row for batch in batches for row in batch["text"].to_pylist()] == ["a", "c"]
+    assert [row["text"] for _, row in table.records(skip=faults.append)] == ["a", "c"]
+    assert [f"line {line}: longer than" in fault for fault in faults] == [True, True]
+    assert sum(len([*table.rows(None, one.span)]) for one in table.slices(40)) == 3
+    with pytest.raises(DataError, match=f"line {line}: longer than"):
+        list(table.records())
+
+
+@pytest.mark.parametrize("saved", ["parquet", "arrow"])
+def test_class_labels_give_their_names(tmp_path, saved):
+    datasets = pytest.importorskip("datasets")
+    label = datasets.ClassLabel(names=["en", "de"])
+    features = datasets.Features(one=label, many=[label], meta={"inner": label})
+    rows = {"one": [1, -1], "many": [[0, 1], None], "meta": [{"inner": 0}, {"inner": 1}]}
+    dataset = datasets.Dataset.from_dict(rows, features)
+    dataset.to_parquet(tmp_path / "a.parquet") if saved == "parquet" else dataset.save_to_disk(
+        tmp_path
+    )
+    table = open_table(LOCAL.stat(str(next(tmp_path.glob(f"*.{saved}")))))
+    expected = [
+        {"one": "de", "many": ["en", "de"], "meta": {"inner": "en"}},
+        {"one": None, "many": None, "meta": {"inner": "de"}},
+    ]
+    assert table.sample() == expected
+    assert [row for group in table.groups(table.names) for row in group.to_pylist()] == expected
+    assert next(table.read({"x": Column(["one"])}))["x"].to_pylist() == ["de", None]
+
+
+def test_nested_values_of_parquet_arrive_as_they_were_written(opened):
+    turns = [[{"arguments": {"x": 3}}], [{"arguments": {"x": 2.5, "y": "a"}}, {"content": "b"}]]
+    rows = opened(parquet(turns=turns, meta=[{"score": 4.0}] * 2)).sample()
+    assert json.dumps([row["turns"] for row in rows]) == json.dumps(turns)
+    assert repr(rows[0]["meta"]) == "{'score': 4.0}"
+
+
+@pytest.mark.parametrize(
+    ("content", "format"),
+    [
+        (JSONL, "json"),
+        ("An export\n" + JSONL, "json"),
+        (ARRAY, "json"),
+        (CLEAN, "csv"),
+        (CLEAN.replace(",", "\t"), "csv"),
+        ('{"a": 1}\nThat is JSON.\n', "text"),
+        ('["Hello," she said.]', "text"),
+        ("First the audio, transcript, and so on\n", "text"),
+        ("transcript\nof a call\n", "text"),
+        (b"\0\0\1", "text"),
+    ],
+)
+def test_a_txt_file_is_a_table_only_if_that_is_plain_to_see(opened, content, format):
+    assert opened(content, "transcript", name="a.txt", plain=True).format == format

@@ -1,0 +1,225 @@
+"""What every table offers, whatever its format."""
+
+import contextlib
+import functools
+import itertools
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from shardfeed._errors import DataError, spelt
+from shardfeed.storage.files import File
+from shardfeed.tables.text import Advance, Fault, Malformed, encoded, ignore
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+LINE = "line"  # the column that `Table.read` adds, for `Table.where`
+
+Skip = Callable[[str], None]  # is told of each line that is no record; else that is an error
+Row = dict | str | Malformed  # a record, or its JSON text
+Rows = Generator[tuple[int, Row], None, None]
+Arrays = Iterator[tuple[Mapping[str, Any], np.ndarray]]  # by the file's names, with rows' numbers
+
+_SAMPLE = 64  # rows
+_decode = json.JSONDecoder(strict=False).decode
+
+
+class Column(NamedTuple):
+    """A column to read: the first of `names` that the file has, as `find_name` compares them.
+
+    "text" is a string as it stands, and "key" one without spaces around it. Values that the file
+    lacks are null; empty text is "". A "value" keeps its own type, which may differ between
+    batches: in CSV it is a string, and so are JSON's objects and mixtures of types.
+    """
+
+    names: Sequence[str]
+    kind: Literal["text", "key", "value"] = "text"
+    required: bool = True
+
+
+class Slice(NamedTuple):
+    """A stretch of a table that can be read without the rest."""
+
+    table: "Table"
+    size: int  # in stored bytes
+    span: range | None = None  # in units of the table's choice; None for all of it
+
+    def __str__(self) -> str:
+        return self.table.file.path
+
+
+class Table(ABC):
+    """Numbered rows with named columns. A table holds nothing open, and can be pickled.
+
+    A format implements `first_names` and `rows`, and `_arrays` if it can be `read`.
+    """
+
+    format: str
+    unit = "line"  # what rows' numbers count
+    typed = True  # False where every value is text
+    title_rows = 0  # rows above the header that are shaped like data
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+
+    @property
+    @abstractmethod
+    def first_names(self) -> list[str]:
+        """The columns that the start of the file shows."""
+
+    @property
+    def names(self) -> list[str]:
+        """All columns. For JSON, the first use reads the whole file."""
+        return self.first_names
+
+    @abstractmethod
+    def rows(
+        self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
+    ) -> Rows:
+        """The rows of a slice, unchecked. `record_of` makes a record of each.
+
+        Args:
+            columns: those that are wanted, or None for all. A row may have others, and lack
+                some. A bare string, such as a line of plain text, is given as the first.
+            span: that of a `Slice`. To get a row's number in the file, add `rows_before(span)`.
+        """
+
+    def slices(self, size: int) -> list[Slice]:
+        """Slices of about `size` bytes where the format allows. They depend on the file alone."""
+        return [Slice(self, self.file.size)]
+
+    def rows_before(self, span: range | None) -> int:
+        return 0
+
+    def where(self, number: int) -> str:
+        """A row's place, for messages."""
+        return f"{self.file}, {self.unit} {number}"
+
+    def find(self, *names: str) -> str | None:
+        """The file's spelling of the first of `names` that it has."""
+        for name in names:
+            own = self.first_names if name in self.first_names else self.names
+            alike = [one for one in own if one == name]
+            alike = alike or [one for one in own if _plain(one) == _plain(name)]
+            if len(alike) > 1:
+                raise DataError(f"{self.file} has {len(alike)} columns {name!r}. Keep only one.")
+            if alike:
+                return alike[0]
+        return None
+
+    def records(
+        self,
+        columns: Sequence[str] | None = None,
+        advance: Advance = ignore,
+        skip: Skip | None = None,
+    ) -> Iterator[tuple[int, dict]]:
+        """Each row's number and its values, with nested ones as they were written."""
+        for number, row in self.rows(columns, advance=advance):
+            if isinstance(row, str):
+                encoded(row, self.file, number)
+            try:
+                record = record_of(row)
+            except ValueError as error:
+                self._report(skip, number, str(error))
+            else:
+                yield number, record
+
+    def sample(self, columns: Sequence[str] | None = None) -> list[dict]:
+        """The records among the first few rows."""
+        found = []
+        with contextlib.closing(self.rows(columns)) as rows:
+            for _, row in itertools.islice(rows, _SAMPLE):
+                with contextlib.suppress(ValueError):
+                    found.append(record_of(row))
+        return found
+
+    def read(
+        self, columns: Mapping[str, Column], advance: Advance = ignore, skip: Skip | None = None
+    ) -> Iterator["pa.RecordBatch"]:
+        """Batches of a few MiB, none empty, with the keys of `columns` and `LINE` as names."""
+        import pyarrow as pa
+
+        found = {key: self.find(*column.names) for key, column in columns.items()}
+        for key, column in columns.items():
+            if found[key] is None and column.required:
+                raise DataError(
+                    f"{self.file} has no column {' or '.join(map(repr, column.names))}. Its "
+                    f"columns are {spelt(self.names)}. Rename one, or add a header."
+                )
+        textual = {found[key] for key, column in columns.items() if column.kind != "value"}
+        names = {name: name in textual for name in found.values() if name is not None}
+        for arrays, numbers in self._arrays(names, advance, functools.partial(self._report, skip)):
+            if count := len(numbers):
+                values = {
+                    key: pa.nulls(count, pa.string())
+                    if name is None
+                    else self._converted(arrays[name], name, columns[key].kind)
+                    for key, name in found.items()
+                }
+                yield pa.RecordBatch.from_pydict({**values, LINE: pa.array(numbers, pa.int64())})
+
+    def _arrays(self, names: Mapping[str, bool], advance: Advance, fault: Fault) -> Arrays:
+        """`names` are the columns to read, each with whether it is wanted as text."""
+        raise NotImplementedError
+
+    def _report(self, skip: Skip | None, number: int, cause: str) -> None:
+        message = f"{self.where(number)}: {cause}"
+        if skip is None:
+            raise DataError(message)
+        skip(message)
+
+    def _converted(self, values: Any, name: str, kind: str) -> "pa.Array":
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        if isinstance(values, pa.ChunkedArray):
+            values = values.combine_chunks()
+        if kind == "value":
+            return values
+        try:
+            values = values.cast(pa.string())
+            values.validate(full=True)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise DataError(
+                f"{self.file}: column {name!r} holds {values.type}, which cannot be read as "
+                "UTF-8 text. Write it again."
+            ) from error
+        return pc.utf8_trim_whitespace(values) if kind == "key" else values
+
+
+def record_of(row: Row, decode: Any = _decode) -> dict:
+    """Raises `ValueError` for a row that is no record."""
+    if isinstance(row, dict):
+        return row
+    if isinstance(row, Malformed):
+        raise ValueError(row.cause)
+    try:
+        record, cause = decode(row), "not a JSON object"
+    except (ValueError, RecursionError) as error:
+        record, cause = None, f"not valid JSON ({getattr(error, 'msg', error)})"
+    if not isinstance(record, dict):
+        raise ValueError(f"{cause}: {row[:60]!r}. Write one whole object for each record.")
+    return record
+
+
+def find_name(names: Iterable[str], *wanted: str) -> str | None:
+    """The first of `wanted` as it is spelt among `names`: "Segment ID" is "segment_id"."""
+    names = list(names)
+    for one in wanted:
+        if one in names:
+            return one
+        plain = _plain(one)
+        for name in names:
+            if _plain(name) == plain:
+                return name
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain(name: str) -> str:
+    return re.sub(r'[\s_"-]+', "", name.casefold())
