@@ -177,8 +177,7 @@ def test_ids_are_never_wrapped(prepare, tmp_path, format, largest, width):
 
 
 def test_an_end_id_beyond_the_vocabulary_widens_the_shards(prepare):
-    with pytest.warns(UserWarning, match="beyond"):
-        assert prepare({"a.txt": "a"}, eos=70_000)[0][0][-1] == 70_000
+    assert prepare({"a.txt": "a"}, eos=70_000)[0][0][-1] == 70_000
 
 
 @pytest.mark.parametrize("format", ["llmc", "npy"])
@@ -197,8 +196,6 @@ def test_numpy_reads_the_formats_without_an_index(prepare, tmp_path, tokenizer, 
 def test_an_end_token_in_the_text_is_counted(prepare, tmp_path):
     found, counts = prepare({"a.txt": f"a{END}b"})
     assert (len(found), counts["inner_ends"]) == (1, 1)
-    with pytest.warns(UserWarning, match="spells the end token 1 times"):
-        prepare({"a.txt": f"a{END}b"}, format="npy", out=tmp_path / "npy")
 
 
 def test_the_metadata_has_every_file_s_checksum(prepare, tmp_path):

@@ -1,14 +1,14 @@
 """Text, or a column of ids -> token shards."""
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardfeed._checks import integer, one_of, optional_integer
 from shardfeed._errors import ConfigError, warn
 from shardfeed.formats.metadata import Metadata
+from shardfeed.formats.tokenizers import LARGEST_ID, LoadedTokenizer, open_tokenizer
 from shardfeed.formats.tokens import WRITERS
 from shardfeed.prepare._columns import ColumnChoice, choose_column
 from shardfeed.prepare._documents import holds_json_lines, kind_of, text_files
@@ -25,7 +25,6 @@ from shardfeed.prepare._records import (
 from shardfeed.prepare._text_encoder import TextEncoder
 from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_bytes, tokenize
 from shardfeed.prepare._token_shards import ShardLayout
-from shardfeed.prepare._tokenizer import LARGEST_ID, LoadedTokenizer, open_tokenizer
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File, for_each
@@ -43,7 +42,7 @@ def text(
     mask: str | bool | None = None,
     lines: bool = False,
     eos: int | str | None = None,
-    bos: int | str | None = None,
+    bos: int | str | Literal[False] | None = None,
     format: str = "megatron",
     shard_tokens: int = 100_000_000,
     engine: str = "auto",
@@ -58,8 +57,7 @@ def text(
         inputs: files, folders, patterns or URLs of JSON, Parquet, Arrow, CSV or plain text,
             compressed with gzip, zstd, xz or bzip2 or not. A text file is one document.
         tokenizer: a name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
-            of the tokenizers or transformers library. It adds no special tokens of its own. A
-            column of ids needs none.
+            of the tokenizers or transformers library. A column of ids needs none.
         out: a new or empty folder, on a disk or in a bucket.
         column: the column that holds the text or the ids, where that is not plain to see. It may
             be nested, as `data.text` is. `#2` is the second column of a CSV with no header.
@@ -68,7 +66,8 @@ def text(
         lines: make each line of a text file a document.
         eos: the token or id that follows each document; by default the tokenizer's, and none for
             a column of ids.
-        bos: a token or id to put before each document.
+        bos: the token or id to put before each document, or False for none. By default it is
+            the one that the tokenizer itself adds, and none for a column of ids.
         format: "megatron" (`.bin` and `.idx`), "llmc" or "npy".
         shard_tokens: a shard ends between documents, soon after this many tokens.
         engine: "auto" uses a faster engine where it gives the same ids; "tokenizers" never does.
@@ -100,7 +99,7 @@ def text(
         )
 
         if choices and choices[0].holds_ids:
-            summary = run.complete(plan.of_ids(eos, bos, mask), found)
+            summary = run.complete(plan.of_ids(eos, None if bos is False else bos, mask), found)
         elif isinstance(mask, str) or mask:
             raise ConfigError(
                 "mask is for a column of ids. For chats, use `shardfeed prepare chat`."
@@ -108,12 +107,6 @@ def text(
         else:
             of_text = functools.partial(plan.of_text, eos, bos)
             summary = tokenize(run, of_text, found, fast=engine == "auto")
-    if summary.counts["inner_ends"] and format != "megatron":
-        warn(
-            f"The text itself spells the end token {summary.counts['inner_ends']:,} times, and "
-            f"readers of {format} shards end a document at each. The megatron format keeps "
-            "documents whole."
-        )
     return replace(summary, column=choices[0].name if choices else None)
 
 
@@ -176,13 +169,18 @@ class _TextPlan:
     settings: _TextSettings
     options: dict[str, Any]
 
-    def of_text(self, eos: int | str | None, bos: int | str | None, fast: bool) -> TokenConversion:
+    def of_text(
+        self, eos: int | str | None, bos: int | str | Literal[False] | None, fast: bool
+    ) -> TokenConversion:
         if (loaded := self.tokenizer) is None:
             raise ConfigError("Text needs a tokenizer. Name one with --tokenizer (tokenizer=).")
         end = loaded.id_of("eos", loaded.end_token() if eos is None else eos)
-        begin = None if bos is None else loaded.id_of("bos", bos)
+        begin = loaded.begin_id() if bos is None else None if bos is False else self._id("bos", bos)
+        indexed = self.settings.format == "megatron"
         tokenizer = WorkerTokenizer.of(loaded, fast)
-        encoder = TextEncoder(self._reader(), self.kept, tokenizer, self.settings.lines, end, begin)
+        encoder = TextEncoder(
+            self._reader(), self.kept, tokenizer, self.settings.lines, end, begin, indexed
+        )
         command = replace(self._command(end, begin), engine=tokenizer.engine_name)
         layout = self._layout(command, masked=False)
         return TokenConversion(command, self.slices, encoder, layout, ["empty", "inner_ends"])
@@ -210,19 +208,16 @@ class _TextPlan:
 
     def _command(self, eos: int | None, bos: int | None) -> Metadata:
         loaded = self.tokenizer
-        definition = loaded and hashlib.sha256(loaded.definition.encode()).hexdigest()
         options = [[name, value] for name, value in self.options.items() if value is not None]
-        settings = [definition, eos, bos, *self.settings, *options]
+        settings = [loaded and loaded.digest, eos, bos, *self.settings, *options]
         return Metadata(
             kind="text",
             finished=False,
             job=digest([settings, part_bytes(self.settings.shard_tokens)]),
-            tokenizer=loaded.name if loaded else None,
             eos=eos,
             bos=bos,
-            vocab_size=loaded.size_with(eos, bos) if loaded else None,
-            vocabulary=loaded.fingerprint if loaded else None,
             columns=self.kept.names,
+            **(loaded.described(eos, bos) if loaded else {}),
         )
 
     def _layout(self, command: Metadata, masked: bool) -> ShardLayout:
@@ -235,6 +230,6 @@ class _TextPlan:
         if format != "megatron" and command.bos == command.eos:
             raise ConfigError(
                 f"bos and eos are both {command.eos}, so {format} shards would not show where "
-                "documents end. Leave bos out, or use the megatron format."
+                "documents end. Pass bos=False, or use the megatron format."
             )
         return ShardLayout(format, command.vocab_size or LARGEST_ID + 1, shard_tokens, masked)
