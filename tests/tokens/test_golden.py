@@ -54,7 +54,7 @@ def observe(folder):
     return {
         "windows": describe(corpus.windows(2048)),
         "blocks": describe(corpus.blocks(2048)),
-        "rows": describe(corpus.rows(512)),
+        "rows": describe(corpus.rows(512, too_long="truncate")),
         "pack": describe(corpus.pack(2048)),
         "pack, long rows": describe(corpus.pack(20000)),
         "pack of a part": describe(parts["val"].pack(1000)),

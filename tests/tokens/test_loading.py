@@ -80,14 +80,19 @@ def test_seeds_differ_between_rows_and_passes_and_not_between_world_sizes(corpus
 VIEWS = {
     "windows": lambda corpus: corpus.windows(8),
     "blocks": lambda corpus: corpus.blocks(8),
-    "rows": lambda corpus: corpus.rows(8),
+    "rows": lambda corpus: corpus.rows(8, too_long="truncate"),
+    "short rows": lambda corpus: corpus.rows(8, too_long="skip"),
     "pack": lambda corpus: corpus.pack(8, document_multiple=4),
     "truncate": lambda corpus: corpus.pack(8, too_long="truncate"),
     "skip": lambda corpus: corpus.pack(8, too_long="skip"),
 }
 
 
-@pytest.mark.parametrize("make", [*VIEWS.values(), lambda corpus: corpus.rows(8, stored_pad=99)])
+def unpadded(too_long):
+    return lambda corpus: corpus.rows(8, too_long=too_long, stored_pad=99)
+
+
+@pytest.mark.parametrize("make", [*VIEWS.values(), unpadded("truncate"), unpadded("skip")])
 def test_the_amount_of_tokens_leaves_out_padding(corpus, make):
     view = make(corpus)
     assert view._amount("tokens") == read(view, "attention_mask")["attention_mask"].sum()
@@ -103,7 +108,7 @@ def test_a_document_is_found_in_the_samples_that_hold_it(tmp_path, monkeypatch, 
     write_megatron(tmp_path / "0", documents[:250])
     write_megatron(tmp_path / "1", documents[250:])
     corpus = sf.tokens(tmp_path).split(head=1, rest=9)["rest"]
-    if name in ("rows", "truncate"):
+    if name in ("rows", "short rows", "truncate"):
         corpus = corpus.where("length != 3")
     view = VIEWS[name](corpus)
     held = np.hstack(list(read(view).values()))
@@ -112,7 +117,7 @@ def test_a_document_is_found_in_the_samples_that_hold_it(tmp_path, monkeypatch, 
         assert np.array_equal(view._samples_of(number), expected)
 
 
-def test_sources_of_different_tokenizers_warn_and_name_both(tmp_path):
+def test_sources_of_different_tokenizers_are_refused(tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     (tmp_path / "a.txt").write_text("some words " * 9)
     views = {}
@@ -123,6 +128,6 @@ def test_sources_of_different_tokenizers_warn_and_name_both(tmp_path):
             tmp_path / "a.txt", tokenizer=letters, eos=1, out=tmp_path / name, workers=1
         )
         views[name] = sf.tokens(tmp_path / name).pack(8)
-    with pytest.warns(UserWarning, match="'web' was prepared with .*, but 'code' with"):
+    with pytest.raises(sf.ConfigError, match=r"'web'.*'code'"):
         sf.Loader(sf.mix(views), 2)
-    sf.Loader(sf.mix([views["web"], views["books"]]), 2)  # a warning would be an error
+    sf.Loader(sf.mix([views["web"], views["books"]]), 2)

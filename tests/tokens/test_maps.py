@@ -17,7 +17,7 @@ VIEWS = {
     "windows": lambda corpus: corpus.windows(12),
     "blocks": lambda corpus: corpus.blocks(12, end_token=7),
     "segments": lambda corpus: corpus.blocks(12, end_token=7, segments=(2, 5, 6)),
-    "rows": lambda corpus: corpus.rows(12, pad_id=2),
+    "rows": lambda corpus: corpus.rows(12, pad_id=2, too_long="truncate"),
     "pack": lambda corpus: corpus.pack(12, pad_id=2),
     "padded documents": lambda corpus: corpus.pack(12, document_multiple=4),
 }

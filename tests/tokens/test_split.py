@@ -72,7 +72,8 @@ def test_one_shard_splits_98_to_2_for_every_view_with_no_index(tmp_path, cache, 
     assert val.num_tokens / (train.num_tokens + val.num_tokens) == pytest.approx(0.02, abs=0.002)
     held_out = [documents[train.num_documents :]]
     for name in ("windows", "rows", "pack"):
-        batch = read(getattr(val, name)(32), "packed")
+        options = {"too_long": "truncate"} if name == "rows" else {}
+        batch = read(getattr(val, name)(32, **options), "packed")
         expected = reference.batch(list(getattr(reference, name)(held_out, 32)), 32)
         np.testing.assert_equal(batch, {key: expected[key] for key in batch})
 

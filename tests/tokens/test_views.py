@@ -23,7 +23,7 @@ def corpus(tmp_path):
 def test_windows_stay_inside_a_shard_and_report_the_tails(tmp_path):
     corpus = sf.tokens(write_counting(tmp_path, [7, 3, 6]))
     with pytest.warns(UserWarning, match=r"drops 5 tokens .*31\.2%"):
-        view = corpus.windows(3)
+        view = corpus.windows(3, drop_tails=True)
     assert lists(view) == [
         ([0, 1, 2], [1, 2, 3]),
         ([3, 4, 5], [4, 5, 6]),
@@ -50,7 +50,7 @@ def test_blocks_are_self_contained(corpus):
 
 
 def test_rows_are_cut_or_padded(corpus):
-    view = corpus.rows(4, pad_id=77)
+    view = corpus.rows(4, pad_id=77, too_long="truncate")
     assert lists(view) == [
         ([1, 2, 9, 77], [2, 9, -100, -100]),
         ([3, 4, 5, 6], [4, 5, 6, 7]),
@@ -61,7 +61,7 @@ def test_rows_are_cut_or_padded(corpus):
 
 def test_only_a_trailing_run_of_stored_pad_is_padding(tmp_path):
     np.save(tmp_path / "a.npy", np.array([[0, 5, 0, 0, 0], [5, 6, 0, 0, 7], [0] * 5], np.uint16))
-    assert lists(sf.tokens(tmp_path).rows(3, pad_id=1, stored_pad=0)) == [
+    assert lists(sf.tokens(tmp_path).rows(3, pad_id=1, too_long="truncate", stored_pad=0)) == [
         ([0, 5, 1], [5, -100, -100]),
         ([5, 6, 0], [6, 0, 0]),
         ([1, 1, 1], [-100, -100, -100]),

@@ -55,7 +55,8 @@ def test_documents_kept_by_length_match_the_reference(
     assert corpus.num_tokens == sum(map(len, kept))
     lost = sum(map(len, every)) - corpus.num_tokens
     assert corpus.left_out == {"documents": len(every) - len(kept), "tokens": lost}
-    for view, rows in (corpus.pack(8), reference.pack), (corpus.rows(8), reference.rows):
+    cut = corpus.rows(8, too_long="truncate")
+    for view, rows in (corpus.pack(8), reference.pack), (cut, reference.rows):
         assert_same(read(view, "packed"), reference.batch(list(rows([kept], 8)), 8))
 
 
@@ -98,11 +99,11 @@ def test_the_result_is_cached_also_for_a_pickled_view(corpus, tmp_path, monkeypa
 
 
 def test_a_state_knows_which_documents_are_kept_and_not_the_words(corpus):
-    state = sf.Loader(corpus.where("score >= 3").rows(8), 2).state_dict()
-    sf.Loader(corpus.where("score > 2").rows(8), 2).load_state_dict(state)
+    state = sf.Loader(corpus.where("score >= 3").rows(64), 2).state_dict()
+    sf.Loader(corpus.where("score > 2").rows(64), 2).load_state_dict(state)
     for other in corpus, corpus.where("score >= 3 and number != 3 or number == 2"):
         with pytest.raises(sf.StateError):
-            sf.Loader(other.rows(8), 2).load_state_dict(state)
+            sf.Loader(other.rows(64), 2).load_state_dict(state)
     assert corpus.where("length > 0").pack(8)._identity() == corpus.pack(8)._identity()
 
 

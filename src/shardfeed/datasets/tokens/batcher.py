@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardfeed import _native
 from shardfeed._buffers import Allocate
-from shardfeed._errors import ConfigError, warn
+from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Rows, Started
 from shardfeed.datasets.tokens.fields import TokenFields, batch_keys
 from shardfeed.datasets.tokens.gathering import Gatherer
@@ -91,7 +91,7 @@ class TokenBatcher(Batcher):
                 first_source.setdefault(rules.stream.tokenizer, name)
         for one, other in combinations(first_source, 2):
             if one.differs(other):
-                return warn(
+                raise ConfigError(
                     f"The source {first_source[one]!r} was prepared with {one}, but "
                     f"{first_source[other]!r} with {other}, so the same id may mean different "
                     "tokens in them. Prepare both with the model's tokenizer."

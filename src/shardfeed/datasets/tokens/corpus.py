@@ -104,12 +104,16 @@ class Corpus:
         conditions = self._selection.conditions
         return {name: Corpus(stream, self._dtype, conditions) for name, stream in parts.items()}
 
-    def windows(self, seq_len: int) -> TokenView:
+    def windows(self, seq_len: int, *, drop_tails: bool = False) -> TokenView:
         """Consecutive windows of each shard. Every target is the next stored token.
 
         A shard of `n` tokens gives `(n - 1) // seq_len` samples, and its tail is dropped.
+
+        Args:
+            seq_len: The length of a window.
+            drop_tails: Accepts that the tails of several shards hold over 10% of the tokens.
         """
-        return WindowView(self._unfiltered("windows"), seq_len)
+        return WindowView(self._unfiltered("windows"), seq_len, drop_tails)
 
     def blocks(
         self,
@@ -118,6 +122,7 @@ class Corpus:
         align: int | None = None,
         end_token: int | None = None,
         segments: Sequence[int] | None = None,
+        drop_tails: bool = False,
     ) -> TokenView:
         """Self-contained records of `seq_len` tokens. No target comes from the next record.
 
@@ -127,15 +132,29 @@ class Corpus:
             end_token: The target at the end of a record or segment; by default -100.
             segments: The columns where scored segments start. Targets before the first are -100,
                 and batches gain `segment_targets`, a list of one array a segment.
+            drop_tails: Accepts that the tails of several shards hold over 10% of the tokens.
         """
-        return BlockView(self._unfiltered("blocks"), seq_len, align, end_token, segments)
+        stream = self._unfiltered("blocks")
+        return BlockView(stream, seq_len, align, end_token, segments, drop_tails)
 
-    def rows(self, seq_len: int, *, pad_id: int = 0, stored_pad: int | None = None) -> TokenView:
-        """One stored row or document a sample, cut or padded to `seq_len`.
+    def rows(
+        self,
+        seq_len: int,
+        *,
+        pad_id: int = 0,
+        too_long: Literal["truncate", "skip"] | None = None,
+        stored_pad: int | None = None,
+    ) -> TokenView:
+        """One stored row or document a sample, padded to `seq_len`.
 
-        A trailing run of `stored_pad` counts as padding, and so becomes `pad_id`.
+        Args:
+            seq_len: The length of a row.
+            pad_id: The id that fills what is left of a row.
+            too_long: What becomes of a document longer than `seq_len`. By default "skip" if the
+                data has a loss mask, else "truncate". It must be given to lose over 10% of tokens.
+            stored_pad: A trailing run of this id counts as padding, and so becomes `pad_id`.
         """
-        return RowView(self._selection, seq_len, pad_id, stored_pad)
+        return RowView(self._selection, seq_len, pad_id, too_long, stored_pad)
 
     def pack(
         self,
@@ -152,6 +171,7 @@ class Corpus:
             pad_id: The id that fills what is left of a row.
             too_long: What becomes of a document longer than `seq_len`: "split" into pieces,
                 "truncate" or "skip". By default "skip" if the data has a loss mask, else "split".
+                It must be given to lose over 10% of tokens.
             document_multiple: Pads each document to a multiple of this, which must divide
                 `seq_len`, as context parallelism needs.
         """

@@ -6,6 +6,7 @@ The plan's arrays:
     stored: each piece's length; seq_len + 1 for seq_len tokens of a document that goes on.
 """
 
+import zlib
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import integer, one_of
-from shardfeed._errors import ConfigError, warn
+from shardfeed._checks import integer
+from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.document_views import DocumentView
@@ -22,6 +23,7 @@ from shardfeed.datasets.tokens.filtering import DocumentSelection
 from shardfeed.datasets.tokens.pieces import Pieces
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.order.packing import group_tokens, pack
+from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
 
 # How many packing groups' rows make one block of shuffle="local"; part of that order. A row mixes
@@ -34,6 +36,7 @@ class PackView(DocumentView):
     """Whole documents, packed into rows."""
 
     _name = "pack"
+    _too_long_choices = ("split", "truncate", "skip")
 
     def __init__(
         self,
@@ -46,22 +49,13 @@ class PackView(DocumentView):
         multiple = integer("document_multiple", multiple)
         if integer("seq_len", seq_len) % multiple:
             raise ConfigError(f"document_multiple={multiple} must divide seq_len={seq_len}.")
-        if too_long is None:  # the tail of a conversation would be learnt without its prompt
-            too_long = "skip" if selection.stream.masked else "split"
-        self._too_long = one_of("value of too_long=", too_long, ("split", "truncate", "skip"))
-        super().__init__(selection, seq_len, pad_id, document_multiple=multiple)
+        super().__init__(selection, seq_len, pad_id, too_long, document_multiple=multiple)
         self._length = len(self._plan["first_piece"]) - 1
-        self._report_losses()
+        self._check_losses()
 
     @property
-    def dropped_tokens(self) -> int:
-        """How many tokens `too_long` leaves out."""
-        return int(self._plan.facts.get("dropped_tokens", 0))
-
-    @property
-    def _dropped_documents(self) -> int:
-        """How many documents `too_long` skips or truncates."""
-        return int(self._plan.facts.get("dropped_documents", 0))
+    def _losses(self) -> dict[str, Any]:
+        return self._plan.facts
 
     @property
     def _block(self) -> int:
@@ -69,6 +63,9 @@ class PackView(DocumentView):
 
     def _identity(self) -> dict[str, Any]:
         return {**super()._identity(), **self._settings()}
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | {"packing": self._plan.facts["checksum"]}
 
     def _settings(self) -> dict[str, Any]:
         """Those that differ from the plain way to pack."""
@@ -106,11 +103,12 @@ class PackView(DocumentView):
         others = self._settings() | self._filter_identity()
         settings = [self.seq_len, others] if others else self.seq_len
         series = [self.seq_len, self._settings(), [one.text for one in self._selection.conditions]]
-        return stream_index("pack-1", self._rules.stream, settings, self._build_plan, series=series)
+        return stream_index("pack-2", self._rules.stream, settings, self._build_plan, series=series)
 
     def _build_plan(self, writer: IndexWriter) -> None:
         documents, seq_len = self._documents, self.seq_len
         pieces = placed = long_ones = 0
+        checksums = [0, 0, 0]  # one an array, so that they do not depend on how rows are chunked
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
             nonlocal long_ones
@@ -125,24 +123,10 @@ class PackView(DocumentView):
                 writer.append("first_piece", pieces + np.cumsum(rows.sizes))
                 writer.append("position", rows.position)
                 writer.append("stored", rows.stored, np.uint32)
+                for i, array in enumerate(rows):
+                    checksums[i] = zlib.crc32(array.astype("<i8", copy=False).data, checksums[i])
                 pieces += len(rows.position)
                 placed += int(np.minimum(rows.stored, seq_len).sum())
+        writer.facts["checksum"] = digest(checksums)  # part of stored states
         if dropped := documents.num_tokens - placed:
             writer.facts.update(dropped_tokens=dropped, dropped_documents=long_ones)
-
-    def _report_losses(self) -> None:
-        documents, what = self._documents, f"pack({self.seq_len}) of {self._selection}"
-        remedy = (
-            'Raise seq_len, or pass too_long="split" to keep every token'
-            + (', or "truncate" to keep their beginnings' if self._too_long == "skip" else "")
-            + (". A piece after a split has no prompt." if self._rules.stream.masked else ".")
-        )
-        if not self._length:
-            raise ConfigError(f"{what} has no sample: all its documents are too long. {remedy}")
-        if self.dropped_tokens * 100 > documents.num_tokens:
-            verb = "skips" if self._too_long == "skip" else "truncates"
-            warn(
-                f"{what} {verb} {self._dropped_documents:,} of {documents.count:,} documents as "
-                f"too long, which loses {self.dropped_tokens:,} tokens "
-                f"({self.dropped_tokens / documents.num_tokens:.1%}). {remedy}"
-            )

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import integer
-from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed._checks import flag, integer
+from shardfeed._errors import ConfigError, DataError
 from shardfeed.datasets.base import Dataset, checked_index
 from shardfeed.datasets.batches import IGNORED, Batcher, BatchOptions, Rows
+from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.tokens.batcher import TokenBatcher
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.fields import LARGEST_BATCH
@@ -84,6 +85,9 @@ class TokenView(Dataset):
         # Only what decides which tokens a sample holds: pad_id and the like may change at a resume.
         return {"view": self._name, "seq_len": self.seq_len, **self._rules.stream.identity}
 
+    def _facts(self) -> dict[str, Any]:
+        return self._rules.stream.facts
+
     @property
     def _block(self) -> int:
         return max(BLOCK_TOKENS // self.seq_len, 1)
@@ -120,7 +124,9 @@ class TokenView(Dataset):
 class _GridView(TokenView):
     """A view whose samples lie at even steps through each shard."""
 
-    def __init__(self, rules: RowRules, origins: np.ndarray, overlap: int) -> None:
+    def __init__(
+        self, rules: RowRules, origins: np.ndarray, overlap: int, drop_tails: bool
+    ) -> None:
         """Samples follow each shard's origin, and read `overlap` tokens of the next."""
         stream, seq_len = rules.stream, rules.seq_len
         counts = np.maximum(stream.starts + stream.lengths - origins - overlap, 0) // seq_len
@@ -133,14 +139,16 @@ class _GridView(TokenView):
                 f"{seq_len + overlap:,} tokens of a shard, and the longest has "
                 f"{stream.lengths.max():,}. Lower seq_len."
             )
-        kept = self._length * seq_len + overlap * int(np.count_nonzero(counts))
-        self._dropped = stream.num_tokens - kept
-        if self._dropped * 100 > stream.num_tokens:
-            warn(
-                f"{self._name}({seq_len}) drops {self._dropped:,} tokens of {stream} "
-                f"({self._dropped / stream.num_tokens:.1%}): the tail of each shard. "
-                "Larger shards or a shorter seq_len lose less, and pack() loses none."
-            )
+        tails = stream.lengths - counts * seq_len - overlap * (counts > 0)
+        self._dropped = int(tails.sum())
+        check_loss(
+            f"{self._name}({seq_len}) drops {self._dropped:,} tokens of {stream}, as the tail of "
+            "each shard fills no sample",
+            self._dropped,
+            stream.num_tokens,
+            "Pass drop_tails=True to accept that. A shorter seq_len loses less, and pack() none.",
+            accepted=flag("drop_tails", drop_tails) or int(np.count_nonzero(tails)) < 2,
+        )
 
     @property
     def dropped_tokens(self) -> int:
@@ -164,9 +172,9 @@ class WindowView(_GridView):
 
     _name = "windows"
 
-    def __init__(self, stream: Stream, seq_len: int) -> None:
+    def __init__(self, stream: Stream, seq_len: int, drop_tails: bool) -> None:
         rules = RowRules(stream, checked_seq_len(stream, seq_len), whole_documents=False)
-        super().__init__(rules, stream.starts, overlap=1)
+        super().__init__(rules, stream.starts, overlap=1, drop_tails=drop_tails)
 
 
 class BlockView(_GridView):
@@ -181,6 +189,7 @@ class BlockView(_GridView):
         align: int | None,
         end_token: int | None,
         segments: Sequence[int] | None,
+        drop_tails: bool,
     ) -> None:
         seq_len = checked_seq_len(stream, seq_len)
         if align is not None:
@@ -193,7 +202,8 @@ class BlockView(_GridView):
             segments=() if segments is None else _checked_segments(segments, seq_len),
         )
         # Records keep to their file's grid, also where a split has cut through one.
-        super().__init__(rules, -(-stream.starts // seq_len) * seq_len, overlap=0)
+        origins = -(-stream.starts // seq_len) * seq_len
+        super().__init__(rules, origins, overlap=0, drop_tails=drop_tails)
 
 
 def checked_seq_len(stream: Stream, seq_len: int) -> int:
