@@ -111,6 +111,13 @@ Out<int64_t> deal_evenly(In<int64_t> weights, In<int64_t> children, In<int64_t> 
   return to_numpy(std::move(positions));
 }
 
+Out<int64_t> shared_out(In<int64_t> weights, In<int64_t> lags, In<int64_t> limits, int64_t total,
+                        In<int64_t> counts) {
+  std::vector<int64_t> raised = to_vector(counts);
+  share_out(to_vector(weights), to_vector(lags), to_vector(limits), total, raised);
+  return to_numpy(std::move(raised));
+}
+
 std::tuple<Out<int64_t>, Out<int64_t>, Out<int64_t>> draw_greedily(In<double> shares,
                                                                    In<int64_t> counts,
                                                                    In<int64_t> positions,
@@ -145,6 +152,7 @@ std::pair<Out<int64_t>, Out<int64_t>> batch(In<int64_t> widths, In<int64_t> iden
 
 void bind_order(nb::module_& module) {
   module.attr("LANES") = kShuffleLanes;
+  module.attr("LAG_BITS") = kLagBits;
   module.def("lane_in_turn", &lane_in_turn, "turn"_a,
              "The lane that comes so many turns into a step's deal, and the other way round.");
   module.def("shuffled_samples", &shuffled_samples, "source"_a, "drawn"_a, "sizes"_a, "blocks"_a,
@@ -160,6 +168,8 @@ void bind_order(nb::module_& module) {
   module.def("deal_evenly", &deal_evenly, "weights"_a, "children"_a, "sizes"_a, "offsets"_a,
              "bounds"_a, "first"_a, "rows"_a,
              "For each step between two bounds, the positions of one slice in the order by lane.");
+  module.def("share_out", &shared_out, "weights"_a, "lags"_a, "limits"_a, "total"_a, "counts"_a,
+             "The counts, raised to a total in favour of the sources that lag most.");
   module.def("draw_greedily", &draw_greedily, "shares"_a, "counts"_a, "positions"_a, "stop"_a,
              "Like draw_evenly by Megatron's rule, from counts on. Also gives the counts at stop.");
   module.def("batch_by_width", &batch, "widths"_a, "identities"_a, "budget"_a, "most_rows"_a,

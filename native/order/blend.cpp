@@ -1,6 +1,7 @@
 #include "order/blend.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "core/errors.h"
 
@@ -57,6 +58,53 @@ void WeightTree::count(int64_t position, std::vector<int64_t>& given) const {
     given[left(node)] = static_cast<int64_t>(scaled / (Wide{2} * weight_[node]));
     given[right(node)] = given[node] - given[left(node)];
   }
+}
+
+void share_out(const std::vector<int64_t>& weights, const std::vector<int64_t>& lags,
+               const std::vector<int64_t>& limits, int64_t total, std::vector<int64_t>& counts) {
+  using Signed = __int128;
+  const size_t sources = weights.size();
+  require(lags.size() == sources && limits.size() == sources && counts.size() == sources,
+          "each weight needs a lag, a limit and a count");
+  Signed weight = 0, least = 0, most = 0;
+  for (size_t s = 0; s < sources; ++s) {
+    require(weights[s] >= 0 && counts[s] >= 0 && counts[s] <= limits[s], "a count is out of range");
+    weight += weights[s], least += counts[s], most += limits[s];
+  }
+  require(weight > 0 && weight <= INT64_MAX, "the weights are out of range");
+  require(least <= total && total <= most, "the total is out of range");
+
+  std::vector<Signed> whole(sources);  // each source's due, in samples and a fraction
+  std::vector<uint32_t> fraction(sources);
+  for (size_t s = 0; s < sources; ++s) {
+    const Signed scaled = Signed{weights[s]} * total, share = scaled / weight;
+    const Signed rest = ((scaled - share * weight) << kLagBits) / weight + lags[s];
+    whole[s] = share + (rest >> kLagBits), fraction[s] = static_cast<uint32_t>(rest);
+  }
+
+  // Bisect for the lowest whole lag that `total` can bring every source down to.
+  const auto count_at = [&](size_t s, Signed lag) {
+    return static_cast<int64_t>(std::clamp<Signed>(whole[s] - lag, counts[s], limits[s]));
+  };
+  const auto [smallest, largest] = std::minmax_element(whole.begin(), whole.end());
+  Signed low = *smallest - total - 1, lag = *largest;
+  while (lag - low > 1) {
+    const Signed middle = (low + lag) >> 1;
+    Signed needed = 0;
+    for (size_t s = 0; s < sources; ++s) needed += count_at(s, middle);
+    (needed <= total ? lag : low) = middle;
+  }
+
+  // The samples left over go to the largest fractions, and among equals to the largest weights.
+  std::vector<size_t> next;
+  for (size_t s = 0; s < sources; ++s) {
+    if (count_at(s, lag - 1) > count_at(s, lag)) next.push_back(s);
+    total -= counts[s] = count_at(s, lag);
+  }
+  std::nth_element(next.begin(), next.begin() + total, next.end(), [&](size_t a, size_t b) {
+    return std::tie(fraction[b], weights[b], a) < std::tie(fraction[a], weights[a], b);
+  });
+  for (int64_t i = 0; i < total; ++i) ++counts[next[i]];
 }
 
 GreedyBlend::GreedyBlend(std::vector<double> shares, const std::vector<int64_t>& counts)

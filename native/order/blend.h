@@ -38,6 +38,14 @@ class WeightTree {
   int64_t sources_;
 };
 
+// A source's lag is what it is due less what it has given, in units of 2^-kLagBits samples.
+constexpr int kLagBits = 32;
+
+// Raises `counts` until they add up to `total`, a sample at a time to the source that lags most and
+// is below its limit. A source is due its lag plus its weight's share of `total`.
+void share_out(const std::vector<int64_t>& weights, const std::vector<int64_t>& lags,
+               const std::vector<int64_t>& limits, int64_t total, std::vector<int64_t>& counts);
+
 // Megatron's rule: each sample goes to the source that lags most behind its share. It can only
 // be followed a sample at a time.
 class GreedyBlend {

@@ -119,8 +119,7 @@ def test_new_weights_start_at_the_next_window_and_resume_at_every_step(speech, b
     if by_schedule:
         new = sf.mix(sources, [1, 1], schedule={len(seen): [0, 1]})
     else:
-        with pytest.warns(UserWarning, match="'de'"):
-            new = sf.mix(sources, [0, 1])
+        new = sf.mix(sources, [0, 1])
 
     after, remix = [], not by_schedule
     while len(after) < 100:
@@ -146,8 +145,7 @@ def test_removing_a_source_skips_and_counts_the_rest_of_its_window(speech):
 def test_a_source_can_be_removed_once_its_weight_has_been_zero_for_a_window(speech):
     sources = speech.by("language")
     _, state, _ = stopped_in_a_window(sf.mix(sources))
-    with pytest.warns(UserWarning, match="'de'"):
-        [loader] = ranks(sf.mix(sources, [0, 1]), 1, frame_budget=60, state=state, remix=True)
+    [loader] = ranks(sf.mix(sources, [0, 1]), 1, frame_budget=60, state=state, remix=True)
     streamed([loader], 12)
     [without] = ranks(
         sf.mix({"en": sources["en"]}, size=SIZE), 1, frame_budget=60, state=loader.state_dict()
@@ -161,7 +159,8 @@ def test_a_schedules_future_may_change_while_a_remix_waits_for_its_window(speech
     _, state, rest = stopped_in_a_window(sf.mix(sources, [1, 1]))
     [remixed] = ranks(sf.mix(sources, [2, 1]), 1, frame_budget=60, state=state, remix=True)
     state = remixed.state_dict()
-    state = state if convert is dict else convert(state) | {"phases": state["phases"]}
+    if convert is not dict:
+        state = convert(state) | {"phases": [phase[:4] for phase in state["phases"]]}
     annealed = sf.mix(sources, [2, 1], schedule={remixed.position + 1: [0, 1]})
     after = streamed(ranks(annealed, 1, frame_budget=60, state=state), 30)
     assert after[: len(rest)] == rest

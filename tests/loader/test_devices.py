@@ -125,3 +125,13 @@ def test_copies_run_ahead_and_keep_their_buffers_until_they_end(view, monkeypatc
     expected = islice(sf.Loader(view, 2, fields="input_ids", prefetch=0).stream(), 500)
     np.testing.assert_array_equal(seen, [batch["input_ids"] for batch in expected])
     assert ahead > 0
+
+
+@pytest.mark.parametrize("settings", [{}, {"threads": 0}])
+def test_a_batch_is_an_ordinary_tensor_though_earlier_ones_were_drawn_for_inference(view, settings):
+    with sf.Loader(view, 2, device="cpu", **settings) as loader:
+        batches = loader.stream()
+        for _ in range(200):  # far enough for several batches to be made at once
+            with torch.inference_mode():
+                list(islice(batches, 4))
+            assert not next(batches)["input_ids"].is_inference()

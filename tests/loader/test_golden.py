@@ -13,12 +13,19 @@ from support.tokens import write_bin, write_sparse
 GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "token_runs_v1.json").read_text())
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*documents as too long")
+
+
 def make_runs(folder):
     """For each name: data, the loader's settings, and the position at which it was stopped."""
     ids = np.arange(6000) ** 2 % 97
     small = sf.tokens(write_bin(folder / "small.bin", ids), eos=0)
     huge = sf.tokens(write_sparse(folder / "huge.bin", 2**36, {0: ids}), dtype="uint16")
-    views = {"web": huge.windows(16), "code": small.pack(16), "math": small.rows(16)}
+    views = {
+        "web": huge.windows(16),
+        "code": small.pack(16),
+        "math": small.rows(16),
+    }
     return {
         "small": (small.windows(16), {}, 360),
         "huge": (views["web"], {"seed": 2**63 + 5}, 10**11),

@@ -11,6 +11,8 @@ import shardfeed as sf
 from support.loader import counting, looped, ranks, streamed
 from support.tokens import random_documents, write_llmc, write_megatron
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*documents as too long", "ignore:.*drops")
+
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
@@ -76,11 +78,11 @@ def test_a_tiny_source_repeats_reshuffled_and_describe_says_how_often(sources):
 
 
 @pytest.mark.parametrize("tiny", [0, 1e-9])
-def test_a_source_that_is_never_drawn_is_named_once(sources, tiny):
+def test_a_source_with_too_small_a_weight_is_named_once(sources, tiny):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         drawn = looped(ranks(sf.mix(sources, {"web": 1, "code": tiny, "math": 1}), 2, 2))
-    assert [w.filename for w in caught if "'code'" in str(w.message)] == [__file__]
+    assert [w.filename for w in caught if "'code'" in str(w.message)] == [__file__] * bool(tiny)
     assert Counter(source for source, _ in drawn) == {0: 38, 2: 38}
 
 
@@ -129,7 +131,12 @@ def test_formats_dtypes_and_views_share_a_batch(tmp_path):
     documents = random_documents(40)
     wide = write_llmc(tmp_path / "wide.bin", np.arange(70_000, 70_900), "uint32")
     indexed = sf.tokens(write_megatron(tmp_path / "m", documents, "int32"))
-    views = [sf.tokens(wide).windows(16), indexed.rows(16), indexed.pack(16), indexed.blocks(16)]
+    views = [
+        sf.tokens(wide).windows(16),
+        indexed.rows(16),
+        indexed.pack(16),
+        indexed.blocks(16),
+    ]
     batch = sf.Loader(sf.mix(views), 64, fields=("lm", "source_ids", "sample_ids")).batch(0)
     assert set(batch["source_ids"]) == {0, 1, 2, 3}
     for row, (source, sample) in enumerate(zip(batch["source_ids"], batch["sample_ids"])):  # noqa: B905

@@ -140,7 +140,7 @@ class Life:
         """Cap all but one source, and run to the end to see that the caps hold."""
         if self.in_sort_window:
             return
-        size, passes = self.position + self.rng.randint(30, 120), self.rng.choice([1, 2, 3.5])
+        size, passes = self.position + self.rng.randint(30, 200), self.rng.choice([1, 2, 3.5])
         self.limits = {"size": size, "max_passes": {"code": passes, "web": passes + 1}}
         before = dict(self.oracle.drawn)
         try:
@@ -167,13 +167,22 @@ class Life:
             self.lengths[leaf] += 1
             self.resume()
 
+    def lift_caps_for(self, steps):
+        """A capped run stops at its size, which a step or its sort window must not pass."""
+        reach = 120 if self.budgeted else 7 * self.world_size
+        if self.limits and self.position + steps * reach > self.limits["size"]:
+            self.limits = {"size": self.limits["size"]}
+            self.resume()
+
     def train(self):
         self.endless = self.rng.random() < 0.6
         for _ in range(self.rng.randint(1, 12)):
+            self.lift_caps_for(1)
             self.batches.append(self.step(self.loaders))
 
     def skip(self):
-        count, discarding = self.rng.randint(1, 9), list(map(copy.copy, self.loaders))
+        self.lift_caps_for(count := self.rng.randint(1, 9))
+        discarding = list(map(copy.copy, self.loaders))
         for _ in range(count):
             self.step(discarding)
         for loader in self.loaders:
@@ -258,7 +267,7 @@ class Life:
                     assert found == replayed
 
 
-@pytest.mark.filterwarnings("ignore:The run has gone past", "ignore:The mix will never draw")
+@pytest.mark.filterwarnings("ignore:The mix will never draw")
 @pytest.mark.parametrize("kind", ["tokens", "speech"])
 @pytest.mark.parametrize("seed", range(RUNS))
 def test_no_life_loses_or_repeats_a_sample(parts, kind, seed):

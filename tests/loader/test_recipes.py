@@ -1,7 +1,6 @@
 """Groups, units, caps and amounts."""
 
 import json
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -234,13 +233,15 @@ def test_a_resume_that_cannot_be_filled_is_refused():
         ranks(mix, 1, 10, state=old.state_dict(), remix=True)
 
 
-def test_a_run_warns_once_when_it_passes_its_size():
-    stream = sf.Loader(capped(100), 10).stream()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        counts = [(next(stream), len(caught))[1] for _ in range(13)]
-    assert counts == [0] * 10 + [1] * 3
-    assert "max_passes no longer holds" in str(caught[0].message)
+def test_a_run_past_its_size_stops_only_where_it_would_pass_a_cap():
+    loader = sf.Loader(capped(100), 10)
+    for _ in range(4):  # which draw 200 samples of "a", its two passes
+        assert len(list(loader)) == 10
+    for loop in (iter(loader), loader.stream()):
+        with pytest.raises(sf.ConfigError, match=r"'a' more often than max_passes.*size="):
+            next(loop)
+    [longer] = ranks(capped(500), 1, 100, state=loader.state_dict())
+    assert {source for source, _ in streamed([longer], 1)} == {1}
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def test_loading_leaves_the_state_as_it_was(sources):
     [
         (lambda state: [state], "not a loader's state"),
         (lambda state: {"loader": state}, "not a loader's state"),
-        (lambda state: {**state, "version": 3}, "upgrade"),
+        (lambda state: {**state, "version": 4}, "upgrade"),
         (lambda state: {**state, "order": 2}, "upgrade"),
         (lambda state: {k: v for k, v in state.items() if k != "epoch"}, "lacks 'epoch'"),
         (lambda state: {**state, "position": -1}, "damaged"),

@@ -1,6 +1,6 @@
 """States as releases wrote them. If a test here fails, fix the code, not the files.
 
-The files of version 1 were written by the first release, from `old_run`.
+Each file was written by the release of its version, from the runs of `run_of`.
 """
 
 import json
@@ -10,11 +10,15 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from support.loader import ranks, streamed
+from support.loader import pairs, ranks, sized, streamed
 from support.speech import clips, write_corpus
 from support.tokens import write_bin
 
 FOLDER = Path(__file__).parents[1] / "golden" / "states"
+MID_PHASE = ["a gradual schedule", "a remix in mid-phase", "a hashed schedule", "a megatron remix"]
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*documents as too long")
 
 
 def open_sources(folder):
@@ -23,7 +27,10 @@ def open_sources(folder):
 
     some = clips([1 + number * 7 % 30 for number in range(150)], 1, ("en", "en", "de"))
     speech = sf.utterances(write_corpus(folder / "mel", some))
-    views = {"web": corpus("web", 6001).windows(16), "py": corpus("py", 1601).rows(16)}
+    views = {
+        "web": corpus("web", 6001).windows(16),
+        "py": corpus("py", 1601).rows(16),
+    }
     views |= {"js": corpus("js", 801).windows(16), "new": corpus("new", 1201).windows(16)}
     return views | speech.by("language")
 
@@ -32,21 +39,22 @@ def some_of(sources, *names):
     return {name: sources[name] for name in names}
 
 
-def old_run(sources, name):
-    """The data and settings of each leg of a run that the first release can make."""
+def run_of(sources, name):
+    """The data and settings of each leg of a run."""
+    if name in MID_PHASE:
+        return [(data, {"batch_size": 5}) for data in mid_phase_mixes(name)]
     if name == "a remix in a sort window":
         speech = some_of(sources, "de", "en")
         return [
             (sf.mix(speech, [1, 1]), {"frame_budget": 60}),
             (sf.mix(speech, [1, 3]), {"frame_budget": 90}),
         ]
-    return [
-        (sf.mix(some_of(sources, "web", "py")), {"batch_size": 5}),
-        (sf.mix(some_of(sources, "web", "js"), [2, 1], schedule={150: [1, 4]}), {"batch_size": 4}),
-    ]
-
-
-def new_run(sources, name):
+    if name == "a removed source and a schedule":
+        later = sf.mix(some_of(sources, "web", "js"), [2, 1], schedule={150: [1, 4]})
+        return [
+            (sf.mix(some_of(sources, "web", "py")), {"batch_size": 5}),
+            (later, {"batch_size": 4}),
+        ]
     if name == "extended speech":
         both = sources["en"].extended(sources["de"])
         return [(sources["en"], {"frame_budget": 60}), (both, {"frame_budget": 90})]
@@ -62,6 +70,19 @@ def new_run(sources, name):
 
     ramp = {"batch_size": {0: 2, "500 tokens": 5}}
     return [(recipe(sources, 500), ramp), (recipe(grown, 700), ramp)]
+
+
+def mid_phase_mixes(name):
+    count, every = (70, 2) if name == "a hashed schedule" else (3, 11)
+    sources = [sized(30 + number) for number in range(count)]
+    schedule = {
+        start: [1 + (start + 5 * number) ** 2 % 23 for number in range(count)]
+        for start in range(0, 400, every)
+    }
+    if name == "a megatron remix":
+        return [sf.mix(sources, own, method="megatron") for own in ([7, 3, 3], [1, 5, 3])]
+    before = [sf.mix(sources, [7, 3, 3])] if name == "a remix in mid-phase" else []
+    return [*before, sf.mix(sources, schedule=schedule)]
 
 
 def stopped(legs):
@@ -83,37 +104,72 @@ def sources(tmp_path_factory):
     return open_sources(tmp_path_factory.mktemp("stored"))
 
 
+def assert_goes_on(seen, stored, data):
+    """The order is as released until other weights begin, and each source's own order for good."""
+    state, expected = stored["state"], list(map(tuple, stored["next"]))
+    starts = [one.start for one in data._timeline.phases] if hasattr(data, "sources") else []
+    same = min((at - state["position"] for at in starts if at > state["position"]), default=None)
+    if state["version"] == 3:
+        same = None
+    elif hasattr(data, "sources") and data._plan.caps:  # whose phases are worked out again
+        same = 0
+    assert seen[:same] == expected[:same]
+    for source in {source for source, _ in expected}:
+        got, wanted = ([pair for pair in one if pair[0] == source] for one in (seen, expected))
+        assert got[: len(wanted)] == wanted[: len(got)]
+
+
 @pytest.mark.parametrize(
-    ("version", "name"), [(version, name) for version in (1, 2) for name in pinned(version)]
+    ("file", "name"), [(file, name) for file in (1, 2, "2_phases", 3) for name in pinned(file)]
 )
-def test_a_stored_state_goes_on_in_the_same_order(sources, version, name):
-    data, settings = (old_run, new_run)[version - 1](sources, name)[-1]
-    state, seen = pinned(version)[name]["state"], []
+def test_a_stored_state_goes_on_with_nothing_lost_or_repeated(sources, file, name):
+    legs, stored = run_of(sources, name), pinned(file)[name]
+    (data, settings), state, seen = legs[-1], stored["state"], []
     for _ in range(2):
         loaders = ranks(data, 2, state=state, **settings)
         seen += streamed(loaders, 12)
         state = loaders[0].state_dict()
-    assert seen == list(map(tuple, pinned(version)[name]["next"]))
-    assert loaders[0].batches_done == (None if version == 1 else 38)
+    assert_goes_on(seen, stored, data)
+    assert seen == streamed(ranks(data, 2, state=stored["state"], **settings), 24)
+    assert loaders[0].batches_done == (None if file == 1 else 7 * len(legs) + 24)
 
 
-@pytest.mark.parametrize("name", pinned(2))
-def test_version_2_is_written_as_released(sources, name):
-    assert stopped(new_run(sources, name))[0].state_dict() == pinned(2)[name]["state"]
+@pytest.mark.parametrize("name", MID_PHASE)
+def test_a_version_2_state_keeps_its_past_and_its_later_phases_keep_their_shares(sources, name):
+    (data, _), stored = run_of(sources, name)[-1], pinned("2_phases")[name]
+    [loader] = ranks(data, 1, 1, state=stored["state"])
+    start, past = loader.position, list(map(tuple, stored["past"]))
+    drawn = np.eye(len(data.sources))[[source for source, _ in streamed([loader], 250)]]
+    weights = [data._plan.weighting.settings[0].weights] * 250
+    for setting in data._plan.weighting.settings:
+        weights[max(0, setting.start - start) :] = [setting.weights] * 250
+    due = np.array([[*one.values()] for one in weights[:250]], float)
+    assert abs(np.cumsum(drawn - due / due.sum(axis=1, keepdims=True), axis=0)).max() < 3
+
+    [loader] = ranks(data, 1, 1, state=loader.state_dict())
+    assert pairs(*(loader.batch(position=at) for at in range(start - len(past), start))) == past
+
+
+@pytest.mark.parametrize("name", pinned(3))
+def test_version_3_is_written_as_released(sources, name):
+    assert stopped(run_of(sources, name))[0].state_dict() == pinned(3)[name]["state"]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_of_either_version_loads(sources, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "file", "name"),
+    [(1, 1, "a remix in a sort window"), (2, "2_phases", MID_PHASE[1]), (3, 3, MID_PHASE[1])],
+)
+def test_a_distributed_checkpoint_of_any_version_loads(sources, tmp_path, version, file, name):
     dcp = pytest.importorskip("torch.distributed.checkpoint")
-    name = "a remix in a sort window"
-    legs = old_run(sources, name)
-    dcp.save({"loader": stopped(legs)[0]}, checkpoint_id=tmp_path)
-    for folder, batches_done in [(FOLDER / "distributed_1", None), (tmp_path, 14)]:
-        loaders = ranks(legs[-1][0], 2, **legs[-1][1])
-        for loader in loaders:
-            dcp.load({"loader": loader}, checkpoint_id=folder)
-        assert loaders[0].batches_done == batches_done
-        assert streamed(loaders, 24) == list(map(tuple, pinned(1)[name]["next"]))
+    legs, folder = run_of(sources, name), FOLDER / f"distributed_{version}"
+    if version == 3:
+        dcp.save({"loader": stopped(legs)[0]}, checkpoint_id=(folder := tmp_path))
+    loaders = ranks(legs[-1][0], 2, **legs[-1][1])
+    for loader in loaders:
+        dcp.load({"loader": loader}, checkpoint_id=folder)
+    assert loaders[0].batches_done == (None if version == 1 else 14)
+    assert_goes_on(streamed(loaders, 24), pinned(file)[name], legs[-1][0])
 
 
 def places_in(value, path=()):
@@ -126,8 +182,8 @@ def places_in(value, path=()):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", pinned(2))
 def test_any_one_wrong_value_in_a_state_is_refused_or_gives_batches(sources, name):
-    data, settings = new_run(sources, name)[-1]
-    text, refused = json.dumps(pinned(2)[name]["state"]), 0
+    data, settings = run_of(sources, name)[-1]
+    text, refused = json.dumps(pinned(3)[name]["state"]), 0
     [loader] = ranks(data, 1, **settings)
     for *parents, key in list(places_in(json.loads(text)))[1:]:
         for wrong in (None, 0, 3, 2**62, "x", []):

@@ -75,8 +75,8 @@ def common_state(loaders):
 
 
 def as_version_1(state):
-    """A state without what version 2 appends to it, or keeps of the time before a remix."""
-    phases = [phase for phase in state["phases"] if phase[0] >= state["remixed_at"]]
+    """A state without what later versions append to it, or keep of the time before a remix."""
+    phases = [phase[:4] for phase in state["phases"] if phase[0] >= state["remixed_at"]]
     sources = [source[:3] for source in state["sources"]]
     kept = {"version": 1, "sources": sources, "phases": phases, "origin": state["origin"][:2]}
     return state | kept

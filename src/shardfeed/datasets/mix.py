@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._checks import one_of
+from shardfeed._display import one_line
 from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.amounts import samples_in, seq_len_of
 from shardfeed.datasets.base import MapStyle, checked_index
@@ -37,7 +38,7 @@ def mix(
     unit: str = "samples",
     max_passes: float | Mapping[str, float] | None = None,
 ) -> "Mix":
-    """Blend datasets so that, at every point, each has given within 2 samples of its share.
+    """Blend datasets so that, at every point, each has given within 3 samples of its share.
 
     A source gives all its samples before any twice.
 
@@ -159,7 +160,7 @@ class Mix:
             cells = [f"{one.size:,}", f"{one.share:.2%}", f"{one.drawn:,}", f"{one.passes:,.2f}"]
             if counted:
                 cells += f"{getattr(one, unit):,.{places}f}", f"{getattr(one, unit) / total:.2%}"
-            rows.append(["  " * one.depth + one.name, *cells])
+            rows.append(["  " * one.depth + one_line(one.name), *cells])
         first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
         return "\n".join(
             "  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows
@@ -239,7 +240,12 @@ def _leaves(sources: Mapping[str, Any], groups: Mapping[str, Mix]) -> dict[str, 
 
 
 def _warn_of_unused(blend: Mix) -> None:
-    size, unused = len(blend), dict(blend._plan.weighting.leaves_of)
+    size, weighting = len(blend), blend._plan.weighting
+    unused = {
+        name: leaves
+        for name, leaves in weighting.leaves_of.items()
+        if any(setting.weights[name] for setting in weighting.settings)
+    }
     for phase in blend._timeline.phases:
         parts = shares(phase.weights) if unused else {}
         for name, leaves in list(unused.items()):
@@ -249,5 +255,5 @@ def _warn_of_unused(blend: Mix) -> None:
         names = ", ".join(map(repr, unused))
         warn(
             f"The mix will never draw from {names} in an epoch of {size:,} samples: "
-            "the weight is 0 or too small. Raise it, or leave the source out."
+            "the weight is too small. Raise it, or leave the source out."
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from shardfeed._checks import LARGEST
-from shardfeed._errors import warn
+from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import Batch
 from shardfeed.loader.feed import Feed
 from shardfeed.loader.history import History, Leg, Pace
@@ -42,7 +42,7 @@ class Cursor:
         # - "loop": a loop over an epoch took a batch. If unshuffled, a new loop starts again.
         self._last_event: Literal["load", "empty loop due", "loop"] | None = None
         self._endless: bool | None = None  # of the last leg, or None if a new one may be due
-        self._warn_past = feed.mix_plan.size if feed.mix_plan.caps else LARGEST
+        self._capped_past = feed.mix_plan.size if feed.mix_plan.caps else LARGEST
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "cached_steps": None}
@@ -129,8 +129,8 @@ class Cursor:
 
     def advance(self, after: Mark, endless: bool) -> None:
         """Note that the batch at the mark is being handed over. This runs at every step."""
-        if after.position > self._warn_past:
-            self._warn_of_passes()
+        if after.position > self._capped_past:
+            self._check_caps(after)
         if endless is not self._endless:
             self._history = self.history.paced(self.mark, self._pace(endless))
             self._endless = endless
@@ -218,12 +218,16 @@ class Cursor:
         pace = self._history.last_pace
         return pace is None or pace.endless
 
-    def _warn_of_passes(self) -> None:
-        size, self._warn_past = self._warn_past, LARGEST
-        warn(
-            f"The run has gone past the mix's size of {size:,} samples, so max_passes no longer "
-            "holds. To keep it, stop there, or resume with a larger size."
-        )
+    def _check_caps(self, after: Mark) -> None:
+        """Refuse a step beyond the mix's size that would draw a source more than `max_passes`."""
+        before, drawn = (self.run.timeline.counts(one.planned.stop) for one in (self.mark, after))
+        for name, cap in self.feed.mix_plan.caps.items():
+            if drawn.get(name, 0) > max(cap, before.get(name, 0)):
+                raise ConfigError(
+                    f"The next step goes past the mix's size of {self._capped_past:,} samples, and "
+                    f"would draw {name!r} more often than max_passes allows. Stop here, or raise "
+                    "size= or max_passes= and load this run's state."
+                )
 
 
 class Loop(Iterator[Batch]):

@@ -27,7 +27,7 @@ def find(cursor: Cursor, source: int, sample: int, until: int) -> list[int]:
             "many to list. Pass a smaller until=."
         )
     drawn = order.draws_of(sample, given)
-    known = drawn[drawn >= timeline.opening(0).get(name, 0)]
+    known = drawn[drawn >= timeline.opening(0).counts.get(name, 0)]
     places = list(_places(cursor, timeline.positions(name, known).tolist(), until))
     if lost := len(drawn) - len(known) + places.count(None):
         warn(

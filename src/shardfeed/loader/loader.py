@@ -220,8 +220,8 @@ class Loader:
             state: What `state_dict` returned, in this release or an earlier one.
             remix: Whether weights and sources may differ. Sources are matched by name, and each
                 goes on from where it was.
-            changed: The sources or groups whose data has been repaired since. Each must have as
-                many samples as before.
+            changed: The sources or groups whose data or its reading differs on purpose, as after a
+                repair. Each must have as many samples as before, packed in the same way.
         """
         if isinstance(changed, str) or not isinstance(changed, Iterable | None):
             raise ConfigError(f'changed must be a list of names, as in ["web"], not {changed!r}.')

@@ -7,6 +7,7 @@ Small token batches are bundled, several to a job.
 
 import contextlib
 import os
+import sys
 import threading
 from collections import deque
 from itertools import repeat
@@ -102,6 +103,7 @@ class Pipeline:
         self._first_mark = mark
         self._prefetch = prefetch
         self._closed = False
+        self._torch = sys.modules.get("torch")
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._native_workers = _native.Workers(min(concurrency.threads, prefetch))
         self._python_workers = PythonWorkers(threads, concurrency.python_threads(batcher), call)
@@ -120,7 +122,11 @@ class Pipeline:
         """The next step's entry. Its batch must still go through `delivery.receive`."""
         if len(self._ready) <= self.delivery.copies_ahead:
             try:
-                self._refill()
+                if self._torch and self._torch.is_inference_mode_enabled():
+                    with self._torch.inference_mode(False):  # later batches may be trained on
+                        self._refill()
+                else:
+                    self._refill()
             except Exception:
                 if not self._closed:
                     raise

@@ -18,7 +18,7 @@ from shardfeed.loader.state import Saved, damaged
 from shardfeed.order.caps import UnfillableError
 from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffle
-from shardfeed.order.timeline import Counts, Phase, Timeline
+from shardfeed.order.timeline import Phase, Standing, Timeline
 from shardfeed.order.weights import shares
 
 _REMIX = "To go on with the new mix, pass remix=True."
@@ -55,7 +55,7 @@ class _Resumption:
         self._old_sizes = {name: change.old_size for name, change in changes.items()}
         self._grown = [n for n, size in self._old_sizes.items() if size < len(feed.sources[n])]
         self._planned_to = saved.mark.planned.stop
-        self._counts = saved.timeline.counts(self._planned_to)
+        self._counts, self._lags = saved.timeline.standing(self._planned_to)
         self._shuffle = self._extended_shuffle()
         self._wanted = self._own_phases_so_far()
         self._phases = self._saved_phases()
@@ -128,19 +128,20 @@ class _Resumption:
             extensions[name].append(Extension(self._planned_to, drawn, sizes[name], number))
         return fresh.extended(extensions)
 
-    def _own_phases(self, start: int, counts: Counts) -> list[Phase]:
-        """The phases of the loader's mix, for a run that changes to it at `start`."""
+    def _own_phases(self, start: int, standing: Standing) -> tuple[list[Phase], Standing]:
+        """The phases and opening of the loader's mix, for a run that changes to it at `start`."""
         plan, shuffle = self._feed.mix_plan, self._shuffle
         extended = any(one.position == start for own in shuffle.extensions.values() for one in own)
-        if extended and plan.one_pass_epochs and (rest := shuffle.rest_of_pass(counts)):
-            return plan.phases_after_extension(start, rest)
-        return plan.phases(start, counts) if start else self._feed.first_run.timeline.phases
+        if extended and plan.one_pass_epochs and (rest := shuffle.rest_of_pass(standing.counts)):
+            return plan.phases_after_extension(start, rest), standing._replace(lags={})
+        phases = plan.phases(start, standing) if start else self._feed.first_run.timeline.phases
+        return phases, standing
 
     def _own_phases_so_far(self) -> list[Phase]:
         """What the saved phases are since the last remix, if the loader's mix is the same."""
         start = self._saved.remixed_at
         try:
-            return self._own_phases(start, self._saved.openings[start])
+            return self._own_phases(start, self._saved.openings[start])[0]
         except UnfillableError:
             return []
 
@@ -217,18 +218,18 @@ class _Resumption:
         """The past phases and the loader's own, and the position from which its own hold."""
         saved, plan, start = self._saved, self._feed.mix_plan, self._planned_to
         catches_up = self._grown and plan.one_pass_epochs and len(self._feed.sources) > 1
-        openings = dict(saved.openings)
+        openings, lags_from = dict(saved.openings), saved.timeline.lags_from
         if self._same_before(start, self._wanted) and not catches_up:
             start, own = saved.remixed_at, self._wanted
         else:
             openings = {at: opening for at, opening in openings.items() if at < start}
-            openings[start] = self._counts
+            lags_from = min(lags_from, start)
             try:
-                own = self._own_phases(start, self._counts)
+                own, openings[start] = self._own_phases(start, Standing(self._counts, self._lags))
             except UnfillableError:
                 raise unfillable(plan, start, self._counts) from None
         past = [phase for phase in self._phases if phase.start < start]
-        return Timeline(list(self._feed.sources), past + own, openings), start
+        return Timeline(list(self._feed.sources), past + own, openings, lags_from), start
 
     def _past_is_out_of_reach(self, timeline: Timeline) -> bool:
         """Whether the present settings cannot give some of the batches since the saved origin."""
@@ -260,7 +261,9 @@ class _Resumption:
         had, wanted = self._phases, self._wanted or self._feed.first_run.timeline.phases
 
         def at(phases: list[Phase], position: int) -> Phase:
-            return [p for p in phases if p.start <= position][-1]._replace(start=position)
+            return [p for p in phases if p.start <= position][-1]._replace(
+                start=position, quotas=()
+            )
 
         limit = max(self._saved.mark.position, first + 1)
         starts = sorted({first, *(p.start for p in had + wanted if first < p.start < limit)})

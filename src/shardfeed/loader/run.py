@@ -83,6 +83,7 @@ class SourceRecord(NamedTuple):
     size: int | None  # a version 1 state does not say
     lengths: str | None  # a hash of its samples' lengths, under a frame budget
     extensions: tuple[Extension, ...]
+    facts: str | None  # each part's `Dataset._facts`, as JSON; states before version 3 have none
 
 
 @dataclass(frozen=True)

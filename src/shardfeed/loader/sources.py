@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,16 @@ _HASHED_AT_ONCE = 1 << 20
 
 # A version 1 state has neither a source's size nor a hash of its lengths. These keys of its
 # identities say nothing of the size, and the first three change with the lengths.
-_LENGTH_KEYS = ("frames", "lengths", "rows")
-_CONTENT_KEYS = (*_LENGTH_KEYS, "content", "manifest", "spectrograms")
+_LENGTH_KEYS = {"frames", "lengths", "rows"}
+_CONTENT_KEYS = {*_LENGTH_KEYS, "content", "manifest", "spectrograms"}
+
+# Arguments of views that an identity holds only when they differ from these values.
+_PLAIN_ARGUMENTS: dict[object, dict[str, object]] = {
+    "pack": {"too_long": "split", "document_multiple": 1},
+    "rows": {"too_long": "truncate"},
+}
+
+_Part = dict[str, Any]  # the identity of a plain dataset, with its facts
 
 
 class SourceChange(NamedTuple):
@@ -29,30 +36,34 @@ class SourceChange(NamedTuple):
 
 
 def record_of(source: Dataset, with_lengths: bool) -> SourceRecord:
-    identity = json.dumps(source._identity(), sort_keys=True, separators=(",", ":"))
+    identity, facts = (
+        json.dumps(value, sort_keys=True, separators=(",", ":"))
+        for value in (source._identity(), [part._facts() for part in parts_of(source)])
+    )
     lengths = _hash_of_lengths(source, len(source)) if with_lengths else None
-    return SourceRecord(identity, len(source), lengths, ())
+    return SourceRecord(identity, len(source), lengths, (), facts)
 
 
 def compare(
     name: str, source: Dataset, now: SourceRecord, then: SourceRecord, repaired: bool
 ) -> SourceChange:
     """How `source` differs from what was saved, or a `StateError` if a run cannot go on with it."""
-    old, new = _parts_in(then.identity), _parts_in(now.identity)
+    old, new = _comparable(then, now)
     sizes = list(accumulate(map(len, parts_of(source))))
     if old == new[: len(old)]:
         size = sizes[len(old) - 1]
-    elif repaired and then.size in sizes:
-        size = then.size
-    elif repaired and then.size is None and _same_but(_CONTENT_KEYS, old[0], new[0]):
-        size = sizes[0]
     else:
-        raise _other_data(name, old, new, then.size, sizes)
+        size = then.size or (sizes[0] if _differences(old[0], new[0]) <= _CONTENT_KEYS else 0)
+        same_size = size in sizes
+        repairable = same_size and _same_samples(old, new[: sizes.index(size) + 1])
+        if not (repaired and repairable):
+            advice = _advice(name, old, new, then, sizes[-1], same_size, repairable)
+            raise StateError(advice)
     if then.size not in (None, size):
         raise StateError(f"The state's size of {name!r} is damaged. Load an earlier state.")
 
     if then.lengths is None:
-        return SourceChange(size, any(old[0].get(key) != new[0].get(key) for key in _LENGTH_KEYS))
+        return SourceChange(size, bool(_differences(old[0], new[0]) & _LENGTH_KEYS))
     lengths = now.lengths if now.lengths and size == now.size else _hash_of_lengths(source, size)
     return SourceChange(size, lengths != then.lengths)
 
@@ -67,45 +78,88 @@ def _hash_of_lengths(source: Dataset, size: int) -> str | None:
     return digest.hexdigest()
 
 
-def _parts_in(identity: str) -> list[dict[str, Any]]:
+def _comparable(then: SourceRecord, now: SourceRecord) -> tuple[list[_Part], list[_Part]]:
+    """The parts of both, each with the facts that its counterpart knows too."""
+    old, new = _parts_in(then.identity), _parts_in(now.identity)
+    facts = (json.loads(record.facts or "[]") for record in (then, now))
+    for old_part, new_part, old_facts, new_facts in zip(old, new, *facts, strict=False):
+        for key in old_facts.keys() & new_facts.keys():
+            old_part[key], new_part[key] = old_facts[key], new_facts[key]
+    return old, new
+
+
+def _parts_in(identity: str) -> list[_Part]:
     """The identity of each part of an extended dataset, or the only one of any other."""
     whole = json.loads(identity)
     parts = whole.get("parts")
     listed = isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)
-    return parts if listed else [whole]
+    return [
+        _PLAIN_ARGUMENTS.get(str(part.get("view")), {}) | part
+        for part in (parts if listed else [whole])
+    ]
 
 
-def _same_but(keys: Collection[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    return all(key in keys or old.get(key) == new.get(key) for key in old.keys() | new.keys())
+def _differences(old: _Part, new: _Part) -> set[str]:
+    return {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
 
 
-def _other_data(
+def _same_samples(old: list[_Part], new: list[_Part]) -> bool:
+    """Whether each sample is made of the same documents as before, whatever those hold now."""
+    nothing: _Part = {}
+    for then, now in zip_longest(old, new, fillvalue=nothing):
+        if "packing" in then:
+            deciding = {"packing"}
+        elif "pack" in (then.get("view"), now.get("view")):
+            deciding = {"view", "seq_len", "tokens", "documents", "boundaries", "where"}
+            deciding |= _PLAIN_ARGUMENTS["pack"].keys()
+        else:
+            deciding = {"view", "where"} if then and now else set()
+        if deciding & _differences(then, now):
+            return False
+    return True
+
+
+def _advice(
     name: str,
-    old: list[dict[str, Any]],
-    new: list[dict[str, Any]],
-    old_size: int | None,
-    sizes: list[int],
-) -> StateError:
+    old: list[_Part],
+    new: list[_Part],
+    saved: SourceRecord,
+    size: int,
+    same_size: bool,
+    repairable: bool,
+) -> str:
+    """What differs, and how to go on."""
     different = [pair for pair in zip(old, new, strict=False) if pair[0] != pair[1]]
     if not different:
-        return StateError(
+        return (
             f"The state was saved with the source {name!r} in {len(old)} parts, and it now has "
             f"{len(new)}. Extend it as before, with extended()."
         )
     then, now = different[0]
-    changes = "; ".join(
-        f"{key} was {then.get(key)!r} and is {now.get(key)!r}"
-        for key in sorted(then.keys() | now.keys())
-        if then.get(key) != now.get(key)
-    )
-    if old_size in sizes or (old_size is None and _same_but(_CONTENT_KEYS, then, now)):
-        advice = f"If it is the same data, repaired, pass changed=[{name!r}]. Otherwise restore"
-    elif then.get("seq_len") != now.get("seq_len"):
+    keys = sorted(_differences(then, now))
+    changes = "; ".join(f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in keys)
+    arguments = [key for key in _PLAIN_ARGUMENTS.get(str(now.get("view")), {}) if key in keys]
+    if arguments and "view" not in keys:
+        passed = ", ".join(f"{key}={json.dumps(then[key])}" for key in arguments)
+        advice = f"Pass {passed} to {now['view']}(), as the run had it. Or restore"
+    elif repairable:
+        advice = f"If that is meant, as after a repair, pass changed=[{name!r}]. Otherwise restore"
+    elif "seq_len" in keys:
         advice = "To change the context length in a run, keep seq_len and use fold_to. Or restore"
+    elif same_size:
+        advice = (
+            "Its samples now hold other documents, so going on would repeat some and lose others, "
+            "and changed= cannot accept that. Restore"
+        )
     else:
-        counts = "" if old_size is None else f"It had {old_size:,} samples and has {sizes[-1]:,}. "
+        counts = "" if saved.size is None else f"It had {saved.size:,} samples and has {size:,}. "
         advice = f"{counts}To add data, open it apart and use old.extended(new). Or restore"
-    return StateError(
+    corrected = (
+        " The state is from shardfeed 0.1. If you have changed nothing, this release reads the "
+        "data differently: CHANGELOG.md says why, and which argument, if any, reads it as before."
+    )
+    return (
         f"The state was saved with other data for the source {name!r}: {changes}. {advice} the "
-        "data and its settings; or mix it in under a new name, and pass remix=True."
+        "data and its settings; or begin it again under a new name in sf.mix, and pass remix=True."
+        + (corrected if saved.facts is None else "")
     )

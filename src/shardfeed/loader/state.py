@@ -2,14 +2,17 @@
 
 It is a flat dict with fixed keys, whose values are scalars or nested lists of them. So it is JSON,
 and `torch.distributed.checkpoint` loads all of it. That asks a checkpoint for exactly the keys of a
-fresh loader's state, so no version may add a key. Version 2 appends to version 1's lists instead:
+fresh loader's state, so no version may add a key. Versions append to its lists instead:
 
-- each entry of `sources` has its size, a hash of its lengths and its extensions;
-- `origin` is followed by a hash of the weights as they were written, and the history;
-- `phases` may begin with a hash that stands for a long stretch of the loader's own schedule.
+- each entry of `sources` has, from version 2, its size, a hash of its lengths and its extensions,
+  and from version 3 its facts;
+- each entry of `phases` has, from version 3, the sources' lags and any quotas. From version 2, the
+  first may be a hash that stands for a long stretch of the loader's own schedule;
+- `origin` is followed, from version 2, by a hash of the weights as they were written and by the
+  history, and from version 3 by `Timeline.lags_from`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardfeed._checks import integer, plain
@@ -27,13 +30,15 @@ from shardfeed.loader.state_entries import (
     require,
 )
 from shardfeed.order.batching import Budget
+from shardfeed.order.blends import ONE_SAMPLE
 from shardfeed.order.shuffle import Shuffling
-from shardfeed.order.timeline import Counts, Timeline
+from shardfeed.order.timeline import Standing, Timeline
 
-VERSION = 2  # of the layout
+VERSION = 3  # of the layout
 ORDER = 1  # of the algorithms and constants that turn a position into a sample
 
 _MOST_PAST_ENTRIES = 2048  # sources times past phases, beyond which a hash stands for the phases
+_LARGEST_LAG = ONE_SAMPLE << 24
 _HASHED = "hashed"  # in the place of a phase's method
 
 
@@ -44,7 +49,7 @@ class Saved(NamedTuple):
     shuffle: Shuffling
     sources: dict[str, SourceRecord]  # with the removed ones
     timeline: Timeline
-    openings: dict[int, Counts]  # by the start of each phase, and of the hashed ones
+    openings: dict[int, Standing]  # by the start of each phase, and of the hashed ones
     hashed: str | None  # stands for the phases from `remixed_at` to the timeline's start
     written: str | None  # `MixPlan.written_before` the position
     epochs: Epochs
@@ -71,14 +76,14 @@ def encode(
         "epoch_start": run.epochs.around(mark.position).start,
         "epoch_size": run.epochs.size,
         "sources": [
-            [name, counts.get(name, 0), *facts, [*map(list, extensions.get(name, own))]]
-            for name, (*facts, own) in sources
+            [name, counts.get(name, 0), *record, [*map(list, extensions.get(name, own))], facts]
+            for name, (*record, own, facts) in sources
         ],
         "phases": phases,
         "remixed_at": run.remixed_at,
         "budget": run.budget and list(run.budget),
         "window": encode_mark(mark)[1],
-        "origin": [*encode_mark(origin), written, encode_history(history)],
+        "origin": [*encode_mark(origin), written, encode_history(history), run.timeline.lags_from],
     }
 
 
@@ -95,7 +100,7 @@ def decode(state: object) -> Saved:
                 f"is {latest}. Run: pip install --upgrade shardfeed"
             )
     try:
-        return _decode(_upgraded(state) if state["version"] == 1 else state)
+        return _decode(_upgraded(state))
     except KeyError as error:
         raise StateError(f"The state lacks {error}: it is damaged. Load an earlier one.") from error
     except (ConfigError, OverflowError, RecursionError, TypeError, ValueError) as error:
@@ -135,9 +140,10 @@ def _encode_phases(run: Run, mark: Mark, names: list[str]) -> tuple[list[Any], M
     """The phases so far, and the origin. Of a long past, only a hash of the mix's own is kept."""
     timeline, origin = run.timeline, run.origin
 
-    def entry(index: int, method: str, weights: object) -> list[Any]:
-        opening = timeline.opening(index)
-        return [timeline.phases[index].start, method, weights, [opening.get(n, 0) for n in names]]
+    def entry(index: int, method: str, weights: object, quotas: Sequence[int] = ()) -> list[Any]:
+        counts, lags = ([one.get(name, 0) for name in names] for one in timeline.opening(index))
+        start = timeline.phases[index].start
+        return [start, method, weights, counts, lags if any(lags) else [], [*quotas]]
 
     first, entries = timeline.index(mark.planned.start), []
     own = min(first, timeline.index(run.remixed_at))
@@ -148,37 +154,48 @@ def _encode_phases(run: Run, mark: Mark, names: list[str]) -> tuple[list[Any], M
     if origin.planned.start < timeline.phases[own].start:
         origin = Mark(min(run.remixed_at, mark.planned.start))
     last = timeline.index(max(mark.planned.start, mark.planned.stop - 1, run.remixed_at))
-    for index, (_, method, weights) in enumerate(timeline.phases[first : last + 1], first):
-        entries.append(entry(index, method, [*map(list, weights)]))
+    for index, (_, method, weights, quotas) in enumerate(timeline.phases[first : last + 1], first):
+        entries.append(entry(index, method, [*map(list, weights)], quotas))
     return entries, origin
 
 
 def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A version 1 state in the layout of version 2."""
-    sources: list[Any] = [[*source, None, None, []] for source in state["sources"]]
-    return {**state, "sources": sources, "origin": [*state["origin"], None, [[], 0, False]]}
+    """A state of any version in the layout of the latest."""
+    sources, phases, origin = state["sources"], state["phases"], state["origin"]
+    if state["version"] < 2:
+        sources = [[*source, None, None, []] for source in sources]
+        origin = [*origin, None, [[], 0, False]]
+    if state["version"] < 3:
+        sources = [[*source, None] for source in sources]
+        origin = [*origin, max(start for start, *_ in phases) + 1]
+        phases = [[*phase, [], []] for phase in phases]
+    return {**state, "sources": sources, "phases": phases, "origin": origin}
 
 
 def _decode(state: Mapping[str, Any]) -> Saved:
     mark = read_mark(state["position"], state["window"])
-    origin_position, origin_window, written, history = state["origin"]
+    origin_position, origin_window, written, history, lags_from = state["origin"]
     origin = read_mark(origin_position, origin_window)
     sources: dict[str, SourceRecord] = {}
     counts: dict[str, int] = {}
-    for name, count, *facts in state["sources"]:
+    for name, count, *record in state["sources"]:
         require(isinstance(name, str), "a source")
-        sources[name], counts[name] = read_source(*facts), integer("a source's count", count, 0)
+        sources[name], counts[name] = read_source(*record), integer("a source's count", count, 0)
 
-    openings: dict[int, Counts] = {}
+    openings: dict[int, Standing] = {}
     phases, hashed = [], None
-    for index, (start, method, weights, given) in enumerate(state["phases"]):
+    for index, (start, method, weights, given, lags, quotas) in enumerate(state["phases"]):
         start = integer("a phase's start", start, max(openings, default=-1) + 1)
-        openings[start] = {n: integer("a count", c, 0) for n, c in zip(sources, given, strict=True)}
-        require(sum(openings[start].values()) == start, "phases")
+        given = [integer("a count", count, 0) for count in given]
+        lags = [integer("a lag", lag, -_LARGEST_LAG, _LARGEST_LAG) for lag in lags]
+        require(sum(given) == start, "phases")
+        openings[start] = Standing(
+            dict(zip(sources, given, strict=True)), dict(zip(sources, lags, strict=bool(lags)))
+        )
         if index == 0 and method == _HASHED:
             hashed = str(weights)
         else:
-            phases.append(read_phase(start, method, weights, sources))
+            phases.append(read_phase(start, method, weights, quotas, sources))
     remixed_at = integer("remixed_at", state["remixed_at"], 0)
     require(bool(phases) and remixed_at in openings, "phases")
     require(hashed is None or remixed_at == min(openings), "phases")
@@ -186,7 +203,7 @@ def _decode(state: Mapping[str, Any]) -> Saved:
     require(phases[-1].start <= max(mark.planned.stop, remixed_at), "phases")
     require(min(openings) <= origin.planned.start <= mark.planned.start, "origin")
     require(origin.position <= mark.position and isinstance(written, str | None), "origin")
-    timeline = Timeline(list(sources), phases, openings)
+    timeline = Timeline(list(sources), phases, openings, integer("a position", lags_from, 0))
     timeline.remember(mark.planned.start, counts)
 
     size = integer("epoch_size", state["epoch_size"])

@@ -35,10 +35,15 @@ def encode_history(history: History) -> list[Any]:
     return [legs, history.batches, history.complete]
 
 
-def read_source(identity: Any, size: object, lengths: Any, extensions: Any) -> SourceRecord:
+def read_source(
+    identity: Any, size: object, lengths: Any, extensions: Any, facts: Any
+) -> SourceRecord:
     require(isinstance(json.loads(identity), dict) and isinstance(lengths, str | None), "a source")
+    known = [] if facts is None else json.loads(facts)
+    require(isinstance(known, list) and all(isinstance(one, dict) for one in known), "a source")
     grown = tuple(Extension(*(integer("an extension", n, 0) for n in one)) for one in extensions)
-    return SourceRecord(identity, optional_integer("a source's size", size, 0), lengths, grown)
+    size = optional_integer("a source's size", size, 0)
+    return SourceRecord(identity, size, lengths, grown, facts)
 
 
 def read_mark(position: object, window: Any) -> Mark:
@@ -58,14 +63,18 @@ def read_budget(frames: object, *optional: object) -> Budget:
     return Budget(integer("frame_budget", frames), *others)
 
 
-def read_phase(start: int, method: object, pairs: Any, names: Mapping[str, object]) -> Phase:
+def read_phase(
+    start: int, method: object, pairs: Any, quotas: Any, names: Mapping[str, object]
+) -> Phase:
     weights = tuple((name, weight) for name, weight in pairs)
     method = one_of("method", method, METHODS)
     kind = int if method == "even" else float
     require(all(name in names and type(w) is kind and w > 0 for name, w in weights), "weights")
     require(len(dict(weights)) == len(weights), "weights")
     require(0 < math.fsum(weight for _, weight in weights) <= LARGEST, "weights")
-    return Phase(start, method, weights)
+    quotas = tuple(integer("a quota", quota, 0) for quota in quotas)
+    require(len(quotas) in (0, len(weights)) and sum(quotas) <= LARGEST, "quotas")
+    return Phase(start, method, weights, quotas)
 
 
 def read_history(entries: Any, batches: object, complete: object) -> History:

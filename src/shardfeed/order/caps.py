@@ -8,8 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardfeed import _native
+from shardfeed.order.blends import lags_after
+
 _MOST_ROUNDS = 300
 _CLOSE_ENOUGH = 1e-12
+_WHOLE_WEIGHT = 2.0**50  # what a phase's lowered weights add up to
 _LEAST_FACTOR = 1e-100  # keeps an unfillable run from dividing by 0
 
 
@@ -17,22 +21,43 @@ class UnfillableError(Exception):
     """The sources' caps leave too few samples for some phase."""
 
 
-def quotas(weights: np.ndarray, lengths: Sequence[int], room: Sequence[int]) -> np.ndarray:
-    """How many samples each source gives in each phase, as [phases, sources].
+def lowered(weights: np.ndarray, lengths: Sequence[float], room: Sequence[float]) -> np.ndarray:
+    """How many samples each source is due in each phase, as [phases, sources].
 
-    Row i adds up to `lengths[i]`, and column j to at most `room[j]`. Each source's weight is
-    multiplied by one factor in all phases, which is 1 unless the source uses up its room.
+    Row i adds up to `lengths[i]`, and column j to at most `room[j]` if that can be. Each source's
+    weight is multiplied by one factor in all phases, which is 1 unless it uses up its room.
     """
     weights = weights * (np.array(room) > 0) * (np.array(lengths) > 0)[:, None]
     used = np.flatnonzero(lengths)
     if not weights[used].any(axis=1).all():
         raise UnfillableError
-    given = np.zeros(weights.shape, np.int64)
+    due = np.zeros(weights.shape)
     if len(used):
-        wanted = _fitted(weights[used], np.array(lengths, float)[used], np.array(room, float))
-        given[used] = _rounded(wanted, [lengths[phase] for phase in used.tolist()])
-        _move_excess(given, weights > 0, np.array(room, np.int64))
+        due[used] = _fitted(weights[used], np.array(lengths, float)[used], np.array(room, float))
+    return due
+
+
+def whole_run(weights: np.ndarray, lengths: Sequence[float], room: Sequence[float]) -> np.ndarray:
+    """`lowered` in whole samples, for a run of one phase."""
+    [due], [length] = lowered(weights, lengths, room), lengths
+    ends = np.cumsum(due)
+    whole = np.minimum(np.rint(ends / (ends[-1] or 1) * length).astype(np.int64), length)
+    given: np.ndarray = np.diff(np.where(ends == ends[-1], length, whole), prepend=0)[None]
+    _move_excess(given, (weights > 0) & (np.array(room) > 0), np.array(room, np.int64))
     return given
+
+
+def quotas(
+    due: np.ndarray, lengths: Sequence[int], room: Sequence[int], lags: Sequence[int]
+) -> tuple[list[list[int]], list[list[int]]]:
+    """Each phase's weights and whole samples, from `lowered`, for sources that open with lags."""
+    weights = np.ceil(due / np.array(lengths, float)[:, None] * _WHOLE_WEIGHT).astype(np.int64)
+    given = np.zeros_like(weights)
+    for row, own, length in zip(weights, given, lengths, strict=True):
+        own[:] = _native.share_out(row, np.array(lags, np.int64), (row > 0) * length, length, own)
+        lags = lags_after(row.tolist(), lags, own.tolist())
+    _move_excess(given, weights > 0, np.array(room, np.int64))
+    return weights.tolist(), given.tolist()
 
 
 def _fitted(weights: np.ndarray, lengths: np.ndarray, room: np.ndarray) -> np.ndarray:
@@ -43,8 +68,8 @@ def _fitted(weights: np.ndarray, lengths: np.ndarray, room: np.ndarray) -> np.nd
         previous, factors = factors, _factors(_sums(unlowered, 0), room, _sums(lengths, 0))
         if np.all(np.abs(factors - previous) <= _CLOSE_ENOUGH * factors):
             break
-    lowered = weights * factors
-    return lowered * (lengths / _sums(lowered, 1))[:, None]
+    weights = weights * factors
+    return weights * (lengths / _sums(weights, 1))[:, None]
 
 
 def _factors(demand: np.ndarray, room: np.ndarray, total: np.ndarray) -> np.ndarray:
@@ -58,18 +83,6 @@ def _factors(demand: np.ndarray, room: np.ndarray, total: np.ndarray) -> np.ndar
     factors = np.ones(len(room))
     factors[active] = np.clip(fits / max(level, _LEAST_FACTOR), _LEAST_FACTOR, 1)
     return factors
-
-
-def _rounded(wanted: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
-    """Whole numbers with exact row sums. Each source's error carries over to later rows."""
-    given, owed = np.zeros(wanted.shape, np.int64), np.zeros(wanted.shape[1])
-    for phase, length in enumerate(lengths):
-        due = np.maximum(wanted[phase] + owed, 0) * (wanted[phase] > 0)
-        ends = np.cumsum(due if due.any() else wanted[phase])
-        whole = np.minimum(np.rint(ends / ends[-1] * length).astype(np.int64), length)
-        given[phase] = np.diff(np.where(ends == ends[-1], length, whole), prepend=0)
-        owed += wanted[phase] - given[phase]
-    return given
 
 
 def _move_excess(given: np.ndarray, allowed: np.ndarray, room: np.ndarray) -> None:

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.order.blends import EvenBlend
 from shardfeed.order.shuffle import Shuffle
 from shardfeed.order.timeline import Timeline
 
@@ -50,19 +49,17 @@ class Deal(NamedTuple):
         return np.take_along_axis(positions, dealt, 1), np.take_along_axis(real, dealt, 1)
 
     def _counted(self, steps: int, timeline: Timeline, shuffle: Shuffle) -> np.ndarray | None:
-        """The same positions without a sort, for whole steps inside one phase of an even blend."""
-        index = timeline.index(self.start)
-        start, blend = timeline.phases[index].start, timeline.blend(index)
-        places, opening = timeline.table(index)
-        end = min([self.end, *(phase.start for phase in timeline.phases[index + 1 : index + 2])])
-        steps = min(steps, (end - self.start) // self.stride)
-        pays = self.stride >= _COUNTING_PAYS_FROM * len(places)
-        if not (steps and pays and isinstance(blend, EvenBlend)) or places.min() < 0:
+        """The same positions without a sort, for whole steps inside one even blend."""
+        if (stretch := timeline.stretch_at(self.start)) is None:
+            return None
+        span, blend, places, given = stretch
+        steps = min(steps, (min(self.end, span.stop) - self.start) // self.stride)
+        if not steps or self.stride < _COUNTING_PAYS_FROM * len(places) or places.min() < 0:
             return None
         shifts = shuffle.shifts(timeline.counts(self.start) if shuffle.extensions else {})
         if shifts is None:
             return None
         sizes = shuffle.sizes[places]
-        bounds = self.start - start + self.stride * np.arange(steps + 1)
-        dealt = blend.deal(sizes, (opening + shifts[places]) % sizes, bounds, self.rows)
-        return start + dealt.reshape(steps, -1)
+        bounds = self.start - span.start + self.stride * np.arange(steps + 1)
+        dealt = blend.deal(sizes, (given + shifts[places]) % sizes, bounds, self.rows)
+        return span.start + dealt.reshape(steps, -1)

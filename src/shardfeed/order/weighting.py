@@ -5,20 +5,25 @@ the bottom are the *leaves*, named `group/name`.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import pairwise
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.order.caps import quotas
-from shardfeed.order.timeline import METHODS, Counts, Phase
+from shardfeed.order.blends import ONE_SAMPLE
+from shardfeed.order.caps import lowered, quotas, whole_run
+from shardfeed.order.timeline import METHODS, UNUSED, Counts, Phase, Standing
 from shardfeed.order.weights import Exact, fingerprint, shares, tempered
 
 _UNIT_ROUNDS = 6  # a cap changes a group's mean length, on which its number of samples depends
+_LEAST_ROOM = 2.0**-10  # keeps a weight for a source that may still give a sample, but is due none
+
+_Lower = Callable[[np.ndarray, Sequence[float], Sequence[float]], np.ndarray]  # as `caps.lowered`
 
 
 class Setting(NamedTuple):
@@ -91,8 +96,12 @@ class Weighting:
             for leaf, part in self._inside.get(name, {name: 1}).items()
         }
 
-    def leaf_quotas(
-        self, rows: Sequence[Exact], lengths: Sequence[int], room: Counts
+    def capped(
+        self,
+        rows: Sequence[Exact],
+        lengths: Sequence[float],
+        room: Mapping[str, float],
+        lower: _Lower,
     ) -> dict[str, np.ndarray]:
         """Each leaf's samples in each phase. Members share a phase out, and then each group does.
 
@@ -100,7 +109,7 @@ class Weighting:
         """
         names, inside = sorted(self.members), dict(self._inside)
         rooms = [
-            min(sum(room[leaf] for leaf, part in inside[name].items() if part), sum(lengths))
+            min(_sum(room[leaf] for leaf, part in inside[name].items() if part), _sum(lengths))
             if name in inside
             else room[name]
             for name in names
@@ -108,16 +117,19 @@ class Weighting:
         for _ in range(_UNIT_ROUNDS if inside and self.unit != "samples" else 1):
             means = self._means(inside)
             weights = [self.member_weights(row, means) for row in rows]
-            given = quotas(_matrix(weights, names), lengths, rooms)
+            given = lower(_matrix(weights, names), lengths, rooms)
             result: dict[str, np.ndarray] = {}
             for name, column in zip(names, given.T, strict=True):
-                own = self._shared_out(name, column, room)
+                own = self._shared_out(name, column, room, lower)
                 result |= own
                 if name in inside and column.any():
-                    inside[name] = _normalised({leaf: int(n.sum()) for leaf, n in own.items()})
+                    totals = {leaf: Fraction(_sum(n.tolist())) for leaf, n in own.items()}
+                    inside[name] = _normalised(totals)
         return {leaf: result[leaf] for leaves in self.leaves_of.values() for leaf in leaves}
 
-    def _shared_out(self, name: str, counts: np.ndarray, room: Counts) -> dict[str, np.ndarray]:
+    def _shared_out(
+        self, name: str, counts: np.ndarray, room: Mapping[str, float], lower: _Lower
+    ) -> dict[str, np.ndarray]:
         if (group := self.members[name]) is None:
             return {name: counts}
         leaves = self.leaves_of[name]
@@ -125,9 +137,8 @@ class Weighting:
             inner: room[leaf] for inner, leaf in zip(group.leaf_shares, leaves, strict=True)
         }
         rows = [group.settings[0].weights] * len(counts)
-        return dict(
-            zip(leaves, group.leaf_quotas(rows, counts.tolist(), own_room).values(), strict=True)
-        )
+        given = group.capped(rows, counts.tolist(), own_room, lower)
+        return dict(zip(leaves, given.values(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -140,21 +151,21 @@ class MixPlan:
     caps: Counts  # the most samples that `size` may draw, for the leaves that have a limit
     one_pass_epochs: bool  # whether the weights are meant to put every sample in each epoch once
 
-    def phases(self, start: int = 0, counts: Counts | None = None) -> list[Phase]:
-        """The leaves' phases from `start` on, where the leaves have given `counts` already."""
+    def phases(self, start: int = 0, standing: Standing = UNUSED) -> list[Phase]:
+        """The leaves' phases from `start` on, where they have that standing."""
         first = bisect_right(self._uncapped, start, key=lambda phase: phase.start) - 1
         phases = [self._uncapped[first]._replace(start=start), *self._uncapped[first + 1 :]]
         if not self.caps or start >= self.size:
             return phases
         room = {
-            leaf: max(0, self.caps[leaf] - (counts or {}).get(leaf, 0))
+            leaf: max(0, self.caps[leaf] - standing.counts.get(leaf, 0))
             if leaf in self.caps
             else self.size
             for leaf in self.weighting.leaf_shares
         }
         if self._fits(phases, room):
             return phases
-        return self._capped(start, room)
+        return self._capped(start, room, standing.lags)
 
     def phases_after_extension(self, start: int, rest: Counts) -> list[Phase]:
         """Phases that end each leaf's pass at once, when it has `rest` left, and then go on."""
@@ -179,12 +190,12 @@ class MixPlan:
             rows = [(one.start, self.weighting.member_weights(one.weights)) for one in settings]
             return _merged(self.phase(*row) for row in rows)
         phases = []
-        for start, _, pairs in self.phases():
-            own = dict(pairs)
-            sums = {
-                name: sum(Fraction(own.get(leaf, 0)) for leaf in members[name]) for name in members
-            }
-            phases.append(self.phase(start, sums))
+        for phase in self.phases():
+            weights = {name: Fraction(weight) for name, weight in phase.weights}
+            counts = dict(zip(weights, phase.quotas, strict=False))
+            sums = {name: sum(weights.get(leaf, 0) for leaf in members[name]) for name in members}
+            given = {name: sum(counts.get(leaf, 0) for leaf in members[name]) for name in members}
+            phases.append(self.phase(phase.start, sums, given if counts else None))
         return _merged(phases)
 
     def written_before(self, position: int) -> str:
@@ -193,8 +204,9 @@ class MixPlan:
         past = [[one.start, one.written] for one in settings if one.start < max(position, 1)]
         return fingerprint([self.method, past])
 
-    def phase(self, start: int, weights: Exact) -> Phase:
-        return Phase(start, self.method, METHODS[self.method].weigh(weights))
+    def phase(self, start: int, weights: Exact, quotas: Counts | None = None) -> Phase:
+        phase = Phase(start, self.method, METHODS[self.method](weights))
+        return phase._replace(quotas=tuple(phase.own(quotas))) if quotas else phase
 
     @cached_property
     def _uncapped(self) -> list[Phase]:
@@ -204,16 +216,17 @@ class MixPlan:
         )
 
     def _fits(self, phases: Sequence[Phase], room: Counts) -> bool:
-        """Whether no cap is reached, however each phase's blend rounds."""
-        most = dict.fromkeys(room, 0.0)
+        """Whether no cap is reached, however the blends round."""
         bounds = [*(phase.start for phase in phases if phase.start < self.size), self.size]
+        # A source may begin up to 3 samples behind its weights and end up to 3 ahead.
+        most = dict.fromkeys(room, 2.0 if bounds == [0, self.size] else 6.0)
         for phase, (start, stop) in zip(phases, pairwise(bounds), strict=False):
             for leaf, part in shares(phase.weights).items():
-                most[leaf] += part * (stop - start) + 2
+                most[leaf] += part * (stop - start)
         return all(most[leaf] <= room[leaf] for leaf in self.caps)
 
-    def _capped(self, start: int, room: Counts) -> list[Phase]:
-        """Phases whose weights are the leaves' counts, which a blend meets exactly at the end."""
+    def _capped(self, start: int, room: Counts, lags: Counts) -> list[Phase]:
+        """Phases with lowered weights, which end on counts that keep the caps exactly."""
         settings = self.weighting.settings
         first = bisect_right(settings, start, key=lambda setting: setting.start) - 1
         inside = [setting for setting in settings[first:] if setting.start < self.size]
@@ -221,22 +234,37 @@ class MixPlan:
         lengths = [stop - begin for begin, stop in pairwise(bounds)]
         rows = [setting.weights for setting in inside]
         room = {leaf: min(count, self.size) for leaf, count in room.items()}
-        given = self.weighting.leaf_quotas(rows, lengths, room)
-        table = np.array(list(given.values())).T.tolist()
-        capped = [
-            self.phase(begin, dict(zip(given, counts, strict=True)))
-            for begin, counts in zip(bounds, table, strict=False)
-        ]
+        if bounds == [0, self.size]:  # an even blend meets weights that are counts
+            given = self.weighting.capped(rows, lengths, room, whole_run)
+            capped = [self.phase(0, {leaf: int(count) for leaf, [count] in given.items()})]
+        else:
+            unowed = {
+                leaf: count and max(count - lags.get(leaf, 0) / ONE_SAMPLE, _LEAST_ROOM)
+                for leaf, count in room.items()
+            }
+            due = self.weighting.capped(rows, lengths, unowed, lowered)
+            names = sorted(due)
+            table = np.array([due[name] for name in names]).T
+            own = quotas(table, lengths, [room[n] for n in names], [lags.get(n, 0) for n in names])
+            capped = [
+                self.phase(begin, *(dict(zip(names, row, strict=True)) for row in pair))
+                for begin, *pair in zip(bounds, *own, strict=False)
+            ]
         return _merged([*capped, *(phase for phase in self._uncapped if phase.start >= self.size)])
 
 
 def _merged(phases: Iterable[Phase]) -> list[Phase]:
-    """The phases that change the weights."""
+    """The phases that change the weights, or have quotas."""
     kept: list[Phase] = []
     for phase in phases:
-        if not kept or phase.weights != kept[-1].weights:
+        if not kept or phase.quotas or phase.weights != kept[-1].weights:
             kept.append(phase)
     return kept
+
+
+def _sum(values: Iterable[float]) -> float:
+    """From first to last. How `sum` rounds floats depends on Python's version."""
+    return reduce(add, values)
 
 
 def _normalised(weights: Exact) -> Exact:
