@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -302,11 +303,26 @@ def supply_of(loader: Loader) -> Supply:
 
 
 class _Sampler:
-    """At an epoch's end, Lightning resumes with the epoch's number and does not load the state."""
+    """Lets a trainer that knows only epochs place an unused loader."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
+        if self._loader.position == 0:
+            _load_states_that_lightning_holds()
         if self._loader.position == 0:  # else it knows its place better than the trainer does
             self._loader.set_epoch(epoch)
+
+
+def _load_states_that_lightning_holds() -> None:
+    """From a checkpoint at an epoch's end, Lightning reads its loaders' states but loads none.
+
+    All that a bare loader then hears from it is `set_epoch`, so its loop is found in the stack.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "on_advance_start":
+            loop: Any = frame.f_locals.get("self")
+            if saved := getattr(loop, "_combined_loader_states_to_load", None):
+                loop._combined_loader._load_state_dicts(saved)
+                loop._combined_loader_states_to_load = []

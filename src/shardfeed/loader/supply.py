@@ -40,6 +40,7 @@ class Supply:
         self.device = checked_device(device)
         self.concurrency = _checked_concurrency(prefetch, threads, workers)
         self.counters = Counters()
+        self.skipped_rows: list[int] = []  # of the last batch that raised `counters.bad_samples`
         self._policy = BadSamplePolicy(flag("skip_bad", skip_bad), sources)
         self._running = _Running()
         weakref.finalize(self, self._running.close)
@@ -74,6 +75,7 @@ class Supply:
                     skipped = self._policy.admit(bad_rows, rows, counts)
                     batch = self._completed(batch, batcher, rows, len(bad_rows))
                     counters.bad_samples += skipped
+                    self.skipped_rows = [one.row for one in bad_rows]
                 break
             except Restart:
                 self.stop()
