@@ -96,6 +96,6 @@ def test_a_state_whose_phases_disagree_on_the_counts_is_damaged(tmp_path):
     loader = sf.Loader(sf.mix([view, view], [3, 1], schedule={10: [1, 1]}), 4)
     loader.seek(5)
     state = loader.state_dict()
-    state["phases"][0][-1][0] += 1
+    state["phases"][0][3][0] += 1
     with pytest.raises(sf.StateError, match="damaged"):
         loader.load_state_dict(state)
