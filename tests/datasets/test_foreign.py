@@ -45,6 +45,14 @@ def test_values_are_stacked_padded_or_listed():
     }
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint16])
+def test_ids_are_padded_with_pad_id(dtype):
+    keys = "input_ids", "chosen_input_ids", "chosen_labels", "attention_mask"
+    items = [dict.fromkeys(keys, np.ones(length, dtype)) for length in (1, 2)]
+    batch = sf.Loader(sf.dataset(items, pad_id=7), 2, shuffle=False).batch(0)
+    assert [batch[key][0].tolist() for key in keys] == [[1, 7], [1, 7], [1, -100], [1, 0]]
+
+
 def test_a_torch_dataset_gives_what_a_dataloader_gives():
     torch = pytest.importorskip("torch")
     data = torch.utils.data.TensorDataset(torch.randn(12, 3), torch.arange(12))
@@ -259,6 +267,8 @@ def test_a_failure_of_our_own_storage_under_a_wrapper_is_never_skipped(tmp_path)
         (lambda: sf.dataset({"train": [1], "test": [2]}), r"items\['train'\]"),
         (lambda: numbered(2, lengths=[1]), "each of the 2"),
         (lambda: numbered(2, lengths=[1, 2.5]), r"lengths\[1\] is 2.5"),
+        (lambda: numbered(2, pad_id=1, collate=list), "pad_id"),
+        (lambda: sf.Loader(sf.mix([numbered(2), numbered(2, pad_id=1)]), 1), "pad_id"),
         (lambda: numbered(2, version=2), "text"),
         (lambda: numbered(2).map(lambda sample: sample), r"\(sample, rng\)"),
         (lambda: numbered(2).map(lambda sample, rng: None)[0], "must return the sample"),

@@ -1,7 +1,7 @@
 """The user's maps on token views."""
 
 import pickle
-import warnings
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -91,17 +91,60 @@ def test_a_sample_has_document_ids_only_where_boundaries_are_known(tmp_path):
     assert keys == "input_ids targets attention_mask"
 
 
-def test_changed_ids_with_untouched_targets_warn_once(corpus):
-    def corrupt(sample, rng):
-        sample["input_ids"][3] += 1
+def corrupt(sample, rng):
+    sample["input_ids"][3] += 100
+    return sample
+
+
+def without_a_prompt(sample, rng):
+    sample["targets"][:2] = IGNORED
+    return sample
+
+
+@pytest.mark.parametrize(
+    "maps",
+    [
+        [corrupt],
+        [corrupt, unchanged],
+        [without_targets, corrupt],
+        [corrupt, without_a_prompt],
+        [lambda sample, rng: without_a_prompt(corrupt(sample, rng), rng)],
+    ],
+)
+@pytest.mark.parametrize("fields", ["lm", "hf"])
+def test_changed_ids_whose_targets_stay_are_refused(corpus, maps, fields):
+    view = reduce(lambda view, function: view.map(function), maps, corpus.windows(12))
+    with pytest.raises(sf.ConfigError, match="targets"):
+        next(iter(sf.Loader(view, 4, fields=fields, skip_bad=True)))
+    read(view.map(without_targets), fields)
+    read(view, "input_ids")
+
+
+def test_ids_that_no_target_predicts_may_change(corpus):
+    def repad(sample, rng):
+        sample["input_ids"][sample["attention_mask"] == 0] = 7
         return sample
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        list(sf.Loader(corpus.pack(12).map(corrupt), 4))
-        read(corpus.pack(12).map(corrupt).map(without_targets))
-    assert len(caught) == 1
-    assert "not its targets" in str(caught[0].message)
+    assert_same(read(corpus.rows(40).map(repad)), read(corpus.rows(40, pad_id=7)))
+
+
+def test_a_maps_labels_are_used_as_they_are(corpus):
+    def hide(sample, rng):
+        sample["labels"] = np.where(np.arange(12) % 4 == 0, sample["input_ids"], IGNORED)
+        sample["input_ids"][::4] = 103
+        return sample
+
+    views, fields = [corpus.windows(12), corpus.windows(12).map(hide)], ("hf", "num_targets")
+    plain = read(views[0], fields, [4, 4, 5])
+    batch = read(views, fields, [4, 4, 5], [0, 1, 1], [True, True, False])
+    hidden = np.where(batch["input_ids"][1] == 103, plain["input_ids"][1], IGNORED)
+    assert np.array_equal(batch["labels"], [plain["labels"][0], hidden, [IGNORED] * 12])
+    assert batch["num_targets"] == 11 + 3
+
+
+def test_a_maps_labels_may_be_one_class_a_row(corpus):
+    view = corpus.rows(40).map(lambda sample, rng: {**sample, "labels": 2})
+    assert read(view, "hf", [0, 1], real=[True, False])["labels"].tolist() == [2, IGNORED]
 
 
 def test_a_mix_maps_only_the_sources_that_have_maps(corpus):

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,31 +12,49 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import IGNORED, Batch
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
-_LOSS_KEYS = ("labels", "targets")  # by convention, losses skip -100 in these
 
 
-def new_fields(samples: Sequence[Mapping[str, Any] | None], known: Collection[str]) -> Batch:
-    """The samples' keys that are not `known`, each collated. A bad row's sample is None."""
-    keys = dict.fromkeys(key for sample in samples if sample for key in sample if key not in known)
-    return {key: collated(key, [sample and sample.get(key) for sample in samples]) for key in keys}
+def new_fields(samples: Sequence[Mapping[str, Any] | None], real: Any = ()) -> Batch:
+    """The keys that maps have added, each collated. A row without any is None.
+
+    Integer `labels` are -100 where there are none, and in rows that are not `real`.
+    """
+    keys = dict.fromkeys(key for sample in samples if sample for key in sample)
+    batch = {}
+    for key in keys:
+        values = [sample.get(key) if sample else None for sample in samples]
+        if key == "labels" and not all(real):
+            pairs = zip(values, real, strict=True)
+            values = [one if is_real else unscored({key: one})[key] for one, is_real in pairs]
+        batch[key] = collated(key, values, IGNORED if key == "labels" else 0)
+    return batch
 
 
-def default_collate(samples: Sequence[Any]) -> Any:
+def default_collate(samples: Sequence[Any], pad_id: int = 0) -> Any:
     """A batch with the structure of one sample: a dict of columns, a tuple of them, or just one."""
     if all(issubclass(kind, Mapping) for kind in {*map(type, samples)}):
         keys = dict.fromkeys(chain.from_iterable(samples))
-        return collate_columns({key: [sample.get(key) for sample in samples] for key in keys})
+        return collate_columns({key: [one.get(key) for one in samples] for key in keys}, pad_id)
     if all(isinstance(sample, tuple) and len(sample) == len(samples[0]) for sample in samples):
-        return tuple(default_collate(column) for column in zip(*samples, strict=True))
+        return tuple(default_collate(column, pad_id) for column in zip(*samples, strict=True))
     return collated("samples", samples)
 
 
-def collate_columns(columns: Mapping[Any, Any]) -> Batch:
+def collate_columns(columns: Mapping[Any, Any], pad_id: int) -> Batch:
     """A batch from each key's values, which may be one array or tensor already."""
-    return {
-        key: collated(key, values, IGNORED if key in _LOSS_KEYS else 0)
-        for key, values in columns.items()
-    }
+    return {key: collated(key, values, _padding(key, pad_id)) for key, values in columns.items()}
+
+
+def _padding(key: object, pad_id: int) -> int:
+    """Keys such as `decoder_input_ids` and `chosen_labels` are padded as the plain ones are."""
+    if _is_loss_key(key):
+        return IGNORED
+    return pad_id if "input_ids" in str(key) else 0
+
+
+def _is_loss_key(key: object) -> bool:
+    """By convention, losses skip -100 in these."""
+    return key in ("labels", "targets") or str(key).endswith("_labels")
 
 
 def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
@@ -69,7 +87,7 @@ def collated(key: object, values: Sequence[Any], padding: int = 0) -> Any:
     shape = (len(values), *map(max, zip(*shapes, strict=True)))
     stacked = np.empty(shape, dtype)
     if is_padded:
-        stacked[...] = padding if dtype.kind == "i" else 0
+        stacked[...] = padding if dtype.kind in "iu" else 0
     for row, array in arrays.items():
         corner: tuple[Any, ...] = (row, *map(slice, array.shape))
         stacked[corner] = array
@@ -151,7 +169,7 @@ def unscored(sample: Any) -> Any:
     if not isinstance(sample, Mapping):
         return sample
     sample = dict(sample)
-    for key in _LOSS_KEYS:
+    for key in filter(_is_loss_key, list(sample)):
         if (array := _as_array(value := sample.get(key))) is not None and array.dtype.kind in "iu":
             ignored = np.full_like(
                 array, IGNORED, array.dtype if array.dtype.kind == "i" else np.int64

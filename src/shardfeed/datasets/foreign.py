@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import LARGEST
-from shardfeed._errors import BadSampleError, ConfigError
+from shardfeed._checks import LARGEST, optional_integer
+from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import Dataset, MapStyle, RaggedDataset, checked_index
 from shardfeed.datasets.batches import Batcher, BatchOptions, Rows
-from shardfeed.datasets.foreign_batches import Collate, ForeignBatcher, ItemReader
-from shardfeed.datasets.user_code import Failure, Maps
+from shardfeed.datasets.foreign_batches import Collate, ForeignBatcher, Items
 
 _BLOCK = 256  # part of the order under shuffle="local"
 
@@ -20,6 +19,7 @@ def dataset(
     *,
     lengths: Sequence[int] | np.ndarray | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    pad_id: int | None = None,
     version: str = "",
 ) -> "ForeignDataset":
     """Make any object with `__len__` and `__getitem__` a source for `Loader` and `mix`.
@@ -31,6 +31,7 @@ def dataset(
         collate: Makes a batch of a list of samples. By default, numbers and arrays are stacked,
             ragged ones are padded with 0 (`labels` and `targets` with -100), and anything else
             becomes a list.
+        pad_id: What the default `collate` pads `input_ids` with, instead of 0.
         version: A state knows the dataset only by its length and this. Change it with the data.
     """
     _check_items(items)
@@ -38,17 +39,23 @@ def dataset(
         raise ConfigError(f"collate must be a function of a list of samples, not {collate!r}.")
     if not isinstance(version, str):
         raise ConfigError(f"version must be text, such as {str(version)[:40]!r}.")
+    if (pad_id := optional_integer("pad_id", pad_id, 0)) is not None and collate is not None:
+        raise ConfigError("pad_id does not apply under collate=. Pad in that, or leave it out.")
     if lengths is None:
-        return ForeignDataset(items, collate, version)
-    return RaggedForeignDataset(items, collate, version, _checked_lengths(lengths, len(items)))
+        return ForeignDataset(items, collate, pad_id, version)
+    checked = _checked_lengths(lengths, len(items))
+    return RaggedForeignDataset(items, collate, pad_id, version, checked)
 
 
 class ForeignDataset(Dataset):
     """The user's own samples. Made by `sf.dataset`."""
 
-    def __init__(self, items: MapStyle, collate: Collate | None, version: str) -> None:
+    def __init__(
+        self, items: MapStyle, collate: Collate | None, pad_id: int | None, version: str
+    ) -> None:
         self._items = items
         self._collate = collate
+        self._pad_id = pad_id
         self._version = version
         self._length = len(items)
 
@@ -62,10 +69,7 @@ class ForeignDataset(Dataset):
         """The sample of one row, with that row's seed."""
         if not self._maps:
             return self._items[int(row.sample[0])]
-        [sample] = ItemReader([self._items], Maps({"default": self})).samples(row)
-        if isinstance(sample, Failure):
-            raise BadSampleError(sample.message) from sample.cause.error
-        return sample
+        return Items({"default": self}, [self._items]).one(row)
 
     def __repr__(self) -> str:
         return f"<Dataset of {self._length:,} samples from a {type(self._items).__name__}>"
@@ -89,17 +93,22 @@ class ForeignDataset(Dataset):
                 "collate= of sf.dataset; a frame budget then counts with them."
             )
         lengths = [one._own_lengths for one in own if isinstance(one, RaggedForeignDataset)]
-        reader = ItemReader([one._items for one in own], Maps(sources))
-        return ForeignBatcher(reader, collate, lengths, options.fields)
+        items = Items(sources, [one._items for one in own], collate, own[0]._pad_id or 0)
+        return ForeignBatcher(items, lengths, options.fields)
 
 
 class RaggedForeignDataset(ForeignDataset, RaggedDataset):
     """The user's own samples, with a length for each."""
 
     def __init__(
-        self, items: MapStyle, collate: Collate | None, version: str, lengths: np.ndarray
+        self,
+        items: MapStyle,
+        collate: Collate | None,
+        pad_id: int | None,
+        version: str,
+        lengths: np.ndarray,
     ) -> None:
-        super().__init__(items, collate, version)
+        super().__init__(items, collate, pad_id, version)
         self._own_lengths = lengths
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
@@ -132,6 +141,10 @@ def _alike(sources: Mapping[str, Dataset]) -> list[ForeignDataset]:
             raise ConfigError(
                 f"The sources {first!r} and {name!r} have different collate= functions, but share "
                 "each batch. Give both the same one, and make their samples alike with map()."
+            )
+        if (source._pad_id or 0) != (own[0]._pad_id or 0):
+            raise ConfigError(
+                f"The sources {first!r} and {name!r} share each batch. Give both the same pad_id=."
             )
     return own
 

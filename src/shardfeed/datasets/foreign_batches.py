@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from shardfeed._buffers import Allocate
 from shardfeed._checks import one_of
 from shardfeed._errors import BadSampleError, ConfigError, DataError
-from shardfeed.datasets.base import MapStyle
+from shardfeed.datasets.base import Dataset, MapStyle, Sample
 from shardfeed.datasets.batches import (
     Batch,
     Batcher,
@@ -28,6 +28,7 @@ from shardfeed.datasets.batches import (
 from shardfeed.datasets.collation import blank, collate_columns, copied, default_collate, unscored
 from shardfeed.datasets.user_code import (
     Failure,
+    Mapped,
     Maps,
     failure,
     is_samples_fault,
@@ -42,44 +43,76 @@ Collate = Callable[[list[Any]], Any]
 _OWN_FIELDS = ("source_ids", "sample_ids", "seeds", "scored")
 
 
-class ItemReader:
-    """Reads samples from the user's objects, and applies their maps."""
+class Items(Maps):
+    """The map stage of `sf.dataset`, which also reads the samples and collates them."""
 
-    def __init__(self, items: Sequence[MapStyle], maps: Maps) -> None:
-        self.items = items
-        self.maps = maps
-        self._mapped = any(maps.functions)
-        is_table = len(items) == 1 and not self._mapped and _is_hugging_face_table(items[0])
-        self._table: Any = items[0] if is_table else None
+    def __init__(
+        self,
+        sources: Mapping[str, Dataset],
+        items: Sequence[MapStyle],
+        collate: Collate | None = None,
+        pad_id: int = 0,
+    ) -> None:
+        super().__init__(sources)
+        self._items, self._collate, self._pad_id = items, collate, pad_id
+        is_plain = len(items) == 1 and not self.functions[0] and collate is None
+        self._table: Any = items[0] if is_plain and _is_hugging_face_table(items[0]) else None
 
-    def samples(self, rows: Rows) -> list[Any]:
-        """Each row's sample, or a `Failure`."""
+    def run(self, task: tuple[Rows, Any]) -> Mapped:
+        # Cutting a table's columns into samples and stacking those again takes a fifth of the time.
+        if self._table is not None and task[0].real.all():
+            try:
+                columns = self._table[task[0].sample.tolist()]
+            except Exception as error:  # reading row by row will find the sample
+                if not is_samples_fault(error):
+                    raise
+            else:
+                return Mapped(collate_columns(columns, self._pad_id), {}, {})
+        return super().run(task)
+
+    def one(self, row: Rows) -> Any:
+        """The mapped sample of a single row. A bad one raises."""
+        [sample] = self._mapped(row, self._unpack(row, None))
+        if type(sample) is Failure:
+            raise BadSampleError(sample.message) from sample.cause.error
+        return sample
+
+    def _unpack(self, rows: Rows, stored: None) -> list[Any]:
         groups: dict[int, list[int]] = {}
         for row, source in enumerate(rows.source.tolist()):
             groups.setdefault(source, []).append(row)
         numbers = rows.sample.tolist()
         samples: list[Any] = [None] * len(numbers)
         for source, places in groups.items():
-            read = self._read(self.items[source], [numbers[row] for row in places], rows, places)
-            if self.maps.functions[source]:  # a map may write to its sample
+            read = self._read(self._items[source], [numbers[row] for row in places], rows, places)
+            if self.functions[source]:  # a map may write to its sample
                 read = [one if type(one) is Failure else copied(one) for one in read]
             for row, sample in zip(places, read, strict=True):
                 samples[row] = sample
-        return self.maps((rows, samples)) if self._mapped else samples
+        return samples
 
-    def columns(self, rows: Rows) -> Mapping[str, Any] | None:
-        """The rows column by column, if that is how they are read and none needs a look of its own.
+    def _new_keys(self, given: Any, sample: Sample) -> list[str]:
+        return []  # `_repack` collates every key
 
-        Cutting a table's columns into samples and stacking those again takes a fifth of the time.
-        """
-        if self._table is None or not rows.real.all():
-            return None
+    def _repack(self, rows: Rows, stored: None, samples: list[Any]) -> Any:
+        if failed := [row for row, one in enumerate(samples) if type(one) is Failure]:
+            stand_in = unscored(blank(self._any_good(samples, rows)))
+            for row in failed:
+                samples[row] = copied(stand_in)
+        for row, number in enumerate(rows.sample_ids.tolist()):
+            if number < 0:
+                samples[row] = unscored(samples[row])
+        if self._collate is None:
+            return default_collate(samples, self._pad_id)
         try:
-            return self._table[rows.sample.tolist()]
+            return self._collate(samples)
         except Exception as error:
             if not is_samples_fault(error):
                 raise
-            return None
+            raise DataError(
+                f"The collate function {name_of(self._collate)} raised {error!r} on the samples "
+                f"{rows.sample[:32].tolist()}. Fix the function or the samples."
+            ) from error
 
     def _read(
         self, items: MapStyle, numbers: list[int], rows: Rows, places: list[int]
@@ -98,51 +131,18 @@ class ItemReader:
                 if (sample := items[number]) is None:
                     raise ValueError("the dataset gave None")
             except Exception as error:
-                sample = failure(error, f"Reading {self.maps.describe(rows, row)}")
+                sample = failure(error, f"Reading {self.describe(rows, row)}")
             samples.append(sample)
         return samples
-
-
-@dataclass(frozen=True)
-class _BatchMaker:
-    """The batcher's user code: from rows to a collated batch, and the rows that failed."""
-
-    reader: ItemReader
-    collate: Collate | None
-
-    def make(self, rows: Rows) -> tuple[Any, dict[int, Failure]]:
-        if self.collate is None and (columns := self.reader.columns(rows)) is not None:
-            return collate_columns(columns), {}
-        samples = self.reader.samples(rows)
-        failures = {row: one for row, one in enumerate(samples) if type(one) is Failure}
-        if failures:
-            stand_in = unscored(blank(self._any_good(samples, rows)))
-            for row in failures:
-                samples[row] = copied(stand_in)
-        for row, number in enumerate(rows.sample_ids.tolist()):
-            if number < 0:
-                samples[row] = unscored(samples[row])
-        if self.collate is None:
-            return default_collate(samples), failures
-        try:
-            return self.collate(samples), failures
-        except Exception as error:
-            if not is_samples_fault(error):
-                raise
-            raise DataError(
-                f"The collate function {name_of(self.collate)} raised {error!r} on the samples "
-                f"{rows.sample[:32].tolist()}. Fix the function or the samples."
-            ) from error
 
     def _any_good(self, samples: list[Any], rows: Rows) -> Any:
         """A sample whose keys and shapes a bad row can take."""
         for sample in samples:
             if type(sample) is not Failure:
                 return sample
-        for row in stand_ins(rows, len(self.reader.items[rows.source[0]])):
-            [sample] = self.reader.samples(row)
-            if type(sample) is not Failure:
-                return sample
+        for row in stand_ins(rows, len(self._items[rows.source[0]])):
+            with suppress(BadSampleError):
+                return self.one(row)
         raise BadSampleError(samples[0].message) from samples[0].cause.error
 
 
@@ -153,18 +153,12 @@ class ForeignBatcher(Batcher):
     row_bytes = 0
     only_user_code = True
 
-    def __init__(
-        self,
-        reader: ItemReader,
-        collate: Collate | None,
-        lengths: Sequence[np.ndarray],
-        fields: Fields,
-    ) -> None:
+    def __init__(self, items: Items, lengths: Sequence[np.ndarray], fields: Fields) -> None:
         """`lengths` has an array for each source, or is empty."""
         self.files = FileSet([])
         self.unit = "frames" if lengths else "samples"
-        self.user_code = _BatchMaker(reader, collate).make
-        self._names = reader.maps.names
+        self.user_code = items.run
+        self._names = items.names
         self._lengths = lengths
         listed = isinstance(fields, Iterable) and not isinstance(fields, str)
         self._fields = [*fields] if listed else [] if fields is None else [fields]  # type: ignore[misc]
@@ -187,16 +181,17 @@ class ForeignBatcher(Batcher):
         return lengths
 
     def _fill(self, rows: Rows, call: Call) -> Filled:
-        batch, failures = call(rows)
+        step: Mapped = call((rows, None))
+        batch = step.made
         if self._fields:
             scored = rows.real
-            scored[list(failures)] = False
+            scored[list(step.failures)] = False
             batch = self._with_fields(batch, rows, scored)
         used, capacity = int(np.count_nonzero(rows.real)), len(rows.sample)
         if self._lengths:
             lengths = self._row_lengths(rows)
             used, capacity = int(lengths @ rows.real), capacity * int(lengths.max())
-        return Filled(batch, used, capacity, [one.bad_row(row) for row, one in failures.items()])
+        return Filled(batch, used, capacity, step.bad_rows)
 
     def _with_fields(self, batch: Any, rows: Rows, scored: np.ndarray) -> Batch:
         """Add the fields of ours that were asked for. Naming any of the user's narrows to those."""

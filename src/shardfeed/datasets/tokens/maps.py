@@ -13,8 +13,7 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._buffers import Allocate
-from shardfeed._errors import ConfigError, warn
-from shardfeed.datasets.base import Dataset, MapFunction, Sample
+from shardfeed.datasets.base import Dataset, Sample
 from shardfeed.datasets.batches import (
     IGNORED,
     BadRow,
@@ -28,12 +27,11 @@ from shardfeed.datasets.batches import (
     Rows,
     Started,
 )
-from shardfeed.datasets.collation import collated, new_fields
 from shardfeed.datasets.tokens.batcher import TokenBatcher, Views
 from shardfeed.datasets.tokens.fields import TokenFields
 from shardfeed.datasets.tokens.gathering import Gatherer
 from shardfeed.datasets.tokens.pieces import Locator, RowRules
-from shardfeed.datasets.user_code import Failure, Maps, name_of
+from shardfeed.datasets.user_code import Mapped, Maps, WrongResult
 
 _SAMPLE_KEYS = ("input_ids", "targets", "attention_mask", "document_ids")
 
@@ -69,101 +67,94 @@ class _Scoring(NamedTuple):
         return targets
 
 
-class _InProgress(NamedTuple):
+class _TokenSample(dict[str, Any]):
     """A sample on its way through a chain of maps."""
 
-    sample: Sample
+    __slots__ = ("last_stored_target", "stale")
     last_stored_target: int
-    recomputed: bool = False  # whether a map has left its targets to be computed
-
-
-class _MappedTokens(NamedTuple):
-    """One step's samples after their maps."""
-
-    arrays: Batch  # the `_SAMPLE_KEYS`, each [samples, seq_len]
-    added: Batch  # the maps' new keys
-    failures: dict[int, Failure]  # by row
-    stale: str | None  # names a sample whose ids changed while its targets did not
+    stale: bool  # whether a map has changed ids, and none has seen to their targets since
 
 
 class TokenMaps(Maps):
-    """The maps of token views. It checks and completes what each one returns."""
+    """The map stage of token views. It takes `_SAMPLE_KEYS` arrays and the bad rows' numbers."""
 
-    def __init__(self, sources: Mapping[str, Dataset], rules: Sequence[RowRules]) -> None:
+    def __init__(
+        self, sources: Mapping[str, Dataset], rules: Sequence[RowRules], uses_targets: bool
+    ) -> None:
         super().__init__(sources)
         self._scoring = [_Scoring.of(one) for one in rules]
+        self._uses_targets = uses_targets
 
-    def map_step(self, task: tuple[Rows, Batch, set[int]]) -> _MappedTokens:
-        """Map the rows that have a map and are not bad. The task's arrays are overwritten."""
-        rows, arrays, bad = task
-        keys = [self._scoring[source].keys for source in rows.source.tolist()]
-        stored = [
-            _InProgress({key: arrays[key][row].copy() for key in keys[row]}, last_target)
-            if self.functions[rows.source[row]] and row not in bad
-            else None
-            for row, last_target in enumerate(arrays["targets"][:, -1].tolist())
-        ]
-        added: list[Sample | None] = [None] * len(stored)
-        failures, stale = {}, None
-        for row, result in enumerate(self((rows, stored))):
-            if isinstance(result, Failure):
-                failures[row] = result
-            elif result is not None:
-                if not (stale or result.recomputed) and _targets_are_stale(
-                    result.sample, arrays, row
-                ):
-                    stale = self.describe(rows, row)
-                for key in keys[row]:
-                    arrays[key][row] = result.sample.pop(key)
-                added[row] = result.sample or None
-        return _MappedTokens(arrays, _collated(added, rows), failures, stale)
+    def _unpack(self, rows: Rows, stored: tuple[Batch, set[int]]) -> list[_TokenSample | None]:
+        arrays, bad = stored
+        samples: list[_TokenSample | None] = [None] * len(rows.source)
+        last_targets = arrays["targets"][:, -1].tolist()
+        for row, source in enumerate(rows.source.tolist()):
+            if self.functions[source] and row not in bad:
+                sample = _TokenSample({key: arrays[key][row] for key in self._scoring[source].keys})
+                sample.last_stored_target, sample.stale = last_targets[row], False
+                samples[row] = sample
+        return samples
 
-    def _apply(self, function: MapFunction, sample: Any, seed: int, rows: Rows, row: int) -> Any:
-        given, last_stored_target, recomputed = sample
-        result = super()._apply(function, dict(given), seed, rows, row)
-        if isinstance(result, Failure):
-            return result
+    def _lend(self, sample: _TokenSample) -> Sample:
+        return {key: one.copy() if key in _SAMPLE_KEYS else one for key, one in sample.items()}
 
-        def refused(fault: str) -> ConfigError:
-            return ConfigError(
-                f"For {self.describe(rows, row)}, the map {name_of(function)} {fault}"
-            )
-
-        scoring = self._scoring[rows.source[row]]
-        if "input_ids" not in result:
-            raise refused("returned no input_ids. Return the whole sample.")
-        recomputes = "targets" not in result
+    def _check(self, before: _TokenSample, after: Sample, source: int, is_last: bool) -> Sample:
+        scoring, sample = self._scoring[source], _TokenSample(after)
+        sample.last_stored_target, sample.stale = before.last_stored_target, False
+        if "input_ids" not in after:
+            raise WrongResult("returned no input_ids. Return the whole sample.")
         for key in scoring.keys:
-            array, shape = np.asarray(result.get(key, given[key])), given[key].shape
+            array, shape = np.asarray(after.get(key, before[key])), before[key].shape
             if array.shape != shape or array.dtype.kind not in "biu":
-                raise refused(
+                raise WrongResult(
                     f"returned {key} as {array.dtype} of shape {array.shape}, but they must stay "
                     f"integers of shape {shape}. Cut or pad them to that length."
                 )
-            result[key] = array.astype(np.int64)  # a copy, which the next map may write to
-        if recomputes:
-            if scoring.masked:
-                raise refused(
-                    "returned no targets. The data has a loss mask, which targets computed from "
-                    "the ids would lose. Return them too, with -100 where nothing is learnt."
-                )
-            result["targets"] = scoring.targets(result, last_stored_target)
-        return _InProgress(result, last_stored_target, recomputed or recomputes)
+            sample[key] = array.astype(np.int64)  # a copy, as the map may use its array again
+
+        if "targets" not in after and not scoring.masked:
+            sample["targets"] = scoring.targets(sample, sample.last_stored_target)
+        elif after.get("labels") is not None or not self._uses_targets:
+            pass
+        elif "targets" not in after:
+            raise WrongResult(
+                "returned no targets. The data has a loss mask, which targets computed from the "
+                "ids would lose. Return them too, with -100 where nothing is learnt."
+            )
+        else:
+            sample.stale = _is_stale(before, sample)
+        if sample.stale and is_last:
+            computed = "" if scoring.masked else "delete sample['targets'] to have them computed, "
+            raise WrongResult(
+                "returned input_ids that differ from the stored ones, with targets that still "
+                f"predict those. Change the targets too, {computed}or return the labels to learn."
+            )
+        return sample
+
+    def _repack(self, rows: Rows, stored: tuple[Batch, set[int]], samples: list[Any]) -> Any:
+        """The arrays with the samples written back, and the rows that have labels of their own."""
+        arrays, labelled = stored[0], []
+        for row, source in enumerate(rows.source.tolist()):
+            if isinstance(sample := samples[row], _TokenSample):
+                for key in self._scoring[source].keys:
+                    arrays[key][row] = sample[key]
+                if sample.get("labels") is not None:
+                    labelled.append(row)
+        return arrays, labelled
 
 
-def _targets_are_stale(sample: Sample, stored: Batch, row: int) -> bool:
-    same_ids = np.array_equal(sample["input_ids"], stored["input_ids"][row])
-    return not same_ids and np.array_equal(sample["targets"], stored["targets"][row])
-
-
-def _collated(added: Sequence[Sample | None], rows: Rows) -> Batch:
-    batch = new_fields(added, ())
-    if "labels" in batch:  # a row that has none, or is a filler, must not teach the id 0
-        values = [sample.get("labels") if sample else None for sample in added]
-        batch["labels"] = labels = collated("labels", values, IGNORED)
-        if isinstance(labels, np.ndarray) and labels.dtype.kind == "i":
-            labels[~rows.real] = IGNORED
-    return batch
+def _is_stale(before: _TokenSample, after: Sample) -> bool:
+    """Whether a target predicts an id that has been replaced, and the map has set no target."""
+    ids, targets = before["input_ids"][1:], after["targets"]
+    changed = after["input_ids"][1:] != ids
+    if not (before.stale or changed.any()):
+        return False
+    if ((targets != before["targets"]) & (targets != IGNORED)).any():
+        return False
+    if before.stale:
+        return bool(((targets[:-1] != after["input_ids"][1:]) & (targets[:-1] != IGNORED)).any())
+    return bool((changed & (targets[:-1] == ids)).any())
 
 
 class MappedTokenBatcher(TokenBatcher):
@@ -172,10 +163,10 @@ class MappedTokenBatcher(TokenBatcher):
     steps_per_plan = Batcher.steps_per_plan
 
     def __init__(self, views: Views, options: BatchOptions, sources: Mapping[str, Dataset]) -> None:
-        self._maps = TokenMaps(sources, [rules for rules, _ in views.values()])
-        self.user_code = self._maps.map_step
-        self._warned = False
+        self._mapped = [bool(source._maps) for source in sources.values()]
         super().__init__(views, options)
+        uses_targets = bool({"targets", "labels", "segment_targets"} & {*self._fields.keys})
+        self.user_code = TokenMaps(sources, self._rules, uses_targets).run
 
     def locate(self, rows: Rows) -> Located:
         # Maps see a filler row as the sample that it repeats. It is unscored afterwards.
@@ -193,8 +184,8 @@ class MappedTokenBatcher(TokenBatcher):
         seq_len, segments = self._fields.seq_len, self._rules[0].segments
         self._sample_fields = TokenFields(_SAMPLE_KEYS, seq_len, seq_len, segments)
         with_documents = [
-            bool(self._fields.document_key or (functions and rules.stream.has_documents))
-            for rules, functions in zip(self._rules, self._maps.functions, strict=True)
+            bool(self._fields.document_key or (mapped and rules.stream.has_documents))
+            for rules, mapped in zip(self._rules, self._mapped, strict=True)
         ]
         return Gatherer(views, self._sample_fields, with_documents)
 
@@ -203,22 +194,17 @@ class MappedTokenBatcher(TokenBatcher):
     ) -> Filled:
         gather.wait()
         bad_rows = [BadRow(*bad) for bad in gather.bad_rows]
-        step: _MappedTokens = call((rows, gather.batch(), {bad.row for bad in bad_rows}))
-        bad_rows += [failure.bad_row(row) for row, failure in step.failures.items()]
-        if step.stale and not self._warned:
-            self._warned = True
-            warn(
-                f"A map changed the input_ids of {step.stale} but not its targets, which are still "
-                "those of the stored ids. Unless that is meant, delete sample['targets'] to have "
-                "them computed from the new ids, or change them too."
-            )
+        step: Mapped = call((rows, (gather.batch(), {bad.row for bad in bad_rows})))
+        step.check_keys({*self._fields.keys} - {"labels"})
+        arrays, labelled = step.made
+        bad_rows += step.bad_rows
 
         is_bad = np.zeros(len(rows.sample), bool)
         is_bad[[bad.row for bad in bad_rows]] = True
         job = _native.AssembleJob(
             self._fields.format,
             buffer,
-            **step.arrays,
+            **arrays,
             source_ids=rows.source_ids,
             sample_ids=rows.sample_ids,
             seeds=rows.seeds_field,
@@ -226,13 +212,18 @@ class MappedTokenBatcher(TokenBatcher):
         )
         job.wait()
         batch = job.batch()
-        for key, values in step.added.items():
-            if key in batch:
-                raise ConfigError(
-                    f"A map returned {key!r}, which the loader computes from input_ids, targets, "
-                    "attention_mask and document_ids. Change those, or leave it out of fields."
-                )
-            batch[key] = self._folded(values)
+        added = {key: self._folded(values) for key, values in step.added.items()}
+        if labelled and "labels" in batch and np.shape(added["labels"]) == batch["labels"].shape:
+            # Rows whose maps gave no labels keep those that follow from their targets.
+            others = np.repeat(
+                ~np.isin(range(len(is_bad)), labelled), len(batch["labels"]) // len(is_bad)
+            )
+            added["labels"] = np.where(others[:, None], batch["labels"], added["labels"])
+        elif not labelled:
+            added.pop("labels", None)
+        batch |= added
+        if labelled and "num_targets" in batch and "targets" not in batch:
+            batch["num_targets"] = int(np.count_nonzero(np.asarray(batch["labels"]) != IGNORED))
         return Filled(batch, job.used, job.capacity, bad_rows)
 
     def _folded(self, values: Any) -> Any:
