@@ -59,7 +59,7 @@ def draw_view(draw, folder, seq_len):
     name = draw(st.sampled_from(["windows", "blocks", "rows", "pack"]))
     if name == "rows":
         stored_pad = draw(st.sampled_from([None, 5]))
-        view = corpus.rows(seq_len, pad_id=pad_id, stored_pad=stored_pad)
+        view = corpus.rows(seq_len, pad_id=pad_id, too_long="truncate", stored_pad=stored_pad)
         return view, list(reference.rows(shards, seq_len, closing, pad_id, stored_pad))
     if name == "pack":
         too_long = draw(st.sampled_from(["split", "truncate", "skip"]))
@@ -70,10 +70,10 @@ def draw_view(draw, folder, seq_len):
         return view, rows
     assume(max(shard.num_tokens for shard in corpus.shards) > seq_len)
     if name == "blocks":
-        return corpus.blocks(seq_len, end_token=pad_id), list(
+        return corpus.blocks(seq_len, end_token=pad_id, drop_tails=True), list(
             reference.blocks(shards, seq_len, pad_id)
         )
-    return corpus.windows(seq_len), list(reference.windows(shards, seq_len))
+    return corpus.windows(seq_len, drop_tails=True), list(reference.windows(shards, seq_len))
 
 
 @settings(max_examples=150)

@@ -76,7 +76,9 @@ def draw_view(draw, folder, seq_len):
     shards, closing = [documents], bos or IGNORED
     name = draw(st.sampled_from(["windows", "blocks", "rows", "pack"]))
     if name == "rows":
-        return corpus.rows(seq_len), list(reference.rows(shards, seq_len, closing))
+        return corpus.rows(seq_len, too_long="truncate"), list(
+            reference.rows(shards, seq_len, closing)
+        )
     if name == "pack":
         too_long, multiple = draw(st.sampled_from(["split", "truncate"])), 2 - seq_len % 2
         view = corpus.pack(seq_len, too_long=too_long, document_multiple=multiple)
@@ -119,7 +121,7 @@ def test_masked_data_skips_long_documents_unless_told_otherwise(tmp_path):
     documents = conversations([3, 9, 4], np.random.default_rng(0))
     corpus = sf.tokens(write_side_mask(tmp_path, documents), mask=True)
     with pytest.warns(UserWarning, match=r"skips 1 of 3 documents .* 9 tokens \(56\.2%\)"):
-        view = corpus.pack(8)
+        view = corpus.pack(8, too_long="skip")
     assert (len(view), view.dropped_tokens, view._amount("tokens")) == (1, 9, 7)
     assert corpus.pack(8, too_long="split").dropped_tokens == 0
     with pytest.raises(sf.ConfigError, match="all its documents are too long"):
