@@ -53,6 +53,17 @@ class Store(ABC):
         """Whether `path` is a folder. On a disk this is quick, however many files it holds."""
         return self.listdir(path) is not None
 
+    def glance(self, path: str, looks: int) -> list[str] | None:
+        """`listdir`, or None if that is refused or would cost far more than `looks` of `stat`."""
+        try:
+            return self.listdir(path)
+        except DataError:
+            return None
+
+    def hides(self, path: str) -> bool:
+        """Whether `stat` found nothing at `path` only because it was refused."""
+        return False
+
     def as_written(self, path: str) -> str | None:
         """The whole path that `path` means as it stands, when a manifest in this store names it.
 

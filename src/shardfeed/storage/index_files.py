@@ -5,6 +5,7 @@ mapped. A small index is checked whole each time it is opened. A large one is ch
 and after that when the file system says that one of its files has changed, or a week has passed.
 """
 
+import errno
 import json
 import os
 import re
@@ -20,7 +21,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardfeed import _native
-from shardfeed._errors import DataError
+from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
 
@@ -111,7 +112,12 @@ def open_if_sound(folder: Path) -> Index | None:
     """The index in `folder`, or None if it is absent or damaged."""
     try:
         return Index(folder)
-    except _DAMAGE:
+    except _DAMAGE as error:
+        if getattr(error, "errno", None) in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):
+            raise ConfigError(
+                f"Cannot map the index {folder}: the process is out of memory, of mappings or of "
+                "file descriptors. Raise ulimit -v, vm.max_map_count or ulimit -n."
+            ) from error
         return None
 
 

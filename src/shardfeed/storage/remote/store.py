@@ -20,6 +20,7 @@ from shardfeed.storage.remote.urls import Origin, is_odd, key_of
 
 _LOOKS_BEFORE_LISTING = 16  # so many files of one folder are asked for singly
 _LONGEST_GUESSED_LISTING = 50_000
+_ONE_PAGE = 999  # files that one request lists
 _FIRST_CONTACT_RETRIES = 4  # a store that has never answered is more likely misnamed than down
 _SHORTEST_WAIT = 0.001  # seconds
 _GAP = 1 << 16
@@ -41,6 +42,7 @@ class RemoteStore(Store):
         self._retries = Retries.of(client.options)
         self._listings: dict[str, _Contents] = {}
         self._looks: dict[str, tuple[Iterator[int], threading.Event]] = {}
+        self._refused: set[str] = set()
         self._found_any = found_any
         self._spellings = spellings or {}  # the true keys of paths that hold "//" or the like
 
@@ -72,6 +74,17 @@ class RemoteStore(Store):
             kept = {name: one for name, one in files.items() if one.size or name not in folders}
             self._listings[key] = dict.fromkeys(folders) | kept
         return list(self._listings.get(key, ())) or None
+
+    def glance(self, path: str, looks: int) -> list[str] | None:
+        key = key_of(path)
+        if self._client.lists and key not in self._listings and looks <= _LOOKS_BEFORE_LISTING:
+            self._list_if_short(key, _ONE_PAGE)
+            if key not in self._listings:
+                return None
+        return super().glance(path, looks)
+
+    def hides(self, path: str) -> bool:
+        return key_of(path) in self._refused
 
     def learn_spelling(self, path: str) -> None:
         """List the folders above a path that was written with "//", which its key may hold too."""
@@ -173,7 +186,10 @@ class RemoteStore(Store):
             self._found_any = True
             return entry if entry.size or self.listdir(path) is None else None
         # Signed URLs and public buckets answer 403 for a side file that is not there.
-        if result.status == 404 or (result.status == 403 and web and self._found_any):
+        if result.status == 403 and web and self._found_any:
+            self._refused.add(key)
+            return None
+        if result.status == 404:
             return None
         raise result.error(f"open {path}", attempts)
 
@@ -191,16 +207,18 @@ class RemoteStore(Store):
         look = next(looks)
         if look > _LOOKS_BEFORE_LISTING:
             listed.wait(5)
-        if look != _LOOKS_BEFORE_LISTING:
-            return
-        below = self._client.request("list_all", folder, _LONGEST_GUESSED_LISTING)
+        if look == _LOOKS_BEFORE_LISTING:
+            self._list_if_short(folder, _LONGEST_GUESSED_LISTING)
+            listed.set()
+
+    def _list_if_short(self, folder: str, most: int) -> None:
+        below = self._client.request("list_all", folder, most)
         if isinstance(below, dict):
             listing: _Contents = {key.partition("/")[0]: None for key in below if "/" in key}
             for name, entry in below.items():
                 if name and "/" not in name and (entry.size or name not in listing):
                     listing[name] = entry
             self._listings[folder] = listing
-        listed.set()
 
     def _succeed(self, verb: str, path: str, *arguments: object) -> Any:
         result, attempts = self._try(verb, *arguments)
