@@ -103,6 +103,9 @@ class File:
     size: int
     version: str  # the modification time in nanoseconds, or the ETag
     store: Store = field(compare=False, repr=False)
+    # A hash of a local file's change time and inode; else 0. Unlike `version`, it tells a rewrite
+    # that kept the size and time, but no copy keeps it. So it is for the keys of the cache alone.
+    change: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         return self.path
