@@ -44,7 +44,14 @@ def padded(rows, width):
 def test_waveforms_are_soundfiles(tmp_path, durations):
     corpus = write_audio_corpus(tmp_path, LENGTHS, durations=durations)
     speech, seen = sf.utterances(corpus.manifest, tokenizer=byte_tokenizer), []
-    assert [*whole(speech)] == ["audio", "audio_lengths", "labels", "token_lengths", "languages"]
+    assert [*whole(speech)] == [
+        "audio",
+        "audio_lengths",
+        "labels",
+        "token_lengths",
+        "languages",
+        "scored",
+    ]
     for batch in sf.Loader(speech, frame_budget=260, fields=("speech", "hf", "sample_ids")):
         seen += batch["sample_ids"].tolist()
         own = [corpus.samples[sample] for sample in batch["sample_ids"]]
@@ -69,10 +76,11 @@ def test_audio_is_resampled_as_soxr_does(tmp_path, stored, wanted):
 
 def test_widths_count_frames_of_10_ms(corpus):
     with pytest.warns(UserWarning, match="left out"):
-        speech = sf.utterances(corpus.manifest, max_frames=199)
+        speech = sf.utterances(corpus.manifest, max_frames=199, too_long="skip")
     assert whole(speech, pad_multiple=50)["audio"].shape == (4, 150 * 160)
     assert whole(speech, pad_to=300)["audio"].shape == (4, 300 * 160)
-    cut = sf.utterances(corpus.manifest, max_frames=100, too_long="truncate")
+    with pytest.warns(UserWarning, match="are cut"):
+        cut = sf.utterances(corpus.manifest, max_frames=100, too_long="truncate")
     assert np.array_equal(cut[3]["audio"], corpus.samples[3][:16_000])
 
 

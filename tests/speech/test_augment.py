@@ -132,3 +132,14 @@ def test_bad_noise_is_named(corpus, tmp_path):
 def test_bad_arguments_are_named(corpus, options):
     with pytest.raises(sf.ConfigError, match=next(iter(options)).rstrip("s")):
         sf.utterances(corpus.manifest).augment(**options)
+
+
+def test_a_map_is_told_the_speed(tmp_path):
+    speech = sf.utterances(write_audio_corpus(tmp_path / "own", [1] * 12).manifest)
+
+    def timed(sample, rng):
+        return sample | {"seconds": len(sample["audio"]) * sample["speed"] / 16_000}
+
+    batch = sf.Loader(speech.augment(speeds=(0.8, 1.25)).map(timed), 12).batch(0)
+    assert {*batch["audio_lengths"]} == {12_800, 20_000}
+    assert {*batch["seconds"], speech.map(timed)[0]["seconds"]} == {1}

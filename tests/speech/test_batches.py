@@ -72,8 +72,14 @@ def test_an_epoch_equals_the_reference(tmp_path, isa, normalize, bands, stored, 
 
 def test_the_default_fields_depend_on_the_tokenizer(manifest):
     with_one = whole(sf.utterances(manifest, tokenizer=byte_tokenizer))
-    assert [*with_one] == ["mel", "mel_lengths", "labels", "token_lengths", "languages"]
-    assert [*whole(sf.utterances(manifest))] == ["mel", "mel_lengths", "transcripts", "languages"]
+    assert [*with_one] == ["mel", "mel_lengths", "labels", "token_lengths", "languages", "scored"]
+    assert [*whole(sf.utterances(manifest))] == [
+        "mel",
+        "mel_lengths",
+        "transcripts",
+        "languages",
+        "scored",
+    ]
     with pytest.raises(sf.ConfigError, match="'labels' needs a tokenizer"):
         whole(sf.utterances(manifest), fields=("mel", "labels"))
     with pytest.raises(sf.ConfigError, match="Unknown field 'packed'"):
@@ -134,7 +140,9 @@ def test_different_sources_share_a_batch_each_with_its_own_settings(tmp_path, ma
     others = clips([9, 90, 5], seed=1, dtype="f4")
     a = sf.utterances(manifest, tokenizer=byte_tokenizer)
     loose = write_folder(tmp_path / "loose", others)
-    b = sf.utterances(loose, tokenizer=lambda text, language: [7], normalize="whisper")
+    b = sf.utterances(
+        loose, tokenizer=lambda text, language: [7, *text.encode()], normalize="whisper"
+    )
     loader = sf.Loader(sf.mix({"b": b, "a": a}), 10, fields=EVERYTHING)
     batch = next(iter(loader))
     for row, piece in enumerate(loader.explain(0)):

@@ -17,7 +17,7 @@ from support.speech import (
     write_tar,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*are left out")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|cut|not learnt whole)")
 
 
 def ids(speech):
@@ -33,8 +33,9 @@ def flawed(tmp_path):
 
 
 def test_rows_that_cannot_be_used_are_left_out_and_counted(flawed):
-    with pytest.warns(UserWarning, match="4 of the 8 utterances.*max_frames=20"):
-        speech = sf.utterances(flawed[0], max_frames=20)
+    with pytest.warns(UserWarning, match="left out") as seen:
+        speech = sf.utterances(flawed[0], max_frames=20, too_long="skip")
+    assert [str(one.message)[:10] for one in seen] == ["1 of the 8", "3 of the 8"]
     assert ids(speech) == ["u000000", "u000001", "u000006", "u000007"]
     assert speech.skipped == {"blank_transcript": 2, "too_long": 1, "no_frames": 1}
     assert speech.hours == 60 / 360_000
@@ -42,6 +43,18 @@ def test_rows_that_cannot_be_used_are_left_out_and_counted(flawed):
         "de": {"blank_transcript": 1, "no_frames": 1},
         "en": {"blank_transcript": 1, "too_long": 1},
     }
+
+
+def test_losing_over_a_tenth_of_the_audio_is_refused_until_too_long_is_given(tmp_path):
+    manifest = write_corpus(tmp_path, clips([10] * 40 + [30, 50]))
+    with pytest.raises(sf.ConfigError, match=r"max_frames=50.*too_long="):
+        sf.utterances(manifest, max_frames=40)
+    assert len(sf.utterances(manifest, max_frames=50)) == 42
+    for too_long, length in ("skip", 41), ("truncate", 42):
+        with pytest.warns(UserWarning, match="1 of the 42 utterances"):
+            assert len(sf.utterances(manifest, max_frames=40, too_long=too_long)) == length
+    with pytest.warns(UserWarning, match=r"1 of the 51 utterances.*\(5\.7%\)"):
+        sf.utterances(write_corpus(tmp_path / "b", clips([10] * 50 + [30])), max_frames=20)
 
 
 def test_nothing_left_is_an_error(flawed):
@@ -88,10 +101,18 @@ def test_by_takes_any_column(tmp_path):
         alone.by("accent")
 
 
-def test_by_warns_of_a_language_that_is_spelled_in_two_ways(tmp_path):
-    speech = sf.utterances(write_corpus(tmp_path, clips([5] * 3, languages=("pt-BR", "pt_br"))))
-    with pytest.warns(UserWarning, match="both 'pt-BR' and 'pt_br'"):
-        assert [*speech.by("language")] == ["pt-BR", "pt_br"]
+def test_values_that_differ_only_in_spelling_are_one_group(tmp_path):
+    some = clips([5] * 60)
+    rows = manifest_rows(some, write_tar(tmp_path / "a.tar", some))
+    rows = [
+        row | {"speaker": ["A_", "a-", "a-"][n // 20] + str(n % 20)} for n, row in enumerate(rows)
+    ]
+    speech = sf.utterances(write_manifest(tmp_path / "m.parquet", rows))
+    assert {name: len(part) for name, part in speech.by("speaker").items()} == {
+        f"a-{n}": 3 for n in range(20)
+    }
+    for part in speech.split(train=1, val=1, by="speaker").values():
+        assert {len(own) for own in part.by("speaker").values()} == {3}
 
 
 def test_a_split_is_disjoint_near_its_shares_and_stable(tmp_path):

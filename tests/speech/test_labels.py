@@ -1,11 +1,13 @@
-"""How a tokenizer is called, Whisper's prompt, and the fast engine."""
+"""How a tokenizer is called and checked, Whisper's prompt, and the fast engine."""
 
 import functools
+import pickle
 
 import pytest
 
 import shardfeed as sf
-from support.speech import Clip, clips, write_corpus
+from support.audio import encoded, speechlike, write_rows
+from support.speech import Clip, byte_tokenizer, clips, write_corpus
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -27,6 +29,33 @@ def whisper_like(add_prefix_space=False):
         "{} {} $A {}".format(*used), special_tokens=[(t, tokenizer.token_to_id(t)) for t in used]
     )
     return tokenizer
+
+
+@functools.cache
+def _pretrained(name):
+    try:
+        return pickle.dumps(pytest.importorskip("transformers").AutoTokenizer.from_pretrained(name))
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+def whisper(**prefix):
+    tokenizer = pickle.loads(_pretrained("openai/whisper-tiny"))
+    tokenizer.set_prefix_tokens(**prefix)
+    return tokenizer
+
+
+def wav2vec2():
+    return pickle.loads(_pretrained("facebook/wav2vec2-base-960h"))
+
+
+def spoken(folder, *rows):
+    """A manifest in which each row, or bare transcript, has a tenth of a second of audio."""
+    rows = [{"text": row} if isinstance(row, str) else row for row in rows]
+    for n in range(len(rows)):
+        (folder / f"{n}.wav").write_bytes(encoded(speechlike(0.1)))
+    listed = [{"audio_filepath": f"{n}.wav"} | row for n, row in enumerate(rows)]
+    return write_rows(folder / "manifest.jsonl", listed)
 
 
 def labels_of(batch):
@@ -74,7 +103,7 @@ def test_the_language_is_never_taken_for_a_second_text(tmp_path, tokenizer, suff
 def test_a_bound_encode_of_tokenizers(tmp_path):
     tokenizer = whisper_like()
     item = sf.utterances(write_corpus(tmp_path, clips([5])), tokenizer=tokenizer.encode)[0]
-    assert item["labels"].tolist() == tokenizer.encode(item["transcript"]).ids
+    assert item["labels"].tolist() == tokenizer.encode(item["transcript"]).ids[1:]
 
 
 def test_whispers_prompt_has_each_rows_language(tmp_path):
@@ -89,17 +118,129 @@ def test_whispers_prompt_has_each_rows_language(tmp_path):
 
 
 def test_whispers_prompt_is_what_transformers_makes(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    try:
-        tokenizer = transformers.WhisperTokenizer.from_pretrained("openai/whisper-tiny")
-    except OSError:
-        pytest.skip("openai/whisper-tiny cannot be downloaded")
+    tokenizer = whisper()
     some = clips([5, 5], languages=["de", "Yoruba"])
     manifest = write_corpus(tmp_path, some)
     for n, clip in enumerate(some):  # the second is read with the tokenizer set to the first's
         item = sf.utterances(manifest, tokenizer=tokenizer, prompt="whisper")[n]
         tokenizer.set_prefix_tokens(clip.language.lower(), "transcribe")
         assert item["labels"].tolist() == tokenizer.encode(clip.transcript)[1:]
+
+
+GERMAN = {"language": "de", "task": "transcribe"}
+TRANSLATED = {"source_lang": "de", "target_lang": "en"}
+TIMED = {"text": "<|0.00|> Tag<|0.10|>", "lang": "de"}
+
+
+@pytest.mark.parametrize(
+    ("row", "prefix", "prompt", "expected"),
+    [
+        ({}, {}, None, "notimestamps"),
+        ({}, GERMAN, None, "de transcribe notimestamps"),
+        ({}, GERMAN, "whisper", "de transcribe notimestamps"),
+        ({"lang": "fr"}, GERMAN, None, "fr transcribe notimestamps"),
+        ({"lang": "tlh"}, GERMAN, None, "de transcribe notimestamps"),
+        ({"lang": "fr"}, {"task": "translate"}, "whisper", "fr translate notimestamps"),
+        ({"lang": "en"}, GERMAN | {"task": "translate"}, None, "de translate notimestamps"),
+        (TRANSLATED, {}, "whisper", "de translate notimestamps"),
+        (TRANSLATED, GERMAN, None, "de translate notimestamps"),
+        (TIMED, {}, "whisper", "de transcribe"),
+        (TIMED, GERMAN, None, "de transcribe"),
+        ({"lang": "de"}, {"predict_timestamps": True}, "whisper", "de transcribe notimestamps"),
+    ],
+)
+def test_whispers_prompt_follows_the_row_and_the_tokenizer(tmp_path, row, prefix, prompt, expected):
+    tokenizer, row = whisper(**prefix), {"text": "Tag"} | row
+    labels = sf.utterances(spoken(tmp_path, row), tokenizer=tokenizer, prompt=prompt)[0]["labels"]
+    whole = "".join(f"<|{name}|>" for name in expected.split()) + row["text"] + "<|endoftext|>"
+    assert labels.tolist() == tokenizer.encode(whole, add_special_tokens=False)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"text": "Tag", "source_lang": "en", "target_lang": "de"}, "only into English"),
+        ({"text": "<|0.01|> Tag<|31.00|>", "lang": "de"}, "timestamp"),
+    ],
+)
+def test_what_whisper_cannot_say_is_a_bad_sample(tmp_path, row, cause):
+    with pytest.raises(sf.DataError, match=cause):
+        sf.utterances(spoken(tmp_path, row), tokenizer=whisper(), prompt="whisper")[0]
+
+
+def test_timestamps_follow_the_speed(tmp_path):
+    speech = sf.utterances(spoken(tmp_path, TIMED), tokenizer=whisper(), prompt="whisper")
+    item = speech.augment(speeds=[0.5])[0]
+    assert (len(item["audio"]), item["transcript"]) == (3200, "<|0.00|> Tag<|0.20|>")
+    assert item["labels"][-2] == whisper().convert_tokens_to_ids("<|0.20|>")
+
+
+@pytest.mark.filterwarnings("ignore:.*max_tokens=448")
+def test_whispers_labels_are_known_behind_a_function_too(tmp_path):
+    tokenizer, manifest = whisper(**GERMAN), spoken(tmp_path, "Tag", "a b " * 300)
+    for given in tokenizer, tokenizer.encode, lambda text, language: tokenizer.encode(text):
+        batch = sf.Loader(sf.utterances(manifest, tokenizer=given), 2, shuffle=False).batch(0)
+        assert labels_of(batch) == [tokenizer.encode("Tag")[1:], []]
+        assert batch["scored"].tolist() == [True, False]
+
+
+def test_other_labels_have_no_limit_by_default(tmp_path):
+    item = sf.utterances(spoken(tmp_path, "AB " * 300 + "C"), tokenizer=wav2vec2())[0]
+    assert len(item["labels"]) == 901
+
+
+def test_max_tokens_counts_only_scored_labels(tmp_path):
+    def labels(**limit):
+        speech = sf.utterances(spoken(tmp_path, "a"), tokenizer=byte_tokenizer, **limit)
+        return speech.map(lambda s, rng: s | {"labels": [-100] * 9 + [1, 2, 3]})[0]["labels"]
+
+    assert labels(max_tokens=3).tolist() == [-100] * 9 + [1, 2, 3]
+    assert labels(max_tokens=2, too_long="truncate").tolist() == [-100] * 9 + [1, 2]
+
+
+def test_many_transcripts_over_max_tokens_are_refused_until_too_long_is_given(tmp_path):
+    manifest = spoken(tmp_path, *["short", "rather long"] * 6)
+    options = {"tokenizer": byte_tokenizer, "max_tokens": 8}
+    with pytest.raises(sf.ConfigError, match=r"max_tokens=8.*too_long="):
+        sf.Loader(sf.utterances(manifest, **options), 2)
+    with pytest.warns(UserWarning, match="max_tokens=8"):
+        batch = sf.Loader(sf.utterances(manifest, too_long="skip", **options), 12).batch(0)
+    assert batch["scored"].sum() == 6
+
+
+@pytest.mark.parametrize("text", ["good day", "Good day"])
+def test_a_vocabulary_that_lacks_the_transcripts_letters_is_refused(tmp_path, text):
+    tokenizer, manifest = wav2vec2(), spoken(tmp_path, text)
+    for given in tokenizer, functools.partial(tokenizer.encode, add_special_tokens=False):
+        with pytest.raises(sf.ConfigError, match=r"unknown token.*tokenizer="):
+            sf.Loader(sf.utterances(manifest, tokenizer=given), 1, skip_bad=True)
+    speech = sf.utterances(manifest, tokenizer=tokenizer)
+    upper = speech.map(lambda sample, rng: sample | {"transcript": sample["transcript"].upper()})
+    assert upper[0]["labels"].tolist() == tokenizer.encode("GOOD DAY")
+    with pytest.raises(sf.DataError, match="unknown token"):
+        speech.map(lambda sample, rng: sample)[0]
+
+
+def test_one_transcript_of_unknown_tokens_is_a_bad_sample(tmp_path):
+    texts = ["A GOOD DAY TO YOU, SIR."] * 4 + ["<unk>", "42"]
+    speech = sf.utterances(spoken(tmp_path, *texts), tokenizer=wav2vec2())
+    assert all(len(speech[n]["labels"]) for n in range(5))
+    with pytest.raises(sf.DataError, match=r"'42'.*unknown token"):
+        speech[5]
+
+
+def test_sources_must_agree_on_what_an_id_means(tmp_path):
+    manifest = spoken(tmp_path, "GOOD DAY", "Guten Tag")
+
+    def mixed(*both):
+        data = sf.mix([sf.utterances(manifest, tokenizer=one) for one in both])
+        return sf.Loader(data, 2).batch(0)
+
+    mixed(whisper(**GERMAN), whisper(language="en"))
+    mixed(byte_tokenizer, lambda text, language: [300, *text.upper().encode()])
+    for other in whisper_like(), byte_tokenizer:
+        with pytest.raises(sf.ConfigError, match=r"different tokenizers.*tokenizer="):
+            mixed(whisper(), other)
 
 
 def test_a_language_that_whisper_lacks_is_refused_at_the_start(tmp_path):
@@ -136,7 +277,11 @@ def test_the_fast_engine_gives_the_same_labels_and_yields_to_a_change(tmp_path, 
     speech = sf.utterances(write_corpus(tmp_path, some, 300), tokenizer=tokenizer)
     loader = sf.Loader(speech, 300, shuffle=False, prefetch=0)
     for _ in range(8):
-        assert labels_of(loader.batch(0)) == [tokenizer.encode(c.transcript).ids for c in some]
-    assert speech._settings.labeler._encoder._engine
+        assert labels_of(loader.batch(0)) == [tokenizer.encode(c.transcript).ids[1:] for c in some]
+    assert speech._settings.labeler.encoder._engine
     change(tokenizer)
-    assert labels_of(loader.batch(0)) == [tokenizer.encode(c.transcript).ids for c in some]
+    start, plain = (
+        tokenizer.token_to_id("<|startoftranscript|>"),
+        [tokenizer.encode(c.transcript).ids for c in some],
+    )
+    assert labels_of(loader.batch(0)) == [ids[ids[0] == start :] for ids in plain]

@@ -177,7 +177,7 @@ def test_seeds_differ_by_row_and_pass(speech):
 
 def test_scored_is_false_on_filler_rows_and_past_max_tokens(manifest):
     speech = sf.utterances(manifest, tokenizer=byte_tokenizer, max_tokens=12)
-    with pytest.warns(UserWarning, match="CTC.*`scored`"):
+    with pytest.warns(UserWarning, match="max_tokens=12"):
         scored = [batch["scored"] for batch in sf.Loader(speech, 4, shuffle=False, fields="scored")]
     assert np.concatenate(scored).tolist() == [True, True, False, True, True, False, True, False]
     assert scored[0].dtype == bool

@@ -1,7 +1,5 @@
 """Global statistics, masks on stored mels, and features of the wrong recipe."""
 
-import warnings
-
 import numpy as np
 import pytest
 
@@ -78,22 +76,23 @@ def prepared(tmp_path):
     return recordings, tmp_path / "whisper", tmp_path / "nemo"
 
 
-def test_features_of_different_recipes_warn(prepared):
+def test_features_of_different_recipes_are_refused(prepared):
     recordings, whisper, nemo = prepared
-    with pytest.warns(UserWarning, match="'whisper'.*'nemo'"):
+    with pytest.raises(sf.ConfigError, match=r"'whisper'.*'nemo'"):
         sf.Loader(sf.mix({"a": sf.utterances(whisper), "b": sf.utterances(nemo)}), 2)
-    with pytest.warns(UserWarning, match="'whisper'.*'nemo'|'nemo'.*'whisper'"):
+    with pytest.raises(sf.ConfigError, match=r"'whisper'.*'nemo'|'nemo'.*'whisper'"):
         sf.utterances([whisper, nemo], normalize="per_bin")
-    with pytest.warns(UserWarning, match="normalize='nemo'.*'whisper'"):
+    with pytest.raises(sf.ConfigError, match=r"normalize='nemo'.*'whisper'"):
         sf.utterances(whisper, normalize="nemo")
-    with pytest.warns(UserWarning, match="normalize='whisper'.*'kaldi'"):
+    with pytest.raises(sf.ConfigError, match=r"normalize='whisper'.*'kaldi'"):
         sf.utterances(recordings, features="kaldi", normalize="whisper")
     with pytest.raises(sf.ConfigError, match="cannot change stored mels"):
         sf.utterances(nemo, features="whisper")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        both = [sf.utterances(place, features="whisper") for place in (recordings, whisper)]
-        batch = sf.Loader(sf.mix(both), 4, fields=("mel", "mel_lengths")).batch(0)
+    unknown = write_corpus(whisper.with_name("unknown"), clips([5], bands=80))
+    with pytest.raises(sf.ConfigError, match="same normalize="):
+        sf.Loader(sf.mix([sf.utterances(unknown), sf.utterances(whisper)]), 2)
+    both = [sf.utterances(place, features="whisper") for place in (recordings, whisper)]
+    batch = sf.Loader(sf.mix(both), 4, fields=("mel", "mel_lengths")).batch(0)
     assert sorted(batch["mel_lengths"]) == [30, 30, 50, 50]
     first, second = batch["mel"][batch["mel_lengths"] == 50]
     np.testing.assert_allclose(first, second, atol=0.003)

@@ -124,10 +124,6 @@ def test_split_by_keeps_each_value_in_one_part_as_data_grows(tmp_path, speech):
     assert all(fewer[name] <= whole[name] for name in whole)
 
 
-def test_a_part_may_still_be_called_by(speech):
-    assert [*speech.split(by=1, other=1)] == ["by", "other"]
-
-
 def test_language_fills_in_for_rows_that_have_none(tmp_path):
     manifest = write_corpus(tmp_path, clips([5, 6, 7], languages=("en", "", "de")))
     parts = sf.utterances(manifest, language="en").by("language")

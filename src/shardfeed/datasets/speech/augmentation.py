@@ -82,7 +82,13 @@ class Augmentation:
         high = _number("The second value of snr", bounds[1], low, 200)
         share = _number("noise_share", share, 0, 1)
         # A stretch that is drawn from an overstated duration could lie past the file's end.
-        reading = Reading(transcripts=False, trusts_durations=False, options=options)
+        reading = Reading(
+            transcripts=False,
+            trusts_durations=False,
+            durations="measure",
+            split="all",
+            options=options,
+        )
         corpus = open_corpus(paths, reading)
         noise = Noise(corpus, (low, high), share)
         if corpus.payload.bands is not None or not len(noise.usable):

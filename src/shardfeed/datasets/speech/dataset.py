@@ -4,48 +4,51 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shardfeed._checks import flag, one_of
-from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
+from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.fields import TEXT_FIELDS
-from shardfeed.datasets.speech.parts import by_share, by_value
 from shardfeed.datasets.speech.rows import SpeechSource
-from shardfeed.datasets.speech.selection import Limit, Selection
 from shardfeed.datasets.speech.settings import Normalize, SpeechSettings, checked_settings
+from shardfeed.datasets.speech.subsets import by_share, by_value, usable, where
 from shardfeed.datasets.user_code import Maps
-from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, MEL_COLUMNS, Reading
+from shardfeed.formats.fingerprints import RecordedTokenizer, identify
+from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, MEL_COLUMNS, Reading, SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
+from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
 _BLOCK_BYTES = 4 << 20  # part of the order under shuffle="local"
 _COLUMNS = (*dict.fromkeys([*MEL_COLUMNS, *AUDIO_COLUMNS]),)
-_UNREAD_COLUMNS = ("duration_s", "n_mel_frames")  # lengths come from the arrays
 
 
 def utterances(
     manifest: Paths,
     *,
-    features: str | None = None,
+    split: str | None = None,
+    features: Literal["whisper", "nemo", "cohere", "kaldi"] | None = None,
     bands: int | None = None,
     sample_rate: int = 16_000,
     tokenizer: Any = None,
-    prompt: str | None = None,
+    prompt: Literal["whisper"] | None = None,
     normalize: Normalize = None,
     max_frames: int = 3500,
-    max_tokens: int = 448,
-    too_long: str = "skip",
+    max_tokens: int | None = None,
+    too_long: Literal["skip", "truncate"] | None = None,
     mel_dtype: DTypeLike = "float16",
     columns: Mapping[str, str] | None = None,
     root: Path | None = None,
     language: str | None = None,
+    durations: Literal["check", "measure", "cut"] = "check",
     skip_missing: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> "Utterances":
@@ -55,23 +58,29 @@ def utterances(
         manifest: a manifest (Parquet, JSON lines, CSV or TSV), a tar, a folder, a pattern, or a
             list of these. For audio also a Lhotse CutSet or Shar, a Kaldi directory, LibriSpeech,
             or Hugging Face's Parquet or Arrow files.
+        split: which files, and which rows by a column called split, to read; "all" reads every
+            one. By default, a folder that is wholly named by split gives its training split.
         features: for audio, "whisper", "nemo", "cohere" or "kaldi" gives log-mels, and None gives
             waveforms.
         bands: of those features, if not the recipe's usual number.
         sample_rate: of waveforms. Audio at another rate is resampled.
         tokenizer: an object with `encode(text)`, or a function of `(text, language)`. Labels are
-            exactly its output. Without one, batches hold transcripts instead.
+            its output, but for Whisper's prompt. Without one, batches hold transcripts instead.
         prompt: "whisper" puts each row's language and task tokens before its labels.
         normalize: "per_bin", "nemo", "whisper", "none", or `(mean, std)` with a value for each
             band. By default that of `features`, or what `shardfeed prepare` recorded; else
             "per_bin" for mels and "none" for waveforms.
         max_frames: longer utterances are left out, and counted in `skipped`.
-        max_tokens: an utterance with more labels keeps its row, but is not scored.
-        too_long: "truncate" cuts frames and labels to those limits instead.
+        max_tokens: an utterance with more scored labels keeps its row, but is not scored. By
+            default 448 for Whisper's labels, and no limit for others.
+        too_long: "skip" accepts that those limits lose over 10% of the audio, which is otherwise
+            an error. "truncate" cuts frames and labels to them instead.
         mel_dtype: "float16" or "float32", for batches.
         columns: the manifest's names for ours, as in `{"transcript": "sentence"}`.
         root: the folder that holds the audio or the shards, if the manifest's paths are stale.
         language: of the utterances for which the corpus gives none.
+        durations: what a manifest's duration of a whole file means. "check" makes audio that is
+            longer a bad sample, "measure" ignores it, and "cut" reads only that much.
         skip_missing: leave out, and count in `skipped`, the rows whose file or member is missing
             and those of broken tars, instead of raising an error.
         storage_options: settings for an object store.
@@ -94,14 +103,14 @@ def utterances(
         options=storage_options,
         skip_missing=flag("skip_missing", skip_missing),
         language=language,
+        split=split,
+        durations=durations,
         features=settings.features,
         sample_rate=settings.sample_rate,
     )
     corpus = open_corpus(manifest, reading)
-    limit = Limit(settings.max_frames, settings.truncate)
-    whole = Utterances(Selection.whole(corpus, limit), settings.completed(corpus.payload))
-    _report_left_out(whole, limit.max_frames)
-    return whole
+    settings = settings.completed(corpus.payload)
+    return Utterances(usable(corpus, settings.max_frames, too_long), settings)
 
 
 class Utterances(RaggedDataset):
@@ -110,7 +119,7 @@ class Utterances(RaggedDataset):
     def __init__(self, selection: Selection, settings: SpeechSettings) -> None:
         self._selection = selection
         self._settings = settings
-        self._corpus = selection.corpus
+        self._corpus: SpeechCorpus = selection.population.corpus
 
     def __repr__(self) -> str:
         form = f"of {self.bands} bands" if self.bands else f"at {self._settings.sample_rate:,} Hz"
@@ -126,7 +135,7 @@ class Utterances(RaggedDataset):
     def _item(self, row: Rows) -> dict[str, Any]:
         """The sample of one row, with that row's seed."""
         batch = self._single.read(row)
-        del batch["mel_lengths" if self.bands else "audio_lengths"]
+        del batch["scored"], batch["mel_lengths" if self.bands else "audio_lengths"]
         if "token_lengths" in batch:
             batch["labels"] = batch["labels"][:, : batch.pop("token_lengths")[0]]
         texts = {key: batch.pop(name)[0] for key, name in TEXT_FIELDS.items()}
@@ -140,7 +149,7 @@ class Utterances(RaggedDataset):
     @property
     def hours(self) -> float:
         """The length of all utterances as batches hold them, at 100 frames a second."""
-        return self._selection.frames / _FRAMES_AN_HOUR
+        return self._selection.total / _FRAMES_AN_HOUR
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -158,23 +167,23 @@ class Utterances(RaggedDataset):
     def by(self, column: str) -> dict[str, "Utterances"]:
         """One dataset for each value of a manifest's column, sorted by value.
 
-        Values are text, and an empty one is "unknown". Those with only skipped rows are left out.
+        Values are text, and an empty one is "unknown". Those that differ only in letter case are
+        one, named as most rows spell it. Those with only skipped rows are left out.
         """
         return {key: self._part(part) for key, part in by_value(self._selection, column).items()}
 
-    def split(self, /, **shares: float | str) -> dict[str, "Utterances"]:
+    def split(self, /, *, by: str | None = None, **shares: float) -> dict[str, "Utterances"]:
         """Disjoint parts, as in `split(train=98, val=2)`, of about those shares.
 
         A hash of its id places each utterance, so it stays in its part when data is added,
         removed or reordered. A part whose share is 0 is empty. With `by="speaker"`, a hash of
         that column's value places it, so that each value is in one part only.
         """
-        return self._split(shares, may_be_empty=False)
+        return self._split(shares | {"by": by}, may_be_empty=False)
 
     def _split(self, shares: dict[str, Any], may_be_empty: bool) -> dict[str, "Utterances"]:
-        shares, column = dict(shares), None
-        if isinstance(shares.get("by"), str | None):  # a number is the share of a part called "by"
-            column = shares.pop("by", None)
+        shares = dict(shares)
+        column = shares.pop("by", None)
         parts = by_share(self._selection, shares, column, may_be_empty)
         return {name: self._part(part) for name, part in parts.items()}
 
@@ -185,8 +194,6 @@ class Utterances(RaggedDataset):
         `language`, `transcript`, `utterance_id` and the manifest's columns. A row with no value
         there fails it. The others are counted in `skipped["filtered"]`.
         """
-        from shardfeed.datasets.speech.conditions import where
-
         return self._part(where(self._selection, condition, self._settings.labeler))
 
     def augment(
@@ -264,16 +271,38 @@ class Utterances(RaggedDataset):
         return {
             "kind": "utterances",
             "utterances": len(self),
-            "frames": self._selection.frames,
+            "frames": self._selection.total,
             "rows": self._selection.checksum,
             **self._corpus.identity,
             **({"speeds": [*speeds]} if speeds else {}),
         }
 
+    def _facts(self) -> dict[str, Any]:
+        settings, labeler = self._settings, self._settings.labeler
+        statistics = [values.astype("<f4").tobytes().hex() for values in settings.statistics or ()]
+        facts = {
+            "tokenizer": labeler and labeler.fingerprint(self._corpus.table),
+            "features": settings.features if settings.bands else "waveforms",
+            "bands": settings.bands,
+            "sample_rate": settings.sample_rate,
+            "normalize": digest(statistics)[:16] if statistics else settings.normalize,
+        }
+        return {name: value for name, value in facts.items() if value is not None}
+
+    @property
+    def _tokenizer(self) -> RecordedTokenizer | None:
+        """None if there is none, or only a function."""
+        labeler = self._settings.labeler
+        return (
+            identify(labeler.encoder.owner)
+            if labeler and labeler.encoder.owner is not None
+            else None
+        )
+
     @property
     def _block(self) -> int:
         frame_bytes = self._corpus.payload.mean_bytes_per_frame
-        return max(1, _BLOCK_BYTES * len(self) // max(1, frame_bytes * self._selection.frames))
+        return max(1, _BLOCK_BYTES * len(self) // max(1, frame_bytes * self._selection.total))
 
     @classmethod
     def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> SpeechBatcher:
@@ -296,34 +325,12 @@ class Utterances(RaggedDataset):
 
     @property
     def _total_length(self) -> int:
-        return self._selection.frames
-
-
-def _report_left_out(whole: Utterances, max_frames: int) -> None:
-    """Warn of missing rows, and of any others above 1%. A dataset of no rows is an error."""
-    total, skipped = len(whole._corpus), whole.skipped
-    left_out = total - len(whole)
-    few = left_out - skipped.get("marked_to_skip", 0) <= 0.01 * total
-    if few and len(whole) and "missing" not in skipped:
-        return
-    message = (
-        f"{left_out:,} of the {total:,} utterances of {whole._corpus.table.name} are left out: "
-        f"{skipped}."
-    )
-    if "missing" in skipped:
-        row = whole._selection.left_out("missing")[0]
-        name, path = whole._corpus.table.ids[row], whole._corpus.payload.path(row)
-        message += f" The first that is missing or broken is {name!r}, in {path}."
-    remedy = f"Raise max_frames={max_frames}" if "too_long" in skipped else "Correct those rows"
-    message += f" {remedy} to keep more."
-    if not len(whole):
-        raise DataError(message)
-    warn(message)
+        return self._selection.total
 
 
 def checked_columns(columns: object) -> dict[str, str]:
     if not isinstance(columns, Mapping) or not all(isinstance(n, str) for n in columns.values()):
         raise ConfigError(f'columns must be like {{"transcript": "sentence"}}, not {columns!r}.')
     for ours in columns:
-        one_of("key of columns", ours, (*_COLUMNS, *_UNREAD_COLUMNS))
+        one_of("key of columns", ours, _COLUMNS)
     return {ours: columns[ours] for ours in _COLUMNS if ours in columns}

@@ -4,17 +4,18 @@ import functools
 import inspect
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from shardfeed._errors import ConfigError, warn
+from shardfeed._errors import ConfigError
 from shardfeed.formats.engines import EngineMismatch, FastEngine, fast_engine
 
 _WANTED = "tokenizer must have encode(text), or be a function of (text, language)"
 _TEXTS_BEFORE_ENGINE = 2000  # loading it takes as long as several thousand transcripts
 _FEW_TEXTS = 16
+_SPELT_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -48,6 +49,8 @@ class TranscriptEncoder:
         if not self._takes_language and getattr(owner, "encode", None) == tokenizer:
             tokenizer = owner
         self.tokenizer = tokenizer
+        self.owner = _owner(tokenizer)  # the tokenizer object, or None behind a plain function
+        self.unknown_id = self._find_unknown_id()
         self._engine: _CheckedEngine | None = None
         self._texts_seen = 0
 
@@ -69,6 +72,43 @@ class TranscriptEncoder:
             self._engine = _CheckedEngine.matching(self.tokenizer, texts, outputs)
         self._texts_seen += len(texts)
         return outputs
+
+    def special_id(self, token: str) -> Any:
+        """None if the tokenizer has no such token, or cannot say."""
+        owner = self.owner
+        if hasattr(owner, "get_added_vocab"):  # transformers
+            return owner.get_added_vocab().get(token)
+        if hasattr(owner, "token_to_id"):  # tokenizers
+            return owner.token_to_id(token)
+        if token in getattr(owner, "special_tokens_set", ()):  # tiktoken
+            return owner.encode_single_token(token)
+        special = getattr(owner, "special_tokens", None)  # openai-whisper
+        return special.get(token) if isinstance(special, Mapping) else None
+
+    def count_unknown(self, labels: Sequence[bytes], texts: Sequence[str]) -> np.ndarray:
+        """How often each text's labels hold the unknown token, unless the text spells it out."""
+        counts = np.zeros(len(labels), np.int64)
+        if self.unknown_id is not None:
+            places = np.flatnonzero(np.frombuffer(b"".join(labels), np.int64) == self.unknown_id)
+            np.add.at(
+                counts, np.searchsorted(np.cumsum([*map(len, labels)]), 8 * places, "right"), 1
+            )
+            for number in np.flatnonzero(counts).tolist():
+                counts[number] -= min(counts[number], len(_SPELT_UNKNOWN.findall(texts[number])))
+        return counts
+
+    def _find_unknown_id(self) -> int | None:
+        owner = self.owner
+        if hasattr(owner, "unk_token_id"):  # transformers; byte-level ones name their end token
+            found = owner.unk_token_id
+            return None if found == getattr(owner, "eos_token_id", None) else found
+        if hasattr(owner, "unk_id"):  # SentencePiece
+            return owner.unk_id() if callable(owner.unk_id) else owner.unk_id
+        if _library(owner) == "tokenizers":
+            return owner.token_to_id(
+                getattr(getattr(owner, "model", None), "unk_token", "") or "<unk>"
+            )
+        return None
 
     def _plainly(self, texts: list[str]) -> list[bytes]:
         return _each_packed(self._outputs(texts))
@@ -118,8 +158,10 @@ class _CheckedEngine:
         try:
             encoded = [ids.astype(np.int64).tobytes() for ids in self._engine.encode(texts)]
         except EngineMismatch as error:
-            warn(f"{error} It is not used from here on, but earlier labels may be wrong too.")
-            return None
+            raise ConfigError(
+                f"{error} Earlier labels may be wrong too. To do without that engine, pass "
+                "tokenizer=lambda text, language: tokenizer.encode(text)."
+            ) from None
         if self._before or self._after:
             encoded = [self._before + ids + self._after for ids in encoded]
         return encoded if encoded[0] == first else None
@@ -151,6 +193,20 @@ def _library(tokenizer: Any) -> str | None:
     return owner.__module__.partition(".")[0] if owner else None
 
 
+def _owner(tokenizer: Any) -> Any:
+    """The object whose method this is, through any decorators and `functools.partial`."""
+    inner = _unwrapped(tokenizer)
+    found = (one for one in (inner, getattr(inner, "__self__", None)) if hasattr(one, "encode"))
+    return next(found, None)
+
+
+def _unwrapped(function: Any) -> Any:
+    inner = inspect.unwrap(function) if callable(function) else function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    return inner
+
+
 def _is_option(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.default, bool) or bool(re.search("pair|special", parameter.name))
 
@@ -159,11 +215,8 @@ def _takes_language(function: Any) -> bool:
     """Whether a callable's second argument is the language, and not a second text or an option."""
     if hasattr(function, "tokenizer"):
         raise ConfigError(f"{_WANTED}. Of a processor, pass processor.tokenizer.")
-    inner = inspect.unwrap(function) if callable(function) else function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    of_tokenizer = hasattr(getattr(inner, "__self__", inner), "encode")
-    if of_tokenizer and inspect.isbuiltin(inner):  # whose signature cannot be trusted
+    of_tokenizer = _owner(function) is not None
+    if of_tokenizer and inspect.isbuiltin(_unwrapped(function)):  # its signature cannot be trusted
         return False
     try:
         signature = inspect.signature(function)

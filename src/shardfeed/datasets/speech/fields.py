@@ -1,4 +1,4 @@
-"""The fields of a speech batch: which there are, and all but the mels or waveforms themselves."""
+"""The fields of a speech batch: which there are, their shapes, and all values but the signal."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import IGNORED, Batch, Fields, Rows, field_names
+from shardfeed.datasets.batches import IGNORED, Batch, BatchOptions, Fields, Rows, field_names
 from shardfeed.datasets.collation import collated
 from shardfeed.datasets.speech.rows import SourceFamily, Sources, UtteranceRows
-from shardfeed.datasets.speech.settings import SpeechSettings, warn_of_recipes
 from shardfeed.formats.speech.table import UtteranceTable
 
 # The keys of a sample that has its own text, and the fields that list them.
@@ -20,7 +19,7 @@ TEXT_FIELDS = {
 }
 TOKENIZED_FIELDS = ("labels", "token_lengths", "num_targets")
 
-_OTHERS = (*TEXT_FIELDS.values(), "source_ids", "sample_ids", "seeds", "scored", *TOKENIZED_FIELDS)
+_OTHERS = (*TEXT_FIELDS.values(), "source_ids", "sample_ids", "seeds", *TOKENIZED_FIELDS)
 _NULLS = {"int": -1, "float": float("nan"), "bool": False}  # what a column's missing values become
 
 
@@ -44,12 +43,12 @@ class SpeechFields:
         tokenizes = any(family.settings.labeler for family in families)
         text = ("labels", "token_lengths") if tokenizes else ("transcripts",)
         presets = {
-            "speech": (own.signal, own.lengths, *text, "languages"),
+            "speech": (own.signal, own.lengths, *text, "languages", "scored"),
             "hf": (own.for_hf, "attention_mask", "labels"),
         }
         if isinstance(fields, Iterable) and not isinstance(fields, str):
             fields = [*fields]
-        ours = [*presets, *own, "attention_mask", *_OTHERS]
+        ours = [*presets, *own, "attention_mask", "scored", *_OTHERS]
         asked = fields if isinstance(fields, list) else [fields or "speech"]
         # Listing a corpus's columns builds an index, so it is done only if one may be meant.
         kinds = {} if all(name in ours for name in asked) else _column_kinds(families)
@@ -57,12 +56,8 @@ class SpeechFields:
         self.columns = {name: kinds[name] for name in self.names if name not in ours}
         self.has_signal = self.wants(own.signal, own.for_hf)
         self.has_labels = self.wants(*TOKENIZED_FIELDS, "scored")
-        for name, (selection, settings, has_maps) in sources.items():
-            if has_maps:  # they may return labels, or another language
-                continue
-            if settings.labeler and self.has_labels:
-                settings.labeler.check_languages(selection)
-            else:
+        for name, source in sources.items():
+            if not source.settings.labeler and not source.has_maps:  # a map may return labels
                 self.refuse_labels(f"the source {name!r} has none")
 
     def wants(self, *names: str) -> bool:
@@ -132,6 +127,44 @@ class SpeechFields:
         return mask
 
 
+class BatchLayout:
+    """The fields of a batch, and the shape and type of its mels or waveforms.
+
+    The kernel sees a waveform as a spectrogram of one band, whose width counts samples.
+    """
+
+    def __init__(
+        self, fields: SpeechFields, families: Sequence[SourceFamily], options: BatchOptions
+    ) -> None:
+        self.fields = fields
+        self._settings = families[0].settings  # all agree on what is used of it
+        self._pad_to, self._pad_multiple = options.pad_to, options.pad_multiple
+        self.bands = self._settings.bands or 1
+        self.dtype = self._settings.dtype
+        self.treatments = tuple(family.settings.treatment() for family in families)
+
+    def width(self, longest: int) -> int:
+        """The last axis of a batch whose longest row has this many frames or samples."""
+        if self._pad_to is None and self._pad_multiple in (None, 1):
+            return longest
+        frames = self._pad_to or rounded_up(self.frames_in(longest), self._pad_multiple or 1)
+        return int(self._settings.values_in(frames))
+
+    def frames_in(self, values: int) -> int:
+        return int(self._settings.frames_in(values))
+
+    def signal_fields(self, memory: np.ndarray, count: int, width: int) -> dict[str, np.ndarray]:
+        """The fields that are the mels or waveforms at the start of `memory`."""
+        own = self.fields.signal_names
+        shape = (count, self.bands, width) if self._settings.bands else (count, width)
+        names = [name for name in (own.signal, own.for_hf) if name in self.fields.names]
+        return {name: np.ndarray(shape, self.dtype, memory) for name in names}
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
 def label_fields(labels: Sequence[bytes]) -> Batch:
     counts = np.array([*map(len, labels)]) // 8
     flat = np.frombuffer(b"".join(labels), np.int64)
@@ -139,30 +172,6 @@ def label_fields(labels: Sequence[bytes]) -> Batch:
     padded[np.arange(padded.shape[1]) < counts[:, None]] = flat
     targets = int(np.count_nonzero(flat != IGNORED))
     return {"labels": padded, "token_lengths": counts, "num_targets": targets}
-
-
-def check_alike(sources: Sources, pad_to: int | None) -> None:
-    """Raise unless the sources can share a batch of this width."""
-    first, model = next(iter(sources.items()))
-    for name, source in sources.items():
-        for own, other in zip(_form(source.settings), _form(model.settings), strict=True):
-            if own != other:
-                raise ConfigError(
-                    f"The source {name!r} has {own} and {first!r} has {other}, so they cannot "
-                    "share a batch. Make them alike, or give each its own loader."
-                )
-        if pad_to is not None and source.longest > pad_to:
-            slowed = " once it is slowed down" if source.selection.longest <= pad_to else ""
-            raise ConfigError(
-                f"The source {name!r} has an utterance of {source.longest:,} frames{slowed}, more "
-                f"than pad_to={pad_to}. Pass max_frames={pad_to} to sf.utterances, or raise pad_to."
-            )
-    warn_of_recipes({f"the source {name!r}": s.settings.features for name, s in sources.items()})
-
-
-def _form(settings: SpeechSettings) -> tuple[str, str]:
-    signal = f"{settings.bands} bands" if settings.bands else f"{settings.sample_rate} Hz waveforms"
-    return signal, f"{settings.dtype} as mel_dtype"
 
 
 def _column_kinds(families: Sequence[SourceFamily]) -> dict[str, str]:

@@ -71,18 +71,20 @@ class MappedStep:
     def _unpack(self, signals: Mapping[int, np.ndarray]) -> list[Sample | None]:
         begin = self._places.start
         samples: list[Sample | None] = [None] * len(self._rows.sample)
-        for _, (corpus, settings, has_maps), places, in_corpus, _ in self._utterances.groups:
+        for _, (corpus, settings, has_maps), places, in_corpus in self._utterances.groups:
             own = np.isin(places - begin, [*signals]) & has_maps
             if not own.any():
                 continue
             # Not a second name for the transcript, as a change to that would have no effect.
             paths = [name for name, ours in corpus.table.renamed.items() if ours == "audio"]
-            names = [name for name in (*paths, *corpus.table.column_names) if name not in _OUR_KEYS]
+            ours = (*_OUR_KEYS, "speed") if settings.augmentation.speeds else _OUR_KEYS
+            names = [name for name in (*paths, *corpus.table.column_names) if name not in ours]
             columns = {name: corpus.table.column(name).take(in_corpus[own]) for name in names}
             for number, place in enumerate(places[own].tolist()):
                 samples[place - begin] = {
                     "audio" if settings.decodes else "mel": signals[place - begin],
                     **{key: self._texts[name][place] for key, name in TEXT_FIELDS.items()},
+                    "speed": float(self._utterances.speeds[place]),
                     **{name: values[number] for name, values in columns.items()},
                 }
         return samples

@@ -138,7 +138,7 @@ class RowPayloads:
             self.kernel_rows["mask_seed"][places] = stream_seeds(seeds, "masks")
 
     def _locate(self, group: FamilyRows) -> None:
-        _, (corpus, settings, _), places, rows, speeds = group
+        _, (corpus, settings, _), places, rows = group
         payload: Any = corpus.payload
         numbers = places * self._stride
         self._add_ranges(numbers, payload, rows)
@@ -148,7 +148,7 @@ class RowPayloads:
             self.kernel_rows["layout"][places] = payload.layouts(rows)
             return
         self.kernel_rows["layout"][places] = _native.ENCODED_AUDIO
-        seconds = payload.seconds(rows)
+        seconds, speeds = payload.seconds(rows), self._utterances.speeds[places]
         rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
         start, duration, channel = payload.parts(rows)
         self._add_clips(numbers, start, duration, channel, seconds + DURATION_SLACK, rate)

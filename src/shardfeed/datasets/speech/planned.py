@@ -1,15 +1,71 @@
 """What both kinds of plan work out for their rows, before any step starts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from shardfeed import _native
-from shardfeed.datasets.batches import Batch
-from shardfeed.datasets.speech.labeling import RowLabels
-from shardfeed.datasets.speech.layout import BatchLayout
+from shardfeed.datasets.batches import BadRow, Batch
+from shardfeed.datasets.speech.fields import BatchLayout, SpeechFields
+from shardfeed.datasets.speech.labels import Transcripts, at_speed, tasks_of
 from shardfeed.datasets.speech.payloads import RowPayloads
 from shardfeed.datasets.speech.rows import UtteranceRows
+from shardfeed.datasets.user_code import Failure
+
+
+class RowLabels:
+    """Each row's labels as int64 bytes, or None if it has too many or its tokenizer failed.
+
+    Rows are named by their places in the plan.
+    """
+
+    def __init__(self, utterances: UtteranceRows, fields: SpeechFields) -> None:
+        self._utterances = utterances
+        self._wanted = fields.has_labels
+        self.labels: list[bytes | None] = [b""] * len(utterances)
+        self.failures: dict[int, Failure] = {}
+        self._tasks = utterances.collect(tasks_of) if self._wanted else []
+
+    def encode(self, texts: Mapping[str, list]) -> None:
+        """Tokenize all rows but those with maps, whose transcripts are not final yet."""
+        for group in self._utterances.groups:
+            if not group.family.has_maps:
+                self.encode_some(texts, group.places.tolist())
+
+    def encode_some(self, texts: Mapping[str, list], places: Sequence[int]) -> None:
+        """Tokenize some rows of one family."""
+        settings = self._utterances[places[0]][0].settings
+        if settings.labeler is None or not self._wanted:
+            return
+        columns = texts["transcripts"], texts["languages"], self._tasks
+        labels, failures = settings.labeler.encode(
+            Transcripts._make([column[place] for place in places] for column in columns),
+            lambda number: texts["utterance_ids"][places[number]],
+            fast=not settings.decodes,  # beside decoding, any tokenizer is fast enough
+        )
+        for place, ids in zip(places, labels, strict=True):
+            self.labels[place] = ids
+        self.failures.update({places[number]: failure for number, failure in failures.items()})
+
+    def of(self, places: slice) -> list[bytes | None] | None:
+        return self.labels[places] if self._wanted else None
+
+    def bad_rows(self, places: slice) -> list[BadRow]:
+        if not self.failures:
+            return []
+        failed = filter(self.failures.__contains__, range(places.start, places.stop))
+        return [self.failures[place].bad_row(place - places.start) for place in failed]
+
+    def count_unscored(self, places: slice) -> None:
+        """Count the rows with too many labels, as their batch is handed over."""
+        if None not in self.labels[places]:
+            return
+        for place in range(places.start, places.stop):
+            real = self._utterances.rows.sample_ids[place] >= 0
+            if real and self.labels[place] is None and place not in self.failures:
+                (corpus, settings, _), row = self._utterances[place]
+                assert settings.labeler is not None
+                settings.labeler.count_unscored(row, corpus.table.ids[row])
 
 
 class PlannedRows:
@@ -28,9 +84,13 @@ class PlannedRows:
         self.ranges = ranges
         self.lengths = payloads.kernel_rows["kept"]  # as planned; audio may prove shorter
         self.has_maps = np.zeros(len(utterances), bool)
-        for group in utterances.groups:
-            self.has_maps[group.places] = group.family.has_maps
-        self.texts = layout.fields.texts(utterances, everything=bool(self.has_maps.any()))
+        everything = any(group.family.has_maps for group in utterances.groups)
+        self.texts = layout.fields.texts(utterances, everything)
+        for _, (_, settings, has_maps), places, _ in utterances.groups:
+            self.has_maps[places] = has_maps
+            if settings.augmentation.speeds and (texts := self.texts.get("transcripts")):
+                for place in places.tolist():
+                    texts[place] = at_speed(texts[place], utterances.speeds[place])
         self.labels = RowLabels(utterances, layout.fields)
         self.labels.encode(self.texts)
         left_to_python = [*self.labels.failures, *np.flatnonzero(self.has_maps).tolist()]

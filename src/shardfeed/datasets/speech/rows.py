@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed.datasets.batches import Rows, groups_of
-from shardfeed.datasets.speech.selection import Selection
+from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.settings import SpeechSettings
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.table import UtteranceTable
@@ -20,8 +20,13 @@ class SpeechSource(NamedTuple):
     has_maps: bool
 
     @property
+    def corpus(self) -> SpeechCorpus:
+        corpus: SpeechCorpus = self.selection.population.corpus
+        return corpus
+
+    @property
     def family(self) -> "SourceFamily":
-        return SourceFamily(self.selection.corpus, self.settings, self.has_maps)
+        return SourceFamily(self.corpus, self.settings, self.has_maps)
 
     @property
     def longest(self) -> int:
@@ -59,7 +64,6 @@ class FamilyRows(NamedTuple):
     family: SourceFamily
     places: np.ndarray  # among the rows
     rows: np.ndarray  # in the corpus
-    speeds: Any  # one for each, or one for all
 
 
 class UtteranceRows:
@@ -79,11 +83,13 @@ class UtteranceRows:
         for source, places in groups_of(rows.source):
             self._in_corpus[places] = selections[source].rows[rows.sample[places]]
         self.frames = np.empty_like(self._in_corpus)  # as planned
+        self.speeds = np.ones(len(self.frames))
         self.groups = []
         for number, places in groups_of(self._numbers):
             family, own = families[number], self._in_corpus[places]
-            speeds, self.frames[places] = family.speeds_and_frames(own, rows.seeds[places])
-            self.groups.append(FamilyRows(number, family, places, own, speeds))
+            drawn = family.speeds_and_frames(own, rows.seeds[places])
+            self.speeds[places], self.frames[places] = drawn
+            self.groups.append(FamilyRows(number, family, places, own))
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -96,7 +102,7 @@ class UtteranceRows:
         if len(self.groups) == 1:
             return get(self.groups[0].family.corpus.table, self._in_corpus)
         values: list = [None] * len(self)
-        for _, family, places, own, _ in self.groups:
+        for _, family, places, own in self.groups:
             for place, value in zip(places.tolist(), get(family.corpus.table, own), strict=True):
                 values[place] = value
         return values

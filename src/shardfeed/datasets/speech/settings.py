@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shardfeed import _native
 from shardfeed._checks import integer, one_of, optional_integer
-from shardfeed._errors import ConfigError, warn
+from shardfeed._errors import ConfigError
 from shardfeed.audio import FEATURES, RATE
 from shardfeed.audio.features import FRAMES_PER_SECOND, MOST_BANDS, kernel
 from shardfeed.datasets.speech.augmentation import Augmentation
@@ -17,6 +17,7 @@ from shardfeed.formats.speech.corpus import Payload
 
 NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")
 GLOBAL = "global"  # stands for normalize=(mean, std)
+_TOO_LONG = ("skip", "truncate")
 _KERNEL_ORDER = (*NORMALIZATIONS, GLOBAL)
 
 Normalize = str | tuple[ArrayLike, ArrayLike] | None
@@ -38,7 +39,8 @@ class SpeechSettings:
     dtype: np.dtype
     labeler: Labeler | None
     max_frames: int
-    truncate: bool
+    too_long: str | None
+    normalize_is_given: bool
     decodes: bool = False  # whether the corpus holds audio
     augmentation: Augmentation = field(default_factory=Augmentation)
 
@@ -53,6 +55,13 @@ class SpeechSettings:
             settings = replace(self, decodes=True, bands=bands, normalize=normalize)
         settings._check_normalization()
         return settings
+
+    @property
+    def default_scale(self) -> str | None:
+        """The scale of its values, or None if the user has chosen the normalisation."""
+        if self.normalize_is_given:
+            return None
+        return "per_bin" if self.normalize == "nemo" else self.normalize
 
     def values_in(self, frames: Any) -> Any:
         """How many values of a batch's last axis hold these frames: as many, or else samples."""
@@ -94,6 +103,7 @@ class SpeechSettings:
 
     def _for_stored_mels(self, payload: Payload) -> "SpeechSettings":
         recipes = {one.features: file for one, file in payload.recorded.items() if one.features}
+        check_one_recipe({file.path: name for name, file in recipes.items()})
         styles = {_style(name) for name in recipes}
         for name, asked, is_stored in (
             ("bands", self.bands, self.bands == payload.bands),
@@ -108,8 +118,6 @@ class SpeechSettings:
                 )
         features = self.features or next(iter(recipes), None)
         normalize = self.normalize or self._recorded_normalization(payload)
-        if len(styles) > 1:
-            warn_of_recipes({file.path: name for name, file in recipes.items()})
         return replace(self, features=features, bands=payload.bands, normalize=normalize)
 
     def _recorded_normalization(self, payload: Payload) -> str:
@@ -132,10 +140,10 @@ class SpeechSettings:
                 )
         style = _style(self.features)
         if style and self.normalize in ("nemo", "whisper") and self.normalize != style:
-            warn(
+            raise ConfigError(
                 f"normalize={self.normalize!r} belongs to another recipe than these features, "
-                f"which are {self.features!r}. A model made for either will get values that it "
-                "has never seen. Leave normalize out, or use the features of your model."
+                f"which are {self.features!r}. Leave it out, pass the features of your model, or "
+                'pass normalize="per_bin" for zero mean and unit variance in each band.'
             )
 
 
@@ -149,11 +157,11 @@ def checked_settings(
     tokenizer: Any,
     prompt: str | None,
     max_frames: int,
-    max_tokens: int,
-    too_long: str,
+    max_tokens: int | None,
+    too_long: str | None,
 ) -> SpeechSettings:
-    truncate = one_of("too_long", too_long, ("skip", "truncate")) == "truncate"
-    max_tokens = integer("max_tokens", max_tokens)
+    truncate = too_long is not None and one_of("too_long", too_long, _TOO_LONG) == "truncate"
+    max_tokens = optional_integer("max_tokens", max_tokens)
     sample_rate = integer("sample_rate", sample_rate, 1000, 384_000)
     if features is not None and one_of("features", features, FEATURES) and sample_rate != RATE:
         raise ConfigError(
@@ -168,6 +176,7 @@ def checked_settings(
     else:
         kind, statistics = GLOBAL, _checked_statistics(normalize)
     type_name = getattr(mel_dtype, "__name__", str(mel_dtype)).removeprefix("torch.")
+    labeler = None if tokenizer is None else Labeler(tokenizer, bool(prompt), max_tokens, truncate)
     return SpeechSettings(
         features=features,
         bands=optional_integer("bands", bands, 1, MOST_BANDS if features else 2**31),
@@ -175,20 +184,21 @@ def checked_settings(
         normalize=kind,
         statistics=statistics,
         dtype=np.dtype(one_of("mel_dtype", type_name, ("float16", "float32"))),
-        labeler=None if tokenizer is None else Labeler(tokenizer, prompt, max_tokens, truncate),
+        labeler=labeler,
         max_frames=integer("max_frames", max_frames),
-        truncate=truncate,
+        too_long=too_long,
+        normalize_is_given=normalize is not None,
     )
 
 
-def warn_of_recipes(features: dict[str, str | None]) -> None:
-    """Warn if the places that are the keys have features on different scales."""
+def check_one_recipe(features: dict[str, str | None]) -> None:
+    """Raise if the places that are the keys have features on different scales."""
     known = {_style(name): (place, name) for place, name in features.items() if _style(name)}
     if len(known) > 1:
         listed = " and ".join(f"{place} has {name!r}" for place, name in known.values())
-        warn(
+        raise ConfigError(
             f"Features of different recipes are read together: {listed}. Their scales differ, so "
-            "no model suits both. Use one recipe for all."
+            "no model suits both. Use the same features= for all."
         )
 
 

@@ -1,0 +1,291 @@
+"""Which utterances are usable, and the rules of `by`, `split` and `where`."""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardfeed import _native
+from shardfeed._checks import share
+from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed._progress import progress
+from shardfeed.datasets.losses import check_loss
+from shardfeed.datasets.selection import FILTERED, Selection
+from shardfeed.datasets.speech.labels import Labeler
+from shardfeed.formats.speech.arrays import chunks
+from shardfeed.formats.speech.corpus import SpeechCorpus
+from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable
+from shardfeed.storage.indexes import Index, IndexWriter
+
+if TYPE_CHECKING:
+    from shardfeed.datasets.filters import Condition
+
+_OUR_COLUMNS = ("duration", "chars_per_second", "tokens", "language", "transcript", "utterance_id")
+_TEXTS_AT_A_TIME = 4096
+
+
+@dataclass(frozen=True)
+class LimitedCorpus:
+    """The `Population` of a corpus whose utterances over `max_frames` are cut or left out."""
+
+    corpus: SpeechCorpus
+    max_frames: int
+    truncate: bool
+    reasons = ("missing", "marked_to_skip", "blank_transcript", "too_long", "no_frames")
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return np.minimum(self.corpus.payload.frames(rows), self.max_frames)
+
+    def unusable(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        table, payload = self.corpus.table, self.corpus.payload
+        frames = payload.frames(rows)
+        return {
+            "marked_to_skip": table.marked(rows),
+            "missing": payload.missing(rows),
+            "blank_transcript": table.blank[rows],
+            "too_long": (frames > self.max_frames) & (not self.truncate),
+            "no_frames": frames == 0,
+        }
+
+    def derived_index(
+        self, kind: str, settings: object, build: Callable[[IndexWriter], None]
+    ) -> Index:
+        return self.corpus.derived_index(kind, [self.max_frames, self.truncate, settings], build)
+
+
+def usable(corpus: SpeechCorpus, max_frames: int, too_long: str | None) -> Selection:
+    """The rows that can be trained on. The others are reported, or refused if they are many."""
+    whole = Selection.of(LimitedCorpus(corpus, max_frames, too_long == "truncate"))
+    table, skipped = corpus.table, whole.skipped
+    of_all = f"of the {len(corpus):,} utterances of {table.name} are left out"
+    if not len(whole.rows):
+        remedy = f"Raise max_frames={max_frames}" if "too_long" in skipped else "Correct those rows"
+        raise DataError(f"{len(corpus):,} {of_all}: {skipped}. {remedy} to keep some.")
+    if "too_long" in skipped or (too_long == "truncate" and whole.longest == max_frames):
+        _check_long_rows(whole, max_frames, too_long)
+
+    faulty = {key: n for key, n in skipped.items() if key not in ("too_long", "marked_to_skip")}
+    message = f"{sum(faulty.values()):,} {of_all}: {faulty}."
+    if "missing" in faulty:
+        row = whole.left_out("missing")[0]
+        name, path = table.ids[row], corpus.payload.path(row)
+        warn(f"{message} The first that is missing or broken is {name!r}, in {path}.")
+    elif 100 * sum(faulty.values()) > len(corpus):
+        warn(message)
+    return whole
+
+
+def _check_long_rows(whole: Selection, max_frames: int, too_long: str | None) -> None:
+    corpus, cut = whole.population.corpus, too_long == "truncate"
+    rows = whole.rows if cut else whole.left_out("too_long")
+    count = lost = longest = 0
+    for chunk in chunks(len(rows)):
+        frames = corpus.payload.frames(rows[chunk])
+        count += int((frames > max_frames).sum())
+        lost += int((np.maximum(frames - max_frames, 0) if cut else frames).sum())
+        longest = max(longest, int(frames.max()))
+    check_loss(
+        f"{count:,} of the {len(corpus):,} utterances of {corpus.table.name} are "
+        f"{'cut' if cut else 'left out'}, as they are longer than max_frames={max_frames}. That "
+        f"loses {lost / 100:,.0f} s of the audio",
+        lost,
+        whole.total + lost,
+        f'Pass max_frames={longest} to keep them all, or too_long="skip" to train without them.',
+        accepted=too_long is not None,
+    )
+
+
+def by_value(selection: Selection, column: str) -> dict[str, Selection]:
+    """See `Utterances.by`."""
+    table = selection.population.corpus.table
+    _check_grouping(table, "by()", column)
+    values = _usual_spellings(table, column)
+    numeric = all(re.fullmatch("-?[0-9]{1,19}", value) for value in values)
+    names = sorted({*values}, key=(lambda name: (int(name), name)) if numeric else None)
+    numbers = {name: number for number, name in enumerate(names)}
+    parts = selection.divided(_ByValue(column, np.array([numbers[one] for one in values])))
+    return {name: part for name, part in zip(names, parts, strict=True) if part.total}
+
+
+def by_share(
+    selection: Selection, shares: Mapping[str, object], column: str | None, may_be_empty: bool
+) -> dict[str, Selection]:
+    """See `Utterances.split`."""
+    exact = {name: share(f"The share of {name}", shares[name]) for name in sorted(shares)}
+    if not (total := sum(exact.values())):
+        raise ConfigError("split() needs a share above 0, as in split(train=98, val=2).")
+    placed = f"{len(selection.rows):,} utterances"
+    if column is not None:
+        table = selection.population.corpus.table
+        _check_grouping(table, "split(by=)", column)
+        placed = f"{len(table.groups(column)[1]):,} values of {column!r}"
+    ends = [int(end * 2**63 / total) for end in itertools.accumulate(exact.values())]
+    parts = dict(zip(exact, selection.divided(_ByHash(ends, column)), strict=True))
+    for name, part in parts.items():
+        if exact[name] and not len(part.rows) and not may_be_empty:
+            raise ConfigError(
+                f"The split {name!r} gets none of the {placed} at a share of "
+                f"{float(exact[name] / total):.3%}. Raise its share, or add data."
+            )
+    return {name: parts[name] for name in shares}
+
+
+def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection:
+    """See `Utterances.where`."""
+    from shardfeed.datasets.filters import Condition  # which imports PyArrow
+
+    condition, table = Condition(text), selection.population.corpus.table
+    if others := [name for name in condition.columns if name not in _OUR_COLUMNS]:
+        known = [*_OUR_COLUMNS, *table.renamed, *table.column_names]
+        condition.check_columns(
+            dict.fromkeys([*known, *filter(table.has_column, others)]), table.name
+        )
+    rule = _Where(condition, None, None)
+    if "tokens" in condition.columns:
+        if labeler is None:
+            raise ConfigError(f"{text!r} counts tokens. Pass tokenizer= to sf.utterances.")
+        rule = _Where(condition, labeler, labeler.fingerprint(table))
+    [kept] = selection.divided(rule)
+    if len(selection.rows) and not len(kept.rows):
+        warn(
+            f"None of the {len(selection.rows):,} utterances of {table.name} meets {text!r}. Check "
+            "the condition; a row that has no value in one of its columns fails it."
+        )
+    return kept
+
+
+@dataclass(frozen=True)
+class _ByValue:
+    """`parts` has the part of each of a column's values."""
+
+    column: str
+    parts: np.ndarray
+
+    @property
+    def key(self) -> object:
+        return ["by", self.column]
+
+    @property
+    def count(self) -> int:
+        return int(self.parts.max()) + 1
+
+    def bind(self, population: LimitedCorpus) -> Callable[[np.ndarray], np.ndarray]:
+        codes = population.corpus.table.groups(self.column)[0]
+        return lambda rows: self.parts[codes[rows]]
+
+
+@dataclass(frozen=True)
+class _ByHash:
+    """Part i takes the hashes below `ends[i]`: those of the utterances, or of a column's values."""
+
+    ends: Sequence[int]
+    column: str | None
+
+    @property
+    def key(self) -> object:
+        return ["split", self.ends, self.column]
+
+    @property
+    def count(self) -> int:
+        return len(self.ends)
+
+    def bind(self, population: LimitedCorpus) -> Callable[[np.ndarray], np.ndarray]:
+        def part_of(hashes: np.ndarray) -> np.ndarray:
+            return np.searchsorted(np.array(self.ends, np.uint64), hashes >> np.uint64(1), "right")
+
+        table = population.corpus.table
+        if self.column is None:
+            return lambda rows: part_of(table.ids.hashes(rows))
+        texts = [value.encode() for value in _usual_spellings(table, self.column)]
+        ends, data = np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8)
+        parts = part_of(_native.hash_strings(ends, data, np.arange(len(texts))))
+        return _ByValue(self.column, parts).bind(population)
+
+
+@dataclass(frozen=True)
+class _Where:
+    """One part: the rows that meet a condition. `labeler` is None unless it uses `tokens`."""
+
+    condition: "Condition"
+    labeler: Labeler | None
+    fingerprint: str | None  # of the labeler
+    count = 1
+
+    @property
+    def key(self) -> object:
+        return ["where", self.condition.text, self.fingerprint]
+
+    def bind(self, population: LimitedCorpus) -> Callable[[np.ndarray], np.ndarray]:
+        def part_of(rows: np.ndarray) -> np.ndarray:
+            names = self.condition.columns
+            columns = {name: self._column(population.corpus, name, rows) for name in names}
+            return np.where(self.condition.evaluate(columns, len(rows)), 0, FILTERED)
+
+        return part_of
+
+    def _column(self, corpus: SpeechCorpus, name: str, rows: np.ndarray) -> Any:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        table = corpus.table
+        if name == "duration":
+            return corpus.payload.seconds(rows)
+        if name == "chars_per_second":
+            seconds = corpus.payload.seconds(rows)
+            characters = pc.utf8_length(table.column("transcript").arrow(rows))
+            return pc.divide(characters.cast(pa.float64()), pa.array(seconds, mask=seconds == 0))
+        if name == "tokens":
+            counts = self._token_counts(table)[rows]
+            return pa.array(counts, mask=counts < 0)
+        if table.is_language(name):
+            return pa.array(table.languages).take(table.language_numbers[rows])
+        return table.column(name).arrow(rows)
+
+    def _token_counts(self, table: UtteranceTable) -> np.ndarray:
+        def build(writer: IndexWriter) -> None:
+            assert self.labeler is not None
+            with progress("Counting tokens", len(table), "utterances") as advance:
+                for first in range(0, len(table), _TEXTS_AT_A_TIME):
+                    rows = np.arange(first, min(first + _TEXTS_AT_A_TIME, len(table)))
+                    writer.append("counts", self.labeler.counts(table, rows), np.int32)
+                    advance(len(rows))
+
+        return table.derived_index("speech-tokens-2", self.fingerprint, build)["counts"]
+
+
+def _check_grouping(table: UtteranceTable, caller: str, column: str) -> None:
+    if not isinstance(column, str):
+        raise ConfigError(f"{caller} takes the name of a column, not {column!r}.")
+    if table.groups(column)[1] == [UNKNOWN]:
+        raise ConfigError(
+            f"No utterance of {table.name} has a {column!r} to group by. Check the name, or map "
+            "it with columns=."
+        )
+
+
+def _usual_spellings(table: UtteranceTable, column: str) -> list[str]:
+    """Each of a column's values as most rows spell it: "Male" is "male", and "pt_br" "pt-BR".
+
+    A slip would make a tiny group that a temperature oversamples, or put one speaker in two splits.
+    """
+    codes, values = table.groups(column)
+    plain = [
+        unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
+        for value in values
+    ]
+    if len({*plain}) == len(values):
+        return values
+    counts = np.zeros(len(values), np.int64)
+    for chunk in chunks(len(codes)):
+        counts += np.bincount(codes[chunk], minlength=len(values))
+    usual: dict[str, str] = {}
+    for number in np.argsort(-counts, kind="stable").tolist():
+        usual.setdefault(plain[number], values[number])
+    return [usual[one] for one in plain]
