@@ -1,4 +1,7 @@
+#include <unistd.h>
+
 #include "bindings.h"
+#include "core/threads.h"
 
 namespace shardfeed {
 namespace {
@@ -31,9 +34,21 @@ void close(Workers& workers) {
   for (auto& thread : threads) thread.join();
 }
 
+// A Python thread could not do this while user code is inside a C call that holds the GIL.
+void exit_with_parent(int parent) {
+  std::thread([parent] {
+    become_background_thread("shardfeed-watch");
+    while (getppid() == parent) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    _exit(0);
+  }).detach();
+}
+
 }  // namespace
 
 void bind_workers(nb::module_& module) {
+  module.def("exit_with_parent", &exit_with_parent, "parent"_a,
+             "End this process once the process `parent` is no longer its parent.");
+
   nb::class_<Job>(module, "Job", "The reading of one batch.")
       .def("wait", &wait, "Finish the job, here if no worker has begun it, and raise its error.")
       .def_prop_ro("done", &Job::done)
