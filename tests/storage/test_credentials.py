@@ -122,6 +122,18 @@ def test_keys_that_a_login_tool_has_rewritten_are_read_again(bucket, aws_files):
     assert last_login(bucket) == ("second", None)
 
 
+@pytest.mark.parametrize("named_by", ["option", "variable"])
+def test_a_profile_gives_its_keys_and_its_endpoint(bucket, aws_files, monkeypatch, named_by):
+    settings = f"endpoint_url = {bucket.url}\naws_access_key_id = mine\naws_secret_access_key = d"
+    (aws_files / "config").write_text(f"[profile work]\n{settings}\n")
+    monkeypatch.setenv("AWS_PROXY_URL", bucket.url)  # so that a wrong endpoint is not reached
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", bucket.url)
+    if named_by == "variable":
+        monkeypatch.setenv("AWS_PROFILE", "work")
+    files_at("s3://box/a.bin", {"profile": "work"} if named_by == "option" else None)
+    assert (bucket.log[-1][0], last_login(bucket)) == (f"{bucket.url}/box/a.bin", ("mine", None))
+
+
 def test_a_missing_profile_is_named(bucket, aws_files):
     with pytest.raises(sf.ConfigError, match="Cannot use the AWS profile 'absent'"):
         files_at("s3://box/a.bin", {"profile": "absent", "endpoint": bucket.url})

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from urllib.parse import unquote
 
 import numpy as np
@@ -27,12 +28,16 @@ class HubHandler(Handler):
         found = re.fullmatch(
             r"(?:/api)?/datasets/me/web/(tree|resolve)/([^/]+)/?(.*)", path.split("?")[0]
         )
-        if not found or self.headers["Authorization"] != f"Bearer {TOKEN}":
+        hub = self.server
+        hub.asked.append(path)
+        if time.monotonic() < hub.limited_until:
+            return self.answer(429, RateLimit='"resolvers";r=0;t=1')
+        if not found or self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401)
         files, inside = REVISIONS.get(unquote(found[2]), {}), unquote(found[3])
         if found[1] == "resolve":
-            self.server.downloads.files["/blob/" + inside] = files.get(inside)
-            location = f"{self.server.downloads.url}/blob/{found[3]}"
+            hub.downloads.files[f"/{len(hub.asked)}/{inside}"] = files.get(inside)
+            location = f"{hub.downloads.url}/{len(hub.asked)}/{found[3]}?Signature=a%2Bb"
             return self.answer(302, Location=location) if inside in files else self.answer(404)
         start = f"{inside}/" if inside else ""
         paths = sorted(
@@ -65,7 +70,8 @@ def hub(web, monkeypatch, tmp_path):
     with Server(HubHandler) as server:
         server.url, server.downloads = f"http://127.0.0.1:{server.port}", web
         monkeypatch.setenv("HF_ENDPOINT", server.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        server.asked, server.token, server.limited_until = [], TOKEN, 0
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield server
 
@@ -101,6 +107,32 @@ def test_each_way_to_give_a_token_that_the_error_advises(monkeypatch, tmp_path):
     assert files_at(url, {"token": TOKEN})
     (tmp_path / "token").write_text(f"{TOKEN}\n")
     assert files_at(url, {"token": "a bucket's", "region": "us-east-1"})
+
+
+def test_the_hub_is_asked_once_for_a_file_and_again_when_the_signature_expires(hub, web):
+    [file] = files_at("hf://datasets/me/web/data/0.bin")
+    assert [file.read(n, 2) for n in (0, 2, 4)] == [b"\0\0", b"\1\0", b"\2\0"]
+    assert len(hub.asked) == 1
+    assert {target.partition("?")[2] for target, _ in web.log} == {"Signature=a%2Bb"}
+    web.files.clear()
+    web.missing = 403
+    assert (file.read(6, 2), len(hub.asked)) == (b"\3\0", 2)
+
+
+def test_a_renewed_token_is_used(hub, web, monkeypatch, tmp_path):
+    monkeypatch.delenv("HF_TOKEN")
+    (tmp_path / "token").write_text(TOKEN)
+    [file] = files_at("hf://datasets/me/web/data/0.bin")
+    web.files.clear()
+    (tmp_path / "token").write_text(token := "hf_renewed")
+    hub.token = token
+    assert file.read(2, 2) == b"\1\0"
+
+
+def test_a_rate_limit_is_waited_out_without_further_requests(hub):
+    hub.limited_until = time.monotonic() + 1
+    assert files_at("hf://datasets/me/web/data/0.bin")
+    assert len(hub.asked) <= 2
 
 
 def test_what_the_hub_cannot_do_is_explained(tmp_path):

@@ -1,9 +1,10 @@
 """What obstore cannot do on S3 and boto3 can: AWS profiles, and keys such as `data//0.bin`."""
 
-import gc
+import os
 import secrets
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
 from typing import Any
 
 from shardfeed._errors import ConfigError
@@ -11,6 +12,15 @@ from shardfeed.storage.remote.failures import FailedRequest, answered
 
 _ASK_AGAIN_AFTER = timedelta(seconds=10)  # boto3 renews keys minutes before they expire
 _FIXED = "explicit"  # boto3's name for keys that were passed to it
+# For each way in which boto3 gets credentials from a profile, the setting that asks for it.
+_SETTINGS = {
+    "shared-credentials-file": "aws_access_key_id",
+    "config-file": "aws_access_key_id",
+    "custom-process": "credential_process",
+    "sso": "sso_account_id",
+    "assume-role": "role_arn",
+    "assume-role-with-web-identity": "role_arn",
+}
 
 
 class ProfileCredentials:
@@ -21,9 +31,9 @@ class ProfileCredentials:
 
     refresh_threshold = timedelta(0)
 
-    def __init__(self, profile: str | None, config: dict[str, str], credentials: Any) -> None:
+    def __init__(self, profile: str, config: dict[str, str], credentials: Any) -> None:
         self.config = config  # obstore reads the region here
-        self._profile = profile  # "" for boto3's default; None if it is unknown
+        self._profile = profile  # "" for boto3's default
         self._credentials = credentials
         self._method = credentials.method if credentials else None
         self._name = secrets.token_hex(8)
@@ -36,13 +46,23 @@ class ProfileCredentials:
 
     @classmethod
     def replacing(cls, provider: Any) -> "ProfileCredentials":
-        """The equal of a `Boto3CredentialProvider`, which keeps no reference to its session."""
+        """The equal of a `Boto3CredentialProvider`, which does not say what its profile is.
+
+        It is the only profile that gives credentials in the same way, or else the default one.
+        """
         from botocore.session import Session
 
-        sessions = (one for one in gc.get_objects() if issubclass(type(one), Session))
-        owners = [one for one in sessions if vars(one).get("_credentials") is provider.credentials]
-        profile = (owners[0].profile or "") if owners else None
-        return cls(profile, provider.config, provider.credentials)
+        setting = _SETTINGS.get(provider.credentials.method)
+        profiles = Session().full_config["profiles"]
+        fitting = [name for name in profiles if setting in profiles[name]]
+        return cls(fitting[0] if len(fitting) == 1 else "", provider.config, provider.credentials)
+
+    def endpoint(self) -> str | None:
+        """The profile's own server for S3, if it names one."""
+        if self._method == _FIXED:
+            return None
+        url: str = _session(self._profile).client("s3").meta.endpoint_url
+        return None if ".amazonaws.com" in url else url
 
     def __repr__(self) -> str:
         return f"ProfileCredentials({self._name})"  # equal across pickles, and free of secrets
@@ -50,8 +70,6 @@ class ProfileCredentials:
     def __getstate__(self) -> dict[str, Any]:
         if not hasattr(self._credentials, "refresh_needed"):  # plain keys
             return vars(self)
-        if self._profile is None and self._method not in ("iam-role", "container-role", "env"):
-            raise self._not_repeatable()
         return vars(self) | {"_credentials": None}
 
     def __call__(self) -> dict[str, Any]:
@@ -75,7 +93,7 @@ class ProfileCredentials:
     def expired(self) -> None:
         """Read plain keys again, as a login tool may have rewritten their file."""
         plain = not hasattr(self._credentials, "refresh_needed")
-        if plain and self._profile is not None and self._method != _FIXED:
+        if plain and self._method != _FIXED:
             self._credentials = None
 
     def _not_repeatable(self) -> ConfigError:
@@ -85,7 +103,7 @@ class ProfileCredentials:
         )
 
 
-def _session(profile: str | None) -> Any:
+def _session(profile: str) -> Any:
     """A session that has credentials."""
     try:
         import boto3
@@ -99,9 +117,9 @@ def _session(profile: str | None) -> Any:
         problem = "it has no credentials"
     except BotoCoreError as error:
         problem = str(error).rstrip(".")
+    name = profile or os.environ.get("AWS_PROFILE", "default")
     raise ConfigError(
-        f"Cannot use the AWS profile {profile or 'default'!r}: {problem}. Check ~/.aws/config, "
-        "or run aws sso login."
+        f"Cannot use the AWS profile {name!r}: {problem}. Check ~/.aws, or run aws sso login."
     )
 
 
@@ -112,7 +130,7 @@ class BotoBucket:
         """`settings` has obstore's names, in lower case and with no prefix."""
         import botocore.session
         from botocore.config import Config
-        from botocore.credentials import Credentials
+        from botocore.credentials import CredentialResolver, Credentials
 
         unsigned = str(settings.get("skip_signature")).lower() in ("1", "true", "on", "yes")
         keys = provider() if provider else settings
@@ -121,7 +139,10 @@ class BotoBucket:
             token = keys.get("token") or keys.get("session_token")
             fixed = Credentials(keys["access_key_id"], keys["secret_access_key"], token)
             renewed = isinstance(provider, ProfileCredentials)
-            session._credentials = provider.current() if renewed else fixed
+            source = SimpleNamespace(
+                METHOD="given", load=provider.current if renewed else lambda: fixed
+            )
+            session.register_component("credential_provider", CredentialResolver([source]))
         endpoints = map(settings.get, ("endpoint_url_s3", "endpoint", "endpoint_url"))
         proxy = settings.get("proxy_url")
         self._bucket = bucket
@@ -131,7 +152,7 @@ class BotoBucket:
             endpoint_url=next(filter(None, endpoints), None),
             config=Config(
                 signature_version=botocore.UNSIGNED if unsigned else "s3v4",
-                retries={"total_max_attempts": 1},
+                retries={"total_max_attempts": 3},
                 proxies={"http": proxy, "https": proxy} if proxy else None,
                 max_pool_connections=64,
             ),

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import pickle
 import re
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,12 +18,13 @@ from shardfeed._processes import dumps
 from shardfeed.storage.remote import hub, relay, urls
 from shardfeed.storage.remote.boto import BotoBucket, ProfileCredentials, boto_failure
 from shardfeed.storage.remote.failures import CHANGED, EXPIRED, ODD_KEY, FailedRequest, classify
-from shardfeed.storage.remote.options import StoreSettings, environment, with_profile
+from shardfeed.storage.remote.options import Retries, StoreSettings, environment, with_profile
 from shardfeed.storage.remote.urls import Origin
 
 _STORES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _SECRET_NAME = re.compile("key|secret|token|passw|auth|cookie|sas|credential", re.IGNORECASE)
 _STREAM_STEP = 1 << 18  # the most that a broken connection makes us fetch twice
+_RETRIES_OF_A_PART = 4
 _HAS_CHANGED = FailedRequest(CHANGED, "it has changed", False)
 
 Sink = Callable[[bytes], object]  # takes the pieces of a range in order, and never raises
@@ -48,8 +50,7 @@ _clients: "weakref.WeakValueDictionary[str, Client]" = weakref.WeakValueDictiona
 
 def connect(origin: Origin, options: Mapping[str, Any]) -> "Client":
     """A client, shared with all that use the same settings: each holds a pool of connections."""
-    token = hub.token(options) if origin.kind == "hf" else ""
-    settings = repr([vars(origin), options, environment(origin), token])
+    settings = repr([vars(origin), options, environment(origin)])
     client = _clients.get(settings)
     if client is None:
         kind = {"s3": S3Client, "http": WebClient, "hf": HubClient}.get(origin.kind, Client)
@@ -68,6 +69,7 @@ class Client:
         self._given = options  # kept, as `connect` knows a provider by its address
         self.options = with_profile(origin, options)
         self.answered = False  # whether any request has succeeded
+        self.paused_until = 0.0  # by `time.monotonic`, if the server has named a time to come back
         self._settings = StoreSettings(origin, self.options)
         secrets = {origin.user, origin.password, origin.query}
         secrets.update(_secrets([self._settings.arguments, environment(origin)]))
@@ -86,7 +88,10 @@ class Client:
                 result = getattr(self, f"_{verb}")(*arguments)
             except Exception as error:
                 result = self._failure(error)
-        self.answered |= not isinstance(result, FailedRequest)
+        if not isinstance(result, FailedRequest):
+            self.answered = True
+        elif result.pause:
+            self.paused_until = time.monotonic() + result.pause
         return result
 
     def get(
@@ -111,12 +116,14 @@ class Client:
             "credential provider that can be, or the name of an AWS profile."
         )
 
-    def _make_store(self, path: str = "") -> Any:
+    def _make_store(self, url: str = "", retries: int = 0, **client_options: object) -> Any:
+        arguments = self._settings.arguments | {"retry_config": {"max_retries": retries}}
+        arguments["client_options"] = arguments["client_options"] | client_options
         stores = import_extra("obstore.store", "cloud")
         kind = getattr(stores, _STORES.get(self.origin.kind, "HTTPStore"))
         try:
             with self._settings.overridden_variables_hidden():
-                return kind.from_url(self._settings.url(path), **self._settings.arguments)
+                return kind.from_url(url or self._settings.url(), **arguments)
         except Exception as error:
             problem = self._scrub(str(error).partition("\n")[0])
         raise ConfigError(
@@ -124,11 +131,29 @@ class Client:
             "takes obstore's names, such as endpoint, region, access_key_id and skip_signature."
         )
 
+    # A listing or an upload is many requests. obstore repeats one that fails, where we could only
+    # begin again.
+
+    @functools.cached_property
+    def _lister(self) -> Any:
+        return self._make_store(retries=self._retries_of_a_part)
+
+    @functools.cached_property
+    def _uploader(self) -> Any:
+        """A server is silent while it receives, so silence is no fault here."""
+        whole = self._settings.arguments["client_options"]["timeout"]
+        return self._make_store(retries=self._retries_of_a_part, read_timeout=whole)
+
+    @property
+    def _retries_of_a_part(self) -> int:
+        count = Retries.of(self.options).count
+        return _RETRIES_OF_A_PART if count is None else min(count, _RETRIES_OF_A_PART)
+
     def _head(self, key: str) -> ObjectInfo | FailedRequest:
         return _info(self._store.head(key))
 
     def _list(self, key: str) -> FolderInfo | FailedRequest:
-        listing = self._store.list_with_delimiter(key or None)
+        listing = self._lister.list_with_delimiter(key or None)
         start = len(key) + bool(key)
         files = {meta["path"][start:]: _info(meta) for meta in listing["objects"]}
         files.pop("", None)  # the object that marks a folder
@@ -173,7 +198,7 @@ class Client:
         return parts, self.request("get", *what, lambda part: parts.append(bytes(part)))
 
     def _put(self, key: str, source: Path) -> FailedRequest | None:
-        self._store.put(key, source, chunk_size=max(8 << 20, source.stat().st_size // 9000))
+        self._uploader.put(key, source, chunk_size=max(8 << 20, source.stat().st_size // 9000))
         return None
 
     def _delete(self, key: str) -> FailedRequest | None:
@@ -249,7 +274,8 @@ class S3Client(Client):
             if isinstance(provider := self.options.get("credential_provider"), ProfileCredentials):
                 provider.expired()
             self._store = self._make_store()
-            vars(self).pop("_boto", None)
+            for name in ("_boto", "_lister", "_uploader"):
+                vars(self).pop(name, None)
 
 
 class WebClient(Client):
@@ -275,33 +301,51 @@ class WebClient(Client):
     def _download(self, key: str, options: Mapping[str, Any]) -> Any:
         # obstore would escape an escape again, except in a store's own URL.
         escaped, plain = urls.split_escaped(key)
-        return (self._store_at(escaped) if escaped else self._store).get(plain, options=options)
+        store = self._store_at(self._settings.url(escaped)) if escaped else self._store
+        return store.get(plain, options=options)
 
 
 class HubClient(WebClient):
-    """The requests to the Hugging Face Hub, which is only read."""
+    """The requests to the Hugging Face Hub, which is only read. It is asked once for each file."""
 
     lists = True
-    _sends_if_match = False  # the Hub and the server that it redirects to have different ETags
+    _sends_if_match = False  # not every server that the Hub redirects to honours it
     _READ_ONLY = FailedRequest(405, "hf:// is read-only", False, remedy="Use a folder or a bucket.")
 
+    def __init__(self, origin: Origin, options: Mapping[str, Any]) -> None:
+        super().__init__(origin, options)
+        headers = self._settings.arguments["client_options"]["default_headers"]
+        self._hub = hub.Hub(options, headers)
+        self._locations: dict[str, tuple[str, tuple[tuple[str, str], ...]]] = {}  # with headers
+        self._locating = [threading.Lock() for _ in range(64)]
+        self._store_for = functools.lru_cache(64)(self._make_store_for)
+
     def _head(self, key: str) -> ObjectInfo | FailedRequest:
-        return (
-            super()._head(key) if hub.download_path(key) else FailedRequest(404, "a folder", False)
-        )
+        return super()._head(key) if hub.is_file(key) else FailedRequest(404, "a folder", False)
 
     def _list(self, key: str) -> FolderInfo | FailedRequest:
-        headers = self._settings.arguments["client_options"].get("default_headers", {})
-        found = hub.list_folder(self._settings.url(), headers, key)
-        if isinstance(found, FailedRequest):
-            return self._advised(found)
-        return FolderInfo({n: ObjectInfo(size, "") for n, size in found[0].items()}, found[1], {})
+        files, folders = self._hub.list_folder(key)
+        return FolderInfo({name: ObjectInfo(size, "") for name, size in files.items()}, folders, {})
 
     def _list_all(self, key: str, most: int) -> None:
         """A listing has no ETags, so it would save no request."""
 
     def _download(self, key: str, options: Mapping[str, Any]) -> Any:
-        return super()._download(hub.download_path(key) or "", options)
+        known = self._locations.get(key)
+        if known:
+            try:
+                return self._store_for(*known).get("", options=options)
+            except Exception as error:
+                if classify(error).status not in (400, 401, 403, 404, 410, 429):
+                    raise
+        with self._locating[hash(key) % len(self._locating)]:  # many reads fail at once on expiry
+            if self._locations.get(key) is known:
+                url = self._hub.locate(key)
+                self._locations[key] = url, tuple(self._hub.headers(url).items())
+        return self._store_for(*self._locations[key]).get("", options=options)
+
+    def _make_store_for(self, url: str, headers: tuple[tuple[str, str], ...]) -> Any:
+        return self._make_store(url, default_headers=dict(headers))
 
     def _put(self, key: str, source: Path) -> FailedRequest:
         return self._READ_ONLY
@@ -310,10 +354,7 @@ class HubClient(WebClient):
         return self._READ_ONLY
 
     def _failure(self, error: Exception) -> FailedRequest:
-        return self._advised(super()._failure(error))
-
-    def _advised(self, failure: FailedRequest) -> FailedRequest:
-        return failure._replace(remedy=hub.REMEDY) if failure.status in (401, 403) else failure
+        return hub.advised(self._hub.failure(error) or super()._failure(error))
 
 
 def _info(meta: Mapping[str, Any]) -> ObjectInfo:

@@ -38,6 +38,7 @@ class FailedRequest(NamedTuple):
     temporary: bool  # whether the same request may yet succeed
     code: str = ""  # S3's name for the error
     remedy: str = ""  # where the status alone would give the wrong one
+    pause: float = 0  # seconds for which the server has asked to be left alone
 
     def error(self, action: str, attempts: int) -> DataError:
         tries = f", {attempts} times" if attempts > 1 else ""

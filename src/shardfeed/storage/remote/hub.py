@@ -1,77 +1,101 @@
-"""Datasets on the Hugging Face Hub: a web server for the bytes, and an API that lists folders.
+"""Datasets on the Hugging Face Hub: it lists folders, and says where each file can be downloaded.
 
 A key is `owner/name[@revision]/path`, with any "/" of the revision written as %2F.
 """
 
-import json
 import os
-import re
-import urllib.error
-import urllib.request
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+from shardfeed._checks import import_extra
 from shardfeed.storage.remote.failures import FailedRequest, answered
 
-REMEDY = (
+_REMEDY = (
     "Check the dataset's name. For a private or gated one, accept its terms, and set HF_TOKEN or "
     "run hf auth login."
 )
+_MOST_REDIRECTS = 8
 
 
 def endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
-def token(options: Mapping[str, Any]) -> str:
-    """The user's token, from where Hugging Face's own tools look for it."""
-    # Beside a bucket's settings, `token` is the bucket's.
-    if set(options) <= {"token", "client_options", "retry_config"}:
-        given = options.get("token")
-        if isinstance(given, str) or given is False:
-            return given or ""
-    found = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN") or ""
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
-    path = os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
-    if not found:
-        with suppress(OSError, ValueError), open(path) as stored:
-            found = stored.read()
-    return found.strip()
+class Hub:
+    """The requests that go to the Hub itself, which allows a few thousand in five minutes."""
+
+    def __init__(self, options: Mapping[str, Any], headers: Mapping[str, str]) -> None:
+        self._library = import_extra("huggingface_hub", "cloud")
+        self._utils = import_extra("huggingface_hub.utils", "cloud")
+        self._server, self._headers = endpoint(), headers
+        # Beside a bucket's settings, `token` is the bucket's.
+        is_ours = set(options) <= {"token", "client_options", "retry_config"}
+        self._token = options.get("token") if is_ours else None
+
+    def headers(self, url: str) -> dict[str, str]:
+        """For a request to `url`. The stored token is read each time, as it may be renewed."""
+        if not url.startswith(f"{self._server}/"):
+            return {}
+        given = isinstance(self._token, str) or self._token is False
+        token = self._token if given else self._library.get_token()
+        login = {"authorization": f"Bearer {token}"} if token else {}
+        return login | {name.lower(): value for name, value in self._headers.items()}
+
+    def locate(self, key: str) -> str:
+        """The URL that serves a file's bytes. That of a large file is signed, and expires."""
+        repository, revision, path = _parts(key)
+        url = f"{self._server}/datasets/{repository}/resolve/{revision}/{quote(path)}"
+        for _ in range(_MOST_REDIRECTS):
+            headers = self.headers(url) | {"range": "bytes=0-0", "accept-encoding": "identity"}
+            with self._library.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=False, timeout=30
+            ) as answer:
+                if answer.next_request is None:
+                    if answer.status_code != 416:  # an empty file
+                        answer.raise_for_status()
+                    break
+                url = str(answer.next_request.url)
+            if not url.startswith(f"{self._server}/"):
+                break
+        return url
+
+    def list_folder(self, key: str) -> tuple[dict[str, int], list[str]]:
+        """The sizes of a folder's files, by name, and the names of its folders."""
+        repository, revision, path = _parts(key)
+        if "/" not in repository:
+            return {}, []
+        url = f"{self._server}/api/datasets/{repository}/tree/{revision}/{quote(path)}".rstrip("/")
+        entries = []
+        while url:  # `HfApi.list_repo_tree` has no timeout, and retries by rules of its own
+            page = self._library.get_session().get(url, headers=self.headers(url), timeout=30)
+            if page.status_code == 404:
+                return {}, []
+            entries += page.raise_for_status().json()
+            url = page.links.get("next", {}).get("url", "")
+        inside = {one["path"].rpartition("/")[2]: one for one in entries if one["path"] != path}
+        files = {name: one["size"] for name, one in inside.items() if one["type"] == "file"}
+        return files, [name for name in inside if name not in files]
+
+    def failure(self, error: Exception) -> FailedRequest | None:
+        """What an error means, if it holds an answer of the Hub's."""
+        answer = getattr(error, "response", None)
+        if answer is None:
+            return None
+        limit = self._utils.parse_ratelimit_headers(answer.headers)
+        after = answer.headers.get("retry-after", "")
+        pause = limit.reset_in_seconds if limit else int(after) if after.isdigit() else 0
+        failure = answered(answer.status_code, answer.reason_phrase)
+        return failure._replace(pause=pause if failure.status == 429 else 0)
 
 
-def download_path(key: str) -> str | None:
-    """Where the server has a key's bytes. None for a dataset's own folder, and those above it."""
-    repository, revision, path = _parts(key)
-    return f"datasets/{repository}/resolve/{revision}/{path}" if path else None
+def is_file(key: str) -> bool:
+    """False for a dataset's own folder, and those above it."""
+    return bool(_parts(key)[2])
 
 
-def list_folder(
-    server: str, headers: Mapping[str, str], key: str
-) -> tuple[dict[str, int], list[str]] | FailedRequest:
-    """The sizes of a folder's files, by name, and the names of its folders."""
-    repository, revision, path = _parts(key)
-    if "/" not in repository:
-        return {}, []
-    url = f"{server}/api/datasets/{quote(repository)}/tree/{revision}/{quote(path)}".rstrip("/")
-    entries = []
-    try:
-        while url:
-            request = urllib.request.Request(url)
-            for name, value in headers.items() if url.startswith(f"{server}/") else ():
-                request.add_unredirected_header(name, value)
-            with urllib.request.urlopen(request, timeout=30) as answer:
-                entries += json.load(answer)
-                more = re.search(r'<(https?://[^>]+)>;\s*rel="next"', answer.headers["Link"] or "")
-            url = more[1] if more else ""
-    except urllib.error.HTTPError as error:
-        with error:
-            return ({}, []) if error.code == 404 else answered(error.code, error.reason)
-    inside = {one["path"].rpartition("/")[2]: one for one in entries if one["path"] != path}
-    files = {name: one["size"] for name, one in inside.items() if one["type"] == "file"}
-    return files, [name for name in inside if name not in files]
+def advised(failure: FailedRequest) -> FailedRequest:
+    return failure._replace(remedy=_REMEDY) if failure.status in (401, 403) else failure
 
 
 def _parts(key: str) -> tuple[str, str, str]:

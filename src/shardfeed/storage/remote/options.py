@@ -1,6 +1,7 @@
 """From a URL, `storage_options` and the environment to the arguments of an obstore store."""
 
 import base64
+import importlib.util
 import os
 import re
 import threading
@@ -75,19 +76,32 @@ def environment(origin: Origin) -> dict[str, str]:
 
 
 def with_profile(origin: Origin, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with a provider of ours in place of a `profile` or of obstore's for boto3."""
+    """The options, with what an AWS profile gives: a provider of ours, and any endpoint."""
     options = dict(options)
-    if origin.kind == "s3":
-        provider = options.get("credential_provider")
-        if profile := options.pop("profile", None):
-            if provider:
-                raise ConfigError(
-                    "storage_options has a profile and a credential_provider. Keep one."
-                )
-            options["credential_provider"] = ProfileCredentials.named(profile)
-        elif type(provider).__name__ == "Boto3CredentialProvider":
-            options["credential_provider"] = ProfileCredentials.replacing(provider)
+    if origin.kind != "s3":
+        return options
+    profile, provider = options.pop("profile", None), options.get("credential_provider")
+    given = {**_section(options, "config"), **options}
+    if profile and provider:
+        raise ConfigError("storage_options has a profile and a credential_provider. Keep one.")
+    has_login = origin.user or any(_is_login(_plain(name), given[name]) for name in given)
+    if profile or (not provider and not has_login and _environment_names_a_profile()):
+        provider = ProfileCredentials.named(profile or "")
+    elif type(provider).__name__ == "Boto3CredentialProvider":
+        provider = ProfileCredentials.replacing(provider)
+    else:
+        return options
+    options["credential_provider"] = provider
+    has_endpoint = any(_is(_ENDPOINT, name) for name in (*given, *environment(origin)))
+    if not has_endpoint and (endpoint := provider.endpoint()):
+        options["endpoint"] = endpoint
     return options
+
+
+def _environment_names_a_profile() -> bool:
+    """As in AWS's own tools, keys in the environment come before the profile's."""
+    needs_none = "AWS_ACCESS_KEY_ID" in os.environ and not importlib.util.find_spec("boto3")
+    return bool(os.environ.get("AWS_PROFILE")) and not needs_none
 
 
 class StoreSettings:
@@ -102,7 +116,7 @@ class StoreSettings:
         self._hidden: list[str] = []
         self._client = dict(_section(options, "client_options"))
         self.merged: dict[str, Any] = {}  # all that applies to a bucket, by plain names
-        self.arguments: dict[str, Any] = {"retry_config": {"max_retries": 0}}  # for `from_url`
+        self.arguments: dict[str, Any] = {}  # for `from_url`
         if origin.kind in ("http", "hf"):  # the other options may be for a list's other URLs
             self._for_web(origin, options)
         else:
@@ -132,8 +146,6 @@ class StoreSettings:
         self._query = f"?{origin.query}" if origin.query else ""
         if origin.kind == "hf":
             self._server = hub.endpoint()
-            if (token := hub.token(options)) and "authorization" not in map(str.lower, headers):
-                headers["Authorization"] = f"Bearer {token}"
         elif origin.user or origin.password:
             login = base64.b64encode(f"{origin.user}:{origin.password}".encode()).decode()
             headers["Authorization"] = f"Basic {login}"

@@ -21,6 +21,7 @@ from shardfeed.storage.remote.urls import Origin, is_odd, key_of
 _LOOKS_BEFORE_LISTING = 16  # so many files of one folder are asked for singly
 _LONGEST_GUESSED_LISTING = 50_000
 _ONE_PAGE = 999  # files that one request lists
+_LONGEST_RATE_LIMIT = 900  # seconds; the Hub counts requests over five minutes
 _FIRST_CONTACT_RETRIES = 4  # a store that has never answered is more likely misnamed than down
 _SHORTEST_WAIT = 0.001  # seconds
 _GAP = 1 << 16
@@ -240,13 +241,17 @@ class RemoteStore(Store):
         """Count from 1, waiting ever longer in between, until either bound is reached."""
         retries, wait = self._retries, self._retries.first_wait
         deadline = time.monotonic() + retries.total
+        last_deadline = deadline + _LONGEST_RATE_LIMIT
         yield 1
         for attempt in itertools.count(2):
+            pause = max(0.0, self._client.paused_until - time.monotonic())
+            if retries.is_default and pause:  # a rate limit that will end is no outage
+                deadline = max(deadline, min(time.monotonic() + pause + 1, last_deadline))
             left = deadline - time.monotonic()
             if left <= 0 or (retries.count is not None and attempt > retries.count + 1):
                 return
             wait = min(wait, retries.longest_wait)
-            if (end or threading.Event()).wait(min(left, wait * _jitter.uniform(0.5, 1))):
+            if (end or threading.Event()).wait(min(left, pause + wait * _jitter.uniform(0.5, 1))):
                 return
             yield attempt
             wait = max(wait * retries.base, _SHORTEST_WAIT)
