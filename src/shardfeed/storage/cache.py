@@ -25,6 +25,22 @@ def cache_folder() -> Path:
     return Path(folder).absolute()
 
 
+def private_folder(name: str) -> Path:
+    """A folder of the cache that only this user can enter, as it holds copies of their data.
+
+    If it cannot be made, writing to it says why.
+    """
+    folder = cache_folder() / name
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        if status.st_uid != os.getuid() and not os.access(folder, os.W_OK):  # a shared cache
+            return private_folder(f"{name}-{os.getuid()}") if "-" not in name else folder
+        if status.st_mode & 0o077:
+            folder.chmod(0o700)
+    return folder
+
+
 def _default_folder() -> Path:
     """The user's cache folder or, with no home that can be written to, a temporary one."""
     from platformdirs import user_cache_dir

@@ -35,7 +35,7 @@ def decoded(
     `decode` must be picklable, and safe to call on several threads at once.
     """
     bounds = [0, *itertools.accumulate(map(int, sizes))]
-    inputs = [(source.name, source.size, source.version) for source in sources]
+    inputs = [(one.name, one.size, one.version, one.change) for one in sources]
     version = digest([settings, inputs, bounds])
     store = DecodedStore(sources, np.array(bounds, np.int64), decode)
     return File(sources[0].path, bounds[-1], version, store)

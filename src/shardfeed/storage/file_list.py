@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from operator import add, attrgetter
 from typing import overload
@@ -23,21 +23,27 @@ class FileList(Sequence[File]):
     stamps: np.ndarray  # of str: each file's time or ETag
     stores: np.ndarray
     prefixes: np.ndarray  # of bytes that come before the stamp in a version; a listing has them
+    changes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a listing has none
+
+    def __post_init__(self) -> None:
+        if not len(self.changes):
+            object.__setattr__(self, "changes", np.zeros(len(self), np.int64))
 
     @classmethod
     def of(cls, files: Sequence[File]) -> "FileList":
         if isinstance(files, FileList):
             return files
-        paths, sizes, versions, stores = (
-            objects(map(attrgetter(name), files)) for name in ("path", "size", "version", "store")
+        paths, sizes, versions, stores, changes = (
+            np.fromiter(map(attrgetter(name), files), int if name in ("size", "change") else object)
+            for name in ("path", "size", "version", "store", "change")
         )
-        return cls(paths, sizes.astype(np.int64), versions, stores, np.zeros(len(files), "S1"))
+        return cls(paths, sizes, versions, stores, np.zeros(len(files), "S1"), changes)
 
     @classmethod
     def joined(cls, lists: Sequence["FileList"]) -> "FileList":
         if len(filled := [one for one in lists if len(one)]) == 1:
             return filled[0]
-        names = (field.name for field in fields(cls))
+        names = (one.name for one in fields(cls))
         return cls(*(np.concatenate([getattr(one, name) for one in lists]) for name in names))
 
     def replacing(self, places: np.ndarray, files: Sequence[File]) -> "FileList":
@@ -50,7 +56,8 @@ class FileList(Sequence[File]):
         return len(self.paths)
 
     def __iter__(self) -> Iterator[File]:
-        return map(File, self.paths, self.sizes.tolist(), self.versions(), self.stores)
+        sizes, changes = self.sizes.tolist(), self.changes.tolist()
+        return map(File, self.paths, sizes, self.versions(), self.stores, changes)
 
     @overload
     def __getitem__(self, at: int) -> File: ...
@@ -59,11 +66,11 @@ class FileList(Sequence[File]):
     def __getitem__(self, at: slice | np.ndarray) -> "FileList": ...
 
     def __getitem__(self, at: int | slice | np.ndarray) -> "File | FileList":
-        columns = [getattr(self, field.name)[at] for field in fields(self)]
+        columns = [getattr(self, one.name)[at] for one in fields(self)]
         if isinstance(at, slice | np.ndarray):
             return FileList(*columns)
-        path, size, stamp, store, prefix = columns
-        return File(path, int(size), prefix.decode() + stamp, store)
+        path, size, stamp, store, prefix, change = columns
+        return File(path, int(size), prefix.decode() + stamp, store, int(change))
 
     def versions(self) -> Iterator[str]:
         return map(add, map(bytes.decode, self.prefixes.tolist()), self.stamps)

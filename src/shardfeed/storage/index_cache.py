@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from shardfeed._progress import heartbeat
-from shardfeed.storage.cache import cache_folder, digest
+from shardfeed.storage.cache import digest, private_folder
 from shardfeed.storage.file_list import FileList
 from shardfeed.storage.index_files import Index, open_if_sound
 from shardfeed.storage.locks import is_locked, unlock
@@ -35,7 +35,7 @@ _swept: dict[Path, float] = {}  # when this process last looked through each cac
 
 
 def indexes_folder() -> Path:
-    return cache_folder() / "indexes"
+    return private_folder("indexes")
 
 
 def kind_of(name: str) -> str:
@@ -47,7 +47,11 @@ class IndexSlot:
 
     def __init__(self, kind: str, files: FileList, settings: object, series: object) -> None:
         key = digest([settings, files.digest])
-        self.folder = indexes_folder() / f"{kind}-{_place(files[0].folder)}{key}"
+        stem = indexes_folder() / f"{kind}-{_place(files[0].folder)}{key}"
+        self.folder = stem.with_name(f"{stem.name}{zlib.crc32(files.changes.tobytes()):08x}")
+        if files.prefixes[0]:  # a listing knows no change times, so any index of its files serves
+            others = stem.parent.glob(stem.name + "?" * 8)
+            self.folder = max(others, key=_last_use, default=self.folder)
         self._kind, self._files, self._series = kind, files, series
 
     def obtain(self, make: Callable[[Path], None]) -> Index:
@@ -73,7 +77,7 @@ class IndexSlot:
     @contextmanager
     def _turn_to_build(self) -> Iterator[None]:
         """Wait for any other builder that the lock reaches."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         path = self.folder.with_suffix(".lock")
         lock = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
 
@@ -95,7 +99,7 @@ class IndexSlot:
         for tries_left in reversed(range(_TRIES)):
             unfinished = unfinished_path(self.folder)
             try:
-                unfinished.mkdir(parents=True)
+                unfinished.mkdir(0o700, parents=True)
                 with heartbeat(lambda: f"building {self._title}", on_terminal=False):
                     make(unfinished)
                 covers.tofile(unfinished / _COVERS)

@@ -26,7 +26,8 @@ class LocalStore(Store):
             raise _unreadable(path, error) from error
         if not stat.S_ISREG(status.st_mode):
             return None
-        return File(path, status.st_size, str(status.st_mtime_ns), self)
+        change = hash((status.st_ctime_ns, status.st_ino)) or 1
+        return File(path, status.st_size, str(status.st_mtime_ns), self, change)
 
     def listdir(self, path: str) -> list[str] | None:
         try:

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from shardfeed._errors import warn
-from shardfeed.storage.cache import cache_folder, cache_limit
+from shardfeed.storage.cache import cache_limit, private_folder
 from shardfeed.storage.files import File
 from shardfeed.storage.locks import is_locked, lock, unlock
 from shardfeed.storage.segment_files import (
@@ -59,7 +59,7 @@ class Segments:
     """This node's cache of segments."""
 
     def __init__(self) -> None:
-        self.folder = str(cache_folder() / "data")
+        self.folder = str(private_folder("data"))
         self.limit = cache_limit()
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         self.share = self.limit // max(1, int(ranks) if ranks.isdigit() else 1)  # of one rank
@@ -181,12 +181,12 @@ class Segments:
                     _write_count(ledger, used)
                     return None
             _write_count(ledger, used + cost)
-            os.makedirs(cell, exist_ok=True)
+            os.makedirs(cell, 0o700, exist_ok=True)
             return lock(part, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[BinaryIO]:
-        os.makedirs(self.folder, exist_ok=True)
+        os.makedirs(self.folder, 0o700, exist_ok=True)
         ledger = lock(f"{self.folder}/ledger", fcntl.LOCK_EX)
         try:
             yield ledger
