@@ -16,15 +16,15 @@ from harness import figure
 from token_data import EOS, write_shards
 
 import shardfeed as sf
+from shardfeed.discovery.patterns import find
 from shardfeed.storage import indexes
-from shardfeed.storage.paths import find
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import speech
 
 
 def starts(folder: Path, gigabytes: float) -> None:
-    [found] = find(write_shards(folder / "large", 1, 1000), ())
+    [found] = find(f"{write_shards(folder / 'large', 1, 1000)}/*.bin")
     piece = np.arange(1_000_000)
 
     def build(writer: indexes.IndexWriter) -> None:

@@ -25,7 +25,7 @@ from support.storage import files_at
 BUILDER = """
 import fcntl, os, sys, time
 from shardfeed.storage.indexes import cached_index
-from shardfeed.storage.paths import find
+from shardfeed.discovery.patterns import find
 
 def refuse(*arguments):
     raise OSError(37, "No locks available")
@@ -38,7 +38,7 @@ def build(writer):
     os.kill(os.getpid(), 9) if sys.argv[2] == "die" else time.sleep(0.5)
     writer.append("a", [2])
 
-print(cached_index("test-1", find(sys.argv[1], (".bin",))[0].files, None, build)["a"])
+print(cached_index("test-1", find(sys.argv[1] + "/*.bin")[0].files, None, build)["a"])
 """
 
 

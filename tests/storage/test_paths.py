@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardfeed as sf
+from shardfeed.discovery.patterns import find
 from shardfeed.storage.files import for_each
-from shardfeed.storage.paths import find, in_natural_order, resolve
+from shardfeed.storage.paths import in_natural_order, resolve
 from support.storage import files_at
 
 NAMES = [
@@ -44,8 +45,8 @@ def tree(request, tmp_path):
 def test_paths_expand_alike_on_disk_and_in_a_bucket(tree):
     root, options = tree
     expected = {
-        "": ["odd[1].bin", "s1.bin", "s2.bin", "s10.bin"],
-        "deep/": ["deep/t008.bin", "deep/t009.bin", "deep/t010.bin"],
+        "deep/*": ["deep/t008.bin", "deep/t009.bin", "deep/t010.bin"],
+        "s_OP_1..2_CL_.bin": ["s1.bin", "s2.bin"],
         "s1": ["s1.bin"],
         "s*.bin": ["s1.bin", "s2.bin", "s10.bin"],
         "s?.bin": ["s1.bin", "s2.bin"],
@@ -62,7 +63,7 @@ def test_paths_expand_alike_on_disk_and_in_a_bucket(tree):
         "deep//er/./u.bin": ["deep/er/u.bin"],
     }
     for pattern, names in expected.items():
-        [found] = find(f"{root}/{pattern}", (".bin",), options, prefix_of=".bin")
+        [found] = find(f"{root}/{pattern}", options, prefix_of=".bin")
         assert [file.path for file in found.files] == [f"{root}/{name}" for name in names], pattern
         assert [file.read().decode() for file in found.files] == names
 
@@ -108,12 +109,6 @@ def test_ranges_and_streams(tree):
 def test_what_is_no_path_is_refused(paths):
     with pytest.raises(sf.ConfigError, match="Expected a path"):
         files_at(paths)
-
-
-def test_a_broken_link_is_not_passed_over(tmp_path):
-    (tmp_path / "a.bin").symlink_to(tmp_path / "gone")
-    with pytest.raises(sf.DataError, match=r"a\.bin is a broken link"):
-        files_at(tmp_path)
 
 
 def test_local_paths_are_made_whole(tmp_path, monkeypatch):

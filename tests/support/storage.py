@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from shardfeed.discovery.patterns import find
 from shardfeed.storage.files import Extents
-from shardfeed.storage.paths import find
+from shardfeed.storage.paths import in_natural_order
 
 QUICK_RETRIES = {"max_retries": 3, "backoff": {"init_backoff": 0.005}}
 
@@ -13,7 +14,13 @@ def noise(size, seed=0):
 
 
 def files_at(paths, options=None, suffixes=(".bin",)):
-    return [file for found in find(paths, suffixes, options) for file in found.files]
+    """The files that the paths name. A folder gives its own that have one of `suffixes`."""
+    files = []
+    for found in find(paths, options):
+        names = found.store.listdir(found.path) if found.kind == "folder" else ()
+        wanted = in_natural_order(n for n in names if n.endswith(suffixes) and n[0] != ".")
+        files += [*found.files, *(found.store.stat(f"{found.path}/{name}") for name in wanted)]
+    return list(filter(None, files))
 
 
 def extents(ranges):

@@ -5,14 +5,10 @@ import os
 import re
 from collections.abc import Sequence
 
-from shardfeed._errors import ConfigError
+from shardfeed.discovery.splits import MissingSplit as MissingSplit
 
 SPLITS = ("train", "val", "test", "dev", "eval")
 VALIDATION = ("val", "valid", "validation")  # one word
-
-
-class MissingSplit(ConfigError):
-    """The data has no split of the name that was asked for."""
 
 
 def has_word(name: str, word: str) -> bool:

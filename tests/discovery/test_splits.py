@@ -1,6 +1,6 @@
 import pytest
 
-from shardfeed.formats.splits import in_split, splits_of
+from shardfeed.discovery.splits import in_split, splits_of
 
 
 @pytest.mark.parametrize(
