@@ -6,7 +6,6 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
-#include <random>
 
 #include "core/errors.h"
 #include "core/simd.h"
@@ -223,6 +222,28 @@ SHARDFEED_INLINED inline void log_mels(const MelTables& tables, const float* pad
   }
 }
 
+constexpr int kTwisterWords = 624;
+
+// Values from 0 up to 1, from the low 24 bits of the Mersenne Twister, in whole blocks of its
+// words. These loops vectorise; with std::mt19937 the dither took four times as long as the
+// spectrogram.
+SHARDFEED_INLINED inline void fill_uniform(uint32_t seed, float* out, int64_t count) {
+  constexpr int kReach = 397;
+  uint32_t words[2 * kTwisterWords] = {seed};
+  for (int i = 1; i < kTwisterWords; ++i)
+    words[i] = 1812433253u * (words[i - 1] ^ words[i - 1] >> 30) + i;
+  for (const float* const end = out + count; out < end; out += kTwisterWords) {
+    for (int i = 0; i < kTwisterWords; ++i) {
+      const uint32_t joined = (words[i] & 0x80000000) | (words[i + 1] & 0x7fffffff);
+      uint32_t word = words[i + kReach] ^ joined >> 1 ^ (-(joined & 1) & 0x9908b0df);
+      words[i + kTwisterWords] = word;
+      word ^= word >> 11, word ^= word << 7 & 0x9d2c5680, word ^= word << 15 & 0xefc60000;
+      out[i] = int32_t((word ^ word >> 18) & 0xffffff) * 0x1p-24f;
+    }
+    std::copy_n(words + kTwisterWords, kTwisterWords, words);
+  }
+}
+
 // Box and Muller's transform of eight pairs of uniform values, in place.
 template <class V>
 SHARDFEED_INLINED inline void to_normal(float* values) {
@@ -251,13 +272,11 @@ SHARDFEED_INLINED inline void to_normal(float* values) {
 template <class V>
 SHARDFEED_INLINED inline const float* dithered(const float* samples, int64_t count, float level) {
   thread_local std::vector<float> noisy;
-  noisy.resize(count);
+  noisy.resize(count + 16 + kTwisterWords);
   float* const out = noisy.data();
-  std::mt19937 generator(count);
-  const auto uniform = [&] { return int32_t(generator() & 0xffffff) * 0x1p-24f; };
-  std::generate_n(out, count, uniform);
+  fill_uniform(count, out, count + 16);
   for (int64_t i = 0; i + 16 <= count; i += 16) to_normal<V>(out + i);
-  if (count % 16) std::generate_n(out + count - 16, 16, uniform), to_normal<V>(out + count - 16);
+  if (count % 16) std::copy_n(out + count, 16, out + count - 16), to_normal<V>(out + count - 16);
   for (int64_t i = 0; i < count; ++i) out[i] = samples[i] + level * out[i];
   return out;
 }
