@@ -46,6 +46,7 @@ def main():
         normalize="per_bin" if extractor.do_normalize else "none",
         tokenizer=labels,
         max_frames=budget,
+        too_long="skip",
         max_tokens=budget // 2,  # CTC can spell one label per 20 ms
     )
     parts = speech.split(train=100 - args.validation, val=args.validation)

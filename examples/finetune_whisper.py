@@ -45,6 +45,7 @@ def main():
         prompt="whisper",
         language=args.language,
         max_frames=FRAMES,
+        too_long="skip",
         mel_dtype="float32",
     )
     parts = speech.split(train=100 - args.validation, val=args.validation)

@@ -161,7 +161,7 @@ def test_parts_keep_their_maps(speech):
         (lambda s: {"mel": None}, "no 'mel'"),
         (lambda s: {"transcript": 5}, "Return a string"),
         (lambda s: {"labels": "text"}, "flat list of token ids"),
-        (lambda s: {"mel_lengths": 3}, "also one of the loader's fields"),
+        (lambda s: {"mel_lengths": 3}, "'mel_lengths'.*fields="),
     ],
 )
 def test_what_a_map_may_not_return(speech, change, message):

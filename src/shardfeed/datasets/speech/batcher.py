@@ -32,9 +32,8 @@ from shardfeed.datasets.batches import (
 )
 from shardfeed.datasets.speech.checks import check_alike, check_labels
 from shardfeed.datasets.speech.fields import BatchLayout, SpeechFields, rounded_up
-from shardfeed.datasets.speech.mapping import MappedStep
 from shardfeed.datasets.speech.payloads import PayloadFiles, RowPayloads, UnusableAudio
-from shardfeed.datasets.speech.planned import PlannedRows
+from shardfeed.datasets.speech.planned import MappedStep, PlannedRows
 from shardfeed.datasets.speech.rows import SourceFamily, Sources, UtteranceRows
 from shardfeed.datasets.user_code import Maps
 from shardfeed.storage.files import for_each
@@ -51,7 +50,7 @@ class SpeechBatcher(Batcher):
         if options.fold_to is not None:
             raise ConfigError("fold_to is for windows of tokens, not for speech. Leave it out.")
         check_alike(sources, options.pad_to)
-        self.user_code = maps
+        self.user_code = maps and maps.run
         self._names = [*sources]
         self._selections = [source.selection for source in sources.values()]
         numbers: dict[SourceFamily, int] = {}

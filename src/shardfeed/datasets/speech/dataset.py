@@ -16,10 +16,10 @@ from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.fields import TEXT_FIELDS
+from shardfeed.datasets.speech.planned import SpeechMaps
 from shardfeed.datasets.speech.rows import SpeechSource
 from shardfeed.datasets.speech.settings import Normalize, SpeechSettings, checked_settings
 from shardfeed.datasets.speech.subsets import by_share, by_value, usable, where
-from shardfeed.datasets.user_code import Maps
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
 from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, MEL_COLUMNS, Reading, SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
@@ -314,7 +314,8 @@ class Utterances(RaggedDataset):
                     "utterances. Give each kind its own loader."
                 )
             parts[name] = source._source
-        return SpeechBatcher(parts, options, Maps.of(sources))
+        has_maps = any(part.has_maps for part in parts.values())
+        return SpeechBatcher(parts, options, SpeechMaps(sources) if has_maps else None)
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return self._source.family.speeds_and_frames(self._selection.rows[samples], seeds)[1]
