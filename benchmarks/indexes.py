@@ -24,7 +24,7 @@ from support import speech
 
 
 def starts(folder: Path, gigabytes: float) -> None:
-    [found] = find(f"{write_shards(folder / 'large', 1, 1000)}/*.bin")
+    [found] = find(write_shards(folder / "large", 1, 1000))
     piece = np.arange(1_000_000)
 
     def build(writer: indexes.IndexWriter) -> None:
