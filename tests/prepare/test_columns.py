@@ -1,5 +1,7 @@
 """Which column `prepare text` reads, which it keeps, and columns of ids."""
 
+import csv
+import io
 import json
 from pathlib import Path
 
@@ -11,16 +13,17 @@ import shardfeed as sf
 from support.containers import write_litdata, write_mds
 from support.prepare import documents, ids_of, json_lines, parquet_bytes, write_files
 
-pytestmark = [
-    pytest.mark.usefixtures("in_process"),
-    pytest.mark.filterwarnings("error::UserWarning"),
-]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 WORDS = "the light of the river"
 
 
 def saved(suffix, rows):
     columns = {name: [row.get(name) for row in rows] for name in rows[0]}
+    if suffix == "csv":
+        out = io.StringIO()
+        csv.writer(out).writerows([columns, *zip(*columns.values(), strict=True)])
+        return {"a.csv": out.getvalue()}
     return {f"a.{suffix}": json_lines(rows) if suffix == "jsonl" else parquet_bytes(**columns)}
 
 
@@ -57,10 +60,11 @@ def test_the_summary_names_the_column(tmp_path, tokenizer):
     assert summary.column == "prose"
 
 
-def test_text_beside_its_ids_is_tokenized_and_a_label_is_not(prepare, tokenizer, tmp_path):
-    with pytest.warns(UserWarning, match="tokenizing 'sentence', though 'input_ids'"):
-        found, _ = prepare(saved("jsonl", [{"sentence": WORDS, "input_ids": [7, 8]}]))
-    assert found == ids_of(tokenizer, [WORDS])
+def test_ids_are_copied_beside_a_label_but_not_beside_a_text(prepare, tokenizer, tmp_path):
+    both = saved("jsonl", [{"sentence": WORDS, "input_ids": [7, 8]}])
+    with pytest.raises(sf.ConfigError, match=r"column=.*'sentence', 'input_ids'"):
+        prepare(both)
+    assert prepare(both, column="sentence")[0] == ids_of(tokenizer, [WORDS])
     labelled = saved("jsonl", [{"origin": "a crawl", "input_ids": [7, 8]}] * 2)
     assert prepare(labelled, out=tmp_path / "copied")[1]["tokens"] == 4
 
@@ -72,9 +76,21 @@ def test_a_class_label_is_no_mask(prepare):
     assert prepare(files, mask=False)[1]["tokens"] == 2
 
 
-def test_a_lone_column_of_single_words_is_pointed_out(prepare):
-    with pytest.warns(UserWarning, match="tokenizing 'smiles'.*'CCO'"):
-        assert prepare(saved("jsonl", [{"smiles": "CCO"}]))[1]["documents"] == 1
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("sentiment", ["good", "bad"]),
+        ("rating", ["very good", "very bad", "very good"]),
+        ("mood", ["正面", "负面"]),
+        ("code", ["en", "de"]),
+    ],
+)
+def test_a_column_of_labels_is_read_only_if_it_is_named(prepare, tokenizer, suffix, name, values):
+    files = saved(suffix, [{name: value, "stars": 3} for value in values])
+    with pytest.raises(sf.ConfigError, match="column="):
+        prepare(files)
+    assert prepare(files, column=name)[0] == ids_of(tokenizer, values)
 
 
 @pytest.mark.parametrize(
@@ -93,18 +109,17 @@ def test_side_files_do_not_join_the_corpus(prepare, tmp_path, tokenizer, side):
     assert prepare(data)[0] == ids_of(tokenizer, [WORDS])
 
 
-def test_plain_files_beside_tables_are_pointed_out(prepare):
-    with pytest.warns(UserWarning, match=r"urls\.txt are plain text"):
-        prepare({"a.jsonl": '{"text": "a"}', "urls.txt": "a/b"})
-
-
-def test_json_lines_in_a_txt_file_are_read_once_their_column_is_named(prepare, tmp_path, tokenizer):
-    files = {"a.txt": '{"text": "one"}\n{"text": "two"}\n'}
-    with pytest.warns(UserWarning, match="begins with a JSON object.*--column"):
-        prepare(files, out=tmp_path / "whole")
-    assert prepare(files, column="text")[0] == ids_of(tokenizer, ["one", "two"])
-    with pytest.warns(UserWarning, match="no column 'text'"):
-        prepare({"b.txt": "id,text\n1,a\n"}, column="text", out=tmp_path / "table")
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"text": "one"}\n{"text": "two"}\n',
+        json.dumps([{"text": "one"}, {"text": "two"}], indent=1),
+        "id\ttext\n1\tone\n2\ttwo\n",
+    ],
+)
+@pytest.mark.parametrize("lines", [False, True])
+def test_a_table_in_a_txt_file_is_read_as_a_table(prepare, tokenizer, content, lines):
+    assert prepare({"a.txt": content}, lines=lines)[0] == ids_of(tokenizer, ["one", "two"])
 
 
 @pytest.mark.parametrize(
@@ -112,25 +127,54 @@ def test_json_lines_in_a_txt_file_are_read_once_their_column_is_named(prepare, t
     [("The first.\nThe second.\n", "#1"), ('2,"The first."\n1,The second.\n', "#2")],
 )
 def test_a_csv_without_a_header_keeps_its_first_row(prepare, tokenizer, content, column):
-    with pytest.raises(sf.ConfigError, match=r"no header.*--column '#1'"):
+    with pytest.raises(sf.ConfigError, match=r'no header.*column="#1"'):
         prepare({"a.csv": content})
     found, _ = prepare({"a.csv": content}, column=column)
     assert found == ids_of(tokenizer, ["The first.", "The second."])
 
 
-@pytest.mark.parametrize("content", ["review\ngood\n", "cat\ndog\nstory\ngood\n"])
-def test_a_doubtful_header_is_pointed_out(prepare, content):
-    with pytest.warns(UserWarning, match="taken as (a|the) header"):
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Good morning\nHow are you\n",
+        "cat\ndog\nstory\ngood\n",
+        "cat\ntext\ngood\n",
+        "text,Here is the first one\nimage,And here the second\n",
+    ],
+)
+def test_a_row_that_may_be_data_is_not_taken_for_a_header(prepare, content):
+    with pytest.raises(sf.ConfigError, match='column="#1"'):
         prepare({"a.csv": content})
 
 
-@pytest.mark.parametrize("names", [["w.train.raw", "w.test.raw"], ["train/0.raw", "val/0.raw"]])
-def test_a_pattern_that_takes_held_out_files_says_so(tmp_path, tokenizer, names):
-    folder = write_files(tmp_path / "in", dict.fromkeys(names, "a"))
-    for number, inputs in enumerate([folder / "**/*.raw", [folder / name for name in names]]):
-        with pytest.warns(UserWarning, match=f"several splits.*{names[1]}"):
-            sf.prepare.text(inputs, tokenizer=tokenizer, out=tmp_path / str(number))
-    sf.prepare.text(folder / names[0], tokenizer=tokenizer, out=tmp_path / "train")
+@pytest.mark.parametrize("header", ["sentence", "Exported on Monday\nText", "Reviews\n\nbody"])
+def test_a_lone_column_may_have_a_title(prepare, tokenizer, header):
+    assert prepare({"a.csv": f"{header}\n{WORDS}\n"})[0] == ids_of(tokenizer, [WORDS])
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
+@pytest.mark.parametrize("held_out", [1, 99])
+def test_a_split_column_selects_rows(prepare, tmp_path, tokenizer, suffix, held_out):
+    texts = [f"row {number}" for number in range(100)]
+    rows = [{"text": text, "Split": "train"} for text in texts]
+    rows[held_out]["Split"] = "validation"
+    files, options = saved(suffix, rows), {"shard_tokens": 10**5}
+    with pytest.raises(sf.ConfigError, match='split="train"'):
+        prepare(files, **options)
+    with pytest.raises(sf.ConfigError, match="split='test'"):
+        prepare(files, split="test", out=tmp_path / "none", **options)
+    others = texts[:held_out] + texts[held_out + 1 :]
+    for split, wanted in {"train": others, "val": [texts[held_out]], "all": texts}.items():
+        found, counts = prepare(files, split=split, out=tmp_path / split, **options)
+        assert (found, counts["other_splits"]) == (ids_of(tokenizer, wanted), 100 - len(wanted))
+
+
+def test_splits_in_columns_are_compared_across_files(prepare):
+    files = {"a.jsonl": '{"text": "a"}', "b.jsonl": '{"text": "b", "split": "test"}'}
+    with pytest.raises(sf.ConfigError, match="split="):
+        prepare(files)
+    with pytest.raises(sf.ConfigError, match="no split 'val'"):
+        prepare({"a.jsonl": files["a.jsonl"]}, split="val")
 
 
 def test_a_folder_that_datasets_saved_is_read_in_its_order(tmp_path, tokenizer):
@@ -140,8 +184,8 @@ def test_a_folder_that_datasets_saved_is_read_in_its_order(tmp_path, tokenizer):
     both = datasets.DatasetDict(train=train, test=train.select([0]))
     both.save_to_disk(tmp_path / "in", num_shards={"train": 3, "test": 1})
     datasets.load_from_disk(tmp_path / "in").map(lambda row: {"n": 1})  # leaves a cache file
-    with pytest.warns(UserWarning, match="Reading the training split"):
-        sf.prepare.text(tmp_path / "in", tokenizer=tokenizer, out=tmp_path / "out")
+    summary = sf.prepare.text(tmp_path / "in", tokenizer=tokenizer, out=tmp_path / "out")
+    assert summary.counts["other_split_files"] == 1
     corpus = sf.tokens(tmp_path / "out")
     assert [corpus.document(n).tolist() for n in range(30)] == ids_of(tokenizer, texts)
     assert corpus.num_documents == 30
@@ -178,13 +222,35 @@ def test_a_csv_s_numbers_are_kept_as_numbers_beside_other_files(prepare, tmp_pat
     ]
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "csv"])
 @pytest.mark.parametrize(
-    ("name", "value", "message"),
-    [("length", "7", "'length' is a document's number of tokens"), ("n", "1,5", "kept as text")],
+    ("keep", "written", "expected"),
+    [
+        ("n", ["4,5", "3", "1.234,5", "1,250"], [4.5, 3, 1234.5, 1.25]),
+        ("n", ["4.5", " -3", "1,234.5", "1,250", "n/a"], [4.5, -3, 1234.5, 1250, None]),
+        ("n", [""] * 99 + ["4.5"], [None] * 99 + [4.5]),
+        ("n", ["007", "12"], ["007", "12"]),
+        ("n:text", ["1,250", "4.5"], ["1,250", "4.5"]),
+        ("tags", ["1,2", "3"], ["1,2", "3"]),
+    ],
 )
-def test_a_kept_column_that_a_filter_cannot_use_is_pointed_out(prepare, name, value, message):
-    with pytest.warns(UserWarning, match=message):
-        prepare({"a.csv": f"text;{name}\na;1\nb;{value}\n"}, keep=name)
+def test_numbers_are_kept_as_numbers(prepare, tmp_path, suffix, keep, written, expected):
+    name = keep.removesuffix(":text")
+    prepare(saved(suffix, [{"text": "a", name: value} for value in written]), keep=keep)
+    assert [row[name] for row in kept(tmp_path / "out")] == expected
+
+
+def test_a_kept_length_needs_another_name(prepare, tmp_path):
+    files = saved("jsonl", [{"text": WORDS, "length": 1}, {"text": "b", "length": 500}])
+    with pytest.raises(sf.ConfigError, match=r'keep=\["own_length=length"\]'):
+        prepare(files, keep="length")
+    prepare(files, keep="own_length=length")
+    assert len(sf.tokens(tmp_path / "out").where("own_length > 10").document(0)) == 2
+
+
+def test_a_kept_key_may_first_appear_late(prepare, tmp_path):
+    prepare({"a.jsonl": '{"text": "a"}\n' * 99 + '{"text": "b", "n": [1]}'}, keep="n")
+    assert kept(tmp_path / "out")[-2:] == [{"n": None}, {"n": [1]}]
 
 
 def test_stored_kept_columns_open():
@@ -205,6 +271,8 @@ def test_a_nested_column_is_kept_under_its_last_name(prepare, tmp_path):
         ({"a.jsonl": '{"text": "a", "score": 1}'}, {"keep": "scroe"}, "Did you mean 'score'"),
         ({"a.csv": 'input_ids\n"[1, 2]"'}, {"column": "input_ids"}, "not read from a CSV"),
         ({"a.txt": "a"}, {"lines": "no"}, "lines must be True or False"),
+        ({"a.txt": "a"}, {"column": "text"}, "plain text, and has no column 'text'"),
+        ({"a.csv": "text;n\na;1,250"}, {"keep": "n"}, "line 2: .*thousands.*n:text"),
         ({"a.txt": "a"}, {"ray": True}, "ray must be"),
         ({"a.txt": "a"}, {"keep": "score"}, "plain text, and has no column 'score'"),
         ({"a.jsonl": '{"text": "a", "n": 1}'}, {"keep": "n", "format": "npy"}, "megatron format"),

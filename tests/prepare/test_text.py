@@ -5,6 +5,8 @@ import hashlib
 import io
 import json
 import lzma
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -131,8 +133,7 @@ def test_a_folder_is_read_in_natural_order_to_any_depth(prepare, tokenizer):
         "README.md": "?",
         "a.png": "?",
     }
-    with pytest.warns(UserWarning, match="Passing over 1 files.*a.png"):
-        assert prepare(files)[0] == ids_of(tokenizer, "abc")
+    assert prepare(files)[0] == ids_of(tokenizer, "abc")
 
 
 def test_a_folder_in_braces_is_read_too(tmp_path, tokenizer):
@@ -141,10 +142,10 @@ def test_a_folder_in_braces_is_read_too(tmp_path, tokenizer):
     assert documents(sf.tokens(tmp_path / "out")) == ids_of(tokenizer, "abc")
 
 
-def test_held_out_files_of_a_folder_do_not_slip_into_training(prepare, tokenizer):
-    with pytest.warns(UserWarning, match="without c4-validation.0.txt"):
-        found, _ = prepare({"c4-train.0.txt": "a", "c4-validation.0.txt": "b"})
-    assert found == ids_of(tokenizer, "a")
+def test_held_out_files_of_a_folder_do_not_slip_into_training(prepare, tmp_path, tokenizer):
+    files = {"c4-train.0.txt": "a", "c4-validation.0.txt": "b"}
+    assert prepare(files)[0] == ids_of(tokenizer, "a")
+    assert prepare(files, split="val", out=tmp_path / "val")[0] == ids_of(tokenizer, "b")
 
 
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
@@ -160,12 +161,6 @@ def test_a_row_is_not_taken_for_the_header_by_one_of_its_values(prepare, tokeniz
     with pytest.raises(sf.ConfigError, match="the columns are 'id', 'kind', 'article'"):
         prepare(files)
     assert prepare(files, column="article")[0] == ids_of(tokenizer, "abc")
-
-
-def test_titles_that_only_sound_like_splits_are_all_kept(prepare):
-    with pytest.warns(UserWarning, match=r"read whole, with acid_test\.txt"):
-        _, counts = prepare({"night_train.txt": "a", "acid_test.txt": "b", "emma.txt": "c"})
-    assert counts["documents"] == 3
 
 
 @pytest.mark.parametrize("format", ["megatron", "llmc", "npy"])
@@ -250,10 +245,26 @@ def test_a_malformed_csv_row_is_a_bad_record(prepare, tokenizer, rows):
         assert prepare({"a.csv": "id,text\n" + rows}, skip_bad=True)[0] == ids_of(tokenizer, "a")
 
 
-@pytest.mark.filterwarnings("ignore:.*are plain text")
 def test_empty_documents_are_counted(prepare):
-    found, counts = prepare({"a.jsonl": '{"text":""}\n{"text":"a"}', "b.txt": "", "c.jsonl": ""})
-    assert (len(found), counts["empty"]) == (1, 2)
+    found, counts = prepare({"a.jsonl": '{"text":""}\n{"text":"a"}', "c.jsonl": ""})
+    assert (len(found), counts["empty"]) == (1, 1)
+
+
+def test_a_line_that_is_too_long_is_one_bad_record(prepare, monkeypatch, tokenizer):
+    monkeypatch.setattr("shardfeed.tables.text.LONGEST_RECORD", 99)
+    with pytest.warns(UserWarning, match="Skipped 1"):
+        found, _ = prepare({"a.txt": "a\n" + "b" * 999 + "\nc"}, lines=True, skip_bad=True)
+    assert found == ids_of(tokenizer, "ac")
+
+
+def test_json_lines_are_read_without_pyarrow(tmp_path):
+    write_files(tmp_path, {"a.jsonl.gz": gzip.compress(CLEAN)})
+    script = (
+        "import sys; from shardfeed.prepare._records import RecordReader, TextInput;"
+        "[one] = TextInput.open(sys.argv[1], None, None, '', ['text']).slices();"
+        "assert list(RecordReader(['text'], 99).read(one)) and 'pyarrow' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
 @pytest.mark.parametrize(

@@ -7,171 +7,148 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._checks import one_of
-from shardfeed._errors import ConfigError, spelt, warn
-from shardfeed.prepare._container_rows import UNNAMED, open_container
-from shardfeed.prepare._records import MISSING, InputKind, RecordReader, field, spelling
+from shardfeed._errors import ConfigError, spelt
+from shardfeed.prepare._records import MISSING, field
 from shardfeed.storage.files import File, for_each
+from shardfeed.tables import Table, find_name
 
+TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "code", "story")
 ID_COLUMNS = ("input_ids", "tokens")
-
-_USUAL = ("content", "contents", "raw_content", "body", "code", "story")
-_LABEL = re.compile(
+LABEL_NAME = re.compile(
     r"(.*[\W_])?(id|uid|uuid|key|hash|url|uri|link|path|file|filename|name|label|tag|category|class"
     r"|source|split|lang|language|date|time|timestamp|version|type|license)s?",
     re.IGNORECASE,
 )
+
+# As the first row of a lone column, these are surely its header.
+_HEADERS = (*TEXT_NAMES, "sentence", "sentences", "review", "document", "article", "paragraph")
 _IDS = re.compile(r".*token.*|(.*[\W_])?ids", re.IGNORECASE)
+_NUMBER_IT = 'If the file has no header, name the column by its number, as in column="#1".'
 
 
 class ColumnChoice(NamedTuple):
-    """The column that is read from a file."""
+    """The column that is read from a table."""
 
-    file: File
-    kind: InputKind
+    table: Table
     name: str
     holds_ids: bool
-    names: Sequence[str]  # of all the file's columns
-    doubt: str | None = None  # a warning, where the evidence is not conclusive
+
+    @property
+    def file(self) -> File:
+        return self.table.file
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.table.first_names
 
 
 def choose_column(
-    files: Sequence[tuple[File, InputKind]], column: str | None, can_tokenize: bool
+    tables: Sequence[Table], column: str | None, can_tokenize: bool
 ) -> list[ColumnChoice]:
-    """The choice for each file that has records. They all name the same column."""
-    choices = list(filter(None, for_each(lambda one: _choose(*one, column, can_tokenize), files)))
+    """The choice for each table that has records. They all name the same column."""
+    choices = list(filter(None, for_each(lambda one: _choose(one, column, can_tokenize), tables)))
     for choice in choices:
         first = choices[0]
-        if not spelling(first.name, [choice.name]) or choice.holds_ids != first.holds_ids:
+        if not find_name([choice.name], first.name) or choice.holds_ids != first.holds_ids:
             raise ConfigError(
                 f"{first.file} has its {'ids' if first.holds_ids else 'text'} in {first.name!r}, "
                 f"but {choice.file} in {choice.name!r}, and a run reads one column. Leave out "
-                "files that are not data, prepare the two kinds apart, or pass --column."
+                "files that are not data, prepare the two kinds apart, or pass column=."
             )
-    if doubt := next((choice.doubt for choice in choices if choice.doubt), None):
-        warn(doubt)
     return choices
 
 
-def _choose(
-    file: File, kind: InputKind, column: str | None, can_tokenize: bool
-) -> ColumnChoice | None:
+def _choose(table: Table, column: str | None, can_tokenize: bool) -> ColumnChoice | None:
+    if table.format == "container":
+        return ColumnChoice(table, table.first_names[0], True)
+    if table.format == "csv":
+        return ColumnChoice(table, _choose_in_csv(table, column), False)
     wanted = column or "text"
-    if kind in ("json", "json document"):
-        sample = RecordReader([wanted], 0).sample(file, kind)
-        names = [*dict.fromkeys(name for record in sample for name in record)]
-    elif kind == "container":
-        stored = open_container(file, column)
-        name = stored.column or UNNAMED
-        return ColumnChoice(file, kind, name, True, [name, *(["labels"] if stored.mask else [])])
-    elif kind == "csv":
-        return _choose_in_csv(file, column)
-    else:
-        from shardfeed.prepare._arrow_rows import column_names
-
-        names = column_names(file, kind)
-        read = [wanted] if spelling(wanted, names) else names  # the others may be large
-        sample = RecordReader(read, 0).sample(file, kind)
-    if not sample:
+    # Other columns may be large. An array of strings has whichever is wanted.
+    is_there = table.format == "json" or find_name(table.first_names, wanted)
+    if not (sample := table.sample([wanted] if is_there else None)):
         return None  # the workers report each line
     leaves = {name: values_of(sample, name) for name in leaf_names(sample)}
-    if column is not None or spelling(wanted, names):
-        values = [field(record, wanted) for record in sample]
-        if all(value is MISSING for value in values):
-            require_column(file, wanted, [*leaves])
-        name, values = spelling(wanted, names) or wanted, values_of(sample, wanted)
-        if values and not any(map(_is_text, values)) and not any(map(_is_ids, values)):
-            raise ConfigError(
-                f"{file}: column {name!r} does not hold strings or token ids. Name another with "
-                f"--column; the columns are {spelt([*dict.fromkeys([*leaves, *names])])}."
-            )
-        return ColumnChoice(file, kind, name, _holds_ids(values), names)
-    name = _infer(file, names, leaves, can_tokenize)
-    doubt = _doubt(name, leaves, can_tokenize)
-    advice = doubt and f"{file}: {doubt}. Name the right column with --column."
-    return ColumnChoice(file, kind, name, _holds_ids(leaves[name]), names, advice)
-
-
-def _doubt(name: str, leaves: dict[str, list], can_tokenize: bool) -> str | None:
-    """What speaks against a column that was inferred."""
-    if name in _USUAL:
-        return None
-    if _holds_ids(leaves[name]):
-        prose = [n for n in leaves if not _LABEL.fullmatch(n) and _is_prose(leaves[n])]
-        if prose and can_tokenize:
-            return f"copying the ids in {name!r}, though {prose[0]!r} holds text"
-        return None
-    if lists := [other for other in leaves if _holds_ids(leaves[other])]:
-        return f"tokenizing {name!r}, though {lists[0]!r} may hold token ids"
-    if not any(map(_has_words, leaves[name])):
-        return (
-            f"tokenizing {name!r}, the only column of strings, though its values are single words "
-            f"such as {leaves[name][0][:40]!r}"
-        )
-    return None
-
-
-def _infer(file: File, names: Sequence[str], leaves: dict[str, list], can_tokenize: bool) -> str:
-    """The column of a file that has none called `text`, if the first records leave no doubt."""
-    textual = [name for name in names if any(map(_is_text, leaves.get(name, ())))]
-    usual = [name for name in textual if name.strip().lower() in _USUAL]
-    ids = [name for name in ID_COLUMNS if _holds_ids(leaves.get(name, []))]
-    candidates = usual or [name for name in textual if not _LABEL.fullmatch(name.strip())]
-    sole = leaves[candidates[0]] if len(candidates) == len(usual or textual) == 1 else []
-
-    def is_source(name: str) -> bool:
-        """Whether the ids could have been made from the text, which has more characters."""
-        return _characters(sole) >= sum(map(len, filter(_is_ids, leaves[name])))
-
-    if ids and not usual and not (can_tokenize and _is_prose(sole) and is_source(ids[0])):
-        return ids[0]
-    if sole and (usual or all(map(is_source, filter(_IDS.fullmatch, leaves)))):
-        # The text may be in a list or a nested object, and this column only its title.
-        rivals = [name for name in leaves if name not in textual and name not in ids]
-        size = _characters(sole)
-        if not any(n.endswith(".text") or _characters(leaves[n]) > size for n in rivals):
-            return candidates[0]
-    raise _undecided(file, [*leaves])
-
-
-def _choose_in_csv(file: File, column: str | None) -> ColumnChoice:
-    from shardfeed.prepare._arrow_rows import open_csv
-
-    table = open_csv(file, [column] if column else ["text", *_USUAL], lambda message: None)
-    names, doubt = table.names, None
-    if spelling(column or "text", names) == "input_ids" or names == ["input_ids"]:
+    if column is None and all(field(record, wanted) is MISSING for record in sample):
+        name = _infer(table, leaves, can_tokenize)
+        return ColumnChoice(table, name, _holds_ids(leaves[name]))
+    if all(field(record, wanted) is MISSING for record in sample) and not table.find(wanted):
+        require_column(table.file, wanted, [*leaves])
+    name, values = find_name(table.first_names, wanted) or wanted, values_of(sample, wanted)
+    if values and not any(map(_is_text, values)) and not any(map(_is_ids, values)):
         raise ConfigError(
-            f"{file}: ids are not read from a CSV, which holds only text. Save them as Parquet or "
-            "JSON lines."
+            f"{table.file}: column {name!r} does not hold strings or token ids. Name another with "
+            f"column=; the columns are {spelt([*dict.fromkeys([*leaves, *table.first_names])])}."
         )
-    numbered = "If the file has no header, name the column by its number, as in --column '#1'."
-    if column is not None and spelling(column, names) is None:
-        require_column(file, column, names)
-    usual = [name for name in names if name.strip().lower() in _USUAL]
-    if name := spelling(column or "text", names) or (usual[0] if len(usual) == 1 else None):
-        if table.title_rows and len(names) == 1:
-            doubt = (
-                f"{file}: the row {name!r} is taken as the header, and the {table.title_rows} rows "
-                f"above it are left out. {numbered}"
-            )
-        return ColumnChoice(file, "csv", name, False, names, doubt)
-    if len(names) != 1 or _LABEL.fullmatch(names[0]) or not re.fullmatch(r"[\w -]{,32}", names[0]):
-        raise _undecided(file, names, numbered)
-    doubt = f"{file}: the first row, {names[0]!r}, is taken as a header and left out. {numbered}"
-    return ColumnChoice(file, "csv", names[0], False, names, doubt)
+    return ColumnChoice(table, name, _holds_ids(values))
+
+
+def _infer(table: Table, leaves: dict[str, list], can_tokenize: bool) -> str:
+    """The column of a table that has none called `text`, if the first records leave no doubt."""
+    textual = [name for name in table.first_names if any(map(_is_text, leaves.get(name, ())))]
+    usual = [name for name in textual if find_name(TEXT_NAMES, name)]
+    ids = [name for name in ID_COLUMNS if _holds_ids(leaves.get(name, []))]
+    prose = [n for n in leaves if not LABEL_NAME.fullmatch(n.strip()) and _is_prose(leaves[n])]
+    if ids and not usual and not (can_tokenize and prose):
+        return ids[0]
+    if len(usual or textual) == 1:
+        [name] = usual or textual
+        # The text may be in a list or a nested object, and this column only its title.
+        size, others = _characters(leaves[name]), [n for n in leaves if n not in textual]
+        has_rival = any(n.endswith(".text") or _characters(leaves[n]) > size for n in others)
+        if usual:
+            is_certain = _lives_up_to_its_name(name, prose)
+        else:
+            has_ids = any(_IDS.fullmatch(n) and _holds_ids(leaves[n]) for n in others)
+            is_certain = name in prose and not has_ids
+        if is_certain and not has_rival:
+            return name
+    raise _undecided(table.file, [*leaves])
+
+
+def _choose_in_csv(table: Table, column: str | None) -> str:
+    names = table.first_names
+    if find_name(names, column or "text") == "input_ids" or names == ["input_ids"]:
+        raise ConfigError(
+            f"{table.file}: ids are not read from a CSV, which holds only text. Save them as "
+            "Parquet or JSON lines."
+        )
+    if column is not None:
+        return table.find(column) or require_column(table.file, column, names)
+    usual = [name for name in names if find_name(TEXT_NAMES if names[1:] else _HEADERS, name)]
+    text = table.find("text")
+    if name := text or (usual[0] if len(usual) == 1 else None):
+        # In a file with no header, a row may happen to hold one of the usual names.
+        sample = table.sample([n for n in names if names.count(n) == 1])
+        prose = [one for one in names if _is_prose(values_of(sample, one))]
+        if table.title_rows:
+            is_certain = text in prose
+        elif text:
+            is_certain = text in prose or not any(len(one.split()) > 2 for one in prose)
+        else:
+            is_certain = _lives_up_to_its_name(name, prose)
+        if is_certain:
+            return name
+    raise _undecided(table.file, names, _NUMBER_IT)
+
+
+def _lives_up_to_its_name(name: str, prose: Sequence[str]) -> bool:
+    """Whether a column with a usual name holds the text, if the columns `prose` hold some."""
+    return name in prose or not (prose or find_name([name], "code"))  # such as a country's code
 
 
 def _undecided(file: File, names: Sequence[str], advice: str = "") -> ConfigError:
     if {"messages", "conversations"} & set(names):
         advice = "For conversations, use `shardfeed prepare chat`."
     return ConfigError(
-        f"{file}: cannot tell which column holds the text. Name it with --column (column=), or "
-        f"leave the file out if it is not data; the columns are {spelt(names)}. {advice}".strip()
+        f"{file}: cannot tell which column holds the text. Name it with column=, or leave the file "
+        f"out if it is not data; the columns are {spelt(names)}. {advice}".strip()
     )
 
 
-def require_column(file: File, column: str, names: Sequence[str]) -> None:
+def require_column(file: File, column: str, names: Sequence[str]) -> str:
     try:
-        one_of("column", column, names)
+        return one_of("column", column, names)
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
 
@@ -208,17 +185,17 @@ def _holds_ids(values: Sequence[Any]) -> bool:
     return any(map(_is_ids, values)) and not any(map(_is_text, values))
 
 
-def _has_words(value: Any) -> bool:
-    return _is_text(value) and (len(value.split()) > 1 or len(value) > 99 or not value.isascii())
-
-
 def _is_prose(values: Sequence[Any]) -> bool:
-    """Whether these are words that, unlike labels, mostly differ from row to row."""
-    texts = [value for value in values if _has_words(value)]
-    return 2 * len(set(texts)) > len(values)
+    """Whether these are texts and not labels, which are single words, or are short and repeat."""
+    texts = [value for value in values if _is_text(value) and value.strip()]
+    # Some scripts put no spaces between words.
+    has_words = (len(t.split()) > 1 or len(t) > (99 if t.isascii() else 15) for t in texts)
+    is_short = all(len(text) <= 40 and len(text.split()) <= 4 for text in texts)
+    return any(has_words) and not (is_short and len(set(texts)) < len(texts))
 
 
-def _characters(value: Any) -> int:
-    if isinstance(value, list | dict):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+def _characters(value: Any, depth: int = 8) -> int:
+    if isinstance(value, list | dict) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return sum(_characters(item, depth - 1) for item in items)
     return len(value) if _is_text(value) else 0

@@ -1,24 +1,18 @@
 """Finds the files that hold text or chats, and tells their formats."""
 
-import codecs
-import contextlib
-import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
 
 from shardfeed._errors import DataError, some, warn
-from shardfeed.formats import compression
 from shardfeed.formats.folders import files_named, listing, subfolders, training_split
-from shardfeed.formats.json_documents import is_json_document
-from shardfeed.formats.lines import Lines, not_utf8
 from shardfeed.formats.splits import relative_paths, splits_of
 from shardfeed.prepare._container_rows import listed_shards
-from shardfeed.prepare._records import InputKind
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import Found
+from shardfeed.tables import Table, open_table, suffix_of
 
-_KINDS: dict[str, InputKind] = {
+_KINDS: dict[str, str] = {
     ".jsonl": "json",
     ".json": "json",
     ".ndjson": "json",
@@ -28,7 +22,6 @@ _KINDS: dict[str, InputKind] = {
     ".tsv": "csv",
     ".txt": "text",
 }
-_MAGICS: dict[bytes, InputKind] = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff" * 4: "arrow"}
 # What the hub's tools leave beside the data.
 _NOT_DATA = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[sc]e)(\..*)?", re.I
@@ -93,7 +86,7 @@ def _walk(
             for path, inside in subfolders(store, folder, [name], out):
                 yield from _walk(store, path, inside, out, others)
         elif not _NOT_DATA.fullmatch(name):
-            if _suffix(name) in _KINDS and not _CACHED_MAP.fullmatch(name):
+            if suffix_of(name) in _KINDS and not _CACHED_MAP.fullmatch(name):
                 yield files[name]
             else:
                 others.append(name)
@@ -107,50 +100,5 @@ def _saved_dataset(state: File) -> list[str] | None:
         return None
 
 
-def _suffix(name: str) -> str:
-    plain = compression.SUFFIX.sub("", name.lower())
-    return plain[plain.rfind(".") :] if "." in plain else ""
-
-
-def kind_of(file: File, has_columns: bool) -> InputKind:
-    """A `.txt` file is taken at its word, unless the run `has_columns` and it holds JSON."""
-    suffix = _suffix(file.name)
-    if _CONTAINER.fullmatch(file.name):
-        return "container"
-    if suffix in (".lz4", ".zip", ".tar", ".tgz", ".7z"):
-        raise DataError(f"{file} is packed as {suffix}. Unpack it, or use gzip, zstd, xz or bzip2.")
-    kind = _KINDS.get(suffix) or _MAGICS.get(file.read(0, min(file.size, 4)))
-    if kind is not None and kind != "json" and not (kind == "text" and has_columns):
-        return kind
-    head = next(Lines(file, 1 << 12).pieces(), b"") if kind == "json" or has_columns else b""
-    if is_json_document(head):
-        return "json document"
-    return "json" if kind == "json" or holds_json_lines(file) else "text"
-
-
-def holds_json_lines(file: File) -> bool:
-    head = next(Lines(file).pieces(), b"").removeprefix(codecs.BOM_UTF8)
-    line = head.lstrip().partition(b"\n")[0].decode(errors="replace")
-    with contextlib.suppress(ValueError, RecursionError):
-        return isinstance(json.loads(line, strict=False), dict)
-    return False
-
-
-def whole_text(file: File, size: int) -> Iterator[str]:
-    """A text file in pieces, with its line ends made bare newlines.
-
-    Raises:
-        ValueError: with a message that names the line, if the file is not UTF-8.
-    """
-    lines, decoder = Lines(file, size), codecs.getincrementaldecoder("utf-8-sig")()
-    line, held = 1, ""
-    for piece in itertools.chain(lines.pieces(), [None]):
-        try:
-            text = held + decoder.decode(piece or b"", final=piece is None)
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise ValueError(f"{file}, line {line}: {not_utf8(error)}") from None
-        held = "\r" if piece is not None and text.endswith("\r") else ""  # may be half of a pair
-        text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
-        line += text.count("\n")
-        yield text
+def kind_of(file: File, has_columns: bool) -> Table:
+    return open_table(file, ["messages", "conversations", "prompt", "instruction"], plain=True)

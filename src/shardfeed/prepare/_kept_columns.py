@@ -1,63 +1,105 @@
 """The columns that `prepare text --keep` stores beside the shards."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardfeed._errors import ConfigError, DataError, spelt, warn
-from shardfeed.prepare._columns import ColumnChoice, leaf_names, require_column, values_of
-from shardfeed.prepare._records import MISSING, InputKind, RecordReader, field, spelling
+from shardfeed._errors import ConfigError, DataError
+from shardfeed.prepare._columns import LABEL_NAME, leaf_names, require_column, values_of
+from shardfeed.prepare._records import MISSING, field
+from shardfeed.tables import Table, find_name
+from shardfeed.tables.table import record_of
 
-_NUMBER = re.compile(r"-?((0|[1-9][0-9]{0,17})(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# With a point as the decimal mark. A leading zero makes a code, not a number: 007.
+_NUMBER = re.compile(
+    r"[-+]?((0|[1-9]\d{0,17}|[1-9]\d{0,2}(,\d{3}){1,5})(\.\d+)?|\.\d+)([eE][-+]?\d+)?", re.ASCII
+)
+_MARKS = {".": {}, ",": str.maketrans(".,", ",.")}
 _NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_AS_TEXT = ":text"
+
+
+class _KeptColumn(NamedTuple):
+    """An entry of `keep`: `[NAME=]SOURCE[:text]`."""
+
+    name: str
+    source: str
+    kind: str  # what its values are made: "number", "text", or "" for what they are
+    mark: str = ""  # the decimal mark, if the first rows show it
+
+    def value(self, record: dict) -> Any:
+        """What a record lacks is null."""
+        value = field(record, self.source)
+        if value is MISSING or value is None:
+            return None
+        if self.kind == "number" and isinstance(value, str):
+            return self._number(value)
+        return str(value) if self.kind == "text" and isinstance(value, int | float) else value
+
+    def _number(self, cell: str) -> int | float | None:
+        if _is_blank(cell):
+            return None
+        readings = _readings(cell)
+        if len(set(readings.values())) == 1:
+            return next(iter(readings.values()))
+        if readings and (self.mark or "," not in cell):
+            return readings[self.mark or "."]
+        cause = "which may be a fraction or thousands" if readings else "among numbers"
+        raise ValueError(
+            f"{self.source!r} is {cell[:40]!r}, {cause}. Write a plain number, or keep the column "
+            f'as text with keep=["{self.source}{_AS_TEXT}"].'
+        )
 
 
 @dataclass(frozen=True)
 class ColumnKeeper:
-    """Collects the columns that are stored beside the shards. A nested one takes its last name.
+    """Collects the columns that are stored beside the shards."""
 
-    Attributes:
-        numeric: those whose values in CSV, where all is text, are numbers.
-    """
-
-    sources: tuple[str, ...]
-    names: tuple[str, ...]
-    numeric: frozenset[str]
+    columns: tuple[_KeptColumn, ...]
 
     @classmethod
-    def of(cls, keep: Sequence[str], choices: Sequence[ColumnChoice]) -> "ColumnKeeper":
-        if not (keep and choices):
-            return cls(tuple(keep), tuple(keep), frozenset())
-        first, sample = choices[0], _sample(choices[0], keep)
-        for name in keep:
-            if not spelling(name, first.names) and not values_of(sample, name):
-                known = [*dict.fromkeys([*first.names, *leaf_names(sample)])]
-                require_column(first.file, name, known)
-        names = tuple(n if spelling(n, first.names) else n.rpartition(".")[2] for n in keep)
-        if len(set(names)) < len(names):
-            raise ConfigError(f"keep would store two columns under one name: {spelt(names)}.")
-        if "length" in names:
-            warn(
-                "In corpus.where, 'length' is a document's number of tokens, and not the column "
-                "that is kept under that name. Rename the column to filter by it."
-            )
-        table = next((choice for choice in choices if choice.kind == "csv"), None)
-        return cls(tuple(keep), names, _numeric(table, keep) if table else frozenset())
+    def of(cls, keep: Sequence[str], tables: Sequence[Table]) -> "ColumnKeeper":
+        own = tables[0].first_names if tables else []
+        columns = [_parsed(entry, own) for entry in keep]
+        names = [column.name for column in columns]
+        for column in columns:
+            # In a condition, `length` is the number of tokens.
+            if column.name == "length" or names.count(column.name) > 1:
+                raise ConfigError(
+                    f"The name {column.name!r} is taken, so `where` could not use that column. "
+                    f'Store it under another, as with keep=["own_{column.name}={column.source}"].'
+                )
+        if not (columns and tables):
+            return cls(tuple(columns))
+        sources = [column.source for column in columns]
+        values: dict[str, list] = {source: [] for source in sources}
+        for table in {table.format: table for table in reversed(tables)}.values():
+            for source, some in _first_values(table, sources).items():
+                values[source] += some
+        for source in sources:
+            if not values[source] and not any(table.find(source) for table in tables):
+                known = [*own, *leaf_names(tables[0].sample())]
+                require_column(tables[0].file, source, [*dict.fromkeys(known)])
+        typed = all(table.typed for table in tables)
+        return cls(tuple(_typed(one, values[one.source], typed) for one in columns))
 
-    def values(self, record: dict, kind: InputKind) -> list[Any]:
-        """What a record lacks is null."""
-        values = []
-        for name in self.sources:
-            value = field(record, name)
-            if kind == "csv" and name in self.numeric and value is not MISSING:
-                value = _number(value, name)
-            values.append(None if value is MISSING else value)
-        return values
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    @property
+    def sources(self) -> list[str]:
+        return [column.source for column in self.columns]
+
+    def values(self, record: dict, kind: object = None) -> list[Any]:
+        return [column.value(record) for column in self.columns]
 
     def table(self, rows: Sequence[list[Any]], path: str) -> Any:
         """The Arrow table of the rows' `values`, or None if nothing is kept."""
-        if not self.names or not rows:
+        if not self.columns or not rows:
             return None
         import pyarrow as pa
 
@@ -68,36 +110,53 @@ class ColumnKeeper:
             except (pa.ArrowException, OverflowError, UnicodeError) as error:
                 raise DataError(
                     f"{path}: the kept column {name!r} cannot be stored ({error}). Keep only "
-                    "columns that hold one type of value."
+                    f'columns that hold one type of value, or pass keep=["{name}{_AS_TEXT}"].'
                 ) from None
         return pa.table(columns)
 
 
-def _sample(choice: ColumnChoice, keep: Sequence[str]) -> list[dict]:
-    return RecordReader([choice.name, *keep], 0).sample(choice.file, choice.kind)
+def _first_values(table: Table, sources: Sequence[str]) -> dict[str, list]:
+    """Enough of each column's values to tell its type, even if it is often empty."""
+    found: dict[str, list] = {source: [] for source in sources}
+    for _, row in itertools.islice(table.rows(sources), 4096):
+        with contextlib.suppress(ValueError):
+            record = record_of(row)
+            for source, values in found.items():
+                values += [v for v in values_of([record], source) if not _is_blank(v)]
+        if min(map(len, found.values())) >= 64:
+            break
+    return found
 
 
-def _numeric(table: ColumnChoice, keep: Sequence[str]) -> frozenset[str]:
-    """Those of a CSV's columns whose first rows hold only numbers."""
-    rows, numeric = _sample(table, keep), set()
-    for name in keep:
-        cells = [cell.strip() for cell in values_of(rows, name)]
-        filled = [cell for cell in cells if cell.lower() not in _NO_NUMBER]
-        others = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
-        are_codes = all(map(str.isdigit, others))  # such as 01234
-        if filled and not others:
-            numeric.add(name)
-        elif 2 * len(others) <= len(filled) and not are_codes:
-            warn(
-                f"{table.file}: {name!r} is kept as text, as it holds {others[0][:40]!r} among its "
-                "numbers. To filter by size, write each as a plain number, such as -1234.5."
-            )
-    return frozenset(numeric)
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() in _NO_NUMBER
 
 
-def _number(cell: str, name: str) -> int | float | None:
-    if (cell := cell.strip()).lower() in _NO_NUMBER:
-        return None
-    if not _NUMBER.fullmatch(cell):
-        raise ValueError(f"{name!r} is {cell[:40]!r}, but a number in the first rows. Fix the row.")
-    return int(cell) if cell.lstrip("-").isdigit() else float(cell)
+def _parsed(entry: str, own: Sequence[str]) -> _KeptColumn:
+    """`own` are the input's columns. A nested one takes its last name."""
+    if find_name(own, entry):
+        return _KeptColumn(entry, entry, "")
+    name, _, source = (part.strip() for part in entry.removesuffix(_AS_TEXT).rpartition("="))
+    name = name or (source if find_name(own, source) else source.rpartition(".")[2])
+    return _KeptColumn(name, source, "text" if entry.endswith(_AS_TEXT) else "")
+
+
+def _typed(column: _KeptColumn, values: Sequence[Any], typed: bool) -> _KeptColumn:
+    """A column holds numbers if its first values are numbers, or text that spells them."""
+    cells = [value for value in values if isinstance(value, str)]
+    numbers = [value for value in values if type(value) in (int, float)]
+    readings = list(map(_readings, cells))
+    if column.kind or not (cells or numbers) or not all(readings):
+        return column
+    # The id "12" was quoted on purpose, and the tags 1,2 are no fraction.
+    if LABEL_NAME.fullmatch(column.source) and not numbers and (typed or "," in "".join(cells)):
+        return column
+    marks = {mark for one in readings if len(one) == 1 for mark in one}
+    return column._replace(kind="number", mark=marks.pop() if len(marks) == 1 else "")
+
+
+def _readings(cell: str) -> dict[str, int | float]:
+    """The number that a cell spells, under each decimal mark that fits it."""
+    spellings = {mark: cell.strip().translate(swap) for mark, swap in _MARKS.items()}
+    plain = {m: one.replace(",", "") for m, one in spellings.items() if _NUMBER.fullmatch(one)}
+    return {m: int(one) if one.lstrip("+-").isdigit() else float(one) for m, one in plain.items()}

@@ -1,47 +1,116 @@
-"""Reads the records of text and chat inputs: JSON, Parquet, Arrow, CSV and plain lines.
+"""The input of `prepare text` and `prepare chat`: its tables, and their records in parts."""
 
-PyArrow is imported only for the formats that need it, as each worker pays for the import.
-"""
-
-import contextlib
-import io
-import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.formats.json_documents import JsonDocument
-from shardfeed.formats.lines import Lines, divisible, not_utf8
-from shardfeed.prepare._container_rows import container_rows
-from shardfeed.storage.files import File
+from shardfeed.discovery import Discovered, discover
+from shardfeed.discovery.splits import ALL, missing_split
+from shardfeed.formats.text import TextFiles
+from shardfeed.prepare._container_rows import UNNAMED, container_rows, open_container
+from shardfeed.storage.files import File, for_each
+from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.tables import SPLIT, RowSplit, Slice, Table, find_name, open_table
+from shardfeed.tables.table import Row, Rows, record_of
+from shardfeed.tables.text import Advance, Malformed, ignore, not_text
 
 T = TypeVar("T")
-
-# "json" has a record a line, "json document" is any other JSON, and a "container" is a shard of
-# MDS or LitData.
-InputKind = Literal["json", "json document", "parquet", "arrow", "csv", "text", "container"]
-NumberedRow = tuple[int, Any]  # JSON text, or a dict
 
 SLICE_BYTES = 8 << 20
 MISSING: Any = object()
 
-_SAMPLE_ROWS = 32
+_CONTAINER = re.compile(r".*\.mds(\.\w+)?|chunk-[-\d]+(\.\w+)?\.bin")
+_NUMBERED = [f"#{number}" for number in range(1, 1000)]  # the columns of a CSV with no header
 
 
-class FileSlice(NamedTuple):
-    """A stretch of a file that can be read without the rest."""
+@dataclass(frozen=True)
+class TextInput:
+    """The tables of a run. A file of plain text is one too, of the format "text"."""
 
-    file: File
-    kind: InputKind
-    size: int  # in stored bytes
-    span: range | None = None  # of bytes, or of Parquet's row groups; None for the whole file
+    tables: Sequence[Table]
+    found: Discovered
+    split: str | None
+    rule: RowSplit
+    lines: bool  # whether each line of plain text is a document
 
-    def __str__(self) -> str:
-        return self.file.path
+    @classmethod
+    def open(
+        cls,
+        inputs: Paths,
+        split: str | None,
+        storage_options: StorageOptions | None,
+        out: object,
+        expected: Sequence[str],
+        lines: bool = False,
+    ) -> "TextInput":
+        """`expected` are names that a header may hold. `#2` says that there is no header."""
+        found = discover(inputs, TextFiles(str(out), lines), split, storage_options)
+        names = _NUMBERED if expected[0] in _NUMBERED else None
+
+        def opened(file: File) -> Table:
+            if _CONTAINER.fullmatch(file.name):
+                return _Container(file, expected[0] if len(expected) == 1 else None)
+            return open_table(file, expected, names=names, plain=True)
+
+        tables = for_each(opened, found.files)
+        if split and not found.is_chosen and not any(table.find(SPLIT) for table in tables):
+            raise missing_split([table.file.path for table in tables], split)
+        rule = RowSplit(split, found.is_chosen)
+        if split != ALL:
+            _show_splits(rule, tables)
+        return cls(tables, found, split, rule, lines)
+
+    def slices(self) -> list[Slice]:
+        def of(table: Table) -> list[Slice]:
+            is_document = table.format == "text" and not self.lines
+            return [Slice(table, table.file.size)] if is_document else table.slices(SLICE_BYTES)
+
+        return [one for some in for_each(of, self.tables) for one in some]
+
+
+def _show_splits(rule: RowSplit, tables: Sequence[Table]) -> None:
+    """Workers judge rows apart, against the first. This also refuses most mixtures at once."""
+
+    def values(table: Table) -> list[Any]:
+        if not table.file.size:
+            return []
+        if not find_name(table.first_names, SPLIT):
+            return [None]
+        return [field(record, SPLIT) for record in table.sample([SPLIT])]
+
+    for table, some in zip(tables, for_each(values, tables), strict=True):
+        for value in some:
+            rule.keeps(value, table.file)
+
+
+class _Container(Table):
+    """A shard of MDS or LitData, whose first column is that of its ids."""
+
+    format = "container"
+    unit = "row"
+
+    def __init__(self, file: File, column: str | None) -> None:
+        super().__init__(file)
+        stored = open_container(file, column)
+        self._names = [stored.column or UNNAMED, *(["labels"] if stored.mask else [])]
+
+    @property
+    def first_names(self) -> list[str]:
+        return self._names
+
+    def rows(
+        self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
+    ) -> Rows:
+        done = 0
+        for number, row, passed in container_rows(self.file, self._names[0]):
+            advance(passed - done)
+            done = passed
+            yield number, row
 
 
 class BadRecord(NamedTuple):
@@ -49,7 +118,7 @@ class BadRecord(NamedTuple):
 
     path: str
     unit: str  # what `number` counts: "line" or "row"
-    number: int
+    number: int  # within its slice
     cause: str
 
     def __str__(self) -> str:
@@ -58,43 +127,38 @@ class BadRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Records:
-    """Neighbouring records of a file, as yet unchecked."""
+    """Neighbouring rows of a file, as yet unchecked."""
 
     path: str
-    kind: InputKind
-    rows: Sequence[NumberedRow]
+    unit: str
+    rows: Sequence[tuple[int, Row]]
     size: int
-    malformed: Sequence[str] = ()  # messages about lines nearby that are no records
 
     def __str__(self) -> str:
         return self.path
 
-    def convert(self, function: Callable[[dict], T]) -> tuple[list[T], list[BadRecord | str]]:
-        """Apply `function` to each record. One for which it raises `ValueError` is bad."""
-        unit = "row" if self.kind in ("parquet", "arrow", "container") else "line"
-        good: list[T] = []
-        bad: list[BadRecord | str] = list(self.malformed)
+    def selected(self, rule: RowSplit) -> "Records":
+        """Without the rows of other splits."""
+        rows: list[tuple[int, Row]] = []
         for number, row in self.rows:
             try:
-                good.append(function(row if isinstance(row, dict) else _parsed(row)))
+                record = record_of(row)
             except ValueError as error:
-                bad.append(BadRecord(self.path, unit, number, str(error)))
+                rows.append((number, Malformed(str(error))))
+                continue
+            if rule.keeps(field(record, SPLIT), self.path):
+                rows.append((number, record))
+        return replace(self, rows=rows)
+
+    def convert(self, function: Callable[[dict], T]) -> tuple[list[T], list[BadRecord]]:
+        """Apply `function` to each record. One for which it raises `ValueError` is bad."""
+        good, bad = [], []
+        for number, row in self.rows:
+            try:
+                good.append(function(record_of(row)))
+            except ValueError as error:
+                bad.append(BadRecord(self.path, self.unit, number, str(error)))
         return good, bad
-
-
-def slices_of(file: File, kind: InputKind, lines: bool) -> list[FileSlice]:
-    """Slices depend on the file alone, as shards may end where they do."""
-    if file.size > SLICE_BYTES and kind == "parquet":
-        from shardfeed.prepare._arrow_rows import row_group_spans
-
-        if spans := row_group_spans(file, SLICE_BYTES):
-            return [FileSlice(file, kind, size, span) for span, size in spans]
-    by_line = kind == "json" or (kind == "text" and lines)
-    if file.size > SLICE_BYTES and by_line and divisible(file):
-        starts = range(0, file.size, SLICE_BYTES)
-        ranges = [range(start, min(start + SLICE_BYTES, file.size)) for start in starts]
-        return [FileSlice(file, kind, len(span), span) for span in ranges]
-    return [FileSlice(file, kind, file.size)]
 
 
 @dataclass(frozen=True)
@@ -110,58 +174,33 @@ class RecordReader:
     part_bytes: int
     measured: int = 1
 
-    def read(self, source: FileSlice) -> Iterator[tuple[Records, int]]:
+    def read(self, source: Slice) -> Iterator[tuple[Records, int]]:
         """Each part, and how many of the slice's bytes have been passed."""
-        malformed: list[str] = []
-        rows: list[NumberedRow] = []
-        size, path = 0, source.file.path
-        for number, row, passed in self._rows(source, malformed.append):
-            rows.append((number, row))
-            size += 1 + (self._size(row) if isinstance(row, dict) else len(row))
+        table, path = source.table, source.table.file.path
+        rows: list[tuple[int, Row]] = []
+        size = passed = 0
+
+        def advance(count: int) -> None:
+            nonlocal passed
+            passed = min(passed + count, source.size)
+
+        for numbered in table.rows([*self.columns, SPLIT], source.span, advance):
+            rows.append(numbered)
+            size += 1 + self._size(numbered[1])
             if size >= self.part_bytes:
-                yield Records(path, source.kind, rows, size, malformed[:]), passed
-                rows, size, malformed[:] = [], 0, []
-        if rows or malformed:
-            yield Records(path, source.kind, rows, size, malformed), source.size
+                yield Records(path, table.unit, rows, size), passed
+                rows, size = [], 0
+        if rows:
+            yield Records(path, table.unit, rows, size), source.size
 
-    def sample(self, file: File, kind: InputKind) -> list[dict]:
-        """The first few records that can be parsed."""
-        rows = replace(self, part_bytes=0)._rows(FileSlice(file, kind, 0), lambda message: None)
-        with contextlib.closing(rows):  # type: ignore[type-var]
-            first = [row[:2] for row in itertools.islice(rows, _SAMPLE_ROWS)]
-        return Records(file.path, kind, first, 0).convert(dict)[0]
+    def sample(self, file: File, table: Table) -> list[dict]:
+        return table.sample(self.columns)
 
-    def _size(self, row: dict) -> int:
-        return sum(_size(field(row, name)) for name in self.columns[: self.measured])
-
-    def _rows(
-        self, source: FileSlice, skip: Callable[[str], None]
-    ) -> Iterator[tuple[int, Any, int]]:
-        """Each record with its number, and the bytes that have been passed."""
-        file, kind, size, span = source
-        block = 1 << 20 if self.part_bytes else 1 << 16
-        if kind == "json document":
-            document = JsonDocument(file, block)
-            for number, text in document:
-                is_string = text.startswith(b'"')
-                row = (
-                    {self.columns[0]: json.loads(_loose(text), strict=False)} if is_string else text
-                )
-                yield number, row, document.consumed
-        elif kind in ("json", "text"):
-            lines, start = Lines(file, block, checked=False, span=span), span.start if span else 0
-            for first, text in lines:
-                passed = min(lines.consumed - start, size)
-                for number, ended in enumerate(io.BytesIO(text), first):  # faster than `split`
-                    if not ended.isspace():
-                        line = ended[:-1]
-                        yield number, line if kind == "json" else {self.columns[0]: line}, passed
-        elif kind == "container":
-            yield from container_rows(file, self.columns[0])
-        else:
-            from shardfeed.prepare._arrow_rows import table_rows
-
-            yield from table_rows(source, self.columns, skip)
+    def _size(self, row: Row) -> int:
+        if not isinstance(row, dict):
+            return _bytes(row)
+        others = (_size(field(row, name)) for name in self.columns[1 : self.measured])
+        return _bytes(field(row, self.columns[0])) + sum(others)
 
 
 def check_column_name(column: object) -> None:
@@ -175,35 +214,24 @@ def field(record: Any, name: str) -> Any:
         return MISSING
     if name in record:
         return record[name]
-    if (key := spelling(name, record)) is not None:
+    if (key := find_name(record, name)) is not None:
         return record[key]
     first, dot, rest = name.partition(".")
     return field(field(record, first), rest) if dot else MISSING
 
 
-def spelling(wanted: str, names: Iterable[str]) -> str | None:
-    """`wanted` as it is among `names`, which may differ in letter case and outer spaces."""
-    names = list(names)
-    alike = (name for name in names if name.strip().lower() == wanted.strip().lower())
-    return wanted if wanted in names else next(alike, None)
-
-
 def as_text(value: Any, name: str) -> str:
     """Raises `ValueError` unless the value of column `name` is whole Unicode text."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if not isinstance(value, str):
+        raise ValueError(f"{name!r} is {shown(value, 'a string')}. Fix or remove the record.")
     try:
-        if isinstance(value, bytes):
-            return value.decode()
-        if isinstance(value, str):
-            if not value.isascii():
-                value.encode("utf-16")  # fails on half a character, as UTF-8 does, and is faster
-            return value
-    except UnicodeDecodeError as error:
-        raise ValueError(not_utf8(error)) from None
+        if not value.isascii():
+            value.encode("utf-16")  # fails on half a character, as UTF-8 does, and is faster
     except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{value[error.start]!r} is half of a character. Fix or remove the record."
-        ) from None
-    raise ValueError(f"{name!r} is {shown(value, 'a string')}. Fix or remove the record.")
+        raise ValueError(not_text(error)) from None
+    return value
 
 
 def shown(value: Any, wanted: str) -> str:
@@ -213,25 +241,10 @@ def shown(value: Any, wanted: str) -> str:
     return f"{json.dumps(value, default=str)[:60]}, not {wanted}"
 
 
-def _loose(text: bytes) -> str:
-    return text.decode(errors="surrogateescape")
-
-
-_parse = json.JSONDecoder(strict=False).decode
-
-
-def _parsed(line: bytes) -> dict:
-    text = as_text(line, "")
-    try:
-        record = _parse(text)
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        raise ValueError(
-            f"not valid JSON ({cause}): {text[:60]!r}. Write one whole object a line."
-        ) from None
-    if not isinstance(record, dict):
-        raise ValueError(f"not a JSON object: {text[:60]!r}. Write one whole object a line.")
-    return record
+def _bytes(value: Any) -> int:
+    if isinstance(value, str) and not value.isascii():
+        return len(value.encode(errors="replace"))
+    return _size(value)
 
 
 def _size(value: Any) -> int:
@@ -242,3 +255,10 @@ def _size(value: Any) -> int:
     if isinstance(value, list | dict):
         return sum(map(_size, value.values() if isinstance(value, dict) else value)) + len(value)
     return 0
+
+
+InputKind = Table
+
+
+def slices_of(file: File, table: Table, lines: bool) -> list[Any]:
+    return [table]

@@ -6,30 +6,23 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from shardfeed._checks import integer, one_of, optional_integer
-from shardfeed._errors import ConfigError, warn
+from shardfeed._errors import ConfigError
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokenizers import LARGEST_ID, LoadedTokenizer, open_tokenizer
 from shardfeed.formats.tokens import WRITERS
-from shardfeed.prepare._columns import ColumnChoice, choose_column
-from shardfeed.prepare._documents import holds_json_lines, kind_of, text_files
+from shardfeed.prepare._columns import TEXT_NAMES, ColumnChoice, choose_column
 from shardfeed.prepare._ids import STRUCTURE, IdEncoder, mask_columns
 from shardfeed.prepare._kept_columns import ColumnKeeper
 from shardfeed.prepare._pipeline import Preparation, Summary, switch
-from shardfeed.prepare._records import (
-    FileSlice,
-    InputKind,
-    RecordReader,
-    check_column_name,
-    slices_of,
-)
+from shardfeed.prepare._records import RecordReader, TextInput, check_column_name
 from shardfeed.prepare._text_encoder import TextEncoder
 from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_bytes, tokenize
 from shardfeed.prepare._token_shards import ShardLayout
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.cache import digest
-from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import Path as PathLike
-from shardfeed.storage.paths import Paths, StorageOptions, find
+from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.tables import Table
 
 
 def text(
@@ -37,6 +30,7 @@ def text(
     *,
     tokenizer: Any = None,
     out: PathLike,
+    split: str | None = None,
     column: str | None = None,
     keep: str | Sequence[str] = (),
     mask: str | bool | None = None,
@@ -59,9 +53,11 @@ def text(
         tokenizer: a name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
             of the tokenizers or transformers library. A column of ids needs none.
         out: a new or empty folder, on a disk or in a bucket.
+        split: the split to read, by the files' names or by a `split` column, or "all".
         column: the column that holds the text or the ids, where that is not plain to see. It may
             be nested, as `data.text` is. `#2` is the second column of a CSV with no header.
-        keep: columns to store beside the shards, for `corpus.where`.
+        keep: columns to store beside the shards, for `corpus.where`. `new=old` renames one, and
+            `name:text` keeps one as text although it looks like numbers.
         mask: for a column of ids, the column of its loss mask, or False to ignore the usual ones.
         lines: make each line of a text file a document.
         eos: the token or id that follows each document; by default the tokenizer's, and none for
@@ -82,31 +78,36 @@ def text(
     engine = one_of("engine", engine, ENGINES)
     check_column_name(column)
     keep, lines = _names(keep), switch("lines", lines)
-    found = find(inputs, (), storage_options)
-    files = text_files(found, str(run.folder))
-    kinds = list(zip(files, for_each(lambda f: kind_of(f, bool(column)), files), strict=True))
-    tables = [one for one in kinds if one[1] != "text"]
+    expected = [column] if column else TEXT_NAMES
+    source = TextInput.open(inputs, split, storage_options, run.folder, expected, lines)
+    tables = [table for table in source.tables if table.format != "text"]
     choices = choose_column(tables, column, can_tokenize=tokenizer is not None)
-    _check_plain_text(kinds, choices, column, keep)
-    with run.starting_workers(sum(file.size for file in files)):
+    _check_plain_text(source.tables, choices, column, keep)
+    with run.starting_workers(sum(table.file.size for table in source.tables)):
         plan = _TextPlan(
-            [one for some in for_each(lambda one: slices_of(*one, lines), kinds) for one in some],
+            source,
             choices,
-            ColumnKeeper.of(keep, choices),
+            ColumnKeeper.of(keep, [choice.table for choice in choices]),
             None if tokenizer is None else open_tokenizer(tokenizer),
             _TextSettings(column, lines, format, shard_tokens),
-            {"keep": keep or None, "mask": mask, "engine": None if engine == "auto" else engine},
+            {
+                "keep": keep or None,
+                "mask": mask,
+                "engine": None if engine == "auto" else engine,
+                "split": split,
+            },
         )
 
         if choices and choices[0].holds_ids:
-            summary = run.complete(plan.of_ids(eos, None if bos is False else bos, mask), found)
+            of_ids = plan.of_ids(eos, None if bos is False else bos, mask)
+            summary = tokenize(run, lambda fast: of_ids, fast=False)
         elif isinstance(mask, str) or mask:
             raise ConfigError(
                 "mask is for a column of ids. For chats, use `shardfeed prepare chat`."
             )
         else:
             of_text = functools.partial(plan.of_text, eos, bos)
-            summary = tokenize(run, of_text, found, fast=engine == "auto")
+            summary = tokenize(run, of_text, fast=engine == "auto")
     return replace(summary, column=choices[0].name if choices else None)
 
 
@@ -118,30 +119,22 @@ def _names(keep: str | Sequence[str] | None) -> list[str]:
 
 
 def _check_plain_text(
-    kinds: Sequence[tuple[File, InputKind]],
+    tables: Sequence[Table],
     choices: Sequence[ColumnChoice],
     column: str | None,
     keep: Sequence[str],
 ) -> None:
-    """Text files have no columns, which may show that they are not what the user takes them for."""
-    plain = [file for file, kind in kinds if kind == "text"]
-    if not plain:
-        return
-    if keep or (choices and choices[0].holds_ids):
+    """Plain text may be read beside tables of text, but it has no columns of its own."""
+    plain = [table.file for table in tables if table.format == "text" and table.file.size]
+    needed = [*keep, *(choice.name for choice in choices if choice.holds_ids)]
+    if plain and needed:
         raise ConfigError(
-            f"{plain[0]} is plain text, and has no column {(keep or [choices[0].name])[0]!r}. "
-            "Leave it out of the input."
+            f"{plain[0]} is plain text, and has no column {needed[0]!r}. Leave it out of the input."
         )
-    if choices or column:
-        warn(
-            f"{len(plain):,} files such as {plain[0]} are plain text, with no column "
-            f"{column or choices[0].name!r}, and all of their text is tokenized. Leave them out if "
-            "they are not data, or name them .csv or .tsv if they are tables."
-        )
-    elif holds_json_lines(plain[0]):
-        warn(
-            f"{plain[0]} is tokenized as plain text, though it begins with a JSON object. To read "
-            "it as JSON lines, name the text's column with --column."
+    if plain and column and not choices:
+        raise ConfigError(
+            f"{plain[0]} is plain text, and has no column {column!r}. Leave column= out, or name "
+            "the file .csv, .tsv or .jsonl if it is a table."
         )
 
 
@@ -162,7 +155,7 @@ class _TextPlan:
         options: the settings that the hash covers only if they are not None.
     """
 
-    slices: Sequence[FileSlice]
+    source: TextInput
     choices: Sequence[ColumnChoice]
     kept: ColumnKeeper
     tokenizer: LoadedTokenizer | None
@@ -183,7 +176,7 @@ class _TextPlan:
         )
         command = replace(self._command(end, begin), engine=tokenizer.engine_name)
         layout = self._layout(command, masked=False)
-        return TokenConversion(command, self.slices, encoder, layout, ["empty", "inner_ends"])
+        return TokenConversion(command, self.source, encoder, layout, ["empty", "inner_ends"])
 
     def of_ids(
         self, eos: int | str | None, bos: int | str | None, mask: str | bool | None
@@ -193,7 +186,7 @@ class _TextPlan:
         layout, reader = self._layout(command, bool(masks)), self._reader(*masks, *STRUCTURE)
         encoder = IdEncoder(reader, self.kept, masks, layout.vocab_size, end, begin)
         counted = ["empty", "inner_ends", *(["scored"] if masks else [])]
-        return TokenConversion(command, self.slices, encoder, layout, counted)
+        return TokenConversion(command, self.source, encoder, layout, counted)
 
     def _id(self, role: str, token: int | str | None) -> int | None:
         if token is None or self.tokenizer is None:

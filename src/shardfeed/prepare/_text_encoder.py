@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed.prepare._documents import whole_text
 from shardfeed.prepare._kept_columns import ColumnKeeper
 from shardfeed.prepare._pipeline import Result
-from shardfeed.prepare._records import FileSlice, RecordReader, Records, as_text, field
+from shardfeed.prepare._records import RecordReader, Records, as_text, field
 from shardfeed.prepare._token_conversion import PART_BYTES, PartEncoder
 from shardfeed.prepare._token_shards import TokenizedPart
 from shardfeed.prepare._worker_tokenizer import Passage, WorkerTokenizer
+from shardfeed.tables import Slice
+from shardfeed.tables.text import NotText, encoded, read_pieces
 
 _LONG = 1 << 19  # characters; `tokenizers` needs some hundred bytes of memory for each
 
@@ -29,18 +30,20 @@ class TextEncoder(PartEncoder):
     bos: int | None
     indexed: bool = True  # without an index of documents, each `eos` in a shard ends one
 
-    def parts(self, source: FileSlice) -> Iterator[tuple[Any, int, int]]:
-        if source.kind != "text" or self.lines:
+    def parts(self, source: Slice) -> Iterator[tuple[Any, int, int]]:
+        if source.table.format != "text" or self.lines:
             yield from super().parts(source)
             return
-        file = source.file
+        file, line, length = source.table.file, 1, 0
         try:  # all of it first, as half a document cannot be taken back
-            length = sum(map(len, whole_text(file, PART_BYTES)))
-        except ValueError as error:
+            for piece in read_pieces(file, PART_BYTES):
+                line += encoded(piece, file, line).count(b"\n")
+                length += len(piece)
+        except NotText as error:
             yield str(error), 0, file.size
             return
         seen = 0
-        for passage in self.tokenizer.passages(whole_text(file, PART_BYTES), PART_BYTES):
+        for passage in self.tokenizer.passages(read_pieces(file, PART_BYTES), PART_BYTES):
             seen += len(passage.text)
             passed = file.size * seen // max(length, 1)
             yield passage._replace(path=file.path), len(passage.text), passed
@@ -53,7 +56,7 @@ class TextEncoder(PartEncoder):
             return Result(self._framed([ids], begins=not part.before, ends=part.ends))
         column, kept = self.reader.columns[0], self.kept
         rows, bad = part.convert(
-            lambda row: (as_text(field(row, column), column), kept.values(row, part.kind))
+            lambda row: (as_text(field(row, column), column), kept.values(row))
         )
         documents = self.tokenizer.encode([text if len(text) <= _LONG else "" for text, _ in rows])
         for number, (text, _) in enumerate(rows):

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from shardfeed._errors import DataError, warn
+from shardfeed.discovery import Discovered
 from shardfeed.formats.engines import EngineMismatch, reference_name
-from shardfeed.formats.lines import Lines, count_lines
 from shardfeed.formats.metadata import Metadata
 from shardfeed.prepare._delivery import StoreFolder
 from shardfeed.prepare._pipeline import (
@@ -22,11 +23,11 @@ from shardfeed.prepare._pipeline import (
     Unreachable,
     Workplace,
 )
-from shardfeed.prepare._records import BadRecord, FileSlice, RecordReader, Records
+from shardfeed.prepare._records import BadRecord, RecordReader, Records, TextInput
 from shardfeed.prepare._token_shards import OpenTokenShard, PieceWriter, ShardLayout, require_folder
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
-from shardfeed.storage.paths import Found
+from shardfeed.tables import RowSplit, Slice
 
 ENGINES = ("auto", "tokenizers")
 PART_BYTES = 1 << 18
@@ -44,7 +45,7 @@ class PartEncoder(ABC):
 
     reader: RecordReader
 
-    def parts(self, source: FileSlice) -> Iterator[tuple[Any, int, int]]:
+    def parts(self, source: Slice) -> Iterator[tuple[Any, int, int]]:
         """Each part, its weight, and how many of the slice's bytes have been passed."""
         for records, passed in self.reader.read(source):
             yield records, records.size, passed
@@ -61,6 +62,7 @@ class _TokenWork:
     encoder: PartEncoder
     layout: ShardLayout
     staging: StoreFolder | None
+    rule: RowSplit
 
     def __call__(self, parts: list) -> list:
         if self.staging is None:
@@ -69,8 +71,8 @@ class _TokenWork:
         writer = PieceWriter(self.staging, self.layout)
 
         def staged(part: Any) -> Result | list:
-            if isinstance(part, FileSlice):
-                _require_file(part.file)
+            if isinstance(part, Slice):
+                _require_file(part.table.file)
                 return [staged(one) for one, _, _ in self.encoder.parts(part)]
             value, bad = self._encoded(part)
             return Result(value and writer.add(value), bad)
@@ -84,8 +86,13 @@ class _TokenWork:
         return results
 
     def _encoded(self, part: Any) -> Result:
-        result = self.encoder.encode(part)
+        before = self.rule.left_out
+        result = self.encoder.encode(
+            part.selected(self.rule) if isinstance(part, Records) else part
+        )
         if result.value:
+            if self.rule.left_out > before:
+                result.value.counts["other_splits"] = self.rule.left_out - before
             _require_whole_documents(self.layout, result.value.counts, part)
         return result
 
@@ -111,23 +118,30 @@ class TokenConversion(Conversion):
     def __init__(
         self,
         command: Metadata,
-        slices: Sequence[FileSlice],
+        source: TextInput,
         encoder: PartEncoder,
         layout: ShardLayout,
         counted: Sequence[str],
     ) -> None:
+        if isinstance(source, list):
+            source = TextInput(source, Discovered([], [], True, []), None, RowSplit(None), False)
         self.command = replace(command, masked=layout.masked)
-        self.counted = ("documents", "tokens", *counted)
-        self.total = sum(source.size for source in slices)
+        self.counted = (
+            "documents",
+            "tokens",
+            *counted,
+            *(["other_splits"] if source.split else []),
+        )
+        self.source, slices = source, source.slices()
+        self.total = sum(one.size for one in slices)
         self.marks = list(_marks(slices))
         self._slices = slices
         self._encoder = encoder
         self.layout = layout
-        self._counted_lines: tuple[File | None, int, int] = None, 0, 0  # a file, an offset, lines
 
     def begin(self, workplace: Workplace) -> None:
         staging = workplace.staging if workplace.shared else None
-        self.work = _TokenWork(self._encoder, self.layout, staging)
+        self.work = _TokenWork(self._encoder, self.layout, staging, self.source.rule)
         share = self.total // (16 * workplace.workers)
         self.task_weight = min(max(share, PART_BYTES * 3 // 4), _TASK_BYTES)
         self._workplace = workplace
@@ -146,7 +160,7 @@ class TokenConversion(Conversion):
             else:
                 yield self._parts(source)
 
-    def _parts(self, source: FileSlice) -> Iterator[InputPart]:
+    def _parts(self, source: Slice) -> Iterator[InputPart]:
         done = 0
         for content, weight, passed in self._encoder.parts(source):
             yield InputPart(content, weight + 256, passed - done)
@@ -156,44 +170,46 @@ class TokenConversion(Conversion):
         return OpenTokenShard(stem, self.layout, self._workplace, self._staged)
 
     def describe(self, number: int, bad: BadRecord | str) -> str:
-        """Lines are numbered within their slice, so count those before it."""
-        source = self._slices[number]
-        if isinstance(bad, str) or source.kind not in ("json", "text") or not source.span:
-            return str(bad)
-        file, offset, lines = self._counted_lines
-        if file != source.file or offset > source.span.start:
-            offset, lines = 0, 0
-        if offset < source.span.start:
-            blocks = Lines(source.file, checked=False, span=range(offset, source.span.start))
-            lines += sum(count_lines(block) for _, block in blocks)
-        self._counted_lines = source.file, source.span.start, lines
-        return str(bad._replace(number=bad.number + lines))
+        if isinstance(bad, str):
+            return bad
+        table, _, span = self._slices[number]
+        return str(bad._replace(number=table.rows_before(span) + bad.number))
+
+    def conclude(self, stems: Sequence[Path], scratch: Path) -> list[str]:
+        if not stems:
+            self.source.rule.check()
+        return []
 
 
 def tokenize(
     run: Preparation,
     conversion: Callable[[bool], TokenConversion],
-    found: Sequence[Found],
-    fast: bool,
+    *older: Any,
+    fast: bool = False,
 ) -> Summary:
     """Complete `conversion(fast)`. If the fast engine proves wrong, redo all of it without."""
+    fast = older[-1] if older else fast
     earlier = run.output.metadata()
     if earlier and earlier.engine == reference_name():  # a run that has given it up stays so
         fast = False
     try:
-        summary = run.complete(job := conversion(fast), found)
+        job = conversion(fast)
+        summary = run.complete(job, [SimpleNamespace(path=p) for p in job.source.found.inputs])
     except EngineMismatch as mismatch:
         warn(f"{mismatch} Starting again with tokenizers alone.")
-        summary = run.complete(job := conversion(False), found)
+        job = conversion(False)
+        summary = run.complete(job, [SimpleNamespace(path=p) for p in job.source.found.inputs])
     _require_whole_documents(job.layout, summary.counts, summary.folder)  # of an earlier release
+    if others := len(job.source.found.others):
+        summary = replace(summary, counts={**summary.counts, "other_split_files": others})
     return summary
 
 
-def _marks(slices: Sequence[FileSlice]) -> Iterator[str]:
+def _marks(slices: Sequence[Slice]) -> Iterator[str]:
     """A file's last slice has the mark of the whole file, however that is sliced."""
     mark = ""
     for source, following in itertools.zip_longest(slices, slices[1:]):
-        file = source.file
+        file = source.table.file
         whole = digest([mark, file.name, file.size, file.version])
         if following and following.span and following.span.start:
             yield digest([whole, following.span.start])

@@ -63,7 +63,8 @@ class Delimited(Table):
             known = 0 if names else sum(find_name(expected, cell) is not None for cell in cells)
             above = (row for line, other, row in candidates if line < number and other == one)
             # Under a full row, one known name is more likely a value, such as the category "code".
-            if known == 1 and any(len(row) == len(cells) > 1 and all(row) for row in above):
+            under_data = any(len(row) == len(cells) > 1 and all(row) for row in above)
+            if known == 1 < len(expected) and under_data:
                 known = 0
             return known, -number, len(cells)
 

@@ -16,7 +16,7 @@ _PACKED = (".lz4", ".zip", ".tar", ".tgz", ".7z")
 
 _DOCUMENT = re.compile(r'\s*(\[\s*[{"\]]|\{[ \t]*\n)')
 _OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
-_OBJECTS = re.compile(r'\s*\[\s*\{\s*"[^"\n]*"\s*:')
+_INDENTED = re.compile(r'\s*(\[\s*\{|\{[ \t]*\n)\s*"[^"\n]*"\s*:')
 _HEADER = re.compile(r'((?:"?\w[\w .-]{,40}"?)?(?:[\t,;|]"?\w[\w .-]{,40}"?)+)\n')
 
 
@@ -58,7 +58,7 @@ def open_table(
         if plain:
             return PlainText(file) if may_be_plain else JsonLines(file)
         raise DataError(f"{file} is empty. Copy or write it again.")
-    if suffix in _JSON or (not names and _holds_json(head, may_be_plain)):
+    if suffix in _JSON or (not names and _holds_json(head, suffix, may_be_plain)):
         table = JsonDocument(file) if _DOCUMENT.match(head) else JsonLines(file)
         if not (plain or table.first_names):
             next(table.records(), None)  # says why it has no columns
@@ -77,12 +77,13 @@ def is_columnar(file: File) -> bool:
     return file.read(0, min(file.size, 6)).startswith((b"PAR1\x15", b"ARROW1", b"\xff" * 4))
 
 
-def _holds_json(head: str, may_be_plain: bool) -> bool:
+def _holds_json(head: str, suffix: str, may_be_plain: bool) -> bool:
     """Prose may quote some JSON, so most of its first lines must be records."""
     lines = [line for line in head.split("\n", 16)[:16] if line.strip()]
     records = [_OBJECT.match(line) is not None for line in lines]
     if may_be_plain:
-        return 2 * sum(records) > len(lines) or _OBJECTS.match(head) is not None
+        is_indented = suffix in ("", ".txt") and _INDENTED.match(head) is not None
+        return is_indented or 2 * sum(records) > len(lines)
     return any(records[:2]) or re.match(r"\s*(\{|\[\s*[{\]])", head) is not None
 
 
