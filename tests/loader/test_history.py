@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardfeed as sf
-from shardfeed.loader import history
+from shardfeed.loader import run
 from shardfeed.loader.loader import cursor_of
 from shardfeed.loader.state import last_settings
 from shardfeed.order import batching
@@ -148,7 +148,7 @@ def test_epochs_and_plain_resumes_add_nothing_to_a_state(sizes):
 
 
 def test_only_the_latest_legs_are_kept(monkeypatch):
-    monkeypatch.setattr(history, "MOST_LEGS", 5)
+    monkeypatch.setattr(run, "MOST_LEGS", 5)
     [loader] = ranks(DATA, 1, 2)
     for _ in range(20):
         loader.skip(1)
@@ -244,7 +244,7 @@ def test_a_skip_past_an_epochs_end_ends_the_loop(shuffle):
 def test_a_subclass_may_keep_its_arguments():
     class Mine(sf.Loader):
         def __init__(self, batch_size, seed):
-            self.batch_size, self.seed = batch_size, seed
+            self.seed = seed
             super().__init__(DATA, batch_size, seed=seed)
 
     loader = Mine(8, 3)
@@ -256,5 +256,5 @@ def test_a_setting_cannot_be_changed(setting):
     [loader] = ranks(DATA, 1, 8)
     with pytest.raises(AttributeError, match=f"another {setting}="):
         setattr(loader, setting, 2)
-    loader.batch_size, loader.label = 8, "train"
+    loader.label = "train"
     assert (loader.batch_size, sf.Loader(DATA, frame_budget=99).batch_size) == (8, None)

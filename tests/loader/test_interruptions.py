@@ -93,7 +93,7 @@ def test_the_interpreter_exits_cleanly(start, body):
 
 
 def test_the_interpreter_exits_without_waiting_for_threads_to_time_out(start):
-    assert_ends_quietly(start("sys.modules['shardfeed.loader.forks'].PATIENCE = 3600"))
+    assert_ends_quietly(start("sys.modules['shardfeed.loader.threads'].PATIENCE = 3600"))
 
 
 def test_the_interpreter_exits_cleanly_while_daemon_threads_read(start):

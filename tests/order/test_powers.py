@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed.order.powers import DIGITS, power_function
+from shardfeed.order.weights import DIGITS, power_function
 
 EXPONENTS = [DIGITS.divide(1, Decimal(t)) for t in ("0.06", "0.3", "0.5", "1.43", "2", "5", "1e9")]
 

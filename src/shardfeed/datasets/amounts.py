@@ -1,13 +1,13 @@
 """Positions and sizes as users write them: in samples, or as an amount such as "10B tokens"."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import TypeVar
 
 from shardfeed._checks import integer, plain
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import Dataset
+from shardfeed.datasets.base import seq_len_of as seq_len_of
 
 _AMOUNT = re.compile(
     r"\s*([0-9][0-9_]{0,30}(?:\.[0-9]{1,30})?(?:e\+?[0-9]{1,2})?)\s*([kmbt]?)\s*tokens?\s*",
@@ -52,11 +52,3 @@ def by_position(
                 "Leave one out."
             )
     return [(position, values[key]) for position, key in sorted(keys.items())]
-
-
-def seq_len_of(datasets: Iterable[object]) -> int | None:
-    """The `seq_len` that all the datasets share, if they are token views."""
-    lengths = {
-        getattr(one, "seq_len", None) if isinstance(one, Dataset) else None for one in datasets
-    }
-    return lengths.pop() if len(lengths) == 1 else None

@@ -162,15 +162,30 @@ class PythonJob:
                     self._error = None  # it now holds the frames that hold this job
 
     def started(self) -> "Started":
-        return Started(self, lambda: self._batch)
+        return Started(self)
+
+    def batch(self) -> Batch:
+        return self._batch
 
 
-class Started(NamedTuple):
-    """A batch that is about to be made."""
+class Started:
+    """A batch that is about to be made. A subclass may add to it in `finish`."""
 
-    job: "_native.Job | PythonJob"  # a native job fills the batch's arrays without the GIL
-    finish: Callable[[], Batch]  # for when the job is done; quick, as the training thread calls it
-    known_bad_rows: Sequence[BadRow] = ()  # found while planning; the job reports any others
+    def __init__(
+        self,
+        job: "_native.Job | PythonJob",
+        finish: Any = None,
+        known_bad_rows: Sequence[BadRow] = (),
+    ) -> None:
+        self.job: Any = job  # a native job fills the batch's arrays without the GIL
+        self.known_bad_rows = known_bad_rows  # found while planning; the job reports any others
+        if finish:
+            vars(self)["finish"] = finish
+
+    def finish(self) -> Batch:
+        """The batch, once the job is done. Quick, as the training thread calls it."""
+        batch: Batch = self.job.batch()
+        return batch
 
     def bad_rows(self) -> list[BadRow]:
         """All bad rows of the finished job, each once and in order."""
@@ -228,10 +243,10 @@ class Batcher(ABC):
 
     def run(self, rows: Rows, call: Call | None = None) -> Started:
         """Run the job of one step on this thread, into fresh arrays."""
-        extents, plan = self.locate(rows)
+        located = self.locate(rows)
         reader = self.files.reader()
         try:
-            started = plan(reader.stage(extents)).start(0, aligned_bytes)
+            started = located.plan(reader.stage(located.extents)).start(0, aligned_bytes)
         finally:
             reader.close()
         if isinstance(started.job, PythonJob):

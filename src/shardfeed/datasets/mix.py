@@ -9,8 +9,8 @@ import numpy as np
 from shardfeed._checks import one_of
 from shardfeed._display import one_line
 from shardfeed._errors import ConfigError, warn
-from shardfeed.datasets.amounts import samples_in, seq_len_of
-from shardfeed.datasets.base import MapStyle, checked_index
+from shardfeed.datasets.amounts import samples_in
+from shardfeed.datasets.base import MapStyle, checked_index, seq_len_of
 from shardfeed.datasets.mix_settings import (
     GivenWeights,
     WeightRules,

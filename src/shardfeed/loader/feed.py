@@ -6,20 +6,17 @@ from typing import Any
 
 from shardfeed._checks import integer, optional_integer, plain
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.amounts import by_position, seq_len_of
-from shardfeed.datasets.base import Dataset, RaggedDataset
+from shardfeed.datasets.amounts import by_position
+from shardfeed.datasets.base import Dataset, RaggedDataset, batcher_for, seq_len_of
 from shardfeed.datasets.batches import Batcher, BatchOptions
-from shardfeed.datasets.extended import batcher_for
 from shardfeed.datasets.mix import Mix, branches
-from shardfeed.loader.budget_steps import BudgetSteps
+from shardfeed.loader.budget_steps import BudgetSteps, check_budget
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Epochs, Run, SourceRecord
-from shardfeed.loader.sort_windows import check_budget
 from shardfeed.loader.sources import record_of
 from shardfeed.loader.state import checked_seed, checked_shuffle
 from shardfeed.loader.steps import FixedSteps, Steps
-from shardfeed.order.batching import Budget
-from shardfeed.order.ramps import MOST_ROWS, Ramp
+from shardfeed.order.batching import MOST_ROWS, Budget, Ramp
 from shardfeed.order.shuffle import Shuffle
 
 _MOST_DEALT = 1 << 28  # samples in one step under shuffle="local", which may all need sorting

@@ -14,9 +14,8 @@ from shardfeed.datasets.batches import Batch, BatchOptions, Fields, Piece, Rows
 from shardfeed.datasets.mix import Mix
 from shardfeed.datasets.mix_settings import leaves_named
 from shardfeed.loader import state as states
-from shardfeed.loader.cursor import Cursor, Loop
+from shardfeed.loader.cursor import Cursor, Loop, find
 from shardfeed.loader.feed import Feed
-from shardfeed.loader.finding import find
 from shardfeed.loader.ranks import Placement
 from shardfeed.loader.resume import resume
 from shardfeed.loader.run import Mark
@@ -107,12 +106,6 @@ class Loader:
         """The samples in this rank's next batch. Under a frame budget, the most, if that is set."""
         sizes = self._feed.sizes
         return sizes.most_rows if isinstance(sizes, Budget) else sizes.size_at(self.position)
-
-    @batch_size.setter
-    def batch_size(self, value: object) -> None:
-        """A subclass or a script may restate it, before or after `__init__`, but not change it."""
-        if hasattr(self, "_cursor") and value != self.batch_size:
-            raise _fixed("batch_size")
 
     @property
     def rank(self) -> int:
@@ -261,7 +254,10 @@ class Loader:
     def __setattr__(self, name: str, value: object) -> None:
         """Refuse a new value for a setting, which would be ignored. Other names are the user's."""
         if name in _SETTINGS and type(self) is Loader:  # a subclass may keep its arguments
-            raise _fixed(name)
+            raise AttributeError(
+                f"A Loader's {name} cannot be changed. Make a new one with another {name}=, and "
+                "load this one's state_dict() into it."
+            )
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -282,14 +278,7 @@ class Loader:
         return self._cursor.steps().chunk(self._locate(step, position), 1, endless=True).rows
 
 
-_SETTINGS = inspect.signature(Loader).parameters.keys() - {"data", "batch_size"}
-
-
-def _fixed(setting: str) -> AttributeError:
-    return AttributeError(
-        f"A Loader's {setting} cannot be changed. Make a new one with another {setting}=, and load "
-        "this one's state_dict() into it."
-    )
+_SETTINGS = inspect.signature(Loader).parameters.keys() - {"data"}
 
 
 def cursor_of(loader: Loader) -> Cursor:

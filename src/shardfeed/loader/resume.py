@@ -11,8 +11,7 @@ from typing import NamedTuple
 from shardfeed._errors import StateError, warn
 from shardfeed.datasets.mix_settings import unfillable
 from shardfeed.loader.feed import Feed
-from shardfeed.loader.history import History
-from shardfeed.loader.run import Mark, Run
+from shardfeed.loader.run import History, Mark, Run
 from shardfeed.loader.sources import compare
 from shardfeed.loader.state import Saved, damaged
 from shardfeed.order.caps import UnfillableError

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from shardfeed._checks import LARGEST
 from shardfeed._errors import StateError
 from shardfeed.datasets.batches import Rows
-from shardfeed.loader.history import Leg
-from shardfeed.loader.run import Mark
+from shardfeed.loader.run import Leg, Mark
 from shardfeed.loader.steps import Steps
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import StateError
-from shardfeed.datasets.base import Dataset, RaggedDataset
-from shardfeed.datasets.extended import parts_of
+from shardfeed.datasets.base import Dataset, RaggedDataset, parts_of
 from shardfeed.loader.run import SourceRecord
 
 _HASHED_AT_ONCE = 1 << 20

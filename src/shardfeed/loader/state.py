@@ -12,27 +12,31 @@ fresh loader's state, so no version may add a key. Versions append to its lists 
   history, and from version 3 by `Timeline.lags_from`.
 """
 
+import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardfeed._checks import integer, plain
+from shardfeed._checks import LARGEST, integer, one_of, optional_integer, plain
 from shardfeed._errors import ConfigError, StateError
-from shardfeed.loader.history import History
-from shardfeed.loader.run import Epochs, Mark, Run, SourceRecord
-from shardfeed.loader.state_entries import (
-    encode_history,
-    encode_mark,
-    read_budget,
-    read_history,
-    read_mark,
-    read_phase,
-    read_source,
-    require,
+from shardfeed.loader.ranks import MOST_RANKS
+from shardfeed.loader.run import (
+    CAUSES,
+    MOST_LEGS,
+    Epochs,
+    History,
+    Leg,
+    Mark,
+    Pace,
+    Run,
+    SortWindow,
+    SourceRecord,
 )
-from shardfeed.order.batching import Budget
+from shardfeed.order.batching import LARGEST_WINDOW, MOST_ROWS, Budget, Ramp
 from shardfeed.order.blends import ONE_SAMPLE
+from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffling
-from shardfeed.order.timeline import Standing, Timeline
+from shardfeed.order.timeline import METHODS, Phase, Standing, Timeline
 
 VERSION = 3  # of the layout
 ORDER = 1  # of the algorithms and constants that turn a position into a sample
@@ -40,6 +44,8 @@ ORDER = 1  # of the algorithms and constants that turn a position into a sample
 _MOST_PAST_ENTRIES = 2048  # sources times past phases, beyond which a hash stands for the phases
 _LARGEST_LAG = ONE_SAMPLE << 24
 _HASHED = "hashed"  # in the place of a phase's method
+
+_MOST_BUDGETS = 64  # in one sort window, each of which a resume must plan again
 
 
 class Saved(NamedTuple):
@@ -63,7 +69,8 @@ class Saved(NamedTuple):
 def encode(
     run: Run, mark: Mark, history: History, records: Mapping[str, SourceRecord], written: str
 ) -> dict[str, Any]:
-    extensions, counts = run.shuffle.extensions, run.timeline.counts(mark.planned.start)
+    timeline, extensions = run.timeline, run.shuffle.extensions
+    counts = timeline.counts(mark.planned.start)
     sources = sorted([*records.items(), *run.retired])
     phases, origin = _encode_phases(run, mark, [name for name, _ in sources])
     return {
@@ -82,8 +89,8 @@ def encode(
         "phases": phases,
         "remixed_at": run.remixed_at,
         "budget": run.budget and list(run.budget),
-        "window": encode_mark(mark)[1],
-        "origin": [*encode_mark(origin), written, encode_history(history), run.timeline.lags_from],
+        "window": _encode_mark(mark)[1],
+        "origin": [*_encode_mark(origin), written, _encode_history(history), timeline.lags_from],
     }
 
 
@@ -173,14 +180,15 @@ def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _decode(state: Mapping[str, Any]) -> Saved:
-    mark = read_mark(state["position"], state["window"])
+    """Raises whatever a wrong value leads to, which `decode` reports as damage."""
+    mark = _read_mark(state["position"], state["window"])
     origin_position, origin_window, written, history, lags_from = state["origin"]
-    origin = read_mark(origin_position, origin_window)
+    origin = _read_mark(origin_position, origin_window)
     sources: dict[str, SourceRecord] = {}
     counts: dict[str, int] = {}
     for name, count, *record in state["sources"]:
-        require(isinstance(name, str), "a source")
-        sources[name], counts[name] = read_source(*record), integer("a source's count", count, 0)
+        _require(isinstance(name, str), "a source")
+        sources[name], counts[name] = _read_source(*record), integer("a source's count", count, 0)
 
     openings: dict[int, Standing] = {}
     phases, hashed = [], None
@@ -188,21 +196,21 @@ def _decode(state: Mapping[str, Any]) -> Saved:
         start = integer("a phase's start", start, max(openings, default=-1) + 1)
         given = [integer("a count", count, 0) for count in given]
         lags = [integer("a lag", lag, -_LARGEST_LAG, _LARGEST_LAG) for lag in lags]
-        require(sum(given) == start, "phases")
+        _require(sum(given) == start, "phases")
         openings[start] = Standing(
             dict(zip(sources, given, strict=True)), dict(zip(sources, lags, strict=bool(lags)))
         )
         if index == 0 and method == _HASHED:
             hashed = str(weights)
         else:
-            phases.append(read_phase(start, method, weights, quotas, sources))
+            phases.append(_read_phase(start, method, weights, quotas, sources))
     remixed_at = integer("remixed_at", state["remixed_at"], 0)
-    require(bool(phases) and remixed_at in openings, "phases")
-    require(hashed is None or remixed_at == min(openings), "phases")
-    require(phases[0].start <= mark.planned.start, "phases")
-    require(phases[-1].start <= max(mark.planned.stop, remixed_at), "phases")
-    require(min(openings) <= origin.planned.start <= mark.planned.start, "origin")
-    require(origin.position <= mark.position and isinstance(written, str | None), "origin")
+    _require(bool(phases) and remixed_at in openings, "phases")
+    _require(hashed is None or remixed_at == min(openings), "phases")
+    _require(phases[0].start <= mark.planned.start, "phases")
+    _require(phases[-1].start <= max(mark.planned.stop, remixed_at), "phases")
+    _require(min(openings) <= origin.planned.start <= mark.planned.start, "origin")
+    _require(origin.position <= mark.position and isinstance(written, str | None), "origin")
     timeline = Timeline(list(sources), phases, openings, integer("a position", lags_from, 0))
     timeline.remember(mark.planned.start, counts)
 
@@ -217,9 +225,115 @@ def _decode(state: Mapping[str, Any]) -> Saved:
         hashed,
         written,
         Epochs(size, integer("epoch", state["epoch"], 0), start, start + size),
-        None if state["budget"] is None else read_budget(*state["budget"]),
+        None if state["budget"] is None else _read_budget(*state["budget"]),
         remixed_at,
         origin,
         mark,
-        read_history(*history),
+        _read_history(*history),
     )
+
+
+def _encode_mark(mark: Mark) -> list[Any]:
+    if (window := mark.window) is None:
+        return [mark.position, None]
+    turns = [[*budget, taken] for budget, taken in window.taken]
+    return [mark.position, [window.start, window.end, turns]]
+
+
+def _encode_history(history: History) -> list[Any]:
+    legs = [
+        [leg.first, *_encode_mark(leg.mark), leg.cause, leg.pace and _encode_pace(leg.pace)]
+        for leg in history.legs
+    ]
+    return [legs, history.batches, history.complete]
+
+
+def _read_source(
+    identity: Any, size: object, lengths: Any, extensions: Any, facts: Any
+) -> SourceRecord:
+    _require(isinstance(json.loads(identity), dict) and isinstance(lengths, str | None), "a source")
+    known = [] if facts is None else json.loads(facts)
+    _require(isinstance(known, list) and all(isinstance(one, dict) for one in known), "a source")
+    grown = tuple(Extension(*(integer("an extension", n, 0) for n in one)) for one in extensions)
+    size = optional_integer("a source's size", size, 0)
+    return SourceRecord(identity, size, lengths, grown, facts)
+
+
+def _read_mark(position: object, window: Any) -> Mark:
+    position = integer("position", position, 0)
+    if window is None:
+        return Mark(position)
+    start, end, taken = window
+    start = integer("a window's start", start, 0, position - 1)
+    end = integer("a window's end", end, position + 1, min(start + LARGEST_WINDOW, LARGEST))
+    _require(1 <= len(taken) <= _MOST_BUDGETS, "a window")
+    turns = tuple((_read_budget(*budget), integer("batches", count, 0)) for *budget, count in taken)
+    return Mark(position, SortWindow(start, end, turns))
+
+
+def _read_budget(frames: object, *optional: object) -> Budget:
+    others = (optional_integer("a budget's setting", value) for value in optional)
+    return Budget(integer("frame_budget", frames), *others)
+
+
+def _read_phase(
+    start: int, method: object, pairs: Any, quotas: Any, names: Mapping[str, object]
+) -> Phase:
+    weights = tuple((name, weight) for name, weight in pairs)
+    method = one_of("method", method, METHODS)
+    kind = int if method == "even" else float
+    _require(all(name in names and type(w) is kind and w > 0 for name, w in weights), "weights")
+    _require(len(dict(weights)) == len(weights), "weights")
+    _require(0 < math.fsum(weight for _, weight in weights) <= LARGEST, "weights")
+    quotas = tuple(integer("a quota", quota, 0) for quota in quotas)
+    _require(len(quotas) in (0, len(weights)) and sum(quotas) <= LARGEST, "quotas")
+    return Phase(start, method, weights, quotas)
+
+
+def _read_history(entries: Any, batches: object, complete: object) -> History:
+    batches, legs, first = integer("batches", batches, 0), [], 0
+    _require(isinstance(complete, bool) and len(entries) <= MOST_LEGS, "the history")
+    for number, position, window, cause, pace in entries:
+        first = integer("a batch's number", number, first, batches)
+        cause = one_of("cause", cause, CAUSES)
+        legs.append(
+            Leg(
+                first,
+                _read_mark(position, window),
+                cause,
+                None if pace is None else _read_pace(*pace),
+            )
+        )
+    return History(tuple(legs), batches, bool(complete))
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"impossible values in {what}")
+
+
+def _encode_pace(pace: Pace) -> list[Any]:
+    sizes = [*map(list, pace.sizes)] if isinstance(pace.sizes, Ramp) else list(pace.sizes)
+    return [pace.world_size, sizes, pace.drop_last, pace.endless, list(pace.epochs)]
+
+
+def _read_pace(world_size: object, sizes: Any, drop_last: Any, endless: Any, epochs: Any) -> Pace:
+    _require(isinstance(drop_last, bool) and isinstance(endless, bool), "the history")
+    size, number, start, end = (integer("an epoch", value, 0, 2 * LARGEST) for value in epochs)
+    _require(size > 0 and start < end, "the history")
+    return Pace(
+        integer("world_size", world_size, 1, MOST_RANKS),
+        _read_ramp(*sizes) if len(sizes) == len(Ramp._fields) else _read_budget(*sizes),
+        drop_last,
+        endless,
+        Epochs(size, number, start, end),
+    )
+
+
+def _read_ramp(starts: Any, sizes: Any) -> Ramp:
+    ramp = Ramp(
+        tuple(integer("a ramp's position", start, 0) for start in starts),
+        tuple(integer("batch_size", size, 1, MOST_ROWS) for size in sizes),
+    )
+    _require(len(starts) == len(sizes) and list(ramp.starts) == sorted({0, *starts}), "a ramp")
+    return ramp

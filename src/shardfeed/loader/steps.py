@@ -11,8 +11,8 @@ from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.batches import Rows
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run, check_in_range
+from shardfeed.order.batching import Ramp
 from shardfeed.order.dealing import Deal
-from shardfeed.order.ramps import Ramp
 
 
 class Step(NamedTuple):

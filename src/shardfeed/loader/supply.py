@@ -3,22 +3,28 @@
 import copy
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from shardfeed._checks import flag, integer, optional_integer
+from shardfeed._errors import BadSampleError, warn
 from shardfeed.datasets.base import Dataset
-from shardfeed.datasets.batches import Batch, Batcher, Call, Rows, no_user_code
-from shardfeed.loader import forks
-from shardfeed.loader.bad_samples import BadSamplePolicy
+from shardfeed.datasets.batches import BadRow, Batch, Batcher, Call, Rows, no_user_code
+from shardfeed.datasets.collation import unscored
+from shardfeed.datasets.user_code import stand_ins
 from shardfeed.loader.devices import checked_device, delivery_to
 from shardfeed.loader.pipeline import Concurrency, Pipeline, Restart
-from shardfeed.loader.python_workers import UserCodeRunner
 from shardfeed.loader.run import Mark
-from shardfeed.loader.stats import Counters
 from shardfeed.loader.steps import Steps
-from shardfeed.loader.threads import Threads
+from shardfeed.loader.threads import Threads, UserCodeRunner
+
+# A run stops once bad samples exceed both of these, as something larger than a sample is wrong.
+_MOST_SAMPLES = 100
+_MOST_SHARE = 0.01
 
 
 class Supply:
@@ -40,7 +46,7 @@ class Supply:
         self.device = checked_device(device)
         self.concurrency = _checked_concurrency(prefetch, threads, workers)
         self.counters = Counters()
-        self.skipped_rows: list[int] = []  # of the last batch that raised `counters.bad_samples`
+        self.skipped_rows: list[int] = []  # of the last batch that had bad ones
         self._policy = BadSamplePolicy(flag("skip_bad", skip_bad), sources)
         self._running = _Running()
         weakref.finalize(self, self._running.close)
@@ -63,7 +69,7 @@ class Supply:
                     or pipeline.mark != mark
                     or pipeline.steps is not steps
                     or pipeline.endless != endless
-                    or pipeline.threads.process != forks.process
+                    or pipeline.threads.forked
                     or mark.position >= pipeline.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
@@ -95,6 +101,7 @@ class Supply:
         started = batcher.run(rows, self._call(batcher))
         if bad_rows := started.bad_rows():
             self._policy.admit(bad_rows, rows)
+            self.skipped_rows = [one.row for one in bad_rows]
         return self._completed(self._delivered(started.finish()), batcher, rows, len(bad_rows))
 
     def stop(self) -> None:
@@ -127,7 +134,7 @@ class Supply:
         if bad_rows < len(rows.sample) or batcher.user_code is None or batcher.only_user_code:
             return batch
         missing = self._policy.missing_fields(batch, batcher, rows, self._call(batcher))
-        return batch | self._delivered(missing)
+        return batch | self._delivered(unscored(missing))
 
     def _call(self, batcher: Batcher) -> Call:
         if batcher.user_code is None:
@@ -149,7 +156,7 @@ class _Running:
 
     def take_threads(self) -> Threads:
         threads, self._idle = self._idle, None
-        return threads if threads and threads.process == os.getpid() else Threads()
+        return threads if threads and not threads.forked else Threads()
 
     def stop(self) -> None:
         pipeline, self.pipeline = self.pipeline, None
@@ -183,3 +190,86 @@ def _checked_concurrency(prefetch: int | None, threads: int | None, workers: int
     prefetch = optional_integer("prefetch", prefetch, 0, 65536)
     prefetch = max(4, threads, 2 * workers) if prefetch is None else prefetch
     return Concurrency(prefetch, threads, workers)
+
+
+class BadSamplePolicy:
+    """Applies `skip_bad` to the bad rows of a step."""
+
+    def __init__(self, skip: bool, sources: Mapping[str, Dataset]) -> None:
+        self._skip = skip
+        self._names = list(sources)
+        self._sizes = [*map(len, sources.values())]
+
+    def admit(
+        self, bad_rows: Sequence[BadRow], rows: Rows, counts: tuple[int, int] | None = None
+    ) -> int:
+        """Warn of each bad sample of one step and return their number, or else raise.
+
+        `counts` are the samples that were bad before this step, and those read up to its end.
+        Without them, as for a batch that is only looked at, there is no limit.
+        A filler row only repeats a sample, which is reported in the row where it is real.
+        """
+        bad_rows = [bad for bad in bad_rows if rows.sample_ids[bad.row] >= 0]
+        earlier, read = counts or (0, 0)
+        total = earlier + len(bad_rows)
+        for bad in bad_rows:
+            name = self._names[rows.source_ids[bad.row]]
+            sample = f"sample {rows.sample_ids[bad.row]} of the source {name!r}"
+            repair = f"After repairing the data, resume with load_state_dict(changed=[{name!r}])."
+            if not self._skip:
+                raise BadSampleError(
+                    f"{bad.message} To go on with {sample} as an unscored row, pass skip_bad=True "
+                    f"to the Loader. {repair}"
+                ) from bad.cause
+            if counts and total > max(_MOST_SAMPLES, _MOST_SHARE * read):
+                raise BadSampleError(
+                    f"{total:,} of the {read:,} samples that this rank has read are bad, and "
+                    f"skip_bad stops past {_MOST_SAMPLES} and {_MOST_SHARE:.0%}. The latest is "
+                    f"{sample}: {bad.message} {repair}"
+                ) from bad.cause
+            warn(f"Skipping {sample}, whose row is not scored. {bad.message}")
+        return len(bad_rows)
+
+    def missing_fields(self, batch: Batch, batcher: Batcher, rows: Rows, call: Call) -> Batch:
+        """Blank values for the keys that `batch` lacks, and that a good sample's batch has."""
+        count = len(rows.sample)
+        for row in stand_ins(rows, self._sizes[rows.source[0]]):
+            started = batcher.run(row, call)
+            if not started.bad_rows():
+                return {
+                    key: np.zeros((count, *value.shape[1:]), value.dtype)
+                    if isinstance(value, np.ndarray)
+                    else [None] * count
+                    for key, value in started.finish().items()
+                    if key not in batch
+                }
+        return {}
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals for this rank, since its loader was made."""
+
+    batches: int = 0
+    samples: int = 0
+    used: int = 0  # tokens or frames
+    capacity: int = 0  # those and the padding
+    dropped: int = 0
+    bad_samples: int = 0
+    waited: float = 0.0
+    since: float = 0.0  # when the first batch was asked for
+
+    def summary(self, unit: str) -> dict[str, float]:
+        seconds = perf_counter() - self.since if self.batches else float("inf")
+        return {
+            "batches": self.batches,
+            "samples": self.samples,
+            unit: self.used,
+            "batches_per_second": self.batches / seconds,
+            f"{unit}_per_second": self.used / seconds,
+            "padding": 1 - self.used / self.capacity if self.capacity else 0.0,
+            "wait_seconds": self.waited,
+            "wait_share": self.waited / seconds,
+            "dropped_samples": self.dropped,
+            "bad_samples": self.bad_samples,
+        }
