@@ -24,7 +24,7 @@ def make_runs(folder):
     views = {
         "web": huge.windows(16),
         "code": small.pack(16),
-        "math": small.rows(16),
+        "math": small.rows(16, too_long="truncate"),
     }
     return {
         "small": (small.windows(16), {}, 360),

@@ -133,7 +133,7 @@ def test_formats_dtypes_and_views_share_a_batch(tmp_path):
     indexed = sf.tokens(write_megatron(tmp_path / "m", documents, "int32"))
     views = [
         sf.tokens(wide).windows(16),
-        indexed.rows(16),
+        indexed.rows(16, too_long="truncate"),
         indexed.pack(16),
         indexed.blocks(16),
     ]

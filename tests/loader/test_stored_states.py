@@ -29,7 +29,7 @@ def open_sources(folder):
     speech = sf.utterances(write_corpus(folder / "mel", some))
     views = {
         "web": corpus("web", 6001).windows(16),
-        "py": corpus("py", 1601).rows(16),
+        "py": corpus("py", 1601).rows(16, too_long="truncate"),
     }
     views |= {"js": corpus("js", 801).windows(16), "new": corpus("new", 1201).windows(16)}
     return views | speech.by("language")

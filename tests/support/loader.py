@@ -74,6 +74,13 @@ def common_state(loaders):
     return state
 
 
+def as_version_2(state):
+    """A state without what version 3 appends to it."""
+    sources, phases = [one[:6] for one in state["sources"]], [one[:4] for one in state["phases"]]
+    kept = {"version": 2, "sources": sources, "phases": phases, "origin": state["origin"][:4]}
+    return state | kept
+
+
 def as_version_1(state):
     """A state without what later versions append to it, or keep of the time before a remix."""
     phases = [phase[:4] for phase in state["phases"] if phase[0] >= state["remixed_at"]]
