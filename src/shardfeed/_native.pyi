@@ -52,6 +52,9 @@ class Ranges:
     def read(self, i: int) -> bytes:
         """The bytes of range i. Any thread may call it."""
 
+def exit_with_parent(parent: int) -> None:
+    """End this process once the process `parent` is no longer its parent."""
+
 class Job:
     """The reading of one batch."""
 
@@ -152,6 +155,8 @@ class Packer:
 
 LANES: int = 64
 
+LAG_BITS: int = 32
+
 def lane_in_turn(turn: int) -> int:
     """
     The lane that comes so many turns into a step's deal, and the other way round.
@@ -180,6 +185,9 @@ def deal_evenly(weights: Annotated[NDArray[numpy.int64], dict(shape=(None,), ord
     """
     For each step between two bounds, the positions of one slice in the order by lane.
     """
+
+def share_out(weights: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], lags: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], limits: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], total: int, counts: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+    """The counts, raised to a total in favour of the sources that lag most."""
 
 def draw_greedily(shares: Annotated[NDArray[numpy.float64], dict(shape=(None,), order='C', device='cpu', writable=False)], counts: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], positions: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], stop: int) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
     """

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from support.commands import write_tokenizer
 from support.containers import write_parquet
 from support.loader import as_version_2, ranks, streamed
 from support.prepare import audio_bytes, byte_level_tokenizer, loose_corpus, tone, write_texts
+from support.speech import byte_tokenizer
 from support.tokens import write_bin
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*documents as too long", "ignore:.*drops")
@@ -77,19 +77,15 @@ def test_an_edit_that_only_the_checksums_of_prepare_show(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "fact"),
     [
-        ({"tokenizer": "other.json"}, "tokenizer"),
+        ({"tokenizer": lambda text, language: [*text.upper().encode()]}, "tokenizer"),
         ({"features": "nemo"}, "features"),
         ({"normalize": "none"}, "normalize"),
     ],
 )
-def test_other_settings_of_speech(tmp_path, monkeypatch, settings, fact):
-    monkeypatch.chdir(tmp_path)
-    loose_corpus(tmp_path / "clips", 4)
-    words = ["?", "number", *"0123"]
-    write_tokenizer("one.json", words), write_tokenizer("other.json", words[::-1])
-    first = {"tokenizer": "one.json", "features": "whisper"}
-    state, expected = saved(sf.utterances("clips", **first))
-    other = sf.utterances("clips", **first | settings)
+def test_other_settings_of_speech(tmp_path, settings, fact):
+    first = {"tokenizer": byte_tokenizer, "features": "whisper"}
+    state, expected = saved(sf.utterances(loose_corpus(tmp_path, 4), **first))
+    other = sf.utterances(tmp_path, **first | settings)
     with pytest.raises(sf.StateError, match=rf"{fact} was.*changed="):
         after(state, other)
     assert after(state, other, changed=["default"]) == expected

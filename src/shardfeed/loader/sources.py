@@ -106,13 +106,12 @@ def _same_samples(old: list[_Part], new: list[_Part]) -> bool:
     """Whether each sample is made of the same documents as before, whatever those hold now."""
     nothing: _Part = {}
     for then, now in zip_longest(old, new, fillvalue=nothing):
-        if "packing" in then:
-            deciding = {"packing"}
-        elif "pack" in (then.get("view"), now.get("view")):
-            deciding = {"view", "seq_len", "tokens", "documents", "boundaries", "where"}
-            deciding |= _PLAIN_ARGUMENTS["pack"].keys()
-        else:
-            deciding = {"view", "where"} if then and now else set()
+        deciding = {"packing"}
+        if then.get("packing") is None:  # as in an older state, which has only the identity
+            deciding |= {"view", "where"} if then and now else set()
+            if "pack" in (then.get("view"), now.get("view")):
+                deciding |= {"seq_len", "tokens", "documents", "boundaries"}
+                deciding |= _PLAIN_ARGUMENTS["pack"].keys()
         if deciding & _differences(then, now):
             return False
     return True
