@@ -94,22 +94,13 @@ def test_doubtful_labels_are_named_and_the_advice_removes_them(tmp_path):
     assert len(sf.load(config, splits=None, split_by=None, batch_size=1)) == 13
 
 
-def test_validation_is_not_augmented_unseen(tmp_path):
-    write_clips(tmp_path, "a", [{}] * 9)
-    config = tmp_path / "a.yaml"
-    config.write_text("utterances: a.jsonl\nsplits: 1,1\naugment: {speeds: 0.9}\nbatch_size: 1")
-    with pytest.warns(UserWarning, match="pass augment=None"):
-        assert sf.load(config, split="val").batch(0)["audio_lengths"][0] > 17_000
-    assert sf.load(config, split="val", augment=None).batch(0)["audio_lengths"][0] == 16_000
-
-
 @pytest.mark.parametrize("features", [[], ["--features", "kaldi"]])
 def test_a_report_of_audio_shows_spectrograms_and_a_bad_clip(tmp_path, features):
     manifest = write_clips(tmp_path, "a", [{}] * 3)
     (tmp_path / "a1.flac").write_bytes(b"")
     run("report", manifest, *features, "--batch-size", 3, "-o", tmp_path / "a.html")
     page = (tmp_path / "a.html").read_text()
-    assert page.count("<img") == 6
+    assert page.count("image/png") == 6
     assert "a1.flac" in page
 
 

@@ -15,7 +15,7 @@ from support.loader import as_version_1
 from support.speech import clips, write_corpus
 from support.tokens import joined, random_documents, write_bin, write_megatron
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*drops")
+pytestmark = pytest.mark.filterwarnings("ignore:.*drops", "ignore:.*too long")
 
 WORLD = 3
 FIELDS = ("source_ids", "sample_ids")
@@ -125,6 +125,7 @@ def test_a_dropped_tail_is_not_miscounted_silently(folder):
 def test_the_pieces_are_the_batch_and_name_its_documents(folder, view):
     tokenizer = write_tokenizer(folder / "words.json", [f"w{i}" for i in range(99)])
     config, options = folder / "tokens.yaml", {"view": view, "splits": "1,3", "split": "val"}
+    options |= {"too_long": "truncate"} if view == "rows" else {}
     batch = sf.load(config, rank=1, **options).batch(2)["input_ids"]
     arguments = [config, "--step", 2, "--rank", 1, "--tokenizer", tokenizer]
     arguments += [f"--set={key}={value}" for key, value in options.items()]
@@ -277,6 +278,8 @@ def test_the_steps_of_a_document_are_those_that_list_it(folder, view, shuffle):
     config.write_text(
         f"sources: {{a: a.bin, g: {{sources: {{b: {{tokens: b, extended: more}}}}}}}}\neos: 99\n"
         f"view: {view}\nseq_len: 16\nbatch_size: {{0: 2, 30: 4}}\nworld_size: 2\nshuffle: {shuffle}"
+        + "\ntoo_long: truncate"
+        * (view == "rows")
     )
     pieces = run_json("explain", config, "--steps", "0:40")["pieces"]
     for source, document in [("a", 0), ("a", 17), ("g/b", 10), ("g/b", 20), ("g/b", 47)]:

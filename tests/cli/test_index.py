@@ -121,7 +121,7 @@ def test_what_no_listing_can_describe(folder):
     (folder / "two.yaml").write_text("sources: web web2")
     out = "--listing", folder / "a.listing"
     assert "has several" in error_of("index", folder / "two.yaml", *out)
-    assert "is speech" in error_of("index", folder / "mel", *out)
+    assert "is of token files" in error_of("index", folder / "mel", *out)
     assert "is no listing" in error_of("index", folder / "web", "--listing", folder / "two.yaml")
     assert "Give the PATH" in error_of("index", *out)
 

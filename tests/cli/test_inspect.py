@@ -9,7 +9,8 @@ from pyarrow import parquet
 
 import shardfeed as sf
 from shardfeed import _native
-from support.commands import error_of, run, run_json
+from support.commands import error_of, run, run_json, write_tokenizer
+from support.prepare import byte_level_tokenizer, json_lines
 from support.speech import clips, write_corpus, write_folder, write_tar
 from support.tokens import EOS, joined, random_documents, write_bin, write_megatron
 
@@ -251,3 +252,54 @@ def test_what_a_path_holds_is_evident_or_shown_or_refused(tmp_path):
 
     (tmp_path / "run.json").write_text('{"tokens": "ids/train"}')
     assert kind(tmp_path / "run.json", "--kind", "config") == "tokens"
+
+
+def test_a_foreign_mask_shows_its_share_and_an_example(tmp_path):
+    rows = [{"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]}] * 3
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    [facts] = run_json("inspect", tmp_path)["sources"]
+    assert (facts["scored_share"], facts["example"]) == (0.25, "1 2 3[[ 4]]")
+    words = write_tokenizer(tmp_path / "words.json", ["?", "a", "b", "c", "d"])
+    shown = run("inspect", tmp_path / "a.parquet", "--tokenizer", words).out
+    assert all(text in shown for text in ["25.0%", "a b c[[d]]"])
+
+
+def test_prepared_chats_show_how_they_were_made_and_are_explained_whole(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    byte_level_tokenizer().save("tokenizer.json")
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+    (tmp_path / "plain.jinja").write_text(template)
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    rows = [{"messages": turns, "label": n > 0} for n in range(9)]
+    (tmp_path / "a.jsonl").write_bytes(json_lines(rows))
+    options = "--tokenizer", "tokenizer.json", "--template", "plain.jinja", "--workers", 1
+    counts = run_json("prepare", "chat", "a.jsonl", *options, "--out", "sft")["counts"]
+
+    monkeypatch.chdir("sft")
+    [facts] = run_json("inspect", ".")["sources"]
+    assert facts["scored_share"] == counts["scored"] / counts["tokens"]
+    assert facts["left_out_by_prepare"] == {"rows_labelled_false": 1}
+    shown = run("inspect", ".").out
+    assert all(text in shown for text in ["plain.jinja", "assistant", "1 rows labelled false"])
+    assert "Because.<|endoftext|>]]" in shown
+
+    pieces = run_json("explain", ".", "--step", 0, "--seq-len", 64, "--batch-size", 1)["pieces"]
+    assert {one["text"] for one in pieces} == {
+        "user: Why?<|endoftext|>assistant: Because.<|endoftext|>"
+    }
+    write_tokenizer(tmp_path / "tokenizer.json", ["?", "other"])
+    ran = run("explain", ".", "--step", 0, "--seq-len", 64, "--batch-size", 1)
+    assert "--tokenizer" in ran.err
+    assert "unknown id" not in ran.out
+
+
+def test_a_config_is_refused_as_by_a_loader_and_an_option_settles_it(tmp_path):
+    write_megatron(tmp_path / "a", [[5] * 30] * 4)
+    (tmp_path / "a.yaml").write_text("tokens: a\nview: rows\nseq_len: 10")
+    assert error_of("inspect", tmp_path / "a.yaml").endswith("--too-long\n")
+    for arguments in (
+        ["a.yaml", "--too-long", "truncate"],
+        ["a", "--view", "rows", "--seq-len", 10],
+    ):
+        [facts] = run_json("inspect", tmp_path / arguments[0], *arguments[1:])["sources"]
+        assert facts["dropped_tokens"] == 80

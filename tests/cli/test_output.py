@@ -7,6 +7,6 @@ def test_control_codes_are_shown_and_not_obeyed():
 
 
 def test_markup_in_a_table_stays_text(capsys):
-    show_table(["[b]name"], [["[red]x[/red] :smile:"], [1234]])
+    show_table([{"[b]name": "[red]x[/red] :smile:"}, {"[b]name": 1234}])
     shown = capsys.readouterr().out
     assert all(text in shown for text in ["[b]name", "[red]x[/red] :smile:", "1,234"])

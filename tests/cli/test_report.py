@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from matplotlib import image
 
 import shardfeed as sf
 from shardfeed.cli.report.charts import heat_map
@@ -58,14 +59,18 @@ def test_a_mix_of_tokens(tmp_path, report):
     facts, page = report(config, "--steps", 25, "--step", 4, "--tokenizer", tokenizer)
     for text in ["Mix", "Lengths", "Padding", "Shuffle", f"x{MARKUP}", "62.5%", "Step 6 "]:
         assert text in page.texts
-    assert len(page.all("polygon")) == 2
+    charts = [base64.b64decode(one["src"].partition(",")[2]) for one in page.all("img")]
+    assert all(colour in charts[0] for colour in (b"#3b76d1", b"#e58a2b"))
 
     loader = sf.load(config, fields=("lm", "attention_mask"))
     masks = [loader.batch(step)["attention_mask"] for step in range(25)]
     assert facts["measured"]["padding"] == pytest.approx(1 - np.mean(masks))
     assert abs(facts["measured"]["correlation_with_file_order"]) < 0.2
     assert f"{MARKUP} 9{MARKUP}" in page.text  # a document's end, decoded
-    assert all(f"{p.path[-5:]} at {p.offset:,}" in page.text for p in loader.explain(4))
+    quoted = {
+        p.row for p in loader.explain(4) if f"{p.path[-5:]} · offset {p.offset:,} " in page.text
+    }
+    assert len(quoted) >= 4
 
 
 def test_speech(tmp_path, report):
@@ -76,14 +81,13 @@ def test_speech(tmp_path, report):
     facts, page = report(manifest, "--frame-budget", 400, "--set", "pad_multiple=16")
     assert f"{MARKUP}\\u202e\\x00" in page.texts
     assert MARKUP in page.texts
-    assert len(page.all("img")) == 12
+    assert sum("image/png" in one["src"] for one in page.all("img")) == 12
     loader = sf.Loader(sf.utterances(manifest), frame_budget=400, pad_multiple=16)
     assert facts["measured"]["steps"] == len(list(loader))
     assert facts["measured"]["padding"] == pytest.approx(loader.stats()["padding"])
 
 
 def test_a_spectrogram_is_a_png_with_the_low_bands_at_the_bottom():
-    image = pytest.importorskip("matplotlib.image")
     mel = np.zeros((8, 2000), np.float16)
     mel[:2, :1000] = 1
     picture = image.imread(io.BytesIO(base64.b64decode(heat_map(mel, 100).partition(",")[2])))

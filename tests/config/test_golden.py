@@ -27,7 +27,7 @@ RELEASED_KEYS = """
     weights world_size
 """.split()  # noqa: SIM905
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*drops")
+pytestmark = pytest.mark.filterwarnings("ignore:.*drops", "ignore:.*loses")
 
 
 def one_corpus():
@@ -82,7 +82,7 @@ def speech_sources():
 DIGESTS = {
     one_corpus: "8cc2714417deb8af",
     megatron: "7cc062d24bdcd594",
-    mix: "0d4c8558c69b25c1",
+    mix: "7b069adb182d9d23",
     records: "725042b609b5307b",
     speech: "c1da7abd373ba017",
     speech_sources: "e551e11e1859f5d6",
@@ -90,6 +90,8 @@ DIGESTS = {
 
 
 def digest(loader):
+    """Without `scored`, which the preset "speech" has gained since."""
+
     def listed(value):
         if isinstance(value, list):
             return [*map(listed, value)]
@@ -97,14 +99,16 @@ def digest(loader):
 
     with loader:
         batches = [
-            sorted((k, listed(v)) for k, v in b.items()) for b in islice(loader.stream(), 12)
+            sorted((k, listed(v)) for k, v in b.items() if k != "scored")
+            for b in islice(loader.stream(), 12)
         ]
     return hashlib.sha256(repr(batches).encode()).hexdigest()[:16]
 
 
 @pytest.mark.parametrize("by_hand", DIGESTS, ids=lambda function: function.__name__)
 def test_a_stored_config_gives_its_batches(by_hand, data, monkeypatch):
-    loader = sf.load(shutil.copy(GOLDEN / f"{by_hand.__name__}.yaml", data))
+    cut = {"split_by": "document"} if by_hand is megatron else {}  # which it must now name
+    loader = sf.load(shutil.copy(GOLDEN / f"{by_hand.__name__}.yaml", data), **cut)
     monkeypatch.chdir(data)
     expected = by_hand()
     assert loader.state_dict() == expected.state_dict()

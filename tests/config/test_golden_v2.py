@@ -104,13 +104,17 @@ def audio():
     return sf.Loader(augmented, frame_budget=300, fields=("speech", "utterance_ids"))
 
 
-DIGESTS = {recipe: "47ed1a7846c06637", chats: "4a1d239fdb46482a", audio: "b469c414dfca55aa"}
+DIGESTS = {recipe: "8d27b4e149c78f25", chats: "4a1d239fdb46482a", audio: "b469c414dfca55aa"}
 
 
 def digest(batches):
-    """Computed mels are left out: their last bits depend on the instruction set."""
+    """Without computed mels, whose last bits depend on the CPU, and `scored`, which is newer."""
     listed = [
-        sorted((key, np.asarray(value).tolist()) for key, value in batch.items() if key != "mel")
+        sorted(
+            (key, np.asarray(value).tolist())
+            for key, value in batch.items()
+            if key not in ("mel", "scored")
+        )
         for batch in batches
     ]
     return hashlib.sha256(repr(listed).encode()).hexdigest()[:16]

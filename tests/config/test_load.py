@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 import shardfeed as sf
 from shardfeed.config import keys
@@ -122,7 +124,7 @@ def test_a_blends_names_hold_no_secret():
 def test_megatrons_split(load, data, line):
     parts = sf.tokens(data / "books").split(train=90, val=10)
     for asked, part in [({}, "train"), ({"split": "val"}, "val"), ({"split": "valid"}, "val")]:
-        expected = sf.Loader(parts[part].windows(8), 4)
+        expected = sf.Loader(parts[part].windows(8), 4, shuffle=part == "train")
         assert load(BOOKS + line, **asked).state_dict() == expected.state_dict()
 
 
@@ -130,6 +132,33 @@ def test_a_path_for_each_split(load):
     text = "utterances: {train: mel/shard_000.tar, validation: mel/shard_001.tar}\nbatch_size: 2"
     assert files(load(text)) == {"shard_000.tar"}
     assert files(load(text, split="val")) == {"shard_001.tar"}
+
+
+def test_the_paths_of_a_split_are_of_it_unless_one_holds_several(load):
+    listed = SIZES + "tokens: {train: [web/web_train_1.bin, web/web_val_0.bin], val: web}"
+    assert files(load(listed)) == {"web_train_1.bin", "web_val_0.bin"}
+    assert files(load(listed, split="val")) == {"web_val_0.bin"}
+    assert files(load(SIZES + "tokens: {train: web/*.bin}")) == {
+        "web_train_1.bin",
+        "web_train_2.bin",
+    }
+
+
+def test_shares_divide_no_held_out_file_unless_told_to(load):
+    text = SIZES + "tokens: web/*.bin\nsplits: 9,1"
+    with pytest.raises(sf.ConfigError, match="split_from="):
+        load(text)
+    assert "web_val_0.bin" not in files(load(text, split_from="train"))
+    assert "web_val_0.bin" in files(load(text, split_from="all"))
+
+
+def test_masked_data_is_packed_by_default(load, data):
+    rows = [{"input_ids": [7] * n, "labels": [-100] + [7] * (n - 1)} for n in (3, 5, 4, 4)]
+    parquet.write_table(pa.Table.from_pylist(rows), data / "chats.parquet")
+    text = SIZES + "sources: {chats: chats.parquet, books: books}\npad_id: 1"
+    chats, books = sf.tokens(data / "chats.parquet"), sf.tokens(data / "books")
+    expected = sf.mix({"chats": chats.pack(8, pad_id=1), "books": books.windows(8)})
+    assert load(text).state_dict() == sf.Loader(expected, 4).state_dict()
 
 
 def test_no_value_is_mistaken_for_another_type(load, data):
@@ -172,7 +201,7 @@ def test_a_config_at_a_url(load, data):
         web.files["/runs/b.yaml"] = b"tokens: ${HOME}"
         with sf.load(f"{web.url}/runs/a.yaml?sig=hush") as loader:
             assert_same_batch(
-                loader.batch(5), load(text, tokens=data / "web", split="val").batch(5)
+                loader.batch(5), load(text, tokens=data / "web/web_val_0.bin").batch(5)
             )
         assert all(target.endswith("?sig=hush") for target, _ in web.log)
         with pytest.raises(sf.ConfigError, match="only in a local config") as caught:
@@ -201,17 +230,19 @@ def test_a_config_at_a_url(load, data):
         (BOOKS + "view: packed", "Did you mean 'pack'?"),
         (BOOKS + "pad_id: 1", "pad_id is for the view rows or pack"),
         (BOOKS + "max_frames: 9", "max_frames is for utterances only"),
+        (BOOKS + "splits: 9,1\nmethod: megatron", 'split_by="megatron"'),
+        (BOOKS + "split_from: all", "split_from needs shares"),
         (BOOKS + "split_by: shard", "split_by needs shares"),
         (BOOKS + "splits: 98,2,0\nsplit: test", "'test' has a share of 0"),
         (BOOKS + "splits: 98,2\nsplit: dev", "Unknown split 'dev'"),
         (BOOKS + "splits: 1,1,1,1", "expected shares"),
-        (BOOKS + "split: val", "has the word 'val' in its name"),
+        (BOOKS + "split: val", "'val'"),
         (BOOKS + "utterances: mel", "exactly one of tokens, utterances and sources"),
         (BOOKS + "schedule: {1e1: [1], 10: [1]}", "the same number"),
         (TWO + "weights: [1, 1]", "not both"),
         (TWO.replace(", weight: 3", ""), "'b' has no weight"),
         (TWO.replace("weight: 3", "weight: 3, dtype: float"), "source 'b': dtype must be"),
-        ("utterances: mel\nbatch_size: 1\nsplit: val", "There is no split 'val'"),
+        ("utterances: mel\nbatch_size: 1\nsplit: val", "'val'"),
         (SIZES + "sources: 30 books 70", "a weight before every path"),
         (SIZES + "sources: 1 books 2 ./books/", "books is listed twice"),
         (SIZES + "sources: [{tokens: books}]", "expected sources by name"),

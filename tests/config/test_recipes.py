@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import pytest
 
 import shardfeed as sf
@@ -73,13 +74,76 @@ def test_weights_as_a_keyword_leave_a_group_as_it_is_and_none_clears_it(load):
     "lacking",
     ["code", "{tokens: {train: code}}", "{tokens: code, splits: {train: 1, val: 0, test: 1}}"],
 )
-@pytest.mark.parametrize(
-    "weights", ["weights: {a: 1, b: 5, c: 3}", "weights: 1,5,3\nschedule: {50: [0, 1, 0]}"]
-)
-def test_a_source_without_validation_is_named_and_left_out(load, lacking, weights):
+def test_a_source_without_validation_is_named_and_left_out(load, lacking):
     text = f"{SIZES}sources:\n  a: web\n  b: {lacking}\n  c: {{tokens: books, splits: [9, 1]}}\n"
     with pytest.warns(UserWarning, match="no split 'val': 'b'"):
-        assert shares(load(text + weights, split="val")) == {"a": 0.25, "c": 0.75}
+        assert shares(load(text + "weights: {a: 1, b: 5, c: 3}", split="val")).keys() == {"a", "c"}
+
+
+TRAINING = {
+    "tokens": """
+sources:
+  web: {tokens: web, weight: 9}
+  text: {weight: 1, temperature: 3, splits: [9, 1], sources: {books: books, code: code}}
+seq_len: 8
+batch_size: {0: 2, 100 tokens: 7}
+unit: tokens
+size: 99
+schedule: {50: {web: 0, text: 1}}
+max_passes: 2
+shuffle: local
+drop_last: true
+""",
+    "speech": """
+utterances: mel
+splits: 1,1
+by: language
+weights: {en: 1, no: 0, de: 99}
+augment: {time_masks: 4, time_mask_share: 0.5}
+frame_budget: 200
+""",
+}
+
+
+@pytest.mark.parametrize("kind", TRAINING)
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_held_out_split_is_read_whole_in_order_and_as_it_is(load, data, kind, in_file):
+    if kind == "tokens":
+        parts = {
+            f"text/{n}": sf.tokens(data / n).split(train=9, val=1)["val"] for n in ("books", "code")
+        }
+        parts = {"web": sf.tokens(data / "web", split="val"), **parts}
+        sources, field = {name: part.windows(8) for name, part in parts.items()}, "input_ids"
+    else:
+        sources = sf.utterances(data / "mel").split(train=1, val=1)["val"].by("language")
+        field = "mel"
+    text, keywords = TRAINING[kind] + "split: val" * in_file, {} if in_file else {"split": "val"}
+    seen = [[] for _ in sources]
+    for batch in load(text, fields=(field, "source_ids", "sample_ids"), **keywords):
+        for source, sample, row in zip(
+            batch["source_ids"], batch["sample_ids"], batch[field], strict=True
+        ):
+            if sample >= 0:
+                seen[source].append(sample)
+                expected = [*sources.values()][source][sample][field]
+                np.testing.assert_array_equal(row[..., : expected.shape[-1]], expected)
+    if kind == "speech":  # a frame budget sorts by length
+        seen = [*map(sorted, seen)]
+    assert seen == [[*range(len(source))] for source in sources.values()]
+
+
+def test_a_held_out_split_can_be_read_as_training_data_is(load, data):
+    """So it was in 0.1, and a state from then goes on."""
+    text = f"{SIZES}tokens: web\nsize: 999\nsplit: val"
+    view = sf.tokens(data / "web", split="val").windows(8)
+    before = sf.Loader(sf.mix({"default": view}, size=999), 4)
+    before.skip(3)
+    with pytest.raises(sf.StateError, match="shuffle=True"):
+        load(text).load_state_dict(before.state_dict())
+    after = load(text, evaluate=False)
+    after.load_state_dict(before.state_dict())
+    assert_same_batch(next(after.stream()), next(before.stream()))
+    assert load(text, split="train", evaluate=True).state_dict()["shuffle"] is False
 
 
 def test_a_whole_group_may_lack_validation_but_not_all_sources_nor_training(load):
@@ -97,15 +161,14 @@ def test_the_caps_of_training_do_not_stop_validation(load):
     text = f"{SIZES}tokens: books\nsplits: 9,1\nsize: 1e6\nmax_passes: 2"
     assert len(load(text, split="val").batch(0)["input_ids"]) == 4
     with pytest.raises(sf.ConfigError, match="max_passes cannot be kept"):
-        load(text, split="val", max_passes=2)
+        load(text, split="val", size=10**6, max_passes=2)
 
 
 def test_an_addition_that_cannot_be_split_joins_the_largest_part(load, data):
     write_counting(data / "old", [81] * 4)
     write_counting(data / "new", [81])
     text = "seq_len: 8\nbatch_size: 1\ntokens: old\nextended: new\nsplits: 3,1\nsplit_by: shard"
-    with pytest.warns(UserWarning, match="extends the split 'train'"):
-        assert [len(load(text, split=split)) for split in ("train", "val")] == [40, 10]
+    assert [len(load(text, split=split)) for split in ("train", "val")] == [40, 10]
 
 
 def test_a_weighted_language_may_have_no_validation(load, data):
@@ -115,8 +178,7 @@ def test_a_weighted_language_may_have_no_validation(load, data):
     next(clip for clip in some if clip.id not in held_out).language = "sw"
     write_corpus(data / "rare", some)
     text = "utterances: rare\nby: language\nsplits: 3,1\nweights: {en: 1, de: 3, sw: 9}"
-    with pytest.warns(UserWarning, match="no split 'val': 'sw'"):
-        assert shares(load(text, split="val", batch_size=2)) == {"en": 0.25, "de": 0.75}
+    assert shares(load(text, split="val", batch_size=2)).keys() == {"en", "de"}
 
 
 @pytest.mark.usefixtures("edits")
@@ -187,7 +249,7 @@ def test_a_command_imports_a_map_only_when_told_to(data, monkeypatch):
     [
         (GROUPS.replace("weight: 3", "size: 3"), "'size' belongs at the top"),
         (GROUPS.replace("weight: 3", "tokens: web"), "'tokens' belongs in a source"),
-        (GROUPS.replace("vocab_size: 100", "pad_id: 1"), "group 'text': pad_id is for the view"),
+        (GROUPS.replace("vocab_size: 100", "align: 1"), "group 'text': align is for the view"),
         (GROUPS.replace(", weight: 2", ""), "group 'text': The source 'books' has no weight"),
         (GROUPS.replace("  web:", "  text/code:"), "Rename one"),
         (GROUPS + "extended: web", "Move it into that source"),

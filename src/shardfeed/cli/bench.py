@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from shardfeed._display import amount, byte_size, counted
+from shardfeed._display import amount, byte_size, counted, duration
 from shardfeed.cli.options import with_target
 from shardfeed.cli.output import AsJson, say, show_facts, show_json
+from shardfeed.datasets.inspector import Units
 from shardfeed.inspection.speed import measure_speed
 from shardfeed.inspection.target import Target
 
@@ -17,17 +18,6 @@ def bench(
     seconds: Annotated[
         float, typer.Option(min=0.01, metavar="S", help="How long to draw batches.")
     ] = 3.0,
-    fields: Annotated[
-        str | None,
-        typer.Option(metavar="NAMES", help="What a batch holds: lm, packed, hf, or other keys."),
-    ] = None,
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", help="How many threads read. [default: up to 4]")
-    ] = None,
-    device: Annotated[
-        str | None,
-        typer.Option(metavar="cpu|cuda", help="Deliver tensors there. [default: NumPy arrays]"),
-    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the loader's speed, start-up and memory on your data.
@@ -37,26 +27,24 @@ def bench(
 
     \b
       shardfeed bench fineweb/ --split train --bos 50256 --fields packed
-      shardfeed bench mel/manifest.parquet --frame-budget 1200000
+      shardfeed bench mel/manifest.parquet --frame-budget 1200000 --threads 8 --device cuda
     """
-    given = {"fields": fields, "threads": threads, "device": device}
-    target.overrides |= {key: value for key, value in given.items() if value is not None}
     result = measure_speed(target, seconds)
     if as_json:
         show_json(result)
     else:
-        _show(target.name, result)
+        _show(target.name, result, target.kind.units)
 
 
-def _show(name: str, result: dict[str, Any]) -> None:
+def _show(name: str, result: dict[str, Any], units: Units) -> None:
     unit, rate = result["unit"], result[f"{result['unit']}_per_second"]
     if result["frame_budget"]:
         shape = f"up to {result['frame_budget']:,} frames"
     else:
-        width = f"x {result['seq_len']:,} tokens" if result["seq_len"] else "utterances"
+        width = f"x {result['seq_len']:,} tokens" if result["seq_len"] else f"{units.item}s"
         shape = f"{result['batch_size']:,} {width}"
     order = {True: "shuffled", False: "in order", "local": "shuffled locally"}[result["shuffle"]]
-    audio = f" ({rate / 360_000:,.1f} hours of audio a second)" if unit == "frames" else ""
+    audio = f" ({duration(rate / units.per_second)} of audio a second)" if units.per_second else ""
     threads = counted(result["threads"], "reading thread")
     facts = {
         "batch": f"{shape}, {order}, {result['padding']:.1%} padding",

@@ -10,8 +10,7 @@ from shardfeed._display import counted, one_line
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import Tokenizer, with_target
 from shardfeed.cli.output import AsJson, say, show_json, show_table
-from shardfeed.config.building import load_tokenizer
-from shardfeed.inspection.contents import Entry
+from shardfeed.datasets.inspector import Entry, Inspector, marked
 from shardfeed.inspection.explanation import Detail, Explainer
 from shardfeed.inspection.steps import StepCounting
 from shardfeed.inspection.target import Target
@@ -127,11 +126,8 @@ def explain(
             raise ConfigError("--trainer and --accumulation need a --step or --steps to number.")
 
     is_screenful = limit is None and (sort is not None or not (as_json or full))
-    decoder = load_tokenizer(tokenizer) if tokenizer and not target.is_speech else None
     most_rows = _LINES if is_screenful else limit or None
-    detail = Detail(
-        rank, most_rows, not quick or document is not None, bool(decoder or full), decoder
-    )
+    detail = Detail(rank, most_rows, not quick or document is not None, full, tokenizer)
     counting = StepCounting(state, remix, epochs or trainer, accumulation, int(trainer))
     explainer = Explainer(target, counting, detail)
     if document is not None:
@@ -146,7 +142,7 @@ def explain(
     elif document is not None:
         _show_found(result, most_rows)
     else:
-        _show(result, full, _LINES if is_screenful else None)
+        _show(target.kind, result, full, _LINES if is_screenful else None)
 
 
 def _step_numbers(step: int | None, steps: str | None, after: int) -> range | None:
@@ -158,7 +154,7 @@ def _step_numbers(step: int | None, steps: str | None, after: int) -> range | No
     return range(int(match[1]) + after, int(match[2]) + after)
 
 
-def _show(result: dict[str, Any], full: bool, lines: int | None) -> None:
+def _show(kind: type[Inspector], result: dict[str, Any], full: bool, lines: int | None) -> None:
     entries: list[Entry] = result.get("suspects", result["pieces"])
     has_text = any("text" in entry or "mapped" in entry for entry in entries)
     most = lines and lines // (1 + has_text + any("mapped" in entry for entry in entries))
@@ -166,7 +162,7 @@ def _show(result: dict[str, Any], full: bool, lines: int | None) -> None:
     shown = entries if is_small else entries[:most]
     home = posixpath.commonprefix([entry["path"] for entry in shown]).rpartition("/")[0] + "/"
     _show_heading(result, home)
-    table = [_cells(entry, home, result) for entry in shown]
+    table = [_cells(entry, home, result, kind) for entry in shown]
     if has_text:
         for entry, cells in zip(shown, table, strict=True):
             say("  ".join(f"{key} {one_line(cell)}" for key, cell in cells.items()))
@@ -175,8 +171,7 @@ def _show(result: dict[str, Any], full: bool, lines: int | None) -> None:
             if "mapped" in entry:
                 _show_text("  mapped: ", entry["mapped"], full)
     else:
-        columns = [*dict.fromkeys(key for cells in table for key in cells)]
-        show_table(columns, [[cells.get(key, "-") for key in columns] for cells in table])
+        show_table(table)
     rows = len({(entry["position"], entry["rank"], entry["row"]) for entry in shown})
     if rows < result["rows"] or len(shown) < len(entries):
         advice = "" if "sort" in result else ", and --sort repetition|rarity the suspect ones"
@@ -205,8 +200,9 @@ def _names_sources(result: dict[str, Any]) -> bool:
     return bool(result["sources"].keys() - {"default"})
 
 
-def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]:
-    unit = result["unit"]
+def _cells(
+    entry: Entry, home: str, result: dict[str, Any], kind: type[Inspector]
+) -> dict[str, object]:
     cells = {
         "score": round(entry["score"]) if "score" in entry else None,
         "step": entry["step"] if result["step"] != result["last_step"] else None,
@@ -216,12 +212,7 @@ def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]
         "source": entry["source"] if _names_sources(result) else None,
         "sample": entry["sample"] if entry["sample"] >= 0 else "filler",
         "file": entry["path"].removeprefix(home),
-        "offset": entry["offset"] if unit == "tokens" else entry["offset"] or None,
-        unit: entry["length"],
-        "scored": entry.get("scored_tokens"),
-        "document": entry.get("document"),
-        "id": entry.get("utterance_id"),
-        "language": entry.get("language"),
+        **kind.cells(entry),
     }
     return {key: cell for key, cell in cells.items() if cell is not None}
 
@@ -229,8 +220,7 @@ def _cells(entry: Entry, home: str, result: dict[str, Any]) -> dict[str, object]
 def _show_text(margin: str, spans: list[dict[str, Any]], full: bool) -> None:
     if not full:
         spans = _previews(spans)
-    text = "".join(f"[[{span['text']}]]" if span["scored"] else span["text"] for span in spans)
-    say(margin + text.replace("\n", "\n" + margin))
+    say(margin + marked(spans).replace("\n", "\n" + margin))
 
 
 def _previews(spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -265,6 +255,6 @@ def _show_found(result: dict[str, Any], most: int | None) -> None:
     if found := result["found"]:
         columns = ["step", "epoch", "position", "rank", "row", "sample"]
         say()
-        show_table(columns, [[one[key] for key in columns] for one in found[:most]])
+        show_table([{key: one[key] for key in columns} for one in found[:most]])
         if len(found) > len(found[:most]):
             say(f"That is the start of {counted(len(found), 'row')}. --limit 0 lists all.")

@@ -106,5 +106,5 @@ def _show(title: str, found: Sequence[IndexInfo]) -> None:
     size = f", {byte_size(sum(info.size for info in found))}" if found else ""
     say(f"{title}: {counted(len(found), 'index', 'indexes')}{size}")
     if found:
-        rows = [[info.kind, byte_size(info.size), info.covers] for info in found]
-        show_table(["kind", "size", "data"], sorted(rows, key=lambda row: row[2]))
+        by_path = sorted(found, key=lambda info: info.covers)
+        show_table([{"kind": i.kind, "size": byte_size(i.size), "data": i.covers} for i in by_path])

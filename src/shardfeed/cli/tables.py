@@ -1,46 +1,37 @@
 """The tables and sentences that `inspect` prints and `report` draws."""
 
 from shardfeed._display import amount, counted, duration, percent
-from shardfeed.inspection.lengths import FRAMES_A_SECOND
-from shardfeed.inspection.source_facts import Facts
-
-ShownTable = tuple[list[str], list[list[object]]]  # columns and rows
+from shardfeed.datasets.inspector import Facts, Inspector, Shown
 
 _PHASES = 4  # that get a column each
 
 
-def source_table(sources: list[Facts]) -> ShownTable:
-    if sources[0]["kind"] == "utterances":
-        return ["source", "shards", "utterances", "audio", "left out"], [
-            [s["name"], s["shards"], s["utterances"], duration(s["hours"] * 3600), left_out(s)]
-            for s in sources
-        ]
-    columns = {"source": "name", "format": "format", "dtype": "dtype", "shards": "shards"}
-    columns |= {"tokens": "num_tokens", "documents": "num_documents"}
-    if any(source["mask"] for source in sources):
-        columns |= {"loss mask": "mask"}
-    if sources[0]["view"]:
-        columns |= {"view": "view", "samples": "samples", "tokens dropped": "dropped_tokens"}
-    return [*columns], [
-        ["-" if s[key] is None else s[key] for key in columns.values()] for s in sources
+def source_table(kind: type[Inspector], sources: list[Facts]) -> list[Shown]:
+    return [
+        {"source": one["name"], "format": format_text(one), "shards": one["shards"]}
+        | kind.columns(one)
+        for one in sources
     ]
 
 
-def mix_table(mix: Facts) -> ShownTable:
+def format_text(facts: Facts) -> str:
+    return ", ".join(filter(None, [facts["format"], facts["dtype"]]))
+
+
+def mix_table(mix: Facts) -> list[Shown]:
     """Each group, and then its sources. Of a long schedule, only both ends are shown."""
     phases = mix["phases"] if len(mix["phases"]) > 1 else []
     phases = phases if len(phases) <= _PHASES else [*phases[: _PHASES - 1], phases[-1]]
-    first = mix["recipe"][0]
-    columns = ["source", "share", "drawn", "passes", *map(phase_name, phases)]
-    columns += ["audio" if first["tokens"] is None else "tokens"]
-    columns += ["steps"] * (first["steps"] is not None)
-    return columns, [
-        [
-            *(one["name"], percent(one["share"]), one["drawn"], f"{one['passes']:,.2f}"),
-            *(percent(_share_in(phase, one)) for phase in phases),
-            volume(one, ""),
-            *([] if one["steps"] is None else [round(one["steps"])]),
-        ]
+    return [
+        {
+            "source": one["name"],
+            "share": percent(one["share"]),
+            "drawn": one["drawn"],
+            "passes": f"{one['passes']:,.2f}",
+            **{phase_name(phase): percent(_share_in(phase, one)) for phase in phases},
+            "audio" if one["tokens"] is None else "tokens": _volume(one, ""),
+            "steps": one["steps"] and round(one["steps"]),
+        }
         for one in mix["recipe"]
     ]
 
@@ -51,7 +42,7 @@ def phase_name(phase: Facts) -> str:
 
 def run_sentences(run: Facts, mix: Facts | None) -> list[str]:
     """The run's length, and where its batch size and its weights change."""
-    total = f" ({volume(run, ' tokens')})" if run.keys() & {"tokens", "hours"} else ""
+    total = f" ({_volume(run, ' tokens')})" if run.keys() & {"tokens", "hours"} else ""
     epoch = f"An epoch has {counted(run['epoch_samples'], 'sample')}{total * (not run['steps'])}"
     if "epoch_steps" in run:
         epoch += f": {counted(run['epoch_steps'], 'step')} at a world size of {run['world_size']:,}"
@@ -68,20 +59,11 @@ def run_sentences(run: Facts, mix: Facts | None) -> list[str]:
     return sentences
 
 
-def volume(facts: Facts, unit: str) -> str:
+def _volume(facts: Facts, unit: str) -> str:
     """The tokens or the audio of a run, or of one source's part of it."""
     if facts.get("tokens") is None:
         return duration(facts["hours"] * 3600)
     return amount(facts["tokens"]) + unit
-
-
-def length_text(length: float, unit: str) -> str:
-    return f"{length:,.0f}" if unit == "tokens" else f"{length / FRAMES_A_SECOND:,.1f} s"
-
-
-def left_out(facts: Facts) -> str:
-    counts = facts["skipped"].items()
-    return ", ".join(f"{n:,} {reason.replace('_', ' ')}" for reason, n in counts) or "none"
 
 
 def _share_in(phase: Facts, member: Facts) -> float:

@@ -8,6 +8,7 @@ import typer
 from shardfeed._display import byte_size, counted, duration, percent
 from shardfeed.cli.options import with_target
 from shardfeed.cli.output import AsJson, say, show_json
+from shardfeed.datasets.inspector import Inspector
 from shardfeed.inspection.target import Target
 from shardfeed.inspection.verify import verify_target
 
@@ -36,20 +37,20 @@ def verify(
     if as_json:
         show_json(result)
     else:
-        _show(result)
+        _show(result, target.kind)
     if not result["ok"] or (strict and result["labels"]):
         raise typer.Exit(1)
 
 
-def _show(result: dict[str, Any]) -> None:
+def _show(result: dict[str, Any], kind: type[Inspector]) -> None:
     seen: Counter[tuple[str, str]] = Counter()
     for problem in result["problems"]:
         seen[key := (problem["kind"], problem["path"])] += 1
         if seen[key] <= _SHOWN:
             say(f"{problem['kind']}: {problem['message']}")
-    for (kind, path), count in seen.items():
+    for (fault, path), count in seen.items():
         if count > _SHOWN:
-            say(f"{kind}: {count - _SHOWN:,} more in {path}, which --json lists.")
+            say(f"{fault}: {count - _SHOWN:,} more in {path}, which --json lists.")
     findings = result["labels"] or []
     for finding in findings:
         source = "" if finding["source"] == "default" else f" in {finding['source']}"
@@ -57,7 +58,7 @@ def _show(result: dict[str, Any]) -> None:
     if seen or findings:
         say()
 
-    unit = "token" if "tokens" in result else "utterance"
+    unit = kind.units.verified
     read = counted(result[unit + "s"], unit)
     if result["bytes"] or not result[unit + "s"]:  # audio is counted by the clip
         read = f"{counted(result['files'], 'file')} ({byte_size(result['bytes'])}) with {read}"
@@ -76,7 +77,7 @@ def _show(result: dict[str, Any]) -> None:
         say(f"Loss masks score {share} of their {result['masked_tokens']:,} tokens.")
     if findings:
         say(f"{counted(len(findings), 'warning')} about labels.")
-    elif unit == "utterance" and result["labels"] is None:
+    elif kind.audit_labels and result["labels"] is None:
         say("The labels were not audited, as the data does not open.")
     files = counted(len({path for _, path in seen}), "file")
     say(f"{counted(seen.total(), 'problem')} in {files}." if seen else "No problems found.")

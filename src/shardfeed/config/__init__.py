@@ -14,9 +14,11 @@ from shardfeed.storage.paths import Path
 def load(config: Path, /, **overrides: Any) -> Loader:
     """Build the loader that a YAML file describes.
 
+    A held-out split is read whole, in order and without augmentation.
+
     Args:
         config: The file's path or URL. The paths in it are relative to its folder.
         overrides: Any of the file's keys. Each replaces that key wherever it stands, also in a
-            source, and None takes it away: `load("data.yaml", split="val", shuffle=False)`.
+            source, and None takes it away: `load("data.yaml", split="val", batch_size=8)`.
     """
     return build_loader(read_config(config, overrides))

@@ -27,7 +27,7 @@ def read_document(file: File) -> dict[str, Any]:
         raise ConfigError(
             f"{file} has {file.size:,} bytes, which is too many for a config. Check the path."
         )
-    text = _text(file)
+    text = file.read()
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         document = None if root is None else _NodeReader(file).value(root)
@@ -36,11 +36,16 @@ def read_document(file: File) -> dict[str, Any]:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(filter(None, [error.context, error.problem]))
         remedy = 'Indent with spaces, and quote a value that holds ": " or begins with * or {.'
-        if "\xa0" in text:
-            line = text.count("\n", 0, text.index("\xa0")) + 1
+        if b"\xc2\xa0" in text:
+            line = text.count(b"\n", 0, text.index(b"\xc2\xa0")) + 1
             remedy = f"Line {line} holds a no-break space: type a plain one."
         place = f"{file}, line {mark.line + 1 if mark else 1}"
         raise ConfigError(f"{place}: this is not YAML ({cause}). {remedy}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count(b"\n", 0, error.position) + 1
+        raise ConfigError(
+            f"{file}, line {line}: this is not UTF-8 text. Check the path, or save it as UTF-8."
+        ) from None
     except (yaml.YAMLError, OverflowError, RecursionError, ValueError):
         raise ConfigError(f"{file} is not a YAML config. Check the path.") from None
     if not isinstance(document, dict):
@@ -48,18 +53,6 @@ def read_document(file: File) -> dict[str, Any]:
             f"{file} is no config: it must hold lines of `key: value`, such as `tokens: shards/`."
         )
     return document
-
-
-def _text(file: File) -> str:
-    data = file.read()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(
-            f"{file}, line {line}: this is not UTF-8 text. Check the path, or save it as UTF-8."
-        ) from None
 
 
 class _NodeReader:

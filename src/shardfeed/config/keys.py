@@ -109,6 +109,7 @@ _OF_ANY_KIND: Keys = {
     "split": Key(values.word, "The split to read, such as train or val."),
     "splits": Key(values.shares),
     "split_by": Key(values.word),
+    "split_from": Key(values.word),
     "map": Key(values.functions),
     "extended": Key(values.additions),
     "weight": Key(values.number),
@@ -138,3 +139,4 @@ IN_GROUP = _SOURCES | {name: key for name, key in IN_SOURCE.items() if name not 
 AT_TOP = (
     _SOURCES | {name: key for name, key in IN_SOURCE.items() if name != "weight"} | MIX | LOADER
 )
+AT_TOP["evaluate"] = Key(partial(values.scalar, {bool}), types=(bool,))

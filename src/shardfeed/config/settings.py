@@ -2,19 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections import Counter
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from shardfeed._checks import one_of
+from shardfeed._checks import flag, one_of
 from shardfeed._errors import ConfigError
 from shardfeed.config import keys, values
-from shardfeed.config.blends import read_blend
 from shardfeed.config.document import read_document
-from shardfeed.config.sources import Settings, SourceConfig, present, read_source, unsuitable
 from shardfeed.config.values import ValueOrigin
+from shardfeed.discovery.splits import MissingSplit, is_held_out, split_name
 from shardfeed.storage.paths import Path, resolve
 
+Settings = dict[str, Any]
+
+_OF_TRAINING = (*keys.MIX, "augment")  # keys that a held-out split is read without
+_OF_SHARES = {"split_by", "split_from"}
 _DATA_KEYS = {"sources", *keys.KINDS}
 _USUAL_MISTAKES = {
     "path": "Name the data with `tokens: PATH` or `utterances: PATH`.",
@@ -26,6 +31,49 @@ _USUAL_MISTAKES = {
     "filter": "Write the condition as `where: score >= 3`.",
     "num_workers": "Did you mean 'workers'? Only a config with a map needs any.",
 }
+
+
+class SourceConfig(NamedTuple):
+    """A source as the config describes it. None of its data has been looked at."""
+
+    name: str  # with its groups, as in "code/py"
+    kind: str  # "tokens" or "utterances"
+    paths: list[str]
+    additions: list[list[str]]  # the paths of each entry of `extended`
+    settings: Settings
+    splits: dict[str, list[str]]  # the paths of each split that has a share or paths of its own
+    held_out: str | None  # the held-out split that is asked of all sources, such as "val"
+    missing: MissingSplit | None  # set if the config itself shows that it lacks its split
+    place: str  # for messages
+
+    @property
+    def has_split_paths(self) -> bool:
+        return bool(self.splits) and "splits" not in self.settings
+
+    @property
+    def opening(self) -> Settings:
+        """The opener's arguments. Where the config defines splits, `split` names one of those."""
+        arguments = self.arguments(keys.OPENING[self.kind])
+        return (
+            present(arguments | {"split": self.settings.get("split_from")})
+            if self.splits
+            else arguments
+        )
+
+    @property
+    def shares(self) -> Settings:
+        """The arguments of the method `split`."""
+        by = {"by": self.settings["split_by"]} if "split_by" in self.settings else {}
+        return by | self.settings["splits"]
+
+    def arguments(self, names: Container[str]) -> Settings:
+        return {key: value for key, value in self.settings.items() if key in names}
+
+    def in_split(self, split: str) -> "SourceConfig":
+        return self._replace(settings=self.settings | {"split": split})
+
+    def without(self, key: str) -> "SourceConfig":
+        return self._replace(settings={k: v for k, v in self.settings.items() if k != key})
 
 
 class MixConfig(NamedTuple):
@@ -49,6 +97,7 @@ class Config(NamedTuple):
     named: bool  # whether the sources have names of their own, and so always make a mix
     mix: MixConfig
     loader: Settings
+    evaluate: bool | None  # as it was given
 
 
 def read_config(path: Path, overrides: Mapping[str, Any]) -> Config:
@@ -81,7 +130,50 @@ def located(place: str) -> Iterator[None]:
         raise ConfigError(f"{place}: {str(error).rstrip('.')}.") from error.__cause__
 
 
+def unsuitable(key: str) -> ConfigError:
+    if key in _OF_SHARES:
+        return ConfigError(f"{key} needs shares to cut by, such as `splits: 98,2`.")
+    if views := [view for view, own in keys.VIEWS.items() if key in own]:
+        return ConfigError(f"{key} is for the view {' or '.join(views)}. Set view, or remove it.")
+    kind = next(kind for kind, own in keys.OF_KIND.items() if key in own)
+    return ConfigError(f"{key} is for {kind} only. Remove it.")
+
+
+def present(settings: Mapping[str, Any]) -> Settings:
+    return {key: value for key, value in settings.items() if value is not None}
+
+
 def _config(document: Settings, origin: ValueOrigin, path: str, given: Mapping[str, Any]) -> Config:
+    """A held-out split is read whole, in order and as it is, unless a keyword says otherwise."""
+    config = _as_written(document, origin, path, given)
+    sources = config.sources.values()
+    if config.mix.arguments.get("method") == "megatron":
+        for source in sources:
+            with located(source.place):
+                _check_megatron_cut(source)
+    evaluate = config.evaluate
+    if evaluate is None:
+        evaluate = all(is_held_out(str(source.settings.get("split"))) for source in sources)
+    if not flag("evaluate", evaluate):
+        return config
+    plain = dict.fromkeys(_OF_TRAINING) | {"shuffle": False, "drop_last": False}
+    if isinstance(ramp := config.loader.get("batch_size"), Mapping) and ramp:
+        plain["batch_size"] = max(ramp.values())
+    return _as_written(document, origin, path, plain | dict(given))
+
+
+def _check_megatron_cut(source: SourceConfig) -> None:
+    if source.kind == "tokens" and source.settings.keys() & {"splits", "split_by"} == {"splits"}:
+        raise ConfigError(
+            "Megatron's --split counts sequences and splits counts tokens, so they hold out "
+            'different documents. Pass split_by="megatron" for the first, or split_by="document" '
+            "for the second, which runs that began under shardfeed 0.1 have."
+        )
+
+
+def _as_written(
+    document: Settings, origin: ValueOrigin, path: str, given: Mapping[str, Any]
+) -> Config:
     overrides = _Reader().typed(given, keys.AT_TOP)
     replaced = set(overrides) | (_DATA_KEYS if overrides.keys() & _DATA_KEYS else set())
     top = present(_Reader(origin, path, replaced).typed(document, keys.AT_TOP) | overrides)
@@ -104,10 +196,8 @@ def _config(document: Settings, origin: ValueOrigin, path: str, given: Mapping[s
     with located(path):
         if len(sources) < len(list(mix.sources())):
             raise ConfigError("A source has the name group/source of another. Rename one.")
-    if "max_passes" not in overrides and any(source.held_out for source in sources.values()):
-        mix.arguments.pop("max_passes", None)  # held-out data could never fill the run's size
     loader = {key: value for key, value in top.items() if key in keys.LOADER}
-    return Config(path, sources, "sources" in top, mix, loader)
+    return Config(path, sources, "sources" in top, mix, loader, top.get("evaluate"))
 
 
 class _Reader:
@@ -156,7 +246,7 @@ class _Reader:
             else:
                 where = self._place(f"source {prefix + name!r}" if "sources" in own else "")
                 with located(where):
-                    source = read_source(prefix + name, settings, inherited | shared, where)
+                    source = _source(prefix + name, settings, inherited | shared, where)
                 members[name], suitable = source
             used |= suitable
         with located(place):
@@ -173,7 +263,7 @@ class _Reader:
     def _members(self, given: Any, place: str) -> dict[str, Settings]:
         with located(", ".join(filter(None, [place, "sources"]))):
             if given is not None and not isinstance(given, Mapping):
-                given = read_blend(given)
+                given = _blend(given)
             if not given:
                 raise ConfigError("there are none")
         listed = {
@@ -191,7 +281,7 @@ class _Reader:
 def _known(key: str, known: keys.Keys) -> str:
     if key not in known:
         if key in keys.AT_TOP | keys.IN_SOURCE:
-            elsewhere = "at the top" if key in keys.MIX | keys.LOADER else "in a source"
+            elsewhere = "at the top" if key not in keys.IN_SOURCE else "in a source"
             hint = " Did you mean 'weights'?" if key == "weight" else ""
             raise ConfigError(f"The key {key!r} belongs {elsewhere}.{hint}")
         if key in keys.AUGMENT:
@@ -222,3 +312,110 @@ def _own_weights(
         if weights[name] is None:
             raise ConfigError(f"The source {name!r} has no weight. Give one to all, or to none.")
     return {"weights": weights}
+
+
+def _source(
+    name: str, own: Settings, shared: Settings, place: str
+) -> tuple[SourceConfig, set[str]]:
+    """A source with the shared settings that suit it, and the keys that suit it."""
+    settings = present(shared | own)
+    kinds = [kind for kind in keys.KINDS if kind in settings]
+    if len(kinds) != 1:
+        raise ConfigError("Name its data with either `tokens: PATH` or `utterances: PATH`.")
+    kind = kinds[0]
+    suitable = {kind, *keys.OF_KIND[kind]} - (set() if "splits" in settings else _OF_SHARES)
+    if "view" in suitable:
+        view = settings.get("view")
+        for one in ("windows", "pack") if view is None else [one_of("view", view, keys.VIEWS)]:
+            suitable |= keys.VIEWS[one].keys()
+    for key in sorted(present(own).keys() - suitable):
+        raise unsuitable(key)
+    settings = {key: value for key, value in settings.items() if key in suitable}
+    if "by" in settings.get("splits", ()):  # as the call reads in Python
+        shares = settings["splits"] = dict(settings["splits"])
+        if settings.setdefault("split_by", shares["by"]) != shares.pop("by"):
+            raise ConfigError("Both split_by and the `by` in splits are given. Keep one.")
+
+    paths, additions = settings.pop(kind), settings.pop("extended", [])
+    if isinstance(paths, dict) and settings.pop("splits", None) and "splits" in own:
+        raise ConfigError("It has a path for each split, so it takes no shares. Remove splits.")
+    splits = {name: paths for name, share in settings.get("splits", {}).items() if share}
+    splits = paths if isinstance(paths, dict) else splits
+    asked, missing = settings.get("split"), None
+    held_out = asked if "split" not in own and is_held_out(str(asked)) else None
+    try:
+        paths, additions = _paths_of_split(kind, settings, paths, additions)
+    except MissingSplit as error:
+        paths, additions, missing = [], [], error
+    source = SourceConfig(name, kind, paths, additions, settings, splits, held_out, missing, place)
+    return source, suitable
+
+
+def _paths_of_split(
+    kind: str, settings: Settings, paths: Any, additions: list[Any]
+) -> tuple[list[str], list[list[str]]]:
+    """The paths and additions to open. If the config defines splits, `split` is set to one."""
+    if any(isinstance(more, dict) != isinstance(paths, dict) for more in additions):
+        raise ConfigError(
+            f"Either {kind} and every entry of extended have a path for each split, as in "
+            "`extended: [{train: new/}]`, or none has."
+        )
+    if isinstance(paths, dict):
+        split = settings["split"] = _known_split(settings.get("split", "train"), paths)
+        for name in {name for more in additions for name in more}:
+            one_of("split in extended:", name, paths)
+        return paths[split], [more[split] for more in additions if split in more]
+    if shares := settings.get("splits"):
+        split = settings["split"] = _known_split(settings.get("split", "train"), shares)
+        if not shares[split]:
+            raise MissingSplit(
+                f"The split {split!r} has a share of 0. Raise it, or choose another."
+            )
+    return paths, additions
+
+
+def _known_split(asked: object, known: Mapping[str, object]) -> str:
+    if asked not in known:
+        asked = next((name for name in known if split_name(name) == split_name(str(asked))), asked)
+    try:
+        return one_of("split", asked, known)
+    except ConfigError as error:
+        raise MissingSplit(str(error)) from None
+
+
+def _blend(given: Any) -> dict[str, dict[str, Any]]:
+    """Megatron's `30 a 70 b`, or its `a b`, as one string or a list."""
+    try:
+        items = shlex.split(given) if isinstance(given, str) else given
+    except ValueError:
+        raise ConfigError("a quote is not closed") from None
+    if not isinstance(items, list | tuple) or any(isinstance(i, dict | list | None) for i in items):
+        raise ConfigError(
+            "expected sources by name, such as {web: {tokens: web/}}, or a blend such as "
+            "`30 web 70 code`"
+        )
+    weights: list[Any] = [None] * len(items)
+    if any(map(values.is_number, items)):
+        weights, items = list(items[::2]), items[1::2]
+        if len(weights) != len(items) or not all(map(values.is_number, weights)):
+            raise ConfigError("a blend has a weight before every path, as in `30 web 70 code`")
+    paths = [os.fspath(item) if isinstance(item, os.PathLike) else str(item) for item in items]
+    rows = zip(_blend_names(paths), paths, weights, strict=True)
+    return {name: {"tokens": path, "weight": weight} for name, path, weight in rows}
+
+
+def _blend_names(paths: list[str]) -> list[str]:
+    """The shortest end of each path that no other has, so that names outlast a move of the data.
+
+    A source's order depends on its name, so this never changes.
+    """
+    bare = [re.sub(r"^\w+://(.*@)?|\?[\w-]+=.*", "", path) for path in paths]  # without secrets
+    bare = [re.sub(r"\.(bin|idx)$", "", path) for path in bare]
+    parts = [[part for part in path.split("/") if part not in ("", ".")] or ["."] for path in bare]
+    ends = [["/".join(own[-n:]) for n in range(1, len(own) + 1)] for own in parts]
+    counts = Counter(end for own in ends for end in own)
+    names = [next((end for end in own if counts[end] == 1), own[-1]) for own in ends]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ConfigError(f"{name} is listed twice. List it once, with both weights added")
+    return names

@@ -239,7 +239,7 @@ def shares(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     """The arguments of `split`: a share for each part, and perhaps `by`."""
     if isinstance(value, Mapping):
         return {
-            str(name): (word if name == "by" and not is_number(share) else number)(share, origin)
+            str(name): (word if name == "by" else number)(share, origin)
             for name, share in value.items()
         }
     given = _items(value.replace("/", ",")) if isinstance(value, str) else value

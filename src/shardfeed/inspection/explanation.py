@@ -10,8 +10,10 @@ import numpy as np
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed._progress import heartbeat, progress
+from shardfeed.config import settings as config
 from shardfeed.datasets.batches import Rows
-from shardfeed.inspection.contents import Contents, Entry, RowTokens
+from shardfeed.datasets.inspector import Entry, RowTokens
+from shardfeed.inspection.contents import Contents
 from shardfeed.inspection.steps import NumberedBatch, StepCounting, StepFinder
 from shardfeed.inspection.suspects import SuspectStretch, TokenFrequencies, repetition
 from shardfeed.inspection.target import Target
@@ -21,7 +23,7 @@ from shardfeed.loader.route import LocatedStep
 SORTS = ("repetition", "rarity")
 
 _COUNTED_TOKENS = 1 << 21  # from which the frequencies of ids are estimated
-_COUNTED_UTTERANCES = 20_000
+_USUAL_ROW = 100  # tokens, where rows differ in length
 _NARROW = "(narrow it with --steps)"
 
 
@@ -31,8 +33,8 @@ class Detail(NamedTuple):
     rank: int | None = None  # None for all
     limit: int | None = None  # the most rows to list
     documents: bool = True  # whether to number documents, which needs their index
-    text: bool = False
-    tokenizer: Any = None  # without one, the text of tokens is their ids
+    text: bool = False  # whether to give it even where it would be ids, for want of a tokenizer
+    tokenizer: str | None = None  # by default the recorded one
 
 
 class _RankBatch(NamedTuple):
@@ -51,10 +53,9 @@ class Explainer:
 
     def __init__(self, target: Target, counting: StepCounting, detail: Detail) -> None:
         self._target, self._detail = target, detail
-        # A folded row is a part of a sample, so samples are shown whole.
-        self._settings = {"fields": Contents.fields(target), "fold_to": None}
+        self._settings = Contents.settings(target)
         self.steps = StepFinder(target, counting, **self._settings)
-        self._contents = Contents(target, self.steps.loader, detail.documents)
+        self._contents = Contents(target, self.steps.loader, detail.tokenizer, detail.documents)
 
     def explain(self, batches: Iterable[NumberedBatch], sort: str | None = None) -> dict[str, Any]:
         """The batches' rows: in order, or by `sort` with the most suspect first."""
@@ -77,7 +78,7 @@ class Explainer:
             "position": first.position,
             "epoch": first.epoch,
             "world_size": first.world_size,
-            "unit": self._target.unit,
+            "unit": self._target.kind.units.length,
             "rows": drawn.total(),
             "sources": {names[number]: count for number, count in drawn.most_common()},
             **listed,
@@ -89,7 +90,8 @@ class Explainer:
         if source is None and len(names) > 1:
             raise ConfigError(f"Say which source has the document, as in --source {names[0]}.")
         name = one_of("source", source or names[0], names)
-        samples = self._contents.samples_of(name, document)
+        with config.located(f"The source {name!r}"):
+            key, samples = self._target.inspectors[name].samples_of(document)
         with heartbeat(lambda: "Following the order from its start (earlier --steps are quicker)"):
             span = self._positions(steps)
             draws = [
@@ -101,7 +103,7 @@ class Explainer:
         found, unread = self._drawn_rows(names.index(name), sorted(draws), steps, span.stop)
         return {
             "source": name,
-            "document": document if self._target.is_speech else int(document),
+            "document": key,
             "samples": samples,
             "until": span.stop,
             "passed_over": unread,
@@ -187,13 +189,10 @@ class Explainer:
         return entries
 
     def _entries(self, own: _RankBatch, rows: range) -> list[Entry]:
-        detail = self._detail
-        entries = [own.place() | entry for entry in self._contents.entries(own.rows, rows)]
-        if detail.text and not self._target.is_speech:
-            for entry in entries:
-                entry |= self._contents.quoted(entry, detail.tokenizer)
-        if self._target.is_mapped:
-            self._contents.add_mapped(entries, own.rows, detail.tokenizer)
+        contents = self._contents
+        entries = [own.place() | entry for entry in contents.entries(own.rows, rows)]
+        for entry in entries if self._detail.text or contents.decoder else ():
+            entry |= contents.quoted(contents.stored(entry))
         return entries
 
     def _suspects(self, batches: Iterable[_RankBatch], sort: str) -> dict[str, Any]:
@@ -213,27 +212,16 @@ class Explainer:
         return {"sort": sort, "suspects": suspects, "pieces": pieces}
 
     def _suspect(self, stretch: SuspectStretch, entries: list[Entry], tokens: RowTokens) -> Entry:
-        """The stretch, placed in the piece that holds its middle. A map may have moved it."""
         score, start, stop = stretch
-        spans = self._contents.spans(tokens.between(start, stop), self._detail.tokenizer)
+        spans = self._contents.spans(tokens.between(start, stop))
         quoted = {"score": score, "text": "".join(span["text"] for span in spans), "spans": spans}
-        if self._target.is_speech:
-            return entries[0] | quoted
-        begins = np.cumsum([0, *(entry["length"] for entry in entries[:-1])])
-        number = int(np.searchsorted(begins, (start + stop) // 2, "right")) - 1
-        entry, skipped = dict(entries[number]), max(start - int(begins[number]), 0)
-        for key in ("offset", "offset_in_document"):
-            entry[key] = None if entry[key] is None else entry[key] + skipped
-        for key in ("scored_tokens", "mapped"):
-            entry.pop(key, None)
-        return entry | {"column": start, "length": stop - start} | quoted
+        return self._target.kind.narrowed(entries, start, stop) | quoted
 
     def _frequencies(self) -> TokenFrequencies:
         """From the start of the run, so that a score does not depend on the steps asked about."""
-        target, wanted = self._target, _COUNTED_UTTERANCES
-        if not target.is_speech:
-            wanted = -(-_COUNTED_TOKENS // target.seq_len)
+        target = self._target
+        wanted = -(-_COUNTED_TOKENS // (target.seq_len or _USUAL_ROW))
         size = {"batch_size": min(wanted, len(target.data)), "frame_budget": None, "world_size": 1}
         loader = target.loader(**self._settings, **size)
-        rows = Contents(target, loader).read(cursor_of(loader).next_step(True).rows(0))
+        rows = self._contents.read(cursor_of(loader).next_step(True).rows(0))
         return TokenFrequencies(np.concatenate([row.ids for row in rows]))

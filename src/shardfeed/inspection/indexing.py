@@ -7,12 +7,9 @@ from contextlib import nullcontext
 from typing import Any
 
 from shardfeed._errors import ConfigError
-from shardfeed.config.building import open_whole, samples_of
-from shardfeed.config.settings import located
-from shardfeed.config.sources import SourceConfig
-from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.config.building import open_whole
+from shardfeed.config.settings import SourceConfig, located
 from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held, token_files
-from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.formats.speech.sources import find_sources
 from shardfeed.inspection.speech_splits import audio_sources
 from shardfeed.inspection.target import Target
@@ -26,12 +23,8 @@ def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
     target.take_splits_apart()
     with indexes.recording() as used, indexes.publishing() if publish else nullcontext() as done:
         for split in target.each_split():
-            for opened in split.sources.values():
-                for data in opened.data:
-                    if isinstance(data, Corpus) and data._stream.has_documents:
-                        data.num_documents  # noqa: B018 - builds the index
-                if "seq_len" in opened.source.settings or opened.source.kind == "utterances":
-                    samples_of(opened)
+            for inspector in split.inspectors.values():
+                inspector.build_indexes()
     folders = set(map(str, used))
     result = {"cached": [info for info in indexes.list_cached() if info.path in folders]}
     return result | ({"published": done} if publish else {})
@@ -40,11 +33,6 @@ def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
 def make_listing(target: Target, path: str) -> dict[str, Any]:
     """Describe one source's token files in a file that `sf.tokens` opens in their place."""
     source, *others = target.config.sources.values()
-    if target.is_speech:
-        raise ConfigError(
-            f"A listing is of token files, and {target.name} is speech. Build its indexes with "
-            "`shardfeed index PATH --publish`."
-        )
     if others or source.additions:
         raise ConfigError(
             f"A listing is of one corpus, and {target.name} has several. Give the PATH of each "
@@ -53,9 +41,8 @@ def make_listing(target: Target, path: str) -> dict[str, Any]:
     with located(source.place):
         if source.missing:
             raise source.missing
-        corpus: Any = open_whole(source.without("where"), source.paths, {})
-    written = write_listing(corpus, path, _options(source))
-    return {"listing": written, "shards": len(corpus._stream.paths), "tokens": corpus.num_tokens}
+        data = open_whole(source.without("where"), source.paths, {})
+    return target.kind.write_listing(data, path, _options(source))
 
 
 def list_indexes(target: Target | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.config import keys
-from shardfeed.config.sources import Settings, present
+from shardfeed.config.settings import Settings, present
 from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held
 from shardfeed.formats.splits import SPLITS, splits_of
 from shardfeed.storage.files import File, Store

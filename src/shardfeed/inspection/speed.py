@@ -24,7 +24,7 @@ def measure_speed(target: Target, seconds: float) -> dict[str, Any]:
             next(batches)
         elapsed, after = perf_counter() - start, loader.stats()
 
-    unit, mel = target.unit, target.is_speech
+    unit = target.kind.units.length
     concurrency = supply_of(loader).concurrency
     count, units = after["batches"] - before["batches"], after[unit] - before[unit]
     return {
@@ -44,7 +44,7 @@ def measure_speed(target: Target, seconds: float) -> dict[str, Any]:
         "fields": list(first),
         "batch_size": loader.batch_size,
         "frame_budget": target.config.loader.get("frame_budget"),
-        "seq_len": None if mel else target.seq_len,
+        "seq_len": target.seq_len,
         "shuffle": cursor_of(loader).run.shuffle.kind,
         "device": device,
     }

@@ -8,7 +8,8 @@ from shardfeed._checks import LARGEST, integer
 from shardfeed._errors import ConfigError, StateError, warn
 from shardfeed.config import settings as config
 from shardfeed.config import values
-from shardfeed.datasets.amounts import samples_in, seq_len_of
+from shardfeed.datasets.amounts import samples_in
+from shardfeed.datasets.base import seq_len_of
 from shardfeed.inspection.checkpoints import SavedRun, read_saved_run
 from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import Loader, cursor_of

@@ -1,69 +1,125 @@
-"""The facts about some data that `inspect` prints and `report` draws, as JSON values."""
+"""The facts about some data and its run that `inspect` prints and `report` draws."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from shardfeed.datasets.extended import parts_of
-from shardfeed.datasets.mix import Mix
-from shardfeed.datasets.speech.dataset import Utterances
-from shardfeed.formats.speech.mels import StoredMels
-from shardfeed.inspection.lengths import LengthCounts
-from shardfeed.inspection.run_facts import run_facts
-from shardfeed.inspection.source_facts import (
-    Facts,
-    added,
-    distinct,
-    joined_languages,
-    speech_facts,
-    token_facts,
-)
+from shardfeed._errors import some, warn
+from shardfeed.datasets.amounts import by_position
+from shardfeed.datasets.inspector import Facts, LengthCounts
+from shardfeed.datasets.mix import MANY_PASSES, Mix, tally
 from shardfeed.inspection.target import Target
+from shardfeed.loader.loader import cursor_of
+from shardfeed.order.weights import shares
 
 
-class DataSummary:
-    """The facts of each source, their totals, and those of the run and the mix."""
-
-    def __init__(self, target: Target, *, scan: bool = True, steps: int | None = None) -> None:
-        """Without `scan`, no index of documents is built for its own sake."""
-        data = target.data if target.has_samples else None
-        datasets: Facts = data.leaves if isinstance(data, Mix) else {"default": data}
-        self.lengths: dict[str, LengthCounts] = {}
-        sources = []
-        for name, opened in target.sources.items():
-            parts: list[Any] = opened.data
-            if isinstance(parts[0], Utterances):
-                facts, self.lengths[name] = speech_facts(parts)
-            else:
-                views: Any = parts_of(datasets[name]) if target.has_samples else ()
-                facts, self.lengths[name] = token_facts(parts, views, scan)
-            sources.append({"name": name, **facts})
-        self.facts: Facts = {"path": target.name, **_totals(target, sources), "sources": sources}
-        self.facts |= run_facts(target, steps) if target.has_samples else {"run": None, "mix": None}
-
-    def all_lengths(self) -> LengthCounts:
-        joined = LengthCounts()
-        for lengths in self.lengths.values():
-            joined.counts.update(lengths.counts)
-        return joined
+def summarize(
+    target: Target, steps: int | None, tokenizer: str | None, scan: bool = True
+) -> tuple[Facts, dict[str, LengthCounts]]:
+    """The facts of each source, their totals, and those of the run; and each source's lengths."""
+    sources, lengths, together = [], {}, LengthCounts()
+    for name, inspector in target.inspectors.items():
+        facts, lengths[name] = inspector.facts(scan, tokenizer)
+        sources.append({"name": name, **facts, "lengths": lengths[name].summary(inspector.units)})
+        together.update(lengths[name])
+    return {
+        "path": target.name,
+        **target.kind.totals([*target.inspectors.values()], sources),
+        "lengths": together.summary(target.kind.units),
+        "sources": sources,
+        **(_run_facts(target, steps) if target.has_samples else {"run": None, "mix": None}),
+    }, lengths
 
 
-def _totals(target: Target, sources: list[Facts]) -> Facts:
-    def total(key: str) -> Any:
-        values = [source.get(key) for source in sources]
-        return None if None in values else sum(values)
+def _run_facts(target: Target, steps: int | None) -> Facts:
+    """The "run", of one epoch or `steps` steps, and what each source of the "mix" gives to it."""
+    data = target.data
+    run: Facts = {"epoch_samples": len(data), "samples": len(data), "steps": steps}
+    if steps is not None:
+        target.require_batches("--steps")
+    if target.splits_apart:
+        return {"run": run, "mix": None}
+    route = None
+    if target.has_batches:
+        loader = target.loader(fields="sample_ids")
+        cursor = cursor_of(loader)
+        route = cursor.route(True)
+        run |= {
+            "world_size": loader.world_size,
+            "batch_size": route.step(0).batch_size,
+            "frame_budget": target.config.loader.get("frame_budget"),
+            "fold_to": target.config.loader.get("fold_to"),
+            "seed": cursor.run.shuffle.seed,
+            "shuffle": cursor.run.shuffle.kind,
+            "epoch_steps": len(loader),
+        }
+        run["samples"] = len(data) if steps is None else route.step(steps).position
+        run["ramp"] = _ramp(target, route, run["samples"])
 
-    facts = {key: distinct(one[key] for one in sources) for key in ("kind", "format", "dtype")}
-    if not target.is_speech:
-        summed = ("shards", "bytes", "num_tokens", "num_documents")
-        return facts | {key: total(key) for key in summed}
+    mix = _mix(target, data, run, route) if isinstance(data, Mix) else None
+    unit = target.kind.units.amount
+    if mix:
+        run[unit] = sum(one[unit] for one in mix["recipe"] if not one["is_group"])
+    elif not isinstance(data, Mix):
+        run[unit] = (data._amount(unit) or 0) * run["samples"] / len(data)
+    passes = {"the data": run["samples"] / len(data)}
+    run["warning"] = _repeats({s["name"]: s["passes"] for s in mix["sources"]} if mix else passes)
+    if run["warning"]:
+        warn(run["warning"])
+    return {"run": run, "mix": mix}
 
-    # Not the sum over `sources`: a value of `by` all of whose rows are left out is not among them.
-    undivided = (data for opened in target.sources.values() for data in opened.undivided)
-    wholes = {id(data): data for data in undivided if isinstance(data, Utterances)}.values()
-    payloads = [speech._corpus.payload for speech in wholes]
-    shards = (one.shards if isinstance(one, StoredMels) else one.archives for one in payloads)
-    return facts | {
-        "shards": len({shard for own in shards for shard in own} - {None}),
-        **{key: total(key) for key in ("bytes", "utterances", "hours", "truncated")},
-        "languages": joined_languages([source["languages"] for source in sources]),
-        "skipped": added(speech.skipped for speech in wholes),
+
+def _first_step_from(route: Any, position: int, end: int) -> int | None:
+    """The number of the first step that begins at or after `position`, if it is before `end`."""
+    if route is None or position >= end:
+        return None
+    [number] = route.numbers_at(position)
+    return number + (route.step(number).position < position)
+
+
+def _ramp(target: Target, route: Any, end: int) -> list[Facts]:
+    """Each batch size, with the step from which it holds."""
+    sizes = target.config.loader.get("batch_size")
+    if not isinstance(sizes, Mapping):
+        return []
+    return [
+        {"start": start, "step": _first_step_from(route, start, end), "batch_size": size}
+        for start, size in by_position("batch_size", sizes, target.seq_len)
+    ]
+
+
+def _mix(target: Target, mix: Mix, run: Facts, route: Any) -> Facts:
+    steps = run["steps"] or run.get("epoch_steps")
+    recipe = [
+        one._asdict() | {"steps": steps and one.share * steps} for one in tally(mix, run["samples"])
+    ]
+    return {
+        "sources": [
+            {key: one[key] for key in ("name", "share", "drawn", "passes")}
+            for one in recipe
+            if not one["is_group"]
+        ],
+        "recipe": recipe,
+        "phases": [
+            {
+                "start": phase.start,
+                "step": _first_step_from(route, phase.start, run["samples"]),
+                "tokens": target.seq_len and phase.start * target.seq_len,
+                "shares": shares(phase.weights),
+            }
+            for phase in mix._timeline.phases
+        ],
     }
+
+
+def _repeats(passes: Mapping[str, float]) -> str | None:
+    """A warning, if some source is repeated very often."""
+    often = [
+        name for name in sorted(passes, key=lambda n: -passes[n]) if passes[name] > MANY_PASSES
+    ]
+    if not often:
+        return None
+    listed = some([f"{name} {passes[name]:,.1f} times" for name in often])
+    return (
+        f"The run repeats {listed}, so a model may learn it by heart. Lower the weight or the "
+        "run's length, or set max_passes."
+    )

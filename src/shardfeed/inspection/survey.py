@@ -1,20 +1,20 @@
 """Measures a run for the report. Only the batches that are shown are read."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.datasets.mix import Mix
-from shardfeed.inspection.contents import Contents, Entry
-from shardfeed.inspection.labels import audit_labels
-from shardfeed.inspection.summary import DataSummary
+from shardfeed.datasets.inspector import Entry
+from shardfeed.inspection.contents import Contents
+from shardfeed.inspection.summary import summarize
 from shardfeed.inspection.target import Target
+from shardfeed.inspection.verify import label_findings
 from shardfeed.loader.loader import cursor_of
 
 _MEASURED_STEPS = 120
 _MEASURED_TOKENS = 1 << 25
 _DOTS = 2500
-_FFT = 256  # samples
 
 
 class Scatter(NamedTuple):
@@ -28,18 +28,16 @@ class Scatter(NamedTuple):
 class Survey:
     """A summary of the data, and measurements of the run's padding, shuffle and labels."""
 
-    def __init__(self, target: Target, steps: int | None) -> None:
+    def __init__(self, target: Target, steps: int | None, tokenizer: str | None) -> None:
         self.target = target
-        self.summary = DataSummary(target, steps=steps)
-        self.facts = self.summary.facts
-        loader = target.loader(fields=Contents.fields(target), fold_to=None)
+        self.facts, self.lengths = summarize(target, steps, tokenizer)
+        loader = target.loader(**Contents.settings(target))
         self._cursor = cursor_of(loader)
-        self.contents = Contents(target, loader)
-        self.datasets: dict[str, Any] = self._cursor.feed.sources
+        self.contents = Contents(target, loader, tokenizer)
         self.samples: int = self.facts["run"]["samples"]
 
         drawn = self._cursor.run.timeline.counts(self.samples)
-        self.by_share = sorted(self.datasets, key=lambda name: -drawn.get(name, 0))
+        self.by_share = sorted(self.contents.names, key=lambda name: -drawn.get(name, 0))
         self.padding, files = self._measure_batches()
         used, capacity = np.sum(self.padding, axis=0).tolist()
         self.facts["measured"] = {
@@ -48,40 +46,24 @@ class Survey:
             "files_in_a_batch": float(np.mean(files)),
             "correlation_with_file_order": self._correlation(),
         }
-        if target.is_speech:
-            self.facts["labels"] = [finding._asdict() for finding in audit_labels(target)]
+        self.facts["labels"] = label_findings(target)
 
-    @property
-    def is_mix(self) -> bool:
-        return isinstance(self.target.data, Mix) and len(self.datasets) > 1
-
-    def entries(self, step: int, tokenizer: Any) -> list[Entry]:
+    def entries(self, step: int) -> list[Entry]:
         """What rank 0's batch holds, without any padding that was stored with it."""
-        rows = self._cursor.route(True).step(step).rows(0)
-        entries = self.contents.entries(rows)
-        if self.target.is_mapped:
-            self.contents.add_mapped(entries, rows, tokenizer)
+        entries = self.contents.entries(self._cursor.route(True).step(step).rows(0))
         for entry in entries:
-            pad = self.target.sources[entry["source"]].source.settings.get("stored_pad")
-            if pad is not None:
-                real = np.flatnonzero(self.contents.tokens(entry).ids != pad)
+            pad = self.target.sources[entry["source"]].source.settings.get("stored_pad", False)
+            if pad is not False:
+                real = np.flatnonzero(self.contents.stored(entry).ids != pad)
                 entry["length"] = int(real[-1]) + 1 if len(real) else 0
         return entries
 
-    def spectrogram(self, entry: Entry) -> np.ndarray:
-        """An utterance's mels; or where batches hold waveforms, its log spectrum."""
-        sample = self.datasets[entry["source"]][entry["sample"]]
-        if "mel" in sample:
-            return np.asarray(sample["mel"])
-        audio = np.pad(sample["audio"], (0, _FFT))
-        frames = np.lib.stride_tricks.sliding_window_view(audio, _FFT)[:: _FFT // 2]
-        return np.log(np.abs(np.fft.rfft(frames * np.hanning(_FFT))).T + 1e-3)
-
-    def width(self, lengths: np.ndarray) -> int:
-        """Of a speech batch with these rows."""
+    def width(self, lengths: Iterable[int]) -> int:
+        """Of a batch whose pieces have these lengths."""
         settings = self.target.config.loader
         multiple = settings.get("pad_multiple", 1)
-        return int(settings.get("pad_to") or -(-lengths.max() // multiple) * multiple)
+        fixed = self.target.seq_len or settings.get("pad_to")
+        return int(fixed or -(-max(lengths) // multiple) * multiple)
 
     def scatter(self, end: int) -> Scatter:
         """Some positions before `end`, unevenly spaced: a stride could alias the mix's pattern."""
@@ -94,7 +76,7 @@ class Survey:
 
     def _correlation(self) -> float | None:
         """Between when a sample comes and where it is stored, over a pass of the main source."""
-        shuffle, main = self._cursor.run.shuffle, [*self.datasets].index(self.by_share[0])
+        shuffle, main = self._cursor.run.shuffle, self.contents.names.index(self.by_share[0])
         size = int(shuffle.sizes[main])
         if size < 200:  # chance would swamp it
             return None
@@ -104,8 +86,9 @@ class Survey:
     def _measure_batches(self) -> tuple[list[tuple[int, int]], list[int]]:
         """For rank 0's first steps: what each uses of its capacity, and how many files it reads."""
         run, batcher = self.facts["run"], self._cursor.feed.batcher
-        seq_len = 0 if self.target.is_speech else self.target.seq_len
-        affordable = max(1, _MEASURED_TOKENS // max(seq_len * (run["batch_size"] or 1), 1))
+        affordable = max(
+            1, _MEASURED_TOKENS // ((self.target.seq_len or 1) * (run["batch_size"] or 1))
+        )
         count = min(_MEASURED_STEPS, run["steps"] or run["epoch_steps"] or 1, affordable)
         # Only reading shows how much of a row is padding that was stored with it.
         trims = any("stored_pad" in one.settings for one in self.target.config.sources.values())
@@ -116,6 +99,6 @@ class Survey:
             pieces = batcher.explain(rows)
             lengths = np.array([piece.length for piece in pieces])
             used = sum(len(row.ids) for row in self.contents.read(rows)) if trims else lengths.sum()
-            padding.append((int(used), len(rows.sample) * (seq_len or self.width(lengths))))
+            padding.append((int(used), len(rows.sample) * self.width(lengths)))
             files.append(len({piece.path for piece in pieces}))
         return padding, files

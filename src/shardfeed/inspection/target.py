@@ -1,27 +1,37 @@
 """The data that a command is pointed at, with the settings that override its config."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, some, warn
-from shardfeed.config import building, keys, maps, values
+from shardfeed.config import building, keys, values
 from shardfeed.config.building import OpenedSource
-from shardfeed.config.settings import Config, config_of, located, read_config
-from shardfeed.config.sources import Settings, SourceConfig, is_held_out
+from shardfeed.config.settings import (
+    Config,
+    Settings,
+    SourceConfig,
+    config_of,
+    located,
+    read_config,
+)
 from shardfeed.config.values import ValueOrigin
 from shardfeed.datasets.base import Dataset
+from shardfeed.datasets.inspector import Inspector
 from shardfeed.datasets.mix import Mix
-from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.datasets.speech.inspecting import SpeechInspector
+from shardfeed.datasets.tokens.inspecting import TokenInspector
+from shardfeed.discovery.splits import is_held_out
 from shardfeed.inspection.recognition import kind_of, token_splits
 from shardfeed.loader.loader import Loader
 from shardfeed.storage.files import Store
 from shardfeed.storage.paths import resolver
 
 _CONFIG = re.compile(r"\.ya?ml$", re.IGNORECASE)
-_SEQ_LEN, _TOKEN_BATCH, _SPEECH_BATCH = 2048, {"batch_size": 32}, {"frame_budget": 120_000}
+_INSPECTORS: dict[str, type[Inspector]] = {"tokens": TokenInspector, "utterances": SpeechInspector}
 
 
 class Target:
@@ -37,7 +47,7 @@ class Target:
         """`kind` says what the paths hold. By default their files tell."""
         self.paths = paths
         self.overrides = overrides
-        self.kind = kind and one_of("--kind", kind, ["config", *keys.KINDS])
+        self._given_kind = kind and one_of("--kind", kind, ["config", *keys.KINDS])
         self.apply_map = apply_map
         self.splits_apart = False  # whether its sources are the splits of one folder, and no mix
 
@@ -50,7 +60,7 @@ class Target:
     @cached_property
     def config(self) -> Config:
         is_yaml = any(_CONFIG.search(path) for _, path in self._places)
-        if self.kind != "config" and (self.kind or not is_yaml):
+        if self._given_kind != "config" and (self._given_kind or not is_yaml):
             return self._with_maps_decided(config_of(self._settings_for_paths()))
         if len(self.paths) > 1:
             raise ConfigError("Give one config, or paths of data, and not both.")
@@ -62,19 +72,20 @@ class Target:
         more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""
         return self._places[0][1] + more
 
-    @property
-    def is_speech(self) -> bool:
-        return next(iter(self.config.sources.values())).kind == "utterances"
+    @cached_property
+    def kind(self) -> type[Inspector]:
+        first, *others = self.config.sources.values()
+        if other := next((source for source in others if source.kind != first.kind), None):
+            raise ConfigError(
+                f"{first.name!r} is {first.kind} and {other.name!r} is {other.kind}, which cannot "
+                "share a batch. Give each kind a config of its own."
+            )
+        return _INSPECTORS[first.kind]
 
     @property
-    def unit(self) -> str:
-        """What lengths count."""
-        return "frames" if self.is_speech else "tokens"
-
-    @property
-    def seq_len(self) -> int:
-        """Of tokens, once `has_samples`. The sources of a loader all have the same."""
-        return next(iter(self.config.sources.values())).settings["seq_len"]
+    def seq_len(self) -> int | None:
+        """None if samples differ in length. The sources of a loader all have the same."""
+        return next(iter(self.config.sources.values())).settings.get("seq_len")
 
     @property
     def is_mapped(self) -> bool:
@@ -83,13 +94,25 @@ class Target:
     @cached_property
     def sources(self) -> dict[str, OpenedSource]:
         """The sources that have data, under the names that a loader gives them."""
-        return {opened.name: opened for opened in self._opened if opened.data}
+        opened = building.open_sources(self.config)
+        if not self.config.path:
+            self._accept_losses(opened)
+        return {one.name: one for one in opened}
+
+    @cached_property
+    def inspectors(self) -> dict[str, Inspector]:
+        data = self.data if self.has_samples else None
+        datasets = data.leaves if isinstance(data, Mix) else {"default": data}
+        return {
+            name: self.kind(opened.data, opened.undivided, datasets.get(name))
+            for name, opened in self.sources.items()
+        }
 
     @property
     def has_samples(self) -> bool:
         """Whether it is known what a sample is."""
         sources = self.config.sources.values()
-        return all(s.kind == "utterances" or "seq_len" in s.settings for s in sources)
+        return all("seq_len" in s.settings for s in sources if "seq_len" in keys.OF_KIND[s.kind])
 
     @property
     def has_batches(self) -> bool:
@@ -97,13 +120,13 @@ class Target:
 
     @cached_property
     def data(self) -> Dataset | Mix:
-        return building.blend(self.config, self._opened)
+        return building.blend(self.config, [*self.sources.values()])
 
     def take_splits_apart(self) -> None:
         """If the paths are token files of several splits, make each split a source."""
         [source, *_] = self.config.sources.values()
         chosen = source.settings.keys() & {"split", "splits"}
-        if self.config.path or self.config.named or self.is_speech or chosen:
+        if self.config.path or self.config.named or source.kind != "tokens" or chosen:
             return
         if splits := token_splits(self.paths, self.storage_options):
             sources = {split: {"tokens": self.paths, "split": split} for split in splits}
@@ -119,7 +142,9 @@ class Target:
         shares = {"splits": self.overrides["split"]} if self.overrides.get("split") else {}
         overrides = self.overrides | shares | {"map": None}
         loadable = [n for n in names if is_held_out(n) or all(n in own for own in defined)]
-        others = [Target(self.paths, overrides | {"split": name}, self.kind) for name in loadable]
+        others = [
+            Target(self.paths, overrides | {"split": name}, self._given_kind) for name in loadable
+        ]
         return others if "train" in loadable else [self, *others]
 
     def whole_sources(self) -> list[SourceConfig]:
@@ -133,20 +158,16 @@ class Target:
 
     def require_batches(self, needed_by: str) -> None:
         if not self.has_batches:
-            needed = "frame_budget or batch_size" if self.is_speech else "seq_len and batch_size"
+            needed = " and ".join(["seq_len"] * (not self.has_samples) + [*self.kind.usual_batch])
             raise ConfigError(f"{needed_by} needs the run's {needed}.")
 
     def assume_sizes(self) -> None:
         """Choose usual sizes of samples and batches where none are given."""
         if not self.has_samples:
-            all_data = [data for opened in self.sources.values() for data in opened.data]
-            corpora = [data for data in all_data if isinstance(data, Corpus)]
-            longest = min(int(corpus._stream.lengths.max()) for corpus in corpora)
-            seq_len = min(_SEQ_LEN, 1 << max(longest.bit_length() - 4, 0))  # some fit in a shard
-            for source in self.config.sources.values():
-                source.settings.setdefault("seq_len", seq_len)
+            usual = (self.kind(one.data, (), None).usual_seq_len() for one in self.sources.values())
+            self._accept_losses(self.sources.values(), seq_len=min(filter(None, usual)))
         if not self.has_batches:
-            self.config.loader.update(_SPEECH_BATCH if self.is_speech else _TOKEN_BATCH)
+            self.config.loader.update(self.kind.usual_batch)
 
     def loader(self, **overrides: Any) -> Loader:
         """A loader of NumPy arrays. Its ranks are the config's, and never the environment's."""
@@ -157,10 +178,6 @@ class Target:
     def _places(self) -> list[tuple[Store, str]]:
         return [*map(resolver(self.storage_options), self.paths)]
 
-    @cached_property
-    def _opened(self) -> list[OpenedSource]:
-        return building.open_sources(self.config)
-
     @property
     def _names_a_split(self) -> bool:
         return bool(asked := self.overrides.get("split")) and not values.is_shares(asked)
@@ -168,8 +185,15 @@ class Target:
     def _settings_for_paths(self) -> Settings:
         if self.overrides.keys() & {"sources", *keys.KINDS}:
             raise ConfigError("PATH names the data already, so --set cannot name it too.")
-        kind = self.kind or kind_of(self.paths, self.overrides, self.storage_options)
-        return {kind: self.paths, **self.overrides}
+        kind = self._given_kind or kind_of(self.paths, self.overrides, self.storage_options)
+        return {kind: self.paths, **_INSPECTORS[kind].lenient_opening, **self.overrides}
+
+    def _accept_losses(self, opened: Iterable[OpenedSource], **more: Any) -> None:
+        """Only a config's own sizes are for a run. What others would lose is shown, not refused."""
+        for one in opened:
+            settings = one.source.settings
+            lenient = self.kind(one.data, (), None).lenient_view(settings.get("view"))
+            settings.update(lenient | more | settings)
 
     def _with_maps_decided(self, config: Config) -> Config:
         """Reading someone's config must not run their code, unless the user says so."""
@@ -177,7 +201,7 @@ class Target:
         functions = dict.fromkeys(f for source in sources for f in source.settings.get("map", ()))
         if self.apply_map:
             for function in functions:
-                maps.imported(function)
+                building.imported(function)
         elif functions:
             for source in sources:
                 source.settings.pop("map", None)

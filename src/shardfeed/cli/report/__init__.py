@@ -9,10 +9,10 @@ from shardfeed._display import byte_size
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import RunSteps, Tokenizer, with_target
 from shardfeed.cli.output import AsJson, say, show_json
-from shardfeed.cli.report.colours import ColouredSurvey
-from shardfeed.cli.report.page import SIGNATURE, page
-from shardfeed.config.building import load_tokenizer
+from shardfeed.inspection.survey import Survey
 from shardfeed.inspection.target import Target
+
+_SIGNATURE = b'<meta name="generator" content="shardfeed">'  # by which a report may be overwritten
 
 
 @with_target
@@ -37,11 +37,12 @@ def report(
       shardfeed report data.yaml --steps 100000 --world-size 64 --tokenizer gpt2
       shardfeed report mel/manifest.parquet --out speech.html
     """
+    from shardfeed.cli.report.page import Page  # matplotlib is slow to import
+
     _check_writable(out)
-    decoder = load_tokenizer(tokenizer) if tokenizer and not target.is_speech else None
     target.assume_sizes()
-    survey = ColouredSurvey(target, steps)
-    size = out.write_bytes(page(survey, step, decoder).encode())
+    survey = Survey(target, steps, tokenizer)
+    size = out.write_bytes(Page(survey).render(step).encode())
     if as_json:
         show_json({"report": str(out.absolute()), **survey.facts})
     else:
@@ -54,5 +55,5 @@ def _check_writable(out: Path) -> None:
     if out.is_file():
         with open(out, "rb") as file:
             head = file.read(1024)
-        if head and SIGNATURE.encode() not in head:
+        if head and _SIGNATURE not in head:
             raise ConfigError(f"{out} exists, and is no report. Choose another --out.")
