@@ -182,6 +182,8 @@ def test_whispers_labels_are_known_behind_a_function_too(tmp_path):
         batch = sf.Loader(sf.utterances(manifest, tokenizer=given), 2, shuffle=False).batch(0)
         assert labels_of(batch) == [tokenizer.encode("Tag")[1:], []]
         assert batch["scored"].tolist() == [True, False]
+    mapped = sf.utterances(manifest).map(lambda s, rng: s | {"labels": tokenizer.encode("Tag")})
+    assert mapped[0]["labels"].tolist() == tokenizer.encode("Tag")[1:]
 
 
 def test_other_labels_have_no_limit_by_default(tmp_path):
@@ -219,6 +221,13 @@ def test_a_vocabulary_that_lacks_the_transcripts_letters_is_refused(tmp_path, te
     assert upper[0]["labels"].tolist() == tokenizer.encode("GOOD DAY")
     with pytest.raises(sf.DataError, match="unknown token"):
         speech.map(lambda sample, rng: sample)[0]
+    with pytest.raises(sf.DataError, match="unknown token"):
+        sf.utterances(manifest, tokenizer=lambda text, language: tokenizer.encode(text))[0]
+
+
+@pytest.mark.parametrize("tokenizer", [byte_tokenizer, lambda text, language: [5] * len(text)])
+def test_a_run_of_one_id_need_not_be_unknown(tmp_path, tokenizer):
+    assert len(sf.utterances(spoken(tmp_path, "aaaaah"), tokenizer=tokenizer)[0]["labels"]) == 6
 
 
 def test_one_transcript_of_unknown_tokens_is_a_bad_sample(tmp_path):

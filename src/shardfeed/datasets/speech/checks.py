@@ -128,7 +128,7 @@ def _check_sample(labeler: Labeler, sources: Sources) -> None:
     name, (said, frames) = source.corpus.table.name, _sample(sources, SAMPLE)
     labels = labeler.unlimited(said)[0]
     counts = np.array([*map(len, labels)]) // 8
-    unknown = labeler.encoder.count_unknown(labels, said.texts)
+    unknown = labeler.count_unknown(labels, said)
     if 5 * unknown.sum() > counts.sum():
         raise ConfigError(
             f"{unknown.sum() / counts.sum():.0%} of the labels of {name} would be the unknown "

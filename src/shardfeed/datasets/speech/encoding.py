@@ -15,7 +15,6 @@ from shardfeed.formats.engines import EngineMismatch, FastEngine, fast_engine
 _WANTED = "tokenizer must have encode(text), or be a function of (text, language)"
 _TEXTS_BEFORE_ENGINE = 2000  # loading it takes as long as several thousand transcripts
 _FEW_TEXTS = 16
-_SPELT_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -84,18 +83,6 @@ class TranscriptEncoder:
             return owner.encode_single_token(token)
         special = getattr(owner, "special_tokens", None)  # openai-whisper
         return special.get(token) if isinstance(special, Mapping) else None
-
-    def count_unknown(self, labels: Sequence[bytes], texts: Sequence[str]) -> np.ndarray:
-        """How often each text's labels hold the unknown token, unless the text spells it out."""
-        counts = np.zeros(len(labels), np.int64)
-        if self.unknown_id is not None:
-            places = np.flatnonzero(np.frombuffer(b"".join(labels), np.int64) == self.unknown_id)
-            np.add.at(
-                counts, np.searchsorted(np.cumsum([*map(len, labels)]), 8 * places, "right"), 1
-            )
-            for number in np.flatnonzero(counts).tolist():
-                counts[number] -= min(counts[number], len(_SPELT_UNKNOWN.findall(texts[number])))
-        return counts
 
     def _find_unknown_id(self) -> int | None:
         owner = self.owner

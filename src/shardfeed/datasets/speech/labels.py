@@ -22,6 +22,8 @@ _WHISPER_MARKS = ("endoftext", "startoftranscript", "transcribe", "notimestamps"
 _WHISPER_ENDS = (50256, 50257)  # of its two vocabularies; the start token is the next id
 _WHISPER_STARTS = {packed([end + 1], "A token") for end in _WHISPER_ENDS}
 _OTHER_CODES = {"nb": "no", "jv": "jw", "iw": "he", "fil": "tl", "cmn": "zh"}  # Whisper's are older
+_SPELT_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
+_PROBES = ["", "THE the", "\U0001d011", "\U00013012\U00013013"]  # the last two are in no vocabulary
 _TIMESTAMP = re.compile(r"<\|(\d+\.\d+)\|>")
 
 
@@ -49,6 +51,7 @@ class Labeler:
         self.unscored: set[int] = set()  # rows of the corpus
         self._truncate = truncate
         self._fingerprints: dict[str, str | None] = {}  # by the table's digest
+        self._probed: dict[str, int | None] = {}  # the unknown token, by language
         self._turn = threading.Lock()  # so that a tokenizer need not be thread-safe
 
     def __getstate__(self) -> dict[str, Any]:
@@ -65,7 +68,7 @@ class Labeler:
         `fast` allows the fast engine, which takes some memory.
         """
         labels, errors = self.unlimited(said, fast)
-        unknown = self.encoder.count_unknown(labels, said.texts)
+        unknown = self.count_unknown(labels, said)
         for number in np.flatnonzero(unknown).tolist():
             if 2 * unknown[number] > len(labels[number]) // 8:
                 errors[number] = LookupError(
@@ -107,6 +110,26 @@ class Labeler:
         counts[[*errors]] = -1
         return counts
 
+    def count_unknown(self, labels: Sequence[bytes], said: Transcripts) -> np.ndarray:
+        """How often each text's labels hold the unknown token, unless the text spells it out.
+
+        If the tokenizer does not name that token, only labels with long runs of one id are counted.
+        """
+        flat = np.frombuffer(b"".join(labels), np.int64)
+        lengths = np.array([*map(len, labels)]) // 8
+        rows, named = np.repeat(np.arange(len(labels)), lengths), self.encoder.unknown_id
+        if named is None:
+            repeats = rows[1:][(flat[1:] == flat[:-1]) & (rows[1:] == rows[:-1])]
+            suspects = np.flatnonzero(3 * np.bincount(repeats, minlength=len(labels)) > lengths)
+        else:
+            suspects = np.unique(rows[flat == named])
+        counts = np.zeros(len(labels), np.int64)
+        for row in suspects.tolist():
+            token = self._probe(said.languages[row]) if named is None else named
+            found = memoryview(labels[row]).cast("q").tolist().count(token)  # type: ignore[arg-type]
+            counts[row] = max(0, found - len(_SPELT_UNKNOWN.findall(said.texts[row])))
+        return counts
+
     def fingerprint(self, table: UtteranceTable) -> str | None:
         """A digest of the labels of a sample of rows; None if they vary, as under BPE dropout."""
         if table.digest not in self._fingerprints:
@@ -125,14 +148,22 @@ class Labeler:
             )
         self.unscored.add(row)
 
+    def _probe(self, language: str) -> int | None:
+        """The id that characters of no vocabulary get, if it is the same for all of them."""
+        if language not in self._probed:
+            said = Transcripts(_PROBES, [language] * len(_PROBES), [""] * len(_PROBES))
+            frame, *others = (memoryview(ids).cast("q") for ids in self.unlimited(said)[0])
+            words, one, two = ([token for token in ids if token not in frame] for ids in others)
+            is_unknown = one and {*one} == {*two} and {*words} - {one[-1]}
+            self._probed[language] = one[-1] if is_unknown else None
+        return self._probed[language]
+
     def _attempt(self, said: Transcripts, fast: bool) -> tuple[list[bytes], dict[int, Exception]]:
         try:
             labels = self.encoder.encode(said.texts, said.languages, fast)
             if self.whisper:
                 return [*map(self.whisper.completed, labels, *said)], {}
-            return [
-                _without_start(ids) if ids[:8] in _WHISPER_STARTS else ids for ids in labels
-            ], {}
+            return [*map(without_start, labels)], {}
         except ConfigError:  # the tokenizer is at fault, and not a row
             raise
         except Exception as error:
@@ -251,6 +282,9 @@ def _are_whispers(ids: Any) -> bool:
     return len(ids) > 2 and ids[-1] in _WHISPER_ENDS and ids[-1] < ids[0]
 
 
-def _without_start(labels: bytes) -> bytes:
+def without_start(labels: bytes) -> bytes:
+    """The labels without Whisper's start token, if they are Whisper's and begin with it."""
+    if labels[:8] not in _WHISPER_STARTS:
+        return labels
     ids = memoryview(labels).cast("q")
     return labels[8:] if _are_whispers(ids) and ids[-1] + 1 == ids[0] < ids[1] else labels

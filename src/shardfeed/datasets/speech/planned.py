@@ -11,7 +11,7 @@ from shardfeed.datasets.base import Sample
 from shardfeed.datasets.batches import BadRow, Batch, Call
 from shardfeed.datasets.speech.encoding import packed
 from shardfeed.datasets.speech.fields import TEXT_FIELDS, BatchLayout, SpeechFields, label_fields
-from shardfeed.datasets.speech.labels import Transcripts, at_speed, tasks_of
+from shardfeed.datasets.speech.labels import Transcripts, at_speed, tasks_of, without_start
 from shardfeed.datasets.speech.payloads import RowPayloads
 from shardfeed.datasets.speech.rows import SourceFamily, UtteranceRows
 from shardfeed.datasets.user_code import Failure, Mapped, Maps
@@ -248,7 +248,7 @@ class MappedStep:
             if labeler is None:
                 self._fields.refuse_labels("neither is there one nor did a map return 'labels'")
             return labeler is None
-        ids = packed(sample["labels"], "A map's 'labels'")
+        ids = without_start(packed(sample["labels"], "A map's 'labels'"))
         self._labels.labels[place] = labeler.limited(ids) if labeler else ids
         self._returned_labels |= labeler is None
         return True
