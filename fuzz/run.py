@@ -1,13 +1,18 @@
-"""Fuzzes one of `targets.py` with atheris, for a minute unless libFuzzer's flags say otherwise.
+"""Fuzzes some of `targets.py` with atheris, each for a minute or as libFuzzer's flags say.
 
-    python fuzz/run.py megatron -max_total_time=600
+    python fuzz/run.py megatron tables -max_total_time=600
+    python fuzz/run.py all
 
-The corpus grows in build/fuzz/TARGET/corpus. Fuzzing goes on after a fault, and the first input
-for each place of failure is kept in build/fuzz/TARGET/found.
+The corpus grows in build/fuzz/TARGET/corpus, beside libFuzzer's log. Fuzzing goes on after a fault,
+and the first input for each place of failure is kept in build/fuzz/TARGET/found.
 """
 
 import hashlib
+import importlib
 import json
+import multiprocessing
+import os
+import pkgutil
 import random
 import re
 import shutil
@@ -24,7 +29,11 @@ sys.path.insert(0, str(ROOT / "tests"))
 with atheris.instrument_imports(include=["shardfeed"]):
     from targets import TARGETS
 
-    import shardfeed.formats.speech.indexing  # noqa: F401 (else imported later, uninstrumented)
+    # What is imported later is not instrumented.
+    for package in ("tables", "formats", "prepare"):
+        path = importlib.import_module(f"shardfeed.{package}").__path__
+        for module in pkgutil.walk_packages(path, f"shardfeed.{package}."):
+            importlib.import_module(module.name)
 
 EDGES = [0, 1, 2, -1, 255, 10**6, 10**9, 10**12, 10**400]
 EDGES += [2**bits + step for bits in (16, 31, 32, 61, 62, 63, 64) for step in (-1, 0)]
@@ -90,26 +99,47 @@ def test_one(data):
         path = work / "found" / f"{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
         if not path.exists():
             path.write_bytes(data)
-            print(f"Found {path}\n{traceback.format_exc(limit=-4)}", file=sys.stderr)
+            print(f"Found {path}\n{traceback.format_exc(limit=-4)}", flush=True)
 
 
-if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
-    sys.exit(f"Usage: {sys.argv[0]} {'|'.join(TARGETS)} [libFuzzer's flags]")
-name, *flags = sys.argv[1:]
-work = ROOT / "build" / "fuzz" / name
-scratch = Path(tempfile.gettempdir(), f"shardfeed-fuzz-{name}").resolve()
-shutil.rmtree(scratch, ignore_errors=True)  # libFuzzer's exit runs no clean-up
-shutil.rmtree(work / "found", ignore_errors=True)
-for folder in (scratch, work / "found", work / "corpus"):
-    folder.mkdir(parents=True, exist_ok=True)
+def fuzz(name, flags):
+    """Runs in a process of its own, which libFuzzer ends."""
+    global target
+    scratch = Path(tempfile.gettempdir(), f"shardfeed-fuzz-{name}").resolve()
+    shutil.rmtree(scratch, ignore_errors=True)  # libFuzzer's exit runs no clean-up
+    shutil.rmtree(work / "found", ignore_errors=True)
+    for folder in (scratch, work / "found", work / "corpus"):
+        folder.mkdir(parents=True, exist_ok=True)
+    target = TARGETS[name](scratch)
+    for seed in list(target.seeds()):
+        (work / "corpus" / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
+        with target.confined():
+            target.feed(seed)  # so that imports count towards no input
+    defaults = ["-max_total_time=60", "-max_len=8192", "-timeout=30"]
+    # Runs are slow, so few should be spent far from a good input.
+    defaults += ["-mutate_depth=2", "-keep_seed=1", "-reduce_inputs=0"]
+    arguments = [*defaults, f"-artifact_prefix={work}/found/", *flags, str(work / "corpus")]
+    with open(work / "log", "w") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    atheris.Setup([name, *arguments], test_one, custom_mutator=mutate)
+    atheris.Fuzz()
 
-target = TARGETS[name](scratch)
-for seed in list(target.seeds()):
-    (work / "corpus" / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
-    with target.confined():
-        target.feed(seed)  # so that imports count towards no input
-defaults = ["-max_total_time=60", "-max_len=8192", "-timeout=30", f"-artifact_prefix={work}/found/"]
-# Runs are slow, so few should be spent far from a good input.
-defaults += ["-mutate_depth=2", "-keep_seed=1", "-reduce_inputs=0"]
-atheris.Setup([name, *defaults, *flags, str(work / "corpus")], test_one, custom_mutator=mutate)
-atheris.Fuzz()
+
+flags = [argument for argument in sys.argv[1:] if argument.startswith("-")]
+names = [argument for argument in sys.argv[1:] if argument not in flags]
+names = [*TARGETS] if names == ["all"] else names
+if not names or not set(names) <= set(TARGETS):
+    sys.exit(f"Usage: {sys.argv[0]} all|{'|'.join(TARGETS)}... [libFuzzer's flags]")
+failed = False
+for name in names:
+    work = ROOT / "build" / "fuzz" / name
+    process = multiprocessing.get_context("fork").Process(target=fuzz, args=(name, flags))
+    process.start()
+    process.join()
+    faults = len([*(work / "found").iterdir()])
+    done = re.search(
+        r"Done \d+ runs", (work / "log").read_text(errors="replace") if not process.exitcode else ""
+    )
+    print(f"{name}: {done[0] if done else f'stopped, see {work}/log'}, {faults} faults", flush=True)
+    failed |= bool(faults or process.exitcode)
+sys.exit(failed)

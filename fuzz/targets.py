@@ -1,9 +1,12 @@
 """What is fuzzed. Each target takes bytes through the public API, as far as reading a batch."""
 
+import bz2
 import contextlib
 import gzip
 import hashlib
+import io
 import json
+import lzma
 import os
 import shutil
 import tarfile
@@ -15,11 +18,17 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
+from prepare.conftest import InProcess
+from pyarrow import parquet
 
 import shardfeed as sf
 from shardfeed.datasets.tokens.opening import write_listing
-from shardfeed.storage.local import LocalStore
-from support import containers, speech, tokens
+from shardfeed.storage.local import LOCAL, LocalStore
+from shardfeed.tables import Column, open_table
+from support import audio, chats, containers, speech, tokens
+from support.audio_corpora import audio_table, json_lines
+from support.prepare import byte_level_tokenizer, write_files
 
 MOST_BYTES = 32 << 20
 MOST_SECONDS = 2
@@ -97,7 +106,8 @@ class Target:
             mock.patch.object(LocalStore, "listdir", inside(LocalStore.listdir)),
             mock.patch("shardfeed.storage.remote.store.RemoteStore.at", refuse),
             mock.patch("shardfeed.config.building.load_tokenizer", refuse),
-            mock.patch("shardfeed.config.maps.imported", refuse),
+            mock.patch("shardfeed.config.building.imported", refuse),
+            mock.patch("shardfeed.prepare._pipeline.start_workers", InProcess),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
@@ -421,10 +431,266 @@ class Config(OverSamples):
             yield json.dumps(config).encode()
 
 
+class Where(OverSamples):
+    is_json = False
+
+    def feed(self, data):
+        condition = data.decode(errors="surrogateescape")
+        table = self.data / "a.parquet"
+        if not table.exists():
+            others = {"name": ["a", None, "é", ""], "share": [0.5, None, -1, 1e300]}
+            containers.write_parquet(
+                table, {"input_ids": DOCUMENTS, "score": [1, 2, 3, 4], **others}
+            )
+        with refusal:
+            len(sf.utterances(self.data / "mel").where(condition))
+        assert sf.tokens(table).where(condition).num_documents <= len(DOCUMENTS)
+
+    def seeds(self):
+        yield b"score > 1 and not name in ['a', 'b'] or share is None"
+        yield b"1 < -share * 2 + length // 3 % 2 / score <= 4.5 or 'a' in name"
+
+
+class Pattern(OverSamples):
+    is_json = False
+
+    def feed(self, data):
+        sf.tokens(f"{self.data}/{data.decode(errors='surrogateescape')}")
+
+    def seeds(self):
+        yield from (b"web/shard_{0..1}.npy", b"w*/**/s*_[01].np?", b"w{eb/*_1,eb/*_{0..0}}.*")
+
+
+class Layouts(Target):
+    """An input is a byte that chooses one of the `examples`, and the contents of its files."""
+
+    examples = ()
+    beside = ()  # the names and contents of files that stay as they are
+
+    def feed(self, data):
+        self._clear()
+        names = self.examples[sum(data[:1]) % len(self.examples)]
+        files = dict(zip(names, data[1:].split(CUT), strict=False))
+        write_files(self.data, {**dict(self.beside), **files})
+        self.read(self.data / next(iter(names)))
+
+    def seeds(self):
+        for number, files in enumerate(self.examples):
+            contents = (one.encode() if isinstance(one, str) else one for one in files.values())
+            yield bytes([number]) + CUT.join(contents)
+
+
+def saved(table, format):
+    stream = io.BytesIO()
+    if format == "parquet":
+        parquet.write_table(table, stream, row_group_size=1, compression="none")
+    else:
+        with getattr(pa.ipc, f"new_{format}")(stream, table.schema) as writer:
+            writer.write_table(table, 1)
+    return stream.getvalue()
+
+
+def in_every_format(rows):
+    label = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["no", "yes"]}}}}
+    table = pa.Table.from_pylist(rows, metadata={"huggingface": json.dumps(label)})
+    return (
+        {"a.jsonl": json_lines(rows)},
+        {"a.json": json.dumps(rows, indent=1)},
+        {"a.parquet": saved(table, "parquet")},
+        *({"a.arrow": saved(table, format)} for format in ("stream", "file")),
+    )
+
+
+ROWS = [
+    {"text": "a river", "score": 1.5, "label": 1, "split": "train", "meta": {"tags": ["é"]}},
+    {"text": "the light", "score": 2, "label": 0, "split": "test", "meta": None},
+]
+CSV = 'A title\ntext;score;split\n"a ""river""\n";1,5;train\n\nthe light;2;test\n'
+TABLES = (
+    *in_every_format(ROWS),
+    {"a.csv": CSV},
+    {"a.tsv": CSV.replace(";", "\t").encode("utf-16")},
+    {"a.txt": json_lines(ROWS)},
+    *({"a.csv.gz": codec.compress(CSV.encode()) * 2} for codec in (gzip, bz2, lzma)),
+    {"a.jsonl.zst": pa.compress(json_lines(ROWS).encode(), "zstd", asbytes=True)},
+)
+
+
+class Tables(Layouts):
+    """Records, slices and batches must agree on which rows a table has."""
+
+    examples = TABLES
+
+    def read(self, path):
+        table = open_table(LOCAL.stat(str(path)), ["text"])
+        skipped = []
+        numbers = [number for number, _ in table.records(skip=skipped.append)]
+        rows = [row for one in table.slices(40) for row in table.rows(None, one.span)]
+        assert len(rows) == len(numbers) + len(skipped)
+        columns = {f".{name}": Column([name], "value") for name in table.names}
+        batches = table.read({"text": Column(["text"]), **columns}, skip=skipped.append)
+        assert [line for batch in batches for line in batch["line"].to_pylist()] == numbers
+
+
+class Preparing(Layouts):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.tokenizer = byte_level_tokenizer()
+
+    def prepare(self, command, path, **options):
+        shutil.rmtree(out := self.folder / "out", ignore_errors=True)
+        options |= {"tokenizer": self.tokenizer, "engine": "tokenizers", "skip_bad": True}
+        if documents := command(path, out=out, **options).counts["documents"]:
+            assert sf.tokens(out).num_documents == documents
+
+
+class Text(Preparing):
+    examples = (*TABLES, {"a.txt": "A river.\r\n\r\nThe light.\n"})
+
+    def read(self, path):
+        with refusal:
+            self.prepare(sf.prepare.text, path, split="train", keep=["score"])
+        self.prepare(sf.prepare.text, path, split="all")
+
+
+class Ids(Preparing):
+    examples = in_every_format(pa.table(COLUMNS).to_pylist())
+
+    def read(self, path):
+        self.prepare(sf.prepare.text, path)
+
+
+class Chat(Preparing):
+    asked = ({"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"})
+    call = json.dumps({"name": "f", "arguments": {"x": 3}})
+    shared = (("human", "Hi"), ("function_call", call), ("observation", "4"), ("gpt", "Yes"))
+    rows = (
+        {"messages": asked, "tools": chats.TOOLS},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, asked[1]]},
+        {"conversations": [{"from": role, "value": value} for role, value in shared]},
+        {"prompt": asked[:1], "completion": asked[1:], "label": True},
+        {"instruction": "Add", "input": "1, 2", "output": "3", "history": [["Hi", "Yes"]]},
+    )
+    examples = (
+        *({"a.jsonl": json_lines([row])} for row in rows),
+        *in_every_format([{"messages": list(asked)}] * 2),
+    )
+
+    def read(self, path):
+        template = (
+            "{{ tools | tojson }}{% for turn in messages %}<{{ turn.role }}>"
+            "{{ turn.content if turn.content is string "
+            "else (turn.content or []) | join(attribute='text') }}"
+            "{{ turn.tool_calls | default([]) | tojson }}<|endoftext|>{% endfor %}"
+            "{% if add_generation_prompt %}<assistant>{% endif %}"
+        )
+        self.prepare(sf.prepare.chat, path, template=template)
+
+
+SOUND = audio.speechlike(0.05)
+WAV = audio.encoded(SOUND)
+
+
+class Audio(Layouts):
+    """The first file of an example is opened, unless `whole` says to open their folder."""
+
+    beside = (("a.wav", WAV), ("b.wav", WAV))
+    whole = False
+
+    def read(self, path):
+        data = sf.utterances(self.data if self.whole else path)
+        read_batches(data, batch_size=1)
+
+
+class Manifest(Audio):
+    nemo = (
+        {"audio_filepath": "a.wav", "duration": 0.05, "text": "one", "lang": "en", "tags": [1]},
+        {"audio_filepath": "b.wav", "offset": 0.01, "duration": 0.03, "text": "two", "channel": 0},
+    )
+    examples = (
+        {"m.json": json_lines(nemo)},
+        {"m.json": json.dumps(nemo, indent=1)},
+        {"m.csv": "audio;start;end;text\na.wav;0:00.01;0,03;one\na.wav;0,03;00:00:00,05;two\n"},
+        {"m.tsv": "client_id\tpath\tsentence\tlocale\nx\ta.wav\tone\ten\ny\tb.wav\ttwo\tde\n"},
+        {"metadata.csv": "a|Take 1|Take one\nb|Take 2|Take two\n"},
+    )
+
+
+class Kaldi(Audio):
+    whole = True
+    plain = (("wav.scp", "a a.wav\nb b.wav\n"), ("text", "a one\nb two\n"))
+    examples = (
+        dict(plain),
+        dict(plain)
+        | {"segments": "a a 0 0.03\nb b 0.01 -1 0\n", "utt2spk": "a s\nb s\n", "spk2gender": "s f"},
+    )
+
+
+def cut(name, kind="file"):
+    supervision = {"id": name, "start": 0, "duration": 0.05, "channel": 0, "text": "one"}
+    sources = [{"type": kind, "channels": [0], "source": f"{name}.wav"}]
+    recording = {"id": name, "sources": sources, "duration": 0.05}
+    own = {"id": name, "start": 0, "duration": 0.05, "channel": 0, "type": "MonoCut"}
+    return {**own, "supervisions": [supervision], "recording": recording}
+
+
+def tar(members):
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return stream.getvalue().rstrip(b"\0") + bytes(1536)
+
+
+class Lhotse(Audio):
+    beside = (*Audio.beside, ("recording.000000.tar", tar({"a.wav": WAV, "a.json": b"{}"})))
+    examples = (
+        {"cuts.jsonl": json_lines([cut("a"), cut("b")])},
+        {"cuts.000000.jsonl": json_lines([cut("a", "shar")])},
+    )
+
+
+class Transcripts(Audio):
+    whole = True
+    beside = (("1-2-0.wav", WAV),)
+    examples = (
+        {"1-2-0.txt": "one two\n"},
+        {"1-2-0.json": json.dumps({"text": "one", "language": "en", "score": 1})},
+        {"1-2.trans.txt": "1-2-0 ONE\n"},
+    )
+
+
+class Embedded(Audio):
+    table = audio_table({"a.wav": WAV, "b.wav": WAV}, ["one", "two"], language=["en", "de"])
+    examples = (
+        {"a.parquet": saved(table, "parquet")},
+        {"a.arrow": saved(table, "stream")},
+        {"a.tar": tar({"a.wav": WAV, "a.txt": b"one", "a.json": b'{"language": "en"}'})},
+    )
+
+
+class Containers(Audio):
+    whole = True
+    beside = (("a.txt", "one"),)
+    examples = tuple(
+        {f"a.{format.lower()}": audio.encoded(SOUND, format)}
+        for format in ("WAV", "FLAC", "OGG", "MP3", "AIFF")
+    )
+
+
+class MelManifest(Layouts):
+    beside = (("a.tar", tar(dict(speech.members(CLIPS[0])))),)
+    examples = in_every_format(speech.manifest_rows(CLIPS[:1], "a.tar"))[:3]
+    read = Speech.read
+
+
 TARGETS = {
     target.__name__.lower(): target
     for target in (
         *(Npy, Llmc, Megatron, Datatrove, Dolma, Arrow, Parquet, Mds, LitData, Listing),
-        *(Tar, Mel, Metadata, State, Config),
+        *(Tar, Mel, MelManifest, Metadata, State, Config, Where, Pattern, Tables, Text, Ids, Chat),
+        *(Manifest, Kaldi, Lhotse, Transcripts, Embedded, Containers),
     )
 }
