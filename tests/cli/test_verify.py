@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 import shardfeed as sf
-from shardfeed.inspection.verify import audit
+from shardfeed.datasets import audit
 from support.commands import run, run_json, write_tokenizer
 from support.speech import (
     clips,
@@ -26,7 +26,7 @@ from support.tokens import random_documents, write_bin, write_llmc, write_megatr
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(audit, "CHUNK", 200)
-    monkeypatch.setattr("shardfeed.inspection.verify.tokens.CHUNK", 168)
+    monkeypatch.setattr("shardfeed.datasets.tokens.verifying.CHUNK", 168)
 
 
 def problems(*args):
@@ -217,7 +217,7 @@ def test_ids_of_the_wrong_width_and_the_advice(tmp_path, written, read):
 
 
 def test_a_wider_part_that_opening_does_not_look_at(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardfeed.inspection.verify.tokens.CHUNK", 4096)
+    monkeypatch.setattr("shardfeed.datasets.tokens.verifying.CHUNK", 4096)
     ids = np.arange(4096) * 7919 % 50_000
     parts = [ids.astype(dtype).tobytes() for dtype in ("u2", "u4", "u2", "u2", "u2", "u2")]
     (tmp_path / "a.bin").write_bytes(b"".join(parts))

@@ -9,8 +9,6 @@ def strict_warnings():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         warnings.filterwarnings("default", module="torch|megatron|transformers")
-        warnings.filterwarnings("ignore", "The separator .* never occurs")
         warnings.filterwarnings("ignore", r".* drops [\d,]+ tokens")
         warnings.filterwarnings("ignore", r".* documents as too long")
-        warnings.filterwarnings("ignore", ".* only zeros")
         yield

@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import shutil
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,12 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed.datasets.tokens import joined as joining
+from shardfeed.datasets.tokens.opening import write_listing
+from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.discovery import discover
+from shardfeed.formats.tokens.layouts import TOKENS
+from shardfeed.formats.tokens.look import ReadOptions
+from shardfeed.formats.tokens.surveying import survey
 from shardfeed.storage.local import LocalStore
 from support.containers import arrays, write_arrow, write_litdata, write_mds, write_parquet
 from support.token_reference import documents_of
@@ -34,7 +41,7 @@ def check(corpus, documents=DOCUMENTS):
     for shard in corpus.shards:
         own, tokens = tokens[: shard.num_tokens], tokens[shard.num_tokens :]
         expected += [own[at + 1 : at + 8].tolist() for at in range(0, len(own) - 7, 7)]
-    assert epoch(corpus.windows(7), "targets") == expected
+    assert epoch(corpus.windows(7, drop_tails=True), "targets") == expected
     width = max(map(len, documents))
     assert epoch(corpus.rows(width)) == [one + [0] * (width - len(one)) for one in documents if one]
 
@@ -62,7 +69,7 @@ def test_arrow_is_read_beside_columns_of_every_kind(tmp_path, file, compression)
     )
     check(corpus)
     assert good(corpus) == DOCUMENTS[8:]
-    assert len(corpus.where("kind == 'b'").rows(8)) == count // 2
+    assert len(corpus.where("kind == 'b'").rows(32)) == count // 2
     assert corpus._stream.records["decoded"].all() == bool(compression)
 
 
@@ -115,13 +122,10 @@ def test_what_datasets_saves_is_read(tmp_path):
     data.to_parquet(tmp_path / "a.parquet", batch_size=4)
     for path in ("one", "a.parquet"):
         check(sf.tokens(tmp_path / path))
-    with pytest.warns(UserWarning, match="Leaving out cache-"):
-        assert documents_of(sf.tokens(tmp_path / "one/*.arrow")) == DOCUMENTS
+    assert documents_of(sf.tokens(tmp_path / "one/*.arrow")) == DOCUMENTS
 
     parts = {"train": data.select([5, 2]), "train_sft": data, "validation": data.select([0])}
     datasets.DatasetDict(parts).save_to_disk(tmp_path / "all")
-    with pytest.raises(sf.ConfigError, match=r'train, train_sft, validation.*split="train"'):
-        sf.tokens(tmp_path / "all")
     with pytest.raises(sf.ConfigError, match="no split 'test'"):
         sf.tokens(tmp_path / "all", split="test")
     assert documents_of(sf.tokens(tmp_path / "all", split="train")) == [DOCUMENTS[5], DOCUMENTS[2]]
@@ -185,7 +189,7 @@ def test_mds_bytes_need_their_dtype(tmp_path):
     write_mds(tmp_path / "a", samples, {"tokens": "bytes"})
     with pytest.raises(sf.ConfigError, match='dtype="int64"'):
         sf.tokens(tmp_path / "a")
-    with pytest.warns(UserWarning, match='dtype="int64"'):
+    with pytest.raises(sf.ConfigError, match='dtype="int64"'):
         sf.tokens(tmp_path / "a", dtype="uint32")
     assert documents_of(sf.tokens(tmp_path / "a", dtype="int64")) == DOCUMENTS
 
@@ -244,20 +248,19 @@ def test_chunks_that_litdata_has_unpacked_are_read_once(tmp_path, strict_warning
     assert documents_of(sf.tokens(folder)) == documents_of(sf.tokens(folder / "*")) == DOCUMENTS
     shutil.copytree(tmp_path / "packed", folder, dirs_exist_ok=True)
     assert documents_of(sf.tokens(folder)) == DOCUMENTS
-    with pytest.warns(UserWarning, match=r"Leaving out chunk-0-1\.bin"):
-        assert documents_of(sf.tokens(folder / "*.bin")) == DOCUMENTS
+    assert documents_of(sf.tokens(folder / "*.bin")) == DOCUMENTS
 
 
-def test_fields_that_litdata_did_not_store_are_reported(tmp_path):
+def test_fields_that_litdata_did_not_store_may_have_been_the_mask(tmp_path):
     items = [{"labels": ids, "input_ids": ids} for ids in arrays(DOCUMENTS)]
-    with pytest.warns(UserWarning, match=r"only the field 'labels'.*keep 'input_ids'"):
+    with pytest.raises(sf.DataError, match=r"'labels', 'input_ids'.*mask=False"):
         sf.tokens(write_litdata(tmp_path, items, tokens=True))
 
 
 def test_a_parquet_shard_with_no_rows_and_no_types_is_empty(tmp_path):
     write_parquet(tmp_path / "a.parquet", {"input_ids": DOCUMENTS})
     write_parquet(tmp_path / "b.parquet", {"input_ids": []})
-    with pytest.warns(UserWarning, match=r"empty: .*b\.parquet"):
+    with pytest.warns(UserWarning, match=r"no tokens: .*b\.parquet"):
         assert documents_of(sf.tokens(tmp_path)) == DOCUMENTS
 
 
@@ -306,17 +309,6 @@ def test_the_column_is_part_of_what_a_state_knows(tmp_path):
         sf.tokens(path, column="ids")
 
 
-def test_a_table_beside_token_files_does_not_join_them(tmp_path):
-    write_parquet(tmp_path / "a.parquet", {"input_ids": DOCUMENTS})
-    write_arrow(tmp_path / "b.arrow", {"input_ids": DOCUMENTS})
-    with pytest.raises(sf.ConfigError, match=r"both a\.parquet and b\.arrow"):
-        sf.tokens(tmp_path)
-    write_bin(tmp_path / "c.bin", [5, 6, 7])
-    assert sf.tokens(tmp_path).num_tokens == sf.tokens(tmp_path / "*").num_tokens == 3
-    with pytest.raises(sf.ConfigError, match="is no table"):
-        sf.tokens(tmp_path, column="input_ids")
-
-
 @pytest.mark.parametrize("name", ["a.arrow", "a.feather", "a.parquet", "a/shard.00000.mds"])
 def test_a_container_that_is_cut_short_is_never_read_in_silence(tmp_path, name):
     columns = {"input_ids": DOCUMENTS}
@@ -327,7 +319,7 @@ def test_a_container_that_is_cut_short_is_never_read_in_silence(tmp_path, name):
     whole = (tmp_path / name).read_bytes()
     for size in range(len(whole) - 8, 0, -56):
         (tmp_path / name).write_bytes(whole[:size])
-        with pytest.raises((sf.DataError, UserWarning), match=r"cut short|is empty"):
+        with pytest.raises(sf.DataError, match=r"cut short|is empty"):
             sf.tokens(tmp_path / name)
 
 
@@ -406,7 +398,7 @@ def test_a_mix_of_parts_of_containers_gives_each_sources_own_samples(tmp_path_fa
         part = sf.tokens(paths).split(a=data.draw(st.integers(1, 3)), b=2)[
             data.draw(st.sampled_from("ab"))
         ]
-        views[str(number)] = part.windows(23)
+        views[str(number)] = part.windows(23, drop_tails=True)
     views["3"] = sf.tokens(write_bin(folder / "bare.bin", np.arange(99))).windows(23)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(joining, "_LARGEST_COPIED", data.draw(st.sampled_from([0, 6, 1000])))
@@ -417,14 +409,65 @@ def test_a_mix_of_parts_of_containers_gives_each_sources_own_samples(tmp_path_fa
         assert targets.tolist() == views[str(source)][sample]["targets"].tolist()
 
 
-@pytest.mark.parametrize("write", [write_arrow, write_parquet])
-def test_rows_that_were_packed_with_position_ids_alone_warn(tmp_path, write, strict_warnings):
-    def documents(name, positions, **more):
-        columns = {"input_ids": [[5, 6, 7, 8, 9]] * 2, "position_ids": [positions] * 2, **more}
-        return sf.tokens(write(tmp_path / name, columns)).num_documents
+def test_an_arrow_stream_that_ends_between_batches_is_cut_short(tmp_path):
+    path = write_arrow(tmp_path / "a.arrow", {"input_ids": DOCUMENTS})
+    path.write_bytes(path.read_bytes()[:-8])
+    with pytest.raises(sf.DataError, match="cut short"):
+        sf.tokens(path)
 
-    with pytest.warns(UserWarning, match="'position_ids' starts again.*'seq_lengths'"):
-        assert documents("packed", [0, 1, 2, 0, 1]) == 2
-    assert documents("described", [0, 1, 2, 0, 1], seq_lengths=[[3, 2]] * 2) == 4
-    assert documents("plain", [0, 1, 2, 3, 4]) == documents("padded", [0, 1, 2, 0, 0]) == 2
-    assert documents("other", list("abcde")) == 2
+
+def test_running_out_of_memory_is_not_called_corruption(tmp_path, monkeypatch):
+    def exhausted(*arguments, **options):
+        raise pa.lib.ArrowMemoryError("malloc failed")
+
+    path = write_parquet(tmp_path / "a.parquet", {"input_ids": DOCUMENTS})
+    monkeypatch.setattr("pyarrow.parquet.ParquetFile.read_row_group", exhausted)
+    with pytest.raises(sf.DataError, match=r"^Ran out of memory"):
+        sf.tokens(path).document(0)
+
+
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_a_split_column_selects_rows(tmp_path, write):
+    splits = ["train"] * 4 + ["test", "Train", None, "validation"] + ["test"] * 6
+    columns = {"input_ids": DOCUMENTS, "labels": DOCUMENTS, "score": SCORES, "split": splits}
+    path = write(tmp_path / ("a.arrow" if write is write_arrow else "a.parquet"), columns)
+    with pytest.raises(sf.ConfigError, match="split="):
+        sf.tokens(path)
+    with pytest.raises(sf.ConfigError, match="split='dev'"):
+        sf.tokens(path, split="dev")
+    check(sf.tokens(path, split="all"))
+    check(sf.tokens(path, split="train"), [*DOCUMENTS[:4], *DOCUMENTS[5:7]])
+    held_out = sf.tokens(path, split="test")
+    listed = sf.tokens(write_listing(held_out, tmp_path / "a.listing"), split="test")
+    for corpus in (held_out, listed):
+        check(corpus, [DOCUMENTS[4], *DOCUMENTS[8:]])
+        assert good(corpus) == DOCUMENTS[8:]
+
+
+def test_a_split_column_is_judged_across_files(tmp_path):
+    for number, split in enumerate(["train", "test"]):
+        columns = {"input_ids": [DOCUMENTS[number]], "split": [split]}
+        write_parquet(tmp_path / f"{number}.parquet", columns)
+    with pytest.raises(sf.ConfigError, match="split="):
+        sf.tokens(tmp_path)
+    assert documents_of(sf.tokens(tmp_path, split="test")) == [DOCUMENTS[1]]
+    assert documents_of(sf.tokens(tmp_path / "1.parquet")) == [DOCUMENTS[1]]
+
+
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_columns_of_any_type_lie_where_the_catalog_says(tmp_path, write):
+    weights = [np.float32(one) / 4 for one in DOCUMENTS]
+    top = [[[id, -id, 7] for id in one] for one in DOCUMENTS]
+    vectors = pa.array(top, pa.list_(pa.list_(pa.int16(), 3)))
+    path = write(tmp_path / "a.bin", {"input_ids": DOCUMENTS, "w": weights, "top": vectors})
+    catalog = survey(discover(path, TOKENS).files, ReadOptions(mask=False, keep=("w", "top")))
+    assert catalog.shards["decoded"].all() == (write is write_parquet)
+    catalog.opened.clear()
+    assert catalog.token_file(0).entries(3, np.array([2]), 90).tolist() == [*chain(*top)][2:92]
+
+    streams = joining.JoinedStreams([Stream(catalog, None, None, None)], [0, 2])
+    extents, _ = streams.extents(*np.array([[0], [2], [90]]))
+    ranges = zip(extents.file.tolist(), extents.offset.tolist(), extents.size.tolist(), strict=True)
+    data = [streams.files[file].read(offset, size) for file, offset, size in ranges]
+    assert b"".join(data[::2]) == joined(DOCUMENTS, "int64")[2:92].tobytes()
+    assert b"".join(data[1::2]) == np.concatenate(weights)[2:92].tobytes()

@@ -96,9 +96,17 @@ def test_an_index_is_not_copied_for_another_separator_or_another_part_of_a_file(
     assert list(map(documents_of, parts.values())) == [[[1, 9]], [[2, 8, 3, 9], [4, 9]]]
 
 
-def test_a_separator_that_never_occurs_warns(tmp_path):
-    with pytest.warns(UserWarning, match="separator 9 never occurs"):
-        sf.tokens(write_bin(tmp_path / "a.bin", [1, 2, 3]), eos=9).pack(2)
+def test_a_separator_that_never_occurs_is_refused_wherever_documents_are_needed(tmp_path):
+    path = write_bin(tmp_path / "a.bin", [1, 2, 3])
+    with pytest.raises(sf.ConfigError, match="eos=9 never occurs"):
+        sf.tokens(path, eos=9).pack(2)
+    with pytest.raises(sf.ConfigError, match="bos=9 never occurs"):
+        read(sf.tokens(path, bos=9).windows(2), "packed")
+
+
+def test_a_part_of_a_corpus_may_lack_the_separator(tmp_path):
+    parts = sf.tokens(write_bin(tmp_path / "a.bin", [1, 9, 2, 3]), eos=9).split(a=1, b=1)
+    assert documents_of(parts["b"]) == [[2, 3]]
 
 
 def test_data_rewritten_at_the_same_path_gets_a_new_index_and_identity(tmp_path):

@@ -11,6 +11,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -135,8 +136,8 @@ def test_a_name_that_says_more_than_the_content_is_not_overridden_by_dtype(tmp_p
 
 def test_ids_that_start_as_an_arrow_stream_does_are_ids(tmp_path):
     assert sf.tokens(write_bin(tmp_path / "a.bin", [65535, 65535, 16, 0, *IDS])).num_tokens == 4004
-    with pytest.raises(sf.DataError, match=r"Arrow or Parquet table.*\.arrow"):
-        sf.tokens(write_arrow(tmp_path / "a.npy", {"input_ids": [IDS]}), dtype="uint16")
+    table = write_arrow(tmp_path / "a.npy", {"input_ids": [IDS]})
+    assert sf.tokens(table, dtype="uint16").document(0).tolist() == IDS.tolist()
 
 
 def test_text_may_be_read_with_a_token_a_byte(tmp_path):
@@ -153,7 +154,7 @@ def test_text_may_be_read_with_a_token_a_byte(tmp_path):
 def test_another_width_is_told_and_its_advice_is_right(tmp_path, stored, given, vocabulary):
     path = write_bin(tmp_path / "a.bin", IDS % vocabulary, stored)
     if np.dtype(given or "uint16").itemsize != np.dtype(stored).itemsize:
-        with pytest.raises((sf.DataError, UserWarning), match=f'ass dtype="{stored}"'):
+        with pytest.raises(sf.DataError, match=f'ass dtype="{stored}"'):
             sf.tokens(path, dtype=given)
         given = stored
     assert np.array_equal(
@@ -173,10 +174,10 @@ def test_another_width_is_told_and_its_advice_is_right(tmp_path, stored, given, 
         b'\x24\0\0\0{"dtype": "unknown", "tokens": 4000}',
     ],
 )
-def test_a_header_of_unknown_form_warns(tmp_path, header, dtype):
+def test_a_header_of_unknown_form_is_refused(tmp_path, header, dtype):
     (tmp_path / "a.bin").write_bytes(header + IDS.astype(dtype).tobytes())
-    with pytest.warns(UserWarning, match=r"a\.bin: it seems to start with a header"):
-        sf.tokens(tmp_path, dtype=dtype)
+    with pytest.raises(sf.DataError, match=r"a\.bin seems to start with a header"):
+        sf.tokens(tmp_path)
 
 
 SKEWED = (50_000 ** np.random.default_rng(0).random(4000)).astype(int)
@@ -188,13 +189,15 @@ SKEWED = (50_000 ** np.random.default_rng(0).random(4000)).astype(int)
         (SKEWED.astype("f2"), "16-bit floats"),
         (np.random.default_rng(0).normal(size=4000).astype("f2"), "16-bit floats"),
         (SKEWED.astype(">u2"), "big-endian"),
-        ((IDS % 65).astype("u1"), 'dtype="uint8"'),
+        (0 * IDS.astype("u2"), "only zeros"),
+        (np.arange(4000) % 100 > 30, "loss mask"),
     ],
 )
-def test_other_values_of_one_or_two_bytes_warn(tmp_path, values, sign):
+def test_other_values_of_one_or_two_bytes_need_their_dtype(tmp_path, values, sign):
     values.tofile(tmp_path / "a.bin")
-    with pytest.warns(UserWarning, match=sign):
+    with pytest.raises(sf.DataError, match=f'{sign}.*dtype="uint16"'):
         sf.tokens(tmp_path)
+    assert sf.tokens(tmp_path, dtype="uint16").num_tokens == values.nbytes // 2
 
 
 @pytest.mark.parametrize("dtype", ["uint32", "int64"])
@@ -203,34 +206,25 @@ def test_large_ids_and_ids_that_start_like_offsets_open_in_silence(tmp_path, ids
     assert sf.tokens(write_bin(tmp_path / "a.bin", ids, dtype), dtype=dtype).num_tokens == len(ids)
 
 
-def test_a_file_of_zeros_warns(tmp_path):
-    with pytest.warns(UserWarning, match=r"a\.bin: .*only zeros"):
-        sf.tokens(write_bin(tmp_path / "a.bin", 0 * IDS))
-
-
 @pytest.mark.parametrize(
     ("data", "likely"),
     [
         (np.append(IDS, [-100] * 9).astype("<i4").tobytes(), "int32"),
         (np.append(-1, IDS).astype("<i8").tobytes(), "int64"),
         (IDS.astype("<u4").tobytes()[:-2], "uint32"),
+        ((IDS % 65).astype("u1").tobytes(), "uint8"),
     ],
-    ids=["padded at the end", "padded at the start", "cut short"],
+    ids=["padded at the end", "padded at the start", "cut short", "bytes"],
 )
-def test_wide_ids_that_are_padded_or_cut_short_warn(tmp_path, data, likely):
+@pytest.mark.parametrize("dtype", [None, "uint16"])
+def test_no_dtype_settles_ids_of_another_width(tmp_path, data, likely, dtype):
     (tmp_path / "a.bin").write_bytes(data)
-    with pytest.warns(UserWarning, match=f'pass dtype="{likely}"'):
-        sf.tokens(tmp_path)
-
-
-def test_a_mask_that_is_named_like_ids_warns(tmp_path):
-    (np.arange(4000) % 100 > 30).tofile(tmp_path / "label_mask.npy")
-    with pytest.warns(UserWarning, match=r"label_mask\.npy: .*as a mask does"):
-        sf.tokens(tmp_path)
+    with pytest.raises(sf.DataError, match=f'dtype="{likely}"'):
+        sf.tokens(tmp_path, dtype=dtype)
 
 
 def test_big_endian_ids_are_told(tmp_path):
-    with pytest.warns(UserWarning, match="big-endian"):
+    with pytest.raises(sf.DataError, match="big-endian"):
         sf.tokens(write_bin(tmp_path / "a.bin", IDS, ">u4"), dtype="uint32")
 
 
@@ -241,3 +235,15 @@ def test_true_ids_are_never_refused(tmp_path, seed, count, vocabulary):
         for dtype in ("uint16", "uint32", "int64"):
             path = write_bin(tmp_path / f"{dtype}.bin", ids, dtype)
             assert sf.tokens(path, dtype=dtype).num_tokens == count
+
+
+@pytest.mark.parametrize("level", ["characters", "bytes", "words"])
+def test_stretches_of_tokenized_text_open_with_no_dtype(tmp_path, level):
+    text = "".join(path.read_text() for path in sorted(Path(sf.__file__).parent.glob("*.py")))
+    units = {"characters": list(text), "bytes": list(text.encode()), "words": text.split()}[level]
+    ids = np.array(units) if level == "bytes" else np.unique(units, return_inverse=True)[1]
+    rng = np.random.default_rng(0)
+    for count in np.geomspace(1, len(ids), 150).astype(int):
+        start = rng.integers(len(ids) - count + 1)
+        path = write_bin(tmp_path / "a.bin", ids[start : start + count])
+        assert sf.tokens(path).num_tokens == count

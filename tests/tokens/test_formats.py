@@ -84,8 +84,8 @@ def test_32_bit_ids_with_no_dtype_are_refused_with_the_remedy(tmp_path, name, co
     with pytest.raises(sf.DataError, match=rf'{name} .* looks 32-bit.*dtype="uint32"'):
         sf.tokens(path)
     assert np.array_equal(sf.tokens(path, dtype="uint32").blocks(count)[0]["input_ids"], tokens)
-    with pytest.warns(UserWarning, match='dtype="uint32"'):
-        assert sf.tokens(path, dtype="uint16").num_tokens == 2 * count
+    with pytest.raises(sf.DataError, match='dtype="uint32"'):
+        sf.tokens(path, dtype="uint16")
 
 
 def test_a_tiny_vocabulary_is_not_taken_for_32_bits(tmp_path):
@@ -203,13 +203,6 @@ def test_either_of_datatroves_side_files_tells_the_width(tmp_path, dtype, missin
     assert documents_of(sf.tokens(tmp_path, eos=EOS)) == DOCUMENTS
 
 
-def test_datatroves_unshuffled_copy_is_not_read_twice(tmp_path):
-    write_datatrove(tmp_path / "00000_unshuffled.ds", DOCUMENTS)
-    write_datatrove(tmp_path / "00000_shuffled.ds", DOCUMENTS[::-1])
-    with pytest.warns(UserWarning, match=r"Leaving out 00000_unshuffled\.ds"):
-        assert documents_of(sf.tokens(tmp_path)) == DOCUMENTS[::-1]
-
-
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])
 def test_a_large_dolma_side_file_is_checked_only_when_documents_are_needed(
     tmp_path, monkeypatch, dtype
@@ -253,6 +246,6 @@ def test_damage_anywhere_gives_our_error_or_a_sound_batch(tmp_path_factory, form
         corpus = sf.tokens(folder, eos=EOS)
         corpus.split(a=1, b=1)
         assert read(corpus.pack(16), "attention_mask")["attention_mask"].sum() == corpus.num_tokens
-    except (sf.ShardfeedError, UserWarning) as error:
+    except sf.ShardfeedError as error:
         assert str(folder) in str(error)  # noqa: PT017
     shutil.rmtree(folder)

@@ -3,7 +3,6 @@
 import os
 import pickle
 import shutil
-import warnings
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -42,8 +41,11 @@ def write_every_kind(folder):
 def run(corpus):
     """All that a run shows: its batches in each view, and its states."""
     loaders = [
-        sf.Loader(view(8), 1, fields="packed", shuffle="local")
-        for view in (corpus.windows, corpus.pack)
+        sf.Loader(view(8, **accepted), 1, fields="packed", shuffle="local")
+        for view, accepted in (
+            (corpus.windows, {"drop_tails": True}),
+            (corpus.pack, {"too_long": "skip"}),
+        )
     ]
     return [
         ([batch["targets"].tolist() for batch in loader], loader.state_dict()) for loader in loaders
@@ -53,14 +55,8 @@ def run(corpus):
 @pytest.fixture
 def listed(tmp_path):
     """A corpus, and its listing."""
-    with pytest.warns(UserWarning, match="has a loss mask, but"):
-        corpus = sf.tokens(write_every_kind(tmp_path / "data"), eos=120, mask=True)
+    corpus = sf.tokens(write_every_kind(tmp_path / "data"), eos=120, mask=True)
     return corpus, Path(write_listing(corpus, tmp_path / "data/corpus.listing"))
-
-
-@pytest.fixture(autouse=True)
-def partly_masked(strict_warnings):
-    warnings.filterwarnings("ignore", ".* has a loss mask, but")
 
 
 @pytest.fixture
@@ -106,7 +102,7 @@ def test_a_listing_serves_from_a_bucket(tmp_path, listed, s3):
 
 
 def test_no_shard_is_touched_until_it_is_read(listed, calls):
-    loader = sf.Loader(sf.tokens(listed[1]).windows(4), 1, shuffle=False)
+    loader = sf.Loader(sf.tokens(listed[1]).windows(4, drop_tails=True), 1, shuffle=False)
     loader.state_dict()
     assert {name for _, name in calls} == {"corpus.listing"}
     loader.batch(0)
@@ -116,10 +112,10 @@ def test_no_shard_is_touched_until_it_is_read(listed, calls):
 def test_a_listing_uses_the_indexes_of_its_files(listed, calls):
     corpus, path = listed
     with indexes.publishing():
-        samples = len(corpus.pack(8))
+        samples = len(corpus.pack(8, too_long="skip"))
     for _ in ("cached", "published"):
         calls.clear()
-        assert len(sf.tokens(path).pack(8)) == samples
+        assert len(sf.tokens(path).pack(8, too_long="skip")) == samples
         assert all(name.endswith((".listing", ".index")) for _, name in calls)
         assert ("read", "b.ds.index") not in calls
         indexes.clear_cached()
@@ -151,17 +147,35 @@ def test_a_file_that_changed_or_went_is_an_error_on_first_use(listed, name):
     assert documents_of(sf.tokens(listed[1])) == DOCUMENTS * 5
 
 
+@pytest.mark.parametrize("name", ["train_2.bin", "extra.npy", "train_1.mask"])
+def test_a_shard_or_a_mask_that_was_added_after_the_listing_is_an_error(tmp_path, name, calls):
+    for old in ("train_0.bin", "train_1.bin", "train_9.bin"):
+        write_bin(tmp_path / old, [5, 6, 7])
+    path = write_listing(sf.tokens(tmp_path / "train_{0..1}.bin"), tmp_path / "a.listing")
+    for harmless in ("val_0.bin", "README.md", ".hidden.bin"):
+        write_bin(tmp_path / harmless, [5, 6, 7])
+    calls.clear()
+    assert len(sf.tokens(path).shards) == 2
+    assert {name for _, name in calls} == {"a.listing"}
+    write_bin(tmp_path / name, [5, 6, 7])
+    with pytest.raises(sf.DataError, match=f"{name}.*write the listing again"):
+        sf.tokens(path)
+
+
 def test_a_flipped_bit_in_a_listing_is_refused_or_harmless(listed):
     corpus, path = listed
     whole, rng = path.read_bytes(), np.random.default_rng(0)
-    expected = sf.Loader(corpus.windows(8), 32).batch(0)["targets"].tolist()
+    expected = sf.Loader(corpus.windows(8, drop_tails=True), 32).batch(0)["targets"].tolist()
     for at in rng.integers(0, len(whole), 100):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :])
         try:
             damaged = sf.tokens(path)
         except sf.DataError:
             continue
-        assert sf.Loader(damaged.windows(8), 32).batch(0)["targets"].tolist() == expected
+        assert (
+            sf.Loader(damaged.windows(8, drop_tails=True), 32).batch(0)["targets"].tolist()
+            == expected
+        )
 
 
 def test_arguments_that_contradict_a_listing_are_refused(tmp_path, listed):
@@ -171,7 +185,7 @@ def test_arguments_that_contradict_a_listing_are_refused(tmp_path, listed):
         with pytest.raises(sf.ConfigError, match=r"[Ww]rite (the|a) listing"):
             sf.tokens(path, **arguments)
     with pytest.raises(sf.ConfigError, match="Open it alone"):
-        sf.tokens([path, path])
+        sf.tokens([path, tmp_path / "data/c.bin"])
     with pytest.raises(sf.ConfigError, match="whole corpus"):
         write_listing(corpus.split(a=1, b=1)["a"], tmp_path / "a.listing")
     with pytest.raises(sf.ConfigError, match="is no listing"):
@@ -214,7 +228,10 @@ def test_the_golden_listing_opens_as_its_files_do():
     corpus = sf.tokens(GOLDEN / "corpus.listing")
     assert documents_of(corpus)[0] == documents_of(corpus)[36]
     assert corpus._stream.identity["content"] == "86c6b46f49e348aca643c0bf71091919"
-    assert run(corpus) == run(sf.tokens([GOLDEN / name for name in names], eos=120, mask=True))
+    files = sf.tokens([GOLDEN / name for name in names], eos=120, mask=True)
+    assert [batches for batches, _ in run(corpus)] == [batches for batches, _ in run(files)]
+    state = sf.Loader(files.blocks(1), 1).state_dict()
+    sf.Loader(corpus.blocks(1), 1).load_state_dict(state)
 
 
 @pytest.fixture
@@ -230,21 +247,24 @@ def test_a_second_start_takes_one_stat_a_file_at_most_and_no_look(many, calls):
     expected = run(sf.tokens(many))
     calls.clear()
     corpus = sf.tokens(many)
-    sf.Loader(corpus.windows(8), 4).state_dict()
+    sf.Loader(corpus.windows(8, drop_tails=True), 4).state_dict()
     own = {call: count for call, count in calls.items() if ".ds" in call[1]}
     assert {method for method, _ in own} == {"stat"}
     assert set(own.values()) == {1}
     assert run(corpus) == expected
 
 
-def test_a_second_start_sees_new_side_files_and_warns_again(many):
+def test_a_second_start_sees_new_side_files(many):
     tokens = sf.tokens(many).shards[2].num_tokens
     write_bin(many / "2.ds.loss", np.zeros(tokens), "uint8")
     for _ in range(2):
-        with pytest.warns(UserWarning, match=r"2\.ds: a loss mask"):
+        with pytest.raises(sf.ConfigError, match=r"2\.ds has a loss mask"):
             sf.tokens(many)
 
 
 def test_windows_need_no_cache(many, monkeypatch):
     monkeypatch.setenv("SHARDFEED_CACHE", str(many / "0.ds" / "below a file"))
-    assert sf.tokens(many).windows(4)[0]["input_ids"].tolist() == joined(DOCUMENTS)[:4].tolist()
+    assert (
+        sf.tokens(many).windows(4, drop_tails=True)[0]["input_ids"].tolist()
+        == joined(DOCUMENTS)[:4].tolist()
+    )

@@ -7,7 +7,6 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.formats.metadata import NAME, Checksum, Metadata
-from shardfeed.formats.splits import MissingSplit
 from shardfeed.storage.local import LocalStore
 from support.tokens import write_bin, write_megatron, write_sparse
 
@@ -71,89 +70,23 @@ def test_the_indexes_that_megatron_caches_are_no_tokens(tmp_path, spelling):
     assert names(sf.tokens(tmp_path / spelling)) == ["web.bin"]
 
 
-def test_paths_with_no_tokens_are_refused(tmp_path):
-    fill(tmp_path / "below", "a.bin", "b.idx")
-    with pytest.raises(sf.DataError, match=r"holds no token files.*\*\*/\*\.bin"):
+@pytest.mark.parametrize("name", ["b.bin", "b.npy", "b.ds", "b.arrow", "b.parquet"])
+def test_a_file_of_no_bytes_among_good_ones_is_refused(tmp_path, name):
+    (fill(tmp_path, "a.bin", "c.bin") / name).touch()
+    with pytest.raises(sf.DataError, match=name):
+        sf.tokens([tmp_path / one for one in ("a.bin", name, "c.bin")])
+
+
+def test_shards_that_say_they_are_empty_are_counted(tmp_path):
+    write_megatron(fill(tmp_path, "a.bin") / "b", [])
+    np.save(tmp_path / "c.npy", np.zeros(0, np.uint16))
+    for name, content in {"d.ds": "", "d.ds.index": "", "d.ds.metadata": "gpt2|2\n0\n0"}.items():
+        (tmp_path / name).write_text(content)
+    with pytest.warns(UserWarning, match="3 of the files"):
+        assert names(sf.tokens(tmp_path)) == ["a.bin"]
+    (tmp_path / "d.ds.metadata").unlink()
+    with pytest.raises(sf.DataError, match=r"d\.ds is empty"):
         sf.tokens(tmp_path)
-    with pytest.raises(sf.DataError, match=r"its \.bin is missing"):
-        sf.tokens(tmp_path / "below/b.idx")
-
-
-def test_an_empty_shard_among_good_ones_only_warns(tmp_path):
-    (fill(tmp_path, "a.bin", "c.bin") / "b.bin").touch()
-    with pytest.warns(UserWarning, match=r"empty: .*b\.bin"):
-        assert names(sf.tokens(tmp_path)) == ["a.bin", "c.bin"]
-
-
-@pytest.mark.parametrize(
-    ("split", "expected"),
-    [
-        ("train", ["Train1.bin", "web_train_000001.bin"]),
-        ("val", ["a.valid.bin", "val.bin", "validation-0.bin"]),
-        ("validation", ["a.valid.bin", "val.bin", "validation-0.bin"]),
-        ("part1", ["part1.bin"]),
-    ],
-)
-def test_split_keeps_files_with_that_whole_word(tmp_path, split, expected):
-    folder = fill(
-        tmp_path / "train", "pretrain.bin", "eval.bin", "values.bin", "part1.bin", "part10.bin"
-    )
-    fill(folder, "Train1.bin", "web_train_000001.bin", "a.valid.bin", "val.bin", "validation-0.bin")
-    assert names(sf.tokens(folder, split=split)) == expected
-    with pytest.raises(sf.ConfigError, match="has the word 'test'"):
-        sf.tokens(folder, split="test")
-
-
-def test_several_splits_are_an_error_in_a_folder_and_a_warning_in_a_pattern(tmp_path):
-    fill(tmp_path, "web_val_000000.bin", "web_train_000001.bin", "web_train_000002.bin")
-    with pytest.raises(sf.ConfigError, match=r'several splits.*web_val_000000.*split="train"'):
-        sf.tokens(tmp_path)
-    with pytest.warns(UserWarning, match="several splits"):
-        assert len(sf.tokens(tmp_path / "*.bin").shards) == 3
-    assert len(sf.tokens(sorted(tmp_path.iterdir())).shards) == 3
-
-
-@pytest.mark.parametrize("held_out", ["test.bin", "dev.bin", "eval_0.bin"])
-def test_every_usual_name_of_held_out_data_is_a_split(tmp_path, held_out):
-    with pytest.raises(sf.ConfigError, match="several splits"):
-        sf.tokens(fill(tmp_path, "train.bin", held_out))
-
-
-def test_splits_may_be_folders(tmp_path):
-    fill(tmp_path / "train", "a.bin", "b.bin"), fill(tmp_path / "validation", "c.bin")
-    with pytest.raises(sf.ConfigError, match=r'splits \(train, validation\).*split="train"'):
-        sf.tokens(tmp_path)
-    with pytest.warns(UserWarning, match=r"several splits.*validation/c\.bin"):
-        sf.tokens(tmp_path / "**/*.bin")
-    for paths in (tmp_path, tmp_path / "**/*.bin", [tmp_path / "train", tmp_path / "validation"]):
-        assert names(sf.tokens(paths, split="train")) == ["a.bin", "b.bin"]
-        assert names(sf.tokens(paths, split="val")) == ["c.bin"]
-        with pytest.raises(MissingSplit, match="'test'"):
-            sf.tokens(paths, split="test")
-    other = fill(tmp_path / "other", "d_train.bin", "d_val.bin")
-    assert names(sf.tokens([other, tmp_path], split="val")) == ["d_val.bin", "c.bin"]
-
-
-def test_a_folder_that_a_split_passes_over_is_reported(tmp_path, strict_warnings):
-    web, math = fill(tmp_path / "web", "train.bin", "val.bin"), fill(tmp_path / "math", "0.bin")
-    code = fill(tmp_path / "code")
-    fill(code / "train", "1.bin"), fill(code / "val", "2.bin")
-    assert names(sf.tokens([web, code], split="train")) == ["train.bin", "1.bin"]
-    assert names(sf.tokens([web, code, math], split="val")) == ["val.bin", "2.bin"]
-    assert names(sf.tokens([code, code / "val"], split="train")) == ["1.bin"]
-    with pytest.warns(UserWarning, match=r"leaves out \S*math/0\.bin, without"):
-        sf.tokens([code, math], split="train")
-    with pytest.warns(UserWarning, match=r"leaves out \S*code/val/2\.bin, without"):
-        assert names(sf.tokens(tmp_path / "**/*.bin", split="val")) == ["val.bin"]
-
-
-def test_a_folder_that_a_pattern_passes_over_is_reported(tmp_path):
-    fill(tmp_path / "web", "a.bin"), fill(tmp_path / "code", "b.parquet")
-    fill(fill(tmp_path / "math") / "below", "c.bin")
-    with pytest.warns(UserWarning, match=r"Leaving out \S*code/b\.parquet: "):
-        assert names(sf.tokens(tmp_path / "{web,code}")) == ["a.bin"]
-    with pytest.warns(UserWarning, match=r"Leaving out \S*math, "):
-        assert names(sf.tokens(tmp_path / "{web,math}")) == ["a.bin"]
 
 
 def test_folders_of_two_tokenizers_in_one_corpus_are_refused(tmp_path):
@@ -164,15 +97,6 @@ def test_folders_of_two_tokenizers_in_one_corpus_are_refused(tmp_path):
     assert sf.tokens(folders[:2])._stream.tokenizer.name == "one"
     with pytest.raises(sf.ConfigError, match=r"prepared with one .* with two"):
         sf.tokens(folders)
-
-
-def test_a_held_out_file_among_unlabelled_ones_warns(tmp_path):
-    with pytest.warns(UserWarning, match="several splits"):
-        sf.tokens(fill(tmp_path, "shard_0.bin", "val.bin"))
-
-
-def test_a_word_that_all_names_share_makes_no_second_split(tmp_path):
-    assert len(sf.tokens(fill(tmp_path, "test_a.bin", "test_b.bin")).shards) == 2
 
 
 @pytest.mark.parametrize(
@@ -215,7 +139,7 @@ def test_prepared_folders_that_disagree_are_unfinished_or_lack_a_shard_are_repor
     with pytest.raises(sf.DataError, match="unfinished"):
         sf.tokens(prepared(tmp_path / "c", finished=False))
     (first / "1.bin").unlink()
-    with pytest.warns(UserWarning, match=r"lacks 1\.bin"):
+    with pytest.raises(sf.DataError, match=r"lacks 1\.bin"):
         sf.tokens(first)
 
 

@@ -40,7 +40,7 @@ def test_megatron_documents_of_several_sequences_or_none(folder):
     corpus = sf.tokens(folder / "megatron_c4")
     assert summary(corpus) == ("megatron", "uint16", 36_685, 101)
     assert [i for i, one in enumerate(documents_of(corpus)) if not one] == [10]
-    assert len(corpus.rows(128)) == 100
+    assert len(corpus.rows(1 << 14)) == 100
 
 
 def test_megatron_documents_equal_those_of_its_own_reader(folder):

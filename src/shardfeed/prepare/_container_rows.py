@@ -17,7 +17,9 @@ _ROWS = 256  # that are read at once
 
 def listed_shards(store: Store, folder: str) -> list[str] | None:
     """The shards that a folder's index.json lists, if it is one of these formats'."""
-    found = (one.manifest(store, folder) for one in (mds.FORMAT, litdata.FORMAT) if one.manifest)
+    found = (
+        one.manifest.shards(store, folder) for one in (mds.FORMAT, litdata.FORMAT) if one.manifest
+    )
     return next((names for names in found if names is not None), None)
 
 

@@ -64,9 +64,7 @@ class IdEncoder(PartEncoder):
     bos: int | None
 
     def encode(self, part: Records) -> Result:
-        rows, bad = part.convert(
-            lambda row: (self._documents(row), self.kept.values(row, part.kind))
-        )
+        rows, bad = part.convert(lambda row: (self._documents(row), self.kept.values(row)))
         documents = [(*one, values) for found, values in rows for one in found]
         filled = [self._framed(ids, mask) for ids, mask, _ in documents if len(ids)]
         tokens = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in filled)])

@@ -13,11 +13,11 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from shardfeed._errors import warn
+from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Stream
-from shardfeed.formats.tokens.base import CHUNK
+from shardfeed.formats.tokens.base import CHUNK, Note
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
@@ -49,7 +49,8 @@ def stream_index(
     # The parts of a split may lie in the same files, and must not replace each other.
     cut_off = stream.records["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
     series = [separator, series or settings, int(stream.starts[0]), int(cut_off)]
-    return cached_index(kind, files, [stream.identity, separator, settings], build, series=series)
+    key = [stream.identity, separator, settings, *_bounds_rule(stream)]
+    return cached_index(kind, files, key, build, series=series)
 
 
 def document_index(stream: Stream) -> Index:
@@ -57,11 +58,34 @@ def document_index(stream: Stream) -> Index:
         "documents-1", stream, None, lambda writer: _IndexBuilder(stream, writer).run()
     )
     if stream.separator and index.facts["separators"] == 0:
-        warn(
-            f"The separator {stream.separator[0]} never occurs in {stream}, so each shard is one "
-            "document. Check eos, bos and dtype."
-        )
+        whole = stream.whole
+        if whole.num_tokens > stream.num_tokens:  # a part of a split may lie within one document
+            require_separator(whole)
+        else:
+            name = "bos" if stream.eos is None else "eos"
+            raise ConfigError(
+                f"The separator {name}={stream.separator[0]} never occurs in {stream}. Give the id "
+                "that its tokenizer put between documents, or if there is none, leave it out and "
+                "read windows."
+            )
     return index
+
+
+def require_separator(stream: Stream) -> None:
+    """Raise if the separator never occurs. Mostly the first few tokens show that it does."""
+    scanned = np.flatnonzero(~stream.records["indexed"])
+    if stream.separator and len(scanned):
+        shard = stream.shard(int(scanned[0]))
+        for count in (1 << 12, 1 << 20):
+            ids = shard._stored.read(shard.start, shard.start + min(shard.num_tokens, count))
+            if stream.separator[0] in ids:
+                return
+        document_index(stream)
+
+
+def _bounds_rule(stream: Stream) -> list[str]:
+    """Part of an index's key. Indexes were published without regard to `position_ids`."""
+    return [Note.POSITIONS.value] if stream.catalog.noted(Note.POSITIONS) else []
 
 
 class _IndexBuilder:
@@ -101,7 +125,7 @@ class _IndexBuilder:
         for index in islice(self._writer.earlier(), _MOST_EARLIER):
             try:
                 keys = index["shards"].view(_SHARD)["key"][:-1].tolist()
-            except KeyError:  # the first release kept no such records
+            except KeyError:  # a published index may lack them
                 continue
             places = {key: place for place, key in enumerate(keys)}
             for number in [number for number, key in missing.items() if key in places]:
@@ -164,10 +188,10 @@ class _IndexBuilder:
 
 def _keys(stream: Stream) -> Iterator[int]:
     """For each shard, a hash of all that its documents depend on. No file is touched."""
-    states = list(stream.catalog.files.states())
+    states, rule = list(stream.catalog.files.states()), _bounds_rule(stream)
     names = ("file", "index_file", "indexed", "width", "signed", "fingerprint")
     columns = [stream.records[name] for name in names] + [stream.starts, stream.lengths]
     for own, index, indexed, *layout in zip(*(one.tolist() for one in columns), strict=True):
         versions = [states[i] for i in (own, index) if i >= 0]
-        text = ascii([versions, layout, None if indexed else stream.separator])
+        text = ascii([versions, layout, None if indexed else stream.separator, *rule])
         yield int.from_bytes(blake2b(text.encode(), digest_size=7).digest(), "little")

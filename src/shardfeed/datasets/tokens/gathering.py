@@ -8,11 +8,12 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed.datasets.batches import Rows
-from shardfeed.datasets.tokens.document_index import document_index
+from shardfeed.datasets.tokens.document_index import document_index, require_separator
 from shardfeed.datasets.tokens.fields import TokenFields
 from shardfeed.datasets.tokens.joined import JoinedStreams
 from shardfeed.datasets.tokens.pieces import JoinedLocator, Locator, Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.formats.tokens.base import IDS, MASK
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import FileSet
@@ -65,12 +66,11 @@ class Gatherer:
     ) -> None:
         rules, locators = zip(*views, strict=True)
         self._locator = JoinedLocator(locators, [len(one.stream.paths) for one in rules])
-        self._streams = JoinedStreams([rules[source].stream for source in self._locator.order])
+        self._streams = JoinedStreams(
+            [rules[source].stream for source in self._locator.order], (IDS, MASK)
+        )
         self.paths = self._streams.paths
         self.files = FileSet(self._streams.files)
-        self._width = np.array(self._streams.records["width"])
-        self._mask_width = np.array(self._streams.records["mask_width"])
-        self.row_bytes = (fields.seq_len + 1) * int(self._width.max())
 
         tables: list[np.ndarray] = []
         shard_rules = [
@@ -81,6 +81,7 @@ class Gatherer:
         ]
         source_rules = np.array([_source_rule(one) for one in rules], np.int64)
         joined = shard_rules[0] if len(shard_rules) == 1 else np.concatenate(shard_rules)
+        self.row_bytes = (fields.seq_len + 1) * int(joined[:, 0].max())  # by the widest ids
         self._spec = _native.GatherSpec(fields.format, source_rules, joined, self.paths, tables)
 
     def pieces(self, rows: Rows) -> Pieces:
@@ -90,7 +91,7 @@ class Gatherer:
     def locate(self, rows: Rows) -> tuple[Extents, Callable[[_native.Ranges], _native.GatherPlan]]:
         """The rows' bytes, and a function that makes the kernel's plan once they are staged."""
         pieces = self.pieces(rows)
-        extents, first_range = self._extents(pieces)
+        extents, first_range = self._streams.extents(pieces.shard, pieces.start, pieces.stored)
 
         def plan(ranges: _native.Ranges) -> _native.GatherPlan:
             return _native.GatherPlan(
@@ -108,25 +109,6 @@ class Gatherer:
             )
 
         return extents, plan
-
-    def _extents(self, pieces: Pieces) -> tuple[Extents, np.ndarray]:
-        """Each run's ids, followed by its mask if it has one; and each piece's first extent."""
-        runs = self._streams.byte_runs(pieces.shard, pieces.start, pieces.stored)
-        shard = pieces.shard
-        if len(runs.tokens) > len(shard):
-            shard = np.repeat(shard, np.diff(runs.first))
-        ids = runs.file, runs.offset, runs.tokens * self._width[shard]
-        if runs.mask_file is None or runs.mask_offset is None:
-            return Extents(*ids), runs.first
-
-        masks = runs.mask_file, runs.mask_offset, runs.tokens * self._mask_width[shard]
-        file, offset, size = (
-            np.column_stack(pair).ravel() for pair in zip(ids, masks, strict=True)
-        )
-        if (present := file >= 0).all():
-            return Extents(file, offset, size), 2 * runs.first
-        first = offsets(present)[2 * runs.first]
-        return Extents(file[present], offset[present], size[present]), first
 
 
 def _source_rule(rules: RowRules) -> SourceRule:
@@ -146,6 +128,7 @@ def _shard_rules(stream: Stream, finds_documents: bool, tables: list[np.ndarray]
     cuts, cut_value = np.zeros((2, len(records)), np.int64)
     if finds_documents:
         if stream.separator:
+            require_separator(stream)
             separator, shift = stream.separator
             cuts[:], cut_value[:] = Cuts.AFTER_ID if shift else Cuts.BEFORE_ID, separator
         fixed = records["row_length"] > 0

@@ -27,6 +27,7 @@ from shardfeed.datasets.inspector import (
     distinct,
     marked,
 )
+from shardfeed.datasets.tokens import verifying
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.opening import write_listing
@@ -51,7 +52,7 @@ class TokenInspector(Inspector):
 
     @staticmethod
     def check_files(audit: Audit, paths: list[str], arguments: Mapping[str, Any]) -> None:
-        raise NotImplementedError
+        verifying.check_files(audit, paths, arguments)
 
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:
         corpora, streams, lengths = self.data, self._streams, LengthCounts()

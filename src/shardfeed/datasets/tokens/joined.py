@@ -2,98 +2,118 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.formats.tokens.base import IDS
+from shardfeed.formats.tokens.catalog import field
 from shardfeed.formats.tokens.runs import RunParts, Runs, concatenated, offsets
 from shardfeed.storage.file_list import FileList
-
-if TYPE_CHECKING:
-    from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.storage.files import Extents
 
 _LARGEST_COPIED = 1 << 15  # runs; a longer table stays mapped, and is searched apart
 
 
-class ByteRuns(NamedTuple):
-    """Where the bytes of some pieces lie. Piece i is the runs from `first[i]` to `first[i + 1]`.
+class _Column(NamedTuple):
+    """One column of all the shards."""
 
-    Every piece has a run. All arrays are int64, and all but `first` have one entry a run.
-    """
+    number: int
+    width: np.ndarray  # of an entry, in bytes; 0 in a shard that lacks the column
+    file: np.ndarray  # a place in `JoinedStreams.files`; -1 in such a shard
 
-    first: np.ndarray
+
+class _Cut(NamedTuple):
+    """Parts of runs, as in `RunParts`, with their places in bytes in each column."""
+
+    piece: np.ndarray | None
     tokens: np.ndarray
-    file: np.ndarray  # places in `JoinedStreams.files`
-    offset: np.ndarray  # it need not be a multiple of the tokens' width
-    mask_file: np.ndarray | None  # -1 in a run that has no mask; None if no shard has one
-    mask_offset: np.ndarray | None
+    offsets: Sequence[np.ndarray]
 
 
 class JoinedStreams:
-    """The shards of some streams, numbered through all of them, so that a mix is one look-up."""
+    """The shards of some streams, numbered through all of them, so that a mix is one look-up.
 
-    def __init__(self, streams: Sequence["Stream"]) -> None:
-        records = [stream.records for stream in streams]
-        self.records = records[0] if len(records) == 1 else np.concatenate(records)
+    `columns` are the numbers of the columns that are read.
+    """
+
+    def __init__(self, streams: Sequence[Stream], columns: Sequence[int]) -> None:
+        def joined(name: str) -> np.ndarray:
+            return concatenated([stream.records[name] for stream in streams])
+
         self.paths = list(chain.from_iterable(stream.paths for stream in streams))
-        self.masked = any(stream.masked for stream in streams)
-        # Each shard's ids, in place or decoded, and then the masks that are side files.
-        self.files = FileList.joined(
-            [one.catalog.sources(one.numbers) for one in streams]
-            + [one.catalog.files_of(one.numbers, "mask_file") for one in streams]
-        )
-        self._width = self.records["width"].astype(np.int64)
-        self._mask_width = self.records["mask_width"].astype(np.int64)
-        self._last_token = self.records["num_tokens"] - 1
-        self._mask_file = np.where(self._mask_width > 0, np.arange(len(self.paths)), -1)
-        beside = self.records["mask_file"] >= 0
-        self._mask_file[beside] = np.arange(len(self.paths), len(self.files))
+        # Each shard's own file, in place or decoded, and then each column's side files.
+        files = [one.catalog.sources(one.numbers) for one in streams]
+        self._columns = []
+        for number in columns:
+            width = joined(field(number, "width"))
+            if not width.any():
+                continue
+            file = np.where(width > 0, np.arange(len(self.paths)), -1)
+            if number != IDS:
+                beside = joined(field(number, "file")) >= 0
+                file[beside] = sum(map(len, files)) + np.arange(np.count_nonzero(beside))
+                files += [
+                    one.catalog.files_of(one.numbers, field(number, "file")) for one in streams
+                ]
+            self._columns.append(_Column(number, width, file))
+        self.files = FileList.joined(files)
+        self._last_token = joined("num_tokens") - 1
+        self._one_run_each = bool((joined("runs") == 1).all())
         self._join_tables(streams)
 
-    def byte_runs(self, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> ByteRuns:
-        """Where each piece lies: `count` tokens of a shard's file, from its token `start`."""
+    def extents(
+        self, shard: np.ndarray, start: np.ndarray, count: np.ndarray
+    ) -> tuple[Extents, np.ndarray]:
+        """The bytes of pieces, each of which is `count` tokens of a shard's file from `start`.
+
+        A piece has one or more runs, and a run has an extent for each column that its shard has.
+        The second array holds each piece's first extent, and then the number of extents.
+        """
         if len(self._tables) == 1:
-            piece, *columns = self._cut(self._tables[0], shard, start, count)
+            piece, tokens, places = self._cut(self._tables[0], shard, start, count)
         else:
-            piece, *columns = self._cut_apart(shard, start, count)
+            piece, tokens, places = self._cut_apart(shard, start, count)
         first = np.arange(len(shard) + 1)
         if piece is not None:
             first, shard = offsets(np.bincount(piece, minlength=len(shard))), shard[piece]
-        tokens, offset, mask_offset = columns
-        mask_file = self._mask_file[shard] if self.masked else None
-        return ByteRuns(
-            first, tokens, shard, offset, mask_file, mask_offset if self.masked else None
-        )
+        parts = [
+            (column.file[shard], offset, tokens * column.width[shard])
+            for column, offset in zip(self._columns, places, strict=True)
+        ]
+        if len(parts) == 1:
+            return Extents(*parts[0]), first
+        file, offset, size = (np.column_stack(one).ravel() for one in zip(*parts, strict=True))
+        first *= len(parts)
+        if (present := file >= 0).all():
+            return Extents(file, offset, size), first
+        return Extents(file[present], offset[present], size[present]), offsets(present)[first]
 
-    def _join_tables(self, streams: Sequence["Stream"]) -> None:
+    def _join_tables(self, streams: Sequence[Stream]) -> None:
         """Set the tables of runs, each shard's table, and its first token's position in it."""
-        own = [
-            s.catalog.runs.part(*s.catalog.first_run[[s.numbers.start, s.numbers.stop]])
-            for s in streams
-        ]
-        copied = [
-            len(runs.offset) <= max(_LARGEST_COPIED, len(stream.paths))
-            for runs, stream in zip(own, streams, strict=True)
-        ]
-        self._tables = []
-        if any(copied):
-            self._tables.append(
-                Runs.joined([r for r, copy in zip(own, copied, strict=True) if copy])
-            )
+        self._tables: list[Runs] = []
+        copied: list[Runs] = []
         tables, origins, position = [], [], 0
-        for stream, runs, copy in zip(streams, own, copied, strict=True):
-            edges = stream.catalog.edges[stream.numbers]
-            if copy:
+        for stream in streams:
+            catalog, numbers = stream.catalog, stream.numbers
+            runs = catalog.runs.part(*catalog.first_run[[numbers.start, numbers.stop]])
+            runs = Runs(runs.position, tuple(runs.offsets[one.number] for one in self._columns))
+            edges = catalog.edges[numbers]
+            if runs.size <= max(_LARGEST_COPIED, len(edges)):
                 edges = edges + (position - runs.position[0])
                 position += int(runs.position[-1] - runs.position[0])
+                tables.append(np.full(len(edges), -1))
+                copied.append(runs)
             else:
+                tables.append(np.full(len(edges), len(self._tables)))
                 self._tables.append(runs)
-            tables.append(np.full(len(edges), 0 if copy else len(self._tables) - 1))
             origins.append(edges)
-        self._table, self._origin = concatenated(tables), concatenated(origins)
-        self._one_run_each = bool((self.records["runs"] == 1).all())
+        if copied:
+            self._tables.append(Runs.joined(copied, len(self._columns)))
+        self._table, self._origin = concatenated(tables) % len(self._tables), concatenated(origins)
 
-    def _cut(self, runs: Runs, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> "_Cut":
+    def _cut(self, runs: Runs, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> _Cut:
         if self._one_run_each:
             parts = RunParts(None, shard, start, count)
         else:
@@ -102,27 +122,20 @@ class JoinedStreams:
             parts = runs.cut(run, origin + start, count)
         if parts.piece is not None:
             shard = shard[parts.piece]
-        offset = mask_offset = runs.offset[parts.run] + parts.skipped * self._width[shard]
-        if self.masked:
-            mask_offset = runs.mask_offset[parts.run] + parts.skipped * self._mask_width[shard]
-        return _Cut(parts.piece, parts.tokens, offset, mask_offset)
+        places = [
+            offset[parts.run] + parts.skipped * column.width[shard]
+            for column, offset in zip(self._columns, runs.offsets, strict=True)
+        ]
+        return _Cut(parts.piece, parts.tokens, places)
 
-    def _cut_apart(self, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> "_Cut":
+    def _cut_apart(self, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> _Cut:
         """`_cut`, table by table."""
         table, cuts = self._table[shard], []
         for number, runs in enumerate(self._tables):
             own = np.flatnonzero(table == number)
             cut = self._cut(runs, shard[own], start[own], count[own])
-            cuts.append(cut._replace(piece=own if cut.piece is None else own[cut.piece]))
-        columns = [concatenated(column) for column in zip(*cuts, strict=True)]
-        order = np.argsort(columns[0], kind="stable")
-        return _Cut(*(column[order] for column in columns))
-
-
-class _Cut(NamedTuple):
-    """Parts of runs, as in `RunParts`, with their places in bytes."""
-
-    piece: np.ndarray | None
-    tokens: np.ndarray
-    offset: np.ndarray
-    mask_offset: np.ndarray
+            cuts.append((own if cut.piece is None else own[cut.piece], cut.tokens, *cut.offsets))
+        arrays = [concatenated(one) for one in zip(*cuts, strict=True)]
+        order = np.argsort(arrays[0], kind="stable")
+        piece, tokens, *places = (one[order] for one in arrays)
+        return _Cut(piece, tokens, places)

@@ -1,6 +1,7 @@
 """`sf.tokens`: from paths, or from a listing, to a corpus."""
 
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +10,19 @@ from numpy.typing import DTypeLike
 from shardfeed._checks import optional_integer
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.datasets.tokens.corpus import Corpus
-from shardfeed.datasets.tokens.finding import find_paths, token_files
-from shardfeed.datasets.tokens.shards import RecordedTokenizer, Stream, check_storable
+from shardfeed.datasets.tokens.shards import Stream, check_storable
+from shardfeed.discovery import discover
+from shardfeed.discovery.splits import ALL, MissingSplit, in_split, split_name
+from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.formats.metadata import Metadata, read_all_metadata
-from shardfeed.formats.splits import MissingSplit, in_split
-from shardfeed.formats.tokens import LISTING_SUFFIX
-from shardfeed.formats.tokens.base import corrupt
+from shardfeed.formats.tokens.base import Note, corrupt
 from shardfeed.formats.tokens.catalog import Catalog
+from shardfeed.formats.tokens.layouts import TOKENS
 from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, save_listing
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.surveying import survey
 from shardfeed.storage.files import File
-from shardfeed.storage.paths import Found, Path, Paths, StorageOptions, digits_as_zeros, resolve
+from shardfeed.storage.paths import Path, Paths, StorageOptions, digits_as_zeros, resolve
 
 
 class _Vocabulary(NamedTuple):
@@ -52,19 +54,18 @@ def tokens(
     Args:
         paths: A file, folder, glob, brace range, Megatron prefix or URL, or a list of them; or one
             listing. Matches sort naturally; a list keeps its order.
-        split: Keep only files with this word in their name or folder, such as "train" or "val".
+        split: The split to read, such as "train" or "val", by the names of files and folders or
+            by a table's `split` column. "all" reads everything.
         dtype: Of files that do not record theirs; by default uint16.
         column: The column of a table that holds the ids; by default `input_ids`, else `tokens`.
-        mask: The loss mask. By default it is that of `prepare chat`, or a table's `labels`, or else
-            its `assistant_masks` and `completion_mask`. True also uses other libraries' side files,
-            a name chooses a column, and False ignores every mask.
+        mask: The loss mask. By default it is that of a known writer, and any other that is found is
+            an error. A name chooses a column or a side file, True takes each shard's mask where it
+            has one, and False ignores every mask.
         eos: The id that ends each document, in files without an index of documents.
         bos: The id that begins each. In `rows` and `pack` it is also a document's last target.
         vocab_size: Makes an id outside `range(vocab_size)` an error when it is read.
         storage_options: Settings for an object store.
     """
-    if split is not None and not (isinstance(split, str) and split):
-        raise ConfigError(f'split must be a word such as "train", not {split!r}.')
     options = read_options(dtype, column, mask)
     given = _Vocabulary(
         optional_integer("eos", eos, 0),
@@ -72,19 +73,18 @@ def tokens(
         optional_integer("vocab_size", vocab_size),
     )
 
-    found = find_paths(paths, storage_options)
-    listings = [file for one in found for file in _listings(one)]
-    if listings and max(len(found), len(listings)) > 1:
-        raise ConfigError(
-            f"The listing {listings[0]} cannot be joined to others. Open it alone, and mix."
-        )
-    if listings:
-        catalog, vocabulary = _listed(listings[0], split, options, given, storage_options)
+    found = discover(paths, TOKENS, split, storage_options)
+    files = found.files
+    if listing := next((one.files[0] for one in found.sources if one.layout == "listing"), None):
+        if len(files) > 1:
+            raise ConfigError(
+                f"The listing {listing} cannot be joined to others. Open it alone, and mix."
+            )
+        catalog, vocabulary = _listed(listing, split, options, given, storage_options)
     else:
-        files = token_files(found, split)
         vocabulary = _recorded(files, given)
-        catalog = survey(files, options)
-    _report(catalog)
+        catalog = survey(files, options._replace(split=split, by_name=found.is_chosen))
+    _check_shards(catalog)
 
     stream = Stream(catalog, *vocabulary)
     _check_ids(stream)
@@ -127,13 +127,6 @@ def integer_dtype(value: DTypeLike) -> np.dtype:
     return dtype
 
 
-def _listings(found: Found) -> list[File]:
-    """The listings that a path stands for. A pattern that also matches other files means those."""
-    if found.kind == "file":
-        return list(filter(is_listing, found.files))
-    return found.files if all(file.name.endswith(LISTING_SUFFIX) for file in found.files) else []
-
-
 def _listed(
     file: File,
     split: str | None,
@@ -142,19 +135,29 @@ def _listed(
     storage_options: StorageOptions | None,
 ) -> tuple[Catalog, _Vocabulary]:
     """A listing has settled which files are read, and how. What the ids mean may be overridden."""
-    catalog, settings = load_listing(file, storage_options)
-    for name, value, listed in zip(options._fields, options, catalog.options, strict=True):
+    listing = load_listing(file, storage_options)
+    catalog = listing.catalog
+    for doubt, places in catalog.facts["doubts"].items():  # what was once only a warning
+        raise DataError(
+            f"{file} records a doubt about {_named(catalog, places)}: {doubt} Write the listing "
+            "again with `shardfeed index PATH --listing FILE`."
+        )
+    for name, value, listed in zip(
+        ("dtype", "column", "mask"), options, catalog.options, strict=False
+    ):
         if value is not None and (listed is None or value != listed):
             raise ConfigError(
                 f"{file} was written with {name}={listed}, not {value}. Leave {name}= out, or "
                 "write the listing again with it."
             )
-    if split is not None and not _all_in_split(catalog.paths, split):
+    splits = {ALL, split_name(catalog.options.split or ALL)}
+    if split and split_name(split) not in splits and not _all_in_split(catalog.paths, split):
         raise MissingSplit(
             f"Not all files in {file} are of the split {split!r}. Write a listing for each split, "
             "or divide the corpus with .split(train=98, val=2)."
         )
-    return catalog, _overridden(_listed_vocabulary(file, settings), given)
+    listing.check_folders(file)
+    return catalog, _overridden(_listed_vocabulary(file, listing.settings), given)
 
 
 def _all_in_split(paths: Sequence[str], split: str) -> bool:
@@ -204,49 +207,47 @@ def _agreed(name: str, folders: Sequence[tuple[Metadata | None, File]]) -> int |
 
 
 def _tokenizer(folders: Sequence[tuple[Metadata | None, File]]) -> RecordedTokenizer | None:
-    known = [
-        (RecordedTokenizer(one.tokenizer, one.vocabulary, one.vocab_size), file.folder)
-        for one, file in folders
-        if one and (one.tokenizer or one.vocabulary)
-    ]
-    if other := next((one for one in known if one[0].differs(known[0][0])), None):
-        raise ConfigError(
-            f"{known[0][1]} was prepared with {known[0][0]}, but {other[1]} with {other[0]}. The "
-            "same id then means different tokens. Prepare them with one tokenizer."
-        )
-    return known[0][0] if known else None
+    known = {
+        record: file.folder for one, file in folders if one and (record := one.recorded_tokenizer)
+    }
+    for one, other in combinations(known, 2):
+        if difference := one.differs(other):
+            raise ConfigError(
+                f"{known[one]} was prepared with {one}, but {known[other]} with {other}: "
+                f"{difference}. Prepare them with one tokenizer."
+            )
+    return next(iter(known), None)
 
 
-def _report(catalog: Catalog) -> None:
-    """Say what opening found amiss, on every start, though only the first looks at the files."""
+def _named(catalog: Catalog, places: Sequence[int]) -> str:
+    return some([catalog.files[place].path for place in places])
 
-    def named(places: Sequence[int]) -> str:
-        return some([catalog.files[place].path for place in places])
 
+def _check_shards(catalog: Catalog) -> None:
+    """What no single shard shows to be wrong."""
     empty = catalog.facts["empty"]
     if not catalog.paths:
-        raise DataError(f"No tokens: {named(empty)} is empty. Copy or write the data again.")
+        raise DataError(f"No tokens: {_named(catalog, empty)} is empty. Copy or write it again.")
     if empty:
-        warn(f"Leaving out what is empty: {named(empty)}.")
-    for doubt, places in catalog.facts["doubts"].items():
-        warn(f"{named(places)}: {doubt}")
+        warn(f"{len(empty):,} of the files were written with no tokens: {_named(catalog, empty)}.")
 
-    _, column, mask = catalog.options
-    if not any(one.column for one in catalog.encodings) and (column or isinstance(mask, str)):
-        argument = f"column={column!r}" if column else f"mask={mask!r}"
+    column, mask = catalog.options.column, catalog.options.mask
+    if column and not any(one.column for one in catalog.encodings):
         raise ConfigError(
-            f"{argument} names a column, but {catalog.paths[0]} is no table. Leave it out; "
-            "mask=True uses a mask that lies beside the tokens."
+            f"column={column!r} names a column, but {catalog.paths[0]} is no table. Leave it out."
         )
     masked = catalog.shards["mask_width"] > 0
     if mask and not masked.any():
-        raise ConfigError(f"{catalog.paths[0]} has no loss mask beside it. Leave mask= out.")
-    if masked.any() and not masked.all():
-        warn(
-            f"{catalog.paths[int(masked.argmax())]} has a loss mask, but "
-            f"{named(catalog.shards['file'][~masked].tolist())} has none, so every token there is "
-            "learnt. If that is meant, open them apart and mix them."
-        )
+        what = "has no loss mask" if mask is True else f"is no table, and has no side file {mask!r}"
+        raise ConfigError(f"{catalog.paths[0]} {what}. Leave mask= out.")
+    if mask is None and masked.any():
+        plain = np.setdiff1d(catalog.shards["file"][~masked], catalog.noted(Note.ALL_LEARNT))
+        if len(plain):
+            raise ConfigError(
+                f"{catalog.paths[int(masked.argmax())]} has a loss mask, but "
+                f"{_named(catalog, plain.tolist())} has none. Restore the missing masks, or pass "
+                "mask=True to learn every token of the shards without one."
+            )
 
 
 def _check_ids(stream: Stream) -> None:

@@ -8,7 +8,9 @@ from itertools import islice
 import numpy as np
 
 from shardfeed import _native
+from shardfeed.datasets.tokens.joined import JoinedStreams
 from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.formats.tokens.base import IDS
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import FileSet
@@ -33,7 +35,8 @@ class DocumentFinder:
         self._id, self._shift = stream.separator or (0, 0)
         self._threads = min(os.cpu_count() or 1, 8) if self._scanned else 0
         self._workers = _native.Workers(self._threads)
-        files = FileSet(stream.files if self._scanned else [])
+        self._ids = JoinedStreams([stream], [IDS]) if self._scanned else None
+        files = FileSet(self._ids.files if self._ids else [])
         self._reader = files.reader(extents for _, extents in self._reads())
         self._pending = self._reads()
         self._jobs: deque[_native.ScanJob] = deque()
@@ -72,17 +75,16 @@ class DocumentFinder:
     def _reads(self) -> Iterator[tuple[int, Extents]]:
         """Each job's shard and bytes."""
         jobs = self._stretches()
-        while some := list(islice(jobs, _JOBS_LOCATED_TOGETHER)):
+        while self._ids and (some := list(islice(jobs, _JOBS_LOCATED_TOGETHER))):
             pieces = [
                 (number, start, min(starts.step, starts.stop - start))
                 for number, starts in some
                 for start in starts
             ]
-            runs = self._stream.byte_runs(*np.array(pieces, np.int64).T.copy())
-            size = runs.tokens * self._widths[runs.file]
-            edges = runs.first[offsets([len(starts) for _, starts in some])].tolist()
+            extents, first = self._ids.extents(*np.array(pieces, np.int64).T.copy())
+            edges = first[offsets([len(starts) for _, starts in some])].tolist()
             for (number, _), own in zip(some, map(slice, edges, edges[1:]), strict=True):
-                yield number, Extents(runs.file[own], runs.offset[own], size[own])
+                yield number, Extents(extents.file[own], extents.offset[own], extents.size[own])
 
     def _stretches(self) -> Iterator[tuple[int, range]]:
         """Each job's shard, and the tokens of its file at which the job's reads start."""

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from shardfeed._checks import LARGEST, integer
 from shardfeed._errors import ConfigError, DataError
-from shardfeed.datasets.tokens.joined import ByteRuns, JoinedStreams
+from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.catalog import Catalog
 from shardfeed.storage.cache import digest
@@ -42,24 +43,6 @@ class Shard:
             f"<Shard {self.path}: {self.format}, {self.dtype}, "
             f"tokens {self.start:,} to {self.start + self.num_tokens:,}>"
         )
-
-
-class RecordedTokenizer(NamedTuple):
-    """The tokenizer that `prepare` recorded beside its shards."""
-
-    name: str | None
-    vocabulary: str | None  # a fingerprint; folders from the first release have none
-    vocab_size: int | None
-
-    def __str__(self) -> str:
-        vocabulary = f", vocabulary {self.vocabulary[:8]}" if self.vocabulary else ""
-        return f"{self.name or 'an unnamed tokenizer'} ({self.vocab_size} ids{vocabulary})"
-
-    def differs(self, other: "RecordedTokenizer") -> bool:
-        """Whether the same id may mean different tokens under the two."""
-        if self.vocabulary and other.vocabulary:
-            return self.vocabulary != other.vocabulary
-        return (self.name, self.vocab_size) != (other.name, other.vocab_size)
 
 
 class Stream:
@@ -112,11 +95,6 @@ class Stream:
         start, length = int(self.starts[number]), int(self.lengths[number])
         return Shard(self.catalog, self.numbers.start + number, self.paths[number], start, length)
 
-    @property
-    def files(self) -> FileList:
-        """As `JoinedStreams.files`."""
-        return self._alone.files
-
     @cached_property
     def index_files(self) -> FileList:
         """The files on which the documents depend: the token files, and then their indexes."""
@@ -145,6 +123,8 @@ class Stream:
     def facts(self) -> dict[str, Any]:
         """What else a state knows of the corpus. A key whose value is not known is left out."""
         facts = dict(self.catalog.state_facts)
+        if self.tokenizer and self.tokenizer.vocabulary:
+            facts["vocabulary"] = self.tokenizer.vocabulary
         if self.separator and (self.eos is None or not self.records["indexed"].all()):
             facts["separator"] = ["bos" if self.eos is None else "eos", self.separator[0]]
         return facts
@@ -166,17 +146,31 @@ class Stream:
         shard = np.searchsorted(self.edges, positions, "right") - 1
         return shard, positions - self.edges[shard] + self.starts[shard]
 
-    def byte_runs(self, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> ByteRuns:
-        """Where in `files` each piece lies: `count` tokens of a shard's file, from `start`."""
-        return self._alone.byte_runs(shard, start, count)
-
     def between(self, begin: int, end: int) -> "Stream":
         span = (self._begin + begin, self._begin + end)
         return Stream(self.catalog, self.eos, self.bos, self.vocab_size, self.tokenizer, span)
 
-    @cached_property
-    def _alone(self) -> JoinedStreams:
-        return JoinedStreams([self])
+    @property
+    def whole(self) -> "Stream":
+        """The stream of which this may be a part."""
+        return self.between(-self._begin, int(self.catalog.edges[-1]) - self._begin)
+
+    def check_stored_pad(self, stored_pad: int | bool | None, view: str) -> int | None:
+        """A view's `stored_pad`, as an id or None. It must be given if the rows seem padded."""
+        if stored_pad is False:
+            return None
+        if stored_pad is not None:
+            stored_pad = integer("stored_pad", stored_pad, -LARGEST)
+            check_storable("stored_pad", stored_pad, self)
+            return stored_pad
+        for place, padding in self.catalog.facts.get("padded", ()):
+            other = "" if view in ("rows", "pack") else " to rows or pack"
+            raise ConfigError(
+                f"Most rows of {self.catalog.files[place]} end in a run of the id {padding}, which "
+                f"{view}() would teach. If that is padding, pass stored_pad={padding}{other}. If "
+                "it is to be learnt, pass stored_pad=False."
+            )
+        return None
 
 
 def read_tokens(shard: Shard, start: int, end: int, vocab_size: int | None = None) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 CHUNK = 1 << 18  # documents that are read from a format's index at a time
 NOT_LEARNT = -100  # in a column of labels
 
+# The numbers of a shard's columns. Those of `ReadOptions.keep` follow, in its order.
+IDS, MASK, FIRST_KEPT = 0, 1, 2
+
 
 class Bounds(ABC):
     """A format's own record of where documents start."""
@@ -29,6 +33,10 @@ class Bounds(ABC):
 
         It may pass over early documents, but not over the last that starts before token `near`.
         """
+
+    def sequence_start(self, share: float) -> int | None:
+        """Where Megatron would cut at this share of the file, if the format has sequences."""
+        return None
 
 
 class SeekableBounds(Bounds):
@@ -69,7 +77,7 @@ class RowBounds(SeekableBounds):
         return np.arange(first, last, dtype=np.int64) * self.length
 
 
-class Columns(ABC):
+class DocumentColumns(ABC):
     """The columns that describe a file's documents, for `Corpus.where`."""
 
     file: File  # that holds them
@@ -84,68 +92,120 @@ class Columns(ABC):
         """These columns, with one row for each document of the file, empty ones included."""
 
 
-class Mask(NamedTuple):
-    """How a loss mask is stored. Its entry i says whether token i is learnt."""
+class Column(NamedTuple):
+    """How an entry for each token is stored: its id, whether it is learnt, or any other value."""
 
-    name: str  # of its columns, or of its kind of side file
-    width: int  # of an entry, in bytes
-    labels: bool  # whether an entry is -100 or the token's id; else it is 0 or not
-    side_file: File | None = None  # None if it lies in the same file as the ids
+    name: str | None  # of a table's column, or of a kind of side file
+    dtype: np.dtype  # of one entry; it has a shape if that is a vector
+    side_file: File | None = None  # None if it lies in the shard's `source`
+    labels: bool = False  # of a mask: whether an entry is -100 or the id; else it is 0 or not
+
+
+class Note(str, Enum):
+    """What opening has seen in a shard that matters to the corpus as a whole."""
+
+    ALL_LEARNT = "all learnt"  # its mask leaves out no token, and so is not read
+    UNPADDED = "unpadded"  # a column marks its padding, which is no part of its tokens
+    POSITIONS = "positions"  # `position_ids` give its documents
+    SELECTED = "selected"  # some or all of its rows are of another split, and are left out
 
 
 class TokenFile(NamedTuple):
-    """A shard: runs of ids, and the side channels that go with them."""
+    """A shard: columns with an entry for each token, the runs in which they lie, and documents."""
 
     file: File
     format: str
-    dtype: np.dtype
     fingerprint: str
+    token_columns: tuple[Column | None, ...]  # by number; None for one that it lacks
     runs: Runs
     source: File  # what the runs point into: `file` itself, or its decoded form
     bounds: Bounds | None = None
-    mask: Mask | None = None
-    columns: Columns | None = None
-    column: str | None = None  # that holds the ids, in a container
+    columns: DocumentColumns | None = None
     groups: np.ndarray | None = None  # a container's groups of rows: the key and tokens of each
-    doubts: tuple[str, ...] = ()  # warnings for the user, to follow the file's name
+    notes: tuple[Note, ...] = ()
+    splits: Mapping[
+        Any, int
+    ] = {}  # a table's rows by the value of their `split`, which may be None
 
     @property
     def num_tokens(self) -> int:
         return int(self.runs.position.item(-1) - self.runs.position.item(0))
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it was written with no tokens."""
+        return not self.num_tokens and Note.SELECTED not in self.notes
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the ids."""
+        return self._ids.dtype
+
+    @property
+    def column(self) -> str | None:
+        """The name of the ids in a table."""
+        return self._ids.name
+
+    @property
+    def mask(self) -> Column | None:
+        return self.token_columns[MASK]
+
+    @property
+    def _ids(self) -> Column:
+        ids = self.token_columns[IDS]
+        assert ids is not None
+        return ids
+
+    def with_column(self, number: int, column: Column, offset: int) -> "TokenFile":
+        """A shard of one run, with a column that starts at `offset` in a side file."""
+        columns, places = list(self.token_columns), list(self.runs.offsets)
+        columns[number], places[number] = column, np.array([offset])
+        runs = Runs(self.runs.position, tuple(places))
+        return self._replace(token_columns=tuple(columns), runs=runs)
+
+    def entries(self, number: int, starts: np.ndarray, count: int) -> np.ndarray:
+        """A column's `count` entries from each of `starts`, end to end and as they are stored."""
+        column = self.token_columns[number]
+        assert column is not None
+        if count <= 0:
+            return np.zeros(0, column.dtype)
+        positions, width = self.runs.position[0] + starts, column.dtype.itemsize
+        parts = self.runs.cut(self.runs.find(positions), positions, np.full(len(starts), count))
+        begins = self.runs.offsets[number][parts.run] + parts.skipped * width
+        ranges = list(zip(begins.tolist(), (parts.tokens * width).tolist(), strict=True))
+        data = (column.side_file or self.source).read_ranges(ranges)
+        return np.frombuffer(b"".join(data), column.dtype)
+
     def read(self, start: int, end: int) -> np.ndarray:
         """The ids of the tokens from `start` to before `end`, as they are stored."""
-        return self._values(self.source, self.runs.offset, self.dtype, start, end)
+        return self.entries(IDS, np.array([start]), end - start)
 
     def read_mask(self, start: int, end: int) -> np.ndarray | None:
         """Whether each of those tokens is learnt, or None if the file has no mask."""
         if self.mask is None:
             return None
-        source, dtype = self.mask.side_file or self.source, np.dtype(f"<i{self.mask.width}")
-        values = self._values(source, self.runs.mask_offset, dtype, start, end)
+        values = self.entries(MASK, np.array([start]), end - start)
         if self.mask.labels:
             return learnt_labels(self.file, self.mask.name, values, self.read(start, end))
         return values.astype(bool)
 
-    def _values(
-        self, source: File, places: np.ndarray, dtype: np.dtype, start: int, end: int
-    ) -> np.ndarray:
-        if start >= end:
-            return np.zeros(0, dtype)
-        position = self.runs.position[:1] + start
-        parts = self.runs.cut(self.runs.find(position), position, np.array([end - start]))
-        begins = places[parts.run] + parts.skipped * dtype.itemsize
-        ranges = zip(begins.tolist(), (parts.tokens * dtype.itemsize).tolist(), strict=True)
-        return np.frombuffer(b"".join(source.read_ranges(list(ranges))), dtype)
+
+def are_flags(values: np.ndarray) -> bool:
+    """Whether all values are 0 or 1."""
+    if values.dtype.kind == "f":
+        return bool(np.isin(values, (0, 1)).all())
+    return len(values) == 0 or bool(values.min() >= 0 and values.max() <= 1)
 
 
-def learnt_labels(file: File, name: str, labels: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def learnt_labels(
+    file: object, name: str | None, labels: np.ndarray, ids: np.ndarray
+) -> np.ndarray:
     """Which tokens a column of labels marks as learnt."""
     learnt: np.ndarray = labels != NOT_LEARNT
     if (wrong := learnt & (labels != ids)).any():
         at = int(wrong.argmax())
         raise DataError(
-            f"{file}: the column {name!r} has {labels[at]} where the token is {ids[at]}. A label "
+            f"{file}: the mask {name!r} has {labels[at]} where the token is {ids[at]}. A label "
             "must be -100 or the token itself; labels that are shifted already would be shifted "
             "twice. Write them unshifted, or pass mask=False to learn every token."
         )

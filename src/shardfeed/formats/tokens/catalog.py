@@ -13,7 +13,7 @@ import numpy as np
 from shardfeed._errors import DataError
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.tokens import CONTAINERS, open_tokens
-from shardfeed.formats.tokens.base import Mask, TokenFile
+from shardfeed.formats.tokens.base import FIRST_KEPT, IDS, MASK, Column, Note, TokenFile
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.rows import RowReader
 from shardfeed.formats.tokens.runs import Runs, offsets
@@ -37,14 +37,31 @@ SHARD = np.dtype(
         ("width", "u1"),  # of an id, in bytes
         ("signed", "?"),
         ("mask_width", "u1"),  # 0 if there is no mask
-        ("mask_labels", "?"),  # as `Mask.labels`
+        ("mask_labels", "?"),  # as `Column.labels`
         ("indexed", "?"),  # whether the format records where documents start
         ("decoded", "?"),  # whether its runs point into its decoded form
     ]
 )
-# The arrays, which are all flat. `groups` has two entries a group, and the last three are `Runs`.
-ARRAYS = {"shards": "u1", "groups": "<i8", "position": "<i8", "offset": "<i8", "mask_offset": "<i8"}
 _MASK_SAMPLE = 1 << 15  # tokens; a digest of their mask is part of stored states
+
+
+def field(column: int, name: str) -> str:
+    """What a column's "file" and "width" are called in a record, and its array of "offset"."""
+    return {IDS: "", MASK: "mask_"}.get(column, f"column{column}_") + name
+
+
+def record_dtype(columns: int) -> np.dtype:
+    """`SHARD`, with the fields of any columns after the mask."""
+    kept = [
+        (field(n, name), "<i4") for n in range(FIRST_KEPT, columns) for name in ("file", "width")
+    ]
+    return np.dtype([*SHARD.descr, *kept]) if kept else SHARD
+
+
+def array_dtypes(columns: int) -> dict[str, str]:
+    """A catalog's arrays, which are all flat. `groups` has two entries a group; `Runs` follow."""
+    runs = ["position", *(field(column, "offset") for column in range(columns))]
+    return {"shards": "u1", "groups": "<i8", **dict.fromkeys(runs, "<i8")}
 
 
 class Encoding(NamedTuple):
@@ -54,6 +71,18 @@ class Encoding(NamedTuple):
     dtype: str
     column: str | None
     mask: str | None
+    kept: Sequence[Any] = ()  # for each column after the mask: its dtype and shape, or None
+
+    @classmethod
+    def of(cls, stored: TokenFile) -> "Encoding":
+        mask, *others = stored.token_columns[MASK:]
+        kept = tuple([one and (one.dtype.base.str, one.dtype.shape) for one in others])
+        return cls(
+            stored.format, stored.dtype.str, stored.column, mask.name if mask else None, kept
+        )
+
+    def as_json(self) -> list[Any]:
+        return list(self if self.kept else self[:-1])
 
 
 class Catalog:
@@ -71,10 +100,11 @@ class Catalog:
         self.files = FileList.of(files)
         self.options, self.arrays, self.facts = options, arrays, facts
         self._reopen = reopen
-        self.shards = arrays["shards"].view(SHARD)
+        self.shards = arrays["shards"].view(record_dtype(options.column_count))
         self.encodings = [Encoding(*one) for one in facts["encodings"]]
         self.edges = offsets(self.shards["num_tokens"])
-        self.runs = Runs(arrays["position"], arrays["offset"], arrays["mask_offset"])
+        places = (arrays[field(column, "offset")] for column in range(options.column_count))
+        self.runs = Runs(arrays["position"], tuple(places))
         self.first_run = offsets(self.shards["runs"])
         self.opened: dict[int, TokenFile] = {}  # by number, the shards that have been looked at
         self._first_group = offsets(self.shards["groups"])
@@ -88,6 +118,10 @@ class Catalog:
 
     def encoding(self, number: int) -> Encoding:
         return self.encodings[int(self.shards["encoding"][number])]
+
+    def noted(self, note: Note) -> list[int]:
+        """The places in `files` of the shards that have this note."""
+        return list(self.facts.get("notes", {}).get(note.value, ()))
 
     def token_file(self, number: int) -> TokenFile:
         """A shard in full. For a format that is no container, the first use takes a look at it."""
@@ -144,18 +178,27 @@ class Catalog:
 
     def _prepared_facts(self) -> dict[str, Any]:
         files = self.files_of(slice(None), "file", "index_file", "mask_file")
-        found = read_all_metadata(files)
-        checksums = [
-            one.files[file.name].sha256 for one, file in zip(found, files, strict=True) if one
-        ]
-        return {"checksums": digest(checksums)[:16]} if len(checksums) == len(files) else {}
+        found = [*filter(None, read_all_metadata(files))]
+        if len(found) < len(files):
+            return {}
+        checksums = [one.files[file.name].sha256 for one, file in zip(found, files, strict=True)]
+        return {"checksums": digest(checksums)[:16]}
 
-    def _mask(self, number: int) -> Mask | None:
-        shard, name = self.shards[number], self.encoding(number).mask
-        if name is None:
-            return None
-        side_file = self.files[shard["mask_file"]] if shard["mask_file"] >= 0 else None
-        return Mask(name, int(shard["mask_width"]), bool(shard["mask_labels"]), side_file)
+    def _columns(self, number: int) -> tuple[Column | None, ...]:
+        shard, encoding = self.shards[number], self.encoding(number)
+        mask = None
+        if encoding.mask is not None:
+            side_file = self.files[shard["mask_file"]] if shard["mask_file"] >= 0 else None
+            dtype = np.dtype(f"<i{shard['mask_width']}")
+            mask = Column(encoding.mask, dtype, side_file, bool(shard["mask_labels"]))
+        kept = (
+            one and Column(name, np.dtype((one[0], tuple(one[1]))))
+            for name, one in zip(self.options.keep, encoding.kept, strict=True)
+        )
+        return Column(encoding.column, np.dtype(encoding.dtype)), mask, *kept
+
+    def _runs(self, number: int) -> Runs:
+        return self.runs.part(*self.first_run[number : number + 2])
 
     def _reopened(self, number: int) -> TokenFile:
         shard, file = self.shards[number], self._token_files[number]
@@ -168,25 +211,23 @@ class Catalog:
                 f"A side file of {file} was added or removed after the corpus was opened or "
                 "listed. Restore it, or open and list the data again."
             )
-        return stored._replace(mask=self._mask(number))
+        return stored._replace(token_columns=self._columns(number), runs=self._runs(number))
 
     def _restored(self, number: int) -> TokenFile:
         shard, file = self.shards[number], self._token_files[number]
-        encoding = self.encoding(number)
-        reader = RowReader(CONTAINERS[encoding.format], file, self.options)
+        encoding, columns = self.encoding(number), self._columns(number)
+        reader = RowReader(CONTAINERS[encoding.format], file, self.options, encoding.mask)
         first, last = self._first_group[number : number + 2]
         groups = self.arrays["groups"][2 * first : 2 * last].reshape(-1, 2)
-        token_size = int(shard["width"]) + int(shard["mask_width"])
+        token_size = sum(one.dtype.itemsize for one in columns if one)
         return TokenFile(
             file,
             encoding.format,
-            np.dtype(encoding.dtype),
             shard["fingerprint"].decode(),
-            self.runs.part(*self.first_run[number : number + 2]),
+            columns,
+            self._runs(number),
             reader.decoded_file(groups, token_size) if shard["decoded"] else file,
             reader.bounds(groups, int(shard["row_length"])),
-            self._mask(number),
             reader.columns(groups),
-            encoding.column,
             groups,
         )

@@ -1,14 +1,16 @@
-"""datatrove and nanotron: bare tokens in `x.ds`, and documents' ends (uint64) in `x.ds.index`."""
+"""datatrove and nanotron: bare tokens in `x.ds`, and documents' ends (uint64) in `x.ds.index`.
+
+`x.ds.loss` has a byte for each token, which is 1 if that token is learnt.
+"""
 
 import re
+from collections.abc import Collection
 
 import numpy as np
 
 from shardfeed.formats.tokens.base import SeekableBounds, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.foreign import refuse_foreign
-from shardfeed.formats.tokens.headerless import bare_ids
-from shardfeed.formats.tokens.look import Look, TokenFormat
-from shardfeed.formats.tokens.side_masks import with_side_mask
+from shardfeed.formats.tokens.headerless import bare_ids, refuse_foreign
+from shardfeed.formats.tokens.look import Look, Side, TokenFormat
 from shardfeed.storage.files import File
 
 UNSHUFFLED = "_unshuffled.ds"
@@ -30,13 +32,9 @@ class _DocumentEnds(SeekableBounds):
 def read(look: Look) -> TokenFile | None:
     if not look.name.endswith(".ds"):
         return None
-    return with_side_mask(_ids(look), look, ".ds.loss", look.sibling(look.name + ".loss"))
-
-
-def _ids(look: Look) -> TokenFile:
-    file, width = look.file, _recorded_width(look)
+    file, (width, tokens) = look.file, _recorded(look)
     index = look.sibling(file.name + ".index")
-    if index is None:
+    if index is None or not (file.size or index.size or tokens == 0):
         if width is None:
             return bare_ids(look, "datatrove")
         refuse_foreign(look)
@@ -50,14 +48,27 @@ def _ids(look: Look) -> TokenFile:
     return look.found("datatrove", np.dtype(f"<u{width}"), bounds=_DocumentEnds(index, count))
 
 
-def _recorded_width(look: Look) -> int | None:
-    """From `x.ds.metadata`, whose first line is `tokenizer|width`. Early ones name no width."""
+def _recorded(look: Look) -> tuple[int | None, int | None]:
+    """From `x.ds.metadata`: `tokenizer|width`, and on the next line the number of tokens.
+
+    Early ones name no width.
+    """
     metadata = look.sibling(look.name + ".metadata")
     text = metadata.read(0, min(metadata.size, 4096)) if metadata else b""
-    match = re.match(rb"[^\n]*\|([24])\s*(\n|$)", text)
-    return int(match[1]) if match else None
+    match = re.match(rb"[^\n]*?(?:\|([24]))?\s*(?:\n([0-9]{0,19})|$)", text)
+    width, tokens = (int(one) if one else None for one in (match.groups() if match else (0, 0)))
+    return width, tokens
 
 
-FORMAT: TokenFormat = TokenFormat(
-    "datatrove", read, (".ds",), dict.fromkeys((".ds.index", ".ds.metadata", ".ds.loss"), ".ds")
+def _unshuffled(names: Collection[str]) -> list[str]:
+    """datatrove leaves these beside the shuffled files."""
+    copies = [name for name in names if name.endswith("_unshuffled.ds")]
+    return copies if copies and len(copies) < sum(name.endswith(".ds") for name in names) else []
+
+
+_SIDES = (
+    Side("*.ds.index", "*.ds", is_index=True),
+    Side("*.ds.metadata", "*.ds"),
+    Side("*.ds.loss", "*.ds", mask=".ds.loss"),
 )
+FORMAT: TokenFormat = TokenFormat("datatrove", read, (".ds",), _SIDES, copies=_unshuffled)

@@ -12,17 +12,12 @@ from itertools import islice
 
 import numpy as np
 
-from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import CHUNK, Bounds, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.foreign import refuse_foreign
-from shardfeed.formats.tokens.headerless import bare_ids
-from shardfeed.formats.tokens.look import Look, TokenFormat
-from shardfeed.formats.tokens.side_masks import with_side_mask
-from shardfeed.formats.tokens.widths import wider_dtype
+from shardfeed.formats.tokens.headerless import bare_ids, refuse_foreign, wider_dtype
+from shardfeed.formats.tokens.look import Look, Side, TokenFormat
 from shardfeed.storage.files import File
 
-IDS_PREFIX, MASK_PREFIX = "token_ids_part_", "labels_mask_part_"  # of open-instruct's files
-
+_MASK = Side("labels_mask_part_*", "token_ids_part_*", mask="labels_mask_part_*")
 _SMALL_SIDE_FILE = 1 << 16
 _LONGEST_LINE = 1 << 20
 
@@ -44,36 +39,12 @@ class _DocumentSpans(Bounds):
 
 
 def read(look: Look) -> TokenFile | None:
-    name = look.name
-    if not name.endswith(".npy"):
+    if not look.name.endswith(".npy"):
         return None
-    if name.startswith(MASK_PREFIX):
-        raise DataError(
-            f"{look.file} is a loss mask, not token ids. Open the {IDS_PREFIX}* files beside it, "
-            "with mask=True."
-        )
-    return with_part_mask(_ids(look, _part_mask(look)), look)
-
-
-def with_part_mask(stored: TokenFile, look: Look) -> TokenFile:
-    """`stored` with the mask that open-instruct wrote for it, if any."""
-    return with_side_mask(stored, look, MASK_PREFIX + "*", _part_mask(look))
-
-
-def _part_mask(look: Look) -> File | None:
-    if not look.name.startswith(IDS_PREFIX):
-        return None
-    return look.sibling(MASK_PREFIX + look.name.removeprefix(IDS_PREFIX))
-
-
-def _ids(look: Look, mask: File | None) -> TokenFile:
     file, dtype = look.file, look.options.dtype
     side_file = look.sibling(file.name[:-4] + ".csv.gz")
-    if (
-        dtype is None
-        and mask
-        and file.size in (mask.size * width for width in (1, 2, 4, 8) if mask.size)
-    ):
+    mask = look.sibling(name) if dtype is None and (name := _MASK.beside(look.name)) else None
+    if mask and mask.size and file.size in (mask.size * width for width in (1, 2, 4, 8)):
         dtype = np.dtype(f"<u{file.size // mask.size}")  # the mask has a byte a token
         look = look._replace(options=look.options._replace(dtype=dtype))
     if side_file is None:
@@ -127,4 +98,4 @@ def _lines(text: io.TextIOWrapper, side_file: File, tokens: int) -> Iterator[str
         yield line
 
 
-FORMAT: TokenFormat = TokenFormat("dolma", read, (".npy",), {".csv.gz": ".npy"})
+FORMAT: TokenFormat = TokenFormat("dolma", read, (".npy",), (Side("*.csv.gz", "*.npy"), _MASK))

@@ -60,6 +60,7 @@ class ItemContainer(Container):
             raise ValueError("two of its columns have one name")
         self.types = {field.name: field.type for field in fields}
         self.scalar_names = tuple(field.name for field in fields if field.scalar)
+        self.list_names = tuple(field.name for field in fields if not field.scalar)
 
     @cached_property
     def _edges(self) -> np.ndarray:

@@ -11,6 +11,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,10 +23,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from shardfeed._errors import ConfigError, DataError
-from shardfeed.formats.tokens import FORMATS, LISTING_SUFFIX
-from shardfeed.formats.tokens.base import corrupt
-from shardfeed.formats.tokens.catalog import ARRAYS, Catalog
+from shardfeed._errors import ConfigError, DataError, some
+from shardfeed.discovery.splits import ALL, TRAIN, splits_named
+from shardfeed.formats.tokens import FORMATS, LISTING_SUFFIX, SIDES, is_shard
+from shardfeed.formats.tokens.base import IDS, Note, corrupt
+from shardfeed.formats.tokens.catalog import Catalog, array_dtypes, field
 from shardfeed.formats.tokens.containers import MALFORMED
 from shardfeed.formats.tokens.look import Look, ReadOptions
 from shardfeed.storage.deferred import DeferredStore
@@ -47,6 +49,21 @@ class Listing(NamedTuple):
 
     catalog: Catalog
     settings: Mapping[str, Any]  # what the corpus was opened with, beyond the catalog's options
+    unlisted: Sequence[Sequence[str] | None] = ()  # for each folder, the other data that it held
+
+    def check_folders(self, file: File) -> None:
+        """Raise if a shard or a mask has appeared beside the listed files. No file is touched."""
+        if not self.unlisted:
+            return
+        now = _new_files(self.catalog.files, self.catalog.options.split)
+        for folder, before, names in zip(
+            _by_folder(self.catalog.files), self.unlisted, now, strict=False
+        ):
+            if before is not None and (new := sorted({*(names or ())} - {*before})):
+                raise DataError(
+                    f"{folder} holds {some(new)}, which is newer than {file}. Move that away, or "
+                    "write the listing again with `shardfeed index PATH --listing FILE`."
+                )
 
 
 def is_listing(file: File) -> bool:
@@ -67,11 +84,14 @@ def save_listing(listing: Listing, content: str, store: Store, path: str) -> Non
     catalog, home = listing.catalog, path.rpartition("/")[0]
     files = for_each(lambda file: file.store.actual(file), catalog.files)
     folders = {folder: place for place, folder in enumerate(dict.fromkeys(f.folder for f in files))}
+    options = catalog.options.as_json()
     description = {
         "version": VERSION,
         "folders": [_relative(folder, home) for folder in folders],
-        "options": catalog.options.as_json(),
-        "facts": {**catalog.facts, "content": content, "state": catalog.state_facts},
+        "options": options[:3],
+        "selection": options[3:],
+        "unlisted": _new_files(FileList.of(files), catalog.options.split),
+        "facts": {**catalog.facts, "doubts": {}, "content": content, "state": catalog.state_facts},
         "settings": listing.settings,
     }
     members = {
@@ -80,7 +100,7 @@ def save_listing(listing: Listing, content: str, store: Store, path: str) -> Non
         "name": _joined([file.name for file in files]),
         "size": np.array([file.size for file in files], "<i8"),
         "version": _joined(for_each(lambda one: f"{_fingerprint(one)} {one.version}", files)),
-        **{name: catalog.arrays[name] for name in ARRAYS},
+        **{name: catalog.arrays[name] for name in array_dtypes(catalog.options.column_count)},
     }
     with tempfile.NamedTemporaryFile(suffix=LISTING_SUFFIX) as packed:
         with zipfile.ZipFile(packed, "w") as archive:
@@ -107,13 +127,43 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
         if linked and not files[0].store.stat(files[0].path):
             target = replace(file, path=os.path.realpath(file.path))
             files = _files(target, archive, description["folders"], storage_options)
-        dtype, column, mask = description["options"]
-        options = ReadOptions(None if dtype is None else np.dtype(dtype), column, mask)
+        dtype, *others = *description["options"], *description.get("selection", ())
+        options = ReadOptions(None if dtype is None else np.dtype(dtype), *others)
         catalog = _catalog(file, files, options, description["facts"], archive)
         _check(catalog)
         if file.size <= _LARGEST_IN_MEMORY:  # else it would read all that is mapped, at each start
             _check_runs(catalog)
-        return Listing(catalog, dict(description["settings"]))
+        unlisted = [one and [*map(str, one)] for one in description.get("unlisted", ())]
+        return Listing(catalog, dict(description["settings"]), unlisted)
+
+
+def _by_folder(files: FileList) -> dict[str, list[int]]:
+    places = defaultdict(list)
+    for place, path in enumerate(files.paths.tolist()):
+        places[path[: path.rfind("/")]].append(place)
+    return places
+
+
+def _new_files(files: FileList, split: str | None) -> list[list[str] | None]:
+    """For each folder of `files` that can be listed, the other shards and masks that it holds."""
+
+    def others(folder: str) -> list[str] | None:
+        places = folders[folder]
+        names = files.stores[places[0]].glance(folder, len(places))
+        if names is None:
+            return None
+        own = [path[len(folder) + 1 :] for path in files.paths[places].tolist()]
+        rest = [name for name in set(names).difference(own) if name[0] != "."]
+        splits = {*splits_named(split or ""), *splits_named(own[0])} or {TRAIN}
+        return sorted(
+            name
+            for name in rest
+            if is_shard(name) or any(side.mask and side.shard_of(name) for side in SIDES)
+            if split == ALL or splits.issuperset(splits_named(name))
+        )
+
+    folders = _by_folder(files)
+    return for_each(others, list(folders))
 
 
 def _behind_link(path: str) -> bool:
@@ -151,7 +201,7 @@ def _catalog(
     if file.size <= _LARGEST_IN_MEMORY:
         arrays = {
             name: np.frombuffer(_member(file, archive, name), dtype)
-            for name, dtype in ARRAYS.items()
+            for name, dtype in array_dtypes(options.column_count).items()
         }
         return Catalog(files, options, arrays, facts)
     return _mapped_catalog(file, files, options, facts)
@@ -160,9 +210,11 @@ def _catalog(
 def _mapped_catalog(
     file: File, files: Sequence[File], options: ReadOptions, facts: Mapping[str, Any]
 ) -> Catalog:
+    dtypes = array_dtypes(options.column_count)
+
     def unpack(writer: IndexWriter) -> None:
         with _opened(file) as archive:
-            for name, dtype in ARRAYS.items():
+            for name, dtype in dtypes.items():
                 writer.append(name, [], dtype)
                 with archive.open(name) as member:
                     while data := member.read(_STEP):
@@ -170,7 +222,7 @@ def _mapped_catalog(
 
     index = cached_index("listing-1", [file], None, unpack)
     reopen = partial(_mapped_catalog, file, files, options, facts)
-    return Catalog(files, options, {name: index[name] for name in ARRAYS}, facts, reopen)
+    return Catalog(files, options, {name: index[name] for name in dtypes}, facts, reopen)
 
 
 def _check(catalog: Catalog) -> None:
@@ -180,7 +232,9 @@ def _check(catalog: Catalog) -> None:
     widths = np.array([one.itemsize if one.kind in "iu" and one.isnative else 0 for one in dtypes])
     masked = np.array([one.mask is not None for one in catalog.encodings])
     sides = np.concatenate([shards[f"{kind}_file"] for kind in ("index", "mask", "columns")])
-    mentioned = chain(catalog.facts["empty"], *catalog.facts["doubts"].values())
+    facts = catalog.facts
+    padded = [place for place, _ in facts.get("padded", ())]
+    mentioned = chain(facts["empty"], padded, *facts["doubts"].values(), *map(catalog.noted, Note))
     sound = (
         {one.format for one in catalog.encodings} <= {one.name for one in FORMATS}
         and min(shards[name].min() for name in ("num_tokens", "runs", "width")) > 0
@@ -193,10 +247,9 @@ def _check(catalog: Catalog) -> None:
         and (widths[shards["encoding"]] == shards["width"]).all()
         and np.isin(shards["mask_width"], (0, 1, 2, 4, 8)).all()
         and (masked[shards["encoding"]] == (shards["mask_width"] > 0)).all()
-        and len(runs.position) - 1
-        == len(runs.offset)
-        == len(runs.mask_offset)
-        == catalog.first_run[-1]
+        and {runs.size, *map(len, runs.offsets)} == {catalog.first_run[-1]}
+        and all(len(one.kept) == len(catalog.options.keep) for one in catalog.encodings)
+        and isinstance(facts.get("state", {}), dict)
         and np.array_equal(runs.position[catalog.first_run], catalog.edges)
         and 2 * shards["groups"].sum() == len(catalog.arrays["groups"])
     )
@@ -207,13 +260,11 @@ def _check(catalog: Catalog) -> None:
 def _check_runs(catalog: Catalog) -> None:
     shards, runs, counts = catalog.shards, catalog.runs, np.diff(catalog.runs.position)
     sizes = catalog.files.sizes
-    decoded = shards["num_tokens"] * (shards["width"] + shards["mask_width"])
-    own = np.where(shards["decoded"], decoded, sizes[shards["file"]])
-    beside = np.where(shards["mask_file"] < 0, own, sizes[shards["mask_file"]])
-    for offset, width, size in (
-        (runs.offset, shards["width"], own),
-        (runs.mask_offset, shards["mask_width"], beside),
-    ):
+    widths = [shards[field(n, "width")].astype(np.int64) for n in range(len(runs.offsets))]
+    own = np.where(shards["decoded"], shards["num_tokens"] * sum(widths), sizes[shards["file"]])
+    for column, (offset, width) in enumerate(zip(runs.offsets, widths, strict=True)):
+        file = shards[field(column, "file")]
+        size = own if column == IDS else np.where(file < 0, own, sizes[file])
         room = np.repeat(size, shards["runs"]) - offset
         if (
             (offset < 0) | (counts <= 0) | (counts * np.repeat(width, shards["runs"]) > room)
@@ -242,7 +293,14 @@ def _files(
     fingerprints, stamps = _versions(read("version"))
     if not len(folder_of) == len(paths) == len(sizes) == len(fingerprints) == len(stamps):
         raise ValueError("its lists of files differ in length")
-    return FileList(paths, sizes, stamps, objects(stores)[folder_of], fingerprints)
+    return FileList(
+        paths,
+        sizes,
+        stamps,
+        objects(stores)[folder_of],
+        fingerprints,
+        np.zeros(len(paths), np.int64),
+    )
 
 
 def _versions(data: bytes) -> tuple[np.ndarray, np.ndarray]:

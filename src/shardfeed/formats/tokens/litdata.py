@@ -4,18 +4,17 @@ import functools
 import json
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import DataError, spelt
-from shardfeed.formats.tokens.arrow_types import decoded_cells, describe
+from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import TokenFile
-from shardfeed.formats.tokens.containers import Cells, parsing
+from shardfeed.formats.tokens.containers import Cells, decoded_cells, describe, parsing
 from shardfeed.formats.tokens.items import ItemContainer, ItemField, decompressed, item_edges
-from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.look import Look, Manifest, TokenFormat
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import File, Store
@@ -72,7 +71,7 @@ class LitDataContainer(ItemContainer):
             describe(self, self._table.schema)
         else:
             self._describe(_fields(index.config))
-            self.doubts += _unstored_fields(index.config)
+            self.unstored = _unstored_fields(index.config)
 
     def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
         if self._table is None:
@@ -142,14 +141,11 @@ def _fields(config: Mapping[str, Any]) -> list[ItemField]:
     ]
 
 
-def _unstored_fields(config: Mapping[str, Any]) -> Iterator[str]:
+def _unstored_fields(config: Mapping[str, Any]) -> tuple[str, ...]:
     """For `TokensLoader`, LitData writes an item's first field and silently drops the others."""
     if config["item_loader"] == "TokensLoader" and len(config["data_format"]) > 1:
-        first, *others = _leaves(json.loads(config["data_spec"])[1], ())
-        yield (
-            f"for its TokensLoader, LitData stored only the field {first!r}, which is read as the "
-            f"ids. To keep {spelt(others)}, write the items without that loader."
-        )
+        return tuple(_leaves(json.loads(config["data_spec"])[1], ()))
+    return ()
 
 
 def _leaves(spec: Mapping[str, Any], path: tuple[str, ...]) -> Iterator[str]:
@@ -211,6 +207,15 @@ def indexed_files(store: Store, folder: str) -> list[str] | None:
     ]
 
 
+def _unpacked_twins(names: Collection[str]) -> set[str]:
+    packed = [name for name in names if ".zstd" in name and may_be_chunk(name)]
+    return set(map(unpacked_name, packed)).difference(packed)
+
+
 FORMAT: TokenFormat = TokenFormat(
-    "litdata", read, container=LitDataContainer, manifest=indexed_files
+    "litdata",
+    read,
+    container=LitDataContainer,
+    manifest=Manifest(INDEX, indexed_files),
+    copies=_unpacked_twins,
 )

@@ -6,8 +6,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens.base import TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.look import Look, TokenFormat
-from shardfeed.formats.tokens.writing import MOST_INT32, TokenWriter
+from shardfeed.formats.tokens.look import MOST_INT32, Look, TokenFormat, TokenWriter
 
 HEADER_SIZE = 1024
 KINDS: dict[int, tuple[int, np.dtype]] = {  # magic: version, dtype

@@ -1,19 +1,21 @@
 """What a reader of a token format is given, and how a format describes itself."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import Bounds, TokenFile
+from shardfeed.formats.tokens.base import FIRST_KEPT, Bounds, Column, TokenFile
+from shardfeed.formats.tokens.containers import Container
 from shardfeed.formats.tokens.runs import Runs
-from shardfeed.formats.tokens.writing import TokenWriter
 from shardfeed.storage.files import File, Store
 
-if TYPE_CHECKING:
-    from shardfeed.formats.tokens.containers import Container
+MOST_INT32 = 2**31 - 1
 
 # The ranges that are hashed. They are part of stored states, so they never change.
 _HEAD = 2048
@@ -26,9 +28,24 @@ class ReadOptions(NamedTuple):
     dtype: np.dtype | None = None
     column: str | None = None
     mask: bool | str | None = None
+    split: str | None = None  # selects a table's rows
+    by_name: bool = False  # whether `split` has already chosen the files, by their names
+    keep: Sequence[str] = ()  # a table's other columns with an entry for each token
 
-    def as_json(self) -> list[str | bool | None]:
-        return [None if self.dtype is None else self.dtype.str, self.column, self.mask]
+    @property
+    def column_count(self) -> int:
+        return FIRST_KEPT + len(self.keep)
+
+    def as_json(self) -> list[Any]:
+        return [None if self.dtype is None else self.dtype.str, *self[1:]]
+
+
+class Nearby(NamedTuple):
+    """What lies beside some shards."""
+
+    files: Mapping[str, File]  # by path: the side files that their formats name
+    lookalikes: Mapping[str, Sequence[File]]  # by a shard's path: others named like its mask
+    requested: frozenset[str]  # the paths of those that were given as shards
 
 
 class Look(NamedTuple):
@@ -39,12 +56,10 @@ class Look(NamedTuple):
     head: bytes  # all of a small file
     data: bytes  # the head, middle and tail, end to end. Each starts at a multiple of 8.
     options: ReadOptions
-    nearby: Mapping[str, File] | None  # by path, all side files that exist, if they are known
+    nearby: Nearby | None  # None if each side file has to be asked for
 
     @classmethod
-    def at(
-        cls, file: File, options: ReadOptions, nearby: Mapping[str, File] | None = None
-    ) -> "Look":
+    def at(cls, file: File, options: ReadOptions, nearby: Nearby | None = None) -> "Look":
         size = file.size
         ranges = [(0, size)]
         if size > _HEAD + 2 * _SAMPLE:
@@ -57,7 +72,7 @@ class Look(NamedTuple):
         """The side file called `name`, if there is one."""
         if self.nearby is None:
             return self.file.sibling(name)
-        return self.nearby.get(f"{self.file.folder}/{name}") if self.nearby else None
+        return self.nearby.files.get(f"{self.file.folder}/{name}") if self.nearby.files else None
 
     def fingerprint(self, column: str = "") -> str:
         data = self.data + column.encode(errors="backslashreplace")
@@ -73,8 +88,85 @@ class Look(NamedTuple):
                 f"{self.file} has {self.file.size:,} bytes, which is no whole number of {dtype} "
                 "tokens. It is cut short, or dtype is wrong."
             )
-        runs = Runs.single(count, data_offset)
-        return TokenFile(self.file, format, dtype, self.fingerprint(), runs, self.file, bounds)
+        others = self.options.column_count - 1
+        columns = (Column(None, dtype), *[None] * others)
+        runs = Runs.single(count, [data_offset, *[0] * others])
+        return TokenFile(self.file, format, self.fingerprint(), columns, runs, self.file, bounds)
+
+
+class Side(NamedTuple):
+    """A kind of side file. Its name and its shard's are patterns that share one `*`."""
+
+    pattern: str
+    shard: str
+    mask: str | None = None  # if it is a loss mask, what that is called
+    is_index: bool = False  # like a mask, it then shows that its shard must exist
+
+    def beside(self, shard: str) -> str | None:
+        """The name of a shard's side file; None if a shard of that name has none."""
+        return _renamed(shard, self.shard, self.pattern)
+
+    def occurs_in(self, names: str) -> bool:
+        """Whether any of many names, joined, may be of this kind. It spares a loop over them."""
+        return self.pattern.strip("*") in names
+
+    def shard_of(self, side_file: str) -> str | None:
+        return _renamed(side_file, self.pattern, self.shard)
+
+
+def _renamed(name: str, old: str, new: str) -> str | None:
+    start, _, end = old.partition("*")
+    if not (name.endswith(end) and name.startswith(start)):
+        return None
+    return new.replace("*", name[len(start) : len(name) - len(end)])
+
+
+class TokenWriter(ABC):
+    """Streams tokens to one shard, behind a header that is filled in at the end."""
+
+    suffix = ".bin"
+
+    def __init__(self, stem: Path, vocab_size: int) -> None:
+        self.path = stem.with_name(stem.name + self.suffix)
+        self.dtype = self._dtype(vocab_size)
+        self._count = 0
+        self._file = open(self.path, "wb")  # noqa: SIM115 - until `close` or `discard`
+        self._file.write(self._header(0))
+
+    def write(self, tokens: np.ndarray) -> None:
+        """Append ids, which must be below `vocab_size`."""
+        self._file.write(tokens.astype(self.dtype, copy=False).data)
+        self._count += len(tokens)
+
+    def close(self, ends: np.ndarray) -> list[Path]:
+        """Complete a shard whose documents end at `ends`. Returns its files, the tokens' last."""
+        self._file.seek(0)
+        self._file.write(self._header(self._count))
+        self._file.close()
+        return [self.path]
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self.path.unlink(missing_ok=True)
+
+    def _dtype(self, vocab_size: int) -> np.dtype:
+        return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+    @abstractmethod
+    def _header(self, count: int) -> bytes:
+        """Of one size, whatever the count."""
+
+
+class Manifest(NamedTuple):
+    """The file in which a format lists a folder's shards."""
+
+    name: str
+    shards: Callable[[Store, str], list[str] | None]  # of a folder, in order; None if it has none
+    stale: str | None = None  # a regular expression for the unlisted shards of an earlier save
+
+    def __call__(self, store: Store, folder: str) -> list[str] | None:
+        return self.shards(store, folder)
 
 
 class TokenFormat(NamedTuple):
@@ -83,8 +175,9 @@ class TokenFormat(NamedTuple):
     name: str
     read: Callable[[Look], TokenFile | None]  # None for a file of another format
     suffixes: tuple[str, ...] = ()  # by which its files are found in a folder
-    sides: Mapping[str, str] = {}  # the suffix of each side file, and that of its shard
+    sides: tuple[Side, ...] = ()
     writer: type[TokenWriter] | None = None
-    container: "type[Container] | None" = None  # for a format of rows and columns
-    # The shards that a folder's own description lists, in order; None if it has none.
-    manifest: Callable[[Store, str], list[str] | None] | None = None
+    container: type[Container] | None = None  # for a format of rows and columns
+    manifest: Manifest | None = None
+    # Among a folder's names, the files in which its library repeats the tokens of others.
+    copies: Callable[[Collection[str]], Iterable[str]] | None = None

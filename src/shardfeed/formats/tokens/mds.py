@@ -1,18 +1,18 @@
 """Mosaic Streaming's MDS. A shard describes its columns in JSON, between offsets and samples."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import Cells, parsing
+from shardfeed.formats.tokens.headerless import wrong_width
 from shardfeed.formats.tokens.items import ItemContainer, ItemField, decompressed
-from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.look import Look, Manifest, TokenFormat
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.formats.tokens.runs import concatenated
-from shardfeed.formats.tokens.widths import width_doubt
 from shardfeed.storage.files import File, Store
 
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
@@ -69,7 +69,8 @@ class MdsContainer(ItemContainer):
                 "values. Give the dtype that they were written with."
             )
         sample = b"".join(self._read(begin[:4], np.minimum(size[:4], 1024) // 8 * 8))
-        self.doubts += filter(None, [width_doubt(sample, self.dtype)])
+        if sample.strip(b"\0\1") and (fault := wrong_width(sample, self.dtype)):  # not a mask
+            raise ConfigError(f"{self.file}: the column {field.name!r} {fault}")
         return self._plain(self.dtype, begin, size)
 
     def _json(self, field: ItemField, texts: Sequence[bytes | memoryview]) -> Cells:
@@ -77,8 +78,7 @@ class MdsContainer(ItemContainer):
         if not all(isinstance(row, list) and {*map(type, row)} <= {int, bool} for row in rows):
             raise self.unreadable(field.name)
         values = concatenated([np.array(row, np.int64) for row in rows])
-        lengths = np.array([*map(len, rows)], np.int64)
-        return Cells(values.dtype, lengths, None, lambda count: values[:count])
+        return Cells.of(values, np.array([*map(len, rows)], np.int64))
 
     def _arrays(
         self, field: ItemField, begin: np.ndarray, size: np.ndarray, dtype: str | None
@@ -143,10 +143,15 @@ def indexed_files(store: Store, folder: str) -> list[str] | None:
         return names
 
 
+def _packed_twins(names: Collection[str]) -> list[str]:
+    return [name for name in names if ".mds." in name and name.rpartition(".")[0] in names]
+
+
 FORMAT: TokenFormat = TokenFormat(
     "mds",
     read,
     (".mds", *(f".mds.{suffix}" for suffix in _CODECS)),
     container=MdsContainer,
-    manifest=indexed_files,
+    manifest=Manifest("index.json", indexed_files),
+    copies=_packed_twins,
 )

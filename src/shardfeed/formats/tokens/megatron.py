@@ -2,6 +2,8 @@
 
 After its header, the index holds each sequence's length (int32), each sequence's first byte
 (int64), and each document's first sequence (int64). fairseq's has no documents.
+
+GPT-NeoX writes its labels as a second pair of files, with -100 or the token itself for each token.
 """
 
 import struct
@@ -11,8 +13,8 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import SeekableBounds, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.look import Look, TokenFormat
-from shardfeed.formats.tokens.writing import MOST_INT32, TokenWriter
+from shardfeed.formats.tokens.headerless import unless_mask
+from shardfeed.formats.tokens.look import MOST_INT32, Look, Side, TokenFormat, TokenWriter
 from shardfeed.storage.files import File, refuse_lfs_pointer
 
 MAGIC = b"MMIDIDX\0\0"
@@ -56,6 +58,10 @@ class _MegatronIndex(SeekableBounds):
             )
         return pointer + length * self.dtype.itemsize
 
+    def sequence_start(self, share: float) -> int:
+        number = round(share * self._sequences)
+        return int(self._sequence_starts(number, number)[0])
+
     def _read(self, first: int, last: int) -> np.ndarray:
         if not self._documents:
             return self._sequence_starts(first, last)[:-1]
@@ -92,7 +98,7 @@ def read(look: Look) -> TokenFile | None:
         return None
     index = _MegatronIndex(index_file, look.file.size)
     check_size(look.file, index.described_size(), index_file)
-    return look.found("megatron", index.dtype, bounds=index)
+    return unless_mask(look.found("megatron", index.dtype, bounds=index), look)
 
 
 def _read_header(index: File) -> tuple[np.dtype, int, int, int]:
@@ -151,4 +157,9 @@ class MegatronWriter(TokenWriter):
         return b""
 
 
-FORMAT: TokenFormat = TokenFormat("megatron", read, (".bin",), {".idx": ".bin"}, MegatronWriter)
+_SIDES = (
+    Side("*.idx", "*.bin", is_index=True),
+    Side("*_label_document.bin", "*_document.bin", mask="_label_document.bin"),
+    Side("*_label_document.bin", "*_text_document.bin", mask="_label_document.bin"),
+)
+FORMAT: TokenFormat = TokenFormat("megatron", read, (".bin",), _SIDES, MegatronWriter)

@@ -8,9 +8,8 @@ import numpy as np
 
 from shardfeed._errors import DataError
 from shardfeed.formats.tokens.base import RowBounds, TokenFile, check_size, corrupt
-from shardfeed.formats.tokens.dolma import with_part_mask
-from shardfeed.formats.tokens.look import Look, TokenFormat
-from shardfeed.formats.tokens.writing import TokenWriter
+from shardfeed.formats.tokens.headerless import unless_mask
+from shardfeed.formats.tokens.look import Look, TokenFormat, TokenWriter
 
 MAGIC = b"\x93NUMPY"
 
@@ -19,8 +18,7 @@ def read(look: Look) -> TokenFile | None:
     if not look.head.startswith(MAGIC):
         return None
     file = look.file
-    prefix = 10 if look.head[6:7] == b"\1" else 12
-    data_offset = prefix + int.from_bytes(look.head[8:prefix], "little")
+    data_offset = header_size(look.head)
     try:
         shape, fortran_order, dtype = _parse_header(look.head[:data_offset])
     except Exception as error:  # NumPy lets the errors of Python's own parser through
@@ -41,7 +39,13 @@ def read(look: Look) -> TokenFile | None:
         raise DataError(f"{file} is in Fortran order. Save it again after np.ascontiguousarray.")
     check_size(file, data_offset + math.prod(shape) * dtype.itemsize)
     rows = RowBounds(*shape) if len(shape) == 2 else None
-    return with_part_mask(look.found("npy", dtype, data_offset, rows), look)
+    return unless_mask(look.found("npy", dtype, data_offset, rows), look)
+
+
+def header_size(head: bytes) -> int:
+    """Of a file that starts with `head`; 0 if it has no NumPy header."""
+    prefix = 10 if head[6:7] == b"\1" else 12
+    return prefix + int.from_bytes(head[8:prefix], "little") if head.startswith(MAGIC) else 0
 
 
 @functools.lru_cache(maxsize=16)  # parsing is slow, and a corpus's shards mostly share a header

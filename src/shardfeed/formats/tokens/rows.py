@@ -1,27 +1,81 @@
 """A container as a token shard: a row is a document, and the rows' tokens follow each other."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import Bounds, Columns, Mask, RowBounds, TokenFile, corrupt
-from shardfeed.formats.tokens.containers import Container, parsing
-from shardfeed.formats.tokens.foreign import refuse_error_page
+from shardfeed.discovery.splits import ALL, split_name
+from shardfeed.formats.tokens.base import (
+    MASK,
+    Bounds,
+    Column,
+    DocumentColumns,
+    Note,
+    RowBounds,
+    TokenFile,
+    corrupt,
+)
+from shardfeed.formats.tokens.containers import Cells, Container, parsing
+from shardfeed.formats.tokens.headerless import refuse_error_page
 from shardfeed.formats.tokens.look import Look, ReadOptions
-from shardfeed.formats.tokens.roles import Roles, choose_roles
-from shardfeed.formats.tokens.row_group import RowGroup
+from shardfeed.formats.tokens.roles import Roles, RowGroup, choose_masks, named_roles
 from shardfeed.formats.tokens.runs import Runs, offsets
 from shardfeed.storage.decoded import decoded
 from shardfeed.storage.files import File
+from shardfeed.tables import SPLIT, RowSplit
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-_POSITIONS_SEEN = 1 << 14
+_AND = " and "  # between the names of the columns that make up one mask
+
+
+class _SplitRows(Container):
+    """The rows of a container that belong to the split that is read."""
+
+    def __init__(self, whole: Container, options: ReadOptions) -> None:
+        super().__init__(whole.file, whole.dtype)
+        self.types, self.scalar_names = whole.types, whole.scalar_names
+        self.list_names, self.unstored = whole.list_names, whole.unstored
+        self.splits: Counter[Any] = Counter()  # of the groups that have been read
+        self._whole = whole
+        # Without a split, the survey refuses held-out rows, as it sees those of all files.
+        self.rule = RowSplit(options.split or ALL, options.by_name)
+        self._column = next((one for one in whole.scalar_names if one.lower() == SPLIT), None)
+        self._rows: dict[int, np.ndarray | None] = {}
+        self.is_wanted = bool(self._column) or self.rule.without_column(self.file)
+        if not self._column:
+            self.splits[None] = 0
+
+    def groups(self) -> Iterator[int]:
+        return self._whole.groups() if self.is_wanted else iter(())
+
+    def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
+        cells, rows = self._whole.cells(key, names), self._kept(key)
+        return cells if rows is None else {name: one.take(rows) for name, one in cells.items()}
+
+    def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
+        table, rows = self._whole.scalars(key, names), self._kept(key)
+        return table if rows is None else table.filter(rows)
+
+    def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
+        return self._whole.count(key, name, padding) if self._kept(key) is None else None
+
+    def _kept(self, key: int) -> np.ndarray | None:
+        """Which of a group's rows are kept; None if all are."""
+        if self._column and key not in self._rows:
+            from shardfeed.tables.columnar import named_labels  # imports PyArrow
+
+            values = named_labels(self._whole.scalars(key, [self._column]))[self._column]
+            self.splits.update(values.to_pylist())
+            rows = self.rule.mask(values, self.file)
+            self._rows[key] = None if rows.all() else rows
+        return self._rows.get(key)
 
 
 class RowReader(NamedTuple):
@@ -30,21 +84,26 @@ class RowReader(NamedTuple):
     kind: type[Container]
     file: File
     options: ReadOptions
+    mask: str | None = None  # the name of the mask that the survey chose
 
     @contextmanager
-    def opened(self) -> Iterator[tuple[Container, Roles]]:
+    def opened(self) -> Iterator[tuple[_SplitRows, Roles]]:
         with parsing(self.file, self.kind.title):
-            container = self.kind(self.file, self.options.dtype)
-            yield container, choose_roles(container, self.options)
+            container = _SplitRows(self.kind(self.file, self.options.dtype), self.options)
+            masks = [self.mask] if self.mask in container.types else (self.mask or "").split(_AND)
+            roles = named_roles(container, self.options)
+            yield container, roles._replace(masks=tuple(filter(None, masks)))
 
     def decode(self, keys: np.ndarray, unit: int) -> bytes:
+        """A group's columns, one after another."""
         with self.opened() as (container, roles):
-            return RowGroup(container, roles, int(keys[unit]), roles.all).decoded()
+            columns = RowGroup.read(container, roles, int(keys[unit]), roles.all).values()
+        return b"".join(np.ascontiguousarray(one).data for one in columns if one is not None)
 
     def decoded_file(self, groups: np.ndarray, token_size: int) -> File:
-        """The groups one after another, as `RowGroup.decoded` gives them."""
+        """The groups one after another, as `decode` gives them."""
         keys, tokens = groups[groups[:, 1] > 0].T
-        settings = ["token-rows-1", *self.options.as_json()]
+        settings = ["token-rows-2", self.mask, *self.options.as_json()]
         return decoded([self.file], settings, tokens * token_size, partial(self.decode, keys))
 
     def bounds(self, groups: np.ndarray, row_length: int) -> Bounds:
@@ -52,7 +111,7 @@ class RowReader(NamedTuple):
             return RowBounds(int(groups[:, 1].sum()) // row_length, row_length)
         return _GroupBounds(self, groups)
 
-    def columns(self, groups: np.ndarray) -> Columns:
+    def columns(self, groups: np.ndarray) -> DocumentColumns:
         return _GroupColumns(self, groups[:, 0])
 
 
@@ -62,97 +121,86 @@ class _Surveyed(NamedTuple):
     key: int
     tokens: int
     dtype: np.dtype
-    mask_width: int = 1
-    runs: Runs | None = None  # None if it has to be decoded
+    in_place: tuple[list[Column | None], Runs] | None = None
     row_length: int = 0  # of all its documents, if they have one length
 
 
 def read_rows(kind: type[Container], look: Look) -> TokenFile:
     """Survey a container: count its tokens, and find those that can be read where they lie."""
     refuse_error_page(look)
-    reader = RowReader(kind, look.file, look.options)
-    with reader.opened() as (container, roles):
+    with RowReader(kind, look.file, look.options).opened() as (container, roles):
+        roles = choose_masks(container, roles, look.options.mask)
         surveyed = [_survey(container, roles, key) for key in container.groups()]
         filled = [one for one in surveyed if one.tokens]
-        labels, all_learnt = False, True
-        if roles.masks and filled:
-            labels, all_learnt = RowGroup(container, roles, filled[0].key, roles.all).check_masks()
-        doubts = [*container.doubts, *(_unused_mask(roles) if all_learnt else ())]
-        if filled:
-            doubts += _unused_positions(container, roles, filled[0].key)
+        columns, labels = _decoded_columns(container, roles, filled[0] if filled else None)
     if len({one.dtype for one in filled}) > 1:
         raise DataError(
             f"{look.file}: the rows of {roles.ids!r} differ in dtype. Write them in one."
         )
-    dtype = filled[0].dtype if filled else np.dtype("<i4")
+    reader = RowReader(kind, look.file, look.options, _AND.join(roles.masks) or None)
     groups = np.array([one[:2] for one in surveyed], np.int64).reshape(-1, 2)
 
-    in_place = [one.runs for one in filled if one.runs]
-    if len(in_place) == len(filled):
-        runs, source = Runs.joined(in_place), look.file
-        mask = Mask(" and ".join(roles.masks), filled[0].mask_width if filled else 1, labels)
+    in_place = [one.in_place for one in filled if one.in_place]
+    if len(in_place) == len(filled) and len({tuple(one[0]) for one in in_place}) == 1:
+        columns, source = in_place[0][0], look.file
+        runs = Runs.joined([one[1] for one in in_place], len(columns))
+        if mask := columns[MASK]:
+            columns[MASK] = mask._replace(labels=labels)
     else:
-        token_size = dtype.itemsize + bool(roles.masks)
+        before = offsets([one.dtype.itemsize if one else 0 for one in columns])
         position = offsets([one.tokens for one in filled])
-        places = position[:-1] * token_size
-        runs = Runs(position, places, places + np.diff(position) * dtype.itemsize)
-        source = reader.decoded_file(groups, token_size)
-        mask = Mask(" and ".join(roles.masks), 1, False)
+        places = (position[:-1] * before[-1] + np.diff(position) * size for size in before[:-1])
+        runs, source = Runs(position, tuple(places)), reader.decoded_file(groups, int(before[-1]))
 
     lengths = {one.row_length for one in surveyed}
+    selected = container.rule.left_out or not container.is_wanted
+    notes = {Note.UNPADDED: roles.padding, Note.POSITIONS: roles.positions, Note.SELECTED: selected}
     return TokenFile(
         look.file,
         kind.format,
-        dtype,
-        look.fingerprint(roles.ids),
+        look.fingerprint(
+            f"{roles.ids} {split_name(look.options.split or ALL)}" if selected else roles.ids
+        ),
+        tuple(columns),
         runs,
         source,
         reader.bounds(groups, lengths.pop() if len(lengths) == 1 else 0),
-        mask if roles.masks else None,
         reader.columns(groups),
-        roles.ids,
         groups,
-        tuple(dict.fromkeys(doubts)),
+        tuple(note for note, holds in notes.items() if holds),
+        container.splits,
     )
 
 
 def _survey(container: Container, roles: Roles, key: int) -> _Surveyed:
     if counted := container.count(key, roles.ids, roles.padding):
         return _Surveyed(key, *counted)
-    group = RowGroup(container, roles, key, roles.all)
+    # Positions are as large as the ids, so they are read only when documents are needed.
+    names = [name for name in roles.all if name != roles.positions or name in roles.kept]
+    group = RowGroup.read(container, roles, key, names)
     lengths, _ = group.documents()
-    row_length = int(lengths[0]) if len(lengths) and (lengths == lengths[0]).all() else 0
-    tokens = int(lengths.sum())
-    return _Surveyed(key, tokens, group.ids.dtype, group.mask_width, group.runs(), row_length)
+    alike = len(lengths) and not roles.positions and (lengths == lengths[0]).all()
+    tokens, row_length = int(lengths.sum()), int(lengths[0]) if alike else 0
+    return _Surveyed(key, tokens, group.ids.dtype, group.in_place(), row_length)
 
 
-def _unused_mask(roles: Roles) -> Iterator[str]:
-    if name := roles.unused_mask:
-        unsure = "loss_mask" in name and not roles.starts
-        condition = " if its entry i is about token i, and not the next" if unsure else ""
-        effect, other = "so every token is learnt", "False"
-        if roles.masks:
-            effect = f"and {roles.masks[0]!r} leaves out no token of the first rows"
-            other = f'"{roles.masks[0]}"'
-        yield (
-            f'the column {name!r} is not used, {effect}. Pass mask="{name}"{condition}, or '
-            f"mask={other} to ignore it."
-        )
+def _decoded_columns(
+    container: Container, roles: Roles, first: _Surveyed | None
+) -> tuple[list[Column | None], bool]:
+    """The columns as `decode` gives them, and whether the mask is stored as labels.
 
-
-def _unused_positions(container: Container, roles: Roles, key: int) -> Iterator[str]:
-    """Rows that were packed with `position_ids` alone would pass for one document each."""
-    if (name := roles.unused_positions) is None:
-        return
-    with suppress(DataError):  # the column holds something else
-        cells = container.cells(key, [name])[name]
-        first = cells.first(min(int(cells.lengths.sum()), _POSITIONS_SEEN))
-        restarts = np.flatnonzero((first[:-2] > 1) & (first[1:-1] == 0) & (first[2:] == 1)) + 1
-        if not np.isin(restarts, offsets(cells.lengths)).all():
-            yield (
-                f"the column {name!r} starts again inside a row, but is not used, so each row "
-                "counts as one document. To keep them apart, store their lengths as 'seq_lengths'."
-            )
+    It checks the masks of `first`, the first group that has tokens.
+    """
+    ids = Column(roles.ids, first.dtype if first else np.dtype("<i4"))
+    if first is None or not (roles.masks or roles.kept):
+        return [ids, None, *[None] * len(roles.kept)], False
+    cells = container.cells(first.key, roles.all)
+    group = RowGroup(cells, roles, container.file)
+    for name in roles.masks:
+        group.first_learnt(name)
+    mask = Column(_AND.join(roles.masks), np.dtype("i1")) if roles.masks else None
+    kept = [Column(name, cells[name].dtype) for name in roles.kept]
+    return [ids, mask, *kept], any(map(group.holds_labels, roles.masks))
 
 
 class _GroupBounds(Bounds):
@@ -167,7 +215,7 @@ class _GroupBounds(Bounds):
         with self._reader.opened() as (container, roles):
             for number in range(max(int(np.searchsorted(edges, near)) - 1, 0), len(self._groups)):
                 key, tokens = self._groups[number].tolist()
-                starts = offsets(RowGroup(container, roles, key, roles.layout).documents()[0])
+                starts = offsets(RowGroup.read(container, roles, key, roles.layout).documents()[0])
                 if starts[-1] != tokens:
                     cause = (
                         f"a group of rows has {starts[-1]:,} tokens, but {tokens:,} are recorded"
@@ -177,7 +225,7 @@ class _GroupBounds(Bounds):
                     yield starts[:-1] + edges[number]
 
 
-class _GroupColumns(Columns):
+class _GroupColumns(DocumentColumns):
     """A container's own columns. A row's values stand for each document that is packed in it."""
 
     def __init__(self, reader: RowReader, keys: np.ndarray) -> None:
@@ -197,7 +245,16 @@ class _GroupColumns(Columns):
                 table = container.scalars(key, sorted(stored))
                 while (flat := table.flatten()).column_names != table.column_names:
                     table = flat
-                if packed := roles.lengths or roles.starts:
-                    repeats = container.cells(key, [packed])[packed].lengths
+                if (repeats := _documents_per_row(container, roles, key)) is not None:
                     table = table.take(np.repeat(np.arange(len(repeats)), repeats))
                 yield table
+
+
+def _documents_per_row(container: Container, roles: Roles, key: int) -> np.ndarray | None:
+    """None if each row is one."""
+    if packed := roles.lengths or roles.starts:
+        return container.cells(key, [packed])[packed].lengths
+    numbered = roles.padding and not container.count(key, roles.ids, roles.padding)
+    if not (roles.positions or numbered):
+        return None
+    return RowGroup.read(container, roles, key, roles.layout).documents()[1]

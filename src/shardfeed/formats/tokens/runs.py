@@ -1,4 +1,4 @@
-"""Runs: where stretches of tokens, and of their loss mask, lie in a file."""
+"""Runs: where stretches of tokens lie in a file, in each column that has an entry a token."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,48 +7,50 @@ import numpy as np
 
 
 class Runs(NamedTuple):
-    """A table of runs, each of which is consecutive tokens that lie end to end. None is empty."""
+    """A table of runs. A run is one or more tokens whose entries lie end to end in every column."""
 
     position: np.ndarray  # of each run's first token, and then the end
-    offset: np.ndarray  # in bytes; it need not be a multiple of the tokens' width
-    mask_offset: np.ndarray
+    offsets: tuple[np.ndarray, ...]  # one a column, in bytes; they need not be aligned
 
     @classmethod
-    def single(cls, count: int, offset: int = 0) -> "Runs":
+    def single(cls, count: int, offsets: Sequence[int]) -> "Runs":
         """The table of a file whose tokens all lie end to end."""
-        values = np.array([0, count, offset, 0], np.int64)
-        return cls(values[:2], values[2:3], values[3:]) if count else cls.joined([])
+        if not count:
+            return cls.joined([], len(offsets))
+        values = np.array([0, count, *offsets], np.int64)
+        return cls(values[:2], tuple([values[at : at + 1] for at in range(2, len(values))]))
 
     @classmethod
     def merged(
-        cls, count: np.ndarray, offset: np.ndarray, mask_offset: np.ndarray, widths: tuple[int, int]
+        cls, count: np.ndarray, places: Sequence[np.ndarray], widths: Sequence[int]
     ) -> "Runs":
         """The table of these stretches, where those that touch are one run.
 
-        `widths` are those of an id and of a mask's entry, in bytes.
+        For each column, `places` has the stretches' offsets, and `widths` the bytes of an entry.
         """
-        count, offset, mask_offset = (one[count > 0] for one in (count, offset, mask_offset))
+        count, *places = (one[count > 0] for one in (count, *places))
         apart = np.ones(len(count) + 1, bool)
-        apart[1:-1] = np.diff(offset) != count[:-1] * widths[0]
-        apart[1:-1] |= np.diff(mask_offset) != count[:-1] * widths[1]
-        return cls(offsets(count)[apart], offset[apart[:-1]], mask_offset[apart[:-1]])
+        apart[1:-1] = False
+        for place, width in zip(places, widths, strict=True):
+            apart[1:-1] |= np.diff(place) != count[:-1] * width
+        return cls(offsets(count)[apart], tuple(place[apart[:-1]] for place in places))
 
     @classmethod
-    def joined(cls, tables: Sequence["Runs"]) -> "Runs":
+    def joined(cls, tables: Sequence["Runs"], columns: int) -> "Runs":
         """One table whose positions count through all of these."""
         counts = np.diff(concatenated([one.position for one in tables]))
         seams = np.cumsum([len(one.position) for one in tables[:-1]], dtype=np.int64) - 1
-        return cls(
-            offsets(np.delete(counts, seams)),
-            concatenated([one.offset for one in tables]),
-            concatenated([one.mask_offset for one in tables]),
-        )
+        places = (concatenated([one.offsets[n] for one in tables]) for n in range(columns))
+        return cls(offsets(np.delete(counts, seams)), tuple(places))
+
+    @property
+    def size(self) -> int:
+        """The number of runs."""
+        return len(self.position) - 1
 
     def part(self, first: int, last: int) -> "Runs":
         """The runs from `first` to before `last`, at the positions that they have here."""
-        return Runs(
-            self.position[first : last + 1], self.offset[first:last], self.mask_offset[first:last]
-        )
+        return Runs(self.position[first : last + 1], tuple(one[first:last] for one in self.offsets))
 
     def find(self, positions: np.ndarray) -> np.ndarray:
         """The run that holds each position."""

@@ -1,7 +1,8 @@
 """Makes the catalog of some token files, and keeps it in the cache where that saves time."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,158 +11,282 @@ import numpy as np
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed.formats.metadata import NAME
-from shardfeed.formats.tokens import TABLE_SUFFIXES, litdata, recognise, shards_of, sides_of
-from shardfeed.formats.tokens.base import RowBounds, TokenFile
-from shardfeed.formats.tokens.catalog import ARRAYS, SHARD, Catalog, Encoding
-from shardfeed.formats.tokens.look import Look, ReadOptions
+from shardfeed.formats.tokens import SIDES, TABLE_SUFFIXES, is_side_file, litdata, recognise
+from shardfeed.formats.tokens.base import IDS, MASK, NOT_LEARNT, Note, RowBounds, TokenFile
+from shardfeed.formats.tokens.catalog import Catalog, Encoding, array_dtypes, field, record_dtype
+from shardfeed.formats.tokens.look import Look, Nearby, ReadOptions
+from shardfeed.formats.tokens.roles import MASK_WORDS
 from shardfeed.formats.tokens.runs import Runs, concatenated
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
+from shardfeed.tables import RowSplit
 
 _WORTH_CACHING = 256  # files that need one look each. A container always is.
 _FILES_AT_ONCE = 1024
 _CONTAINERS_AT_ONCE = 8  # a survey may hold a whole file in memory
+_ROWS_SEEN = 32  # of a shard, in search of padding
+_SHORTEST_PADDING = 3  # tokens
+
+_WORD = re.compile("[a-z]+|[0-9]+")
+_MASK_WORDS = {word + ending for word in MASK_WORDS for ending in ("", "s")}
+# The other words in which the names of a shard and of its mask may differ.
+_ROLE_WORDS = {
+    "input",
+    "inputs",
+    "id",
+    "ids",
+    "token",
+    "tokens",
+    "text",
+    "data",
+    "bin",
+    "npy",
+    "ds",
+}
+_ROLE_WORDS |= {"attention", "assistant", "completion", "response", "target"}
 
 Append = Callable[[str, np.ndarray], None]
 
 
 def survey(files: Sequence[File], options: ReadOptions) -> Catalog:
     """The catalog of these token files. A second call costs one stat for each side file."""
-    if len(files) < _WORTH_CACHING and not any(map(_may_be_container, files)):
-        return _in_memory(files, options)
-    return _cached(files, _side_files(files), options)
+    shards, nearby = shards_among(files)
+    if len(shards) < _WORTH_CACHING and not any(map(_may_be_container, shards)):
+        return _in_memory(shards, nearby, options)
+    return _cached(shards, nearby, options)
+
+
+def shards_among(files: Sequence[File]) -> tuple[Sequence[File], Nearby]:
+    """The files that are not another's mask, and all beside them that may change how they read."""
+    folders: dict[str, dict[str, File]] = defaultdict(dict)
+    for file in files:
+        folder, _, name = file.path.rpartition("/")
+        folders[folder][name] = file
+
+    def candidates(folder: str) -> list[tuple[File, str, str | None]]:
+        given = folders[folder]
+        first = next(iter(given.values()))
+        listed = first.store.glance(folder, 3 * len(given))
+        return [(first, *pair) for pair in _side_names(given, listed)]
+
+    tried = [one for some in for_each(candidates, list(folders)) for one in some]
+    found = for_each(lambda one: one[0].sibling(one[1]), tried)
+    sides, lookalikes, requested = {}, defaultdict(list), set()
+    for (first, name, shard), file in zip(tried, found, strict=True):
+        if file:
+            sides[file.path] = file
+            if shard:
+                lookalikes[f"{first.folder}/{shard}"].append(file)
+            if name in folders[first.folder]:
+                requested.add(file.path)
+    shards = [file for file in files if file.path not in requested] if requested else files
+    return shards, Nearby(sides, dict(lookalikes), frozenset(requested))
+
+
+def _side_names(
+    shards: Mapping[str, File], listed: Sequence[str] | None
+) -> Iterator[tuple[str, str | None]]:
+    """The names to look for in a folder. One that is only named like a mask comes with its shard's.
+
+    If the folder cannot be listed, each name that a format knows is tried.
+    """
+    joined = "\0".join(shards if listed is None else listed)
+    names = {NAME, *([litdata.INDEX] if any(map(litdata.may_be_chunk, shards)) else [])}
+    for side in SIDES:
+        if listed is None or side.occurs_in(joined):
+            names.update(filter(None, map(side.beside, shards)))
+    yield from ((name, None) for name in sorted(names if listed is None else names & set(listed)))
+
+    lowered = joined.lower()
+    if not any(word in lowered for word in MASK_WORDS):
+        return
+    others = sorted(name for name in set(joined.split("\0")) - names if not is_side_file(name))
+    masks = {name: key for name in others if (key := _mask_key(name)) is not None}
+    if masks:
+        owners = defaultdict(list)
+        for name in shards:
+            if name not in masks and not _may_be_container(shards[name]):
+                owners[_key(_WORD.findall((name.rpartition(".")[0] or name).lower()))].append(name)
+        yield from ((name, shard) for name, key in masks.items() for shard in owners[key])
+
+
+def _mask_key(name: str) -> tuple[str, ...] | None:
+    """What a name such as `train_mask.bin` shares with its shard's; None if it is no mask's."""
+    stem, _, suffix = name.lower().rpartition(".")
+    words = _WORD.findall(name.lower() if suffix in _MASK_WORDS or not stem else stem)
+    return None if _MASK_WORDS.isdisjoint(words) else _key(words)
+
+
+def _key(words: Iterable[str]) -> tuple[str, ...]:
+    return tuple(word for word in words if word not in _MASK_WORDS and word not in _ROLE_WORDS)
 
 
 def _may_be_container(file: File) -> bool:
     return file.path.endswith(TABLE_SUFFIXES) or litdata.may_be_chunk(file.name)
 
 
-def _cached(files: Sequence[File], sides: Sequence[File], options: ReadOptions) -> Catalog:
-    known = [*files, *sides]
+def _cached(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Catalog:
+    known, dtypes = [*files, *nearby.files.values()], array_dtypes(options.column_count)
 
     def build(writer: IndexWriter) -> None:
-        surveyor = _Surveyor(known, lambda name, values: writer.append(name, values, ARRAYS[name]))
-        surveyor.run(files, options, {file.path: file for file in sides})
+        surveyor = _Surveyor(
+            known, options, lambda name, new: writer.append(name, new, dtypes[name])
+        )
+        surveyor.run(files, nearby)
         writer.facts.update(surveyor.facts)
 
     try:
-        index = cached_index("catalog-1", known, options.as_json(), build)
+        index = cached_index("catalog-2", known, options.as_json(), build)
     except ConfigError as error:
         if not isinstance(error.__cause__, OSError):
             raise
-        return _in_memory(files, options)  # the cache cannot be written, and windows need none
-    arrays = {name: index[name] for name in ARRAYS}
-    return Catalog(known, options, arrays, index.facts, partial(_cached, files, sides, options))
+        return _in_memory(files, nearby, options)  # the cache cannot be written; windows need none
+    arrays = {name: index[name] for name in dtypes}
+    return Catalog(known, options, arrays, index.facts, partial(_cached, files, nearby, options))
 
 
-def _in_memory(files: Sequence[File], options: ReadOptions) -> Catalog:
-    parts: dict[str, list[np.ndarray]] = {name: [] for name in ARRAYS}
-    surveyor = _Surveyor(list(files), lambda name, values: parts[name].append(values))
+def _in_memory(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Catalog:
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    surveyor = _Surveyor(list(files), options, lambda name, values: parts[name].append(values))
     stored: list[TokenFile] = []
-    surveyor.run(files, options, None, stored.extend)
-    arrays = {name: np.concatenate(parts[name]) for name in ARRAYS}
+    surveyor.run(files, nearby, stored.extend)
+    arrays = {name: np.concatenate(some) for name, some in parts.items()}
     catalog = Catalog(surveyor.files, options, arrays, surveyor.facts)
     catalog.opened.update(enumerate(stored))
     return catalog
 
 
-def _side_files(files: Sequence[File]) -> list[File]:
-    """All that may change how these files are read."""
-    folders: dict[str, dict[str, File]] = defaultdict(dict)
-    for file in files:
-        folder, _, name = file.path.rpartition("/")
-        folders[folder][name] = file
+def common_padding(tails: np.ndarray, rows: int) -> int | None:
+    """The id of which most of `rows` rows end in a run. `tails` holds some of their last ids."""
+    runs = tails[(tails == tails[:, -1:]).all(1), -1]
+    ((padding, count),) = Counter(runs.tolist()).most_common(1) or [(0, 0)]
+    return int(padding) if count > max(rows // 2, 1) else None
 
-    def candidates(folder: str) -> list[tuple[File, str]]:
-        shards = folders[folder]
-        first = next(iter(shards.values()))
-        listed = first.store.listdir(folder)
-        if listed is None:  # a web server lists nothing, so each name is tried
-            listed = [NAME, litdata.INDEX, *(side for name in shards for side in sides_of(name))]
-        names = [
-            name
-            for name in set(listed).difference(shards)
-            if name in (NAME, litdata.INDEX) or any(one in shards for one in shards_of(name))
-        ]
-        return [(first, name) for name in sorted(names)]
 
-    tried = [one for some in for_each(candidates, list(folders)) for one in some]
-    return [file for file in for_each(lambda one: one[0].sibling(one[1]), tried) if file]
+def _stored_padding(stored: TokenFile) -> int | None:
+    """The id with which a table or an array of rows seems padded, if the model would learn it."""
+    bounds, tokens = stored.bounds, stored.num_tokens
+    if stored.groups is not None:  # one group is seen, as it may have to be decoded
+        tokens = int(stored.groups[stored.groups[:, 1] > 0][0, 1])
+    elif not isinstance(bounds, RowBounds):
+        return None
+    if bounds is None or Note.UNPADDED in stored.notes:
+        return None
+    if isinstance(bounds, RowBounds):
+        ends = np.linspace(1, tokens // bounds.length, _ROWS_SEEN).astype(np.int64) * bounds.length
+        ends, starts = np.unique(ends), np.unique(ends) - bounds.length
+    else:
+        edges = np.unique(np.append(next(one for one in bounds.starts()), tokens))
+        rows = np.unique(np.linspace(0, len(edges) - 2, _ROWS_SEEN).astype(np.int64))
+        ends, starts = edges[rows + 1], edges[rows]
+    long = ends - starts > _SHORTEST_PADDING
+    if not long.any():
+        return None
+    tails = stored.entries(IDS, ends[long] - _SHORTEST_PADDING, _SHORTEST_PADDING)
+    tails = tails.reshape(-1, _SHORTEST_PADDING)
+    suspect = stored.entries(IDS, starts[long], 1) != tails[:, -1]  # else it may be all one id
+    if stored.mask:
+        unlearnt = NOT_LEARNT if stored.mask.labels else 0
+        suspect &= stored.entries(MASK, ends[long] - 1, 1) != unlearnt
+    return common_padding(tails[suspect], len(ends))
 
 
 class _Surveyor:
     """Looks at files a batch at a time, and hands on the parts of their catalog's arrays."""
 
-    def __init__(self, files: list[File], append: Append) -> None:
+    def __init__(self, files: list[File], options: ReadOptions, append: Append) -> None:
         self.files = files  # side files join them, unless they are there already
-        self._append = append
+        self._options, self._append = options, append
         self._places = {file.path: place for place, file in enumerate(files)}
         self._encodings: dict[Encoding, int] = {}
-        self._doubts: dict[str, list[int]] = defaultdict(list)
+        self._notes: dict[str, list[int]] = defaultdict(list)
         self._empty: list[int] = []
+        self._padded: list[tuple[int, int]] = []  # a file, and the id of its padding
+        self._split = RowSplit(options.split, options.by_name)
         self._position = 0
 
     @property
     def facts(self) -> dict[str, Any]:
-        """As JSON. The doubts and the empty files are given by places in `files`."""
-        encodings = [list(one) for one in self._encodings]
-        return {"encodings": encodings, "doubts": dict(self._doubts), "empty": self._empty}
+        """As JSON. Files are given by their places in `files`."""
+        return {
+            "encodings": [one.as_json() for one in self._encodings],
+            "notes": dict(self._notes),
+            "empty": self._empty,
+            "padded": self._padded,
+        }
 
     def run(
         self,
         files: Sequence[File],
-        options: ReadOptions,
-        nearby: Mapping[str, File] | None,
+        nearby: Nearby,
         keep: Callable[[list[TokenFile]], None] = lambda stored: None,
     ) -> None:
         step = _CONTAINERS_AT_ONCE if any(map(_may_be_container, files)) else _FILES_AT_ONCE
+        probed = sorted({0, len(files) // 2, len(files) - 1})
         with progress("Opening token files", len(files), "files") as advance:
             for first in range(0, len(files), step):
                 some = files[first : first + step]
                 # Two passes, because the checks run slower with system calls between them.
-                looks = for_each(lambda file: Look.at(file, options, nearby), some)
+                looks = for_each(lambda file: Look.at(file, self._options, nearby), some)
                 found = for_each(recognise, looks)
+                for one in found:
+                    for value, rows in one.splits.items():
+                        self._split.keeps(value, one.file, rows)
                 stored = [one for one in found if one.num_tokens]
                 if len(stored) < len(found):
-                    self._empty += [self._place(one.file) for one in found if not one.num_tokens]
+                    self._empty += [self._place(one.file) for one in found if one.is_empty]
+                for one in (found[n - first] for n in probed if 0 <= n - first < len(found)):
+                    if one.num_tokens and (padding := _stored_padding(one)) is not None:
+                        self._padded.append((self._place(one.file), padding))
                 self._add(stored)
                 keep(stored)
                 advance(len(some))
+        self._split.check()
         self._append("position", np.array([self._position]))
 
     def _add(self, stored: Sequence[TokenFile]) -> None:
-        runs = Runs.joined([one.runs for one in stored])
+        columns = self._options.column_count
+        runs = Runs.joined([one.runs for one in stored], columns)
         groups = [one.groups.reshape(-1) for one in stored if one.groups is not None]
-        self._append("shards", np.array(list(map(self._record, stored)), SHARD).view(np.uint8))
+        records = np.array(list(map(self._record, stored)), record_dtype(columns))
+        self._append("shards", records.view(np.uint8))
         self._append("groups", concatenated(groups))
         self._append("position", runs.position[:-1] + self._position)
-        self._append("offset", runs.offset)
-        self._append("mask_offset", runs.mask_offset)
+        for column, places in enumerate(runs.offsets):
+            self._append(field(column, "offset"), places)
         self._position += int(runs.position[-1])
         for one in stored:
-            for doubt in one.doubts:
-                self._doubts[doubt].append(self._place(one.file))
+            for note in one.notes:
+                self._notes[note.value].append(self._place(one.file))
 
     def _record(self, one: TokenFile) -> tuple[object, ...]:
-        bounds, mask = one.bounds, one.mask
-        encoding = Encoding(one.format, one.dtype.str, one.column, mask.name if mask else None)
+        """In the order of `record_dtype`."""
+        bounds, mask, dtype = one.bounds, one.mask, one.dtype
+        mask_file, mask_width, *kept = [
+            value
+            for column in one.token_columns[MASK:]
+            for value in (
+                (self._place(column.side_file), column.dtype.itemsize) if column else (-1, 0)
+            )
+        ]
         return (
             one.num_tokens,
             bounds.length if isinstance(bounds, RowBounds) else 0,
-            len(one.runs.offset),
+            one.runs.size,
             0 if one.groups is None else len(one.groups),
             self._place(one.file),
             self._place(bounds.side_file) if bounds else -1,
-            self._place(mask.side_file) if mask else -1,
+            mask_file,
             self._place(one.columns.file) if one.columns else -1,
             one.fingerprint,
-            self._encodings.setdefault(encoding, len(self._encodings)),
-            one.dtype.itemsize,
-            one.dtype.kind == "i",
-            mask.width if mask else 0,
+            self._encodings.setdefault(Encoding.of(one), len(self._encodings)),
+            dtype.itemsize,
+            dtype.kind == "i",
+            mask_width,
             bool(mask and mask.labels),
             bounds is not None,
             one.source is not one.file,
+            *kept,
         )
 
     def _place(self, file: File | None) -> int:
