@@ -423,7 +423,15 @@ class Config(OverSamples):
         for config in (
             {"sources": sources, "size": 50, "end_token": 1, "threads": 1} | mixed | text,
             {"tokens": "code", "view": "pack", "pad_id": 1, "fields": ["hf"], "bos": 9} | text,
-            {"tokens": "web", "view": "rows", "eos": 9, "stored_pad": 0, "dtype": "u4"} | text,
+            {
+                "tokens": "web",
+                "view": "rows",
+                "too_long": "truncate",
+                "eos": 9,
+                "stored_pad": 0,
+                "dtype": "u4",
+            }
+            | text,
             {"tokens": "code", "splits": {"train": 2, "val": 1}, "split": "val"} | text,
             spoken | {"by": "language", "frame_budget": 40, "pad_multiple": 4, "drop_last": False},
             spoken | {"columns": {"transcript": "language"}, "batch_size": 2, "splits": [1, 1]},
