@@ -1,6 +1,5 @@
 """A packed batch must teach a model just what its documents would, one by one."""
 
-import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -85,20 +84,13 @@ MODELS = {
 }
 
 
-def warnings_of(trainer):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.train()
-    return [str(one.message) for one in caught if "corpus.rows" in str(one.message)]
-
-
-def trainer_of(model, view, folder):
-    loader = sf.Loader(view, 2, fields=("hf", "sample_ids"))
+def trainer_of(model, view, folder, fields=("hf",)):
+    loader = sf.Loader(view, 2, fields=(*fields, "sample_ids"))
     return hf_trainer(model, folder, loader, max_steps=2, save_strategy="no")
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_the_trainer_warns_once_of_exactly_the_models_that_cross_documents(corpus, tmp_path, kind):
+def test_the_trainer_refuses_exactly_the_models_that_cross_documents(corpus, tmp_path, kind):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SMALL, **MODELS[kind])
     model, view = transformers.AutoModelForCausalLM.from_config(config).eval(), corpus.pack(SEQ_LEN)
@@ -111,14 +103,27 @@ def test_the_trainer_warns_once_of_exactly_the_models_that_cross_documents(corpu
     crosses = bool(worst > 1e-5)
     assert crosses == (kind in ("bloom", "mpt", "lfm2", "mamba")) or kind in ("opt", "falcon")
 
-    messages = warnings_of(trainer_of(model, view, tmp_path))
-    assert ["see the one before" in message for message in messages] == [True] * crosses
+    trainer = trainer_of(model, view, tmp_path)
     if crosses:
-        assert not warnings_of(trainer_of(model, corpus.rows(SEQ_LEN), tmp_path))
+        for call in trainer.train, lambda: trainer.evaluate(trainer.train_dataset):
+            with pytest.raises(sf.ConfigError, match=r"corpus\.rows"):
+                call()
+        assert trainer.state.global_step == 0
+        trainer = trainer_of(model, corpus.rows(SEQ_LEN), tmp_path)
+    assert trainer.train().global_step == 2
 
 
-def test_context_parallelism_is_warned_of(corpus, tmp_path):
+def test_an_encoder_may_see_neither_other_documents_nor_padding(corpus, tmp_path):
+    model = transformers.ConvBertForMaskedLM(transformers.ConvBertConfig(**SMALL, **GROUPED))
+    for view in corpus.pack(SEQ_LEN), corpus.rows(SEQ_LEN):
+        with pytest.raises(sf.ConfigError, match="attention_mask"):
+            trainer_of(model, view, tmp_path).train()
+    fields = "input_ids", "labels", "attention_mask"
+    assert trainer_of(model, view, tmp_path, fields).train().global_step == 2
+
+
+def test_context_parallelism_is_refused(corpus, tmp_path):
     trainer = trainer_of(llama(), corpus.pack(SEQ_LEN), tmp_path)
     trainer.get_cp_size, trainer._peers = lambda: 2, lambda: 1
-    [message] = warnings_of(trainer)
-    assert "context parallelism" in message
+    with pytest.raises(sf.ConfigError, match="context parallelism"):
+        trainer.train()

@@ -1,4 +1,4 @@
-"""Checkpoints that both trainers wrote with version 1 of the state go on in the same order."""
+"""Checkpoints that both trainers wrote with versions 1 and 2 of the state go on exactly."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ import shardfeed as sf
 from shardfeed.integrations.lightning import LoaderDataModule
 from support.trainers import EOS, SEQ_LEN, Listener, hf_trainer, lightning_fit
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "trainers_v1"
+GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 def loader(folder):
@@ -23,21 +23,26 @@ def loader(folder):
     return sf.Loader(sf.mix(sources, [2, 1]), 3, fields=fields, seed=5)
 
 
-@pytest.fixture(scope="module")
-def after_step_4():
-    return json.loads((GOLDEN / "batches.json").read_text())[4:]
+@pytest.fixture(params=["trainers_v1", "trainers_v2"])
+def golden(request):
+    return GOLDEN / request.param
 
 
-def test_a_transformers_checkpoint(tmp_path, after_step_4):
-    checkpoint = shutil.copytree(GOLDEN / "checkpoint-4", tmp_path / "checkpoint-4")
+@pytest.fixture
+def after_step_4(golden):
+    return json.loads((golden / "batches.json").read_text())[4:]
+
+
+def test_a_transformers_checkpoint(tmp_path, golden, after_step_4):
+    checkpoint = shutil.copytree(golden / "checkpoint-4", tmp_path / "checkpoint-4")
     trainer = hf_trainer(Listener(), tmp_path, loader(tmp_path), num_train_epochs=2)
     trainer.train(str(checkpoint))
     assert trainer.seen == after_step_4
 
 
 @pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:.*LeafSpec")
-def test_a_lightning_checkpoint(tmp_path, after_step_4):
+def test_a_lightning_checkpoint(tmp_path, golden, after_step_4):
     options = {"max_epochs": 2, "ask": lambda trainer: trainer.estimated_stepping_batches}
     data = LoaderDataModule(loader(tmp_path))
-    module, _ = lightning_fit(data, tmp_path, resume=GOLDEN / "step-4.ckpt", **options)
+    module, _ = lightning_fit(data, tmp_path, resume=golden / "step-4.ckpt", **options)
     assert (module.seen, module.asked) == (after_step_4, 12)

@@ -1,3 +1,4 @@
+import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -96,21 +97,18 @@ def test_a_module_may_ask_for_the_dataloader_before_a_resume(data, tmp_path):
     assert (resumed.asked, resumed.seen) == (5, unbroken.seen[7:])
 
 
-def test_a_seek_before_a_resume_warns_and_a_skip_in_a_callback_works(data, tmp_path):
+def test_a_seek_past_a_checkpoint_is_refused_and_a_skip_in_a_callback_works(data, tmp_path):
     first, saved = lightning_fit(
         LoaderDataModule(text_loader(data)), tmp_path, max_epochs=2, hooks=["on_train_batch_end"]
     )
     loader = text_loader(data)
     loader.seek(4)
     skipper = LambdaCallback(on_train_start=lambda *_: loader.skip(2))
-    with pytest.warns(UserWarning, match=r"loader\.skip"):
-        resumed, _ = lightning_fit(
-            LoaderDataModule(loader),
-            tmp_path,
-            max_epochs=2,
-            resume=saved[0][0],
-            callbacks=[skipper],
-        )
+    options = {"max_epochs": 2, "resume": saved[0][0]}
+    with pytest.raises(sf.StateError, match=r"loader\.skip"):
+        lightning_fit(LoaderDataModule(loader), tmp_path, **options)
+    loader.seek(0)
+    resumed, _ = lightning_fit(LoaderDataModule(loader), tmp_path, callbacks=[skipper], **options)
     assert resumed.seen == first.seen[3:]
 
 
@@ -124,6 +122,31 @@ def test_a_bare_loader_of_tokens_resumes_too(data, tmp_path, limit):
     assert unbroken.seen == expected
     for path, done in saved:
         assert fit(resume=path)[0].seen == expected[done:], path.name
+
+
+def test_a_bare_loader_gets_its_state_at_an_epochs_end(data, tmp_path):
+    options = {"max_epochs": 1, "hooks": ["on_train_epoch_end"]}
+    _, [(path, _)] = lightning_fit(text_loader(data, device="cpu"), tmp_path, **options)
+    with pytest.raises(sf.StateError, match="seed"):
+        lightning_fit(text_loader(data, device="cpu", seed=1), tmp_path, max_epochs=2, resume=path)
+
+
+def test_a_checkpoint_inside_an_update_loses_none_of_its_batches(data, tmp_path):
+    def fit(**more):
+        module = LoaderDataModule(text_loader(data))
+        return lightning_fit(module, tmp_path, max_epochs=2, accumulate_grad_batches=2, **more)
+
+    unbroken, saved = fit(hooks=["on_train_batch_end"])
+    for (path, _), learnt in zip(saved, [0, 2, 2, 4, 5], strict=False):
+        assert fit(resume=path)[0].seen == unbroken.seen[learnt:], path.name
+
+
+def test_other_trainers_are_left_as_they_are(data, tmp_path):
+    module, _ = lightning_fit(LoaderDataModule(text_loader(data)), tmp_path, max_steps=1)
+    assert isinstance(module.trainer, lightning.Trainer)
+    assert lightning.Trainer.estimated_stepping_batches.fget.__code__.co_filename.endswith(
+        "trainer/trainer.py"
+    )
 
 
 @pytest.mark.parametrize("stop", [1, 2, 3])
@@ -146,7 +169,7 @@ def test_every_epoch_ends_with_a_whole_validation(data, tmp_path):
     fitted, _ = lightning_fit(module, tmp_path, max_epochs=3)
     sanity, *validations = fitted.validated
     assert sanity == [*range(16), *range(ROWS)]
-    assert validations == [[*range(ROWS), -1, -1, *range(ROWS)]] * 3
+    assert validations == [[*range(ROWS), *range(ROWS)]] * 3
     fitted.trainer.test(fitted, module, verbose=False)
     assert fitted.validated[-1] == [*range(ROWS)]
 

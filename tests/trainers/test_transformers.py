@@ -88,7 +88,8 @@ def test_explain_numbers_steps_as_the_trainer_logs_them(data, tmp_path, drop_las
         options = *known, "--trainer", "--accumulation", 3, "--steps", "1:6", "--quick"
         explained = {}
         for piece in run_json("explain", config, *options)["pieces"]:
-            explained.setdefault(piece["step"], []).append(piece["sample"])
+            if piece["sample"] >= 0:
+                explained.setdefault(piece["step"], []).append(piece["sample"])
         assert explained == updates
 
 
@@ -268,8 +269,6 @@ def test_mistakes_are_named(data, tmp_path):
         hf_trainer(llama(), tmp_path, text_loader(data), auto_find_batch_size=True).train()
     with pytest.raises(sf.ConfigError, match="less than one step"):
         hf_trainer(llama(), tmp_path, text_loader(data, ROWS + 1)).train()
-    with pytest.warns(UserWarning, match="shuffle=False"):
-        hf_trainer(llama(), tmp_path).evaluate(text_loader(data))
 
 
 def test_several_gpus_in_one_process_are_refused(data, tmp_path):
@@ -280,12 +279,14 @@ def test_several_gpus_in_one_process_are_refused(data, tmp_path):
             call()
 
 
-def test_a_collator_is_not_ignored_silently(data, tmp_path):
-    with pytest.warns(UserWarning, match=r"map\(\)"):
-        hf_trainer(llama(), tmp_path, text_loader(data), trainer={"data_collator": print})
+def test_a_collator_is_not_ignored(data, tmp_path):
+    trainer = hf_trainer(llama(), tmp_path, text_loader(data), trainer={"data_collator": print})
+    for call in trainer.train, lambda: trainer.evaluate(text_loader(data)):
+        with pytest.raises(sf.ConfigError, match="collate="):
+            call()
 
 
-def test_a_seek_before_a_resume_warns_and_a_skip_in_a_callback_works(data, tmp_path):
+def test_a_seek_past_a_checkpoint_is_refused_and_a_skip_in_a_callback_works(data, tmp_path):
     class Skipper(transformers.TrainerCallback):
         def on_train_begin(self, *args, **kwargs):
             loader.skip(2)
@@ -295,9 +296,11 @@ def test_a_seek_before_a_resume_warns_and_a_skip_in_a_callback_works(data, tmp_p
     loader = text_loader(data)
     loader.seek(4)
     resumed = hf_trainer(Listener(), tmp_path, loader, max_steps=5)
-    resumed.add_callback(Skipper)
-    with pytest.warns(UserWarning, match=r"loader\.skip"):
+    with pytest.raises(sf.StateError, match=r"loader\.skip"):
         resumed.train(str(tmp_path / "checkpoint-1"))
+    loader.seek(0)
+    resumed.add_callback(Skipper)
+    resumed.train(str(tmp_path / "checkpoint-1"))
     assert resumed.seen == first.seen[3:]
 
 

@@ -82,7 +82,18 @@ def test_lightning_resumes_on_one_process(data, out, ranks, tmp_path):
 
 def test_lightning_validates_each_sample_once(ranks):
     last = flat(results["lightning-speech"]["resumed"]["val"][-1] for results in ranks)
-    assert sorted(last) == [-1] * 8 + [*range(ROWS)]
+    assert sorted(last) == [*range(ROWS)]
+    for size in "6", "7":  # the last step has rows for one rank, and a single row
+        assert sorted(flat(results["lightning-val"][size] for results in ranks)) == [
+            *range(CLIPS - 1)
+        ]
+
+
+@pytest.mark.parametrize("trainer", ["trainer", "lightning"])
+def test_a_rank_with_only_filler_rows_adds_no_gradient(ranks, trainer):
+    # Only rank 0 has a sample, whose gradient is 8, and the ranks' gradients are averaged.
+    assert [results["idle"][trainer] for results in ranks] == [-4, -4]
+    assert [results["idle"]["eval_loss"] for results in ranks] == [-32, -32]
 
 
 @pytest.mark.parametrize("job", ["evaluations", "trainer-tp"])
@@ -108,8 +119,8 @@ def test_an_update_is_the_mean_over_all_scored_tokens_of_all_ranks_and_batches(r
         torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_trainer_gathers_batches_of_unequal_size(ranks):
-    assert sorted(ranks[0]["evaluations"]["clips"]) == [*range(CLIPS)]
+def test_trainer_gathers_batches_of_unequal_size_in_order(ranks):
+    assert ranks[0]["evaluations"]["clips"] == [*range(CLIPS)]
 
 
 def test_accelerate_does_not_shard_again_and_resumes(data, ranks):

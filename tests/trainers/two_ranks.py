@@ -120,6 +120,51 @@ def with_lightning(kind):
     return three_runs(run)
 
 
+class Scale(lightning.LightningModule):
+    """Its loss takes no notice of labels."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+    def forward(self, x, sample_ids=None, return_loss=True):
+        return {"loss": (self.weight * x).mean()}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def validation_step(self, batch):
+        self.seen += batch["x"].tolist()
+        self.log("x", batch["x"].float().mean(), sync_dist=True, on_step=True, batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+
+def quiet_lightning():
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    return lightning.Trainer(accelerator="cpu", strategy="ddp", devices=2, max_steps=1, **quiet)
+
+
+def idle_rank():
+    def loader():
+        return sf.Loader(sf.dataset([{"x": 8.0}]), 2, drop_last=False, fields="sample_ids")
+
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "save_strategy": "no"}
+    trainer, module = hf_trainer(Scale(), out, loader(), max_steps=1, **options), Scale()
+    trainer.train()
+    quiet_lightning().fit(module, LoaderDataModule(loader()))
+    weights = {"trainer": trainer.model.weight.item(), "lightning": module.weight.item()}
+    return weights | {"eval_loss": trainer.evaluate(loader())["eval_loss"]}
+
+
+def lightning_validation(batch_size):
+    module, rows = Scale(), sf.dataset([{"x": n} for n in range(trainers.CLIPS - 1)])
+    held_out = LoaderDataModule(val=sf.Loader(rows, batch_size))
+    quiet_lightning().validate(module, held_out, verbose=False)
+    return module.seen
+
+
 def with_accelerate():
     def run(loader, resume):
         accelerator, model, seen = accelerate.Accelerator(cpu=True), Listener(), []
@@ -188,6 +233,8 @@ results = {
     "dcp": with_distributed_checkpoint(),
     "mesh": {"tp": with_mesh((1, 2)), "dp": with_mesh((2, 1))},
     **{f"lightning-{kind}": with_lightning(kind) for kind in KINDS},
+    "lightning-val": {size: lightning_validation(size) for size in (6, 7)},
+    "idle": idle_rank(),
     "trainer-tp": with_tensor_parallel_trainer(),
 }
 (out / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))

@@ -14,7 +14,7 @@ from shardfeed.datasets.batches import IGNORED, Batch
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
 
-def new_fields(samples: Sequence[Mapping[str, Any] | None], real: Any = ()) -> Batch:
+def new_fields(samples: Sequence[Mapping[str, Any] | None], real: np.ndarray) -> Batch:
     """The keys that maps have added, each collated. A row without any is None.
 
     Integer `labels` are -100 where there are none, and in rows that are not `real`.
@@ -23,7 +23,7 @@ def new_fields(samples: Sequence[Mapping[str, Any] | None], real: Any = ()) -> B
     batch = {}
     for key in keys:
         values = [sample.get(key) if sample else None for sample in samples]
-        if key == "labels" and not all(real):
+        if key == "labels" and not real.all():
             pairs = zip(values, real, strict=True)
             values = [one if is_real else unscored({key: one})[key] for one, is_real in pairs]
         batch[key] = collated(key, values, IGNORED if key == "labels" else 0)

@@ -12,7 +12,7 @@ import numpy as np
 from shardfeed._errors import BadSampleError, ConfigError, ShardfeedError, raised_by_shardfeed
 from shardfeed._processes import SendableError
 from shardfeed.datasets.base import Dataset, MapFunction, Sample
-from shardfeed.datasets.batches import BadRow, Batch, Call, Rows
+from shardfeed.datasets.batches import BadRow, Batch, Rows
 from shardfeed.datasets.collation import new_fields
 from shardfeed.order.seeds import stream_seeds
 
@@ -59,13 +59,6 @@ class Maps:
     def __init__(self, sources: Mapping[str, Dataset]) -> None:
         self.names = list(sources)
         self.functions = [source._maps for source in sources.values()]
-
-    @classmethod
-    def of(cls, sources: Mapping[str, Dataset]) -> "Maps | None":
-        return cls(sources) if any(source._maps for source in sources.values()) else None
-
-    def __call__(self, task: tuple[Rows, Sequence[Any]]) -> list[Any]:
-        return self._mapped(*task)
 
     def run(self, task: tuple[Rows, Any]) -> Mapped:
         """Map one step. Filler rows are mapped too, so that every batch has the same keys."""
@@ -136,20 +129,6 @@ class Maps:
         except WrongResult as fault:
             place = self.describe(rows, row, sample)
             raise ConfigError(f"For {place}, the map {name_of(function)} {fault}") from None
-
-
-def mapped(
-    call: Call, rows: Rows, samples: Sequence[Sample | None]
-) -> tuple[list[Sample | None], list[BadRow]]:
-    """One step's samples after their sources' maps, and the rows on which a map raised.
-
-    Pass None for a row that is bad already or needs no map; a row on which a map raises becomes
-    None too. Filler rows are mapped like any other, so that every batch has the same keys. Maps
-    may write to the samples' arrays, and may return others.
-    """
-    results = call((rows, samples))
-    bad = [one.bad_row(row) for row, one in enumerate(results) if type(one) is Failure]
-    return [None if type(one) is Failure else one for one in results], bad
 
 
 def stand_ins(rows: Rows, source_size: int) -> Iterator[Rows]:

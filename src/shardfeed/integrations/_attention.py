@@ -14,17 +14,23 @@ from shardfeed.datasets.batches import IGNORED, Batch
 _LENGTH = 8  # of each of the trial's three documents
 
 
-def has_packed_rows(batch: Batch) -> bool:
-    """Whether any row has a scored token in a document other than its first."""
+def shares_rows(batch: Batch, causal: bool) -> bool:
+    """Whether a scored token could see a sequence that is not its own, were attention to cross."""
     later = (batch["position_ids"][:, 1:] == 0).cumsum(1) > 0
-    return bool((later & (batch["labels"][:, 1:] != IGNORED)).any())
+    if causal:
+        later &= batch["labels"][:, 1:] != IGNORED
+    elif "attention_mask" in batch:  # it hides the padding
+        later &= batch["attention_mask"][:, 1:] != 0
+    return bool(later.any())
 
 
-def crosses_documents(forward: Callable[..., Any], batch: Batch, epsilon: float) -> bool:
+def crosses_documents(
+    forward: Callable[..., Any], batch: Batch, epsilon: float, causal: bool
+) -> bool:
     """Whether a document's logits change with the document before it.
 
-    Changing the document after it shows how much they vary for other reasons, as when experts get
-    other shares of the batch. `epsilon` is the precision in which the model computes.
+    In a causal model, changing the document after it shows how much they vary for other reasons, as
+    when experts get other shares of the batch. `epsilon` is the model's precision.
     """
     device = batch["input_ids"].device
     bounds = torch.arange(4, dtype=torch.int32, device=device) * _LENGTH
@@ -50,4 +56,4 @@ def crosses_documents(forward: Callable[..., Any], batch: Batch, epsilon: float)
     with torch.no_grad():
         plain, before, after = map(middle_logits, (None, 0, 2))
     noise = 4 * (after - plain).abs().max() + max(2e-5, 4 * epsilon) * plain.abs().max()
-    return bool((before - plain).abs().max() > noise)
+    return bool((before - plain).abs().max() > (noise if causal else 0))

@@ -2,15 +2,21 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from shardfeed._checks import import_extra
-from shardfeed._errors import ConfigError, warn
-from shardfeed.datasets.batches import Batch
+from shardfeed._errors import ConfigError, StateError
+from shardfeed.datasets.batches import IGNORED, Batch, Rows
 from shardfeed.loader.devices import delivery_to
+from shardfeed.loader.history import History
 from shardfeed.loader.loader import Loader, cursor_of, supply_of
 from shardfeed.loader.ranks import Place
+from shardfeed.loader.run import Mark
+from shardfeed.order.shuffle import Shuffle
 
 
 def seat(loader: Loader, place: Place) -> None:
@@ -30,20 +36,17 @@ def bookmark(loader: Loader) -> Loader:
 
 
 def resume(
-    loader: Loader,
-    state: Mapping[str, Any],
-    moved: bool,
-    remix: bool,
-    changed: Iterable[str] | None,
+    loader: Loader, state: Mapping[str, Any], remix: bool, changed: Iterable[str] | None
 ) -> None:
-    """Load a checkpoint's state. `moved` says that the user has positioned the loader."""
-    before = loader.position
+    """Load a checkpoint's state, unless that would undo a `seek` or `skip` to beyond it."""
+    before, history = loader.position, cursor_of(loader).history
+    moves = {leg.cause for leg in history.legs if leg.first == history.batches}
     loader.load_state_dict(state, remix=remix, changed=changed)
-    if moved and before != loader.position:
-        warn(
-            f"The loader was moved to position {before:,}, but the checkpoint puts it at "
-            f"{loader.position:,}, and training goes on from there. To pass over batches after a "
-            "resume, call loader.skip(steps) in a callback, when training begins."
+    if before > loader.position and moves & {"seek", "skip"}:
+        raise StateError(
+            f"The loader was moved to position {before:,}, but the checkpoint puts it back at "
+            f"{loader.position:,}. Leave it unmoved; to pass over batches after a resume, call "
+            "loader.skip(steps) in a callback, when training begins."
         )
 
 
@@ -65,38 +68,145 @@ def updates_left(loader: Loader, epochs: float, accumulated: int, most: float = 
     return int(min(total, most))
 
 
-def rest_of_epoch(loader: Loader) -> Iterator[Batch]:
-    """Batches of tensors from the position on. Unlike a plain loop, this never starts again."""
-    cursor_of(loader).continue_next_loop()
-    if supply_of(loader).device is not None:
-        return iter(loader)
-    return map(delivery_to(import_extra("torch", "torch").device("cpu")).send, loader)
+class ScoredBatches:
+    """A loader's batches as tensors, from its position to the epoch's end, of scored rows only.
+
+    Not every loss skips a row whose labels are -100, and no rule could cut rows out of what a
+    user's `collate` returns. So the rare batch that has other rows is made again without them.
+
+    Attributes:
+        idle: Whether the latest batch has no row that counts. It is then handed over as it is,
+            since all ranks must take each step, and the trainer must give it no weight.
+        keeps_unscored: Whether only filler rows are left out, as for predictions.
+        has_left_out: Whether a bad or unscored sample has been left out.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.idle = self.keeps_unscored = self.has_left_out = False
+        self._cursor, self._supply = cursor_of(loader), supply_of(loader)
+        self._mark = self._cursor.mark  # where the latest step began
+        self._rows: Rows | None = None
+        self._cpu = delivery_to(import_extra("torch", "torch").device("cpu"))
+
+    def __iter__(self) -> Iterator[Batch]:
+        cursor = self._cursor
+        cursor.continue_next_loop()  # a plain loop over an unshuffled loader would start again
+        loop = iter(self.loader)
+        while True:
+            self._mark, self._rows, self._supply.skipped_rows = cursor.mark, None, []
+            epoch = cursor.epoch
+            if (batch := next(loop, None)) is None:
+                return
+            yield self._scored(batch, cursor.epoch != epoch and not cursor.feed.drop_last)
+
+    @property
+    def rows(self) -> Rows:
+        """Those of the latest batch."""
+        if self._rows is None:
+            self._rows = self._cursor.steps().chunk(self._mark, 1, endless=False).rows
+        return self._rows
+
+    def _scored(self, batch: Batch, may_have_fillers: bool) -> Batch:
+        unscored = [] if self.keeps_unscored else self._unscored(batch)
+        self.idle = False
+        if unscored or may_have_fillers:
+            kept = self.rows.real
+            self.has_left_out |= bool(kept[unscored].any())
+            kept[unscored] = False
+            self.idle = not kept.any()
+            if not (self.idle or kept.all()):
+                batch = self._read(_some(self.rows, kept))
+        return batch if self._supply.device else self._cpu.send(batch)
+
+    def _unscored(self, batch: Batch) -> list[int]:
+        batcher = self._cursor.feed.batcher
+        if batcher.unit == "frames" and not batcher.only_user_code:  # speech has max_tokens too
+            if "scored" in batch:
+                return [row for row, scored in enumerate(batch["scored"].tolist()) if not scored]
+            if getattr(labels := batch.get("labels"), "ndim", 0) == 2:
+                blank = (labels == IGNORED).all(1).tolist()
+                return [row for row, is_blank in enumerate(blank) if is_blank]
+        return self._supply.skipped_rows
+
+    def _read(self, rows: Rows) -> Batch:
+        self._rows, self._supply.skipped_rows = rows, []
+        return self._supply.read(self._cursor.feed.batcher, rows)
 
 
-class FirstEpoch:
-    """A loader's first epoch, anew on every loop, so that evaluations can be compared."""
+class FirstEpoch(ScoredBatches):
+    """A loader's whole first epoch, anew on every loop, so that evaluations can be compared."""
 
-    def __init__(self, loader: Loader, place: Place) -> None:
+    def __init__(self, loader: Loader, place: Place, *, unshuffled: bool = False) -> None:
         seat(loader, place)
-        if cursor_of(loader).feed.drop_last:
-            warn(
-                "This loader drops its last incomplete step, so the evaluation may miss samples. "
-                "Make it with shuffle=False, or with drop_last=False."
-            )
-        self._loader = bookmark(loader)
-        self._loader.seek(position=0)
-        self._steps = len(self._loader)
-        self.samples = cursor_of(loader).epoch_size
-        self.real_rows = 0  # of the latest batch; any after them are fillers
+        super().__init__(bookmark(loader))
+        cursor = self._cursor
+        run = cursor.feed.first_run
+        if cursor.feed.drop_last:
+            cursor.feed = copy.copy(cursor.feed)
+            cursor.feed.drop_last = False
+        if unshuffled:
+            sizes = {name: len(source) for name, source in cursor.feed.sources.items()}
+            run = replace(run, shuffle=Shuffle(run.shuffle.seed, False, sizes, {}))
+        cursor.cached_steps = None
+        cursor.load(run, Mark(0), History())
+        self._steps = len(self.loader)
 
     def __len__(self) -> int:
         return self._steps
 
     def __iter__(self) -> Iterator[Batch]:
-        with self._loader as loader:
-            loader.seek(position=0)
-            counters = supply_of(loader).counters
-            before, folds = counters.samples, cursor_of(loader).feed.rows_per_sample
-            for batch in rest_of_epoch(loader):
-                self.real_rows, before = (counters.samples - before) * folds, counters.samples
+        with self.loader:
+            self.loader.seek(position=0)
+            yield from super().__iter__()
+
+
+class SharedEpoch(FirstEpoch):
+    """A first epoch for losses and metrics of the user's own, which cannot weigh an idle batch.
+
+    If the last step would leave a rank idle, its rows are shared among all the ranks. If they are
+    too few for that, they join the step before.
+    """
+
+    def __init__(self, loader: Loader, place: Place, *, predicts: bool) -> None:
+        super().__init__(loader, place, unshuffled=predicts)
+        self.keeps_unscored = predicts
+        self._last: Rows | None = None
+        if place.world_size == 1:
+            return
+        steps = self._cursor.steps()
+
+        def rows_of(step: int, rank: int) -> Rows:
+            mark = steps.after(Mark(0), step, False)
+            return steps.for_rank(rank).chunk(mark, 1, endless=False).rows
+
+        shares = [rows_of(self._steps - 1, rank) for rank in range(place.world_size)]
+        if all(share.real.any() for share in shares):
+            return
+        last = _joined(shares)
+        real = np.flatnonzero(last.real)
+        own = _some(last, np.array_split(real, place.world_size)[place.rank])
+        if len(real) >= place.world_size:
+            self._last = own
+        elif self._steps > 1:
+            self._steps -= 1
+            self._last = _joined([rows_of(self._steps - 1, place.rank), own])
+
+    def __iter__(self) -> Iterator[Batch]:
+        alone = self.loader.world_size == 1
+        for step, batch in enumerate(super().__iter__(), 1):
+            if step == self._steps and self._last is not None:
+                yield self._scored(self._read(self._last), False)
+                return
+            if not (self.idle and alone):
                 yield batch
+
+
+def _some(rows: Rows, which: np.ndarray) -> Rows:
+    arrays = [array[which] for array in rows[:-1]]
+    return Rows._make([*arrays, (0, len(arrays[0]))])
+
+
+def _joined(parts: Sequence[Rows]) -> Rows:
+    arrays = [np.concatenate(column) for column in list(zip(*parts, strict=True))[:-1]]
+    return Rows._make([*arrays, (0, len(arrays[0]))])

@@ -1,8 +1,9 @@
 """One evaluation by the transformers `Trainer`, over batches that may be ragged or filled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import recursively_apply
@@ -14,66 +15,82 @@ from shardfeed.loader.ranks import Place
 
 
 class Evaluation(FirstEpoch, DataLoaderStateMixin):
-    """The evaluation's batches, its loss over all targets, and its rows without fillers."""
+    """The evaluation's batches, and its loss and outputs as one batch of all samples gives them."""
 
     def __init__(self, loader: Loader, place: Place, accelerator: Any) -> None:
         super().__init__(loader, place)
-        self._accelerator = accelerator
+        self.samples = self._cursor.epoch_size
         self.gradient_state = accelerator.gradient_state
+        self._accelerator = accelerator
         peers = accelerator.num_processes // place.world_size
         self._reports = accelerator.process_index % peers == 0  # of those with the same batch
+        self._sorts = bool(self._cursor.run.shuffle.kind or self._cursor.run.budget)
+        self._keys: list[torch.Tensor] = []  # the sample and the source of each gathered row
         self._targets = 0  # of the latest batch
-        self._totals = [0.0, 0]  # this rank's loss and targets
+        self._totals = [0.0, 0]  # this rank's loss, and what it is a sum over
 
     def __iter__(self) -> Iterator[Batch]:
+        self._keys = []
         self.begin()  # batch_eval_metrics asks accelerate which batch is the last
         try:
             for number, batch in enumerate(super().__iter__(), 1):
                 self.end_of_dataloader = number == len(self)
-                labels = batch.get("labels", batch.get("targets"))
-                if not isinstance(labels, torch.Tensor):
-                    self._targets = self.real_rows
-                elif labels.is_floating_point():  # no -100 can mark the fillers, as in regression
-                    batch = _first_rows(batch, self.real_rows or 1, len(labels))
-                    self._targets = int((labels[: self.real_rows] != IGNORED).sum())
-                else:
-                    self._targets = int((labels != IGNORED).sum())
+                named = batch if isinstance(batch, Mapping) else {}
+                labels = named.get("labels", named.get("targets"))
+                is_tensor = isinstance(labels, torch.Tensor)
+                self._targets = int((labels != IGNORED).sum()) if is_tensor else self._samples
+                if self._sorts:
+                    keys = np.column_stack([self.rows.sample_ids, self.rows.source_ids])
+                    self._keys.append(self.gather(self._tensor(keys)).cpu())
                 yield batch
         finally:
             self.end()
 
     def recount(self, targets: int) -> None:
         """Take the trainer's count of the latest batch's targets: it knows if a model shifts."""
-        self._targets = targets if self._targets else 0
+        self._targets = targets
 
-    def add_loss(self, mean: torch.Tensor) -> None:
-        """Count the latest batch's loss, which is 0/0 if it has nothing but fillers."""
-        if self._targets and self._reports:
-            self._totals[0] += mean.item() * self._targets
-            self._totals[1] += self._targets
+    def add_loss(self, loss: torch.Tensor, ctc_reduction: str | None) -> None:
+        """Count the latest batch's loss: a mean over targets, or for CTC a mean or sum of rows."""
+        weight = {None: self._targets, "mean": self._samples}.get(ctc_reduction, 1)
+        if weight and self._reports and not self.idle:
+            self._totals[0] += loss.item() * weight
+            self._totals[1] += weight
 
-    def mean_loss(self) -> float:
-        totals = torch.tensor(self._totals, device=self._accelerator.device)
-        loss, targets = self._accelerator.reduce(totals, "sum")
-        return float(loss / targets)
+    def total_loss(self, ctc_reduction: str | None) -> float:
+        loss, weight = self._accelerator.reduce(self._tensor(self._totals), "sum")
+        return float(loss if ctc_reduction == "sum" else loss / weight)
+
+    def any_rank_has_left_out(self) -> bool:
+        return bool(self._accelerator.reduce(self._tensor(float(self.has_left_out)), "sum"))
 
     def gather(self, tensors: Any) -> Any:
-        """All ranks' real rows of the latest step."""
+        """All ranks' rows of the latest step."""
         return recursively_apply(self._gather_rows, tensors)
+
+    def in_order(self, outputs: Any) -> Any:
+        """All steps' gathered arrays, with the rows that a shuffle or a budget has moved sorted."""
+        if not self._keys:
+            return outputs
+        keys = torch.cat(self._keys).repeat_interleave(self._cursor.feed.rows_per_sample, 0)
+        order = np.lexsort(keys.numpy().T)
+        return recursively_apply(
+            lambda array: array[order] if len(array) == len(order) else array,
+            outputs,
+            test_type=lambda value: isinstance(value, np.ndarray),
+        )
+
+    @property
+    def _samples(self) -> int:
+        return len(self.rows.sample)
+
+    def _tensor(self, values: Any) -> torch.Tensor:
+        return torch.tensor(values, device=self._accelerator.device)
 
     def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         accelerator, tensor = self._accelerator, torch.atleast_1d(tensor)
-        real = min(self.real_rows, len(tensor)) * self._reports
-        counts = accelerator.gather(torch.tensor([real], device=tensor.device)).tolist()
+        count = len(tensor) if self._reports and not self.idle else 0
+        counts = accelerator.gather(torch.tensor([count], device=tensor.device)).tolist()
         padded = accelerator.pad_across_processes(tensor.contiguous(), dim=0)
         parts = accelerator.gather(padded).split(len(padded))
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-
-
-def _first_rows(batch: Batch, kept: int, rows: int) -> Batch:
-    def has_rows(value: object) -> bool:
-        if isinstance(value, torch.Tensor):
-            return value.shape[:1] == (rows,)
-        return isinstance(value, list) and len(value) == rows
-
-    return {key: value[:kept] if has_rows(value) else value for key, value in batch.items()}

@@ -1,7 +1,6 @@
 """A Lightning data module, fed by loaders."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardfeed._checks import import_extra
@@ -13,7 +12,7 @@ from shardfeed.loader.ranks import Place
 
 import_extra("lightning", "lightning")
 
-from lightning.pytorch import LightningDataModule, Trainer  # noqa: E402
+from lightning.pytorch import Callback, LightningDataModule, Trainer  # noqa: E402
 
 __all__ = ["LoaderDataModule"]
 
@@ -58,6 +57,28 @@ class LoaderDataModule(LightningDataModule):
             if loaders is None and getattr(type(self), hook) is getattr(LoaderDataModule, hook):
                 setattr(self, hook, None)  # Lightning runs whichever loops it finds a hook for
 
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        """Lightning sets this before any hook, which a subclass might override."""
+        self._trainer = trainer
+        if trainer is None or isinstance(trainer, _ExactTrainer):
+            return
+        kind = type(trainer)
+        is_plain = kind is Trainer
+        trainer.__class__ = (
+            _ExactTrainer if is_plain else type(kind.__name__, (_ExactTrainer, kind), {})
+        )
+        trainer.callbacks.append(_IdleBatches())
+
+    @property
+    def idle(self) -> bool:
+        """Whether the training batch has no scored row, and only keeps this rank in step."""
+        return self._epoch is not None and self._epoch.batches.idle
+
     def train_dataloader(self) -> Any:
         if self._train is None:
             raise ConfigError("This LoaderDataModule has no loader to train on. Pass train=.")
@@ -80,7 +101,7 @@ class LoaderDataModule(LightningDataModule):
             cursor_of(self._train).begin_epoch()
             number, done = self._train.epoch, 0
         previous, self._saved_epoch = self._epoch, None
-        self._epoch = _LightningEpoch(self._train, number, done, progress)
+        self._epoch = _LightningEpoch(self._train, number, done, self.trainer)
         if previous is not None and loop.epoch_loop.restarted_on_train_batch_end:
             # The checkpoint was of an epoch's last batch. Lightning notices that, and restarts its
             # count, by comparing the count with the length of the next epoch, which may be longer.
@@ -107,8 +128,7 @@ class LoaderDataModule(LightningDataModule):
         # Lightning also calls this to test a checkpoint, which must not move the training.
         if self._train is None or (self.trainer is not None and self.trainer.state.fn != "fit"):
             return
-        moved = self._train.position > 0 and self._epoch is None
-        _driving.resume(self._train, state_dict["loader"], moved, self._remix, self._changed)
+        _driving.resume(self._train, state_dict["loader"], self._remix, self._changed)
         self._epoch, self._saved_epoch, self._start = None, state_dict["epoch"], None
         if self.trainer is not None:  # some strategies set the optimizers up before they load
             self.trainer.reload_dataloaders_every_n_epochs = _ALWAYS
@@ -133,8 +153,9 @@ class LoaderDataModule(LightningDataModule):
         )
 
     def _first_epochs(self, name: str) -> Any:
-        def first_epoch(loader: object) -> _driving.FirstEpoch:
-            return _driving.FirstEpoch(_checked(name, loader), self._place())
+        def first_epoch(loader: object) -> _driving.SharedEpoch:
+            checked = _checked(name, loader)
+            return _driving.SharedEpoch(checked, self._place(), predicts=name == "predict")
 
         loaders = self._others[name]
         if isinstance(loaders, Mapping):
@@ -180,27 +201,34 @@ class _Length:
 class _LightningEpoch:
     """The rest of one epoch of a loader, for a loop that has counted `done` batches already."""
 
-    def __init__(self, loader: Loader, number: int, done: int, progress: Any) -> None:
+    def __init__(self, loader: Loader, number: int, done: int, trainer: Any) -> None:
         self.number = number
+        self.batches = _driving.ScoredBatches(loader)
         self._loader = loader
-        self._progress = progress
+        self._trainer = trainer
         self._length = done + cursor_of(loader).steps_left(number)
-        self._before_fetch = -1, loader
+        self._update_start = -1, loader  # the count of updates, and the loader, as the last began
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = _driving.rest_of_epoch(self._loader)
+        batches = iter(self.batches)
         while self._loader.epoch == self.number:
-            self._before_fetch = self._progress.total.processed, _driving.bookmark(self._loader)
+            if (updates := self._updates()) != self._update_start[0]:
+                self._update_start = updates, _driving.bookmark(self._loader)
             if (batch := next(batches, None)) is not None:
                 yield batch
 
     def trained(self) -> Loader:
-        """The loader, less any batch that is still being worked on: a resume does that again."""
-        processed, before = self._before_fetch
-        return before if processed == self._progress.total.processed else self._loader
+        """The loader, less the batches of an unfinished update, whose gradients are not saved."""
+        updates, before = self._update_start
+        return before if updates == self._updates() else self._loader
+
+    def _updates(self) -> int:
+        if self._trainer.accumulate_grad_batches > 1:
+            return self._trainer.global_step
+        return self._trainer.fit_loop.epoch_loop.batch_progress.total.processed
 
     # Lightning warns of a mid-epoch resume unless it finds these two. It does not load their state
     # at an epoch's end, so the data module keeps the real one.
@@ -211,22 +239,25 @@ class _LightningEpoch:
         pass
 
 
-def _exact(estimate: Callable[[Any], float]) -> property:
-    """`Trainer.estimated_stepping_batches`, made exact for our data module and left for any other.
+class _ExactTrainer(Trainer):
+    """The class of a trainer that has been given a `LoaderDataModule`.
 
     Lightning multiplies one epoch's length by the number of epochs, and has no hook for data whose
     epochs differ. A learning-rate schedule built on that figure would end early or late.
     """
 
-    @functools.wraps(estimate)
-    def exact(trainer: Any) -> float:
-        estimated, data = estimate(trainer), trainer.datamodule
+    @property
+    def estimated_stepping_batches(self) -> float:
+        estimated, data = super().estimated_stepping_batches, self.datamodule
         return (isinstance(data, LoaderDataModule) and data.count_updates()) or estimated
 
-    return property(exact)
 
+class _IdleBatches(Callback):
+    """Gives no gradient to a training batch that has no scored row."""
 
-Trainer.estimated_stepping_batches = _exact(Trainer.estimated_stepping_batches.fget)
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        if isinstance(trainer.datamodule, LoaderDataModule) and trainer.datamodule.idle:
+            loss.register_hook(lambda gradient: gradient * 0)
 
 
 def _pending_checkpoint(trainer: Any) -> dict[str, Any]:

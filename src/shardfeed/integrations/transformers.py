@@ -4,13 +4,15 @@ import json
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from shardfeed._checks import import_extra
-from shardfeed._errors import ConfigError, StateError, warn
-from shardfeed.datasets.batches import Batch
+from shardfeed._errors import ConfigError, StateError
+from shardfeed.datasets.agreement import check_tokenizers, collates_with, pad_ids
+from shardfeed.datasets.batches import IGNORED, Batch
 from shardfeed.integrations import _driving
 from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.ranks import Place
@@ -22,7 +24,7 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint  # noqa: E402
 
-from shardfeed.integrations._attention import crosses_documents, has_packed_rows  # noqa: E402
+from shardfeed.integrations._attention import crosses_documents, shares_rows  # noqa: E402
 from shardfeed.integrations._evaluation import Evaluation  # noqa: E402
 
 __all__ = ["LoaderTrainer"]
@@ -54,16 +56,12 @@ class LoaderTrainer(transformers.Trainer):
         self._remix = remix
         self._changed = changed
         self._first_states: weakref.WeakKeyDictionary[Loader, dict] = weakref.WeakKeyDictionary()
-        self._left_at = 0  # the loader's position when the last run ended
         self._leak: str | None = None  # why attention crosses documents; "" if it does not
+        self._other_pad_ids: set[int] = set()  # of the loaders, where the model needs its own
         self._training: _Training | None = None
         self._evaluation: Evaluation | None = None
         collator = args[2] if len(args) > 2 else kwargs.get("data_collator")
-        if collator is not None and isinstance(self.train_dataset, Loader):
-            warn(
-                "data_collator is not applied to a loader, whose batches are complete. To change "
-                "samples, use the dataset's map(); to collate your own, sf.dataset(collate=)."
-            )
+        self._default_collator = self.data_collator if collator is None else None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         loader = self.train_dataset
@@ -72,7 +70,7 @@ class LoaderTrainer(transformers.Trainer):
         if self.args.auto_find_batch_size:
             raise ConfigError("auto_find_batch_size cannot change a loader's batches. Turn it off.")
         _driving.seat(loader, self._place())
-        moved = loader.position != self._left_at
+        self._check_agreement(loader)
         first_state = self._first_states.setdefault(loader, loader.state_dict())
 
         folder, steps_done = resume_from_checkpoint, 0
@@ -82,7 +80,7 @@ class LoaderTrainer(transformers.Trainer):
             steps_done = _read(Path(folder, "trainer_state.json"))["global_step"]
         if folder and not self.args.ignore_data_skip:
             state = _read(Path(folder, _STATE_NAME))
-            _driving.resume(loader, state, moved, self._remix, self._changed)
+            _driving.resume(loader, state, self._remix, self._changed)
         else:  # each call is a new run, as each trial of a search must be
             loader.load_state_dict(first_state)
 
@@ -92,7 +90,7 @@ class LoaderTrainer(transformers.Trainer):
             return super().train(folder or resume_from_checkpoint, *args, **kwargs)
         finally:
             self.remove_callback(self._training)
-            self._training, self._left_at = None, loader.position
+            self._training = None
             loader.close()
 
     def get_train_dataloader(self) -> Any:
@@ -143,32 +141,97 @@ class LoaderTrainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
 
     def training_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
-        packed = self._training is not None and {"input_ids", "position_ids", "labels"} <= {*inputs}
-        if packed and self._leak is None:  # at the first step, which all ranks reach together
-            self._leak = self._find_leak(model, self._prepare_inputs(inputs))
-        if packed and self._leak and has_packed_rows(inputs):
-            warn(
-                f"{self._leak}, so the documents of a row may be trained on as one text. For one "
-                "document per row, use corpus.rows(seq_len) instead of pack() or windows()."
+        if self._training is None:
+            return super().training_step(model, inputs, *args, **kwargs)
+        self._check_batch(model, inputs)
+        compute = self.compute_loss  # perhaps a subclass's, which an override here would miss
+
+        def weightless(*args: Any, **kwargs: Any) -> Any:
+            return compute(*args, **kwargs).nan_to_num() * 0
+
+        with _set(self, compute_loss=weightless if self._training.is_idle(inputs) else compute):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def _check_agreement(self, loader: Loader) -> None:
+        """Refuse a loader that the trainer's collator, tokenizer or pad id does not suit."""
+        sources, collator = cursor_of(loader).feed.sources, self.data_collator
+        is_plain = collator in (self._default_collator, transformers.default_data_collator)
+        if not (is_plain or collates_with(sources, collator)):
+            raise ConfigError(
+                "data_collator= cannot be applied to a loader, whose batches are complete. Leave "
+                "it out, and give it to sf.dataset(collate=) or change samples with map()."
             )
-            self._leak = ""
-        return super().training_step(model, inputs, *args, **kwargs)
+        if self.processing_class is not None:
+            check_tokenizers(sources, self.processing_class)
+        wanted = self._models_pad_id()
+        for pad_id, is_stated in pad_ids(sources):
+            if wanted not in (None, pad_id):
+                if is_stated:
+                    raise self._wrong_padding(pad_id)
+                if not self._is_causal():  # else what follows a row's last target has no effect
+                    self._other_pad_ids.add(pad_id)
+
+    def _check_batch(self, model: Any, batch: Any) -> None:
+        """Refuse a batch whose padding or packing the model would mistake."""
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        if not isinstance(ids, torch.Tensor):
+            return
+        for pad_id in self._other_pad_ids:
+            if (ids[..., -1] == pad_id).any():
+                raise self._wrong_padding(pad_id)
+        if "position_ids" not in batch or getattr(batch.get("labels"), "shape", 0) != ids.shape:
+            return
+        if self._leak is None:  # at the first step, which all ranks reach together
+            self._leak = self._find_leak(model, self._prepare_inputs(batch))
+        if self._leak and shares_rows(batch, self._is_causal()):
+            raise ConfigError(
+                f"{self._leak}, so a row's documents would run together. Use corpus.rows(seq_len), "
+                'which has one a row, with fields=("input_ids", "labels", "attention_mask"). With '
+                "those fields, pack() and windows() train on each row as one text."
+            )
+
+    def _wrong_padding(self, pad_id: int) -> ConfigError:
+        wanted = self._models_pad_id()
+        return ConfigError(
+            f"The loader pads input_ids with {pad_id}, but the model's pad_token_id is {wanted}. "
+            f"Pass pad_id={wanted} to sf.dataset or the view."
+        )
+
+    def _stock_model(self) -> Any:
+        """The outermost model of transformers inside any wrappers, or None if it has none."""
+        modules = self.model.modules()
+        return next((one for one in modules if isinstance(one, transformers.PreTrainedModel)), None)
+
+    def _models_pad_id(self) -> int | None:
+        model = self._stock_model()
+        pad_id = model and getattr(model.config.get_text_config(), "pad_token_id", None)
+        return None if pad_id is None or pad_id < 0 else pad_id
+
+    def _is_causal(self) -> bool:
+        model = self._stock_model()
+        return model is None or (model.can_generate() and not model.config.is_encoder_decoder)
+
+    def _ctc_reduction(self) -> str | None:
+        model = self._stock_model()
+        is_ctc = any(kind.__name__.endswith("ForCTC") for kind in type(model).__mro__)
+        return model.config.ctc_loss_reduction if is_ctc else None
 
     def _find_leak(self, model: Any, batch: Batch) -> str:
         """Why attention crosses the documents of a row, or "" if it does not."""
         if self.get_cp_size() > 1:
             return "Under accelerate's context parallelism, attention crosses documents"
-        inner = [one for one in model.modules() if isinstance(one, transformers.PreTrainedModel)]
-        if not inner:  # the user's own model, whose inputs and outputs are unknown
+        if (inner := self._stock_model()) is None:  # the user's own, whose outputs are unknown
             return ""
         mixed = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
-        name, epsilon = type(inner[0]).__name__, torch.finfo(mixed or inner[0].dtype).eps
+        name, epsilon = type(inner).__name__, torch.finfo(mixed or inner.dtype).eps
         modes = {module: module.training for module in model.modules()}
         model.eval()  # without dropout
         try:
-            crosses = crosses_documents(model, batch, epsilon)
+            crosses = crosses_documents(model, batch, epsilon, self._is_causal())
         except Exception as error:
-            return f"Checking whether {name} keeps documents apart failed with {error!r}"
+            is_users_own = not type(self.model).__module__.startswith(("transformers.", "peft."))
+            failed = f"{name} cannot be shown to keep documents apart ({error!r})"
+            return "" if is_users_own else failed
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -176,7 +239,8 @@ class LoaderTrainer(transformers.Trainer):
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         stock_model = type(self.model).__module__.startswith("transformers.")
-        if stock_model and "labels" not in inputs and ("targets" in inputs or "mel" in inputs):
+        keys = inputs if stock_model and isinstance(inputs, Mapping) else ()
+        if "labels" not in keys and ("targets" in keys or "mel" in keys):
             raise ConfigError('A transformers model needs a loader made with fields="hf".')
         return super().compute_loss(model, inputs, *args, **kwargs)
 
@@ -209,17 +273,33 @@ class LoaderTrainer(transformers.Trainer):
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, Evaluation):
             return super().evaluation_loop(*arguments)
-        pooled = self.args.average_tokens_across_devices
-        self.args.average_tokens_across_devices = False  # so that a loss is its own batch's mean
-        self._evaluation, self.gather_function = dataloader, dataloader.gather
-        try:
-            output = super().evaluation_loop(*arguments)
-        finally:
-            self.args.average_tokens_across_devices = pooled
-            self._evaluation, self.gather_function = None, self.accelerator.gather_for_metrics
+        self._check_agreement(dataloader.loader)
+        output = self._loop(dataloader, self.compute_metrics, arguments)
         if f"{metric_key_prefix}_loss" in output.metrics:
-            output.metrics[f"{metric_key_prefix}_loss"] = dataloader.mean_loss()
+            loss = dataloader.total_loss(self._ctc_reduction())
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
+        if description == "Prediction" and dataloader.any_rank_has_left_out():
+            # Every sample gets a prediction, though bad and unscored ones are in no metric.
+            dataloader.keeps_unscored = True
+            output = self._loop(dataloader, None, arguments)._replace(metrics=output.metrics)
         return output
+
+    def _loop(self, evaluation: Evaluation, metrics: Any, arguments: tuple[Any, ...]) -> Any:
+        """Trainer's own loop over the batches, with its outputs in the dataset's order."""
+
+        def sorted_metrics(results: Any) -> Any:
+            parts = results.predictions, results.label_ids, results.inputs, results.losses
+            return metrics(transformers.EvalPrediction(*map(evaluation.in_order, parts)))
+
+        sorts = metrics is not None and not self.args.batch_eval_metrics
+        with (
+            _set(self.args, average_tokens_across_devices=False),  # a loss is its batch's own mean
+            _set(self, _evaluation=evaluation, gather_function=evaluation.gather),
+            _set(self, compute_metrics=sorted_metrics if sorts else metrics),
+        ):
+            output = super().evaluation_loop(*arguments)
+        predictions, labels = map(evaluation.in_order, (output.predictions, output.label_ids))
+        return output._replace(predictions=predictions, label_ids=labels)
 
     def _get_num_items_in_batch(self, batch_samples: list[Batch], device: Any) -> Any:
         items = super()._get_num_items_in_batch(batch_samples, device)
@@ -230,9 +310,11 @@ class LoaderTrainer(transformers.Trainer):
         return items
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluation is not None:
+            self._check_batch(model, inputs)
         loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
         if self._evaluation is not None and loss is not None:
-            self._evaluation.add_loss(loss)
+            self._evaluation.add_loss(loss, self._ctc_reduction())
         return loss, *others
 
     def _peers(self) -> int:
@@ -265,12 +347,23 @@ class _Training(transformers.TrainerCallback):
         self.steps_done = steps_done
         # Where the last update ended: Trainer fetches a whole update's batches before it begins.
         self.trained = _driving.bookmark(loader)
+        self._idle: list[Batch] = []  # those of this update's batches that have no scored row
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Batch]:
-        return _driving.rest_of_epoch(self.loader)
+        batches = _driving.ScoredBatches(self.loader)
+        for batch in batches:
+            if batches.idle:
+                # Trainer divides by the count of labels, which a user's collate may have made anew.
+                if isinstance(batch, Mapping) and torch.is_tensor(labels := batch.get("labels")):
+                    batch = {**batch, "labels": torch.full_like(labels, IGNORED)}
+                self._idle.append(batch)
+            yield batch
+
+    def is_idle(self, batch: Batch) -> bool:
+        return any(batch is one for one in self._idle)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.epoch = cursor_of(self.loader).epochs_done
@@ -278,6 +371,20 @@ class _Training(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.epoch = cursor_of(self.loader).epochs_done
         self.trained = _driving.bookmark(self.loader)
+        self._idle.clear()
+
+
+@contextmanager
+def _set(owner: object, **values: Any) -> Iterator[None]:
+    """Give an object these attributes for a while."""
+    own = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(own)
 
 
 def _read(path: Path) -> Any:

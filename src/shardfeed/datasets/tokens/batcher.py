@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from typing import Any, NamedTuple
 
 from shardfeed import _native
@@ -12,7 +11,6 @@ from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Ro
 from shardfeed.datasets.tokens.fields import TokenFields, batch_keys
 from shardfeed.datasets.tokens.gathering import Gatherer
 from shardfeed.datasets.tokens.pieces import Locator, RowRules
-from shardfeed.datasets.tokens.shards import RecordedTokenizer
 
 Views = Mapping[str, tuple[RowRules, Locator]]
 
@@ -34,7 +32,6 @@ class TokenBatcher(Batcher):
         if key := self._fields.document_key:
             for rules in self._rules:
                 rules.stream.require_documents(f"The field {key}")
-        self._compare_tokenizers()
 
         self._gatherer = self._make_gatherer(list(views.values()))
         self.files = self._gatherer.files
@@ -83,19 +80,6 @@ class TokenBatcher(Batcher):
                     f"has {values[0] or None} and {name!r} has {value or None}."
                 )
         return values[0]
-
-    def _compare_tokenizers(self) -> None:
-        first_source: dict[RecordedTokenizer, str] = {}
-        for name, rules in zip(self._names, self._rules, strict=True):
-            if rules.stream.tokenizer:
-                first_source.setdefault(rules.stream.tokenizer, name)
-        for one, other in combinations(first_source, 2):
-            if one.differs(other):
-                raise ConfigError(
-                    f"The source {first_source[one]!r} was prepared with {one}, but "
-                    f"{first_source[other]!r} with {other}, so the same id may mean different "
-                    "tokens in them. Prepare both with the model's tokenizer."
-                )
 
 
 class _NativePlan(NamedTuple):

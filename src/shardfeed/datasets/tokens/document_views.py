@@ -73,6 +73,10 @@ class DocumentView(TokenView):
     def _pieces(self, samples: np.ndarray) -> Pieces: ...
 
     @property
+    def _pad_id(self) -> int:
+        return self._rules.pad_id
+
+    @property
     def _locator(self) -> Locator:
         return self._pieces
 

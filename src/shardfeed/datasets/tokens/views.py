@@ -10,6 +10,7 @@ import numpy as np
 
 from shardfeed._checks import flag, integer
 from shardfeed._errors import ConfigError, DataError
+from shardfeed.datasets.agreement import check_tokenizers
 from shardfeed.datasets.base import Dataset, checked_index
 from shardfeed.datasets.batches import IGNORED, Batcher, BatchOptions, Rows
 from shardfeed.datasets.losses import check_loss
@@ -20,6 +21,7 @@ from shardfeed.datasets.tokens.filtering import DocumentSelection
 from shardfeed.datasets.tokens.maps import MappedTokenBatcher
 from shardfeed.datasets.tokens.pieces import Grid, Locator, RowRules
 from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.formats.fingerprints import RecordedTokenizer
 
 BLOCK_TOKENS = 1 << 19  # part of the order under shuffle="local"
 
@@ -89,6 +91,10 @@ class TokenView(Dataset):
         return self._rules.stream.facts
 
     @property
+    def _tokenizer(self) -> RecordedTokenizer | None:
+        return self._rules.stream.tokenizer
+
+    @property
     def _block(self) -> int:
         return max(BLOCK_TOKENS // self.seq_len, 1)
 
@@ -108,6 +114,7 @@ class TokenView(Dataset):
             if options.fold_to is not None:
                 _check_fold(name, source, options.fold_to)
             views[name] = (source._rules, source._locator)
+        check_tokenizers(sources)
         if any(source._maps for source in sources.values()):
             return MappedTokenBatcher(views, options, sources)
         return TokenBatcher(views, options)
