@@ -17,7 +17,7 @@ from support.speech import (
     write_tar,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|cut|not learnt whole)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|loses)")
 
 
 def ids(speech):

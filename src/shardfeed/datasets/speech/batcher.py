@@ -33,10 +33,10 @@ from shardfeed.datasets.batches import (
 from shardfeed.datasets.speech.checks import check_alike, check_labels
 from shardfeed.datasets.speech.fields import BatchLayout, SpeechFields, rounded_up
 from shardfeed.datasets.speech.payloads import PayloadFiles, RowPayloads, UnusableAudio
-from shardfeed.datasets.speech.planned import MappedStep, PlannedRows
+from shardfeed.datasets.speech.planned import MappedStep, PlannedRows, RowLabels
 from shardfeed.datasets.speech.rows import SourceFamily, Sources, UtteranceRows
 from shardfeed.datasets.user_code import Maps
-from shardfeed.storage.files import for_each
+from shardfeed.storage.files import Extents, for_each
 
 _NO_PREFACE = np.empty(0, np.uint8)
 
@@ -79,7 +79,7 @@ class SpeechBatcher(Batcher):
         utterances = self._trace(rows)
         read = self._in_python or self._layout.fields.has_signal
         payloads = RowPayloads(self._files, utterances, read)
-        return Located(payloads.extents, partial(self._plan, utterances, payloads))
+        return _LocatedRows(self._layout, utterances, payloads, self._in_python)
 
     def explain(self, rows: Rows) -> list[Piece]:
         utterances, pieces = self._trace(rows), []
@@ -95,11 +95,22 @@ class SpeechBatcher(Batcher):
     def _trace(self, rows: Rows) -> UtteranceRows:
         return UtteranceRows(rows, self._selections, self._families, self._family_numbers)
 
-    def _plan(
-        self, utterances: UtteranceRows, payloads: RowPayloads, ranges: _native.Ranges
-    ) -> Plan:
-        planned = PlannedRows(self._layout, utterances, payloads, ranges)
-        return PythonPlan(planned) if self._in_python else MelPlan(planned)
+
+class _LocatedRows(NamedTuple):
+    """Some rows and the bytes that they need."""
+
+    layout: BatchLayout
+    utterances: UtteranceRows
+    payloads: RowPayloads
+    in_python: bool
+
+    @property
+    def extents(self) -> Extents:
+        return self.payloads.extents
+
+    def plan(self, ranges: _native.Ranges) -> Plan:
+        planned = PlannedRows(self.layout, self.utterances, self.payloads, ranges)
+        return PythonPlan(planned) if self.in_python else MelPlan(planned)
 
 
 class _PreparedStep(NamedTuple):
@@ -122,24 +133,7 @@ class MelPlan:
         self._steps = [self._prepare(step) for step in range(steps)]
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        places, width, preface, arrays, others, bad_rows = self._steps[step]
-        planned, layout, count = self._planned, self._planned.layout, places.stop - places.start
-        size = layout.dtype.itemsize if layout.fields.has_signal else 0
-        memory = allocate(max(1, len(preface) + count * layout.bands * width * size))
-        job = planned.job(places, width, size, preface, memory)
-
-        def finish() -> Batch:
-            planned.labels.count_unscored(places)
-            batch = dict(others)
-            for name, shape, dtype, offset in arrays:
-                batch[name] = np.ndarray(shape, dtype, memory, offset)
-            if found := job.bad_rows:
-                bad = [one[0] for one in (*found, *bad_rows)]
-                batch = planned.values(step, planned.lengths[places].copy(), width, bad)
-            batch.update(layout.signal_fields(memory[len(preface) :], count, width))
-            return batch
-
-        return Started(job, finish, bad_rows)
+        return _StartedMels(self._planned, step, self._steps[step], allocate)
 
     def _prepare(self, step: int) -> _PreparedStep:
         planned, places = self._planned, self._planned.places(step)
@@ -157,6 +151,46 @@ class MelPlan:
         return _PreparedStep(places, width, preface, arrays, values, bad_rows)
 
 
+class _StartedMels(Started):
+    """A batch of a `MelPlan`, whose arrays all lie in one buffer."""
+
+    def __init__(
+        self, planned: PlannedRows, step: int, prepared: _PreparedStep, allocate: Allocate
+    ) -> None:
+        self._planned, self._step, self._prepared = planned, step, prepared
+        places, width, preface, _, _, bad_rows = prepared
+        layout, count = planned.layout, places.stop - places.start
+        size = layout.dtype.itemsize if layout.fields.has_signal else 0
+        self._memory = allocate(max(1, len(preface) + count * layout.bands * width * size))
+        job = planned.job(places, width, size, preface, self._memory)
+        super().__init__(job, known_bad_rows=bad_rows)
+
+    def finish(self) -> Batch:
+        places, width, preface, arrays, others, bad_rows = self._prepared
+        planned, memory, count = self._planned, self._memory, places.stop - places.start
+        planned.labels.count_unscored(places)
+        batch = dict(others)
+        for name, shape, dtype, offset in arrays:
+            batch[name] = np.ndarray(shape, dtype, memory, offset)
+        if found := self.job.bad_rows:
+            bad = [one[0] for one in (*found, *bad_rows)]
+            batch = planned.values(self._step, planned.lengths[places].copy(), width, bad)
+        batch.update(planned.layout.signal_fields(memory[len(preface) :], count, width))
+        return batch
+
+
+class _StartedInPython(Started):
+    """A batch of a `PythonPlan`."""
+
+    def __init__(self, job: PythonJob, labels: RowLabels, places: slice) -> None:
+        super().__init__(job)
+        self._labels, self._places = labels, places
+
+    def finish(self) -> Batch:
+        self._labels.count_unscored(self._places)
+        return super().finish()
+
+
 class PythonPlan:
     """Some steps whose lengths, and perhaps labels, are known only once their jobs have run."""
 
@@ -170,13 +204,7 @@ class PythonPlan:
         size = rounded_up(cells * layout.bands * layout.dtype.itemsize, 64)
         memory = allocate(size + 8 * cells * layout.fields.wants("attention_mask"))
         job = PythonJob(partial(self._fill, step, width, memory[:size], memory[size:]))
-        made = job.started().finish
-
-        def finish() -> Batch:
-            self._planned.labels.count_unscored(places)
-            return made()
-
-        return Started(job, finish)
+        return _StartedInPython(job, self._planned.labels, places)
 
     def _fill(
         self, step: int, width: int, memory: np.ndarray, mask_memory: np.ndarray, call: Call
@@ -186,7 +214,7 @@ class PythonPlan:
         job = planned.job(places, width, size, _NO_PREFACE, memory)
         job.wait()
         lengths = np.array(job.lengths)
-        bad = [*map(BadRow._make, ((*one, None) for one in job.bad_rows))]
+        bad = [BadRow(row, message) for row, message in job.bad_rows]
         bad += planned.labels.bad_rows(places)
         left = sorted({*np.flatnonzero(lengths == 0).tolist()} - {one.row for one in bad})
 

@@ -129,7 +129,7 @@ def _check_sample(labeler: Labeler, sources: Sources) -> None:
     labels = labeler.unlimited(said)[0]
     counts = np.array([*map(len, labels)]) // 8
     unknown = labeler.count_unknown(labels, said)
-    if 5 * unknown.sum() > counts.sum():
+    if 3 * unknown.sum() > counts.sum():
         raise ConfigError(
             f"{unknown.sum() / counts.sum():.0%} of the labels of {name} would be the unknown "
             f"token, as for {said.texts[unknown.argmax()][:60]!r}. Spell the transcripts as the "
@@ -140,7 +140,7 @@ def _check_sample(labeler: Labeler, sources: Sources) -> None:
     if long.sum() >= _FEWEST_LONG_ROWS:
         check_loss(
             f"In a sample of {name}, {long.sum()} of {len(long)} transcripts have more than "
-            f"max_tokens={labeler.max_tokens} tokens, and so their audio is not learnt whole",
+            f"max_tokens={labeler.max_tokens} tokens. That loses all or some labels of their audio",
             frames[long].sum(),
             frames.sum(),
             'Raise max_tokens if the model allows, or pass too_long="skip" to leave them unscored.',
