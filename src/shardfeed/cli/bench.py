@@ -8,7 +8,7 @@ from shardfeed._display import amount, byte_size, counted, duration
 from shardfeed.cli.options import with_target
 from shardfeed.cli.output import AsJson, say, show_facts, show_json
 from shardfeed.datasets.inspector import Units
-from shardfeed.inspection.speed import measure_speed
+from shardfeed.inspection.measuring import measure_speed
 from shardfeed.inspection.target import Target
 
 

@@ -8,7 +8,7 @@ _PHASES = 4  # that get a column each
 
 def source_table(kind: type[Inspector], sources: list[Facts]) -> list[Shown]:
     return [
-        {"source": one["name"], "format": format_text(one), "shards": one["shards"]}
+        {"source": one["name"], "format": format_text(one), "shards": one["shards"] or None}
         | kind.columns(one)
         for one in sources
     ]

@@ -1,20 +1,34 @@
-"""Finds steps of a run, by the numbers under which the user knows them."""
+"""Finds steps of a run, by the numbers under which the user knows them or from a checkpoint."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from shardfeed._checks import LARGEST, integer
+from shardfeed._checks import LARGEST, import_extra, integer
 from shardfeed._errors import ConfigError, StateError, warn
 from shardfeed.config import settings as config
 from shardfeed.config import values
 from shardfeed.datasets.amounts import samples_in
 from shardfeed.datasets.base import seq_len_of
-from shardfeed.inspection.checkpoints import SavedRun, read_saved_run
 from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.route import LocatedStep
 from shardfeed.loader.state import last_settings
+from shardfeed.storage.files import File
+from shardfeed.storage.local import LocalStore
+from shardfeed.storage.paths import StorageOptions, find
+
+_REMEDY = "Save loader.state_dict() with json.dump, and give that file."
+_DEPTH = 6
+
+
+class SavedRun(NamedTuple):
+    """What a checkpoint says about a run's data."""
+
+    path: str
+    states: list[Mapping[str, Any]]  # a validation loader's may be among them
+    global_step: int | None  # the optimizer steps so far, if Trainer or Lightning saved it
 
 
 class StepCounting(NamedTuple):
@@ -46,7 +60,7 @@ class StepFinder:
             target.require_batches("explain")
             self.loader = target.loader(**settings)
         else:
-            saved = read_saved_run(counting.state, target.storage_options)
+            saved = _read_saved_run(counting.state, target.storage_options)
             self.loader = _restored(target, saved, counting.remix, settings)
         self.cursor = cursor_of(self.loader)
         own = self.cursor.own_route(False if counting.epochs else None) if saved else None
@@ -223,3 +237,47 @@ def _restored(target: Target, saved: SavedRun, remix: bool, settings: Mapping[st
                 f"the config's {now}; if the run kept it, give --{key.replace('_', '-')} {then}."
             )
     return loader
+
+
+def _read_saved_run(path: str, options: StorageOptions | None) -> SavedRun:
+    [found] = find(path, (".json",), options)
+    contents = [_content(file) for file in found.files]
+    states = [state for content in contents for state in _states_in(content, _DEPTH)]
+    if not states:
+        raise StateError(f"{found.path} holds no loader's state. {_REMEDY}")
+    steps = (content.get("global_step") for content in contents if isinstance(content, Mapping))
+    return SavedRun(found.path, states, next((one for one in steps if type(one) is int), None))
+
+
+def _content(file: File) -> Any:
+    if file.read(0, min(file.size, 4)) == b"PK\x03\x04":
+        return _checkpoint(file)
+    try:
+        if file.read(0, min(file.size, 1)) == b"\x80":
+            raise ValueError("it is a pickle, and those are never opened")
+        return json.loads(file.read())
+    except (ValueError, RecursionError) as error:
+        raise StateError(
+            f"{file} is neither JSON nor a PyTorch checkpoint ({error}). {_REMEDY}"
+        ) from None
+
+
+def _checkpoint(file: File) -> Any:
+    """Mapped where it can be, so that the weights are not read. No code in it is run."""
+    torch, local = import_extra("torch", "torch"), isinstance(file.store, LocalStore)
+    try:
+        source = file.path if local else file.open()
+        return torch.load(source, map_location="cpu", weights_only=True, mmap=local)
+    except Exception as error:  # the library raises no narrower class
+        raise StateError(
+            f"PyTorch cannot open {file} safely ({type(error).__name__}): it is damaged, or holds "
+            f"objects other than tensors and plain values. {_REMEDY}"
+        ) from error
+
+
+def _states_in(value: object, depth: int) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Mapping) and {"version", "order", "position"} <= value.keys():
+        yield value
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _states_in(inner, depth - 1)

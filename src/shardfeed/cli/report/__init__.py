@@ -9,7 +9,7 @@ from shardfeed._display import byte_size
 from shardfeed._errors import ConfigError
 from shardfeed.cli.options import RunSteps, Tokenizer, with_target
 from shardfeed.cli.output import AsJson, say, show_json
-from shardfeed.inspection.survey import Survey
+from shardfeed.inspection.measuring import Survey
 from shardfeed.inspection.target import Target
 
 _SIGNATURE = b'<meta name="generator" content="shardfeed">'  # by which a report may be overwritten

@@ -13,7 +13,7 @@ from shardfeed._errors import DataError
 from shardfeed.cli import output, tables
 from shardfeed.cli.report.charts import GREY, PADDING, Chart, heat_map
 from shardfeed.datasets.inspector import Entry, Facts
-from shardfeed.inspection.survey import Survey
+from shardfeed.inspection.measuring import Survey
 
 _COLOURS = ("#3b76d1", "#e58a2b", "#2a9d84", "#cc5078", "#8668cf", "#5bb8de", "#b5a42a")
 _MOST_HISTOGRAMS = 12
