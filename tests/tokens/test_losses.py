@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardfeed as sf
+from support import token_reference as reference
 from support.token_reference import IGNORED, read
 from support.tokens import write_counting, write_megatron
 
@@ -80,6 +81,22 @@ def test_stored_padding_is_no_loss(tmp_path_factory, shards, too_long):
     served = [min(length, 4) for length in lengths if length <= 4 or too_long == "truncate"]
     assert read(view, "attention_mask")["attention_mask"].sum(axis=1).tolist() == served
     assert view.dropped_tokens == sum(lengths) - sum(served)
+
+
+@pytest.mark.parametrize("view", ["rows", "pack", "windows", "blocks"])
+def test_rows_that_seem_padded_need_stored_pad(tmp_path, view):
+    documents = [[*range(300, 302 + number % 9)] for number in range(40)]
+    np.save(tmp_path / "a.npy", np.array([one + [7] * (16 - len(one)) for one in documents], "u2"))
+    make = getattr(sf.tokens(tmp_path), view)
+    with pytest.raises(sf.ConfigError, match="stored_pad=7"):
+        make(16)
+    assert 7 in read(make(16, stored_pad=False))["targets"]
+    if view in ("windows", "blocks"):
+        with pytest.raises(sf.ConfigError, match="rows or pack"):
+            make(16, stored_pad=7)
+        return
+    expected = reference.batch(list(getattr(reference, view)([documents], 16)), 16)
+    reference.assert_same(read(make(16, stored_pad=7), "packed"), expected)
 
 
 def test_a_state_over_truncated_chats_goes_on_only_with_them(tmp_path):

@@ -1,4 +1,5 @@
 from fractions import Fraction
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
@@ -118,6 +119,27 @@ def test_by_shard_cuts_between_files(tmp_path):
     assert (parts["train"].shards, parts["val"].shards) == (corpus.shards[:2], corpus.shards[2:])
     with pytest.raises(sf.ConfigError, match=r"'val' would be empty.*between shards"):
         corpus.split(train=98, val=2, by="shard")
+
+
+@pytest.mark.parametrize("kind", ["eos", "megatron"])
+@given(count=st.integers(20, 60), shares=st.tuples(*[st.integers(1, 9)] * 2, st.integers(0, 2)))
+def test_by_megatron_cuts_as_its_split_does(tmp_path_factory, kind, count, shares):
+    folder, documents = tmp_path_factory.mktemp("m"), [[1] * n + [EOS] for n in range(count)]
+    WRITERS[kind](folder / "a", documents)
+    parts = sf.tokens(folder, eos=EOS).split(by="megatron", **dict(zip("abc", shares, strict=True)))
+    ends = accumulate(share / float(sum(shares)) for share in shares)
+    cuts = [0, *(round(end * float(count)) for end in ends)]
+    assert [*map(documents_of, parts.values())] == [documents[a:b] for a, b in pairwise(cuts)]
+
+
+def test_by_megatron_counts_sequences_and_takes_one_file(tmp_path):
+    documents = [[1] * 14, [2] * 2, [3] * 2, [4] * 2]  # seven sequences, and then three
+    corpus = sf.tokens(write_megatron(tmp_path / "a", documents, sequence_length=2))
+    assert documents_of(corpus.split(train=8, val=2, by="megatron")["val"]) == documents[2:]
+    assert documents_of(corpus.split(train=5, val=5, by="megatron")["val"]) == documents[1:]
+    write_megatron(tmp_path / "b", documents[1:])
+    with pytest.raises(sf.ConfigError, match="each prefix"):
+        sf.tokens(tmp_path).split(train=1, val=1, by="megatron")
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_offsets_past_2_to_the_32_are_right(tmp_path):
     far = 2**32 + 4096
     write_sparse(tmp_path / "a.bin", 2 * (far + 4096), {far: [1, 2, 9, 4, 5]})
     write_bin(tmp_path / "b.bin", [6, 7, 9, 8, 8])
-    corpus = sf.tokens(tmp_path, eos=9)
+    corpus = sf.tokens(tmp_path, eos=9, dtype="uint16")
     batch = read(corpus.windows(4), "packed", [far // 4, len(corpus.windows(4)) - 1])
     assert batch["targets"].tolist() == [[2, 9, 4, 5], [7, 9, 8, 8]]
     assert batch["cu_seqlens"].tolist() == [0, 3, 4, 7, 8]

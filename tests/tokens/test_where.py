@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed.datasets import filters
-from shardfeed.datasets.tokens import documents as documents_module
+from shardfeed.datasets.tokens import filtering
 from support import token_reference as reference
 from support.containers import write_arrow, write_parquet
 from support.token_reference import assert_same, documents_of, read
@@ -42,7 +42,7 @@ def good(first=0, end=120):
 def test_documents_kept_by_length_match_the_reference(
     tmp_path_factory, monkeypatch, shards, left_out
 ):
-    monkeypatch.setattr(documents_module, "CHUNK", 3)
+    monkeypatch.setattr(filtering, "CHUNK", 3)
     folder, every = tmp_path_factory.mktemp("c"), []
     for number, lengths in enumerate(filter(any, shards)):
         own = [[len(every) + i] * length for i, length in enumerate(lengths)]
@@ -130,6 +130,7 @@ def test_columns_that_prepare_kept_follow_their_side_file(tmp_path):
     ("use", "message"),
     [
         (lambda c: c.where("scor > 1"), "0.parquet.*Did you mean 'score'"),
+        (lambda c: c.where(f"number in {[*range(200_000)]}"), "limit"),
         (lambda c: c.where("score > 9"), "no document in .*all 120 are left out"),
         (lambda c: c.where("score > 1").windows(8), r"Use pack\(\) or rows\(\)"),
         (lambda c: c.where("score > 1").blocks(8), r"Use pack\(\) or rows\(\)"),
@@ -157,3 +158,16 @@ def test_the_fields_of_a_struct_are_columns(tmp_path, write):
     corpus = sf.tokens(write(tmp_path / "a.table", columns))
     assert corpus.where("notes.score > 2").document(0).tolist() == [3, 4]
     assert corpus.where("notes.by.name != 'b' and notes.score < 9").num_tokens == 1
+
+
+def test_a_stored_length_that_is_not_the_number_of_tokens_must_be_told_apart(tmp_path):
+    def corpus(name, lengths):
+        columns = {"input_ids": [[1], [2, 3]], "length": lengths}
+        return sf.tokens(write_parquet(tmp_path / name, columns))
+
+    assert documents_of(corpus("same.parquet", [1, 2]).where("length > 1")) == [[2, 3]]
+    other = corpus("other.parquet", [9, 1])
+    with pytest.raises(sf.ConfigError, match=r"stored\.length"):
+        other.where("length > 1")
+    assert documents_of(other.where("stored.length > 1")) == [[1]]
+    assert documents_of(other.where("document.length > 1")) == [[2, 3]]

@@ -47,10 +47,15 @@ class Condition:
     """
 
     def __init__(self, text: str) -> None:
-        if not isinstance(text, str) or len(text) > _LONGEST:
+        if not isinstance(text, str):
             raise ConfigError(f"where takes text such as {_EXAMPLE}, not {repr(text)[:80]}.")
         self.text = text
         self.columns: tuple[str, ...] = ()
+        if len(text) > _LONGEST:
+            raise self._error(
+                f"it has {len(text):,} characters, and the limit is {_LONGEST:,}. Divide it among "
+                "several calls of where, or store the choice as a column"
+            )
         try:
             tree = ast.parse(f"({text}\n)", mode="eval").body  # so it may span lines
             self._term = self._compile(tree)

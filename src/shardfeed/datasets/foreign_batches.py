@@ -165,7 +165,7 @@ class ForeignBatcher(Batcher):
 
     def locate(self, rows: Rows) -> Located:
         none = np.empty(0, np.int64)
-        return Located(Extents(none, none, none), lambda ranges: _ForeignPlan(self._fill, rows))
+        return _ForeignPlan(self._fill, rows, Extents(none, none, none))
 
     def explain(self, rows: Rows) -> list[Piece]:
         columns = rows.source.tolist(), rows.sample_ids.tolist(), self._row_lengths(rows).tolist()
@@ -218,9 +218,13 @@ class _ForeignPlan(NamedTuple):
 
     fill: Callable[[Rows, Call], Filled]
     rows: Rows
+    extents: Extents
+
+    def plan(self, ranges: object) -> "_ForeignPlan":
+        return self
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        return PythonJob(partial(self.fill, self.rows.step(step))).started()
+        return Started(PythonJob(partial(self.fill, self.rows.step(step))))
 
 
 def _is_hugging_face_table(items: Any) -> bool:

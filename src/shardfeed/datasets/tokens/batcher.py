@@ -1,16 +1,17 @@
 """Turns rows of token views into batches."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardfeed import _native
 from shardfeed._buffers import Allocate
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Rows, Started
+from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Plan, Rows, Started
 from shardfeed.datasets.tokens.fields import TokenFields, batch_keys
 from shardfeed.datasets.tokens.gathering import Gatherer
 from shardfeed.datasets.tokens.pieces import Locator, RowRules
+from shardfeed.storage.files import Extents
 
 Views = Mapping[str, tuple[RowRules, Locator]]
 
@@ -39,15 +40,14 @@ class TokenBatcher(Batcher):
         self.rows_per_plan = min(max((1 << 24) // seq_len, 256), 16384)
 
     def locate(self, rows: Rows) -> Located:
-        extents, plan = self._gatherer.locate(rows)
+        return LocatedTokens(self, rows, *self._gatherer.locate(rows))
+
+    def plan(self, plan: _native.GatherPlan, rows: Rows) -> Plan:
         bounds = list(map(int, rows.bounds))
-
-        def planned(ranges: _native.Ranges) -> _NativePlan:
-            counts = set(map(operator.sub, bounds[1:], bounds))
-            sizes = {count: self._fields.buffer_size(count) for count in counts}
-            return _NativePlan(plan(ranges), bounds, sizes)
-
-        return Located(extents, planned)
+        counts = set(map(operator.sub, bounds[1:], bounds))
+        return _NativePlan(
+            plan, bounds, {count: self._fields.buffer_size(count) for count in counts}
+        )
 
     def explain(self, rows: Rows) -> list[Piece]:
         width, paths = self._fields.row_length, self._gatherer.paths
@@ -82,6 +82,18 @@ class TokenBatcher(Batcher):
         return values[0]
 
 
+class LocatedTokens(NamedTuple):
+    """The bytes of some rows, as `Gatherer.locate` gives them."""
+
+    batcher: TokenBatcher
+    rows: Rows
+    extents: Extents
+    gather_plan: Callable[[_native.Ranges], _native.GatherPlan]
+
+    def plan(self, ranges: _native.Ranges) -> Plan:
+        return self.batcher.plan(self.gather_plan(ranges), self.rows)
+
+
 class _NativePlan(NamedTuple):
     """Some steps that the gather kernel makes without Python, one or a bundle to a job."""
 
@@ -93,7 +105,7 @@ class _NativePlan(NamedTuple):
         plan, bounds, sizes = self
         begin, end = bounds[step], bounds[step + 1]
         job = _native.GatherJob(plan, begin, end, allocate(sizes[end - begin]))
-        return Started(job, job.batch)
+        return Started(job)
 
     @property
     def steps_per_bundle(self) -> int:

@@ -92,19 +92,22 @@ class Corpus:
         return filtered
 
     def split(
-        self, /, *, by: Literal["document", "shard"] = "document", **shares: float
+        self, /, *, by: Literal["document", "shard", "megatron"] = "document", **shares: float
     ) -> dict[str, "Corpus"]:
         """Divide the tokens into contiguous parts, in the order given: `split(train=98, val=2)`.
 
-        Each cut moves to the nearest boundary between documents, where those are known, or with
-        `by="shard"` between files. It builds no index.
+        The shares count tokens. Each cut moves to the nearest boundary between documents, where
+        those are known, or with `by="shard"` between files. With `by="megatron"` the shares count
+        one file's sequences, as those of Megatron's --split do.
         """
-        by_shard = one_of("value of by=", by, ("document", "shard")) == "shard"
-        parts = split_stream(self._stream, shares, by_shard, self._kept)
+        unit = one_of("value of by=", by, ("document", "shard", "megatron"))
+        parts = split_stream(self._stream, shares, unit, self._kept)
         conditions = self._selection.conditions
         return {name: Corpus(stream, self._dtype, conditions) for name, stream in parts.items()}
 
-    def windows(self, seq_len: int, *, drop_tails: bool = False) -> TokenView:
+    def windows(
+        self, seq_len: int, *, drop_tails: bool = False, stored_pad: Literal[False] | None = None
+    ) -> TokenView:
         """Consecutive windows of each shard. Every target is the next stored token.
 
         A shard of `n` tokens gives `(n - 1) // seq_len` samples, and its tail is dropped.
@@ -112,8 +115,9 @@ class Corpus:
         Args:
             seq_len: The length of a window.
             drop_tails: Accepts that the tails of several shards hold over 10% of the tokens.
+            stored_pad: False says that a run of one id at the end of stored rows is to be learnt.
         """
-        return WindowView(self._unfiltered("windows"), seq_len, drop_tails)
+        return WindowView(self._unfiltered("windows", stored_pad), seq_len, drop_tails)
 
     def blocks(
         self,
@@ -123,6 +127,7 @@ class Corpus:
         end_token: int | None = None,
         segments: Sequence[int] | None = None,
         drop_tails: bool = False,
+        stored_pad: Literal[False] | None = None,
     ) -> TokenView:
         """Self-contained records of `seq_len` tokens. No target comes from the next record.
 
@@ -133,8 +138,9 @@ class Corpus:
             segments: The columns where scored segments start. Targets before the first are -100,
                 and batches gain `segment_targets`, a list of one array a segment.
             drop_tails: Accepts that the tails of several shards hold over 10% of the tokens.
+            stored_pad: False says that a run of one id at the end of stored rows is to be learnt.
         """
-        stream = self._unfiltered("blocks")
+        stream = self._unfiltered("blocks", stored_pad)
         return BlockView(stream, seq_len, align, end_token, segments, drop_tails)
 
     def rows(
@@ -143,7 +149,7 @@ class Corpus:
         *,
         pad_id: int = 0,
         too_long: Literal["truncate", "skip"] | None = None,
-        stored_pad: int | None = None,
+        stored_pad: int | Literal[False] | None = None,
     ) -> TokenView:
         """One stored row or document a sample, padded to `seq_len`.
 
@@ -152,7 +158,8 @@ class Corpus:
             pad_id: The id that fills what is left of a row.
             too_long: What becomes of a document longer than `seq_len`. By default "skip" if the
                 data has a loss mask, else "truncate". It must be given to lose over 10% of tokens.
-            stored_pad: A trailing run of this id counts as padding, and so becomes `pad_id`.
+            stored_pad: The id that pads the stored rows, whose trailing run is then left out. False
+                says that such a run is to be learnt.
         """
         return RowView(self._selection, seq_len, pad_id, too_long, stored_pad)
 
@@ -162,6 +169,7 @@ class Corpus:
         *,
         pad_id: int = 0,
         too_long: Literal["split", "truncate", "skip"] | None = None,
+        stored_pad: int | Literal[False] | None = None,
         document_multiple: int = 1,
     ) -> TokenView:
         """Whole documents packed into rows, best-fit. The first use builds a cached plan.
@@ -172,12 +180,19 @@ class Corpus:
             too_long: What becomes of a document longer than `seq_len`: "split" into pieces,
                 "truncate" or "skip". By default "skip" if the data has a loss mask, else "split".
                 It must be given to lose over 10% of tokens.
+            stored_pad: The id that pads the stored rows, whose trailing run is then left out. False
+                says that such a run is to be learnt.
             document_multiple: Pads each document to a multiple of this, which must divide
                 `seq_len`, as context parallelism needs.
         """
-        return PackView(self._selection, seq_len, pad_id, too_long, document_multiple)
+        return PackView(self._selection, seq_len, pad_id, too_long, stored_pad, document_multiple)
 
-    def _unfiltered(self, view: str) -> Stream:
+    def _unfiltered(self, view: str, stored_pad: Literal[False] | None) -> Stream:
+        """The stream, for a view that can leave nothing out."""
+        if self._stream.check_stored_pad(stored_pad, view) is not None:
+            raise ConfigError(
+                f"{view}() cannot leave out padding. Pass stored_pad={stored_pad} to rows or pack."
+            )
         if self._selection.conditions:
             raise ConfigError(
                 f"{view}() cuts the shards wherever a sample ends, so it cannot leave out "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import LARGEST, integer, one_of, optional_integer
+from shardfeed._checks import integer, one_of
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed.datasets.batches import IGNORED, groups_of
@@ -16,7 +16,7 @@ from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
 from shardfeed.datasets.tokens.pieces import Locator, Pieces, RowRules
-from shardfeed.datasets.tokens.shards import Stream, check_storable, read_tokens
+from shardfeed.datasets.tokens.shards import Stream, read_tokens
 from shardfeed.datasets.tokens.views import BLOCK_TOKENS, TokenView, checked_seq_len
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -35,7 +35,7 @@ class DocumentView(TokenView):
         seq_len: int,
         pad_id: int,
         too_long: str | None,
-        stored_pad: int | None = None,
+        stored_pad: int | None,
         document_multiple: int = 1,
     ) -> None:
         self._selection, stream = selection, selection.stream
@@ -45,9 +45,9 @@ class DocumentView(TokenView):
             whole_documents=True,
             closing=IGNORED if stream.bos is None else stream.bos,
             pad_id=integer("pad_id", pad_id, 0),
-            stored_pad=optional_integer("stored_pad", stored_pad, -LARGEST),
             document_multiple=document_multiple,
         )
+        self._stored_pad = stream.check_stored_pad(stored_pad, self._name)
         self._accepts_loss = too_long is not None
         if too_long is None:  # a cut would part a conversation's answer from its prompt
             too_long = "skip" if stream.masked else self._too_long_choices[0]
@@ -80,17 +80,22 @@ class DocumentView(TokenView):
     def _locator(self) -> Locator:
         return self._pieces
 
-    def _real_tokens(self) -> int:
-        return self._documents.num_tokens - self.dropped_tokens
+    def _chunks(self, stored_pad: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The documents' positions, and their lengths without a trailing run of `stored_pad`."""
+        for positions, lengths in self._documents.chunks():
+            if stored_pad is not None:
+                parts = _unpadded(self._rules.stream, positions, lengths, stored_pad)
+                lengths = np.concatenate(list(parts))
+            yield positions, lengths
 
     def _check_losses(self) -> None:
         if not self.dropped_tokens:
             return
         what = f"{self._name}({self.seq_len}) of {self._selection}"
         if not self._length:
+            other = "" if self._rules.stream.masked else ', or pass too_long="truncate"'
             raise ConfigError(
-                f"{what} has no sample: all its documents are too long. Raise seq_len, or pass "
-                'too_long="truncate" to keep their beginnings.'
+                f"{what} has no sample: all its documents are too long. Raise seq_len{other}."
             )
         skips = self._too_long == "skip"
         check_loss(
@@ -134,8 +139,7 @@ class RowView(DocumentView):
         stored_pad: int | None,
     ) -> None:
         super().__init__(selection, seq_len, pad_id, too_long, stored_pad)
-        if stored_pad is not None:
-            check_storable("stored_pad", stored_pad, selection.stream)
+        self._rules = self._rules._replace(stored_pad=self._stored_pad)  # the kernel trims rows
         self._length = self._documents.count if self._kept is None else len(self._kept)
         self._check_losses()
 
@@ -147,13 +151,13 @@ class RowView(DocumentView):
             return {}
         if not self._measured(None).facts["dropped_tokens"]:
             return {}
-        return self._measured(self._rules.stored_pad).facts
+        return self._measured(self._stored_pad).facts
 
     @cached_property
     def _kept(self) -> np.ndarray | None:
         """Each sample's document, if any is skipped."""
         skips = self._too_long == "skip" and self.dropped_tokens
-        return self._measured(self._rules.stored_pad)["kept"] if skips else None
+        return self._measured(self._stored_pad)["kept"] if skips else None
 
     @property
     def _block(self) -> int:
@@ -164,13 +168,13 @@ class RowView(DocumentView):
 
     def _facts(self) -> dict[str, Any]:
         kept = None if self._kept is None else zlib.crc32(self._kept.data)
-        return super()._facts() | {"stored_pad": self._rules.stored_pad, "packing": kept}
+        return super()._facts() | {"stored_pad": self._stored_pad, "packing": kept}
 
     def _pieces(self, samples: np.ndarray) -> Pieces:
         numbers = samples if self._kept is None else self._kept[samples]
         position, length = self._documents.spans(numbers)
         # Whether stored padding is trailing shows only at the document's end.
-        trims = self._rules.stored_pad is not None
+        trims = self._stored_pad is not None
         stored = length if trims else np.minimum(length, self.seq_len + 1)
         shard, start = self._rules.stream.locate(position)
         return Pieces(
@@ -183,9 +187,9 @@ class RowView(DocumentView):
         return np.arange(*np.searchsorted(self._kept, [number, number + 1]))
 
     def _real_tokens(self) -> int:
-        if self._rules.stored_pad is None:
-            return super()._real_tokens()
-        return int(self._measured(self._rules.stored_pad).facts["tokens"]) - self.dropped_tokens
+        if self._stored_pad is None:
+            return self._documents.num_tokens - self.dropped_tokens
+        return int(self._measured(self._stored_pad).facts["tokens"]) - self.dropped_tokens
 
     def _measured(self, stored_pad: int | None) -> Index:
         settings = [self.seq_len, self._too_long, stored_pad, self._filter_identity()]
@@ -193,13 +197,10 @@ class RowView(DocumentView):
         return stream_index("rows-1", self._rules.stream, settings, build)
 
     def _measure(self, stored_pad: int | None, writer: IndexWriter) -> None:
-        documents, skips = self._documents, self._too_long == "skip"
+        skips = self._too_long == "skip"
         first = tokens = dropped = long_ones = 0
-        with progress("Measuring rows", documents.count, "rows") as advance:
-            for positions, lengths in documents.chunks():
-                if stored_pad is not None:
-                    parts = _unpadded(self._rules.stream, positions, lengths, stored_pad)
-                    lengths = np.concatenate(list(parts))
+        with progress("Measuring rows", self._documents.count, "rows") as advance:
+            for _, lengths in self._chunks(stored_pad):
                 long = lengths > self.seq_len
                 if skips:
                     writer.append("kept", first + np.flatnonzero(~long))

@@ -1,27 +1,29 @@
-"""`Corpus.where`: the documents that meet some conditions, as a cached index."""
+"""`Corpus.where`: the selection of a corpus's documents that meet some conditions."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import DataError
+from shardfeed._errors import ConfigError, DataError
 from shardfeed._progress import progress
+from shardfeed.datasets.selection import FILTERED, Selection
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.documents import Documents, documents
 from shardfeed.datasets.tokens.scanning import DocumentFinder
-from shardfeed.datasets.tokens.shards import Stream
-from shardfeed.storage.indexes import IndexWriter
+from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.formats.tokens.base import CHUNK
+from shardfeed.storage.indexes import Index, IndexWriter
 
 if TYPE_CHECKING:
     from shardfeed.datasets.filters import Condition
 
-_LENGTH = "length"
-
-# Some documents' positions, and their columns. Empty documents are among them.
-_Chunk = tuple[np.ndarray, dict[str, Any]]
+# `length` counts tokens. Where a table has another column of that name, these tell the two apart.
+_LENGTH, _COUNTED, _STORED = "length", "document.length", "stored.length"
 
 
 class DocumentSelection(NamedTuple):
@@ -38,26 +40,55 @@ class DocumentSelection(NamedTuple):
         if not self.conditions or not self.stream.paths:
             return documents(self.stream, needed_by)
         self.stream.require_documents(needed_by)
-        return KeptDocuments(self.stream, self.conditions)
+        return KeptDocuments(Selection.of(AllDocuments(self.stream), _Where(self.conditions)))
+
+
+class AllDocuments:
+    """The `Population` of a stream. Its rows are the documents' indexes, which count empty ones."""
+
+    reasons = ()
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+
+    @cached_property
+    def _filled(self) -> Documents:
+        return documents(self.stream, "Selecting documents")
+
+    def __len__(self) -> int:
+        return self._filled.count + len(self._filled.empty)
+
+    def spans(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and lengths of these rows."""
+        empty = self._filled.empty + np.arange(len(self._filled.empty))
+        begins, ends = (
+            self._filled.positions(some - np.searchsorted(empty, some)) for some in (rows, rows + 1)
+        )
+        return begins, ends - begins
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.spans(rows)[1]
+
+    def unusable(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {}
+
+    def derived_index(
+        self, kind: str, settings: object, build: Callable[[IndexWriter], None]
+    ) -> Index:
+        return stream_index(kind, self.stream, settings, build, reads_columns=True)
 
 
 class KeptDocuments(Documents):
-    """The documents that meet some conditions. Unlike all of a stream's, they have gaps between."""
+    """The documents of a selection. Unlike all of a stream's, they have gaps between."""
 
-    def __init__(self, stream: Stream, conditions: Sequence["Condition"]) -> None:
-        names = sorted({name for one in conditions for name in one.columns} - {_LENGTH})
-
-        def build(writer: IndexWriter) -> None:
-            chunks = _with_columns(stream, conditions, names) if names else _with_lengths(stream)
-            _write(writer, stream, conditions, chunks)
-
-        texts = [one.text for one in conditions]
-        index = stream_index("filter-1", stream, texts, build, reads_columns=bool(names))
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        index = selection.population.derived_index("kept-1", selection.key, self._build)
         self.starts = index["starts"]  # of each, and then the stream's end
         self.tokens_before = index["tokens_before"]  # the kept tokens before each, and then all
         self.empty = index["empty"]
         self.count, self.num_tokens = len(self.starts) - 1, int(self.tokens_before[-1])
-        self.left_out: int = index.facts["left_out"]  # documents
+        self.left_out = sum(selection.skipped.values())  # documents
         self.fingerprint: str = index.facts["fingerprint"]  # of `starts`; part of stored states
 
     def positions(self, numbers: np.ndarray) -> np.ndarray:
@@ -66,81 +97,111 @@ class KeptDocuments(Documents):
     def spans(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.starts[numbers], self.tokens_before[numbers + 1] - self.tokens_before[numbers]
 
-
-def _write(
-    writer: IndexWriter, stream: Stream, conditions: Sequence["Condition"], chunks: Iterator[_Chunk]
-) -> None:
-    count = tokens = left_out = 0
-    fingerprint = hashlib.blake2b(digest_size=8)
-    writer.append("tokens_before", [0])
-    writer.append("empty", [])
-    with progress("Filtering documents", stream.num_tokens, "tokens") as advance:
-        for positions, columns in chunks:
-            results = [condition.evaluate(columns, len(positions)) for condition in conditions]
-            kept = np.logical_and.reduce(results)
-            lengths = columns[_LENGTH][kept]
+    def _build(self, writer: IndexWriter) -> None:
+        population, rows = self._selection.population, self._selection.rows
+        count = tokens = 0
+        fingerprint = hashlib.blake2b(digest_size=8)
+        writer.append("tokens_before", [0])
+        writer.append("empty", [])
+        for first in range(0, len(rows), CHUNK):
+            positions, lengths = population.spans(rows[first : first + CHUNK])
             filled = lengths > 0
-            starts = positions[kept][filled].astype("<i8")
+            starts = positions[filled].astype("<i8")
             writer.append("starts", starts)
             writer.append("tokens_before", tokens + np.cumsum(lengths[filled]))
             writer.append("empty", count + np.cumsum(filled)[~filled])
             fingerprint.update(starts.tobytes())
             count, tokens = count + len(starts), tokens + int(lengths.sum())
-            left_out += len(kept) - len(lengths)
-            advance(int(columns[_LENGTH].sum()))
-    writer.append("starts", [stream.num_tokens])
-    writer.facts.update(left_out=left_out, fingerprint=fingerprint.hexdigest())
+        writer.append("starts", [population.stream.num_tokens])
+        writer.facts["fingerprint"] = fingerprint.hexdigest()
 
 
-def _with_lengths(stream: Stream) -> Iterator[_Chunk]:
-    every, first = documents(stream, "where()"), 0
-    for positions, lengths in every.chunks():
-        end = first + len(lengths)
-        low, high = np.searchsorted(every.empty, [first, end + (end == every.count)])
-        places = every.empty[low:high] - first
-        yield np.insert(positions, places, 0), {_LENGTH: np.insert(lengths, places, 0)}
-        first = end
+@dataclass(frozen=True)
+class _Where:
+    """The `Rule` that keeps the documents which meet all the conditions."""
+
+    conditions: Sequence["Condition"]
+    count = 1
+
+    @property
+    def key(self) -> object:
+        return ["where", *(condition.text for condition in self.conditions)]
+
+    def bind(self, population: AllDocuments) -> Callable[[np.ndarray], np.ndarray]:
+        stream = population.stream
+        if self._names <= {_LENGTH, _COUNTED} and _LENGTH not in _columns_of(stream.shard(0)):
+            return lambda rows: np.where(self._meet({}, population.lengths(rows)), 0, FILTERED)
+
+        kept, done = np.zeros(len(population), bool), 0
+        with progress("Filtering documents", len(kept), "documents") as advance:
+            for shard, columns, count in self._tables(stream):
+                lengths = population.lengths(np.arange(done, done + count))
+                if _LENGTH in self._names and _STORED in columns:
+                    _check_lengths(shard, columns[_STORED], lengths)
+                kept[done : done + count] = self._meet(columns, lengths)
+                done += count
+                advance(count)
+        return lambda rows: np.where(kept[rows], 0, FILTERED)
+
+    @property
+    def _names(self) -> set[str]:
+        return {name for condition in self.conditions for name in condition.columns}
+
+    def _meet(self, columns: dict[str, Any], lengths: np.ndarray) -> Any:
+        columns = {**columns, _LENGTH: lengths, _COUNTED: lengths}
+        return np.logical_and.reduce(
+            [one.evaluate(columns, len(lengths)) for one in self.conditions]
+        )
+
+    def _tables(self, stream: Stream) -> Iterator[tuple[Shard, dict[str, Any], int]]:
+        """The stored columns that the conditions need, for so many documents at a time."""
+        for shard in stream.shards:
+            stored = _columns_of(shard)
+            available = [_LENGTH, *stored, *([_STORED] if _LENGTH in stored else [])]
+            for condition in self.conditions:
+                condition.check_columns(dict.fromkeys([*available, _COUNTED]), shard.path)
+
+        # A table has a row for each document of its file, also where a split has cut the file.
+        before = int(stream.starts[0])
+        whole = stream.between(-before, int(stream.records["num_tokens"].sum()) - before)
+        with closing(DocumentFinder(whole, range(len(whole.paths)))) as finder:
+            for number, shard in enumerate(stream.shards):
+                starts = np.concatenate(list(finder.starts(number)))
+                end = shard.start + shard.num_tokens
+                inside = (starts >= shard.start) & ((starts < end) | (end == whole.lengths[number]))
+                names = {name: name for name in self._names - {_LENGTH, _COUNTED, _STORED}}
+                if _LENGTH in _columns_of(shard) and self._names & {_LENGTH, _STORED}:
+                    names[_STORED] = _LENGTH
+                if not names:
+                    yield shard, {}, int(inside.sum())
+                    continue
+                for table in _rows_inside(shard, sorted(names.values()), inside):
+                    yield shard, {name: table[column] for name, column in names.items()}, len(table)
 
 
-def _with_columns(
-    stream: Stream, conditions: Sequence["Condition"], names: Sequence[str]
-) -> Iterator[_Chunk]:
-    for shard in stream.shards:
-        stored = shard._stored.columns.names if shard._stored.columns else ()
-        available = dict.fromkeys([_LENGTH, *stored])
-        for condition in conditions:
-            condition.check_columns(available, shard.path)
-
-    # A table has a row for each document of its file, also where a split has cut the file.
-    before = int(stream.starts[0])
-    whole = stream.between(-before, int(stream.records["num_tokens"].sum()) - before)
-    with closing(DocumentFinder(whole, range(len(whole.paths)))) as finder:
-        for number, shard in enumerate(stream.shards):
-            starts = np.concatenate(list(finder.starts(number)))
-            lengths = np.diff(starts, append=whole.lengths[number])
-            end = shard.start + shard.num_tokens
-            inside = (starts >= shard.start) & ((starts < end) | (end == whole.lengths[number]))
-            positions = starts + (whole.edges[number] - before)
-            for rows, table in _tables(shard._stored.columns, names, len(starts), shard.path):
-                table = table.filter(inside[rows])
-                columns = {name: table[name] for name in names}
-                yield (
-                    positions[rows][inside[rows]],
-                    {**columns, _LENGTH: lengths[rows][inside[rows]]},
-                )
+def _columns_of(shard: Shard) -> tuple[str, ...]:
+    return shard._stored.columns.names if shard._stored.columns else ()
 
 
-def _tables(
-    columns: Any, names: Sequence[str], count: int, path: str
-) -> Iterator[tuple[slice, Any]]:
-    """A file's columns in chunks, each with the documents that it describes."""
-    rows = 0
+def _rows_inside(shard: Shard, names: Sequence[str], inside: np.ndarray) -> Iterator[Any]:
+    """Chunks of a file's columns, with the rows for which `inside` is true."""
+    columns, rows = shard._stored.columns, 0
+    assert columns is not None
     for table in columns.read(names):
         rows += len(table)
-        if rows <= count:
-            yield slice(rows - len(table), rows), table
-    if rows != count:
+        if rows <= len(inside):
+            yield table.filter(inside[rows - len(table) : rows])
+    if rows != len(inside):
         raise DataError(
-            f"{columns.file} has {rows:,} rows, but {path} has {count:,} documents, so they cannot "
-            "be matched. Check eos and bos, or prepare the data again."
+            f"{columns.file} has {rows:,} rows, but {shard.path} has {len(inside):,} documents, so "
+            "they cannot be matched. Check eos and bos, or prepare the data again."
+        )
+
+
+def _check_lengths(shard: Shard, stored: Any, lengths: np.ndarray) -> None:
+    if not np.array_equal(stored.to_numpy(), lengths):
+        raise ConfigError(
+            f"{shard.path} has a column 'length' that differs from its documents' numbers of "
+            f"tokens, so where() cannot tell which is meant. Write {_STORED} for the column, or "
+            f"{_COUNTED} for the number of tokens."
         )

@@ -23,11 +23,12 @@ from shardfeed.datasets.batches import (
     Call,
     Filled,
     Located,
+    Plan,
     PythonJob,
     Rows,
     Started,
 )
-from shardfeed.datasets.tokens.batcher import TokenBatcher, Views
+from shardfeed.datasets.tokens.batcher import LocatedTokens, TokenBatcher, Views
 from shardfeed.datasets.tokens.fields import TokenFields
 from shardfeed.datasets.tokens.gathering import Gatherer
 from shardfeed.datasets.tokens.pieces import Locator, RowRules
@@ -170,15 +171,19 @@ class MappedTokenBatcher(TokenBatcher):
 
     def locate(self, rows: Rows) -> Located:
         # Maps see a filler row as the sample that it repeats. It is unscored afterwards.
-        extents, plan = self._gatherer.locate(rows._replace(sample_ids=rows.sample))
-        return Located(extents, lambda ranges: _MappedPlan(self, plan(ranges), rows))
+        return LocatedTokens(
+            self, rows, *self._gatherer.locate(rows._replace(sample_ids=rows.sample))
+        )
+
+    def plan(self, plan: _native.GatherPlan, rows: Rows) -> Plan:
+        return _MappedPlan(self, plan, rows)
 
     def start(self, plan: _native.GatherPlan, rows: Rows, step: int, allocate: Allocate) -> Started:
         begin, end = int(rows.bounds[step]), int(rows.bounds[step + 1])
         stored = allocate(self._sample_fields.buffer_size(end - begin))
         gather = _native.GatherJob(plan, begin, end, stored)
         buffer = allocate(self._fields.buffer_size(end - begin))
-        return PythonJob(partial(self._fill, gather, rows.step(step), buffer)).started()
+        return Started(PythonJob(partial(self._fill, gather, rows.step(step), buffer)))
 
     def _make_gatherer(self, views: Sequence[tuple[RowRules, Locator]]) -> Gatherer:
         seq_len, segments = self._fields.seq_len, self._rules[0].segments

@@ -44,12 +44,13 @@ class PackView(DocumentView):
         seq_len: int,
         pad_id: int,
         too_long: str | None,
+        stored_pad: int | None,
         multiple: int,
     ) -> None:
         multiple = integer("document_multiple", multiple)
         if integer("seq_len", seq_len) % multiple:
             raise ConfigError(f"document_multiple={multiple} must divide seq_len={seq_len}.")
-        super().__init__(selection, seq_len, pad_id, too_long, document_multiple=multiple)
+        super().__init__(selection, seq_len, pad_id, too_long, stored_pad, multiple)
         self._length = len(self._plan["first_piece"]) - 1
         self._check_losses()
 
@@ -61,6 +62,9 @@ class PackView(DocumentView):
     def _block(self) -> int:
         return _GROUPS_PER_BLOCK * group_tokens(self.seq_len) // self.seq_len
 
+    def _real_tokens(self) -> int:
+        return int(self._plan.facts["tokens"])
+
     def _identity(self) -> dict[str, Any]:
         return {**super()._identity(), **self._settings()}
 
@@ -69,8 +73,9 @@ class PackView(DocumentView):
 
     def _settings(self) -> dict[str, Any]:
         """Those that differ from the plain way to pack."""
-        plain = {"too_long": "split", "document_multiple": 1}
-        own = {"too_long": self._too_long, "document_multiple": self._rules.document_multiple}
+        plain = {"too_long": "split", "stored_pad": None, "document_multiple": 1}
+        values = self._too_long, self._stored_pad, self._rules.document_multiple
+        own = dict(zip(plain, values, strict=True))
         return {name: value for name, value in own.items() if value != plain[name]}
 
     def _pieces(self, samples: np.ndarray) -> Pieces:
@@ -103,16 +108,17 @@ class PackView(DocumentView):
         others = self._settings() | self._filter_identity()
         settings = [self.seq_len, others] if others else self.seq_len
         series = [self.seq_len, self._settings(), [one.text for one in self._selection.conditions]]
-        return stream_index("pack-2", self._rules.stream, settings, self._build_plan, series=series)
+        return stream_index("pack-3", self._rules.stream, settings, self._build_plan, series=series)
 
     def _build_plan(self, writer: IndexWriter) -> None:
         documents, seq_len = self._documents, self.seq_len
-        pieces = placed = long_ones = 0
+        pieces = tokens = placed = long_ones = 0
         checksums = [0, 0, 0]  # one an array, so that they do not depend on how rows are chunked
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            nonlocal long_ones
-            for positions, lengths in documents.chunks():
+            nonlocal tokens, long_ones
+            for positions, lengths in self._chunks(self._stored_pad):
+                tokens += int(lengths.sum())
                 long_ones += int(np.count_nonzero(lengths > seq_len))
                 yield positions, lengths
                 advance(int(lengths.sum()))
@@ -127,6 +133,6 @@ class PackView(DocumentView):
                     checksums[i] = zlib.crc32(array.astype("<i8", copy=False).data, checksums[i])
                 pieces += len(rows.position)
                 placed += int(np.minimum(rows.stored, seq_len).sum())
-        writer.facts["checksum"] = digest(checksums)  # part of stored states
-        if dropped := documents.num_tokens - placed:
+        writer.facts.update(tokens=placed, checksum=digest(checksums))  # states hold the checksum
+        if dropped := tokens - placed:
             writer.facts.update(dropped_tokens=dropped, dropped_documents=long_ones)

@@ -7,14 +7,14 @@ import numpy as np
 
 from shardfeed._checks import share
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.tokens.filtering import KeptDocuments
+from shardfeed.datasets.tokens.filtering import AllDocuments, KeptDocuments
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 
 _REACH = 1 << 16  # tokens that are searched for a separator at a time
 
 
 def split_stream(
-    stream: Stream, shares: Mapping[str, float], by_shard: bool, kept: KeptDocuments | None
+    stream: Stream, shares: Mapping[str, float], by: str, kept: KeptDocuments | None
 ) -> dict[str, Stream]:
     """The parts of a stream. Where a filter has `kept` some documents, shares count only those."""
     exact = {name: share(f"The share of {name!r}", value) for name, value in shares.items()}
@@ -22,7 +22,10 @@ def split_stream(
     if not total:
         raise ConfigError("split needs a share above 0, as in split(train=98, val=2).")
 
-    num_tokens = (kept or stream).num_tokens
+    if by == "megatron":
+        return _megatron_parts(stream, {name: float(value) for name, value in exact.items()})
+
+    num_tokens, by_shard = (kept or stream).num_tokens, by == "shard"
     parts, begin, tokens_before, so_far = {}, 0, 0, Fraction(0)
     for name, value in exact.items():
         so_far += value
@@ -41,6 +44,40 @@ def split_stream(
             )
         parts[name], begin, tokens_before = stream.between(begin, end), end, tokens
     return parts
+
+
+def _megatron_parts(stream: Stream, shares: Mapping[str, float]) -> dict[str, Stream]:
+    """Megatron's --split, with its floating-point arithmetic, which decides ties."""
+    if len(stream.paths) != 1 or stream.num_tokens != stream.records["num_tokens"][0]:
+        raise ConfigError(
+            f'by="megatron" cuts one whole file, as Megatron cuts each prefix by itself, and '
+            f"{stream} is not one. Open and split each prefix as a source of its own, and mix them."
+        )
+    stream.require_documents('split(by="megatron")')
+    weights = np.array(list(shares.values()))
+    parts, begin = {}, 0
+    for name, upto in zip(shares, np.cumsum(weights / weights.sum()).tolist(), strict=True):
+        end = _megatron_cut(stream, upto)
+        if shares[name] and end == begin:
+            raise ConfigError(
+                f"The split {name!r} would be empty: its share is less than one document of "
+                f"{stream}. Raise its share, or set it to 0."
+            )
+        parts[name], begin = stream.between(begin, end), end
+    return parts
+
+
+def _megatron_cut(stream: Stream, share: float) -> int:
+    """The position after this share of the sequences, or of the documents in another format."""
+    bounds = stream.shard(0)._stored.bounds
+    if bounds and (token := bounds.sequence_start(share)) is not None:
+        # A document of several sequences stays whole, in the part in which it begins.
+        later = (starts[starts >= token] for starts in bounds.starts(near=token))
+        return next((int(starts[0]) for starts in later if len(starts)), stream.num_tokens)
+    every = AllDocuments(stream)
+    if (row := round(share * len(every))) == len(every):
+        return stream.num_tokens
+    return int(every.spans(np.array([row]))[0][0])
 
 
 def _cut_among(kept: KeptDocuments, stream: Stream, wanted: int, by_shard: bool) -> tuple[int, int]:
