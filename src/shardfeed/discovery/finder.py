@@ -6,13 +6,13 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from shardfeed._errors import ConfigError, DataError, some
 from shardfeed.discovery import splits
 from shardfeed.discovery.layouts import Folder, Kind, Source
-from shardfeed.discovery.patterns import Found, find
+from shardfeed.discovery.patterns import Found, Report, find, raising
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.paths import Paths, StorageOptions, in_natural_order, natural
 
@@ -43,16 +43,12 @@ class Discovered(NamedTuple):
         return dict(sorted(found.items(), key=lambda item: item[0] != splits.TRAIN))
 
 
-def _raise(fault: DataError) -> NoReturn:
-    raise fault
-
-
 def discover(
     paths: Paths,
     kind: Kind,
     split: str | None = None,
     options: StorageOptions | None = None,
-    report: Callable[[DataError], None] = _raise,
+    report: Report = raising,
 ) -> Discovered:
     """The sources of one split that `paths` hold.
 
@@ -61,7 +57,7 @@ def discover(
     missing or unreadable file; if it returns, the search goes on without that file.
     """
     split = splits.checked_split(split)
-    inputs = _inputs(paths, kind, options)
+    inputs = _inputs(paths, kind, options, report)
     held = [_held(found, kind) for found in inputs]
     everything = [source for sources in held for source in sources]
     sources: Sequence[Source] = everything
@@ -72,14 +68,14 @@ def discover(
             for found, own in zip(inputs, held, strict=True)
             for source in (splits.training_part(own) if found.kind == "folder" else own)
         ]
-    elif split != splits.ALL:
+    elif split != splits.ALL and everything:
         sources, is_chosen = splits.choose(everything, split)
         if splits.split_name(split) not in splits.SPLITS:  # such as a language
             sources = splits.training_part(sources)
 
     for source in sources:
         if source.fault:
-            report(source.fault)
+            report(source.path, source.fault)
     sources = [source for source in sources if not source.fault]
     if split is None or splits.split_name(split) not in (splits.ALL, *splits.SPLITS):
         splits.refuse_mixture(sources, split)
@@ -98,11 +94,13 @@ def first_source(paths: Paths, kind: Kind, options: StorageOptions | None = None
     return next((source for source in _search(found, kind) if not source.fault), None)
 
 
-def _inputs(paths: Paths, kind: Kind, options: StorageOptions | None) -> list[Found]:
+def _inputs(
+    paths: Paths, kind: Kind, options: StorageOptions | None, report: Report = raising
+) -> list[Found]:
     """Folders and patterns. Files that follow each other are one input, as a shell may have
     expanded them from a pattern."""
     inputs: list[Found] = []
-    for found in find(paths, options, kind.prefix_of):
+    for found in find(paths, options, kind.prefix_of, report):
         if found.kind == "braces":
             inputs += [found._replace(kind="file", folders=[])] if found.files else []
             folders = found.folders

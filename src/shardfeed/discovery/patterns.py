@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Literal, NamedTuple, cast
 
@@ -25,8 +25,19 @@ class Found(NamedTuple):
     store: Store  # resolving `path` again would lose the secrets of a URL
 
 
+# Is given a path and what is wrong with it. If it returns, the search goes on without that path.
+Report = Callable[[str, DataError], None]
+
+
+def raising(path: str, fault: DataError) -> None:
+    raise fault
+
+
 def find(
-    paths: Paths, options: StorageOptions | None = None, prefix_of: str | None = None
+    paths: Paths,
+    options: StorageOptions | None = None,
+    prefix_of: str | None = None,
+    report: Report = raising,
 ) -> list[Found]:
     """Expand each path, in order. One that names nothing may lack the suffix `prefix_of`."""
     several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
@@ -40,10 +51,23 @@ def find(
     globbed = isinstance(paths, Iterator) and all(isinstance(one, os.PathLike) for one in listed)
     if globbed or isinstance(paths, set | frozenset):  # their own order may differ between ranks
         resolved.sort(key=lambda one: natural(one[1]))
-    return for_each(lambda one: _find(*one, prefix_of), resolved)
+    return _find_each(resolved, prefix_of, report)
 
 
-def _find(store: Store, path: str, prefix_of: str | None) -> Found:
+def _find_each(
+    paths: list[tuple[Store, str]], prefix_of: str | None, report: Report
+) -> list[Found]:
+    def look(one: tuple[Store, str]) -> Found | None:
+        try:
+            return _find(*one, prefix_of, report)
+        except DataError as fault:
+            report(one[1], fault)
+            return None
+
+    return [found for found in for_each(look, paths) if found]
+
+
+def _find(store: Store, path: str, prefix_of: str | None, report: Report) -> Found:
     if file := store.stat(path):
         return Found(path, "file", [file], [], store)
     if store.is_folder(path):
@@ -52,7 +76,7 @@ def _find(store: Store, path: str, prefix_of: str | None) -> Found:
         return Found(path, "file", [file], [], store)
     braced = re.sub("_OP_(.*?)_CL_", r"{\1}", path)  # as NeMo spells braces
     if "{" in braced and next(_without_braces(braced)) != braced:
-        return _in_braces(store, braced, prefix_of)
+        return _in_braces(store, braced, prefix_of, report)
     if not _WILDCARD.search(path):
         raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
     matches = in_natural_order(set(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
@@ -76,12 +100,12 @@ def _without_braces(pattern: str) -> Iterator[str]:
     return iter(bracex.iexpand(pattern, keep_escapes=True, limit=0))
 
 
-def _in_braces(store: Store, pattern: str, prefix_of: str | None) -> Found:
+def _in_braces(store: Store, pattern: str, prefix_of: str | None, report: Report) -> Found:
     files: dict[str, File] = {}
     folders: list[str] = []
     paths = _without_braces(pattern)  # lazily: a range that is far too long fails at its first gap
     while some := list(islice(paths, 4096)):
-        for member in for_each(lambda path: _find(store, path, prefix_of), some):
+        for member in _find_each([(store, path) for path in some], prefix_of, report):
             files.update((file.path, file) for file in member.files)
             folders += [member.path] if member.kind == "folder" else member.folders
     return Found(pattern, "braces", [files[one] for one in in_natural_order(files)], folders, store)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from operator import add, attrgetter
 from typing import overload
@@ -23,11 +23,7 @@ class FileList(Sequence[File]):
     stamps: np.ndarray  # of str: each file's time or ETag
     stores: np.ndarray
     prefixes: np.ndarray  # of bytes that come before the stamp in a version; a listing has them
-    changes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # a listing has none
-
-    def __post_init__(self) -> None:
-        if not len(self.changes):
-            object.__setattr__(self, "changes", np.zeros(len(self), np.int64))
+    changes: np.ndarray  # a listing has only zeros
 
     @classmethod
     def of(cls, files: Sequence[File]) -> "FileList":
