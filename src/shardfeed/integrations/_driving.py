@@ -12,10 +12,9 @@ from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.batches import IGNORED, Batch, Rows
 from shardfeed.loader.devices import delivery_to
-from shardfeed.loader.history import History
 from shardfeed.loader.loader import Loader, cursor_of, supply_of
 from shardfeed.loader.ranks import Place
-from shardfeed.loader.run import Mark
+from shardfeed.loader.run import History, Mark
 from shardfeed.order.shuffle import Shuffle
 
 
