@@ -88,22 +88,29 @@ void share_out(const std::vector<int64_t>& weights, const std::vector<int64_t>& 
   };
   const auto [smallest, largest] = std::minmax_element(whole.begin(), whole.end());
   Signed low = *smallest - total - 1, lag = *largest;
-  while (lag - low > 1) {
-    const Signed middle = (low + lag) >> 1;
+  for (int probe = 0; lag - low > 1; ++probe) {  // it is nearly always 0, which two probes show
+    const Signed middle =
+        probe < 2 ? std::clamp<Signed>(-probe, low + 1, lag - 1) : (low + lag) >> 1;
     Signed needed = 0;
     for (size_t s = 0; s < sources; ++s) needed += count_at(s, middle);
     (needed <= total ? lag : low) = middle;
   }
 
   // The samples left over go to the largest fractions, and among equals to the largest weights.
+  // Ties are scattered: taken in order, they would favour the very sources that a schedule retires
+  // first, and the others' lags would pile up.
+  const auto place = [&](size_t s) {
+    uint64_t hash = (uint64_t{fraction[s]} << 32 | s) * 0x9E3779B97F4A7C15;
+    hash = (hash ^ hash >> 32) * 0xBF58476D1CE4E5B9;
+    return std::tuple{fraction[s], weights[s], hash};
+  };
   std::vector<size_t> next;
   for (size_t s = 0; s < sources; ++s) {
     if (count_at(s, lag - 1) > count_at(s, lag)) next.push_back(s);
     total -= counts[s] = count_at(s, lag);
   }
-  std::nth_element(next.begin(), next.begin() + total, next.end(), [&](size_t a, size_t b) {
-    return std::tie(fraction[b], weights[b], a) < std::tie(fraction[a], weights[a], b);
-  });
+  std::nth_element(next.begin(), next.begin() + total, next.end(),
+                   [&](size_t a, size_t b) { return place(a) > place(b); });
   for (int64_t i = 0; i < total; ++i) ++counts[next[i]];
 }
 

@@ -81,6 +81,15 @@ def test_shares_hold_over_schedules_remixes_and_resumes(view, seed, count, entri
         ]
 
 
+@pytest.mark.parametrize("every", [1, 2, 3])
+@pytest.mark.parametrize("order", [1, -1])
+def test_shares_hold_while_equal_sources_retire_one_by_one(view, every, order):
+    rows = np.triu(np.ones((200, 200), int))[:, ::order]
+    schedule = dict(zip(range(0, 200 * every, every), rows.tolist(), strict=True))
+    data = sf.mix({f"{n:03}": view for n in range(200)}, schedule=schedule)
+    assert_fair(streamed(ranks(data, 1, 200 * every), 1), normalised(rows).repeat(every, axis=0))
+
+
 @pytest.mark.parametrize("method", ["even", "megatron"])
 def test_shares_hold_inside_groups_and_under_either_method(view, method):
     rng, inside = np.random.default_rng(0), np.array([900, 99, 1])
