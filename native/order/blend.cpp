@@ -1,9 +1,11 @@
 #include "order/blend.h"
 
 #include <algorithm>
+#include <functional>
 #include <tuple>
 
 #include "core/errors.h"
+#include "order/shuffle.h"
 
 namespace shardfeed {
 
@@ -99,19 +101,14 @@ void share_out(const std::vector<int64_t>& weights, const std::vector<int64_t>& 
   // The samples left over go to the largest fractions, and among equals to the largest weights.
   // Ties are scattered: taken in order, they would favour the very sources that a schedule retires
   // first, and the others' lags would pile up.
-  const auto place = [&](size_t s) {
-    uint64_t hash = (uint64_t{fraction[s]} << 32 | s) * 0x9E3779B97F4A7C15;
-    hash = (hash ^ hash >> 32) * 0xBF58476D1CE4E5B9;
-    return std::tuple{fraction[s], weights[s], hash};
-  };
-  std::vector<size_t> next;
+  std::vector<std::tuple<uint32_t, int64_t, uint64_t, size_t>> next;
   for (size_t s = 0; s < sources; ++s) {
-    if (count_at(s, lag - 1) > count_at(s, lag)) next.push_back(s);
+    if (count_at(s, lag - 1) > count_at(s, lag))
+      next.emplace_back(fraction[s], weights[s], derive(fraction[s], s), s);
     total -= counts[s] = count_at(s, lag);
   }
-  std::nth_element(next.begin(), next.begin() + total, next.end(),
-                   [&](size_t a, size_t b) { return place(a) > place(b); });
-  for (int64_t i = 0; i < total; ++i) ++counts[next[i]];
+  std::nth_element(next.begin(), next.begin() + total, next.end(), std::greater<>());
+  for (int64_t i = 0; i < total; ++i) ++counts[std::get<3>(next[i])];
 }
 
 GreedyBlend::GreedyBlend(std::vector<double> shares, const std::vector<int64_t>& counts)

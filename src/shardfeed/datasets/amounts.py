@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from shardfeed._checks import integer, plain
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import seq_len_of as seq_len_of
 
 _AMOUNT = re.compile(
     r"\s*([0-9][0-9_]{0,30}(?:\.[0-9]{1,30})?(?:e\+?[0-9]{1,2})?)\s*([kmbt]?)\s*tokens?\s*",
