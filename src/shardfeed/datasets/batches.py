@@ -161,9 +161,6 @@ class PythonJob:
                 finally:
                     self._error = None  # it now holds the frames that hold this job
 
-    def started(self) -> "Started":
-        return Started(self)
-
     def batch(self) -> Batch:
         return self._batch
 
@@ -172,15 +169,10 @@ class Started:
     """A batch that is about to be made. A subclass may add to it in `finish`."""
 
     def __init__(
-        self,
-        job: "_native.Job | PythonJob",
-        finish: Any = None,
-        known_bad_rows: Sequence[BadRow] = (),
+        self, job: "_native.Job | PythonJob", known_bad_rows: Sequence[BadRow] = ()
     ) -> None:
         self.job: Any = job  # a native job fills the batch's arrays without the GIL
         self.known_bad_rows = known_bad_rows  # found while planning; the job reports any others
-        if finish:
-            vars(self)["finish"] = finish
 
     def finish(self) -> Batch:
         """The batch, once the job is done. Quick, as the training thread calls it."""
@@ -215,11 +207,14 @@ class BundlingPlan(Plan, Protocol):
         """As `start`, but one job makes the batches of all these steps."""
 
 
-class Located(NamedTuple):
+class Located(Protocol):
     """The bytes that some rows need, and how to go on once they can be read."""
 
-    extents: Extents
-    plan: Callable[[_native.Ranges], Plan]  # takes the extents, staged
+    @property
+    def extents(self) -> Extents: ...
+
+    def plan(self, ranges: _native.Ranges, /) -> Plan:
+        """Plan the rows' steps. `ranges` are the extents, staged."""
 
 
 class Batcher(ABC):

@@ -20,7 +20,7 @@ _CONTENT_KEYS = {*_LENGTH_KEYS, "content", "manifest", "spectrograms"}
 
 # Arguments of views that an identity holds only when they differ from these values.
 _PLAIN_ARGUMENTS: dict[object, dict[str, object]] = {
-    "pack": {"too_long": "split", "document_multiple": 1},
+    "pack": {"too_long": "split", "document_multiple": 1, "stored_pad": None},
     "rows": {"too_long": "truncate"},
 }
 
@@ -138,7 +138,8 @@ def _advice(
     changes = "; ".join(f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in keys)
     arguments = [key for key in _PLAIN_ARGUMENTS.get(str(now.get("view")), {}) if key in keys]
     if arguments and "view" not in keys:
-        passed = ", ".join(f"{key}={json.dumps(then[key])}" for key in arguments)
+        values = {key: False if then[key] is None else then[key] for key in arguments}
+        passed = ", ".join(f"{key}={value!r}" for key, value in values.items()).replace("'", '"')
         advice = f"Pass {passed} to {now['view']}(), as the run had it. Or restore"
     elif repairable:
         advice = f"If that is meant, as after a repair, pass changed=[{name!r}]. Otherwise restore"
