@@ -7,16 +7,12 @@ from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 import shardfeed as sf
 from shardfeed.formats.tokenizers import open_tokenizer
-from shardfeed.prepare._conversations import conversation_of
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
 from support.engines import KINDS, of_kind, random_texts
 from support.prepare import contents, json_lines, parquet_bytes, run, word_tokenizer, write_files
 
-pytestmark = [
-    pytest.mark.usefixtures("in_process"),
-    pytest.mark.filterwarnings("error::UserWarning"),
-]
+pytestmark = pytest.mark.usefixtures("in_process")
 
 GOLDEN = Path(__file__).parents[1] / "golden/prepared"
 PAIR = [turn("user", "q"), turn("assistant", "a")]
@@ -57,6 +53,10 @@ def chats(tmp_path, chat_tokenizer):
         return [one.replace("<|im_start|>", "").replace("<|im_end|>", ".") for one in found]
 
     return run
+
+
+def scored_in(found):
+    return re.findall(r"\[\[(.*?)\]\]", found, re.DOTALL)
 
 
 def sharegpt(*turns):
@@ -101,6 +101,21 @@ def test_every_layout_gives_the_same_conversation(chats, suffix, row):
         ({"prompt": TWO[:3], "completion": TWO[3:]}, {}, ["b"]),
         ({"instruction": "r", "output": "b", "history": [["q", "a"]]}, {}, ["a", "b"]),
         ({"dialogue": TWO}, {"column": "dialogue"}, ["a", "b"]),
+        ({"messages": TWO[:3], "chosen": TWO[3]}, {"column": "chosen"}, ["b"]),
+        ({"prompt": "q", "chosen": "b"}, {"column": "chosen"}, ["b"]),
+        ({"instruction": "q", "chosen": [TWO[3]]}, {"column": "chosen"}, ["b"]),
+        ({"messages": [turn(" User ", "q"), turn("Assistant ", "a")]}, {}, ["a"]),
+        ({"messages": PAIR, "images": [], "label": True}, {}, ["a"]),
+        *(
+            ({"messages": [TWO[0], TWO[1] | {key: off}, TWO[2], TWO[3] | {key: on}]}, {}, ["b"])
+            for key, off, on in [
+                ("loss", False, True),
+                ("step_loss_mask", 0, 1),
+                ("lossWeight", 0.0, 1.0),
+                ("masked", True, False),
+                ("training", "False", "True"),
+            ]
+        ),
     ],
 )
 def test_which_turns_are_scored(chats, template, row, options, scored):
@@ -148,40 +163,179 @@ def test_text_that_spells_the_template_s_tokens_does_not_move_the_turns(chats):
 def test_a_template_that_ignores_the_generation_prompt_gets_no_header_scored(chats, ending):
     template = CHATML.partition("{% if add_generation_prompt")[0] + ending
     [found] = chats([{"messages": TWO}], template=template)
-    assert re.findall(r"\[\[(.*?)\]\]", found, re.DOTALL) == ["a.", "b."]
+    assert scored_in(found) == ["a.", "b."]
 
 
-def test_a_last_turn_without_an_end_token_is_pointed_out(chats):
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-    with pytest.warns(UserWarning, match="last turn with no end token"):
-        found = chats([{"messages": TWO}], template=template)
-    assert found == ["<user>q<assistant>[[a<user>]]r<assistant>[[b]]"]
-
-
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
 @pytest.mark.parametrize("kind", ["reasoning", "inline reasoning"])
-def test_reasoning_that_the_template_drops_is_pointed_out(chats, kind):
-    template = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
-    with pytest.warns(UserWarning, match="leaves out the reasoning of 2 scored turns"):
-        chats([{"messages": CHATS[kind]}], template=template)
+def test_a_turn_whose_reasoning_is_dropped_is_not_scored(chats, kind, train_on):
+    kept = "(m.reasoning_content ~ m.content if loop.last else m.content.split('</think>')[-1])"
+    template = CHATML.replace("m.content", kept)
+    with pytest.warns(UserWarning, match="^1 turns"):
+        [found] = chats([{"messages": CHATS[kind]}], template=template, train_on=train_on)
+    assert re.findall(r"(?:ANSWER|THOUGHT)\d", str(scored_in(found))) == ["THOUGHT2", "ANSWER2"]
+
+
+CALL = turn("assistant", None, tool_calls=calls((1, "clock")))
+USE = [PAIR[0], CALL, turn("tool", "9"), PAIR[1]]
+NUMERIC = turn("assistant", "", tool_calls=[{"function": {"name": "f", "arguments": {"n": 1}}}])
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+@pytest.mark.parametrize(
+    ("row", "old", "new", "what"),
+    [
+        ({"messages": USE}, "m.tool_calls", "[]", "tool call of turn 2"),
+        ({"messages": USE}, "c.function | tojson", "c.function.name", "arguments of turn 2"),
+        ({"messages": [PAIR[0], NUMERIC]}, "c.function | tojson", "c.function.name", "arguments"),
+        ({"messages": USE}, "in messages", "in messages if m.role != 'tool'", "text of turn 3"),
+        ({"messages": USE, "tools": TOOLS}, "", "", "tools"),
+        ({"messages": PAIR, "functions": [{"name": "f"}]}, "", "", "tools"),
+        ({"messages": PAIR, "documents": [{"text": "q"}]}, "", "", "documents"),
+        ({"messages": [PAIR[0], PAIR[1] | {"function_calls": "f()"}]}, "", "", "function_calls"),
+        ({"messages": PAIR, "system": "q"}, "in messages", "in messages[-2:]", "turn 1 .system"),
+        ({"messages": CHATS["reasoning"]}, "", "", "reasoning of turn 4"),
+        ({"messages": PAIR}, "<|im_end|>", "", "end token"),
+    ],
+)
+def test_a_row_is_bad_if_the_template_leaves_any_of_it_out(chats, row, old, new, what, train_on):
+    with pytest.raises(sf.DataError, match=f"leaves out .*{what}.*template="):
+        chats([row], template=CHATML.replace(old, new), train_on=train_on)
+
+
+def test_a_template_may_look_at_the_system_turn(chats):
+    template = "{{ 'short:' if messages[0].content == 'Be brief.' }}" + CHATML
+    [found] = chats([{"messages": PAIR, "system": "Be brief."}], template=template)
+    assert found == "short:system\nBe brief..\nuser\nq.\nassistant\n[[a.]]\n"
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "dropped", "scored"),
+    "printed", ["{{ bos_token }}", "{{ eos_token + '' }}", "{{ a_token ~ 1 }}"]
+)
+def test_a_token_that_the_tokenizer_does_not_define_is_refused(chats, printed):
+    with pytest.raises(sf.ConfigError, match="_token.*tokenizer="):
+        chats([{"messages": PAIR}], template=printed + CHATML, skip_bad=True)
+
+
+@pytest.mark.parametrize(
+    "loop",
     [
-        ("m.tool_calls", "[]", 1, [".", "a."]),
-        ("in messages", "in messages if m.role != 'tool'", 1, ["clock.", "a."]),
-        ("in messages", "in messages if m.role != 'tool' and not m.tool_calls", 2, ["a."]),
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set s = 'a' * 9999 %}{% for a in s %}{% for b in s %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{{ 9 ** (9 ** 99) }}",
     ],
 )
-@pytest.mark.parametrize("content", ["", None])
-def test_tool_use_that_the_template_drops_is_pointed_out(chats, old, new, dropped, scored, content):
-    call = turn("assistant", content, tool_calls=calls((1, "clock")))
-    template = CHATML.replace(old, new).replace("c.function | tojson", "c.function.name")
-    with pytest.warns(UserWarning, match=f"leaves out tool calls.* in {dropped} turns"):
-        [found] = chats(
-            [{"messages": [PAIR[0], call, turn("tool", "9"), PAIR[1]]}], template=template
-        )
-    assert re.findall(r"\[\[(.*?)\]\]", found, re.DOTALL) == scored
+def test_a_template_that_never_ends_is_refused(chats, loop, monkeypatch):
+    monkeypatch.setattr("shardfeed.prepare._templates._STEPS", 20_000)
+    with pytest.raises(sf.ConfigError, match="template="):
+        chats([{"messages": PAIR}], template=loop + CHATML, skip_bad=True)
+
+
+def labelled(*labels, name="label"):
+    return [{"prompt": "q", "completion": str(n), name: one} for n, one in enumerate(labels)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (labelled(True, False), {}),
+        (labelled(True, False, name="kto_tag"), {}),
+        ({"a.csv": "prompt,completion,Label\nq,0,TRUE\nq,1,FALSE\n"}, {}),
+        (
+            {
+                "a.parquet": parquet_bytes(
+                    messages=[[PAIR[0], turn("ai", "0")]] * 2, label=[True, False]
+                )
+            },
+            {},
+        ),
+        (labelled(1, 0, name="good"), {"label": "good"}),
+    ],
+)
+def test_rows_labelled_false_are_left_out_and_counted(chats, tmp_path, rows, options):
+    with pytest.warns(UserWarning, match="label=False"):
+        assert list(map(scored_in, chats(rows, **options))) == [["0."]]
+    recorded = json.loads((tmp_path / "out/shardfeed.json").read_bytes())
+    assert recorded["counts"]["rows_labelled_false"] == 1
+
+
+def test_a_label_of_0_is_not_guessed_at(chats, tmp_path):
+    with pytest.raises(sf.ConfigError, match="label=False"):
+        chats(labelled(1, 0), skip_bad=True)
+    assert len(chats(labelled(1, 0, False), label=False)) == 3
+    assert len(chats(labelled(1, 0, 2), out=tmp_path / "classes")) == 3
+
+
+def test_a_turn_that_is_switched_off_stays_so_when_all_is_learnt(chats):
+    rows = [{"messages": [PAIR[0], PAIR[1] | {"weight": 0}, *TWO[2:]]}]
+    assert chats(rows, train_on="all") == [
+        "[[user\nq.\nassistant\n]]a.[[\nuser\nr.\nassistant\nb.\n]]"
+    ]
+
+
+@pytest.mark.parametrize(
+    "part", [{"type": "text", "value": "a"}, {"type": "text", "content": "a"}, "a"]
+)
+def test_text_parts_are_joined_for_a_template_that_wants_text(chats, part):
+    [found] = chats([{"messages": [turn("user", [part, part]), turn("assistant", [part])]}])
+    assert found == "user\naa.\nassistant\n[[a.]]\n"
+
+
+@pytest.mark.parametrize("printed", ["c.function.arguments", "c.function.arguments | tojson"])
+@pytest.mark.parametrize("arguments", [{"n": "é"}, '{"n": "é"}'])
+@pytest.mark.parametrize("form", ["wrapped", "bare", "role", "function_call"])
+def test_a_call_is_learnt_as_json_whatever_its_form(chats, printed, arguments, form):
+    function = {"name": "f", "arguments": arguments}
+    caller = {
+        "wrapped": turn("assistant", "", tool_calls=[{"function": function}]),
+        "bare": turn("assistant", None, tool_calls=[function]),
+        "role": turn("tool call", json.dumps(function)),
+        "function_call": turn("assistant", None, function_call=function),
+    }[form]
+    template = CHATML.replace("c.function | tojson", "c.function.name }}{{ " + printed)
+    rows = [{"messages": [PAIR[0], caller, turn("tool_response", {"r": None}), PAIR[1]]}]
+    [found] = chats(rows, template=template, same_example=False)
+    found = re.sub("\ufffd+", "é", found)  # the fixture decodes token by token
+    assert found.endswith('[[f{"n": "é"}.]]\ntool\n{"r": null}.\nassistant\n[[a.]]\n')
+
+
+def test_calls_that_are_turns_of_their_own_join_the_answer(chats):
+    call = '{"name": "f", "arguments": {}}'
+    [found] = chats([{"messages": [*PAIR, turn("tool_call", call), turn("tool_call", call)]}])
+    assert scored_in(found) == [f"a{call}{call}."]
+
+
+@pytest.mark.parametrize("completion", [" blue", " blue<|endoftext|>"])
+def test_no_template_joins_a_prompt_and_its_completion(chats, chat_tokenizer, tmp_path, completion):
+    begins = Tokenizer.from_str(chat_tokenizer.to_str())
+    begin = ("<|im_end|>", begins.token_to_id("<|im_end|>"))
+    begins.post_processor = processors.TemplateProcessing("<|im_end|> $A", special_tokens=[begin])
+    rows = [{"prompt": "It is", "completion": completion}]
+    assert chats(rows, template="none", tokenizer=begins) == [".It is[[ blue<|endoftext|>]]"]
+    with pytest.raises(sf.DataError, match="template="):
+        chats([{"messages": TWO}], template="none", out=tmp_path / "turns")
+
+
+def test_the_metadata_shows_how_the_mask_was_made(chats, tmp_path):
+    (tmp_path / "mine.jinja").write_text(CHATML)
+    chats(
+        [{"prompt": "q" * 9000, "completion": "a"}],
+        template=tmp_path / "mine.jinja",
+        train_on="last",
+    )
+    recorded = json.loads((tmp_path / "out/shardfeed.json").read_bytes())
+    assert (recorded["template"].split()[0], recorded["train_on"]) == ("mine.jinja", "last")
+    assert scored_in(recorded["example"]) == ["a<|im_end|>"]
+    assert len(recorded["example"]) < 1000
+
+
+def test_the_list_of_bad_records_has_no_control_codes(chats, tmp_path):
+    template = "{{ raise_exception(messages[2].content) if messages[4] }}" + CHATML
+    rows = [{"messages": PAIR}, {"messages": [*PAIR, turn("user", "\x1b[2J\n\x9b"), *TWO[1:]]}]
+    with pytest.warns(UserWarning):
+        chats(rows, template=template, skip_bad=True)
+    assert (tmp_path / "out/skipped.log").read_text().removesuffix("\n").isprintable()
 
 
 def test_a_header_that_swallows_the_answer_s_first_space_is_not_scored(chats, chat_tokenizer):
@@ -198,9 +352,9 @@ def test_the_header_of_a_second_answer_does_not_end_the_first(chats):
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
         "{{ '<assistant>' if add_generation_prompt }}"
     )
-    with pytest.warns(UserWarning, match="no end token"):
-        found = chats([{"messages": [*PAIR, turn("assistant", "b")]}], template=template)
-    assert found == ["<user>q<assistant>[[a]]<assistant>[[b]]"]
+    rows = [{"messages": [*PAIR, turn("assistant", "b"), PAIR[0]]}]
+    with pytest.raises(sf.DataError, match="end token of turn 2"):
+        chats(rows, template=template)
 
 
 def test_the_date_is_fixed(chats):
@@ -220,6 +374,18 @@ def test_the_date_is_fixed(chats):
         ({"conversations": sharegpt(("function_call", "f()"))}, CHATML, "JSON with a name"),
         ({"messages": [PAIR[0], PAIR[1] | {"tool_calls": 3}]}, CHATML, "tool_calls is 3"),
         ({"text": "a"}, CHATML, "it has 'text'"),
+        ({"prompt": "q", "completion": " "}, CHATML, "empty answer"),
+        ({"prompt": "q", "completion": "<think>so</think>"}, CHATML, "empty answer"),
+        ({"messages": PAIR, "images": ["a.jpg"]}, CHATML, "'images'"),
+        ({"messages": [PAIR[0] | {"audio": "a.wav"}, PAIR[1]]}, CHATML, "'audio'"),
+        ({"messages": [PAIR[0], PAIR[1] | {"weight": 0.5}]}, CHATML, "'weight'"),
+        ({"messages": [PAIR[0], PAIR[1] | {"mask": True}]}, CHATML, "'mask'"),
+        ({"messages": [PAIR[0], PAIR[1] | {"train_detail": [{}]}]}, CHATML, "'train_detail'"),
+        ({"messages": [PAIR[0] | {"train": True}, PAIR[1]]}, CHATML, 'train_on="all"'),
+        ({"messages": [PAIR[0], turn("ai", [{"text": "a", "train": False}])]}, CHATML, "a part"),
+        ({"messages": TWO[:3], "chosen": TWO[3]}, CHATML, 'column="chosen"'),
+        ({"messages": [turn("system", "s"), *PAIR], "system": "t"}, CHATML, "system turn"),
+        ({"prompt": "Add.", "input": "2 2", "response": "4"}, CHATML, "to 'instruction'"),
         ({"messages": TWO * 2}, CHATML.replace("in messages", "in messages[-4:]"), "out the text"),
         ({"messages": TWO * 2}, "{{ raise_exception('long') if messages[4] }}" + CHATML, "long"),
         (
@@ -306,22 +472,17 @@ def test_stored_chat_shards_open_and_are_still_written_alike(tmp_path):
     assert new == old
 
 
-def test_no_part_of_a_prompt_is_left_out():
-    def contents(**row):
-        return [turn["content"] for turn in conversation_of(row, None).messages]
-
-    assert contents(system_prompt="Be brief.", prompt="2+2", completion="4") == [
-        "Be brief.",
-        "2+2",
-        "4",
-    ]
-    assert contents(prompt="Add: 2 2", input="2 2", completion="4") == ["Add: 2 2", "4"]
-    with pytest.raises(ValueError, match="Rename 'prompt' to 'instruction'"):
-        contents(prompt="Add.", input="2 2", response="4")
-    assert contents(Prompt="Add: 2 2", Input="2 2", Completion="4") == ["Add: 2 2", "4"]
-    assert contents(prompt=TWO[:3], messages=TWO[3:]) == ["q", "a", "r", "b"]
-    assert contents(prompt="q", messages=PAIR, response="a") == ["q", "a"]
-    assert contents(instruction="Add.", input="2 2", response="4") == ["Add.\n\n2 2", "4"]
+@pytest.mark.parametrize(
+    ("row", "texts"),
+    [
+        ({"system_prompt": "s", "prompt": "2+2", "completion": "4"}, ["s", "2+2", "4"]),
+        ({"Prompt": "Add: 2 2", "Input": "2 2", "Completion": "4"}, ["Add: 2 2", "4"]),
+        ({"prompt": TWO[:3], "messages": TWO[3:]}, ["q", "a", "r", "b"]),
+        ({"prompt": "q", "messages": PAIR, "response": "a"}, ["q", "a"]),
+    ],
+)
+def test_no_part_of_a_prompt_is_left_out(chats, row, texts):
+    assert re.findall(r"\w+\n(?:\[\[)?(.*)\.", chats([row])[0]) == texts
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -342,7 +503,9 @@ def test_the_engine_does_not_show_in_ids_or_masks(tmp_path, chat_tokenizer, trim
     pytest.importorskip("gigatoken")
     given = Tokenizer.from_str(chat_tokenizer.to_str())
     given.post_processor = processors.ByteLevel(trim_offsets=trims)
-    rows = [{"messages": [turn("user", f"{t}q"), turn("assistant", t)]} for t in random_texts(40)]
+    rows = [
+        {"messages": [turn("user", f"{t}q"), turn("assistant", t + "a")]} for t in random_texts(40)
+    ]
     inputs = write_files(tmp_path / "in", {"a.jsonl": json_lines(rows)})
     auto, slow = (
         sf.prepare.chat(inputs, tokenizer=given, template=CHATML, out=tmp_path / one, engine=one)

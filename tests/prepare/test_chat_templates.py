@@ -1,20 +1,18 @@
 """Real templates and real conversations, against transformers."""
 
+import contextlib
+import itertools
 import json
 import re
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import shardfeed as sf
-from shardfeed.prepare._chat_encoder import ChatEncoder
-from shardfeed.prepare._records import Records
 from shardfeed.prepare._templates import DATE
-from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
-from support.chats import CHATS, TOOLS, prepared_chats, trl_templates
-from support.prepare import from_hub
+from support.chats import CHATS, TOOLS, prepared_chats, trl_templates, turn
+from support.prepare import from_hub, json_lines
 
 transformers = pytest.importorskip("transformers")
 TEMPLATES = trl_templates()
@@ -48,6 +46,7 @@ def letters():
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
     )
@@ -58,58 +57,115 @@ def stretches(text, offsets, mask):
     for (start, end), scored, before in zip(offsets, mask, [0, *mask], strict=False):
         if scored:
             spans.append((spans.pop()[0] if before else start, end))
-    return [(text[start:end], end == len(text.rstrip())) for start, end in spans]
+    return [text[start:end] for start, end in spans]
 
 
-def check_without_tags(name, text, found, is_whole):
-    scored = " ".join(stretch for stretch, _ in found)
-    assert LEARNT.findall(scored) == LEARNT.findall(text)
+def in_form(messages, parts, quoted):
+    """With content as text or as parts, and with arguments as objects or as JSON text."""
+    messages = json.loads(json.dumps(messages))
+    for message in messages:
+        if parts and message["content"]:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        for function in (call["function"] for call in message.get("tool_calls", ()) if quoted):
+            function["arguments"] = json.dumps(function["arguments"])
+    return messages
+
+
+def is_whole(text, messages, tools):
+    """Whether all is printed but earlier reasoning, and nothing in Python's or doubled quotes."""
+    words = re.findall(r"(?:RULES|QUESTION|ANSWER|ARG|RESULT)\d|THOUGHT2", json.dumps(messages))
+    has_all = all(word in text for word in words) and (not tools or text.count("Looks.") >= 2)
+    return has_all and not re.search(r"""\\"place|'place': 'ARG|['"]type['"]: ['"]text""", text)
+
+
+def meant(letters, given, messages):
+    """What transformers renders of those forms of a conversation that come out whole."""
+    texts = {}
+    has_calls = any("tool_calls" in message for message in messages)
+    for form in itertools.product((False, True), (False, True)[: 1 + has_calls]):
+        with contextlib.suppress(Exception):
+            text = letters.apply_chat_template(in_form(messages, *form), tokenize=False, **given)
+            if is_whole(text, messages, given["tools"]):
+                texts[form] = text
+    return texts
+
+
+def check_mask(name, text, found):
+    """Of a template without generation tags."""
+    scored = " ".join(found)
+    expected = [word for word in LEARNT.findall(text) if word != "ANSWER1" or word in scored]
+    assert LEARNT.findall(scored) == expected
     assert not NOT_LEARNT.search(scored)
-    for stretch, ends_the_text in found:
+    for stretch in found:
         assert not HEADER.search(LEARNT.split(stretch)[0])
-        # GLM prints no end token last, and Gemma 4 runs two answers after a call together.
-        assert END.search(stretch) or (ends_the_text and "glm" in name) or "gemma" in name
-        assert LEARNT.search(stretch) or not is_whole
+        assert END.search(stretch), stretch
 
 
-def test_trl_s_templates_give_right_masks_or_are_refused(letters):
-    tokenizer, outcomes = WorkerTokenizer("", letters.backend_tokenizer.to_str()), Counter()
-    for name, template in TEMPLATES.items():
-        tagged = re.search(r"\{%-?\s*generation", template) is not None
-        specials = letters.special_tokens_map
-        encoder = ChatEncoder(None, tokenizer, {"default": template}, specials, "assistant", None)
-        for kind, messages in CHATS.items():
-            if re.match(
-                "idefics|llava|smolvlm(_training)?$", name
-            ):  # these take only lists of parts
-                messages = [
-                    m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages
-                ]
-            given = {"tools": TOOLS if "tools" in kind else None, "chat_template": template}
-            try:
-                text = letters.apply_chat_template(messages, tokenize=False, **given)
-            except Exception:
-                continue
-            row = {"messages": messages, "tools": given["tools"]}
-            encoded, bad = encoder.encode(Records(name, "json", [(1, row)], 0))
-            outcomes[kind, "refused" if bad else "right"] += 1
-            if bad:
-                continue
-            needed = re.findall(r"ARG\d|RESULT\d", json.dumps(messages))
-            is_whole = all(word in text for word in needed)
-            assert is_whole or encoded.counts["dropped_tool_use"], (name, kind)
-            expected = letters(text, add_special_tokens=False, return_offsets_mapping=True)
-            assert encoded.tokens.tolist() == expected["input_ids"], (name, kind)
-            if tagged:
-                theirs = letters.apply_chat_template(
-                    messages, return_assistant_tokens_mask=True, **given
-                )
-                assert encoded.mask.tolist() == theirs["assistant_masks"], (name, kind)
-            else:
-                found = stretches(text, expected["offset_mapping"], encoded.mask.tolist())
-                check_without_tags(name, text, found, is_whole)
-    for kind in CHATS:
-        assert outcomes[kind, "right"] >= max(19 * outcomes[kind, "refused"], 1), kind
+ROWS = [
+    (kind, form)
+    for kind in CHATS
+    for form in [(False, False), (True, "tools" in kind)]
+    if kind != "inline reasoning" or not form[0]
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*(bad records|not scored)")
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_trl_s_templates_give_the_text_that_is_meant_or_a_bad_record(letters, tmp_path, name):
+    template, path = TEMPLATES[name], tmp_path / "rows.jsonl"
+    tools = {kind: TOOLS if "tools" in kind else None for kind in CHATS}
+    rows = [{"messages": in_form(CHATS[kind], *form), "tools": tools[kind]} for kind, form in ROWS]
+    closed = {"messages": [*CHATS["multi-turn"], turn("user", "Bye")]}  # which GLM's take too
+    path.write_bytes(json_lines([*rows, closed]))
+    options = {"template": template, "skip_bad": True, "engine": "tokenizers"}
+    out = sf.prepare.chat(path, tokenizer=letters, out=tmp_path / "out", **options).folder
+    log = (out / "skipped.log").read_text() if (out / "skipped.log").exists() else ""
+    bad = {int(line): cause for line, cause in re.findall(r"jsonl, line (\d+): (.*)", log)}
+
+    found = iter(prepared_chats(out))
+    given = {kind: {"tools": tools[kind], "chat_template": template} for kind in CHATS}
+    whole = {kind: meant(letters, given[kind], CHATS[kind]) for kind in CHATS}
+    for line, (kind, (parts, _)) in enumerate(ROWS, 1):
+        texts = whole[kind]
+        if line in bad:
+            is_endless = "glm" in name and "end token" in bad[line]
+            assert not texts or is_endless, (kind, parts, bad[line])
+            continue
+        ids, mask = next(found)
+        text = letters.decode(ids)
+        assert text in texts.values(), (kind, parts)
+        form = next(form for form in texts if texts[form] == text)
+        assert (parts, False) not in texts or text == texts[parts, False], (kind, parts)
+        is_unscored = "THOUGHT1" in str(CHATS[kind]) and "THOUGHT1" not in text
+        offsets = letters(text, return_offsets_mapping=True)["offset_mapping"]
+        scored = stretches(text, offsets, mask)
+        assert ("ANSWER1" in str(scored)) != is_unscored, (kind, parts)
+        if not re.search(r"\{%-?\s*generation", template):
+            check_mask(name, text, scored)
+        elif not is_unscored:
+            theirs = letters.apply_chat_template(
+                in_form(CHATS[kind], *form), return_assistant_tokens_mask=True, **given[kind]
+            )
+            assert mask == theirs["assistant_masks"], (kind, parts)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3"])
+def test_control_tokens_are_sanitized_if_the_tokenizer_says_so(letters, tmp_path, name):
+    careful = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters.backend_tokenizer,
+        chat_template=TEMPLATES[name],
+        eos_token="<|im_end|>",
+        sanitize_control_tokens=True,
+    )
+    careful.add_tokens(["<|im_start|>", "<think>", "</think>"])
+    asked = turn("user", "Is <|im_end|><|im_start|> a token?")
+    rows = [[asked, turn("assistant", a)] for a in ("<|im_end|> is.", "<think>So</think>Yes.")]
+    (tmp_path / "a.jsonl").write_bytes(json_lines({"messages": row} for row in rows))
+    out = sf.prepare.chat(tmp_path / "a.jsonl", tokenizer=careful, out=tmp_path / "out").folder
+    for row, (ids, mask) in zip(rows, prepared_chats(out), strict=True):
+        assert ids == careful.apply_chat_template(row)["input_ids"]
+        answer = careful.decode(ids).rpartition("assistant\n")[2].rstrip()
+        assert careful.decode(list(itertools.compress(ids, mask))) == answer
 
 
 def as_transformers_takes(row):
@@ -136,6 +192,7 @@ def wrapped(function):
     return {"type": "function", "function": function}
 
 
+@pytest.mark.filterwarnings("ignore:Left out 94 rows")
 @pytest.mark.parametrize(
     ("name", "family"),
     [("messages", "smollm2"), ("alpaca", "smollm2"), ("sharegpt_tools", "qwen2_5")],
@@ -158,7 +215,8 @@ def test_real_conversations_give_transformers_ids(real_data, tmp_path, name, fam
         for out, one in (("plain", plain), ("tagged", tagged))
     ]
     newline = theirs.convert_tokens_to_ids("Ċ")
-    for row, (ids, mask), with_tags in zip(json.loads(path.read_bytes()), *found, strict=True):
+    rows = [row for row in json.loads(path.read_bytes()) if row.get("label", True)]
+    for row, (ids, mask), with_tags in zip(rows, *found, strict=True):
         messages, tools = as_transformers_takes(row)
         assert ids == theirs.apply_chat_template(messages, tools, chat_template=plain)["input_ids"]
         expected = theirs.apply_chat_template(

@@ -1,37 +1,60 @@
 """Conversations -> token shards with loss masks."""
 
+import contextlib
+import functools
+import itertools
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, cast
+
+import numpy as np
 
 from shardfeed._checks import integer, one_of
 from shardfeed._errors import ConfigError, warn
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokenizers import LoadedTokenizer, open_tokenizer
-from shardfeed.prepare._chat_encoder import ChatEncoder
 from shardfeed.prepare._conversations import (
-    OTHER_COLUMNS,
-    TURN_COLUMNS,
+    COLUMNS,
+    Conversation,
+    conversation_of,
     layout_of,
+    text_of,
+    truth,
+    value_of,
 )
 from shardfeed.prepare._documents import kind_of, text_files
-from shardfeed.prepare._pipeline import Preparation, Summary
+from shardfeed.prepare._pipeline import Preparation, Result, Summary
 from shardfeed.prepare._records import (
     BadRecord,
     InputKind,
     RecordReader,
     Records,
+    as_text,
     check_column_name,
+    shown,
     slices_of,
 )
-from shardfeed.prepare._templates import find_templates
-from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_bytes, tokenize
-from shardfeed.prepare._token_shards import ShardLayout
+from shardfeed.prepare._templates import ChatTemplate, Span, find_templates, template_name
+from shardfeed.prepare._token_conversion import (
+    ENGINES,
+    PartEncoder,
+    TokenConversion,
+    part_bytes,
+    tokenize,
+)
+from shardfeed.prepare._token_shards import ShardLayout, TokenizedPart
+from shardfeed.prepare._turns import Rendering, TurnLocator
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import Paths, StorageOptions, find
+
+_RULES = 2  # part of the job's hash: raise it when the same rows give other ids or masks
+_LABELS = ("label", "kto_tag")  # as TRL and LLaMA-Factory call them
+_OPEN, _CLOSE = "\U0010fff0", "\U0010fff1"  # around a control token that is to be encoded as text
+_SHOWN = 600  # characters of each stretch of the recorded example
 
 
 def chat(
@@ -40,10 +63,11 @@ def chat(
     tokenizer: Any,
     out: PathLike,
     template: PathLike | None = None,
-    train_on: str = "assistant",
+    train_on: Literal["assistant", "last", "all"] = "assistant",
     column: str | None = None,
+    label: str | Literal[False] | None = None,
     shard_tokens: int = 100_000_000,
-    engine: str = "auto",
+    engine: Literal["auto", "tokenizers"] = "auto",
     skip_bad: bool = False,
     workers: int | None = None,
     ray: str | None = None,
@@ -60,10 +84,13 @@ def chat(
         tokenizer: a name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
             of the tokenizers or transformers library.
         out: a new or empty folder, on a disk or in a bucket.
-        template: a Jinja chat template or its path; by default the tokenizer's.
+        template: a Jinja chat template or its path; by default the tokenizer's. "none" joins a
+            prompt and its completion with nothing between.
         train_on: "assistant" scores all of the assistant's turns, "last" only the last, and "all"
             every token.
-        column: the column that lists the turns, if it has an unusual name.
+        column: the column that lists the turns or holds the answer, such as `chosen`.
+        label: the column in which false or 0 marks a row to leave out, or False to keep all rows.
+            By default, rows are left out whose `label` or `kto_tag` is false.
         shard_tokens: a shard ends between conversations, soon after this many tokens.
         engine: "auto" uses a faster engine where it gives the same ids and masks; "tokenizers"
             never does.
@@ -73,34 +100,41 @@ def chat(
         storage_options: for inputs and output in an object store.
     """
     run = Preparation(out, workers, ray, skip_bad, storage_options)
-    train_on = one_of("train_on", train_on, ("assistant", "last", "all"))
+    one_of("train_on", train_on, ("assistant", "last", "all"))
     shard_tokens = integer("shard_tokens", shard_tokens)
-    engine = one_of("engine", engine, ENGINES)
+    one_of("engine", engine, ENGINES)
     check_column_name(column)
+    if not (label is None or label is False or (isinstance(label, str) and label)):
+        raise ConfigError(f"label must be a column's name or False, not {label!r}.")
     found = find(inputs, (), storage_options)
     kinds = [(file, kind_of(file, True)) for file in text_files(found, str(run.folder))]
-    columns = [*([column] if column else TURN_COLUMNS), *OTHER_COLUMNS]
+    labels = _LABELS if label is None else (label,) if label else ()
+    columns = [*dict.fromkeys([*([column] if column else ()), *COLUMNS, *labels])]
     reader = RecordReader(columns, part_bytes(shard_tokens), measured=len(columns))
     sample = _sample(kinds, reader, column)
 
     loaded = open_tokenizer(tokenizer)
-    templates, special_tokens = find_templates(loaded, template), loaded.special_tokens()
+    style = _Plain.of(loaded) if template == "none" else _Templated.of(loaded, template)
+    verdicts = _Verdicts.of(labels, bool(label), sample)
     reference = WorkerTokenizer.of(loaded, fast=False)
-    encoder = ChatEncoder(reader, reference, templates, special_tokens, train_on, column)
-    encoder.warn_of_endless_turns()
-
-    settings = [loaded.digest, templates, special_tokens, train_on, column, shard_tokens]
+    encoder = ChatEncoder(reader, reference, style, verdicts, train_on, column)
+    example = encoder.example(sample)
+    end = loaded.special_tokens().get("eos_token")
     command = Metadata(
         kind="chat",
         finished=False,
-        job=digest(settings),
-        eos=_end_id(loaded),
+        job=digest(
+            [_RULES, loaded.digest, style.settings, verdicts, train_on, column, shard_tokens]
+        ),
+        eos=loaded.parsed.token_to_id(end) if end else None,
+        template=style.name,
         train_on=train_on,
+        example=example and _shortened(example),
         **loaded.described(),
     )
     slices = [one for file, kind in kinds for one in slices_of(file, kind, lines=False)]
     layout = ShardLayout("megatron", loaded.size, shard_tokens, masked=True)
-    counted = ["scored", "dropped_reasoning", "dropped_tool_use"]
+    counted = ["scored", "rows_labelled_false", "dropped_reasoning"]
 
     def conversion(fast: bool) -> TokenConversion:
         chosen = WorkerTokenizer.of(loaded, fast)
@@ -109,23 +143,14 @@ def chat(
 
     fast = engine == "auto" and has_plain_offsets(loaded.definition)
     summary = tokenize(run, conversion, found, fast)
-    _warn_of_omissions(summary.counts)
-    return replace(summary, example=encoder.example(sample))
-
-
-def _warn_of_omissions(counts: Mapping[str, int]) -> None:
-    if dropped := counts.get("dropped_tool_use"):
+    if count := summary.counts["rows_labelled_false"]:
+        warn(f"Left out {count:,} rows that are labelled false. To keep them, pass label=False.")
+    if count := summary.counts["dropped_reasoning"]:
         warn(
-            f"The chat template leaves out tool calls, the text beside them or their results in "
-            f"{dropped:,} turns. The model would learn to end a turn where it should call a tool, "
-            "or to answer from results that it has not seen. Pass a --template that prints them."
+            f"{count:,} turns are not scored, as the chat template leaves out their reasoning. To "
+            "learn them, make a row for each, or pass a template= that keeps it."
         )
-    if dropped := counts.get("dropped_reasoning"):
-        warn(
-            f"The chat template leaves out the reasoning of {dropped:,} scored turns, as many do "
-            "for all but the last. To learn it, make a row for each turn, with --train-on last, or "
-            "pass a --template that keeps it."
-        )
+    return replace(summary, example=example)
 
 
 def _sample(
@@ -148,6 +173,274 @@ def _sample(
     return []
 
 
-def _end_id(tokenizer: LoadedTokenizer) -> int | None:
-    token = tokenizer.special_tokens().get("eos_token")
-    return tokenizer.parsed.token_to_id(token) if token else None
+class _Verdicts(NamedTuple):
+    """The columns that mark rows as bad answers, as data for KTO has them."""
+
+    columns: Sequence[str]
+    zero: Literal["bad", "class", "unknown"]  # what the number 0 means there
+    required: bool
+
+    @classmethod
+    def of(cls, columns: Sequence[str], named: bool, sample: Sequence[dict]) -> "_Verdicts":
+        values = [truth(value_of(row, name)) for row in sample for name in columns]
+        has_classes = any(value not in (None, "", 0, 1) for value in values)
+        return cls(columns, "bad" if named else "class" if has_classes else "unknown", named)
+
+    def rejects(self, row: dict) -> bool:
+        for name in self.columns:
+            value = truth(value_of(row, name))
+            if self.required and value not in (0, 1):
+                raise ValueError(f"{name!r} is {shown(value, 'true or false')}. Fix the row.")
+            if value is False or (value == 0 and self.zero == "bad"):
+                return True
+            if value == 0 and self.zero == "unknown":
+                raise ConfigError(
+                    f"The column {name!r} has 0, which may mark a bad answer or be a class. Pass "
+                    f'label="{name}" to leave those rows out, or label=False to keep them.'
+                )
+        return False
+
+
+class _Encoded(NamedTuple):
+    """A conversation with its tokens."""
+
+    text: str
+    ids: np.ndarray
+    offsets: np.ndarray  # a row for each id, with its first character and the one after its last
+    mask: np.ndarray
+    dropped_reasoning: int = 0
+
+
+class _Plain(NamedTuple):
+    """Joins a prompt and its completion, between the tokenizer's own begin and end tokens."""
+
+    begin: list[int]
+    end: int
+
+    @classmethod
+    def of(cls, loaded: LoadedTokenizer) -> "_Plain":
+        try:
+            begin, end = loaded.begin_id(), loaded.id_of("eos", loaded.end_token())
+        except ConfigError as error:
+            raise ConfigError(
+                f"Cannot tell which tokens of {loaded.name} begin and end a text. Pass the "
+                "model's name or folder as tokenizer=, or a template= that prints them."
+            ) from error
+        return cls([] if begin is None else [begin], end)
+
+    @property
+    def name(self) -> str:
+        return "none"
+
+    @property
+    def settings(self) -> Any:
+        return self
+
+    def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _Encoded:
+        if not chat.is_pair or not all(isinstance(one["content"], str) for one in chat.messages):
+            raise ValueError(
+                'template="none" joins the texts of a prompt and a completion, and the row holds '
+                "more, or turns. Leave it out, or pass another template=."
+            )
+        prompt, completion = map(text_of, chat.messages)
+        spell = tokenizer.reference.id_to_token
+        before, after = "".join(map(spell, self.begin)), spell(self.end)
+        text = (prompt.removeprefix(before) + completion).removesuffix(after)
+        ids, offsets = tokenizer.encode_with_offsets(text)
+        whole, end = before + text + after, len(before) + len(text)
+        first = np.full((len(self.begin), 2), (0, len(before)))
+        offsets = np.concatenate([first, offsets + len(before), [(end, len(whole))]])
+        answer = len(before + prompt.removeprefix(before)), len(whole)
+        mask = _overlapping(offsets, [answer]) | (train_on == "all")
+        return _Encoded(whole, np.array([*self.begin, *ids, self.end], np.uint32), offsets, mask)
+
+
+@dataclass(frozen=True)
+class _Templated:
+    """Renders a conversation with a chat template.
+
+    Attributes:
+        templates: "default", and perhaps "tool_use" for rows with tools.
+        control_tokens: those that are encoded as text where a row spells them, as transformers
+            does for a tokenizer with `sanitize_control_tokens`.
+    """
+
+    name: str
+    templates: Mapping[str, str]
+    special_tokens: Mapping[str, str]
+    control_tokens: Sequence[str]
+    _locators: dict[str, TurnLocator] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, loaded: LoadedTokenizer, given: PathLike | None) -> "_Templated":
+        templates, control = find_templates(loaded, given), []
+        compiled = [ChatTemplate(source, {}) for source in templates.values()]
+        if loaded.config.get("sanitize_control_tokens"):
+            added = loaded.parsed.get_added_tokens_decoder().values()
+            if (listed := loaded.config.get("chat_control_tokens")) is None:
+                written = "\0".join(one.literals for one in compiled)
+                listed = [t.content for t in added if t.content.strip() and t.content in written]
+            control = sorted(t.content for t in added if t.special or t.content in listed)
+        name = template_name(loaded, given, templates)
+        return cls(name, templates, loaded.special_tokens(), control[::-1])  # the longer first
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Templated, (self.name, *self.settings)
+
+    @property
+    def settings(self) -> Any:
+        return self.templates, self.special_tokens, self.control_tokens
+
+    def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _Encoded:
+        """Scores the tokens that overlap the assistant's turns."""
+        locator = self._locator(chat, tokenizer)
+        messages, variables = list(map(locator.forms.adapted, chat.messages)), chat.variables
+        if self.control_tokens:
+            messages, variables = self._escaped([messages, variables])
+        rendering = Rendering(locator, chat._replace(messages=messages, variables=variables))
+        answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        wanted = _wanted(chat, train_on)
+        scored = [turn for turn in wanted if turn not in rendering.without_reasoning]
+        if answers[-1:] == wanted[-1:] != scored[-1:]:
+            raise rendering.omission(answers[-1], "reasoning")
+        if scored[-1:] == answers[-1:]:
+            rendering.require_end()
+        ids, offsets = self._tokens(as_text(rendering.text, ""), tokenizer)
+        if train_on == "all":
+            mask = ~_overlapping(offsets, rendering.spans(sorted({*answers} - {*scored})))
+        else:
+            mask = _overlapping(offsets, rendering.spans(scored))
+        return _Encoded(rendering.text, ids, offsets, mask, len(wanted) - len(scored))
+
+    def _locator(self, chat: Conversation, tokenizer: WorkerTokenizer) -> TurnLocator:
+        for_tools = chat.variables["tools"] is not None and "tool_use" in self.templates
+        name = "tool_use" if for_tools else "default"
+        if name not in self._locators:
+            template = ChatTemplate(self.templates[name], self.special_tokens)
+            added = tokenizer.reference.get_added_tokens_decoder().values()
+            self._locators[name] = TurnLocator(template, added)
+        return self._locators[name]
+
+    @functools.cached_property
+    def _control(self) -> re.Pattern:
+        return re.compile("|".join(map(re.escape, self.control_tokens)))
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            bare = value.replace(_OPEN, "").replace(_CLOSE, "")
+            return self._control.sub(rf"{_OPEN}\g<0>{_CLOSE}", bare)
+        if isinstance(value, dict):
+            return {key: self._escaped(item) for key, item in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list) else value
+
+    def _tokens(self, text: str, tokenizer: WorkerTokenizer) -> tuple[np.ndarray, np.ndarray]:
+        if not self.control_tokens:
+            return tokenizer.encode_with_offsets(text)
+        # A template that splits the text at a token leaves half of its pair of brackets.
+        stretches = rf"{_OPEN}({self._control.pattern}){_CLOSE}|[^{_OPEN}{_CLOSE}]+"
+        all_ids, all_offsets = [np.empty(0, np.uint32)], [np.empty((0, 2), int)]
+        for match in re.finditer(stretches, text):
+            if match[1] or match.start():
+                ids, offsets = tokenizer.encode_inside(match[1] or match[0], bool(match[1]))
+            else:
+                ids, offsets = tokenizer.encode_with_offsets(match[0])
+            if match[1] and tokenizer.reference.token_to_id(match[1]) in ids:
+                raise ValueError(f"the row spells {match[1]}, which has no ids as text. Remove it.")
+            all_ids.append(ids)
+            all_offsets.append(offsets + match.start(1 if match[1] else 0))
+        return np.concatenate(all_ids), np.concatenate(all_offsets)
+
+
+def _wanted(chat: Conversation, train_on: str) -> list[int]:
+    """The assistant's turns that the row and `train_on` ask to be learnt."""
+    turns, whole = [], train_on == "all"
+    for number, message in enumerate(chat.messages):
+        switch = chat.switches.get(number)
+        if message["role"] == "assistant":
+            turns += [number] * (switch is not False and (whole or number >= chat.prompt))
+        elif switch is not None and switch != whole:
+            raise ValueError(
+                f"turn {number + 1} ({message['role']}) is marked as {'not ' * whole}to be learnt. "
+                f'Pass train_on="{"assistant" if whole else "all"}", or remove its mark.'
+            )
+    return turns[-1:] if train_on == "last" else turns
+
+
+@dataclass(frozen=True)
+class ChatEncoder(PartEncoder):
+    """Turns each row into one document with a mask."""
+
+    reader: RecordReader
+    tokenizer: WorkerTokenizer
+    style: _Plain | _Templated
+    verdicts: _Verdicts
+    train_on: str
+    column: str | None
+
+    def encode(self, part: Records) -> Result:
+        good, bad = part.convert(self._encoded)
+        rows = [row for row in good if row is not None]
+        tokens = np.concatenate([np.empty(0, np.uint32), *(row.ids for row in rows)])
+        mask = np.concatenate([np.empty(0, bool), *(row.mask for row in rows)])
+        ends = np.cumsum([len(row.mask) for row in rows], dtype=np.int64)
+        counts = {
+            "scored": int(mask.sum()),
+            "rows_labelled_false": len(good) - len(rows),
+            "dropped_reasoning": sum(row.dropped_reasoning for row in rows),
+        }
+        return Result(TokenizedPart(tokens, ends, counts, mask), bad)
+
+    def example(self, rows: Sequence[dict]) -> str | None:
+        """The first row that can be used, with its scored tokens marked."""
+        for row in rows:
+            with contextlib.suppress(ValueError):
+                if encoded := self._encoded(row):
+                    return _with_brackets(encoded).replace(_OPEN, "").replace(_CLOSE, "")
+        return None
+
+    def _encoded(self, row: dict) -> _Encoded | None:
+        if self.verdicts.rejects(row):
+            return None
+        try:
+            chat = conversation_of(row, self.column)
+            for number in _wanted(chat, self.train_on):
+                message = chat.messages[number]
+                if not (
+                    text_of(message).rpartition("</think>")[2].strip() or "tool_calls" in message
+                ):
+                    raise ValueError(
+                        f"turn {number + 1} is an empty answer. Remove it, or the row."
+                    )
+            encoded = self.style.encode(chat, self.train_on, self.tokenizer)
+        except RecursionError:
+            raise ValueError("the row is nested too deeply. Remove it.") from None
+        if not encoded.mask.any():
+            raise ValueError("the conversation has no answer to learn. Remove the row.")
+        return encoded
+
+
+def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
+    starts, ends = offsets.T
+    mask = np.zeros(len(starts), bool)
+    for start, end in spans:
+        mask |= (ends > start) & (starts < end)
+    return mask
+
+
+def _with_brackets(encoded: _Encoded) -> str:
+    text, pieces, at = encoded.text, [], 0
+    tokens = zip(encoded.offsets.tolist(), encoded.mask, strict=True)
+    for scored, run in itertools.groupby(tokens, lambda token: token[1]):
+        if scored:
+            spans = [span for span, _ in run]
+            start, end = max(spans[0][0], at), spans[-1][1]
+            pieces += [text[at:start], "[[", text[start:end], "]]"]
+            at = end
+    return "".join([*pieces, text[at:]])
+
+
+def _shortened(example: str) -> str:
+    """Without the middle of long stretches, as their ends show whether the mask is right."""
+    half = _SHOWN // 2
+    stretches = re.split(r"(\[\[|\]\])", example)
+    return "".join(s if len(s) <= _SHOWN else f"{s[:half]} ... {s[-half:]}" for s in stretches)

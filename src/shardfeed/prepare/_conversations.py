@@ -1,6 +1,11 @@
-"""Reads a conversation from a row of `messages`, ShareGPT, prompt and completion, or Alpaca."""
+"""Reads a conversation from a row of `messages`, ShareGPT, prompt and completion, or Alpaca.
 
+All that a row says is put into the conversation, or is a `ValueError` that makes it a bad record.
+"""
+
+import functools
 import json
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,211 +15,323 @@ from shardfeed.prepare._records import MISSING, as_text, field, shown
 
 Message = dict[str, Any]
 
-TURN_COLUMNS = ("messages", "conversations", "conversation")
-OTHER_COLUMNS = (
-    *("prompt", "completion", "instruction", "input", "context", "output", "response", "history"),
-    *("system", "system_prompt", "tools", "documents", "chat_template_kwargs"),
-)
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the first is transformers' own name
-RESULT_ROLES = ("tool", "function", "ipython", "environment")
 
-_ANSWER_COLUMNS = ("completion", "response", "output")
+_TURNS = ("messages", "conversations", "conversation")
+_ANSWERS = ("completion", "response", "output")
+_MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+COLUMNS = (
+    *_TURNS,
+    *_ANSWERS,
+    *("prompt", "instruction", "input", "context", "history", "chosen"),
+    *("system", "system_prompt", "tools", "functions", "documents", "chat_template_kwargs"),
+    *_MEDIA,
+)
+
+_CALLERS = ("function_call", "tool_call", "tool_calls")  # roles whose content is a call
 _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function_response"], "tool"),
-    **{role: role for role in ("system", "developer", *RESULT_ROLES)},
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLERS], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function_response", "tool_response"], "tool"),
+    **{role: role for role in ("system", "developer", "function", "ipython", "environment")},
+}
+_TRUTHS = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
+# Keys of a turn, and the value with which each says that the turn is learnt.
+_SWITCHES = {
+    **dict.fromkeys(["weight", "train", "training", "trainable", "learn", "loss"], 1),
+    **dict.fromkeys(["loss_mask", "step_loss_mask", "loss_weight", "loss_scale"], 1),
+    "masked": 0,
 }
 
 
 class Conversation(NamedTuple):
-    """What a chat template is given."""
+    """What a chat template is given, and which of it may be learnt."""
 
     messages: list[Message]
     variables: dict[str, Any]  # `tools`, `documents` and the row's `chat_template_kwargs`
-    answers: list[int]  # the numbers of the assistant's messages that may be learnt
+    prompt: int  # how many of the first messages are a prompt, whose answers are not learnt
+    switches: dict[int, bool]  # whether a message is learnt, for those that say so
+    is_pair: bool  # whether the row is a prompt and a completion, each of them one text
 
 
 def layout_of(row: dict, column: str | None) -> tuple[str, ...]:
     """The columns that hold the row's turns."""
-    has = lambda name: _value(row, name) is not None  # noqa: E731
-    layouts = [[column]] if column else [[name] for name in TURN_COLUMNS]
+    layouts = [[column]] if column else [[name] for name in _TURNS]
     if not column:
         layouts += [["prompt", "completion"], ["instruction", "output"]]
         layouts += [["prompt", "response"], ["instruction", "response"]]
     for names in layouts:
-        if all(map(has, names)):
+        if all(value_of(row, name) is not None for name in names):
             return tuple(names)
-    wanted = (
-        f"no {column!r}" if column else "no messages, conversations, prompt and completion, or "
-    )
+    usual = "messages, conversations, prompt and completion, or instruction and output"
     raise ValueError(
-        f"the row has {wanted}{'' if column else 'instruction and output'}; it has "
-        f"{spelt([*row])}. Name the column that lists the turns with --column."
+        f"the row has no {repr(column) if column else usual}; it has {spelt([*row])}. Name the "
+        "column that lists the turns, or holds the answer, with --column (column=)."
     )
 
 
 def conversation_of(row: dict, column: str | None) -> Conversation:
-    """Raises `ValueError` for a row that is no conversation."""
     first, *second = layout_of(row, column)
-    if not second:
-        messages, unlearnt = _listed_turns(row, first)
-    else:
-        messages = [*_history(row), *_prompt(row, first)]
-        unlearnt = len(messages) if first == "prompt" else 0
+    _refuse_media(row, "the row")
+    if second:
+        messages = _prompt(row, first)
+        prompt = len(messages) if first == "prompt" else 0
         messages += _turns_or_text(row, second[0], "assistant")
-    system = _value(row, "system") or _value(row, "system_prompt")
-    if system and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": as_text(system, "system")})
-        unlearnt += 1
+    else:
+        messages, prompt = _listed_turns(row, first)
+    system = _system_turn(row, messages)
+    messages = [*system, *messages]
     if not messages:
         raise ValueError("the conversation has no turns. Remove the row.")
 
-    tools = _json(row, "tools", list)
-    if tools and _is_sharegpt(row, first):  # it lists bare functions
+    name = "tools" if _json(row, "tools", list) else "functions"
+    tools = _json(row, name, list)
+    if tools and (name == "functions" or _is_sharegpt(row)):  # these list bare functions
         tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
     variables = {"tools": tools or None, "documents": _json(row, "documents", list) or None}
-    answers = [
-        number
-        for number, message in enumerate(messages)
-        if message["role"] == "assistant" and number >= unlearnt and _is_learnt(message)
-    ]
-    return Conversation(
-        messages, variables | (_json(row, "chat_template_kwargs", dict) or {}), answers
-    )
+    variables |= _json(row, "chat_template_kwargs", dict) or {}
+    switches = {n: on for n, one in enumerate(messages) if (on := _switch(one)) is not None}
+    is_pair = len(messages) == 2 and bool(second) and isinstance(value_of(row, first), str)
+    is_pair &= messages[-1].keys() == {"role", "content"} and not any(variables.values())
+    return Conversation(messages, variables, prompt + len(system), switches, is_pair)
 
 
-def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
-    """A column's turns, and how many of the first are a prompt that is not learnt.
-
-    If they lack the question or the last answer, those are taken from the columns beside them.
-    """
-    messages = _turns(row, name)
-    roles, prompt = [message["role"] for message in messages], []
-    if roles and "user" not in roles and name != "prompt" and _value(row, "prompt"):
-        prompt = _prompt(row, "prompt")
-    if roles[-1:] == ["user"]:
-        for other in _ANSWER_COLUMNS:
-            if (answer := _value(row, other)) and isinstance(answer, str | list):
-                messages += _turns_or_text(row, other, "assistant")
-                break
-    return prompt + messages, len(prompt)
-
-
-def _is_learnt(message: Message) -> bool:
-    """OpenAI's files switch a turn off with `weight`, and Axolotl's with `train` or `training`."""
-    return all(message.get(key) != 0 for key in ("weight", "train", "training"))
-
-
-def _prompt(row: dict, name: str) -> list[Message]:
-    messages = _turns_or_text(row, name, "user")
-    for other in ("input", "context"):
-        if not (more := _value(row, other)) and more != 0:
-            continue
-        if name == "instruction":
-            messages[-1]["content"] += "\n\n" + as_text(more, other)
-        elif isinstance(prompt := _value(row, name), str) and str(more).strip() not in prompt:
-            raise ValueError(
-                f"the row has {other!r} beside 'prompt', which does not contain it. Rename "
-                f"'prompt' to 'instruction' to have the two joined, or remove {other!r}."
-            )
-    return messages
-
-
-def _history(row: dict) -> list[Message]:
-    pairs = _json(row, "history", list, of=list) or []
-    if not all(len(pair) == 2 for pair in pairs):
-        raise ValueError("'history' is not a list of pairs of question and answer. Fix the row.")
-    return [
-        {"role": role, "content": as_text(text, "history")}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
-def _turns_or_text(row: dict, name: str, role: str) -> list[Message]:
-    if isinstance(value := _value(row, name), list) and value and name != "instruction":
-        return _turns(row, name)
-    return [{"role": role, "content": as_text(value, name)}]
-
-
-def _turns(row: dict, name: str) -> list[Message]:
-    return [_message(turn) for turn in _json(row, name, list) or []]
-
-
-def _is_sharegpt(row: dict, name: str) -> bool:
-    return name.startswith("conversation") and any("from" in t for t in _json(row, name, list))
-
-
-def _message(turn: dict) -> Message:
-    """As transformers does, this drops nulls and gives the reasoning both of its usual names."""
-    message = {key: value for key, value in turn.items() if value is not None}
-    speaker = message.pop("role" if "role" in message else "from", None)
-    if not isinstance(speaker, str) or speaker.lower() not in _ROLES:
-        raise ValueError(
-            f"a turn's role is {shown(MISSING if speaker is None else speaker, 'a known one')}. "
-            "Use system, user, assistant and tool."
-        )
-    message["role"] = _ROLES[speaker.lower()]
-    if "value" in message and "content" not in message:
-        message["content"] = message.pop("value")
-    if speaker.lower() == "function_call":
-        message["tool_calls"], message["content"] = _calls(message.get("content")), ""
-    elif isinstance(message.get("tool_calls"), str):
-        message["tool_calls"] = _json(message, "tool_calls", list) or []
-    if reasoning := [as_text(message[key], key) for key in REASONING if key in message]:
-        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    _check(message)
-    return message
-
-
-def _calls(value: Any) -> list[dict]:
-    try:
-        calls = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        calls = None
-    calls = calls if isinstance(calls, list) else [calls]
-    if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):
-        raise ValueError(
-            f"a function_call is {shown(value, 'JSON with a name and arguments')}. Fix the row."
-        )
-    return [{"type": "function", "function": call} for call in calls]
-
-
-def _check(message: Message) -> None:
-    calls, content = message.get("tool_calls", []), message.get("content", MISSING)
-    listed = calls if isinstance(calls, list) else [None]
-    functions = [c.get("function", c) if isinstance(c, dict) else None for c in listed]
-    if not all(isinstance(one, dict) and isinstance(one.get("name"), str) for one in functions):
-        raise ValueError(f"tool_calls is {shown(calls, 'a list of named functions')}. Fix the row.")
-    if "function_call" in message:
-        raise ValueError("a turn has a function_call, which templates ignore. Use tool_calls.")
-    if isinstance(content, list):
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ValueError("a turn holds something other than text, such as an image. Remove it.")
-    elif not (content is MISSING and calls) and not (
-        isinstance(content, dict) and message["role"] == "tool"
-    ):
-        as_text(content, "content")
-
-
-def _value(row: dict, name: str) -> Any:
+def value_of(row: dict, name: str) -> Any:
+    """A column's value, or None."""
     value = field(row, name)
     if isinstance(value, np.ndarray):
         return value.tolist()
     return None if value is MISSING else as_text(value, name) if isinstance(value, bytes) else value
 
 
+def truth(value: Any) -> Any:
+    """A CSV file holds true, false, 0 and 1 as text."""
+    return _TRUTHS.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def is_parts(content: Any) -> bool:
+    """Whether content is a list of text parts, and not a tool's result that is another list."""
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" for part in content
+    )
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    return "".join(part["text"] for part in content) if is_parts(content) else content
+
+
+def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
+    """A column's turns, and how many of the first are a prompt.
+
+    If they lack the question or the last answer, those are taken from the columns beside them.
+    """
+    others = (other for other in ("prompt", "instruction", *_TURNS) if other != name.lower())
+    asked = (other for other in others if value_of(row, other))
+    value, prompt = value_of(row, name), []
+    is_text = isinstance(value, str) and not re.match(r'\s*(\[\s*[{\]]|\{\s*"(role|from)")', value)
+    if is_text and name not in _TURNS and (question := next(asked, None)):
+        prompt = _prompt(row, question)
+        return [*prompt, {"role": "assistant", "content": as_text(value, name)}], len(prompt)
+    messages = _turns(row, name)
+    roles = [message["role"] for message in messages]
+    if roles and "user" not in roles and (question := next(asked, None)):
+        prompt = _prompt(row, question)
+    if roles[-1:] == ["user"]:
+        for other in _ANSWERS:
+            if (answer := value_of(row, other)) and isinstance(answer, str | list | dict):
+                return messages + _turns_or_text(row, other, "assistant"), 0
+        if value_of(row, "chosen") and name.lower() != "chosen":
+            raise ValueError(
+                f"{name!r} ends with a question, which 'chosen' answers. To learn the preferred "
+                'answers, pass --column chosen (column="chosen").'
+            )
+    return prompt + messages, len(prompt)
+
+
+def _prompt(row: dict, name: str) -> list[Message]:
+    if name in _TURNS:
+        return _turns(row, name)
+    messages = _turns_or_text(row, name, "user")
+    for other in ("input", "context"):
+        if not (more := value_of(row, other)) and more != 0:
+            continue
+        if name == "instruction":
+            messages[-1]["content"] += "\n\n" + as_text(more, other)
+        elif isinstance(prompt := value_of(row, name), str) and str(more).strip() not in prompt:
+            raise ValueError(
+                f"the row has {other!r} beside 'prompt', which does not contain it. Rename "
+                f"'prompt' to 'instruction' to have the two joined, or remove {other!r}."
+            )
+    pairs = _json(row, "history", list, of=list) or []
+    if not all(len(pair) == 2 for pair in pairs):
+        raise ValueError("'history' is not a list of pairs of question and answer. Fix the row.")
+    history = [
+        {"role": role, "content": as_text(text, "history")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return history + messages
+
+
+def _system_turn(row: dict, messages: list[Message]) -> list[Message]:
+    """That of the row's `system` column, unless the turns begin with it already."""
+    if not (system := value_of(row, "system") or value_of(row, "system_prompt")):
+        return []
+    system = as_text(system, "system")
+    if not (messages and messages[0]["role"] == "system"):
+        return [{"role": "system", "content": system}]
+    if system.strip() not in text_of(messages[0]):
+        raise ValueError("the row has a system turn, and another in a column. Remove one.")
+    return []
+
+
+def _turns_or_text(row: dict, name: str, role: str) -> list[Message]:
+    value = value_of(row, name)
+    if isinstance(value, list | dict) and value and name != "instruction":
+        return _turns(row, name)
+    return [{"role": role, "content": as_text(value, name)}]
+
+
+def _turns(row: dict, name: str) -> list[Message]:
+    messages: list[Message] = []
+    for turn in _json(row, name, list) or []:
+        message, speaker = _message(turn)
+        # ms-swift writes an answer's text and each of its calls as turns of their own.
+        last = messages[-1] if messages else {"role": None}
+        continues = speaker == "tool_call" and last["role"] == "assistant" and not text_of(message)
+        if continues and _switch(last) == _switch(message):
+            calls = [*last.get("tool_calls", []), *message["tool_calls"]]
+            message = message | messages.pop() | {"tool_calls": calls}
+        messages.append(message)
+    return messages
+
+
+def _is_sharegpt(row: dict) -> bool:
+    """Whether the turns have `from`. They may be stored as JSON text."""
+    turns = value_of(row, "conversations") or value_of(row, "conversation") or ""
+    return '"from"' in turns if isinstance(turns, str) else any("from" in turn for turn in turns)
+
+
+def _message(turn: dict) -> tuple[Message, str]:
+    """The turn as templates take it, with no nulls, and its role as it was written."""
+    message = {key: value for key, value in turn.items() if value is not None}
+    given = message.pop("role" if "role" in message else "from", MISSING)
+    speaker = "_".join(given.lower().replace("-", " ").split()) if isinstance(given, str) else ""
+    if speaker not in _ROLES:
+        raise ValueError(
+            f"a turn's role is {shown(given, 'a known one')}. Use system, user, assistant and tool."
+        )
+    role = message["role"] = _ROLES[speaker]
+    if "value" in message and "content" not in message:
+        message["content"] = message.pop("value")
+    if len(message) > 2:
+        _refuse_media(message, "a turn")
+    if speaker in _CALLERS and not message.get("tool_calls"):
+        message["tool_calls"], message["content"] = _calls(message.get("content")), ""
+    if not isinstance(listed := message.get("tool_calls", []), list | dict | str):
+        raise ValueError(f"tool_calls is {shown(listed, 'a list of calls')}. Fix the row.")
+    if called := message.pop("function_call", None):  # OpenAI's older form
+        message["tool_calls"] = [*_calls(called), *(_json(message, "tool_calls", list) or [])]
+    if calls := _json(message, "tool_calls", list) if "tool_calls" in message else None:
+        message["tool_calls"] = list(map(_call, calls))
+    else:
+        message.pop("tool_calls", None)  # some templates take an empty list for a call
+    if reasoning := [as_text(message[key], key) for key in REASONING if message.get(key)]:
+        message = dict.fromkeys(REASONING, reasoning[0]) | message | {REASONING[0]: reasoning[0]}
+    if "content" in message or not calls:
+        message["content"] = _content(message.get("content", MISSING), role)
+    return message, speaker
+
+
+def _content(content: Any, role: str) -> Any:
+    """Text, a list of text parts, or any JSON value that a tool has returned."""
+    is_result = role not in ("user", "assistant", "system", "developer") and content is not MISSING
+    if isinstance(content, list):
+        kinds = {part.get("type") if isinstance(part, dict) else None for part in content}
+        if not is_result or any(re.search("text|image|audio|video", str(kind)) for kind in kinds):
+            return list(map(_part, content)) or ""
+    if is_result and not isinstance(content, str | bytes):
+        return content if content and isinstance(content, dict | list) else json.dumps(content)
+    return as_text(content, "content")
+
+
+def _part(part: Any) -> dict:
+    part = part if isinstance(part, dict) else {"text": part}
+    text = next((part[key] for key in ("text", "value", "content") if key in part), None)
+    if part.get("type", "text") not in ("text", "input_text", "output_text") or text is None:
+        raise ValueError("a turn holds something other than text, such as an image. Remove it.")
+    if _switch(part) is False:
+        raise ValueError(
+            "a part of a turn is switched off, and only whole turns can be. Divide the turn."
+        )
+    return {"type": "text", "text": as_text(text, "text")}
+
+
+def _calls(value: Any) -> list[dict]:
+    try:
+        calls = _json({"calls": value}, "calls", list)
+    except ValueError:
+        calls = None
+    if not calls:
+        raise ValueError(
+            f"a call is {shown(value, 'JSON with a name and arguments')}. Fix the row."
+        )
+    return [one if "function" in one else {"type": "function", "function": one} for one in calls]
+
+
+def _call(call: dict) -> dict:
+    function = call.get("function", call)
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f"a tool call is {shown(call, 'a function with a name')}. Fix the row.")
+    if function.get("arguments") in (None, ""):
+        function = dict(function)
+        function["arguments"] = function.pop("parameters", None) or {}  # as Llama 3 calls them
+    return call | {"function": function} if "function" in call else function
+
+
+def _switch(turn: dict) -> bool | None:
+    """Whether the turn is learnt, if any of its keys says."""
+    found = None
+    for key, value in turn.items():
+        if not (name := _switch_name(key)) or value in (None, "", []):
+            continue
+        if name not in _SWITCHES or truth(value) not in (0, 1):
+            raise ValueError(
+                f"a turn's {key!r} is {shown(value, 'a known switch')}: a turn is learnt in full "
+                'or not at all. Write "train": true or false in its place, or remove it.'
+            )
+        found = found is not False and truth(value) == _SWITCHES[name]
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _switch_name(key: str) -> str | None:
+    """The key in snake case, if it speaks of training."""
+    name = "_".join(re.findall("[A-Z]?[a-z]+|[A-Z]+", key)).lower()
+    return name if re.search("(^|_)(un|no)?(train|learn|loss|mask|weight)", name) else None
+
+
+def _refuse_media(holder: dict, what: str) -> None:
+    for name, value in holder.items():
+        if name.strip().lower() in _MEDIA and value is not None and str(value) not in ("", "[]"):
+            raise ValueError(
+                f"{what} has {name!r}, which is not read, so the model would learn to answer "
+                f"without it. Remove the row, or {name!r} if the text stands alone."
+            )
+
+
 def _json(row: dict, name: str, kind: Any, of: type = dict) -> Any:
     """A dict, or a list of dicts. Tables often hold them, or the list's items, as JSON text."""
-    value: Any = _value(row, name)
-    given = value
+    value = given = value_of(row, name)
     if value is None or value == "":
         return None
     try:
         value = json.loads(value) if isinstance(value, str) else value
         if isinstance(value, list):
             value = [json.loads(item) if isinstance(item, str) else item for item in value]
+        elif kind is list and isinstance(value, dict):
+            value = [value]
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, kind) or (kind is list and not all(isinstance(v, of) for v in value)):

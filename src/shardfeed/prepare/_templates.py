@@ -2,10 +2,11 @@
 
 import datetime
 import functools
+import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ Span = tuple[int, int]  # of characters
 
 # What `strftime_now` gives, so that the ids do not depend on the day. It is Llama 3's default.
 DATE = datetime.datetime(2024, 7, 26)
+
+_STEPS = 1_000_000  # turns of loops and calls that a rendering may take, besides those per message
+_NOTE, _SPEND = "note_generation_block", "spend_steps"  # variables that the compiled code uses
 
 
 def find_templates(tokenizer: LoadedTokenizer, given: Any) -> dict[str, str]:
@@ -43,6 +47,13 @@ def find_templates(tokenizer: LoadedTokenizer, given: Any) -> dict[str, str]:
     return {name: own[name] for name in ("default", "tool_use") if name in own}
 
 
+def template_name(tokenizer: LoadedTokenizer, given: Any, templates: Mapping[str, str]) -> str:
+    """What to call the template that `find_templates` found, with a hash of its text."""
+    name = f"{tokenizer.name}'s" if given is None else os.path.basename(given)
+    name = "given as text" if given == templates["default"] else name
+    return f"{name} ({hashlib.sha256(templates['default'].encode()).hexdigest()[:8]})"
+
+
 def _read(path: Path) -> dict[str, str]:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -67,10 +78,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self.has_tags = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source) is not None
         self._special_tokens = special_tokens
-        try:
-            self._compiled = _environment().from_string(source)
-        except import_extra("jinja2", "text").TemplateError as error:
-            raise ConfigError(f"The chat template is not valid Jinja: {error}. Fix it.") from None
+        self._compiled, self.literals = _compile(source)
 
     def render(
         self, messages: Sequence[dict], variables: Mapping[str, Any], prompt: bool = False
@@ -85,33 +93,69 @@ class ChatTemplate:
 
         Raises:
             ValueError: if the template fails.
+            ConfigError: if it runs on without end, or prints a token that the tokenizer lacks.
         """
         pieces: list[str] = []
         blocks: list[tuple[int, str]] = []
-        length = 0
+        length, steps = 0, _STEPS + 20 * len(messages) ** 2
 
         def note(block: str) -> str:
             blocks.append((length, block))
             return block
 
-        given = {"messages": messages, "add_generation_prompt": prompt, _NOTE: note}
+        def spend(items: Iterable) -> Iterable:
+            nonlocal steps
+            items = items if isinstance(items, Sized) else list(items)
+            if (steps := steps - len(items) - 1) < 0:
+                raise _endless()
+            return items
+
+        given = {"messages": messages, "add_generation_prompt": prompt, _NOTE: note, _SPEND: spend}
         try:
             for piece in self._compiled.generate({**self._special_tokens, **variables, **given}):
                 pieces.append(piece)
                 length += len(piece)
-        except MemoryError:
+        except (MemoryError, ConfigError):
             raise
         except Exception as error:  # a template is a program
             raise ValueError(
                 f"the chat template fails: {str(error).rstrip('.')}. Fix the row, or pass a "
-                "--template that takes such rows."
+                "template= that takes such rows."
             ) from None
         text = "".join(pieces)
         in_place = all(text.startswith(block, start) for start, block in blocks)
         return text, [(start, start + len(block)) for start, block in blocks] if in_place else None
 
 
-_NOTE = "note_generation_block"
+@functools.lru_cache(maxsize=4)
+def _compile(source: str) -> tuple[Any, str]:
+    """The template, whose loops and macros count their steps, and all of its literal text."""
+    jinja2, environment = import_extra("jinja2", "text"), _environment()
+    nodes = jinja2.nodes
+
+    def spend(items: Any) -> Any:
+        return nodes.Call(nodes.Name(_SPEND, "load"), [items], [], None, None)
+
+    try:
+        tree = environment.parse(source)
+        literals = []
+        for node in list(tree.find_all((nodes.TemplateData, nodes.Const, nodes.For, nodes.Macro))):
+            literals.append(str(getattr(node, "data", "") or getattr(node, "value", "")))
+            if isinstance(node, nodes.For):
+                node.iter = spend(node.iter)
+            if isinstance(node, nodes.Macro) or getattr(node, "recursive", False):
+                node.body.insert(0, nodes.ExprStmt(spend(nodes.Const(""))))
+        tree.set_lineno(1).set_environment(environment)
+        return environment.from_string(tree), "\0".join(literals)
+    except (jinja2.TemplateError, RecursionError) as error:
+        raise ConfigError(f"The chat template is not valid Jinja: {error}. Fix it.") from None
+
+
+def _endless() -> ConfigError:
+    return ConfigError(
+        f"The chat template takes over {_STEPS:,} steps for one conversation. Fix its loops, or "
+        "pass another as template=."
+    )
 
 
 @functools.cache
@@ -134,6 +178,32 @@ def _environment() -> Any:
         def _print(self, note: Callable[[str], str], caller: Callable[[], str]) -> str:
             return note(caller())
 
+    class Undefined(jinja2.Undefined):  # type: ignore[name-defined]
+        """Jinja prints nothing for an undefined name, which would leave a special token out."""
+
+        def __str__(self) -> str:
+            self._require_token()
+            return ""
+
+        def __add__(self, other: object) -> Any:
+            self._require_token()
+            return super().__add__(other)
+
+        __radd__ = __add__
+
+        def _require_token(self) -> None:
+            if (name := str(self._undefined_name)).endswith("_token"):
+                raise ConfigError(
+                    f"The chat template prints {name}, which the tokenizer does not define. Pass "
+                    "the model's name or folder as tokenizer=, or write the token itself into the "
+                    "template."
+                )
+
+    def power(base: Any, exponent: Any) -> Any:
+        if isinstance(base, int) and base.bit_length() * exponent > _STEPS:
+            raise _endless()
+        return base**exponent
+
     def raise_exception(message: str) -> None:
         raise jinja2.TemplateError(message)
 
@@ -148,8 +218,13 @@ def _environment() -> Any:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[GenerationTag, loopcontrols],
+        undefined=Undefined,
     )
+    environment.intercepted_binops = frozenset(["**"])
+    environment.binop_table["**"] = power
     environment.filters["tojson"] = tojson  # Jinja's own escapes HTML
     environment.globals |= {"raise_exception": raise_exception, "strftime_now": DATE.strftime}
     return environment

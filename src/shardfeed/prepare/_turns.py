@@ -1,32 +1,161 @@
-"""Locates what the assistant writes in a rendered conversation.
+"""Locates a conversation's parts in the text that a chat template makes of it.
 
-A template's `generation` tags say so. Without them, a turn begins after the header that the
-template would prompt the model with, and ends with the token that the template closes a turn with.
+The conversation is rendered a second time, with markers in its texts. A marker that is not printed
+shows what the template leaves out. The others give positions, which count only if the text is the
+same as without them.
+
+A template's `generation` tags say what the assistant writes. Without them, a turn begins after the
+header that the template would prompt the model with, and ends with the token that closes a turn.
 """
 
 import functools
-import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
-from shardfeed.prepare._conversations import RESULT_ROLES, Conversation, Message
-from shardfeed.prepare._marking import MarkedChat, Marker
+from shardfeed.prepare._conversations import REASONING, Conversation, Message, is_parts
+from shardfeed.prepare._forms import TOOL, Forms
 from shardfeed.prepare._templates import ChatTemplate, Span
 
 # How special tokens look, for those that the tokenizer spells with several ids.
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[/?[A-Z_]*)\Z")
+_PLAIN = "\u2603plain"  # begins as no template's own text does
+
+# A marker of a position is one private-use character. A tracer shows only that something is
+# printed, and is a number, which survives JSON's and Python's escapes.
+_PRIVATE = range(0xF0000, 0xFFFFE)
+_TRACER = "904417326058"
+_MARKER = re.compile(f"[\U000f0000-\U000ffffd]|{_TRACER}[0-9]{{6}}")
+# Templates trim white space, and look for tags and switches at the ends of a message.
+_LEADING = re.compile(r"(\s|</?\w+>)*")
+_TRAILING = re.compile(r"(\s|>\w+/?<|kniht_?on/|kniht/)*")  # for the text reversed
+_WORD = re.compile(r"(?<![/<|\\\w])\w+")  # not of a tag, a switch or an escape
+_TOOL_KEYS = ("tools", "functions", "function_calls", "tool_responses", "tool_plan")  # of a turn
 
 
-class LocatedChat(NamedTuple):
-    """A rendered conversation."""
+class Marker(NamedTuple):
+    """What a marker stands for: the start of a reasoning, an end of a text, or a call's name."""
 
-    text: str
-    scored: list[Span]
-    dropped_reasoning: int  # scored turns whose reasoning the template leaves out
-    dropped_tool_use: int  # turns whose calls, text beside calls or result it leaves out
+    message: int
+    role: Literal["reasoning", "begin", "end", "call"]
+    number: int = 0  # of a call
+
+
+class MarkedChat:
+    """A copy of a conversation, with markers that `text` does not hold.
+
+    Attributes:
+        traced: by its tracer, each thing that has no position: a message's number and what it is.
+    """
+
+    def __init__(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], text: str, trace: bool
+    ) -> None:
+        taken = set(_MARKER.findall(text))
+        self._free: Iterator[str] = (c for c in map(chr, _PRIVATE) if c not in taken)
+        self._trace = trace
+        self.markers: dict[str, Marker] = {}
+        self.traced: dict[str, tuple[int, str]] = {}
+        roles = [*(message["role"] for message in messages), ""]
+        self.messages = [self._marked(n, one, roles[n + 1]) for n, one in enumerate(messages)]
+        self.variables = dict(variables)
+        for name in ("tools", "documents"):
+            if isinstance(items := variables[name], list):
+                self.variables[name] = [self._traced(one, -1, f"the row's {name}") for one in items]
+
+    def split(self, rendered: str) -> tuple[str, dict[Marker, int]]:
+        """The text without markers, and where in it each marker that is printed first stands."""
+        places: dict[Marker, int] = {}
+        removed = 0
+
+        def remove(match: re.Match) -> str:
+            nonlocal removed
+            if match[0] in self.markers:
+                places.setdefault(self.markers[match[0]], match.start() - removed)
+            elif match[0] not in self.traced:
+                return match[0]
+            removed += len(match[0])
+            return ""
+
+        return _MARKER.sub(remove, rendered), places
+
+    def _new(self, *marker: Any) -> str:
+        character = next(self._free, None)
+        if character is None:
+            raise ValueError("the conversation has too many turns. Divide it.")
+        self.markers[character] = Marker(*marker)
+        return character
+
+    def _traced(self, value: Any, message: int, what: str) -> Any:
+        """Text or a JSON value with a tracer after one word; the same object if it has no word."""
+        if not self._trace:
+            return value
+        if isinstance(value, str) and (word := _WORD.search(value)):
+            tracer = f"{_TRACER}{len(self.traced):06d}"
+            self.traced[tracer] = message, what
+            return value[: word.end()] + tracer + value[word.end() :]
+        keys: Any = range(len(value)) if isinstance(value, list) else ()
+        if isinstance(value, dict):  # the keys that every template prints come first
+            first = [key for key in ("function", "text", "content", "name") if key in value]
+            keys = [*first, *value]
+        for key in keys:
+            if (traced := self._traced(value[key], message, what)) is not value[key]:
+                copy = value.copy()
+                copy[key] = traced
+                return copy
+        if isinstance(value, dict) and value:  # of numbers, say
+            key, *_ = value
+            return {self._traced(k, message, what) if k == key else k: v for k, v in value.items()}
+        return value
+
+    def _marked(self, number: int, message: Message, next_role: str) -> Message:
+        marked, role, content = dict(message), message["role"], message.get("content")
+        # Templates move and rewrite system messages, so one has positions only before an answer.
+        is_system = role in ("system", "developer")
+        if isinstance(content, str) and (not is_system or next_role == "assistant"):
+            marked["content"] = self._around(number, content, message)
+        elif is_parts(content) and (not is_system or next_role == "assistant"):
+            parts = marked["content"] = list(message["content"])
+            last = max((n for n, part in enumerate(parts) if part["text"].strip()), default=0)
+            parts[last] = parts[last] | {"text": self._around(number, parts[last]["text"], message)}
+        elif content:
+            marked["content"] = self._traced(content, number, "text")
+        if role == "assistant" and message.get(REASONING[0], "").strip():
+            marker = self._new(number, "reasoning")
+            for key in REASONING:
+                at = _LEADING.match(message[key]).end()  # type: ignore[union-attr]
+                marked[key] = message[key][:at] + marker + message[key][at:]
+        if calls := message.get("tool_calls"):
+            marked["tool_calls"] = [self._call(number, n, call) for n, call in enumerate(calls)]
+        for key in filter(message.get, _TOOL_KEYS):
+            marked[key] = self._traced(message[key], number, repr(key))
+        return marked
+
+    def _around(self, number: int, text: str, message: Message) -> str:
+        """Templates take an answer's text up to its last `</think>` for reasoning."""
+        is_answer, thought = message["role"] == "assistant", ""
+        if is_answer and "</think>" in text:
+            before, closing, text = text.rpartition("</think>")
+            stretches = re.split("(</?think>)", before + closing)
+            thought = "".join(self._traced(one, number, "reasoning") for one in stretches)
+        if message.get("tool_calls") and not text.strip():
+            return thought + text  # most templates print such a turn otherwise once it has text
+        end = len(text.rstrip())
+        if not is_answer:
+            end = len(text) - _TRAILING.match(text[::-1]).end()  # type: ignore[union-attr]
+        begin = min(_LEADING.match(text).end(), end)  # type: ignore[union-attr]
+        first, last = self._new(number, "begin"), self._new(number, "end")
+        return thought + text[:begin] + first + text[begin:end] + last + text[end:]
+
+    def _call(self, message: int, number: int, call: dict) -> dict:
+        function = call.get("function", call)
+        marked = function | {
+            "name": function["name"] + self._new(message, "call", number),
+            "arguments": self._traced(function["arguments"], message, "call's arguments"),
+        }
+        return call | {"function": marked} if "function" in call else marked
 
 
 class TurnFrame(NamedTuple):
@@ -43,35 +172,19 @@ class TurnLocator:
 
     def __init__(self, template: ChatTemplate, added_tokens: Collection[Any]) -> None:
         """`added_tokens` are the tokenizer's, as `tokenizers.AddedToken`."""
-        self.template = template
+        self.template, self.forms = template, Forms(template)
         self.swallow_spaces = tuple(token.content for token in added_tokens if token.rstrip)
         contents = (token.content for token in added_tokens)
         odd = [t for t in contents if t.strip() and not re.fullmatch(_TAG, t)]
         self.tag = re.compile("|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG]))
 
-    def locate(self, chat: Conversation, turns: Sequence[int]) -> LocatedChat:
-        """The text, and the spans of the messages whose numbers are `turns`.
-
-        Raises:
-            ValueError: if the template fails or drops a plain turn, or the spans are uncertain.
-        """
-        text, blocks = self.template.render_with_spans(chat.messages, chat.variables)
-        rendering = _Rendering(self, chat, text)
-        if not (self.template.has_tags and turns):
-            spans = rendering.spans_of(turns)
-        elif not blocks:
-            raise _uncertain("its generation tags enclose nothing that is printed as it stands")
-        else:
-            spans = rendering.blocks_of(turns, blocks)
-        dropped_reasoning = sum(map(rendering.drops_reasoning, turns))
-        return LocatedChat(text, spans, dropped_reasoning, len(rendering.dropped_tool_use))
-
     @functools.cached_property
     def frame(self) -> TurnFrame:
-        """Found from a plain conversation of two exchanges, in a form that the template takes."""
-        for as_parts, tools in itertools.product((False, True), (None, [_PLAIN_TOOL])):
-            plain = [_plain(role, as_parts) for role in ("user", "assistant") * 2]
-            marked, variables = MarkedChat(plain, ""), {"tools": tools, "documents": None}
+        """Found from a plain conversation of two exchanges."""
+        plain = [self.forms.plain(role, _PLAIN) for role in ("user", "assistant") * 2]
+        for tools in (None, [TOOL]):
+            variables = {"tools": tools, "documents": None}
+            marked = MarkedChat(plain, variables, "", trace=False)
             try:
                 text, places = marked.split(self.template.render(marked.messages, variables))
                 bare, asked = (
@@ -95,42 +208,69 @@ class TurnLocator:
         return inner[0] if inner else None, last[0] if last else None
 
 
-class _Rendering:
-    """One conversation's text, with the places of its markers."""
+class Rendering:
+    """One conversation's text, with the places of its turns.
 
-    def __init__(self, locator: TurnLocator, chat: Conversation, text: str) -> None:
+    Attributes:
+        without_reasoning: the numbers of the turns whose reasoning the template leaves out.
+
+    Raises:
+        ValueError: if the template fails, or leaves out anything else.
+    """
+
+    def __init__(self, locator: TurnLocator, chat: Conversation) -> None:
         self._locator = locator
         self._variables = chat.variables
-        self._text = text
-        self._messages = chat.messages
         self._roles = [message["role"] for message in chat.messages]
-        self._marked = MarkedChat(chat.messages, text)
         self._headers: dict[str, str] = {}  # what follows a message, by its role, up to an answer
-        unmarked, self._places = self._render(self._marked.messages)
-        missing = self._missing()
-        self.dropped_tool_use = {m.message for m in missing if self._is_tool_use(m.message)}
-        printed = {marker.message for marker in self._places if marker.role == "call"}
-        if callers := {marker.message for marker in missing if marker.role == "call"} - printed:
-            self._marked = MarkedChat(chat.messages, text, callers)
+        self.text, self._blocks = locator.template.render_with_spans(chat.messages, chat.variables)
+        self._marked = marked = MarkedChat(chat.messages, chat.variables, self.text, trace=True)
+        rendered = locator.template.render(marked.messages, marked.variables)
+        unmarked, self._places = marked.split(rendered)
+        printed = set(_MARKER.findall(rendered)) if marked.traced else set()
+        if unmarked != self.text and marked.traced:  # the template looks at what was traced
+            self._marked = MarkedChat(chat.messages, chat.variables, self.text, trace=False)
             unmarked, self._places = self._render(self._marked.messages)
-        self._is_exact = unmarked == text
+        self._is_exact = unmarked == self.text
+
+        names = {"begin": "text", "end": "text", "call": "tool call", "reasoning": "reasoning"}
+        lost = [one for one in self._marked.markers.values() if one not in self._places]
+        missing = [(one.message, names[one.role]) for one in lost]
+        missing += [what for tracer, what in marked.traced.items() if tracer not in printed]
+        self.without_reasoning = {turn for turn, what in missing if what == "reasoning"}
+        for turn, what in missing:
+            if what != "reasoning":
+                raise self.omission(turn, what)
         self._postponed = self._take_postponed()
         self._by_message: list[list[int]] = [[] for _ in self._roles]
         for marker, place in self._places.items():
             self._by_message[marker.message].append(place)
-        self._refuse_omissions()
 
-    def drops_reasoning(self, turn: int) -> bool:
-        content = self._messages[turn].get("content")
-        if isinstance(content, str) and "</think>" in content:
-            inline = content.partition("</think>")[0].rpartition("<think>")[2].strip()
-            if inline not in self._text:
-                return True
-        marker = Marker(turn, "reasoning")
-        return marker not in self._places and marker in self._marked.markers.values()
+    def omission(self, turn: int, what: str) -> ValueError:
+        what = what if turn < 0 else f"the {what} of turn {turn + 1} ({self._roles[turn]})"
+        return ValueError(
+            f"the chat template leaves out {what}. Pass a template= that prints it, or remove the "
+            "row."
+        )
 
-    def blocks_of(self, turns: Sequence[int], blocks: list[Span]) -> list[Span]:
-        """Those of the `generation` blocks that belong to `turns`."""
+    def require_end(self) -> None:
+        """If the last turn has no end token, it does not teach the model to stop."""
+        try:
+            has_end = self._locator.frame.last is not None
+        except ValueError:
+            return  # the template is not for plain conversations, and only its tags can tell
+        if not has_end and self._roles[-1] == "assistant":
+            raise self.omission(len(self._roles) - 1, "end token")
+
+    def spans(self, turns: Sequence[int]) -> list[Span]:
+        """What the assistant writes in these turns. Raises `ValueError` if that is uncertain."""
+        if not (turns and self._locator.template.has_tags):
+            return self._spans_by_markers(turns)
+        if not self._blocks:
+            raise _uncertain("its generation tags enclose nothing that is printed as it stands")
+        return self._spans_by_tags(turns, self._blocks)
+
+    def _spans_by_tags(self, turns: Sequence[int], blocks: list[Span]) -> list[Span]:
         answers = [number for number, role in enumerate(self._roles) if role == "assistant"]
         if list(turns) == answers:
             return blocks
@@ -145,34 +285,26 @@ class _Rendering:
 
         return [block for block in blocks if owner(block) in turns]
 
-    def spans_of(self, turns: Sequence[int]) -> list[Span]:
+    def _spans_by_markers(self, turns: Sequence[int]) -> list[Span]:
         if turns:
             self._require_order()
         spans = []
-        for turn in filter(self._by_message.__getitem__, turns):  # some drop a turn of calls whole
+        for turn in turns:
             start, header = self._start(turn), self._locator.frame.header
-            if self._text.startswith(header, start, min(self._by_message[turn])):
+            if self.text.startswith(header, start, min(self._by_message[turn])):
                 start += len(header)  # some print it after a tool's result, though not in a prompt
             spans.append((self._past_swallowed(start), self._end(turn)))
             if turn in self._postponed:
                 start, end = self._postponed[turn]
                 ending = self._locator.frame.inner or ""
-                spans.append((start, end + len(ending) * self._text.startswith(ending, end)))
+                spans.append((start, end + len(ending) * self.text.startswith(ending, end)))
         return spans
-
-    def _missing(self) -> list[Marker]:
-        """The markers of texts and calls that the template does not print."""
-        markers = self._marked.markers.values()
-        return [one for one in markers if one not in self._places and one.role != "reasoning"]
-
-    def _is_tool_use(self, turn: int) -> bool:
-        return self._roles[turn] in RESULT_ROLES or bool(self._messages[turn].get("tool_calls"))
 
     def _past_swallowed(self, start: int) -> int:
         """Skips white space that the header's last token takes in, as Phi-3's does."""
         swallowing = self._locator.swallow_spaces
-        if swallowing and self._text[:start].rstrip().endswith(swallowing):
-            return len(self._text) - len(self._text[start:].lstrip())
+        if swallowing and self.text[:start].rstrip().endswith(swallowing):
+            return len(self.text) - len(self.text[start:].lstrip())
         return start
 
     def _take_postponed(self) -> dict[int, Span]:
@@ -183,16 +315,6 @@ class _Rendering:
             if {begin, end, result} <= places.keys() and places[begin] > places[result]:
                 found[turn] = places.pop(begin), places.pop(end)
         return found
-
-    def _refuse_omissions(self) -> None:
-        for turn, _, _ in self._marked.markers.values():
-            role = self._roles[turn]
-            optional = role in ("system", "developer") or self._is_tool_use(turn)
-            if not (optional or self._by_message[turn]):
-                raise ValueError(
-                    f"the chat template leaves out the text of turn {turn + 1} ({role}). Pass a "
-                    "--template that prints it, or remove the row."
-                )
 
     def _require_order(self) -> None:
         if not self._is_exact:
@@ -206,7 +328,7 @@ class _Rendering:
         before = [marker for marker in self._places if marker.message < turn]
         anchor = max(before, key=lambda marker: self._places[marker], default=None)
         at, first = self._places[anchor] if anchor else 0, min(self._by_message[turn])
-        gap = self._text[at:first]
+        gap = self.text[at:first]
         role = self._roles[turn - 1] if anchor == Marker(turn - 1, "end") else ""
         if role in self._headers and gap.startswith(self._headers[role]):
             return at + len(self._headers[role])
@@ -221,8 +343,7 @@ class _Rendering:
                 self._headers[role] = header
             return at + len(header)
         # The prompt opens a reasoning that this turn lacks, or the like: also try a plain answer.
-        as_parts = isinstance(self._marked.messages[turn].get("content"), list)
-        plain = [_plain("assistant", as_parts), _plain("user", as_parts)]
+        plain = [self._locator.forms.plain(role, _PLAIN) for role in ("assistant", "user")]
         plain_header = self._after(anchor, [*earlier, *plain])
         if plain_header is None or _PLAIN not in plain_header:
             raise _uncertain("it prints no answer in the place of one")
@@ -234,7 +355,7 @@ class _Rendering:
         anchor = max((m for m in self._places if m.message == turn), key=self._places.__getitem__)
         at = self._places[anchor]
         later = (min(places) for places in self._by_message[turn + 1 :] if places)
-        gap = self._text[at : next(later, len(self._text))]
+        gap = self.text[at : next(later, len(self.text))]
         inner, last, _, header = self._locator.frame
         own = 0  # how much of the gap is the turn's own in any case
         if anchor.role == "call":
@@ -250,11 +371,11 @@ class _Rendering:
             following = None  # another answer begins, and its header is not scored
         if following and (following[0] in (inner, last) or (inner and not last)):
             return at + following.end()  # with no end token of its own, the next role ends a turn
-        if anchor.role != "call" and endings:
-            return at + endings[0].end()
-        if anchor.role != "call" and following:
-            return at + following.end()
-        return at + own
+        if anchor.role == "call":
+            return at + own
+        if ending := endings[0] if endings else following:
+            return at + ending.end()
+        raise self.omission(turn, "end token")
 
     def _after(
         self, anchor: Marker | None, messages: Sequence[Message], prompt: bool = False
@@ -272,21 +393,6 @@ class _Rendering:
         return self._marked.split(self._locator.template.render(messages, self._variables, prompt))
 
 
-_PLAIN = "\u2603plain"  # begins as no template's own text does
-_PLAIN_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "f",
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
-
-
-def _plain(role: str, as_parts: bool) -> dict[str, Any]:
-    return {"role": role, "content": [{"type": "text", "text": _PLAIN}] if as_parts else _PLAIN}
-
-
 def _shared(text: str, other: str) -> int:
     """How many characters the two begin with alike, without the start of a tag that differs."""
     common = os.path.commonprefix([text, other])  # noqa: RUF071 - these are no paths
@@ -298,5 +404,5 @@ def _shared(text: str, other: str) -> int:
 def _uncertain(reason: str) -> ValueError:
     return ValueError(
         f"the assistant's turns cannot be located in the chat template's text, as {reason}. Pass "
-        "a --template with {% generation %} tags around them, or remove the row."
+        "a template= with {% generation %} tags around them, or remove the row."
     )

@@ -69,14 +69,28 @@ class WorkerTokenizer:
         return [np.array(one.ids, np.uint32) for one in self._encodings(texts, offsets=False)]
 
     def encode_as_text(self, token: str) -> np.ndarray:
-        """The ids that spell a special token in the middle of a text."""
-        self.reference.encode_special_tokens = True
-        try:
-            # After a newline, as some tokenizers put a space before a text's first word.
-            lead, both, alone = (e.ids for e in self._encodings(["\n", "\n" + token, token], False))
-        finally:
-            self.reference.encode_special_tokens = False
-        return np.array(both[len(lead) :] if both[: len(lead)] == lead else alone, np.uint32)
+        """The ids that spell an added token in the middle of a text."""
+        return self.encode_inside(token, as_text=True)[0]
+
+    def encode_inside(self, text: str, as_text: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """`encode_with_offsets` for a stretch of a text. `as_text` finds no added token."""
+        tokenizer = self._bare if as_text else self.reference
+        # After a newline, as some tokenizers put a space before a text's first word.
+        lead, both, alone = (
+            tokenizer.encode(one, add_special_tokens=False) for one in ("\n", "\n" + text, text)
+        )
+        start = len(lead.ids)
+        encoding, start, shift = (both, start, 1) if both.ids[:start] == lead.ids else (alone, 0, 0)
+        offsets = np.array(encoding.offsets[start:], int).reshape(-1, 2) - shift
+        return np.array(encoding.ids[start:], np.uint32), offsets
+
+    @functools.cached_property
+    def _bare(self) -> Any:
+        bare = type(self.reference)(self.reference.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if (given := getattr(self.reference, step)) is not None:
+                setattr(bare, step, given)
+        return bare
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and a row for each with its first character and the one after its last.
