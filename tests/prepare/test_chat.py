@@ -213,7 +213,7 @@ def test_a_template_may_look_at_the_system_turn(chats):
     "printed", ["{{ bos_token }}", "{{ eos_token + '' }}", "{{ a_token ~ 1 }}"]
 )
 def test_a_token_that_the_tokenizer_does_not_define_is_refused(chats, printed):
-    with pytest.raises(sf.ConfigError, match="_token.*tokenizer="):
+    with pytest.raises(sf.ConfigError, match=r"_token.*tokenizer="):
         chats([{"messages": PAIR}], template=printed + CHATML, skip_bad=True)
 
 
@@ -333,7 +333,7 @@ def test_the_metadata_shows_how_the_mask_was_made(chats, tmp_path):
 def test_the_list_of_bad_records_has_no_control_codes(chats, tmp_path):
     template = "{{ raise_exception(messages[2].content) if messages[4] }}" + CHATML
     rows = [{"messages": PAIR}, {"messages": [*PAIR, turn("user", "\x1b[2J\n\x9b"), *TWO[1:]]}]
-    with pytest.warns(UserWarning):
+    with pytest.warns(UserWarning, match="skipped.log"):
         chats(rows, template=template, skip_bad=True)
     assert (tmp_path / "out/skipped.log").read_text().removesuffix("\n").isprintable()
 

@@ -359,7 +359,9 @@ class Rendering:
         inner, last, _, header = self._locator.frame
         own = 0  # how much of the gap is the turn's own in any case
         if anchor.role == "call":
-            alone = self._after(anchor, self._marked.messages[: turn + 1])
+            *earlier, caller = self._marked.messages[: turn + 1]
+            caller = caller | {"content": ""} if turn in self._postponed else caller
+            alone = self._after(anchor, [*earlier, caller])
             if alone is None:
                 raise _uncertain("it cannot end a conversation with a tool call")
             own = len(gap[: _shared(gap, alone)].rstrip())
