@@ -177,6 +177,14 @@ def test_a_file_as_windows_saves_it(load, encoding):
     assert load(saved).state_dict() == load(TWO).state_dict()
 
 
+def test_the_apis_own_words_in_any_letter_case(load):
+    words = "view: {}\ntoo_long: {}\nshuffle: {}\nunit: {}".format
+    typed = load(BOOKS + words("Pack", "SPLIT", "Local", "Tokens"))
+    assert (
+        typed.state_dict() == load(BOOKS + words("pack", "split", "local", "tokens")).state_dict()
+    )
+
+
 def test_variables_in_paths(load, data, monkeypatch):
     monkeypatch.setenv("WHERE", str(data / "web"))
     assert files(load(SIZES + "tokens: ${WHERE}/web_val_0.bin")) == {"web_val_0.bin"}

@@ -37,6 +37,7 @@ Keys = dict[str, Key]
 
 # Arguments that are written in a form which their annotation does not tell.
 _WRITTEN_FORMS: dict[str, Reader] = {
+    **dict.fromkeys(["features", "method", "prompt", "unit"], values.choice),
     "batch_size": values.batch_size,
     "max_passes": values.passes,
     "normalize": values.normalize,
@@ -74,7 +75,7 @@ def _reader(annotation: Any) -> Reader:
     }
     lists = [by_type[kind] for kind in (Iterable, Sequence, list, tuple) if kind in by_type]
     if np.dtype in by_type:
-        return values.word
+        return values.choice
     if os.PathLike in by_type:
         return values.paths if lists else values.path
     if Mapping in by_type:
@@ -82,9 +83,12 @@ def _reader(annotation: Any) -> Reader:
     if lists:
         item = _reader(get_args(lists[0])[0])
         return values.words if item is values.word else partial(values.listed, item)
-    if by_type.keys() & {bool, int, float}:
-        return partial(values.scalar, by_type.keys())
-    return values.word
+    word = values.choice if isinstance(by_type.get(str), str) else values.word
+    return (
+        partial(values.scalar, by_type.keys(), word)
+        if by_type.keys() & {bool, int, float}
+        else word
+    )
 
 
 def _augment(value: Any, origin: ValueOrigin) -> dict[str, Any]:
@@ -116,7 +120,7 @@ _OF_ANY_KIND: Keys = {
 }
 _OF_TOKENS: Keys = {
     "view": Key(
-        values.word,
+        values.choice,
         "How tokens become samples. By default pack under a loss mask, and otherwise windows.",
         tuple(VIEWS),
     ),
@@ -139,4 +143,4 @@ IN_GROUP = _SOURCES | {name: key for name, key in IN_SOURCE.items() if name not 
 AT_TOP = (
     _SOURCES | {name: key for name, key in IN_SOURCE.items() if name != "weight"} | MIX | LOADER
 )
-AT_TOP["evaluate"] = Key(partial(values.scalar, {bool}), types=(bool,))
+AT_TOP["evaluate"] = Key(partial(values.scalar, {bool}, values.word), types=(bool,))

@@ -66,6 +66,11 @@ def word(value: Any, origin: ValueOrigin) -> Any:
     return value
 
 
+def choice(value: Any, origin: ValueOrigin) -> Any:
+    """One of the API's own words, in any letter case."""
+    return value.lower() if isinstance(value, str) else word(value, origin)
+
+
 def number(value: Any, origin: ValueOrigin) -> Any:
     if not isinstance(value, str | list | dict | None):
         return value
@@ -106,13 +111,13 @@ def _by_position(changes: Mapping[Any, Any], read: Reader, origin: ValueOrigin) 
     return typed
 
 
-def scalar(types: Container[type], value: Any, origin: ValueOrigin) -> Any:
+def scalar(types: Container[type], text: Reader, value: Any, origin: ValueOrigin) -> Any:
     """True, false or a number, as `types` allow. Other text, such as "local", is for the API."""
     if isinstance(value, str) and bool in types and value.lower() in _TRUTH:
         return _TRUTH[value.lower()]
     if (int in types or float in types) and (str not in types or is_number(value)):
         return (number if float in types else whole_number)(value, origin)
-    return word(value, origin)
+    return text(value, origin)
 
 
 def _items(value: Any) -> Any:
