@@ -4,7 +4,8 @@
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from shardfeed.formats.tokens.runs import Runs, offsets
 
 ID_COLUMNS = ("input_ids", "tokens")
 MASK_WORDS = ("mask", "label", "loss", "weight", "targets")  # in the name of a column or a file
+
+SHORTEST_PADDING = 3  # tokens; a shorter run at the end of a row is not taken for padding
 
 _FLAGS = ("assistant_masks", "completion_mask")  # TRL's
 _COMPANIONS = ("input_ids", "labels", "loss_mask", *_FLAGS)
@@ -82,36 +85,58 @@ def choose_masks(container: Container, roles: Roles, mask: bool | str | None) ->
     if isinstance(mask, str):
         return roles._replace(masks=(_existing(container, "mask", mask),))
     _refuse_lost_mask(container, roles)
-    flags = [_companion(container, roles.ids, name) for name in _FLAGS]
-    known = [name for name in flags if name and name in container.list_names]
-    known = [roles.labels, *known] if roles.labels else known or [*filter(None, [roles.next_mask])]
-    others = [] if mask and known else list(_unknown_lists(container, roles, known))
-    roles = roles._replace(masks=tuple(known))
-    if not others and (len(known) < 2 or not roles.labels):
-        return roles
-    keys = list(container.groups())
-    groups = ((key, RowGroup.read(container, roles, key, roles.all)) for key in keys)
-    key, group = next((one for one in groups if one[1].lengths.any()), (0, None))
-    if group is None:
-        return roles
-
-    learnt = np.logical_and.reduce(
-        [group.first_ids() != NOT_LEARNT, *map(group.first_learnt, known)]
-    )
-    for name in others:
-        values = _first_entries(container, key, name, group)
-        unseen = not known and (len(keys) > 1 or len(learnt) < group.lengths.sum())
-        if values is not None and _may_be_mask(name, values, learnt, unseen):
-            instead = f"mask={'True' if known else 'False'}"
-            raise ConfigError(
-                f"{container.file}: the column {name!r} looks like a loss mask. If its entry i is "
-                "1 or the id where token i itself is learnt, and else 0 or -100, pass "
-                f'mask="{name}". To ignore it, pass {instead}.'
-            )
-    # TRL makes its labels from its flags. One mask can be read in place, and two cannot.
-    if roles.labels and not learnt.all() and (group.first_learnt(roles.labels) == learnt).all():
-        return roles._replace(masks=(roles.labels,))
+    flags = (_companion(container, roles.ids, name) for name in _FLAGS)
+    known = [roles.labels, *(name for name in flags if name in container.list_names)]
+    roles = roles._replace(masks=tuple(filter(None, known if any(known) else [roles.next_mask])))
+    others = unknown_lists(container, roles, mask)
+    if others and (first := _first_group(container, roles)):
+        key, group = first
+        learnt = group.first_learnt(roles.masks)
+        is_all = len(learnt) == group.lengths.sum() and len([*container.groups()]) == 1
+        for name in others:
+            values = _first_entries(container, key, name, group)
+            if values is not None and _may_be_mask(
+                name, values, learnt, not (is_all or roles.masks)
+            ):
+                raise ConfigError(
+                    f"{container.file}: the column {name!r} looks like a loss mask. If its entry "
+                    "i is 1 or the id where token i itself is learnt, and else 0 or -100, pass "
+                    f'mask="{name}". To ignore it, pass mask={bool(roles.masks)}.'
+                )
     return roles
+
+
+def without_repeated_masks(container: Container, roles: Roles) -> Roles:
+    """TRL makes its labels from its flags. One mask can be read in place, and two cannot."""
+    if roles.labels and len(roles.masks) > 1 and (first := _first_group(container, roles)):
+        learnt = first[1].first_learnt([roles.labels])
+        if not learnt.all() and (learnt == first[1].first_learnt(roles.masks)).all():
+            return roles._replace(masks=(roles.labels,))
+    return roles
+
+
+def unknown_lists(container: Container, roles: Roles, mask: bool | str | None) -> list[str]:
+    """The columns that may be masks: lists with no role, here or for another column of ids."""
+    if mask is False or (mask and roles.masks):
+        return []
+    others = [name for name in container.types if "input_ids" in name and name != roles.ids]
+    taken = {_companion(container, ids, name) for ids in others for name in _COMPANIONS}
+    taken.update(others, roles.all)
+    names = (name for name in container.list_names if name not in taken)
+    return [name for name in names if not any(one in name.lower() for one in _NO_MASKS)]
+
+
+def common_padding(tails: np.ndarray, rows: int) -> int | None:
+    """The id with which most of `rows` rows end. `tails` has a row for each that may be padded."""
+    runs = tails[(tails == tails[:, -1:]).all(1), -1]
+    ((padding, count),) = Counter(runs.tolist()).most_common(1) or [(0, 0)]
+    return int(padding) if count > max(rows // 2, 1) else None
+
+
+def _first_group(container: Container, roles: Roles) -> tuple[int, "RowGroup"] | None:
+    """The first that has tokens, with its key."""
+    groups = ((key, RowGroup.read(container, roles, key, roles.all)) for key in container.groups())
+    return next((one for one in groups if one[1].lengths.any()), None)
 
 
 def _refuse_lost_mask(container: Container, roles: Roles) -> None:
@@ -128,20 +153,10 @@ def _refuse_lost_mask(container: Container, roles: Roles) -> None:
         )
 
 
-def _unknown_lists(container: Container, roles: Roles, known: Sequence[str]) -> Iterator[str]:
-    """The columns of lists that have no role, here or for another column of ids."""
-    others = [name for name in container.types if "input_ids" in name and name != roles.ids]
-    taken = {_companion(container, ids, name) for ids in others for name in _COMPANIONS}
-    taken.update(others, roles.all, known)
-    for name in container.list_names:
-        if name not in taken and not any(one in name.lower() for one in _NO_MASKS):
-            yield name
-
-
 def _first_entries(
     container: Container, key: int, name: str, group: "RowGroup"
 ) -> np.ndarray | None:
-    """A column's entries for `group.first_ids()`; None if it has not a number for each token."""
+    """A column's entries for the first tokens; None if it has not a number for each token."""
     with suppress(ShardfeedError, *MALFORMED):
         cells = container.cells(key, [name])[name]
         if not cells.dtype.shape and np.array_equal(cells.lengths, group.ids.lengths):
@@ -240,8 +255,8 @@ class RowGroup:
             if (values < 0).any() or not np.array_equal(offsets(values)[firsts], rows):
                 raise self._faulty(name, "does not divide each row's tokens into documents")
             return values, cells.lengths
-        inner = np.setdiff1d(self._restarts(), rows)
-        if not len(inner):
+        restarts = self._restarts()
+        if not (len(restarts) and len(inner := np.setdiff1d(restarts, rows))):
             return self.lengths, None
         starts = np.sort(np.concatenate([rows, inner]))
         return np.diff(starts), np.diff(np.searchsorted(inner, rows)) + 1
@@ -279,11 +294,11 @@ class RowGroup:
         values = cells.first(min(int(self.ids.lengths.sum()), _CHECKED))
         return values if self._real is None else values[self._real[: len(values)]]
 
-    def first_ids(self) -> np.ndarray:
-        return self.first(self.ids)
-
-    def first_learnt(self, name: str) -> np.ndarray:
-        return self._learnt(name, self.first(self._cells[name]), self.first_ids())
+    def first_learnt(self, masks: Sequence[str]) -> np.ndarray:
+        """Which of the first tokens are learnt under all these masks."""
+        ids = self.first(self.ids)
+        own = (self._learnt(name, self.first(self._cells[name]), ids) for name in masks)
+        return np.logical_and.reduce([np.ones(len(ids), bool), *own])
 
     def holds_labels(self, name: str) -> bool:
         return name == self._roles.labels or not are_flags(self.first(self._cells[name]))

@@ -23,7 +23,13 @@ from shardfeed.formats.tokens.base import (
 from shardfeed.formats.tokens.containers import Cells, Container, parsing
 from shardfeed.formats.tokens.headerless import refuse_error_page
 from shardfeed.formats.tokens.look import Look, ReadOptions
-from shardfeed.formats.tokens.roles import Roles, RowGroup, choose_masks, named_roles
+from shardfeed.formats.tokens.roles import (
+    Roles,
+    RowGroup,
+    choose_masks,
+    named_roles,
+    without_repeated_masks,
+)
 from shardfeed.formats.tokens.runs import Runs, offsets
 from shardfeed.storage.decoded import decoded
 from shardfeed.storage.files import File
@@ -129,7 +135,7 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
     """Survey a container: count its tokens, and find those that can be read where they lie."""
     refuse_error_page(look)
     with RowReader(kind, look.file, look.options).opened() as (container, roles):
-        roles = choose_masks(container, roles, look.options.mask)
+        roles = without_repeated_masks(container, choose_masks(container, roles, look.options.mask))
         surveyed = [_survey(container, roles, key) for key in container.groups()]
         filled = [one for one in surveyed if one.tokens]
         columns, labels = _decoded_columns(container, roles, filled[0] if filled else None)
@@ -196,8 +202,7 @@ def _decoded_columns(
         return [ids, None, *[None] * len(roles.kept)], False
     cells = container.cells(first.key, roles.all)
     group = RowGroup(cells, roles, container.file)
-    for name in roles.masks:
-        group.first_learnt(name)
+    group.first_learnt(roles.masks)
     mask = Column(_AND.join(roles.masks), np.dtype("i1")) if roles.masks else None
     kept = [Column(name, cells[name].dtype) for name in roles.kept]
     return [ids, mask, *kept], any(map(group.holds_labels, roles.masks))

@@ -1,7 +1,7 @@
 """Makes the catalog of some token files, and keeps it in the cache where that saves time."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from shardfeed.formats.tokens import SIDES, TABLE_SUFFIXES, is_side_file, litdat
 from shardfeed.formats.tokens.base import IDS, MASK, NOT_LEARNT, Note, RowBounds, TokenFile
 from shardfeed.formats.tokens.catalog import Catalog, Encoding, array_dtypes, field, record_dtype
 from shardfeed.formats.tokens.look import Look, Nearby, ReadOptions
-from shardfeed.formats.tokens.roles import MASK_WORDS
+from shardfeed.formats.tokens.roles import MASK_WORDS, SHORTEST_PADDING, common_padding
 from shardfeed.formats.tokens.runs import Runs, concatenated
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
@@ -25,7 +25,6 @@ _WORTH_CACHING = 256  # files that need one look each. A container always is.
 _FILES_AT_ONCE = 1024
 _CONTAINERS_AT_ONCE = 8  # a survey may hold a whole file in memory
 _ROWS_SEEN = 32  # of a shard, in search of padding
-_SHORTEST_PADDING = 3  # tokens
 
 _WORD = re.compile("[a-z]+|[0-9]+")
 _MASK_WORDS = {word + ending for word in MASK_WORDS for ending in ("", "s")}
@@ -156,13 +155,6 @@ def _in_memory(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> C
     return catalog
 
 
-def common_padding(tails: np.ndarray, rows: int) -> int | None:
-    """The id of which most of `rows` rows end in a run. `tails` holds some of their last ids."""
-    runs = tails[(tails == tails[:, -1:]).all(1), -1]
-    ((padding, count),) = Counter(runs.tolist()).most_common(1) or [(0, 0)]
-    return int(padding) if count > max(rows // 2, 1) else None
-
-
 def _stored_padding(stored: TokenFile) -> int | None:
     """The id with which a table or an array of rows seems padded, if the model would learn it."""
     bounds, tokens = stored.bounds, stored.num_tokens
@@ -179,11 +171,11 @@ def _stored_padding(stored: TokenFile) -> int | None:
         edges = np.unique(np.append(next(one for one in bounds.starts()), tokens))
         rows = np.unique(np.linspace(0, len(edges) - 2, _ROWS_SEEN).astype(np.int64))
         ends, starts = edges[rows + 1], edges[rows]
-    long = ends - starts > _SHORTEST_PADDING
+    long = ends - starts > SHORTEST_PADDING
     if not long.any():
         return None
-    tails = stored.entries(IDS, ends[long] - _SHORTEST_PADDING, _SHORTEST_PADDING)
-    tails = tails.reshape(-1, _SHORTEST_PADDING)
+    tails = stored.entries(IDS, ends[long] - SHORTEST_PADDING, SHORTEST_PADDING)
+    tails = tails.reshape(-1, SHORTEST_PADDING)
     suspect = stored.entries(IDS, starts[long], 1) != tails[:, -1]  # else it may be all one id
     if stored.mask:
         unlearnt = NOT_LEARNT if stored.mask.labels else 0
