@@ -147,7 +147,8 @@ void GatherJob::gather_sample(RangeReader& reader, int64_t sample) {
 void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
   const SourceRule& rule = out.rule;
   Tokens ids = read_ids(reader, piece);
-  if (rule.trims) ids = without_trailing(ids, rule.stored_pad);
+  if (rule.trims)
+    ids.count = std::min(ids.count, without_trailing(ids, rule.stored_pad).count + rule.trims - 1);
   const int64_t placed = std::min(plan_.placed[piece], ids.count);
   if (placed == 0) return;
   ids.count = std::min(ids.count, placed + 1);

@@ -36,7 +36,7 @@ struct SourceRule {
   int64_t vocab_size;  // 0 if ids are not checked
   int64_t closing;     // the target of a token that nothing follows
   int64_t pad_id;
-  int64_t trims;  // whether a trailing run of stored_pad is padding
+  int64_t trims;  // 1 if a trailing run of stored_pad is padding; 2 if all but its first id is
   int64_t stored_pad;
   int64_t document_multiple;  // each piece is padded to a multiple of this
 };

@@ -47,7 +47,7 @@ class SourceRule(NamedTuple):
     vocab_size: int
     closing: int
     pad_id: int
-    trims: bool
+    trims: int
     stored_pad: int
     document_multiple: int
 
@@ -116,7 +116,7 @@ def _source_rule(rules: RowRules) -> SourceRule:
         rules.stream.vocab_size or 0,
         rules.closing,
         rules.pad_id,
-        rules.stored_pad is not None,
+        0 if rules.stored_pad is None else 1 + (rules.stored_pad == rules.stream.eos),
         rules.stored_pad or 0,
         rules.document_multiple,
     )

@@ -168,7 +168,8 @@ class Stream:
             raise ConfigError(
                 f"Most rows of {self.catalog.files[place]} end in a run of the id {padding}, which "
                 f"{view}() would teach. If that is padding, pass stored_pad={padding}{other}. If "
-                "it is to be learnt, pass stored_pad=False."
+                f"it also ends documents, give sf.tokens eos={padding} too, which keeps the first. "
+                "If all of it is to be learnt, pass stored_pad=False."
             )
         return None
 
