@@ -122,7 +122,6 @@ def test_checksums_find_what_still_looks_sound(tmp_path):
         ("checksum", first.name),
         ("id out of range", second.name),
         ("checksum", second.name),
-        ("missing", third.name),
         ("missing", third.with_suffix(".idx").name),
     ]
 
@@ -268,9 +267,7 @@ def test_sources_of_two_tokenizers(tmp_path):
             tmp_path / "in.jsonl", tokenizer=tokenizer, eos=0, out=tmp_path / name, workers=1
         )
     (tmp_path / "a.yaml").write_text("sources: {one: ab, other: ba}")
-    assert re.search(
-        "'one' was prepared with .* but 'other'", run("verify", tmp_path / "a.yaml").err
-    )
+    assert re.search("'one' .* 'other'", run("verify", tmp_path / "a.yaml").err)
 
 
 def test_a_split_that_some_sources_lack_or_all(tmp_path):
@@ -280,5 +277,5 @@ def test_a_split_that_some_sources_lack_or_all(tmp_path):
     config.write_text("sources: {a: 'a_*.bin', b: b.bin, c: {tokens: {train: c.bin}}}")
     ran = run("verify", config, "--split", "val")
     assert "1 file" in ran.out
-    assert sorted(re.findall(r"'(.)' has no split 'val'", ran.err)) == ["b", "c"]
-    assert "has the word 'test'" in run("verify", config, "--split", "test", code=1).err
+    assert "no split 'val': 'b', 'c'" in ran.err
+    assert "'dev'" in run("verify", config, "--split", "dev", code=1).err

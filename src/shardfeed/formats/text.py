@@ -4,7 +4,8 @@ import re
 
 from shardfeed.discovery import Folder, Kind, Source
 from shardfeed.formats.metadata import NAME
-from shardfeed.formats.tokens.layouts import CACHED_MAP, indexed_tables
+from shardfeed.formats.tokens.arrow import CACHED_MAP
+from shardfeed.formats.tokens.layouts import indexed_tables
 
 _PACKED = r"(\.(gz|zst|zstd|xz|bz2))?"
 _TABLE = re.compile(rf".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv){_PACKED}", re.IGNORECASE)

@@ -17,7 +17,7 @@ from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.formats.metadata import Metadata, read_all_metadata
 from shardfeed.formats.tokens.base import Note, corrupt
 from shardfeed.formats.tokens.catalog import Catalog
-from shardfeed.formats.tokens.layouts import TOKENS
+from shardfeed.formats.tokens.layouts import LISTING, TOKENS
 from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, save_listing
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.surveying import survey
@@ -75,7 +75,7 @@ def tokens(
 
     found = discover(paths, TOKENS, split, storage_options)
     files = found.files
-    if listing := next((one.files[0] for one in found.sources if one.layout == "listing"), None):
+    if listing := next((one.files[0] for one in found.sources if one.layout == LISTING), None):
         if len(files) > 1:
             raise ConfigError(
                 f"The listing {listing} cannot be joined to others. Open it alone, and mix."

@@ -1,21 +1,20 @@
 """Checks token files one by one, where `sf.tokens` would stop at the first fault."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardfeed._checks import optional_integer
-from shardfeed._errors import DataError
 from shardfeed.datasets.audit import CHUNK, Audit, FileReading
 from shardfeed.datasets.tokens.opening import read_options
-from shardfeed.discovery import Source, discover
+from shardfeed.discovery import discover
 from shardfeed.discovery.splits import ALL
 from shardfeed.formats.tokens import open_tokens, sides_of
 from shardfeed.formats.tokens.base import IDS, TokenFile
 from shardfeed.formats.tokens.headerless import WrongWidth, wrong_width
-from shardfeed.formats.tokens.layouts import TOKENS
+from shardfeed.formats.tokens.layouts import LISTING, TOKENS
 from shardfeed.formats.tokens.listing import load_listing
 from shardfeed.formats.tokens.look import Nearby, ReadOptions
 from shardfeed.formats.tokens.surveying import shards_among
@@ -31,17 +30,13 @@ def check_files(audit: Audit, paths: list[str], arguments: Mapping[str, Any]) ->
     storage, split = arguments.get("storage_options"), arguments.get("split") or ALL
     options = read_options(*(arguments.get(key) for key in ("dtype", "column", "mask")))
     vocab_size = optional_integer("vocab_size", arguments.get("vocab_size"))
-
-    def report(fault: DataError) -> None:
-        audit.report("missing", str(fault).partition(" ")[0], str(fault))
-
-    sources: Sequence[Source] = ()
-    with audit.watching(paths[0], "missing"):
-        sources = discover(paths, TOKENS, split, storage, report).sources
+    sources = discover(
+        paths, TOKENS, split, storage, lambda path, fault: audit.report("missing", path, str(fault))
+    ).sources
     for source in sources:
-        if source.layout == "listing":
+        if source.layout == LISTING:
             _queue_listed(audit, source.files[0], storage, vocab_size)
-    shards, nearby = shards_among([one.files[0] for one in sources if one.layout != "listing"])
+    shards, nearby = shards_among([one.files[0] for one in sources if one.layout != LISTING])
     for file in shards:
         check = partial(_check, audit, file, options, nearby, vocab_size)
         audit.queue(file, file.path, file.size, check)

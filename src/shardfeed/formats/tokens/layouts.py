@@ -6,68 +6,56 @@ from collections.abc import Sequence
 from shardfeed._errors import ConfigError
 from shardfeed.discovery import Folder, Kind, Source
 from shardfeed.formats.metadata import NAME, folder_metadata
-from shardfeed.formats.tokens import FORMATS, LISTING_SUFFIX, SUFFIXES, TABLE_SUFFIXES, is_side_file
-from shardfeed.formats.tokens.datatrove import UNSHUFFLED
-from shardfeed.formats.tokens.litdata import may_be_chunk, unpacked_name
+from shardfeed.formats.tokens import (
+    FORMATS,
+    LISTING_SUFFIX,
+    SIDES,
+    SUFFIXES,
+    TABLE_SUFFIXES,
+    is_shard,
+    is_side_file,
+    shards_of,
+)
+from shardfeed.formats.tokens.listing import is_listing
+from shardfeed.formats.tokens.litdata import may_be_chunk
 from shardfeed.storage.files import File
 
-BARE, TABLE = "token file", "token table"
+BARE, TABLE, LISTING = "token file", "token table", "listing"
 
-_INDEXES = {".idx": ".bin", ".ds.index": ".ds"}  # the suffix of an index, and of its tokens
 _NOTES = (".md", ".txt", ".yaml", ".yml", ".log", ".py", ".sh", "_SUCCESS", "LICENSE")
-# What `datasets` leaves in a saved folder: the rows after a `map`, and an earlier save's shards.
-CACHED_MAP = re.compile(r"cache-\w+\.arrow")
-_SAVED_SHARD = re.compile(r"data-\d{5}-of-\d{5}\.arrow")
-
-
-def _is_shard(name: str) -> bool:
-    return name.endswith((*SUFFIXES, *TABLE_SUFFIXES)) and not is_side_file(name)
 
 
 def _listings(folder: Folder) -> list[Source]:
     """A listing is read only if nothing else is named. It judges `split` itself, as tables do."""
+    if folder.is_named:
+        named = (name for name in folder.names if not name.endswith(SUFFIXES))
+        names = [name for name in named if (file := folder.file(name)) and is_listing(file)]
+        return folder.sources(LISTING, names, is_table=True)
     if folder.is_whole or not all(name.endswith(LISTING_SUFFIX) for name in folder.names):
         return []
-    return folder.sources("listing", folder.names, is_table=True)
-
-
-def _without_copies(folder: Folder) -> list[Source]:
-    """Passes over the files in which a library repeats the tokens of others."""
-    names = folder.names
-    caches = [name for name in names if name.startswith("cache-") and CACHED_MAP.fullmatch(name)]
-    unshuffled = [name for name in names if name.endswith(UNSHUFFLED)]
-    for copies, suffix in ((caches, ".arrow"), (unshuffled, ".ds")):
-        if copies and len(copies) < sum(name.endswith(suffix) for name in names):
-            folder.pass_over(copies)
-    folder.pass_over(name for name in names if ".mds." in name and name.rpartition(".")[0] in names)
-    packed = [name for name in names if ".zstd" in name and may_be_chunk(name)]
-    folder.pass_over(set(map(unpacked_name, packed)).difference(packed))
-    return []
+    return folder.sources(LISTING, folder.names, is_table=True)
 
 
 def indexed_tables(folder: Folder) -> list[Source]:
-    """The shards that the state.json of `datasets`, or the index.json of MDS or LitData, lists."""
-    _without_copies(folder)
-    is_bare = any(name.endswith(SUFFIXES) and not may_be_chunk(name) for name in folder.names)
-    if folder.is_named or is_bare or (folder.is_whole and not _has_index(folder)):
-        return []
+    """The shards that a format's manifest lists. Copies of shards are passed over."""
     for format in FORMATS:
-        names = format.manifest(folder.store, folder.path) if format.manifest else None
-        if names is not None:
-            index = "state.json" if format.name == "arrow" else "index.json"
-            folder.pass_over([index, *set(filter(_SAVED_SHARD.fullmatch, folder.names)) - {*names}])
-            return folder.sources(TABLE, folder.listed(index, names, _is_shard), is_table=True)
+        folder.pass_over(format.copies(folder.names) if format.copies else ())
+    is_bare = any(name.endswith(SUFFIXES) and not may_be_chunk(name) for name in folder.names)
+    if folder.is_named or is_bare:
+        return []
+    for index, shards, stale in (one.manifest for one in FORMATS if one.manifest):
+        absent = folder.is_whole and index not in folder.names
+        if not absent and (names := shards(folder.store, folder.path)) is not None:
+            earlier = {name for name in folder.names if stale and re.fullmatch(stale, name)}
+            folder.pass_over([index, *earlier.difference(names)])
+            return folder.sources(TABLE, folder.listed(index, names, is_shard), is_table=True)
     return []
-
-
-def _has_index(folder: Folder) -> bool:
-    return "state.json" in folder.names or "index.json" in folder.names
 
 
 def _prepared(folder: Folder) -> list[Source]:
     """Checks that a folder from `prepare` holds what that wrote."""
     if not folder.is_named and (metadata := folder_metadata(folder.store, folder.path)):
-        folder.listed(NAME, [*metadata.files], _is_shard)
+        folder.listed(NAME, [*metadata.files], is_shard)
     return []
 
 
@@ -76,13 +64,13 @@ def _shards(folder: Folder) -> list[Source]:
     names = list(folder.names)
     if not folder.is_whole:  # a Megatron pair may be named by its index
         names = [*dict.fromkeys(re.sub(r"\.idx$", ".bin", name) for name in names)]
-    shards = list(filter(_is_shard, names))
+    shards = list(filter(is_shard, names))
     if not folder.is_whole and len(shards) < len(names):
         notes = _NOTES if shards else ()
         others = [name for name in names if not is_side_file(name) and not name.endswith(notes)]
         shards = others or (names if folder.is_named else [])
     files = folder.take(shards)
-    _refuse_lone_indexes(folder, {file.name for file in files})
+    _refuse_lone_sides(folder, {file.name for file in files})
     folder.pass_over(filter(is_side_file, folder.names))
     return [
         Source(TABLE if is_table else BARE, file.path, file.store, (file,), (), is_table)
@@ -91,16 +79,21 @@ def _shards(folder: Folder) -> list[Source]:
     ]
 
 
-def _refuse_lone_indexes(folder: Folder, shards: set[str]) -> None:
-    for suffix, of_tokens in _INDEXES.items():
-        for index in [name for name in folder.names if name.endswith(suffix)]:
-            name = index.removesuffix(suffix) + of_tokens
-            if name not in shards and not folder.file(name):
-                message = f"is an index, and its {of_tokens} is missing. Put the two side by side."
-                folder.refuse(name, f"{folder.path}/{index} {message}")
+def _refuse_lone_sides(folder: Folder, shards: set[str]) -> None:
+    """An index or a mask shows that its shard is missing."""
+    joined = "\0".join(folder.names)
+    for side in SIDES:
+        if (side.is_index or side.mask) and side.occurs_in(joined):
+            for name in list(folder.names):
+                shard = side.shard_of(name)
+                if shard and shard not in shards and not any(map(folder.file, shards_of(name))):
+                    what = "a loss mask" if side.mask else "an index"
+                    message = f"is {what}, and its {shard} is missing. Put the two side by side."
+                    folder.refuse(shard, f"{folder.path}/{name} {message}")
+                    folder.pass_over([name])
 
 
-def _has_ids(file: File) -> bool:
+def has_ids(file: File) -> bool:
     """Whether a table has a column of lists of integers. One that cannot be read may have."""
     import pyarrow as pa
     from pyarrow import ipc, parquet
@@ -127,13 +120,13 @@ class _Tokens(Kind):
     sorts_braces = True
 
     def is_data(self, name: str) -> bool:
-        return _is_shard(name.lower()) or name.endswith(".npz")
+        return is_shard(name.lower()) or name.endswith(".npz")
 
     def settle(self, sources: list[Source]) -> list[Source]:
         """A table without ids, beside token files, describes them or holds their text."""
         if all(source.is_table for source in sources):
             return sources
-        return [one for one in sources if not one.is_table or _has_ids(one.files[0])]
+        return [one for one in sources if not one.is_table or has_ids(one.files[0])]
 
     def check(self, folder: str, sources: Sequence[Source]) -> None:
         """Token folders often keep their shards' parts, or another format of them, nearby."""
