@@ -69,6 +69,10 @@ def explain(
     remix: Annotated[
         bool, typer.Option("--remix", help="The run went on from the state with this new mix.")
     ] = False,
+    changed: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE", help="Accept that its data differs from the state's."),
+    ] = None,
     sort: Annotated[
         str | None,
         typer.Option(
@@ -128,7 +132,9 @@ def explain(
     is_screenful = limit is None and (sort is not None or not (as_json or full))
     most_rows = _LINES if is_screenful else limit or None
     detail = Detail(rank, most_rows, not quick or document is not None, full, tokenizer)
-    counting = StepCounting(state, remix, epochs or trainer, accumulation, int(trainer))
+    counting = StepCounting(
+        state, remix, epochs or trainer, accumulation, int(trainer), changed or ()
+    )
     explainer = Explainer(target, counting, detail)
     if document is not None:
         result = explainer.find(source, document, numbers)

@@ -81,7 +81,7 @@ def _reader(annotation: Any) -> Reader:
     if Mapping in by_type:
         return values.names
     if lists:
-        item = _reader(get_args(lists[0])[0])
+        item = _reader(next(iter(get_args(lists[0])), Any))
         return values.words if item is values.word else partial(values.listed, item)
     word = values.choice if isinstance(by_type.get(str), str) else values.word
     return (

@@ -139,7 +139,7 @@ def listed(read: Reader, value: Any, origin: ValueOrigin) -> Any:
 def names(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise expected("a mapping such as {transcript: sentence}", value)
-    return {str(key): word(name, origin) for key, name in value.items()}
+    return {str(key): word(name or "", origin) for key, name in value.items()}
 
 
 def path(value: Any, origin: ValueOrigin) -> str:

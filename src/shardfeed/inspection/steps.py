@@ -1,8 +1,9 @@
 """Finds steps of a run, by the numbers under which the user knows them or from a checkpoint."""
 
 import json
+import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardfeed._checks import LARGEST, import_extra, integer
@@ -39,6 +40,7 @@ class StepCounting(NamedTuple):
     epochs: bool = False  # whether it looped over epochs, and did not use `stream()`
     accumulation: int = 1  # batches in a numbered step
     first: int = 0  # the first step's number
+    changed: Sequence[str] = ()  # the sources whose data may differ from the state's
 
 
 class NumberedBatch(NamedTuple):
@@ -61,7 +63,7 @@ class StepFinder:
             self.loader = target.loader(**settings)
         else:
             saved = _read_saved_run(counting.state, target.storage_options)
-            self.loader = _restored(target, saved, counting.remix, settings)
+            self.loader = _restored(target, saved, counting, settings)
         self.cursor = cursor_of(self.loader)
         own = self.cursor.own_route(False if counting.epochs else None) if saved else None
         self._has_history = own is not None
@@ -209,7 +211,9 @@ class StepFinder:
             )
 
 
-def _restored(target: Target, saved: SavedRun, remix: bool, settings: Mapping[str, Any]) -> Loader:
+def _restored(
+    target: Target, saved: SavedRun, counting: StepCounting, settings: Mapping[str, Any]
+) -> Loader:
     """A loader with the state that is of this data. A validation loader's may be there too."""
     errors, loaders = [], {}
     for state in saved.states:
@@ -219,12 +223,13 @@ def _restored(target: Target, saved: SavedRun, remix: bool, settings: Mapping[st
                 target.require_batches("explain")
             missing = {key: value for key, value in recorded.items() if key not in given}
             loader = target.loader(**missing | dict(settings))
-            loader.load_state_dict(state, remix=remix)
+            loader.load_state_dict(state, remix=counting.remix, changed=counting.changed or None)
             loaders[loader.position] = loader, recorded
         except StateError as error:
             errors.append(error)
     if not loaders:
-        raise StateError(f"{saved.path}: {str(errors[0]).replace('remix=True', '--remix')}")
+        cause = re.sub(r"changed=\[(.*?)\]", r"--changed \1", str(errors[0]))
+        raise StateError(f"{saved.path}: {cause.replace('remix=True', '--remix')}")
     if len(loaders) > 1:
         listed = ", ".join(f"{position:,}" for position in sorted(loaders)[:5])
         raise StateError(f"{saved.path} holds states at several positions ({listed}). Give one.")
