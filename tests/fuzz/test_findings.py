@@ -32,6 +32,7 @@ FINDINGS = {
     "endless blank lines": ("dolma", side_file(b"\n" * 10**6 + b"0,4\n"), "unpacks to"),
     "endless empty documents": ("dolma", side_file(b"0,0\n" * 10**6 + b"0,4\n"), "unpacks to"),
     "an endless row": ("dolma", side_file(b"0,4" + (b"," * 10**5 + b'"\n"') * 20), "unpacks to"),
+    "a vast Arrow header": ("tables", b"\3\xff\xff\xff\x7f", "not a whole Arrow"),
     "deep JSON": ("metadata", b"[" * 10**5, "is damaged"),
     "a huge vocabulary": ("metadata", prepared(vocab_size=2**70), "'vocab_size' is out of range"),
     "no vocabulary": ("metadata", prepared(vocab_size=0), "'vocab_size' is out of range"),

@@ -156,6 +156,11 @@ def test_a_table_of_one_column_loses_its_quotes(prepare, tokenizer, name, separa
     assert prepare({name: out.getvalue()})[0] == ids_of(tokenizer, texts)
 
 
+@pytest.mark.parametrize("texts", [["one, two", "three; four"], ['"Yes", he said', '"No"']])
+def test_a_table_of_one_column_needs_no_quotes(prepare, tokenizer, texts):
+    assert prepare({"a.csv": "\n".join(["text", *texts])})[0] == ids_of(tokenizer, texts)
+
+
 def test_a_row_is_not_taken_for_the_header_by_one_of_its_values(prepare, tokenizer):
     files = {"a.csv": "id,kind,article\n1,news,a\n2,code,b\n3,news,c\n"}
     with pytest.raises(sf.ConfigError, match="the columns are 'id', 'kind', 'article'"):

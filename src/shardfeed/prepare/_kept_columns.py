@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from shardfeed.tables.table import record_of
 
 # With a point as the decimal mark. A leading zero makes a code, not a number: 007.
 _NUMBER = re.compile(
-    r"[-+]?((0|[1-9]\d{0,17}|[1-9]\d{0,2}(,\d{3}){1,5})(\.\d+)?|\.\d+)([eE][-+]?\d+)?", re.ASCII
+    r"[-+]?((0|[1-9]\d{0,17}|[1-9]\d{0,2}(,\d{3}){1,5})(\.\d+)?|\.\d+)(e[-+]?\d+)?|[-+]?inf",
+    re.ASCII,
 )
 _MARKS = {".": {}, ",": str.maketrans(".,", ",.")}
-_NO_NUMBER = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+_NO_NUMBER = ("", "na", "n/a", "#n/a", "#div/0!", "#value!", "nan", "null", "none")
 _AS_TEXT = ":text"
 
 
@@ -142,14 +144,16 @@ def _parsed(entry: str, own: Sequence[str]) -> _KeptColumn:
 
 
 def _typed(column: _KeptColumn, values: Sequence[Any], typed: bool) -> _KeptColumn:
-    """A column holds numbers if its first values are numbers, or text that spells them."""
+    """A column holds numbers if most of its first values are numbers, or text that spells them."""
     cells = [value for value in values if isinstance(value, str)]
     numbers = [value for value in values if type(value) in (int, float)]
     readings = list(map(_readings, cells))
-    if column.kind or not (cells or numbers) or not all(readings):
+    others = [cell for cell, one in zip(cells, readings, strict=True) if not one]
+    if column.kind or 2 * len(others) >= len(cells) + len(numbers) or any(map(str.isdigit, others)):
         return column
     # The id "12" was quoted on purpose, and the tags 1,2 are no fraction.
-    if LABEL_NAME.fullmatch(column.source) and not numbers and (typed or "," in "".join(cells)):
+    is_label = LABEL_NAME.fullmatch(column.source) and not numbers
+    if is_label and (typed or others or "," in "".join(cells)):
         return column
     marks = {mark for one in readings if len(one) == 1 for mark in one}
     return column._replace(kind="number", mark=marks.pop() if len(marks) == 1 else "")
@@ -157,6 +161,8 @@ def _typed(column: _KeptColumn, values: Sequence[Any], typed: bool) -> _KeptColu
 
 def _readings(cell: str) -> dict[str, int | float]:
     """The number that a cell spells, under each decimal mark that fits it."""
-    spellings = {mark: cell.strip().translate(swap) for mark, swap in _MARKS.items()}
+    cell = unicodedata.normalize("NFKC", cell).strip().lower().replace("\N{MINUS SIGN}", "-")
+    cell = re.sub(r"(?<=\d)[ '](?=\d{3}(?!\d))", "", cell)  # between thousands
+    spellings = {mark: cell.translate(swap) for mark, swap in _MARKS.items()}
     plain = {m: one.replace(",", "") for m, one in spellings.items() if _NUMBER.fullmatch(one)}
     return {m: int(one) if one.lstrip("+-").isdigit() else float(one) for m, one in plain.items()}

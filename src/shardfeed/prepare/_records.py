@@ -58,7 +58,9 @@ class TextInput:
             return open_table(file, expected, names=names, plain=True)
 
         tables = for_each(opened, found.files)
-        if split and not found.is_chosen and not any(table.find(SPLIT) for table in tables):
+        # The workers will say why a table has no columns at all.
+        may_have_it = (table.find(SPLIT) or not table.first_names for table in tables)
+        if split and not found.is_chosen and not any(may_have_it):
             raise missing_split([table.file.path for table in tables], split)
         rule = RowSplit(split, found.is_chosen)
         if split != ALL:

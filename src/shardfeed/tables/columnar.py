@@ -137,7 +137,7 @@ class ColumnarTable(Table):
         file, options = self.file, pa.ipc.IpcReadOptions(use_threads=False)
         try:
             with file.open(1 << 16) as own:
-                stream = through or own
+                stream = _Bounded(through or own, file.size)
                 if self.format == "parquet":
                     buffer = 0 if through else 1 << 20
                     reader = parquet.ParquetFile(stream, buffer_size=buffer, pre_buffer=False)
@@ -157,6 +157,19 @@ class ColumnarTable(Table):
                 f"{file} is not a whole {self.format.title()} file ({str(error).strip()}). Copy or "
                 "write it again."
             ) from error
+
+
+class _Bounded:
+    """Python makes room for all the bytes that are asked for, and a damaged header asks for many."""
+
+    def __init__(self, stream: Any, size: int) -> None:
+        self._stream, self._size = stream, size
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def read(self, size: int) -> Any:
+        return self._stream.read(min(size, self._size))
 
 
 def _check_offsets(batch: pa.RecordBatch) -> None:

@@ -26,6 +26,7 @@ from shardfeed.tables.text import (
 )
 
 _SEPARATORS = "\t,;|"
+_NO_SEPARATOR = "\x1f"
 _TITLE_LINES = 50
 # Parsed after each block. If it does not come back as a row, the block ends inside quotes.
 _SENTINEL = "\x1e"
@@ -72,7 +73,7 @@ class Delimited(Table):
             candidates, key=rank, default=(0, separator or ",", list(names or ()))
         )
         if len(cells) == 1 and not separator and suffix_of(file.name) == ".csv":
-            self._separator = ","  # a lone column shows none, and commas imply quotes
+            self._separator = _NO_SEPARATOR  # a lone column shows none, so its commas are text
         self._names = [*(names or ())][: len(cells)] or [cell.strip() for cell in cells]
         self._width = len(cells)
         self._header = None if names else cells
@@ -189,11 +190,14 @@ class Delimited(Table):
         return found
 
     def _written_with_quotes(self, block: bytes) -> bool:
-        """Whether the quotes in a TSV are a CSV writer's, as from pandas, or part of the text."""
+        """Whether a block's quotes are a CSV writer's, as from pandas, or part of the text."""
         separator = self._separator.encode()
         edge = re.escape(separator) + b"\n"
         value = re.compile(b'(?<![^%s])"[^"]*(?:""[^"]*)*(?:"(?=[%s])|\\Z)' % (edge, edge))
-        if b'"' in value.sub(b"", block):
+        rest = value.sub(b"", block)
+        if self._separator == _NO_SEPARATOR:
+            return b'\n"' not in b"\n" + rest
+        if b'"' in rest:
             return False
         signs = (b'""', b"\n") if self._width == 1 else (b'""',)
         return any(sign in v[1:-1] for v in value.findall(block) for sign in signs) or any(
