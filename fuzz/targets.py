@@ -491,7 +491,7 @@ class Layouts(Target):
 def saved(table, format):
     stream = io.BytesIO()
     if format == "parquet":
-        parquet.write_table(table, stream, row_group_size=1, compression="none")
+        parquet.write_table(table, stream, 1, compression="none", write_statistics=False)
     else:
         with getattr(pa.ipc, f"new_{format}")(stream, table.schema) as writer:
             writer.write_table(table, 1)

@@ -258,7 +258,7 @@ def test_empty_documents_are_counted(prepare):
 def test_a_line_that_is_too_long_is_one_bad_record(prepare, monkeypatch, tokenizer):
     monkeypatch.setattr("shardfeed.tables.text.LONGEST_RECORD", 99)
     with pytest.warns(UserWarning, match="Skipped 1"):
-        found, _ = prepare({"a.txt": "a\n" + "b" * 999 + "\nc"}, lines=True, skip_bad=True)
+        found, _ = prepare({"a.txt": "a\n" + "b" * 99_999 + "\nc"}, lines=True, skip_bad=True)
     assert found == ids_of(tokenizer, "ac")
 
 

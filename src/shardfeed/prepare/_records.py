@@ -143,13 +143,17 @@ class Records:
     def selected(self, rule: RowSplit) -> "Records":
         """Without the rows of other splits."""
         rows: list[tuple[int, Row]] = []
+        keys, column, keeps = None, None, True
         for number, row in self.rows:
             try:
                 record = record_of(row)
             except ValueError as error:
                 rows.append((number, Malformed(str(error))))
                 continue
-            if rule.keeps(field(record, SPLIT), self.path):
+            if record.keys() != keys:  # seldom, so most input pays nothing for the rule
+                keys, column = record.keys(), find_name(record, SPLIT)
+                keeps = column is None and rule.without_column(self.path)
+            if keeps or rule.keeps(record.get(column), self.path):
                 rows.append((number, record))
         return replace(self, rows=rows)
 
@@ -189,7 +193,8 @@ class RecordReader:
 
         for numbered in table.rows([*self.columns, SPLIT], source.span, advance):
             rows.append(numbered)
-            size += 1 + self._size(numbered[1])
+            row = numbered[1]
+            size += 1 + (self._size(row) if isinstance(row, dict) else _bytes(row))
             if size >= self.part_bytes:
                 yield Records(path, table.unit, rows, size), passed
                 rows, size = [], 0
@@ -199,9 +204,7 @@ class RecordReader:
     def sample(self, file: File, table: Table) -> list[dict]:
         return table.sample(self.columns)
 
-    def _size(self, row: Row) -> int:
-        if not isinstance(row, dict):
-            return _bytes(row)
+    def _size(self, row: dict) -> int:
         others = (_size(field(row, name)) for name in self.columns[1 : self.measured])
         return _bytes(field(row, self.columns[0])) + sum(others)
 
@@ -245,8 +248,8 @@ def shown(value: Any, wanted: str) -> str:
 
 
 def _bytes(value: Any) -> int:
-    if isinstance(value, str) and not value.isascii():
-        return len(value.encode(errors="replace"))
+    if isinstance(value, str):
+        return len(value if value.isascii() else value.encode(errors="replace"))
     return _size(value)
 
 

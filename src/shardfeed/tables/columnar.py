@@ -160,7 +160,7 @@ class ColumnarTable(Table):
 
 
 class _Bounded:
-    """Python makes room for all the bytes that are asked for, and a damaged header asks for many."""
+    """Python makes room for all the bytes asked for, and a damaged header may ask for many."""
 
     def __init__(self, stream: Any, size: int) -> None:
         self._stream, self._size = stream, size

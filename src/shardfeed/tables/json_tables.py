@@ -105,7 +105,7 @@ class JsonLines(LineTable, _JsonTable):
     def rows(
         self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
     ) -> Rows:
-        yield from text.numbered_lines(self.file, span, advance)
+        return text.numbered_lines(self.file, span, advance)
 
     def _arrays(self, names: Mapping[str, bool], advance: Advance, fault: Fault) -> Arrays:
         import pyarrow as pa

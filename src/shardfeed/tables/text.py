@@ -8,10 +8,9 @@ import bz2
 import codecs
 import contextlib
 import io
-import itertools
 import lzma
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -34,7 +33,6 @@ _CODECS = {
 }
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _MARK = "\ufeff"  # files joined end to end have one where each began
-_TOO_LONG = f"longer than {LONGEST_RECORD >> 20} MiB. Write one record a line."
 
 
 class NotText(DataError):
@@ -96,21 +94,24 @@ def read_pieces(file: File, size: int, advance: Advance = ignore) -> Iterator[st
 
 def numbered_lines(
     file: File, span: range | None = None, advance: Advance = ignore
-) -> Iterator[tuple[int, str | Malformed]]:
+) -> Generator[tuple[int, str | Malformed], None, None]:
     """The lines that are not blank, without their newlines.
 
     With a `span`, of a file that `is_divisible`, they are those that begin in that range of bytes,
     numbered from 1.
     """
+    first = 1
     with _opened(file, advance, span) as text:
-        for number in itertools.count(1):
-            line = text.readline(LONGEST_RECORD)
-            if not line:
-                return
-            if len(line) == LONGEST_RECORD:
-                yield number, _skip_long_line(text, line)
-            elif (line := line.removeprefix(_MARK)) and not line.isspace():
-                yield number, line.removesuffix("\n")
+        for block in _blocks(text, min(BLOCK, 1 << 15)):
+            if isinstance(block, Malformed):
+                yield first, block
+                first += 1
+                continue
+            lines = block.split("\n")
+            for numbered in enumerate(lines, first):
+                if numbered[1] and not numbered[1].isspace():
+                    yield numbered
+            first += len(lines) - 1
 
 
 def read_lines(file: File) -> Iterator[tuple[int, str]]:
@@ -130,15 +131,12 @@ def read_blocks(
     """
     line = 1
     with _opened(file, advance) as text:
-        while block := text.read(BLOCK):
-            if len(end := text.readline(LONGEST_RECORD)) == LONGEST_RECORD:
-                number = line + block.count("\n")
+        for block in _blocks(text, BLOCK):
+            if isinstance(block, Malformed):
                 if fault is None:
-                    raise DataError(f"{file}, line {number}: {_TOO_LONG}")
-                fault(number, _skip_long_line(text, end).cause)
-                block, end = block[: block.rfind("\n") + 1], "\n"
-            block = (block + end).removeprefix(_MARK).replace("\n" + _MARK, "\n")
-            block += "" if block.endswith("\n") else "\n"
+                    raise DataError(f"{file}, line {line}: {block.cause}")
+                fault(line, block.cause)
+                block = "\n"
             data = encoded(block, file, line) if checked else block.encode(errors="surrogateescape")
             yield line, data
             line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
@@ -156,10 +154,20 @@ def is_divisible(file: File) -> bool:
     return not (_codec(head) or head.startswith(_UTF16)) and (b"\n" in head or b"\r" not in head)
 
 
-def _skip_long_line(text: io.TextIOWrapper, piece: str) -> Malformed:
-    while piece and not piece.endswith("\n"):
-        piece = text.readline(BLOCK)
-    return Malformed(_TOO_LONG)
+def _blocks(text: io.TextIOWrapper, size: int) -> Iterator[str | Malformed]:
+    """Whole lines, each with its newline. One that is too long is passed over, and never held."""
+    while block := text.read(size):
+        end = text.readline(LONGEST_RECORD)
+        too_long = len(end) == LONGEST_RECORD and not end.endswith("\n")
+        if block := block[: block.rfind("\n") + 1] if too_long else block + end:
+            block = (
+                block.removeprefix(_MARK).replace("\n" + _MARK, "\n") if _MARK in block else block
+            )
+            yield block if block.endswith("\n") else block + "\n"
+        if too_long:
+            yield Malformed(f"longer than {LONGEST_RECORD >> 20} MiB. Write one record a line.")
+            while end and not end.endswith("\n"):
+                end = text.readline(size)
 
 
 def _encoding(head: bytes) -> str:
