@@ -8,12 +8,12 @@ import numpy as np
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, spelt
+from shardfeed.formats.tokens.roles import ID_COLUMNS
 from shardfeed.prepare._records import MISSING, field
 from shardfeed.storage.files import File, for_each
 from shardfeed.tables import Table, find_name
 
 TEXT_NAMES = ("text", "content", "contents", "raw_content", "body", "code", "story")
-ID_COLUMNS = ("input_ids", "tokens")
 LABEL_NAME = re.compile(
     r"(.*[\W_])?(id|uid|uuid|key|hash|url|uri|link|path|file|filename|name|label|tag|category|class"
     r"|source|split|lang|language|date|time|timestamp|version|type|license)s?",

@@ -1,43 +1,69 @@
-"""The rows of ids in MDS and LitData shards, read as `sf.tokens` reads them."""
+"""A shard of MDS or LitData as a table."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
-from shardfeed.formats.tokens import litdata, mds, open_tokens
-from shardfeed.formats.tokens.base import NOT_LEARNT, TokenFile
+from shardfeed._errors import ShardfeedError
+from shardfeed.formats.tokens import litdata, mds
+from shardfeed.formats.tokens.containers import Container, parsing
+from shardfeed.formats.tokens.litdata import LitDataContainer, may_be_chunk
 from shardfeed.formats.tokens.look import ReadOptions
-from shardfeed.storage.files import File, Store
-
-UNNAMED = "input_ids"  # the column of items that have no names
-
-_ROWS = 256  # that are read at once
-
-
-def listed_shards(store: Store, folder: str) -> list[str] | None:
-    """The shards that a folder's index.json lists, if it is one of these formats'."""
-    found = (
-        one.manifest.shards(store, folder) for one in (mds.FORMAT, litdata.FORMAT) if one.manifest
-    )
-    return next((names for names in found if names is not None), None)
+from shardfeed.formats.tokens.mds import MdsContainer
+from shardfeed.formats.tokens.roles import named_roles
+from shardfeed.storage.files import File
+from shardfeed.tables import Table, find_name
+from shardfeed.tables.table import Rows
+from shardfeed.tables.text import Advance, ignore
 
 
-def open_container(file: File, column: str | None) -> TokenFile:
-    return open_tokens(file, ReadOptions(column=None if column == UNNAMED else column))
+class ContainerTable(Table):
+    """Its first column is that of the ids."""
+
+    format = "container"
+    unit = "row"
+
+    def __init__(self, file: File, column: str | None) -> None:
+        super().__init__(file)
+        with self._opened() as container:
+            ids = named_roles(container, ReadOptions(column=column)).ids
+            self._names = [*dict.fromkeys([ids, *container.types])]
+            self.unstored = container.unstored
+
+    @property
+    def first_names(self) -> list[str]:
+        return self._names
+
+    def rows(
+        self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
+    ) -> Rows:
+        found = {find_name(self._names, name) for name in columns or self._names}
+        with self._opened() as container:
+            values = {self._names[0]: _lists(container, self._names[0])}
+            for name in filter(found.__contains__, self._names[1:]):
+                if name in container.scalar_names:
+                    values[name] = container.scalars(0, [name])[name].to_pylist()
+                    continue
+                with suppress(ShardfeedError):  # it holds something else than numbers
+                    values[name] = _lists(container, name)
+        count = len(values[self._names[0]])
+        for number, row in enumerate(zip(*values.values(), strict=True)):
+            advance(self.file.size * (number + 1) // count - self.file.size * number // count)
+            yield number + 1, dict(zip(values, row, strict=True))
+
+    @contextmanager
+    def _opened(self) -> Iterator[Container]:
+        kind = LitDataContainer if may_be_chunk(self.file.name) else MdsContainer
+        with parsing(self.file, kind.title):
+            yield kind(self.file, None)
 
 
-def container_rows(file: File, column: str) -> Iterator[tuple[int, dict, int]]:
-    """Each row with its number, and the bytes passed. Any mask is given as `labels`."""
-    stored = open_container(file, column)
-    starts = [*stored.bounds.starts()] if stored.bounds else [[0]]
-    edges = np.concatenate([*starts, [stored.num_tokens]]).tolist()
-    for first in range(0, len(edges) - 1, _ROWS):
-        some = edges[first : first + _ROWS + 1]
-        ids, mask = stored.read(some[0], some[-1]), stored.read_mask(some[0], some[-1])
-        labels = None if mask is None else np.where(mask, ids.astype(np.int64), NOT_LEARNT)
-        passed = file.size * some[-1] // max(edges[-1], 1)
-        for number, (start, end) in enumerate(itertools.pairwise(some), first + 1):
-            row = slice(start - some[0], end - some[0])
-            beside = {} if labels is None else {"labels": labels[row]}
-            yield number, {column: ids[row], **beside}, passed
+def _lists(container: Container, name: str) -> list[Any]:
+    cells = container.cells(0, [name])[name]
+    return np.split(cells.values(), np.cumsum(cells.lengths))[:-1]
+
+
+def listed_shards(store: Any, folder: str) -> list[str] | None:
+    return mds.indexed_files(store, folder) or litdata.indexed_files(store, folder)

@@ -12,12 +12,12 @@ from shardfeed._errors import ConfigError
 from shardfeed.discovery import Discovered, discover
 from shardfeed.discovery.splits import ALL, missing_split
 from shardfeed.formats.text import TextFiles
-from shardfeed.prepare._container_rows import UNNAMED, container_rows, open_container
+from shardfeed.prepare._container_rows import ContainerTable
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.paths import Paths, StorageOptions
 from shardfeed.tables import SPLIT, RowSplit, Slice, Table, find_name, open_table
-from shardfeed.tables.table import Row, Rows, record_of
-from shardfeed.tables.text import Advance, Malformed, ignore, not_text
+from shardfeed.tables.table import Row, record_of
+from shardfeed.tables.text import Malformed, not_text
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class TextInput:
 
         def opened(file: File) -> Table:
             if _CONTAINER.fullmatch(file.name):
-                return _Container(file, expected[0] if len(expected) == 1 else None)
+                return ContainerTable(file, expected[0] if len(expected) == 1 else None)
             return open_table(file, expected, names=names, plain=True)
 
         tables = for_each(opened, found.files)
@@ -88,31 +88,6 @@ def _show_splits(rule: RowSplit, tables: Sequence[Table]) -> None:
     for table, some in zip(tables, for_each(values, tables), strict=True):
         for value in some:
             rule.keeps(value, table.file)
-
-
-class _Container(Table):
-    """A shard of MDS or LitData, whose first column is that of its ids."""
-
-    format = "container"
-    unit = "row"
-
-    def __init__(self, file: File, column: str | None) -> None:
-        super().__init__(file)
-        stored = open_container(file, column)
-        self._names = [stored.column or UNNAMED, *(["labels"] if stored.mask else [])]
-
-    @property
-    def first_names(self) -> list[str]:
-        return self._names
-
-    def rows(
-        self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
-    ) -> Rows:
-        done = 0
-        for number, row, passed in container_rows(self.file, self._names[0]):
-            advance(passed - done)
-            done = passed
-            yield number, row
 
 
 class BadRecord(NamedTuple):

@@ -11,7 +11,7 @@ from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokenizers import LARGEST_ID, LoadedTokenizer, open_tokenizer
 from shardfeed.formats.tokens import WRITERS
 from shardfeed.prepare._columns import TEXT_NAMES, ColumnChoice, choose_column
-from shardfeed.prepare._ids import STRUCTURE, IdEncoder, mask_columns
+from shardfeed.prepare._ids import IdColumns, IdEncoder
 from shardfeed.prepare._kept_columns import ColumnKeeper
 from shardfeed.prepare._pipeline import Preparation, Summary, switch
 from shardfeed.prepare._records import RecordReader, TextInput, check_column_name
@@ -34,6 +34,7 @@ def text(
     column: str | None = None,
     keep: str | Sequence[str] = (),
     mask: str | bool | None = None,
+    stored_pad: int | Literal[False] | None = None,
     lines: bool = False,
     eos: int | str | None = None,
     bos: int | str | Literal[False] | None = None,
@@ -59,6 +60,7 @@ def text(
         keep: columns to store beside the shards, for `corpus.where`. `new=old` renames one, and
             `name:text` keeps one as text although it looks like numbers.
         mask: for a column of ids, the column of its loss mask, or False to ignore the usual ones.
+        stored_pad: for a column of ids, the id that pads its rows, or False if none does.
         lines: make each line of a text file a document.
         eos: the token or id that follows each document; by default the tokenizer's, and none for
             a column of ids.
@@ -93,13 +95,16 @@ def text(
             {
                 "keep": keep or None,
                 "mask": mask,
+                "stored_pad": stored_pad,
                 "engine": None if engine == "auto" else engine,
                 "split": split,
             },
         )
 
         if choices and choices[0].holds_ids:
-            of_ids = plan.of_ids(eos, None if bos is False else bos, mask)
+            of_ids = plan.of_ids(
+                eos, None if bos is False else bos, IdColumns.of(choices, mask, stored_pad)
+            )
             summary = tokenize(run, lambda fast: of_ids, fast=False)
         elif isinstance(mask, str) or mask:
             raise ConfigError(
@@ -179,13 +184,13 @@ class _TextPlan:
         return TokenConversion(command, self.source, encoder, layout, ["empty", "inner_ends"])
 
     def of_ids(
-        self, eos: int | str | None, bos: int | str | None, mask: str | bool | None
+        self, eos: int | str | None, bos: int | str | None, columns: IdColumns
     ) -> TokenConversion:
         end, begin = (self._id(role, token) for role, token in (("eos", eos), ("bos", bos)))
-        masks, command = mask_columns(self.choices, mask), self._command(end, begin)
-        layout, reader = self._layout(command, bool(masks)), self._reader(*masks, *STRUCTURE)
-        encoder = IdEncoder(reader, self.kept, masks, layout.vocab_size, end, begin)
-        counted = ["empty", "inner_ends", *(["scored"] if masks else [])]
+        command = self._command(end, begin)
+        layout, reader = self._layout(command, columns.masked), self._reader(*columns.names[1:])
+        encoder = IdEncoder(reader, self.kept, columns, layout.vocab_size, end, begin)
+        counted = ["empty", "inner_ends", *(["scored"] if columns.masked else [])]
         return TokenConversion(command, self.source, encoder, layout, counted)
 
     def _id(self, role: str, token: int | str | None) -> int | None:
