@@ -38,6 +38,7 @@ def saved(suffix, rows):
         ({"code": "en", "paragraphs": [WORDS]}, "'code', 'paragraphs'"),
         ({"doc_id": "row 1", "score": 1.5}, "leave the file out"),
         ({"origin": "a crawl", "token_ids": [*range(20)]}, "'origin', 'token_ids'"),
+        ({"text": WORDS, "input_ids": [7], "labels": [-100]}, "loss mask"),
         ({"text": [WORDS], "label": "a"}, "does not hold strings"),
     ],
 )

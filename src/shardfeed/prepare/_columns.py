@@ -23,6 +23,7 @@ LABEL_NAME = re.compile(
 # As the first row of a lone column, these are surely its header.
 _HEADERS = (*TEXT_NAMES, "sentence", "sentences", "review", "document", "article", "paragraph")
 _IDS = re.compile(r".*token.*|(.*[\W_])?ids", re.IGNORECASE)
+_MASK = re.compile(r"labels|(?!attention|special).*_masks?")
 _NUMBER_IT = 'If the file has no header, name the column by its number, as in column="#1".'
 
 
@@ -63,22 +64,26 @@ def _choose(table: Table, column: str | None, can_tokenize: bool) -> ColumnChoic
         return ColumnChoice(table, table.first_names[0], True)
     if table.format == "csv":
         return ColumnChoice(table, _choose_in_csv(table, column), False)
-    wanted = column or "text"
+    wanted, names = column or "text", table.first_names
+    is_masked = find_name(names, *ID_COLUMNS) and any(map(_MASK.fullmatch, names))
+    if is_masked and column is None and find_name(names, *TEXT_NAMES):
+        raise _undecided(table.file, names, "Only the ids would keep their loss mask.")
     # Other columns may be large. An array of strings has whichever is wanted.
-    is_there = table.format == "json" or find_name(table.first_names, wanted)
+    is_there = table.format == "json" or find_name(names, wanted)
     if not (sample := table.sample([wanted] if is_there else None)):
         return None  # the workers report each line
     leaves = {name: values_of(sample, name) for name in leaf_names(sample)}
-    if column is None and all(field(record, wanted) is MISSING for record in sample):
+    is_absent = all(field(record, wanted) is MISSING for record in sample)
+    if is_absent and column is None:
         name = _infer(table, leaves, can_tokenize)
         return ColumnChoice(table, name, _holds_ids(leaves[name]))
-    if all(field(record, wanted) is MISSING for record in sample) and not table.find(wanted):
+    if is_absent and not table.find(wanted):
         require_column(table.file, wanted, [*leaves])
-    name, values = find_name(table.first_names, wanted) or wanted, values_of(sample, wanted)
+    name, values = find_name(names, wanted) or wanted, values_of(sample, wanted)
     if values and not any(map(_is_text, values)) and not any(map(_is_ids, values)):
         raise ConfigError(
             f"{table.file}: column {name!r} does not hold strings or token ids. Name another with "
-            f"column=; the columns are {spelt([*dict.fromkeys([*leaves, *table.first_names])])}."
+            f"column=; the columns are {spelt([*dict.fromkeys([*leaves, *names])])}."
         )
     return ColumnChoice(table, name, _holds_ids(values))
 

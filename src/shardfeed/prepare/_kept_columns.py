@@ -96,7 +96,7 @@ class ColumnKeeper:
     def sources(self) -> list[str]:
         return [column.source for column in self.columns]
 
-    def values(self, record: dict, kind: object = None) -> list[Any]:
+    def values(self, record: dict) -> list[Any]:
         return [column.value(record) for column in self.columns]
 
     def table(self, rows: Sequence[list[Any]], path: str) -> Any:

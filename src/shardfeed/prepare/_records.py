@@ -109,7 +109,6 @@ class Records:
     path: str
     unit: str
     rows: Sequence[tuple[int, Row]]
-    kind = None
     size: int
 
     def __str__(self) -> str:
