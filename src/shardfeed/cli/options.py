@@ -70,7 +70,7 @@ class KeyOptions:
 
     def advice(self, message: str) -> str:
         """The library's advice names Python's keywords. This adds how they are typed here."""
-        typed = {}
+        typed: dict[str, None] = {}
         for name, is_false in re.findall(r"\b(\w+(?==)|\w+_\w+|dtype)(=False)?", message):
             if name in self._keys:
                 typed[_flag(f"no_{name}" if is_false else name)] = None

@@ -5,8 +5,6 @@ Users store these files, so a key keeps its meaning in every later release. Priv
 
 from typing import Any
 
-from shardfeed.config.building import build_loader
-from shardfeed.config.settings import read_config
 from shardfeed.loader.loader import Loader
 from shardfeed.storage.paths import Path
 
@@ -21,4 +19,6 @@ def load(config: Path, /, **overrides: Any) -> Loader:
         overrides: Any of the file's keys. Each replaces that key wherever it stands, also in a
             source, and None takes it away: `load("data.yaml", split="val", batch_size=8)`.
     """
-    return build_loader(read_config(config, overrides))
+    from shardfeed.config import building, settings  # a job without a config need not wait
+
+    return building.build_loader(settings.read_config(config, overrides))

@@ -202,7 +202,7 @@ def _divided(config: Config, source: SourceConfig, data: list[Any]) -> list[Open
 
 def _check_view_keys(config: Config) -> None:
     """Only opening settles a default view, and so whether a key of `pack` or `windows` is used."""
-    given, used = set(), set()
+    given, used = set[str](), set[str]()
     for source in config.sources.values():
         given |= source.settings.keys()
         used |= {*keys.OF_KIND[source.kind], *keys.VIEWS.get(source.settings.get("view", ""), ())}

@@ -103,7 +103,7 @@ KINDS: Keys = dict.fromkeys(OPENERS, Key(values.paths))
 OPENING = {kind: keys_of(opener) for kind, opener in OPENERS.items()}
 VIEWS = {view: keys_of(getattr(Corpus, view), 2) for view in ("windows", "blocks", "rows", "pack")}
 AUGMENT = keys_of(Utterances.augment)
-MIX = keys_of(mix)
+MIX: Keys = keys_of(mix)
 WEIGHING = {key: MIX[key] for key in ("weights", "temperature", "unit")}  # a group takes these too
 LOADER = keys_of(Loader)
 

@@ -236,7 +236,7 @@ class TokenInspector(Inspector):
     @cached_property
     def _prepared(self) -> list[Metadata]:
         """What `prepare` recorded of each folder of the shards."""
-        firsts = {}
+        firsts: dict[str, Any] = {}
         for stream in self._streams:
             folders = {path.rpartition("/")[0]: n for n, path in enumerate(stream.paths)}
             firsts |= {folder: stream.shard(n)._stored.file for folder, n in folders.items()}
