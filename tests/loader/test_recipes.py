@@ -43,12 +43,16 @@ def test_groups_nest_and_take_default_weights_and_temperatures():
     assert drawn(mix) == pytest.approx({"a": 300, "b/c/x": 167, "b/c/y": 333, "b/d": 100}, abs=1)
 
 
-def test_a_source_that_moves_into_a_group_is_named_before_a_remix():
-    [before] = ranks(sf.mix({"a": sized(30), "b": sized(10)}), 1, 4)
+def test_a_source_that_moves_into_a_group_begins_again_only_if_that_is_asked_for():
+    a, b = sized(30, version="1"), sized(10)
+    [before] = ranks(sf.mix({"a": a, "b": b}), 1, 4)
     streamed([before], 2)
-    moved = sf.mix({"group": sf.mix({"a": sized(30)}), "b": sized(10)})
-    with pytest.raises(sf.StateError, match="'group/a' is the data of 'a', it would begin again"):
-        ranks(moved, 1, 4, state=before.state_dict())
+    moved = sf.mix({"group": sf.mix({"a": a}), "b": b})
+    with pytest.raises(sf.StateError, match=r"data of 'a'.*changed=\['group/a'\]"):
+        ranks(moved, 1, 4, state=before.state_dict(), remix=True)
+    [loader] = ranks(moved, 1, 4)
+    loader.load_state_dict(before.state_dict(), remix=True, changed=["group/a"])
+    assert loader.stats()["share/group/a"] == 0
 
 
 @pytest.mark.parametrize("none", [None, float("inf")])

@@ -4,6 +4,7 @@ What has been planned stays as it is: up to the position, or to the end of an op
 Whatever is new, be it weights, caps or samples, takes effect from there.
 """
 
+import json
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
@@ -55,6 +56,7 @@ class _Resumption:
         self._grown = [n for n, size in self._old_sizes.items() if size < len(feed.sources[n])]
         self._planned_to = saved.mark.planned.stop
         self._counts, self._lags = saved.timeline.standing(self._planned_to)
+        self._check_names()
         self._shuffle = self._extended_shuffle()
         self._wanted = self._own_phases_so_far()
         self._phases = self._saved_phases()
@@ -104,6 +106,20 @@ class _Resumption:
                 "The state was saved in the middle of batches planned for a frame budget, and this "
                 "loader has none. Pass frame_budget; batch_size can still cap the rows."
             )
+
+    def _check_names(self) -> None:
+        """Refuse a source that has only been renamed, as by moving it into a group."""
+        saved, records = self._saved.sources, self._feed.records
+        gone = {saved[n].identity: n for n in saved if n not in records and self._counts.get(n)}
+        for name in sorted(records.keys() - saved.keys() - {*self._changed}):
+            # Of an `sf.dataset` without a version, only the length is known.
+            identity = records[name].identity
+            if identity in gone and json.loads(identity).get("version", "") is not None:
+                raise StateError(
+                    f"The new source {name!r} is the data of {gone[identity]!r}. Sources are "
+                    "matched by name, so it would begin again and repeat samples. Keep the old "
+                    f"name, or to begin again, pass changed=[{name!r}] with remix=True."
+                )
 
     def _extended_shuffle(self) -> Shuffle:
         """The sources' orders, with their earlier extensions and any new one."""
@@ -173,7 +189,7 @@ class _Resumption:
         if saved.written is None and self._version_1_was_written_the_same():
             return False
         if not self._remix:
-            raise StateError(f"{self._describe_change()} {self._describe_renaming()}{_REMIX}")
+            raise StateError(f"{self._describe_change()} {_REMIX}")
         return True
 
     def _version_1_was_written_the_same(self) -> bool:
@@ -241,18 +257,6 @@ class _Resumption:
             return True
         cut_otherwise = (fresh.budget, fresh.epochs.size) != (saved.budget, saved.epochs.size)
         return bool(fresh.budget and (cut_otherwise or self._new_lengths))
-
-    def _describe_renaming(self) -> str:
-        """A caution if a source seems only to have been renamed, as by moving it into a group."""
-        saved, records = self._saved.sources, self._feed.records
-        gone = {saved[n].identity: n for n in saved if n not in records and self._counts.get(n)}
-        for name, record in records.items():
-            if name not in saved and (old := gone.get(record.identity)) is not None:
-                return (
-                    f"Sources are matched by name, so if {name!r} is the data of {old!r}, it would "
-                    "begin again and repeat samples. Keep the old name to avoid that. "
-                )
-        return ""
 
     def _describe_change(self) -> str:
         """The first difference between the saved weights and the loader's."""
