@@ -27,7 +27,7 @@ def set_up(folder: Path) -> None:
     for number in range(1000):
         with open(folder / f"{number}.bin", "wb") as file:
             file.truncate(2 * 10**9)
-        views.append(sf.tokens(file.name).windows(SEQ_LEN))
+        views.append(sf.tokens(file.name, dtype="uint16").windows(SEQ_LEN))
     weights = np.random.default_rng(0).pareto(1, len(views))
 
     memory, start = memory_mib(), time.perf_counter()
@@ -40,7 +40,10 @@ def set_up(folder: Path) -> None:
 
 def long_schedule(folder: Path) -> None:
     """The state of a run that is in the last of 1,000 phases. It uses `set_up`'s files."""
-    views = {f"source-{n}": sf.tokens(folder / f"{n}.bin").windows(SEQ_LEN) for n in range(500)}
+    views = {
+        f"source-{n}": sf.tokens(folder / f"{n}.bin", dtype="uint16").windows(SEQ_LEN)
+        for n in range(500)
+    }
     weights = np.random.default_rng(0).uniform(1, 2, (1000, len(views))).round(4)
     schedule = dict(zip(range(0, 10**8, 10**5), weights.tolist(), strict=True))
     start = time.process_time()

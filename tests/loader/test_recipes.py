@@ -96,7 +96,9 @@ def padded(tmp_path):
     """Rows of 16 that hold 4 and 16 tokens each."""
     return {
         name: sf.tokens(
-            write_bin(tmp_path / f"{name}.bin", joined([[1] * (length - 1) + [0]] * count)), eos=0
+            write_bin(tmp_path / f"{name}.bin", joined([[1] * (length - 1) + [0]] * count)),
+            dtype="uint16",
+            eos=0,
         ).rows(16)
         for name, length, count in [("short", 4, 400), ("long", 16, 25)]
     }
