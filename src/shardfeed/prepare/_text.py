@@ -102,9 +102,8 @@ def text(
         )
 
         if choices and choices[0].holds_ids:
-            of_ids = plan.of_ids(
-                eos, None if bos is False else bos, IdColumns.of(choices, mask, stored_pad)
-            )
+            columns = IdColumns.of(choices, mask, stored_pad)
+            of_ids = plan.of_ids(eos, None if bos is False else bos, columns)
             summary = tokenize(run, lambda fast: of_ids, fast=False)
         elif isinstance(mask, str) or mask:
             raise ConfigError(
@@ -171,7 +170,7 @@ class _TextPlan:
         self, eos: int | str | None, bos: int | str | Literal[False] | None, fast: bool
     ) -> TokenConversion:
         if (loaded := self.tokenizer) is None:
-            raise ConfigError("Text needs a tokenizer. Name one with --tokenizer (tokenizer=).")
+            raise ConfigError("Text needs a tokenizer. Name one with tokenizer=.")
         end = loaded.id_of("eos", loaded.end_token() if eos is None else eos)
         begin = loaded.begin_id() if bos is None else None if bos is False else self._id("bos", bos)
         indexed = self.settings.format == "megatron"
@@ -222,7 +221,7 @@ class _TextPlan:
         _, _, format, shard_tokens = self.settings
         if format != "megatron" and (masked or command.columns or command.eos is None):
             raise ConfigError(
-                f"{format} shards have no index of documents, so they need --eos and can have no "
+                f"{format} shards have no index of documents, so they need eos= and can have no "
                 "loss mask or kept columns. Use the megatron format."
             )
         if format != "megatron" and command.bos == command.eos:

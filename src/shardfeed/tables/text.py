@@ -160,9 +160,8 @@ def _blocks(text: io.TextIOWrapper, size: int) -> Iterator[str | Malformed]:
         end = text.readline(LONGEST_RECORD)
         too_long = len(end) == LONGEST_RECORD and not end.endswith("\n")
         if block := block[: block.rfind("\n") + 1] if too_long else block + end:
-            block = (
-                block.removeprefix(_MARK).replace("\n" + _MARK, "\n") if _MARK in block else block
-            )
+            if _MARK in block:
+                block = block.removeprefix(_MARK).replace("\n" + _MARK, "\n")
             yield block if block.endswith("\n") else block + "\n"
         if too_long:
             yield Malformed(f"longer than {LONGEST_RECORD >> 20} MiB. Write one record a line.")
