@@ -1,6 +1,5 @@
 import gzip
 import json
-import os
 import tarfile
 
 import numpy as np
@@ -11,6 +10,7 @@ from pyarrow import parquet
 import shardfeed as sf
 from support.prepare import audio_bytes, json_lines, tone, utterances, write_files
 from support.speech import tar_bytes
+from support.web import Web
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -54,10 +54,10 @@ LAYOUTS = {
         "metadata.jsonl",
     ),
     "nemo": folder_with(
-        nemo(("a.wav", "one", {"duration": 1.3}), ("b.wav", "two", {"duration": 0.4})), "m.json"
+        nemo(("a.wav", "one", {"duration": 1.3}), ("b.wav", "two", {"duration": 0.5})), "m.json"
     ),
     "nemo, manifests apart": {
-        "lists/all.json": nemo(("../audio/a.wav", "one", {}), ("audio/b.wav", "two", {})),
+        "lists/all.json": nemo(("audio/a.wav", "one", {}), ("audio/b.wav", "two", {})),
         "audio/a.wav": A,
         "audio/b.wav": B,
     },
@@ -218,8 +218,8 @@ def test_a_bad_clip_is_named_and_counted(prepare, tmp_path, row, audio, cause):
 
 def test_a_table_that_is_no_manifest_is_not_passed_over_in_silence(prepare):
     files = folder_with(CSV, "m_1.csv") | {"m_2.csv": b"file_name,text\na.wav,caf\xe9"}
-    with pytest.warns(UserWarning, match="Passing over m_2.csv"):
-        assert brief(prepare(files)) == BOTH
+    with pytest.raises(sf.DataError, match=r"m_2\.csv.*UTF-8"):
+        prepare(files)
 
 
 def test_broken_json_lines_can_be_skipped(prepare):
@@ -244,13 +244,13 @@ TAR = tar_bytes({"a.wav": A, "a.txt": b"one", "b.wav": B, "b.txt": b"two"})
         ({"a.tar": TAR[:5000]}, {}, "a.tar is cut short"),
         ({"a.tar": TAR[:11264]}, {}, "a.tar is cut short"),
         ({"a.tar.gz": gzip.compress(TAR)}, {}, "unpack it"),
-        (folder_with("clip,words\na.wav,x"), {}, "'clip,words' stands above.*--column"),
-        (folder_with("path,words\na.wav,x"), {}, "no column.*'path', 'words'.*--column"),
+        (folder_with("clip,words\na.wav,x"), {}, "'clip,words' stands above.*columns="),
+        (folder_with("path,words\na.wav,x"), {}, "no column.*'path', 'words'.*columns="),
         (folder_with("My corpus\na|1|one"), {}, "'My corpus' stands above.*title"),
         (folder_with("a.wav|one|speaker7"), {}, "no header"),
         (folder_with(CSV, "x.csv") | {"all.csv": CSV}, {}, "may stand for the same clips"),
         ({"x/a.tar": TAR, "y/metadata.csv": CSV}, {}, "may stand for the same clips"),
-        (folder_with(CSV), {"columns": {"text": "x"}}, "Unknown column 'text'"),
+        (folder_with(CSV), {"columns": {"text": "x"}}, "columns 'text'"),
         (folder_with(CSV), {"columns": {"language": "x"}}, "no column 'x'"),
         (folder_with(CSV), {"features": "wisper"}, "Did you mean 'whisper'"),
         (folder_with(CSV), {"language_pattern": "de"}, "needs one group"),
@@ -288,30 +288,51 @@ def test_ids_are_unique_across_tars(prepare):
     assert [row["segment_id"] for row in prepare(files, shard_utterances=1)] == ["1", "1_2", "1_3"]
 
 
-def test_rows_that_nemo_skips_and_files_that_it_cuts_are_told_of(prepare):
-    rows = (
-        ("a.wav", "one", {}),
-        ("gone.wav", "no", {"_skipme": 1}),
-        ("c.wav", "two", {"duration": 0.5}),
-    )
-    files = {"m.json": nemo(*rows), "a.wav": A, "c.wav": audio_bytes(tone(440, 2))}
-    with pytest.warns(UserWarning, match="1 rows .* _skipme|c.wav: it is clearly longer") as told:
-        assert brief(prepare(files)) == [("a", "one", 30), ("c", "two", 50)]
-    assert len(told) == 2
+def test_rows_that_nemo_skips_are_counted(prepare):
+    rows = ("a.wav", "one", {}), ("gone.wav", "no", {"_skipme": 1}), ("b.wav", "two", {})
+    with pytest.warns(UserWarning, match="1 rows .* _skipme"):
+        assert brief(prepare(folder_with(nemo(*rows), "m.json"))) == BOTH
+
+
+@pytest.mark.parametrize(
+    ("stated", "frames"),
+    [(1.0, (100, 100, 100)), (0.9, (90, 100, 90)), (0.5, (None, 100, 50)), (1.5, (100, 100, 100))],
+)
+def test_a_stated_duration_means_the_same_in_place_and_prepared(tmp_path, stated, frames):
+    files = {
+        "m.json": nemo(("a.wav", "x", {"duration": stated})),
+        "a.wav": audio_bytes(NOISE[:16_000]),
+    }
+    manifest = write_files(tmp_path / "in", files) / "m.json"
+    for durations, expected in zip(("check", "measure", "cut"), frames, strict=True):
+        options = {"features": "whisper", "durations": durations, "mel_dtype": "float32"}
+        in_place = sf.utterances(manifest, **options)
+        if expected is None:
+            with pytest.raises(sf.DataError, match="longer than its stated"):
+                in_place[0]
+            with pytest.raises(sf.DataError, match=r"longer than its stated.*durations="):
+                sf.prepare.speech(manifest, out=tmp_path / durations, **options)
+            continue
+        sf.prepare.speech(manifest, out=tmp_path / durations, **options)
+        stored = sf.utterances(tmp_path / durations, mel_dtype="float32")[0]["mel"]
+        assert stored.shape == (80, expected)
+        np.testing.assert_allclose(stored, in_place[0]["mel"], atol=1e-4)
+
+
+def test_signed_urls_are_read_but_kept_nowhere(prepare, tmp_path, cache):
+    with Web() as web:
+        web.files = {"/a.wav": A}
+        manifest = "audio,text,url\n" + "".join(
+            f"{web.url}/{name}.wav?sig=SECRET,one,{web.url}/x?Signature=SECRET\n" for name in "ab"
+        )
+        with pytest.warns(UserWarning, match="Skipped 1 bad"):
+            assert brief(prepare({"m.csv": manifest}, skip_bad=True)) == BOTH[:1]
+    kept = [*(tmp_path / "out").rglob("*"), *cache.rglob("*")]
+    assert not any(b"SECRET" in path.read_bytes() for path in kept if path.is_file())
+    assert "SECRET" not in str(parquet.read_table(tmp_path / "out/manifest.parquet").to_pylist())
 
 
 def test_a_changed_column_is_not_taken_for_finished_work(prepare, tmp_path):
     prepare({"m.csv": "audio,speaker,text\na.wav,x,one\n", "a.wav": A})
     with pytest.raises(sf.ShardfeedError, match="other inputs"):
         prepare({"m.csv": "audio,speaker,text\na.wav,y,one\n"})
-
-
-def test_a_folder_that_release_0_1_finished_is_left_alone(prepare, tmp_path):
-    manifest = nemo(("a.wav", "one", {"duration": 0.3}), ("a.wav", "two", {"offset": 0.1}))
-    write_files(tmp_path / "in", {"m.json": manifest, "a.wav": A})
-    os.utime(tmp_path / "in/a.wav", ns=(1, 1))
-    first = prepare({})
-    recorded = json.loads((tmp_path / "out/shardfeed.json").read_text())
-    recorded["job"] = "dededb261885310bcc8328c86d30d4a8"  # as that release wrote it
-    (tmp_path / "out/shardfeed.json").write_text(json.dumps(recorded))
-    assert brief(prepare({})) == brief(first)

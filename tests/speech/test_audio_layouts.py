@@ -70,6 +70,16 @@ LAYOUTS = {
     },
     "ljspeech": {"metadata.csv": "a|1|one\nb|two|\n", "wavs/a.wav": A, "wavs/b.flac": B},
     "loose": {"a.wav": A, "a.txt": "one", "x/b.flac": B, "x/b.json": '{"text": "two"}'},
+    "loose, in capitals": {"a.WAV": A, "a.TXT": "one", "b.FLAC": B, "b.Lab": "two"},
+    "kaldi archive": {
+        "wav.scp": f"a wav.ark:2\nb wav.ark:{len(A) + 4}\n",
+        "text": "a one\nb two\n",
+        "wav.ark": b"a " + A + b"b AUDIO\2" + len(B).to_bytes(2, "little") + B,
+    },
+    "shar, in one piece": {
+        "cuts.jsonl": json_lines([cut("a", "one", 0.3, ""), cut("b", "two", 0.5, "")]),
+        "recording.tar": tar_bytes({"a.original": A, "a.json": b"{}", "b.original": B}),
+    },
     "webdataset": {
         "0.tar": tar_bytes({"a.txt": b"one", "a.wav": A}),
         "1.tar": tar_bytes({"b.flac": B, "b.json": b'{"text": "two", "duration": 0.5}'}),
@@ -160,9 +170,9 @@ def test_a_second_start_imports_no_pyarrow(tmp_path):
 def test_kaldi_segments_speakers_and_channels(tmp_path):
     files = {
         "data/wav.scp": f"long {tmp_path}/long.flac\ncall ../call.wav\n",
-        "data/segments": "u1 long 0.5 1.25\nu2 long 2 -1\nu3 call 0 1 1\n",
-        "data/text": "u1 one\nu2 two words\nu3 three\n",
-        "data/utt2spk": "u1 s1\nu2 s1\nu3 s2\n",
+        "data/segments": "u1 long 0.5 1.25\nu2 long 2 -1\nu3 call 0 1 1\nu4 call 1 2\n",
+        "data/text": "u1 one\nu2 two words\nu3 three\nu4 four\n",
+        "data/utt2spk": "u1 s1\nu2 s1\nu3 s2\nu4 s2\n",
         "data/spk2gender": "s1 f\ns2 m\n",
         "long.flac": encoded(LONG, "FLAC"),
         "call.wav": encoded(STEREO),
@@ -172,9 +182,10 @@ def test_kaldi_segments_speakers_and_channels(tmp_path):
         ("u1", "one", span(LONG, 0.5, 1.25)),
         ("u2", "two words", span(LONG, 2, 3)),
         ("u3", "three", span(STEREO, 0, 1)[:, 1]),
+        ("u4", "four", span(STEREO, 1, 2)[:, 0]),
     ]
     assert_gives(speech, expected)
-    assert {key: len(part) for key, part in speech.by("gender").items()} == {"f": 2, "m": 1}
+    assert {key: len(part) for key, part in speech.by("gender").items()} == {"f": 2, "m": 2}
 
 
 def test_librispeech_has_speakers_and_leaves_other_splits_out(tmp_path):
@@ -182,8 +193,8 @@ def test_librispeech_has_speakers_and_leaves_other_splits_out(tmp_path):
     for split, speaker in (("train-clean-100", 19), ("train-clean-100", 103), ("dev-clean", 7)):
         files[f"{split}/{speaker}/5/{speaker}-5.trans.txt"] = f"{speaker}-5-0000 THE WORDS\n"
         files[f"{split}/{speaker}/5/{speaker}-5-0000.flac"] = B
-    with pytest.warns(UserWarning, match="several splits.*without dev-clean"):
-        speech = sf.utterances(write_files(tmp_path, files))
+    speech = sf.utterances(write_files(tmp_path, files))
+    assert_gives(sf.utterances(tmp_path, split="dev"), [("7-5-0000", "THE WORDS", Y)])
     assert_gives(speech, [(f"{speaker}-5-0000", "THE WORDS", Y) for speaker in (19, 103)])
     assert [*speech.by("speaker")] == ["19", "103"]
 
@@ -222,6 +233,42 @@ def test_what_lhotse_writes_is_read_as_lhotse_reads_it(tmp_path):
         assert_gives(speech, expected)
         assert [*speech.by("speaker"), *speech.by("language")] == [*"PQRST", "en"]
         assert [item["utterance_id"] for item in speech.where("snr > 10")] == ["whole"]
+
+
+def test_a_supervision_gives_its_own_channel(tmp_path):
+    both = cut("c", "one", 2, "call.wav", channel=[0, 1], type="MultiCut")
+    both["recording"]["sources"][0]["channels"] = [0, 1]
+    both["supervisions"][0]["channel"] = 1
+    files = {"cuts.jsonl": json_lines([both]), "call.wav": encoded(STEREO)}
+    assert_gives(sf.utterances(write_files(tmp_path, files)), [("c", "one", STEREO[:, 1])])
+
+
+def test_supervisions_that_overlap_are_each_one_utterance(tmp_path):
+    """As `trim_to_supervisions` leaves them: each cut lists all that overlap it."""
+    times = {"late": (1.5, 1.5), "outer": (0, 2), "inner": (0.5, 0.5)}
+    cuts = [
+        cut(name, "", 3, "long.wav", start=start, duration=length)
+        | {
+            "supervisions": [
+                {"id": other, "text": other, "start": begin - start, "duration": seconds}
+                for other, (begin, seconds) in times.items()
+                if begin < start + length and start < begin + seconds
+            ]
+        }
+        for name, (start, length) in times.items()
+    ]
+    files = {"cuts.jsonl": json_lines(cuts), "long.wav": encoded(LONG)}
+    expected = [(name, name, span(LONG, at, at + length)) for name, (at, length) in times.items()]
+    assert_gives(sf.utterances(write_files(tmp_path, files)), expected)
+
+
+def test_embedded_clips_with_the_times_that_they_were_cut_from_are_whole(tmp_path):
+    clips = [
+        audio_table({"0.wav": A}, [text], start=[at], end=[at + 0.3])
+        for text, at in (("x", 0.25), ("y", 7.0))
+    ]
+    parquet.write_table(pa.concat_tables(clips), tmp_path / "x.parquet")
+    assert_gives(sf.utterances(tmp_path), [("0", "x", X), ("0_2", "y", X)])
 
 
 @pytest.mark.filterwarnings("ignore")

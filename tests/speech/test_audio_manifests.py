@@ -9,10 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardfeed as sf
-from shardfeed.formats.speech.audio import payload
-from shardfeed.formats.speech.audio.ids import UniqueIds
-from shardfeed.formats.speech.audio.times import TimeColumns
-from shardfeed.storage.indexes import IndexWriter
+from shardfeed.formats.speech.ids import UniqueIds
 from support.audio_corpora import assert_gives, encoded, json_lines, noise, span
 from support.prepare import write_files
 from support.speech import tar_bytes
@@ -71,7 +68,6 @@ def test_unclear_units_are_refused(opened, header, values):
         {"begin": 4.5, "stop": 7},
         {"start_ms": 4500, "duration": 2.5},
         {"offset": 4.5, "duration_ms": 2500},
-        {"offset": 4.5, "duration": 2.5, "end_time": 6},
         {"offset": 4.5, "duration": 2.5, "start": 60, "end": 62.5},
     ],
     ids=",".join,
@@ -82,33 +78,23 @@ def test_segments_in_json(opened, times):
 
 
 @pytest.mark.parametrize(
-    "times",
-    [
-        {"start_time": 61.2, "end_time": 62.5},
-        {"start_time": 0, "end_time": 0.49},
-        {"start_sample": 0, "end_sample": 90},
-        {"duration_ms": 490},
-    ],
-    ids=",".join,
+    "times", [{"start_time": 61.2, "end_time": 62.5}, {"start_sample": 0, "end_sample": 90}]
 )
-def test_times_in_json_that_only_describe_a_file(opened, times):
-    speech = opened(json_lines([{"audio": "a.wav", "text": "one", **times}]), "m.jsonl")
-    assert_gives(speech, [("a", "one", X)])
-    assert speech.hours * 3600 == 0.5
+def test_times_that_cannot_cut_their_file_are_refused_until_set_aside(opened, times):
+    manifest = json_lines([{"audio": "a.wav", "text": "one", **times}])
+    with pytest.raises(sf.DataError, match=r'columns={"offset": ""}'):
+        opened(manifest, "m.jsonl")
+    assert_gives(opened(manifest, "m.jsonl", columns={"offset": ""}), [("a", "one", X)])
 
 
-def test_an_earlier_index_that_missed_the_segments_is_not_used(tmp_path, opened, monkeypatch):
-    def finish(writer, *arguments, finish=IndexWriter.finish):
-        writer.facts.pop("revision", None)
-        finish(writer, *arguments)
-
-    row = {"audio": "long.wav", "text": "one", "start_time": 4.5, "end_time": 7}
-    with monkeypatch.context() as earlier:
-        earlier.setattr(TimeColumns, "_bears_out", lambda *_: False)
-        earlier.setattr(payload, "_may_be_revised", lambda *_: False)
-        earlier.setattr(IndexWriter, "finish", finish)
-        assert_gives(opened(json_lines([row]), "m.jsonl"), [("long", "one", LONG)])
-    assert_gives(sf.utterances(tmp_path / "m.jsonl"), [("long_4500", "one", span(LONG, 4.5, 7))])
+def test_an_offset_whose_end_and_duration_disagree(opened):
+    row = {"text": "one", "offset": 4.5, "duration": 2.5, "end_time": 6}
+    nemo, other = (json_lines([row | {key: "long.wav"}]) for key in ("audio_filepath", "audio"))
+    assert_gives(opened(nemo, "m.json"), [("long_4500", "one", span(LONG, 4.5, 7))])
+    with pytest.raises(sf.DataError, match=r'columns={"end"'):
+        opened(other, "m.json")
+    speech = opened(other, "m.json", columns={"end": "end_time"})
+    assert_gives(speech, [("long_4500", "one", span(LONG, 4.5, 6))])
 
 
 def test_a_named_duration_counts_before_an_end(opened):
@@ -122,17 +108,30 @@ def test_a_named_key_counts_before_a_text_file(tmp_path):
     assert_gives(speech, [("a", "raw one", X)])
 
 
-def test_offsets_without_an_end_warn(opened):
-    with pytest.warns(UserWarning, match="all of it from its 'offset' on"):
-        opened("audio,offset,dur,text\nlong.wav,1,2,one\nlong.wav,4,2,two\n")
+@pytest.mark.parametrize("durations", ["check", "cut"])
+@pytest.mark.parametrize("header", ["from,to", "offset,to", "start,to", "t0,duration"])
+def test_rows_that_share_a_file_must_say_which_part_is_theirs(opened, header, durations):
+    manifest = f"audio,{header},text\nlong.wav,0,2,one\na.wav,0,0.5,x\nlong.wav,2,4,two\n"
+    with pytest.raises(sf.DataError, match=r'long\.wav.*columns={"offset": NAME'):
+        opened(manifest, durations=durations)
+    speech = opened(manifest, columns=dict(zip(["offset", "end"], header.split(","), strict=True)))
+    np.testing.assert_array_equal(speech[2]["audio"], span(LONG, 2, 4))
 
 
-def test_what_a_folder_leaves_unused_is_warned_of(tmp_path):
-    files = {"a.wav": encoded(X), "a.txt": "one", "a.mp4": b"", "b.mp4": b"", "b.txt": "two"}
-    with pytest.warns(UserWarning, match="Passing over b.mp4 in"):
-        assert len(sf.utterances(write_files(tmp_path, files))) == 1
-    with pytest.warns(UserWarning, match="maps 'offset', which has no effect"):
-        sf.utterances(tmp_path / "a.wav", columns={"offset": "t0"})
+def test_whole_files_may_be_shared_by_copies_translations_and_on_request(opened):
+    assert len(opened("audio,text,lang\na.wav,one,en\na.wav,one,en\na.wav,eins,de\n")) == 3
+    assert len(opened("audio,text\na.wav,one\na.wav,1\n", columns={"offset": ""})) == 2
+
+
+def test_a_name_that_the_layout_would_ignore_is_refused(tmp_path):
+    write_files(tmp_path, {"a.wav": encoded(X), "a.txt": "one"})
+    with pytest.raises(sf.ConfigError, match="columns= maps 'offset'"):
+        sf.utterances(tmp_path, columns={"offset": "t0"})
+
+
+def test_cut_clips_and_segments_may_share_a_manifest(opened):
+    speech = opened("audio,start,end,text\na.wav,61.2,61.7,one\nlong.wav,1,2,two\n")
+    assert_gives(speech, [("a", "one", X), ("long_1000", "two", span(LONG, 1, 2))])
 
 
 def test_times_of_clips_that_are_already_cut_only_describe_them(opened):
@@ -146,9 +145,12 @@ def test_a_duration_in_another_unit_is_not_believed(opened, duration):
     assert opened(f"audio,duration,text\na.wav,{duration},one\n").hours * 3600 == 0.5
 
 
-def test_keys_that_only_later_records_have_are_honoured(opened):
+@pytest.mark.parametrize(
+    "times", [("offset", "end"), ("start_time", "end_time"), ("begin", "stop")]
+)
+def test_keys_that_only_later_records_have_are_honoured(opened, times):
     rows = [{"audio_filepath": "a.wav", "text": "one"}] * 70
-    late = {"audio_filepath": "long.wav", "text": "two", "offset": 1.5, "duration": 1.0}
+    late = {"audio_filepath": "long.wav", "text": "two", times[0]: 1.5, times[1]: 2.5}
     speech = opened(json_lines([*rows, late, late | {"_skipme": "noisy"}]), "m.jsonl")
     np.testing.assert_array_equal(speech[-1]["audio"], span(LONG, 1.5, 2.5))
     assert (len(speech), speech.skipped) == (71, {"marked_to_skip": 1})
@@ -170,6 +172,14 @@ def test_a_list_of_one_channel_is_that_channel(opened):
     assert_gives(opened(json_lines(rows), "m.jsonl"), expected)
 
 
+@pytest.mark.parametrize("selector", [[0, 2], "[0, 2]", "0 2"])
+def test_a_list_of_channels_is_their_mean(opened, selector):
+    four = noise(0.1, 5, channels=4)
+    row = {"audio_filepath": "four.wav", "text": "x", "channel_selector": selector}
+    speech = opened(json_lines([row]), "m.json", {"four.wav": encoded(four)})
+    assert_gives(speech, [("four", "x", four[:, [0, 2]].mean(1))])
+
+
 def test_a_channel_that_is_a_broadcaster_is_just_a_column(opened):
     speech = opened("audio,channel,text\ncall.wav,Radio Ghana,one\n")
     assert_gives(speech, [("call", "one", STEREO.mean(1))])
@@ -180,7 +190,7 @@ def test_columns_names_any_of_ours(opened):
     names = {"audio": "f", "transcript": "said", "segment_id": "key", "offset": "t0", "end": "t1"}
     manifest = "f,said,key,t0,t1\nlong.wav,one,k,1,2\n"
     assert_gives(opened(manifest, columns=names), [("k", "one", span(LONG, 1, 2))])
-    with pytest.raises(sf.ConfigError, match="maps 'mel_path', but the corpus holds audio"):
+    with pytest.raises(sf.ConfigError, match="maps 'mel_path'"):
         opened(manifest, columns=names | {"mel_path": "f"})
 
 
@@ -302,7 +312,10 @@ UNUSABLE = [
     (table("long.wav,soon,1,0,two"), "line 3: its start is 'soon'"),
     (table("long.wav,0,1,0,two,3"), "line 3: 6 values"),
     (kaldi(wav="b touch ran |\n", text="b two\n"), "utterance b: .* is a command"),
-    (kaldi(wav="b x.ark:12\n", text="b two\n"), r"utterance b: .*\.ark"),
+    (kaldi(wav="b x.ark:12\n", text="b two\n"), r"x\.ark is missing"),
+    (table("long.wav,n/a,1,0,two"), "line 3: it has an end but no start"),
+    (table("call.wav,0,1,third,two"), "line 3: its channel is 'third'"),
+    (nemo(offset="n/a", duration=0.5), "line 2: its offset is 'n/a'"),
     (kaldi(wav="b long.wav\n"), "utterance b: it is not in text"),
     (kaldi(text="b two\n"), "utterance b: it is in text but not in wav.scp"),
     (cuts(source={"type": "command", "source": "touch ran"}), "line 2: .* is a command"),

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from shardfeed.formats import tables
-from shardfeed.formats.speech import arrays, indexing, mels, shards
+from shardfeed.formats.speech import arrays, mel_shards, places
+from shardfeed.tables import columnar
 from support.speech import (
     assert_holds,
     clips,
@@ -34,13 +34,13 @@ def test_the_size_of_the_pieces_changes_nothing(tmp_path, monkeypatch):
     rows = [manifest_rows([some[n]], f"shard_{n // 20:03d}.tar")[0] for n in np.arange(60) * 7 % 60]
     whole = described(sf.utterances(write_manifest(tmp_path / "m.csv", rows)))
     monkeypatch.setattr(arrays, "CHUNK", 7)
-    monkeypatch.setattr(tables, "_PARQUET_ROWS", 11)
+    monkeypatch.setattr(columnar, "BATCH_ROWS", 11)
     assert described(sf.utterances(write_manifest(tmp_path / "m.parquet", rows))) == whole
 
 
 def test_many_rows_take_no_python_object_each(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "CHUNK", 10_000)
-    monkeypatch.setattr(shards, "_SHARDS_AT_ONCE", 1)  # or the peak depends on how threads overlap
+    monkeypatch.setattr(arrays, "_AT_ONCE", 1)  # or the peak depends on how threads overlap
     some = clips([5] * 100, languages=("en", "de"))
     rows = [
         row for n in range(4) for row in manifest_rows(some, write_tar(tmp_path / f"{n}.tar", some))
@@ -73,18 +73,18 @@ def test_ranks_that_start_together_build_once(tmp_path):
     command = [sys.executable, "-c", script, manifest]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(8)]
     words = [word for rank in ranks for word in rank.communicate()[0].split()]
-    assert (words.count("30"), words.count("built")) == (8, 6)  # each kind, and parts twice
+    assert (words.count("30"), words.count("built")) == (8, 5)  # each kind, and parts twice
     assert subprocess.check_output(command, text=True) == "30 False\n"
 
 
 def test_the_index_holds_no_path_of_this_machine(tmp_path, cache):
     sf.utterances(write_corpus(tmp_path, clips([5, 6])))
-    for folder in (cache / "indexes").glob("mel-*/"):
+    for folder in (cache / "indexes").glob("speech-[rp]*/"):
         for file in folder.iterdir():
             if file.suffix != ".json":
                 assert str(tmp_path).encode() not in file.read_bytes()
     speech = sf.utterances(tmp_path)
-    assert str(tmp_path) not in repr([speech._corpus.table._rows.facts, speech._identity()])
+    assert str(tmp_path) not in repr([speech._corpus.table.index.facts, speech._identity()])
 
 
 CHANGES = {
@@ -115,7 +115,9 @@ def test_a_rewritten_loose_file_is_noticed_when_opened_or_else_when_read(tmp_pat
     write_folder(tmp_path / "a", some := clips([5, 9, 7]))
     assert_holds(manifest, some)
 
-    monkeypatch.setattr(mels, "_PROBES", 1)
+    monkeypatch.setattr(places, "PROBES", 1)
+    write_folder(tmp_path / "a", some)
+    sf.utterances(manifest)
     write_folder(tmp_path / "a", some := clips([5, 11, 7]))
     with pytest.raises(sf.DataError, match=r"u000001\.mel\.npy was changed.*open the data again"):
         sf.utterances(manifest)[1]
@@ -139,7 +141,7 @@ def test_an_interrupted_build_leaves_nothing_that_is_trusted(tmp_path, monkeypat
 
     manifest = write_corpus(tmp_path, some := clips([5, 6, 7]), 1)
     with monkeypatch.context() as patch:
-        patch.setattr(indexing.reading, "in_tar", interrupt)
+        patch.setattr(mel_shards, "find_members", interrupt)
         with pytest.raises(KeyboardInterrupt):
             sf.utterances(manifest)
     assert_holds(manifest, some)

@@ -186,18 +186,21 @@ def test_a_missing_loose_file_is_named(tmp_path, some):
         sf.utterances(manifest)
 
 
-@pytest.mark.parametrize("names", [("train.csv", "valid.csv"), ("m.csv", "m.parquet")])
-def test_a_folder_of_splits_or_twins_is_not_read_as_one(tmp_path, some, names):
-    for name in names:
-        write_corpus(tmp_path, some, name=name)
-    with pytest.raises(sf.ConfigError, match=f"both {names[0]} and {names[1]}"):
-        sf.utterances(tmp_path)
+def test_a_folder_of_splits_gives_the_one_that_is_named(tmp_path, some):
+    write_tar(tmp_path / "a.tar", some)
+    write_manifest(tmp_path / "train.csv", manifest_rows(some[:8], "a.tar"))
+    write_manifest(tmp_path / "valid.csv", manifest_rows(some[8:], "a.tar"))
+    assert_holds(tmp_path, some[:8])
+    assert_holds(tmp_path, some[8:], split="val")
+    with pytest.raises(sf.ConfigError, match="split="):
+        sf.utterances(tmp_path / "*.csv")
 
 
 def test_shards_given_with_their_manifest_are_not_read_twice(tmp_path, some):
-    write_corpus(tmp_path, some)
+    manifest = write_corpus(tmp_path, some)
+    assert_holds(tmp_path / "*", some)
     with pytest.raises(sf.ConfigError, match=r"shard_000\.tar would be read twice"):
-        sf.utterances(tmp_path / "*")
+        sf.utterances([manifest, tmp_path / "shard_000.tar"])
 
 
 @pytest.mark.parametrize(

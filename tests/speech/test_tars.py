@@ -150,7 +150,7 @@ def test_a_link_is_refused(tmp_path):
 def test_a_missing_member_is_named(tmp_path):
     some = clips([5, 6, 7])
     write_members(tmp_path / "a.tar", [*members(some[0]), *members(some[1])[1:]])
-    with pytest.raises(sf.DataError, match=r"a\.tar has no u000001\.mel\.npy, nor 1 more"):
+    with pytest.raises(sf.DataError, match=r"a\.tar has no u000001\.mel\.npy"):
         sf.utterances(listed(tmp_path, some))
     with pytest.raises(sf.DataError, match=r"a\.tar has u000001\.txt .* no u000001\.mel\.npy"):
         sf.utterances(tmp_path / "a.tar")

@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from shardfeed.formats.speech.table import parsed, typed
+from shardfeed.formats.speech.values import parsed, typed
 
 _SCHEMA = pa.schema(
     [
@@ -87,25 +87,42 @@ class MelWriter:
         self._file.writelines([header, content, bytes(-len(content) % tarfile.BLOCKSIZE)])
 
 
-def write_manifest(pieces: Iterable[Path], path: Path, kinds: Kinds | None = None) -> None:
+def write_manifest(pieces: Sequence[Path], path: Path, kinds: Kinds | None = None) -> None:
     """Join the files of rows that `MelWriter.close` returned.
 
     The other columns get their types only here, as a rerun may keep pieces from before the input
     was corrected.
     """
+    lists = [key for key, kind in (kinds or {}).items() if kind == "list"]
+    types = {key: _list_type(pieces, _stored_name(key)) for key in lists}
 
     def completed(piece: pa.Table) -> pa.Table:
         table = piece.select(_SCHEMA.names)
         for key, kind in (kinds or {}).items():
             name = _stored_name(key)
             texts = piece[name] if name in piece.schema.names else pa.nulls(len(piece), pa.string())
-            table = table.append_column(name, typed(texts, kind))
+            values = _lists(texts, types[key]) if types.get(key) else typed(texts, kind)
+            table = table.append_column(name, values)
         return table
 
     schema = completed(_SCHEMA.empty_table()).schema
     with open(path, "wb") as file, parquet.ParquetWriter(file, schema) as manifest:
         for piece in pieces:
             manifest.write_table(completed(parquet.ParquetFile(piece).read(use_threads=False)))
+
+
+def _lists(texts: pa.Array, type: pa.DataType | None = None) -> pa.Array:
+    return pa.array([text and json.loads(text) for text in texts.to_pylist()], type)
+
+
+def _list_type(pieces: Sequence[Path], name: str) -> pa.DataType | None:
+    """The type that holds a column's lists in all the pieces. Without one they stay JSON."""
+    try:
+        columns = (parquet.ParquetFile(piece).read([name]).columns for piece in pieces)
+        schemas = [pa.schema({name: _lists(own[0]).type}) for own in columns if own]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(name).type
+    except (pa.ArrowException, ValueError, OverflowError):
+        return None
 
 
 def _stored_name(column: str) -> str:

@@ -10,8 +10,7 @@ from shardfeed._errors import ConfigError
 from shardfeed.config.building import open_whole
 from shardfeed.config.settings import SourceConfig, located
 from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held, token_files
-from shardfeed.formats.speech.sources import find_sources
-from shardfeed.inspection.speech_splits import audio_sources
+from shardfeed.inspection.speech_splits import speech_sources
 from shardfeed.inspection.target import Target
 from shardfeed.storage import indexes
 from shardfeed.storage.files import File
@@ -78,11 +77,9 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
         options = _options(source)
         if source.kind == "tokens":
             folders = [file.folder for file in _token_files(path, options)]
-        elif sources := audio_sources(source, path):
-            folders = [one.files[0].folder if one.files else one.path for one in sources]
         else:
-            shards = find_sources(path, options)
-            folders = [one.folder if isinstance(one, File) else one.path for one in shards]
+            sources = speech_sources(source, path)
+            folders = [one.files[0].folder if one.files else one.path for one in sources]
         for folder in set(folders) - found.keys():
             # By way of the path as it was typed, whose login or query the folder needs too.
             way = posixpath.relpath(f"/{folder}", "/" + resolve(path, options)[1])

@@ -133,7 +133,8 @@ def _in_folder(store: Store, folder: str, names: list[str]) -> Evidence:
 def _in_table(file: File) -> Evidence:
     import pyarrow as pa
 
-    from shardfeed.formats.speech.audio.columns import USUAL_NAMES, find_name
+    from shardfeed.formats.speech.layouts.columns import USUAL_NAMES
+    from shardfeed.tables import find_name
 
     schema = _schema(file)
     if schema is None:
@@ -147,7 +148,7 @@ def _in_table(file: File) -> Evidence:
         s.get_field_index("bytes") >= 0 for s in structs
     )
     # With no ids, weaker signs will do. A table of text has none, and the tokens' error says why.
-    may_be_speech = find_name(schema.names, [*USUAL_NAMES["audio"], *_MEL_COLUMNS, "segment_id"])
+    may_be_speech = find_name(schema.names, *USUAL_NAMES["audio"], *_MEL_COLUMNS, "segment_id")
     is_binary = any(pa.types.is_binary(one) or pa.types.is_large_binary(one) for one in types)
     found = {
         "tokens": has_ids,

@@ -2,23 +2,16 @@
 
 from shardfeed.config.settings import located
 from shardfeed.config.sources import SourceConfig
-from shardfeed.datasets.speech.dataset import checked_columns
-from shardfeed.formats.speech.audio.discovery import AudioSource, find_audio
-from shardfeed.formats.speech.corpus import Reading
-from shardfeed.formats.speech.opening import find_paths, holds_audio
-from shardfeed.formats.splits import splits_named, splits_of
+from shardfeed.discovery import Source
+from shardfeed.discovery.patterns import find
+from shardfeed.discovery.splits import splits_named, splits_of
+from shardfeed.formats.speech.opening import find_speech
+from shardfeed.formats.speech.sources import Reading
 
 
-def is_audio(source: SourceConfig, path: str) -> bool:
-    reading = _reading(source)
-    return holds_audio(find_paths(path, reading.options), reading)
-
-
-def audio_sources(source: SourceConfig, path: str) -> list[AudioSource]:
-    """The manifests, tars and folders of all splits at a path. Stored mels have none."""
-    reading = _reading(source)
-    matches = find_paths(path, reading.options)
-    return find_audio(matches, reading) if holds_audio(matches, reading) else []
+def speech_sources(source: SourceConfig, path: str) -> list[Source]:
+    """The manifests, tars and folders of all splits at a path."""
+    return [*find_speech(path, _reading(source)).sources]
 
 
 def named_splits(source: SourceConfig, paths: list[str]) -> dict[str, list[str]]:
@@ -32,9 +25,9 @@ def named_splits(source: SourceConfig, paths: list[str]) -> dict[str, list[str]]
 
 def _parts(source: SourceConfig, path: str) -> list[str]:
     """What a folder of audio holds for each split; or the path itself, if it is not so divided."""
-    found, *others = find_paths(path, source.settings.get("storage_options"))
+    found, *others = find(path, source.settings.get("storage_options"))
     parts: dict[str, None] = {}
-    for one in audio_sources(source, path) if found.kind == "folder" and not others else ():
+    for one in speech_sources(source, path) if found.kind == "folder" and not others else ():
         names = one.path[len(found.path) :].split("/")
         depth = next((n for n, name in enumerate(names) if splits_named(name)), None)
         if depth is None:
@@ -48,8 +41,8 @@ def _reading(source: SourceConfig) -> Reading:
     settings = source.settings
     with located(source.place):
         return Reading(
-            columns=checked_columns(settings.get("columns", {})),
+            columns=settings.get("columns", {}),
             root=settings.get("root"),
             options=settings.get("storage_options"),
-            all_splits=True,
+            split="all",
         )

@@ -1,34 +1,29 @@
-"""The rows of audio corpora, as the clips that `prepare speech` hands to its workers."""
+"""The rows of a corpus of audio, as the clips that `prepare speech` hands to its workers."""
 
-import functools
-import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow.compute as pc
 
 from shardfeed import audio
 from shardfeed._errors import ConfigError, warn
-from shardfeed.formats.speech.audio.archives import ArchiveName, no_such_member
-from shardfeed.formats.speech.audio.clips import AudioClip, AudioFinder, clip_of, no_such_audio
-from shardfeed.formats.speech.audio.discovery import AudioSource
-from shardfeed.formats.speech.audio.ids import UniqueIds
-from shardfeed.formats.speech.audio.reader import read_audio
-from shardfeed.formats.speech.audio.rows import UNPLACED, AudioRows
-from shardfeed.formats.speech.audio.unlisted import AudioTar
-from shardfeed.formats.speech.corpus import Reading
-from shardfeed.formats.speech.table_writer import ColumnKinds
-from shardfeed.storage.files import File, for_each
+from shardfeed.formats.speech.arrays import chunks, hashes
+from shardfeed.formats.speech.corpus import SpeechCorpus
+from shardfeed.formats.speech.ids import UniqueIds
+from shardfeed.formats.speech.paths import public
+from shardfeed.formats.speech.payload import AudioClip, StoredAudio, advised
+from shardfeed.formats.speech.rows import SPLIT_HASH
+from shardfeed.formats.speech.table import UNKNOWN
+from shardfeed.storage.files import for_each
 
 _UNDETERMINED = "und"  # as in BCP 47
-_AT_A_TIME = 256
 # What an id may not have as the name of a tar's member: it would be hidden, or lie elsewhere.
 _UNSAFE = r"(^|/)[./]+|[\x00\\]"
-
-_Archives = Mapping[str | None, File | None]  # tars by their names, and at None the source itself
+# A URL that grants access. Other queries, such as a video's id, are data.
+_SIGNED = re.compile(r"://([^/\s]*@|\S*[?&][\w-]*(sig|token|key|credential|auth)[\w-]*=)", re.I)
 
 
 class Clip(NamedTuple):
@@ -41,8 +36,6 @@ class Clip(NamedTuple):
     language: str
     others: Mapping[str, str]
     shown: str  # for messages
-    is_segment: bool
-    limit: float | None  # seconds to which a whole file is cut if it is clearly longer
 
     def __str__(self) -> str:
         return self.shown
@@ -52,97 +45,81 @@ Listed = Clip | str  # a string says why a record is bad
 
 
 class ClipLister:
-    """Lists clips. Afterwards, `kinds` knows the types of their other columns."""
+    """Makes the clips of any rows. `kinds` has the types of their other columns."""
 
-    def __init__(self, reading: Reading, language_pattern: str | None) -> None:
-        self.kinds = ColumnKinds()
-        self._reading = reading
-        self._pattern = _compiled(language_pattern)
-        self._tar = functools.lru_cache(maxsize=16)(AudioTar)
-
-    def clips(self, sources: Sequence[AudioSource]) -> Iterator[Listed]:
-        unique, marked = UniqueIds(), 0
-        finder = functools.lru_cache(maxsize=1)(lambda n: sources[n].finder(self._reading))
-        for number, rows in read_audio(sources, self._reading):
-            self.kinds.add(rows.others)
-            safe = pc.replace_substring_regex(rows.ids, _UNSAFE, "_")
-            rows.ids = unique.claim(safe)
-            kept = np.arange(len(rows)) if rows.marked is None else np.flatnonzero(~rows.marked)
-            marked += len(rows) - len(kept)
-            yield from self._clips_of(sources[number], finder(number), rows, kept.tolist())
-        if marked:
+    def __init__(
+        self, corpus: SpeechCorpus, language: str | None, pattern: re.Pattern[str] | None
+    ) -> None:
+        self._corpus, self._language, self._pattern = corpus, language, pattern
+        self._payload = cast(StoredAudio, corpus.payload)
+        self._faults = {row: one.message for one in self._payload.faults for row in one.rows}
+        table = corpus.table
+        self._columns = {name: table.column(name) for name in table.column_names}
+        self.kinds = {name: column.kind for name, column in self._columns.items()}
+        self._renamed: dict[int, str] = {}  # the rows whose ids would not do for a tar's members
+        unique = UniqueIds()
+        for chunk in chunks(len(table)):
+            rows = np.arange(chunk.start, chunk.stop)
+            own = table.ids.arrow()[chunk].cast("string")
+            ids = unique.claim(pc.replace_substring_regex(own, _UNSAFE, "_"))
+            changed = pc.indices_nonzero(pc.not_equal(ids, own)).to_numpy().astype(np.int64)
+            self._renamed.update(
+                zip(rows[changed].tolist(), ids.take(changed).to_pylist(), strict=True)
+            )
+            if (corpus.split_hashes(rows) != hashes(ids)).any():
+                self.kinds[SPLIT_HASH] = "text"  # so that the mels are split as the audio is
+        if marked := np.count_nonzero(table.numbers["marked"]):
             warn(f"Leaving out {marked:,} rows that the manifest marks with _skipme.")
 
-    def _clips_of(
-        self, source: AudioSource, finder: AudioFinder, rows: AudioRows, kept: list[int]
-    ) -> Iterator[Listed]:
-        ids, transcripts, languages, paths = (
-            array.to_pylist() for array in (rows.ids, rows.transcripts, rows.languages, rows.paths)
-        )
-        others = {name: texts.to_pylist() for name, texts in rows.others.texts().items()}
-        locate = functools.partial(self._located, rows, finder, _archives_of(source, finder, rows))
+    def clips(self, rows: np.ndarray) -> list[Listed]:
+        table = self._corpus.table
+        rows = rows[~table.marked(rows)]
+        others = {name: column.take(rows, as_text=True) for name, column in self._columns.items()}
+        if SPLIT_HASH in self.kinds:
+            others[SPLIT_HASH] = [str(one >> 1) for one in self._corpus.split_hashes(rows).tolist()]
+        ids, transcripts = table.ids.take(rows), table.transcripts.take(rows)
+        languages, paths = table.languages_of(rows), self._payload.locations.paths.take(rows)
 
-        def clip(row: int) -> Listed:
-            if row in rows.faults:
-                return rows.faults[row]
-            path, place = os.fsdecode(paths[row]), rows.place(row)
-            prefix = f"{place}: " if place else ""
-            if isinstance(encoded := locate(row, path), str):
-                return f"{prefix}{encoded}."
-            shown = prefix + encoded.file.path + (f", member {path}" if encoded.offset else "")
-            if not (language := languages[row] or self._language(path, encoded.file)):
+        def clip(at: int) -> Listed:
+            if (row := int(rows[at])) in self._faults:
+                return self._faults[row]
+            try:
+                found = self._payload.clip(row)
+            except audio.AudioError as error:
+                return f"{self._payload.place(row)}: {advised(error)}"
+            shown, path = self._payload.place(row, found.encoded.file), public(paths[at])
+            language = languages[at] if languages[at] != UNKNOWN else self._language_of(path, found)
+            if not language:
                 assert self._pattern
-                return (
-                    f"{shown}: the path does not match {self._pattern.pattern!r}. Give --language "
-                    "for such clips."
-                )
-            start, duration = float(rows.starts[row]), float(rows.durations[row])
-            binds = rows.binding_durations and math.isnan(start) and duration > 0
+                cause = f"the path does not match {self._pattern.pattern!r}"
+                return f"{shown}: {cause}. Pass language= for such clips."
+            own = {
+                name: _unsigned(texts[at])
+                for name, texts in others.items()
+                if texts[at] is not None
+            }
+            source = os.fsencode(path).decode(errors="replace")
             return Clip(
-                clip_of(encoded, start, duration, int(rows.channels[row]), math.inf),
-                ids[row],
-                path,
-                transcripts[row],
+                found,
+                self._renamed.get(row, ids[at]),
+                source,
+                transcripts[at],
                 language,
-                {name: texts[row] for name, texts in others.items() if texts[row] is not None},
+                own,
                 shown,
-                not math.isnan(start),
-                duration if binds else None,
             )
 
-        for first in range(0, len(kept), _AT_A_TIME):
-            yield from for_each(clip, kept[first : first + _AT_A_TIME])
+        return for_each(clip, range(len(rows)))
 
-    def _located(
-        self, rows: AudioRows, finder: AudioFinder, archives: _Archives, row: int, path: str
-    ) -> audio.Encoded | str:
-        """The bytes of a row's audio, or why there are none."""
-        if rows.ranges is not None and rows.ranges[row, 1] != UNPLACED and (own := archives[None]):
-            return audio.Encoded(own, *rows.ranges[row].tolist())
-        if rows.tars is not None and (tar := archives.get(rows.tars[row].as_py())):
-            if member := self._tar(tar).audio(path):
-                return audio.Encoded(tar, member.offset, member.size)
-            return no_such_member(tar.name, path)
-        file = finder.audio(path)
-        return audio.Encoded(file, 0, file.size) if file else no_such_audio(path)
-
-    def _language(self, path: str, file: File) -> str | None:
+    def _language_of(self, path: str, clip: AudioClip) -> str | None:
         """For a clip whose corpus gives none. None if the pattern must match, and does not."""
         if self._pattern is None:
-            return self._reading.language or _UNDETERMINED
-        found = self._pattern.search(path) or self._pattern.search(file.path)
-        return (found and found[1]) or self._reading.language
+            return self._language or _UNDETERMINED
+        found = self._pattern.search(path) or self._pattern.search(clip.encoded.file.path)
+        return (found and found[1]) or self._language
 
 
-def _archives_of(source: AudioSource, finder: AudioFinder, rows: AudioRows) -> _Archives:
-    tars = [] if rows.tars is None else filter(None, rows.tars.unique().to_pylist())
-    names = [ArchiveName(0, tar) for tar in tars]
-    if rows.ranges is not None:
-        names.append(ArchiveName(0, None, *(rows.cells or ())))
-    return {name.tar: name.find(source, finder) for name in names}
-
-
-def _compiled(pattern: str | None) -> re.Pattern[str] | None:
+def compiled_pattern(pattern: str | None) -> re.Pattern[str] | None:
     try:
         compiled = None if pattern is None else re.compile(pattern)
     except (re.error, TypeError) as error:
@@ -150,3 +127,7 @@ def _compiled(pattern: str | None) -> re.Pattern[str] | None:
     if compiled and compiled.groups != 1:
         raise ConfigError(f"language_pattern {pattern!r} needs one group, as in 'fleurs-(..)-'.")
     return compiled
+
+
+def _unsigned(text: str) -> str:
+    return public(text) if "://" in text and _SIGNED.search(text) else text

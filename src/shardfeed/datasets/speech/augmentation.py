@@ -12,8 +12,9 @@ import numpy as np
 from shardfeed._checks import integer, optional_integer, plain
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.audio import planned_frames
-from shardfeed.formats.speech.corpus import Reading, SpeechCorpus
+from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
+from shardfeed.formats.speech.sources import Reading
 from shardfeed.order.seeds import stream_seeds
 from shardfeed.storage.paths import Paths, StorageOptions
 
@@ -82,13 +83,7 @@ class Augmentation:
         high = _number("The second value of snr", bounds[1], low, 200)
         share = _number("noise_share", share, 0, 1)
         # A stretch that is drawn from an overstated duration could lie past the file's end.
-        reading = Reading(
-            transcripts=False,
-            trusts_durations=False,
-            durations="measure",
-            split="all",
-            options=options,
-        )
+        reading = Reading(transcripts=False, durations="measure", options=options)
         corpus = open_corpus(paths, reading)
         noise = Noise(corpus, (low, high), share)
         if corpus.payload.bands is not None or not len(noise.usable):

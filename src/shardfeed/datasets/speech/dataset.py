@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardfeed._checks import flag, one_of
+from shardfeed._checks import flag
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
@@ -21,14 +21,14 @@ from shardfeed.datasets.speech.rows import SpeechSource
 from shardfeed.datasets.speech.settings import Normalize, SpeechSettings, checked_settings
 from shardfeed.datasets.speech.subsets import by_share, by_value, usable, where
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
-from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, MEL_COLUMNS, Reading, SpeechCorpus
+from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
+from shardfeed.formats.speech.sources import Reading
 from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
 _BLOCK_BYTES = 4 << 20  # part of the order under shuffle="local"
-_COLUMNS = (*dict.fromkeys([*MEL_COLUMNS, *AUDIO_COLUMNS]),)
 
 
 def utterances(
@@ -98,7 +98,7 @@ def utterances(
         too_long=too_long,
     )
     reading = Reading(
-        columns=checked_columns({} if columns is None else columns),
+        columns={} if columns is None else columns,
         root=root,
         options=storage_options,
         skip_missing=flag("skip_missing", skip_missing),
@@ -282,6 +282,7 @@ class Utterances(RaggedDataset):
         statistics = [values.astype("<f4").tobytes().hex() for values in settings.statistics or ()]
         facts = {
             "tokenizer": labeler and labeler.fingerprint(self._corpus.table),
+            "audio": self._corpus.payload.sample_digest[:16],
             "features": settings.features if settings.bands else "waveforms",
             "bands": settings.bands,
             "sample_rate": settings.sample_rate,
@@ -327,11 +328,3 @@ class Utterances(RaggedDataset):
     @property
     def _total_length(self) -> int:
         return self._selection.total
-
-
-def checked_columns(columns: object) -> dict[str, str]:
-    if not isinstance(columns, Mapping) or not all(isinstance(n, str) for n in columns.values()):
-        raise ConfigError(f'columns must be like {{"transcript": "sentence"}}, not {columns!r}.')
-    for ours in columns:
-        one_of("key of columns", ours, _COLUMNS)
-    return {ours: columns[ours] for ours in _COLUMNS if ours in columns}

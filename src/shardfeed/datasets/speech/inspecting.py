@@ -1,7 +1,7 @@
 """What the commands show of utterances."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from shardfeed._display import duration
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.audit import Audit
 from shardfeed.datasets.base import locate
 from shardfeed.datasets.batches import Batch, Piece
 from shardfeed.datasets.inspector import (
@@ -27,8 +26,9 @@ from shardfeed.datasets.inspector import (
 )
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.speech.label_audit import audit_labels
+from shardfeed.datasets.speech.verifying import check_files
 from shardfeed.formats.speech.arrays import chunks
-from shardfeed.formats.speech.mels import StoredMels
+from shardfeed.formats.speech.payload import StoredMels
 
 _FRAMES_A_SECOND = 100
 _FFT = 256  # samples
@@ -43,10 +43,7 @@ class SpeechInspector(Inspector):
     lenient_opening: ClassVar = {"too_long": "skip"}
     summed = ("bytes", "utterances", "hours", "truncated")
     audit_labels = staticmethod(audit_labels)
-
-    @staticmethod
-    def check_files(audit: Audit, paths: list[str], arguments: Mapping[str, Any]) -> None:
-        raise NotImplementedError
+    check_files = staticmethod(check_files)
 
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:
         parts, lengths, totals, types = self.data, LengthCounts(), Counter[str](), set[str]()

@@ -36,7 +36,7 @@ class Transcripts(NamedTuple):
 
     @classmethod
     def of(cls, table: UtteranceTable, rows: np.ndarray) -> "Transcripts":
-        return cls(table.transcripts.take(rows), table.languages_of(rows), tasks_of(table, rows))
+        return cls(table.transcripts.take(rows), table.languages_of(rows), table.tasks(rows))
 
 
 class Labeler:
@@ -256,10 +256,6 @@ class WhisperPrompt:
         name = self._codes.get(language.lower(), language.lower())
         found = re.fullmatch(r"([a-z]{2,3})([-_].*)?", name)  # as in "pt-BR"
         return found and self._id_of(f"<|{_OTHER_CODES.get(found[1], found[1])}|>")
-
-
-def tasks_of(table: Any, rows: np.ndarray) -> list[str]:
-    return table.tasks(rows) if hasattr(table, "tasks") else [""] * len(rows)
 
 
 def at_speed(text: str, speed: float) -> str:

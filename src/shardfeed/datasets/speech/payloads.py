@@ -9,7 +9,8 @@ from shardfeed import _native, audio
 from shardfeed._errors import DataError
 from shardfeed.audio.decoding import DURATION_SLACK, libraries
 from shardfeed.datasets.speech.rows import FamilyRows, SourceFamily, UtteranceRows
-from shardfeed.formats.speech.corpus import LOOSE, Payload
+from shardfeed.formats.speech.locations import LOOSE
+from shardfeed.formats.speech.payload import Payload, advised
 from shardfeed.order.seeds import stream_seeds
 from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile
 from shardfeed.storage.reading import FileSet
@@ -97,9 +98,7 @@ class RowPayloads:
         try:
             samples = self._decode(ranges, first, corpus.payload, row)
         except audio.AudioError as error:
-            raise UnusableAudio(
-                f"{self._utterances.describe(place)}: {error}. Fix the file or its row."
-            ) from None
+            raise UnusableAudio(f"{self._utterances.describe(place)}: {advised(error)}") from None
         assert self._clips is not None
         if (noise := settings.augmentation.noise) and (level := self._clips["level"][first + 1]):
             payload, row = noise.corpus.payload, int(self._noise_rows[place])

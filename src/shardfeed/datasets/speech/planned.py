@@ -11,10 +11,11 @@ from shardfeed.datasets.base import Sample
 from shardfeed.datasets.batches import BadRow, Batch, Call
 from shardfeed.datasets.speech.encoding import packed
 from shardfeed.datasets.speech.fields import TEXT_FIELDS, BatchLayout, SpeechFields, label_fields
-from shardfeed.datasets.speech.labels import Transcripts, at_speed, tasks_of, without_start
+from shardfeed.datasets.speech.labels import Transcripts, at_speed, without_start
 from shardfeed.datasets.speech.payloads import RowPayloads
 from shardfeed.datasets.speech.rows import SourceFamily, UtteranceRows
 from shardfeed.datasets.user_code import Failure, Mapped, Maps
+from shardfeed.formats.speech.table import UtteranceTable
 
 _OUR_KEYS = ("audio", "mel", "labels", *TEXT_FIELDS)  # a column of such a name is left out
 
@@ -30,7 +31,7 @@ class RowLabels:
         self._wanted = fields.has_labels
         self.labels: list[bytes | None] = [b""] * len(utterances)
         self.failures: dict[int, Failure] = {}
-        self._tasks = utterances.collect(tasks_of) if self._wanted else []
+        self._tasks = utterances.collect(UtteranceTable.tasks) if self._wanted else []
 
     def encode(self, texts: Mapping[str, list]) -> None:
         """Tokenize all rows but those with maps, whose transcripts are not final yet."""

@@ -13,7 +13,7 @@ from shardfeed.audio import FEATURES, RATE
 from shardfeed.audio.features import FRAMES_PER_SECOND, MOST_BANDS, kernel
 from shardfeed.datasets.speech.augmentation import Augmentation
 from shardfeed.datasets.speech.labels import Labeler
-from shardfeed.formats.speech.corpus import Payload
+from shardfeed.formats.speech.payload import Payload
 
 NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")
 GLOBAL = "global"  # stands for normalize=(mean, std)

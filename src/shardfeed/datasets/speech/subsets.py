@@ -133,6 +133,8 @@ def by_share(
             raise ConfigError(
                 f"The split {name!r} gets none of the {placed} at a share of "
                 f"{float(exact[name] / total):.3%}. Raise its share, or add data."
+                + ' If many audio files have one name, pass by="audio".'
+                * (column is None)
             )
     return {name: parts[name] for name in shares}
 
@@ -190,7 +192,7 @@ class _ByHash:
 
     @property
     def key(self) -> object:
-        return ["split", self.ends, self.column]
+        return ["split by audio", self.ends, self.column]
 
     @property
     def count(self) -> int:
@@ -202,7 +204,7 @@ class _ByHash:
 
         table = population.corpus.table
         if self.column is None:
-            return lambda rows: part_of(table.ids.hashes(rows))
+            return lambda rows: part_of(population.corpus.split_hashes(rows))
         texts = [value.encode() for value in _usual_spellings(table, self.column)]
         ends, data = np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8)
         parts = part_of(_native.hash_strings(ends, data, np.arange(len(texts))))

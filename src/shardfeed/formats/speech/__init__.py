@@ -1,5 +1,6 @@
 """Speech corpora: from a path to a table of utterances, and to where each one's payload lies.
 
-`opening` is the way in, and `corpus` and `table` are what it gives. The package `audio` reads
-audio. `mels` reads stored spectrograms, with `sources`, `manifests`, `shards` and `indexing`.
+`opening` is the way in. Each module of `layouts` claims files and lists their `rows`. `listing`
+writes those to the index that `table` reads, and `places` adds what only the payloads' own files
+can tell, for `payload`. Stored mels and audio take the same way.
 """

@@ -1,19 +1,87 @@
 """Building blocks for indexes that are larger than memory."""
 
-from collections.abc import Iterator
-from typing import Any
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shardfeed import _native
-from shardfeed.storage.indexes import Index, IndexWriter
+from shardfeed._errors import ConfigError
+from shardfeed.formats.speech.arrow import pa
+from shardfeed.storage.cache import private_folder
+from shardfeed.storage.file_list import FileList
+from shardfeed.storage.files import File
+from shardfeed.storage.indexes import Index, IndexWriter, cached_index
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 CHUNK = 1 << 20  # rows that are in memory at a time
+
+_AT_ONCE = 8  # archives; each one's headers can only be read one after another
+
+
+@dataclass(frozen=True)
+class IndexKey:
+    """What all the indexes of a corpus depend on. Temporary ones stay out of the cache."""
+
+    files: FileList
+    settings: object
+    is_temporary: bool
+
+    def index(
+        self,
+        kind: str,
+        settings: object,
+        build: Callable[[IndexWriter], None],
+        files: Sequence[File] = (),
+    ) -> Index:
+        """An index that also depends on `settings` and `files`."""
+        covered = FileList.joined([self.files, FileList.of(files)])
+        if not self.is_temporary:
+            return cached_index(kind, covered, [self.settings, settings], build)
+        scratch = private_folder("scratch")  # not /tmp, which may be memory
+        try:
+            with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
+                build(writer := IndexWriter(Path(folder)))
+                writer.finish(kind, covered)
+                return Index(Path(folder))  # it is mapped, and so outlives its folder
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write the list of utterances to {scratch}: {error.strerror or error}. Set "
+                "SHARDFEED_CACHE to a writable folder with room."
+            ) from error
 
 
 def chunks(length: int) -> Iterator[slice]:
     return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))
+
+
+def spread(length: int, most: int) -> np.ndarray:
+    """Up to `most` places, evenly apart, with the first and the last."""
+    count = min(length, most)
+    return np.arange(count) * (length - 1) // max(count - 1, 1)
+
+
+def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`Executor.map`, except that only a few results are in memory at a time."""
+    pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="shardfeed-index")
+    running: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) > _AT_ONCE:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def scratch_array(writer: IndexWriter, name: str, length: int, dtype: DTypeLike) -> np.ndarray:
@@ -38,6 +106,32 @@ def group_by(writer: IndexWriter, labels: np.ndarray, count: int) -> tuple[np.nd
         order[np.arange(len(places)) + shifts] = places + chunk.start
         filled += sizes
     return order, bounds
+
+
+class SparseWriter:
+    """Appends to a column of an index, which takes no room while all its values are `default`."""
+
+    def __init__(self, writer: IndexWriter, name: str, default: np.generic) -> None:
+        self._writer, self._name, self._default = writer, name, default
+        self._blank: int | None = 0  # how many rows are not yet written; None once any are
+        writer.append(name, [], default.dtype)
+
+    def append(self, values: np.ndarray) -> None:
+        default = self._default
+        if self._blank is not None:
+            if (np.isnan(values) if np.isnan(default) else values == default).all():
+                self._blank += len(values)
+                return
+            for chunk in chunks(self._blank):
+                blank = np.full(chunk.stop - chunk.start, default)
+                self._writer.append(self._name, blank, default.dtype)
+            self._blank = None
+        self._writer.append(self._name, values, default.dtype)
+
+
+def sparse(stored: np.ndarray, default: np.generic, length: int) -> np.ndarray:
+    """A column that a `SparseWriter` wrote."""
+    return stored if len(stored) else np.broadcast_to(default, length)
 
 
 class StringsWriter:
@@ -92,9 +186,18 @@ def string_buffers(strings: Any) -> tuple[np.ndarray, np.ndarray]:
     return ends, np.frombuffer(values or b"", np.uint8)
 
 
+def hashes(strings: Any) -> np.ndarray:
+    """`Strings.hashes`, for Arrow strings."""
+    return _native.hash_strings(*string_buffers(strings), np.arange(len(strings)))
+
+
+def flags(values: Any) -> np.ndarray:
+    """Arrow booleans in NumPy, with False for null."""
+    result: np.ndarray = values.fill_null(False).to_numpy(zero_copy_only=False)
+    return result
+
+
 def arrow_strings(ends: np.ndarray, data: np.ndarray) -> Any:
     """A binary Arrow array over the same memory. Names in a tar need not be UTF-8."""
-    import pyarrow as pa
-
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(ends) - 1, buffers)

@@ -1,124 +1,58 @@
 """A speech corpus: a table of utterances, and the payload (mels or audio) of each row."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import one_of
+from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, DataError
+from shardfeed.formats.speech.arrays import IndexKey
+from shardfeed.formats.speech.listing import Listing
+from shardfeed.formats.speech.locations import Locations
+from shardfeed.formats.speech.payload import Payload, StoredAudio, StoredMels
+from shardfeed.formats.speech.sharing import copies
+from shardfeed.formats.speech.sources import Reading, SpeechSource
 from shardfeed.formats.speech.table import UtteranceTable
-from shardfeed.storage.files import Extents, File, LooseFile, Store
+from shardfeed.storage.cache import digest
+from shardfeed.storage.file_list import FileList
+from shardfeed.storage.files import for_each
 from shardfeed.storage.indexes import Index, IndexWriter
-from shardfeed.storage.paths import Path, StorageOptions
-
-LOOSE = -1  # in place of an archive's number, for a payload that is a file of its own
-OR_SKIP_MISSING = "Or pass skip_missing=True to leave out and count such rows."
-
-# Our names for a manifest's columns, which `Reading.columns` maps.
-TEXT_COLUMNS = ("segment_id", "language", "transcript")
-MEL_COLUMNS = (*TEXT_COLUMNS, "shard_path", "mel_path")
-AUDIO_COLUMNS = (*TEXT_COLUMNS, "audio", "offset", "end", "duration", "channel")
-DURATIONS = ("check", "measure", "cut")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """The settings with which a corpus is opened."""
-
-    columns: Mapping[str, str] = field(default_factory=dict)  # the manifest's names for ours
-    root: Path | None = None
-    options: StorageOptions | None = None
-    skip_missing: bool = False
-    language: str | None = None  # of the rows that give none
-    split: str | None = None  # chooses files by their names, and rows by a column called split
-    # For audio:
-    durations: str = "check"  # one of DURATIONS: what the stated length of a whole file means
-    transcripts: bool = True  # False accepts audio that has none, such as noise
-    all_splits: bool = False  # True reads every split of a folder, not only that for training
-    features: str | None = None  # with `sample_rate`, it decides how many frames a second makes
-    sample_rate: int = 16_000
-    measures: bool = False  # whether to take the length of audio whose bytes are read in any case
-    trusts_durations: bool = True  # False measures each whole file, whatever its corpus says
-
-    def __post_init__(self) -> None:
-        if self.root is not None and not isinstance(self.root, str | os.PathLike):
-            raise ConfigError(f"root must be a path, not {self.root!r}.")
-        if self.language is not None and not (isinstance(self.language, str) and self.language):
-            raise ConfigError(f'language must be a code such as "en", not {self.language!r}.')
-        if self.split is not None and not (isinstance(self.split, str) and self.split):
-            raise ConfigError(f'split must be a name such as "train", not {self.split!r}.')
-        one_of("durations", self.durations, DURATIONS)
-
-
-class Recorded(NamedTuple):
-    """What `shardfeed prepare` recorded of some mels."""
-
-    features: str | None
-    normalize: str
-
-
-class Payload(ABC):
-    """Where the spectrogram or the audio of each row lies. Methods take rows of the table."""
-
-    format: str  # for people, as in "mel tars"
-    archives: Sequence[File]  # the files that hold many rows each
-    has_loose: bool  # whether some rows are files of their own
-    loose_stores: Sequence[Store]  # those of the loose files
-    bands: int | None  # None for audio
-    recorded: Mapping[Recorded, File]  # each with one of the files that it describes
-    identity: Mapping[str, Any]  # what a saved state knows the payloads by
-    lengths_key: object  # a JSON value that determines `frames` and `missing`
-    mean_bytes_per_frame: int  # an estimate; part of the order under shuffle="local"
-
-    @abstractmethod
-    def frames(self, rows: np.ndarray) -> np.ndarray:
-        """Each row's length in frames of 10 ms, as int64. No payload is read."""
-
-    @abstractmethod
-    def seconds(self, rows: np.ndarray) -> np.ndarray:
-        """Each row's length, as float64: its corpus's word for it, or else its own."""
-
-    @abstractmethod
-    def missing(self, rows: np.ndarray) -> np.ndarray:
-        """Whether `skip_missing` leaves each row out."""
-
-    @abstractmethod
-    def extents(self, rows: np.ndarray) -> Extents:
-        """Each row's bytes. Its file is a place in `archives`, or `LOOSE`."""
-
-    @abstractmethod
-    def loose_files(self, rows: np.ndarray) -> Sequence[File | LooseFile]:
-        """The files of rows that are `LOOSE`. They are too many to look at before their use."""
-
-    @abstractmethod
-    def path(self, row: int) -> str:
-        """The archive or the loose file that holds a row."""
-
-    def first_frame(self, row: int) -> int:
-        """Where a row begins in its recording. Only a segment begins after 0."""
-        return 0
 
 
 class SpeechCorpus:
-    """Every row of some manifests or shards, in their order. None is left out here.
+    """The rows of some sources, in their order. None of the chosen split is left out here.
 
-    It pickles as `reopen`, a call that opens it again, because the cache may be gone by then.
+    `is_chosen` is false if no source is named for the split, so that a column must have it. It
+    pickles as its arguments, because the cache may be gone when it is loaded.
     """
 
     def __init__(
-        self, table: UtteranceTable, payload: Payload, reopen: Callable[[], "SpeechCorpus"]
+        self, sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool = True
     ) -> None:
-        self.table = table
-        self.payload = payload
-        self.identity = {"manifest": table.digest, **payload.identity}
-        self._reopen = reopen
+        self._arguments = sources, reading, is_chosen
+        _refuse_unheeded_columns(sources, reading)
+        holds_mels = sources[0].reader.holds_mels
+        if not holds_mels:
+            import_extra("soundfile", "audio")
+        key = _key(sources, reading)
+        # A manifest of mels is quick to read again, so its other columns wait until they are used.
+        listing = Listing(sources, replace(reading, other_columns=not holds_mels), is_chosen)
+        rows = key.index("speech-rows-2", is_chosen, listing.write_rows)
+        write_columns = Listing(sources, reading, is_chosen).write_columns
+        columns = partial(key.index, "speech-columns-2", None, write_columns)
+        self.table = UtteranceTable(
+            sources[0].path, rows, key, columns if holds_mels else lambda: rows, reading.language
+        )
+        locations = Locations(self.table, sources, reading)
+        self.payload: Payload = (StoredMels if holds_mels else StoredAudio)(locations, reading)
+        self.identity = {"manifest": self.table.digest, **self.payload.identity}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, (self._reopen, self.identity)
+        return _reopened, (self._arguments, self.identity)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -129,12 +63,58 @@ class SpeechCorpus:
         """An index that depends on these rows and their lengths."""
         return self.table.derived_index(kind, [self.payload.lengths_key, settings], build)
 
+    def split_hashes(self, rows: np.ndarray) -> np.ndarray:
+        """The hashes that place rows in the parts of a split: as a rule, those of their ids.
 
-def _reopened(reopen: Callable[[], SpeechCorpus], identity: Mapping[str, Any]) -> SpeechCorpus:
-    corpus = reopen()
+        Rows with the same audio have that of the first. The number that makes a derived id unique
+        does not count, so that added rows move none of the others.
+        """
+        later, firsts = self._copies
+        if len(later):
+            places = np.minimum(np.searchsorted(later, rows), len(later) - 1)
+            rows = np.where(later[places] == rows, firsts[places], rows)
+        own = self.table.numbers["split_hash"][rows]
+        return np.where(own, own, self.table.ids.hashes(rows))
+
+    @cached_property
+    def _copies(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.payload.bands is not None:  # a spectrogram is found by its id
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        return copies(self.payload.locations, self._arguments[1])
+
+
+def _reopened(arguments: tuple[Any, ...], identity: Mapping[str, Any]) -> SpeechCorpus:
+    corpus = SpeechCorpus(*arguments)
     if corpus.identity != identity:
         raise DataError(
             f"The data of {corpus.table.name} changed after the dataset was pickled. Restore it, "
             "or open it again with sf.utterances."
         )
     return corpus
+
+
+def _key(sources: Sequence[SpeechSource], reading: Reading) -> IndexKey:
+    """The table depends on every file that holds a transcript, and on the names of the others."""
+    loose = [(one, name) for one in sources for name in one.sides or one.names[:1]]
+    found = for_each(lambda pair: pair[0].store.stat(f"{pair[0].path}/{pair[1]}"), loose)
+    files = [*(file for source in sources for file in source.files), *filter(None, found)]
+    names = [
+        [one.layout, one.names, one.prefix, [covered.names for covered in one.covers]]
+        for one in sources
+    ]
+    root = reading.root and digest(os.fspath(reading.root))  # audio may settle what times mean
+    switches = [reading.split, reading.skip_missing, reading.transcripts, reading.durations]
+    settings = digest([sorted(reading.columns.items()), names, root, switches])
+    return IndexKey(FileList.of(files), settings, reading.single_pass)
+
+
+def _refuse_unheeded_columns(sources: Sequence[SpeechSource], reading: Reading) -> None:
+    layouts = {source.layout: source.reader for source in sources}
+    known = dict.fromkeys(name for layout in layouts.values() for name in layout.columns)
+    for key in reading.columns:
+        if key not in known:
+            choices = f"only {', '.join(known)}" if known else "none"
+            raise ConfigError(
+                f"columns= maps {key!r}, but {sources[0]} ({', '.join(layouts)}) has {choices} to "
+                "map. Leave it out."
+            )

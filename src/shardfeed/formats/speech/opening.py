@@ -1,80 +1,198 @@
 """From the user's paths to a corpus of stored mels or of audio."""
 
-import os
-import re
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError
-from shardfeed.formats.metadata import folder_metadata, read_metadata
-from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES
-from shardfeed.formats.speech.audio.discovery import find_audio, is_source_by_name
-from shardfeed.formats.speech.audio.payload import open_audio
-from shardfeed.formats.speech.corpus import AUDIO_COLUMNS, MEL_COLUMNS, Reading, SpeechCorpus
-from shardfeed.formats.speech.mels import open_mels
-from shardfeed.formats.speech.sources import (
-    MEL_SUFFIX,
-    Folder,
-    first_source,
+from shardfeed.discovery import Discovered, Folder, Kind, Source, discover, first_source
+from shardfeed.discovery.splits import splits_of
+from shardfeed.formats.metadata import NAME, folder_metadata, read_metadata
+from shardfeed.formats.speech.corpus import SpeechCorpus
+from shardfeed.formats.speech.layouts import librispeech
+from shardfeed.formats.speech.layouts.kaldi import KaldiDirectory
+from shardfeed.formats.speech.layouts.manifests import AudioManifest, family, is_table, lists_audio
+from shardfeed.formats.speech.layouts.mels import (
+    NOT_WITH_AUDIO,
+    MelManifest,
+    MelShards,
     has_tar_header,
-    is_manifest,
-    mel_sources,
+)
+from shardfeed.formats.speech.layouts.side_files import AudioFiles, AudioTars, is_bare_tar
+from shardfeed.formats.speech.mel_shards import (
+    MEL_SUFFIX,
+    MEL_TABLE,
+    MelFolder,
+    scan_tar,
     shard_at,
-    stem,
+    shard_stem,
+)
+from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, TAR, is_audio
+from shardfeed.formats.speech.sources import (
+    MEL_COLUMNS,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
 )
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexWriter, cached_index
-from shardfeed.storage.paths import Found, Paths, StorageOptions, find, resolve
+from shardfeed.storage.paths import Paths
+from shardfeed.tables import find_name, open_table
+
+# In the order in which they may claim a folder's files.
+AUDIO_LAYOUTS = (
+    KaldiDirectory(),
+    AudioManifest(),
+    librispeech.LibriSpeech(),
+    AudioFiles(),
+    AudioTars(),
+)
+MEL_LAYOUTS = (MelManifest(), MelShards())
 
 _TAR_HEAD = 1 << 16  # bytes in which a tar's first members nearly always show its kind
 
 
+class _Speech(Kind):
+    """What audio and mels have in common."""
+
+    readers: Sequence[SpeechLayout]
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self.layouts = [self._claim]
+
+    def _claim(self, folder: Folder) -> Sequence[Source]:
+        """Named files keep their order, whatever their layouts."""
+        places = {f"{folder.path}/{name}": place for place, name in enumerate(folder.names)}
+        sources = [one for reader in self.readers for one in reader.claim(folder, self._reading)]
+        return sorted(sources, key=lambda source: places.get(source.path, -1))
+
+
+class Audio(_Speech):
+    """Audio, with or without manifests."""
+
+    described = "manifest, audio or tar. Check the path"
+    readers = AUDIO_LAYOUTS
+    folders_last = True
+
+    def _claim(self, folder: Folder) -> Sequence[Source]:
+        if NAME in folder.names and is_searched(folder):
+            if folder.path != folder.top:  # what `prepare` has made of this audio
+                folder.pass_over(folder.names)
+            else:
+                folder_metadata(folder.store, folder.path)  # says if it is unfinished
+        return super()._claim(folder)
+
+    def is_data(self, name: str) -> bool:
+        return is_audio(name) or is_table(name) or bool(TAR.search(name))
+
+    def settle(self, sources: list[Source]) -> list[Source]:
+        """Where there is a manifest, audio without transcripts is what it lists. Transcribed clips
+        below it must be so too, which shows when its rows are read."""
+        found = cast(list[SpeechSource], sources)
+        if not (manifests := {one.base: one for one in found[::-1] if one.reader.is_manifest}):
+            return sources
+        kept: list[Source] = []
+        for one in found:
+            above = next(filter(None, map(manifests.get, _above(one.path))), None)
+            if one.names and above and (one.sides or one.files):
+                above.covers = [*above.covers, one]
+            elif (one.files or one.sides) and not is_bare_tar(one):
+                kept.append(one)
+        return kept
+
+    def check(self, folder: str, sources: Sequence[Source]) -> None:
+        found = cast(Sequence[SpeechSource], sources)
+        manifests = {one.base: one for one in found if one.reader.is_manifest}
+        nested = (
+            (manifests[up], one)
+            for base, one in manifests.items()
+            for up in _above(base)
+            if up in manifests
+        )
+        unlike = (
+            (one, other)
+            for one, other in itertools.pairwise(found if manifests else ())
+            if one.reader.is_manifest != other.reader.is_manifest
+            or (
+                one.reader.is_manifest
+                and one.base == other.base
+                and family(one.path) != family(other.path)
+            )
+        )
+        for one, other in itertools.chain(nested, unlike):
+            if len({*splits_of([one.path, other.path])}) == 1:
+                raise ConfigError(
+                    f"{one} and {other} may stand for the same clips. Instead of {folder}, name "
+                    "those that you want."
+                )
+
+
+class Mels(_Speech):
+    """Stored spectrograms, with or without manifests."""
+
+    described = f"manifest, tar or *{MEL_SUFFIX} file. {NOT_WITH_AUDIO[:-1]}"
+    readers = MEL_LAYOUTS
+
+    def is_data(self, name: str) -> bool:
+        return bool(TAR.search(name) or MEL_TABLE.search(name))
+
+
 def open_corpus(paths: Paths, reading: Reading) -> SpeechCorpus:
-    matches = find_paths(paths, reading.options)
-    if holds_audio(matches, reading):
-        reading = _with_columns(reading, AUDIO_COLUMNS, "audio")
-        return open_audio(find_audio(matches, reading), reading)
-    return open_mels(mel_sources(matches), _with_columns(reading, MEL_COLUMNS, "stored mels"))
+    return corpus_of(find_speech(paths, reading), reading)
 
 
-def find_paths(paths: Paths, options: StorageOptions | None) -> list[Found]:
-    """The folders and files that the user's paths stand for."""
-    try:
-        return find(_with_braces(paths), (), options)
-    except DataError:
-        if isinstance(paths, str | os.PathLike):  # `prepare` writes its manifest last
-            store, path = resolve(paths, options)
-            folder_metadata(store, os.path.dirname(path))
-        raise
+def corpus_of(found: Discovered, reading: Reading) -> SpeechCorpus:
+    return SpeechCorpus(cast(Sequence[SpeechSource], found.sources), reading, found.is_chosen)
 
 
-def holds_audio(matches: Sequence[Found], reading: Reading) -> bool:
-    """Whether the paths are a corpus of audio. What can be read as stored mels is not."""
-    if "audio" in reading.columns or not reading.transcripts:
+def find_speech(
+    paths: Paths,
+    reading: Reading,
+    kind: Kind | None = None,
+    **report: Callable[[str, DataError], None],
+) -> Discovered:
+    """`discover`, for the kind of speech that the paths hold. Its sources are `SpeechSource`s."""
+    paths = _reusable(paths)
+    found = discover(
+        paths, kind or kind_of(paths, reading), reading.split, reading.options, **report
+    )
+    for source in cast(Sequence[SpeechSource], found.sources if found.others else ()):
+        source.covers = ()  # another split may list them
+    return found
+
+
+def kind_of(paths: Paths, reading: Reading) -> Kind:
+    """What can be read as stored mels is not audio."""
+    columns = reading.columns
+    if "audio" in columns or not reading.transcripts:
+        return Audio(reading)
+    if "shard_path" in columns or "mel_path" in columns:
+        return Mels(reading)
+    first = first_source(paths, Mels(reading), reading.options)
+    return Mels(reading) if first and _holds_mels(first, reading) else Audio(reading)
+
+
+def _holds_mels(source: Source, reading: Reading) -> bool:
+    if not source.files:
         return True
-    if "shard_path" in reading.columns or "mel_path" in reading.columns:
+    file = source.files[0]
+    if is_audio(file.name) or file.name.endswith(("wav.scp", ".arrow", librispeech.SUFFIX)):
         return False
-    first = first_source(matches[0])
-    if isinstance(first, Folder):
-        return False
-    if first is None or is_source_by_name(first.name):
+    if file.name.endswith(".npy") or read_metadata(file):
         return True
-    if first.name.endswith(".npy") or read_metadata(first):
-        return False
 
     def build(writer: IndexWriter) -> None:
-        is_mel = _is_mel_manifest(first, reading) if is_manifest(first) else _is_mel_tar(first)
-        writer.facts["audio"] = not is_mel
+        is_tar = TAR.search(file.name)
+        writer.facts["mels"] = _is_mel_tar(file) if is_tar else _is_mel_manifest(file, reading)
 
     # Kept, so that a second start neither imports PyArrow nor scans a tar.
-    index = cached_index("speech-kind-1", [first], dict(reading.columns), build)
-    return bool(index.facts["audio"])
+    return bool(cached_index("speech-kind-2", [file], dict(reading.columns), build).facts["mels"])
 
 
 def _is_mel_tar(tar: File) -> bool:
-    from shardfeed.formats.speech.shards import scan_tar
-
     head = tar.read(0, min(tar.size, _TAR_HEAD))
     if MEL_SUFFIX.encode() in head:
         return True
@@ -85,42 +203,32 @@ def _is_mel_tar(tar: File) -> bool:
 
 
 def _is_mel_manifest(file: File, reading: Reading) -> bool:
-    from shardfeed.formats.speech.audio.reader import lists_audio
-    from shardfeed.formats.speech.shards import mel_files
-    from shardfeed.formats.tables import Table
-
     if has_tar_header(file):
         return True  # the reader of mel manifests explains this mistake
-    ours = [reading.columns.get(name, name) for name in MEL_COLUMNS]
+    ours = {name: reading.columns.get(name, name) for name in MEL_COLUMNS}
     try:
-        table = Table(file, ours)
-        if table.find("shard_path", "mel_path"):
-            return True
-        has_ids = table.find(reading.columns.get("segment_id", "segment_id"))
+        names = open_table(file, ours.values()).first_names
     except DataError:
         return False
-    if not has_ids or not lists_audio(file, reading):
+    if find_name(names, "shard_path", "mel_path"):
+        return True
+    if not (has_ids := find_name(names, ours["segment_id"])) or not lists_audio(file, reading):
         return bool(has_ids)
     # It would serve for either, so it is the index of a mel shard if one has its name.
-    shard = shard_at(file.store, f"{file.folder}/{stem(file.name)}.tar", None)
-    if isinstance(shard, Folder):
-        return any(mel_files(shard))
+    shard = shard_at(file.store, f"{file.folder}/{shard_stem(file.name)}.tar")
+    if isinstance(shard, MelFolder):
+        return any(shard.mel_files())
     return shard is not None and _is_mel_tar(shard)
 
 
-def _with_columns(reading: Reading, known: Sequence[str], kind: str) -> Reading:
-    if unknown := [key for key in reading.columns if key not in known]:
-        raise ConfigError(
-            f"columns= maps {unknown[0]!r}, but the corpus holds {kind}, whose columns are "
-            f"{', '.join(known)}. Leave it out."
-        )
-    return replace(reading, columns={k: reading.columns[k] for k in known if k in reading.columns})
+def _above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
-def _with_braces(paths: Paths) -> Paths:
-    """NeMo spells braces `_OP_` and `_CL_`."""
-    if isinstance(paths, list | tuple):
-        return [_with_braces(path) for path in paths]  # type: ignore[misc]
-    if isinstance(paths, str) and not os.path.exists(paths):
-        return re.sub("_OP_(.*?)_CL_", r"{\1}", paths)
-    return paths
+def _reusable(paths: Paths) -> Paths:
+    """A generator can be read only once. One of `pathlib` has no order of its own."""
+    if not isinstance(paths, Iterator):
+        return paths
+    listed = list(paths)
+    return set(listed) if all(hasattr(one, "__fspath__") for one in listed) else listed

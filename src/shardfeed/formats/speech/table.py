@@ -1,52 +1,48 @@
-"""The table of utterances: ids, transcripts, languages and other columns, as mapped arrays.
+"""The table of utterances: ids, transcripts, languages and other columns, as mapped arrays."""
 
-`table_writer.py` builds it. Reading it needs PyArrow only where Arrow arrays are asked for.
-"""
-
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from shardfeed._errors import ConfigError, spelt
-from shardfeed.formats.speech.arrays import Strings
-from shardfeed.storage.files import File
-from shardfeed.storage.indexes import Index, IndexWriter, cached_index
+from shardfeed.formats.speech.arrays import IndexKey, Strings, chunks, sparse
+from shardfeed.formats.speech.arrow import pa, pc
+from shardfeed.formats.speech.rows import NUMBERS
+from shardfeed.formats.speech.values import numbered, parsed, typed
+from shardfeed.storage.indexes import Index, IndexWriter
+from shardfeed.tables import find_name
 
 UNKNOWN = "unknown"  # stands for a language, or another value to group by, that is not given
-NO_VALUE = ("", "n/a", "na", "nan", "null", "none")  # in lower case, among numbers
+
+STORED_NUMBERS: Mapping[str, np.generic] = {
+    **NUMBERS,
+    "faulty": np.False_,  # whether the corpus's own description of the row is unusable
+    "task": np.int32(0),
+    "split_hash": np.uint64(0),
+}
 
 _TEXTS = ("segment_id", "utterance_id", "transcript")
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "int": int,
-    "float": float,
-    "bool": lambda text: text.lower() == "true",
-}
-_ARROW_TYPES = {"int": "int64", "float": "float64", "bool": "bool"}
 
 
 class TableColumn:
-    """One column, stored as text. `kind` is "int", "float", "bool" or "text"."""
+    """One column, stored as text. `kind` is "int", "float", "bool", "list" or "text"."""
 
     def __init__(self, texts: Strings, kind: str = "text", nulls: np.ndarray | None = None) -> None:
         self.kind = kind
         self.texts = texts
         self._nulls = nulls
 
-    def take(self, rows: np.ndarray) -> list[Any]:
+    def take(self, rows: np.ndarray, as_text: bool = False) -> list[Any]:
         """Python values, and None where a row has none."""
-        values = [parsed(text, self.kind) for text in self.texts.take(rows)]
+        values = [parsed(text, "text" if as_text else self.kind) for text in self.texts.take(rows)]
         for place in () if self._nulls is None else np.flatnonzero(self._nulls[rows]):
             values[place] = None
         return values
 
     def arrow(self, rows: np.ndarray) -> Any:
         """The same values as an Arrow array."""
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         texts = self.texts.arrow().take(rows).cast(pa.large_string())
         texts = texts if self._nulls is None else pc.if_else(self._nulls[rows], None, texts)
         return typed(texts, self.kind)
@@ -56,35 +52,31 @@ class UtteranceTable:
     """What a corpus says of each utterance, apart from its payload.
 
     Args:
-        rows: an index that a `TableWriter` wrote.
-        files, settings: what `rows` was built from, and so the key of each index derived from it.
-        columns: gives the index that a `ColumnsWriter` wrote, when it is first needed.
-        own_names: pairs of one of our names, such as "transcript", and a manifest's name for it.
+        index: what `Listing.write_rows` wrote, and `key` what that depends on.
+        columns: gives the index of the other columns, when it is first needed.
         language: of the rows that give none.
     """
 
     def __init__(
         self,
-        rows: Index,
-        files: Sequence[File],
-        settings: object,
+        name: str,
+        index: Index,
+        key: IndexKey,
         columns: Callable[[], Index],
-        own_names: Sequence[Sequence[str]],
         language: str | None,
     ) -> None:
-        self.name = files[0].path  # for messages
-        self.ids, self.transcripts = Strings(rows, "id"), Strings(rows, "transcript")
-        self.languages: list[str] = [
-            (language or name) if name == UNKNOWN else name for name in rows.facts["languages"]
-        ]
-        self.digest: str = rows.facts["digest"]
-        self._rows = rows
-        self._files = files
-        self._settings = [settings, self.digest, language]
+        self.name = name  # for messages
+        self.index, self.key = index, key
+        self.ids, self.transcripts = Strings(index, "id"), Strings(index, "transcript")
+        self.numbers = {n: sparse(index[n], v, len(self)) for n, v in STORED_NUMBERS.items()}
+        self.digest: str = index.facts["digest"]
+        spellings = {plain_language(name): name for name in index.facts["languages"]}
+        default = spellings.get(plain_language(language), language) if language else UNKNOWN
+        self.languages: list[str] = [default if n == UNKNOWN else n for n in spellings.values()]
         self._open_columns = columns
+        self._aliases: dict[str, str] = {theirs: ours for ours, theirs in index.facts["own_names"]}
         # The manifest's names for our columns, where they differ from ours.
-        self.renamed = {theirs: ours for ours, theirs in own_names if theirs != ours}
-        self._aliases = {plain_name(theirs): ours for ours, theirs in own_names}
+        self.renamed = {theirs: ours for theirs, ours in self._aliases.items() if theirs != ours}
 
     def __len__(self) -> int:
         return len(self.blank)
@@ -92,22 +84,25 @@ class UtteranceTable:
     @property
     def language_numbers(self) -> np.ndarray:
         """Each row's place in `languages`."""
-        return self._rows["language"]
+        return self.index["language"]
 
     @property
     def blank(self) -> np.ndarray:
         """Whether each transcript is empty, or only white space."""
-        return self._rows["blank"]
+        return self.index["blank"]
 
     def marked(self, rows: np.ndarray) -> np.ndarray:
         """Whether the manifest marks each row as one to skip."""
-        if not self._rows.facts.get("marked"):
-            return np.zeros(len(rows), bool)
-        marked: np.ndarray = self._rows["marked"][rows]
+        marked: np.ndarray = self.numbers["marked"][rows]
         return marked
 
     def languages_of(self, rows: np.ndarray) -> list[str]:
+        """The language that is spoken in each row."""
         return [self.languages[number] for number in self.language_numbers[rows].tolist()]
+
+    def tasks(self, rows: np.ndarray) -> list[str]:
+        """Each row's: "transcribe", "translate" (into English), "translate to de" or ""."""
+        return [self.index.facts["tasks"][number] for number in self.numbers["task"][rows].tolist()]
 
     @property
     def column_names(self) -> list[str]:
@@ -116,27 +111,24 @@ class UtteranceTable:
 
     def has_column(self, name: str) -> bool:
         """Whether the name is that of the language, or one that `column` takes."""
-        known = {*map(plain_name, self.column_names), *self._aliases, "language"}
-        return plain_name(name) in known or name in _TEXTS
+        known = [*self.column_names, *self._aliases, "language"]
+        return bool(find_name(known, name)) or name in _TEXTS
 
     def is_language(self, name: str) -> bool:
-        return "language" in (plain_name(name), self._aliases.get(plain_name(name)))
+        return bool(find_name([name], "language")) or self._ours(name) == "language"
 
     def column(self, name: str, purpose: str = "") -> TableColumn:
         """One of `column_names`, the ids or the transcripts. Letter case need not match."""
         names = self.column_names
-        if alike := [n for n in names if n == name] or [
-            n for n in names if plain_name(n) == plain_name(name)
-        ]:
-            number = names.index(alike[0])
+        if own := find_name(names, name):
+            number = names.index(own)
             kind = self._columns.facts["columns"][number][1]
             texts = Strings(self._columns, f"column{number}")
             return TableColumn(texts, kind, self._columns[f"column{number}_null"])
-        ours = self._aliases.get(plain_name(name), name)
-        if ours in _TEXTS:
+        if (ours := self._ours(name)) in _TEXTS:
             return TableColumn(self.transcripts if ours == "transcript" else self.ids)
         if ours == "audio":
-            return TableColumn(Strings(self._rows, "path"))
+            return TableColumn(Strings(self.index, "path"))
         choices = spelt(["utterance_id", "transcript", "language", *names])
         raise ConfigError(f"{self.name} has no column {name!r}{purpose}. Choose from {choices}.")
 
@@ -146,9 +138,17 @@ class UtteranceTable:
             return self.language_numbers, self.languages
 
         def build(writer: IndexWriter) -> None:
-            from shardfeed.formats.speech.table_writer import write_groups
-
-            write_groups(writer, self, name)
+            values: dict[str, int] = {}
+            column = None if self.is_language(name) else self.column(name, " to group by")
+            for chunk in chunks(len(self)):
+                if column is None:
+                    texts = pa.array(self.languages).take(self.language_numbers[chunk])
+                else:
+                    texts = column.texts.arrow()[chunk].cast(pa.large_string())
+                texts = pc.utf8_trim_whitespace(texts)
+                codes = numbered(pc.if_else(pc.equal(texts, ""), UNKNOWN, texts), values)
+                writer.append("codes", codes, np.int32)
+            writer.facts["values"] = [*values]
 
         index = self.derived_index("speech-groups-1", name, build)
         return index["codes"], index.facts["values"]
@@ -157,32 +157,16 @@ class UtteranceTable:
         self, kind: str, settings: object, build: Callable[[IndexWriter], None]
     ) -> Index:
         """An index that depends on this table alone."""
-        return cached_index(kind, self._files, [self._settings, settings], build)
+        return self.key.index(kind, [self.digest, self.languages, settings], build)
+
+    def _ours(self, name: str) -> str:
+        return self._aliases.get(find_name(self._aliases, name) or "", name)
 
     @cached_property
     def _columns(self) -> Index:
         return self._open_columns()
 
 
-def parsed(text: str, kind: str) -> Any:
-    """The value that `text` stands for in a column of this kind."""
-    if kind == "text":
-        return text
-    return None if text.strip().lower() in NO_VALUE else _PARSERS[kind](text.strip())
-
-
-def typed(texts: Any, kind: str) -> Any:
-    """`parsed`, for an Arrow array."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    if kind == "text":
-        return texts
-    texts = pc.ascii_lower(pc.utf8_trim_whitespace(texts))
-    absent = pc.is_in(texts, pa.array(NO_VALUE, texts.type))
-    return pc.if_else(absent, None, texts).cast(_ARROW_TYPES[kind])
-
-
-def plain_name(name: str) -> str:
-    """A column's name, without the differences of spelling that do not matter."""
-    return re.sub(r'[\s_"-]+', "", name.casefold())
+def plain_language(name: str) -> str:
+    """A language's name or code, without the differences of spelling that do not matter."""
+    return name.casefold().replace("_", "-")

@@ -8,6 +8,7 @@ from shardfeed.config import building
 from shardfeed.config.settings import SourceConfig, located
 from shardfeed.datasets.audit import Audit
 from shardfeed.datasets.inspector import Facts
+from shardfeed.datasets.speech.verifying import check_files
 from shardfeed.discovery.splits import MissingSplit
 from shardfeed.inspection.speech_splits import named_splits
 from shardfeed.inspection.target import Target
@@ -62,9 +63,8 @@ def _queue_checks(audit: Audit, source: SourceConfig) -> None:
     if source.kind == "tokens":
         token_checks(audit, source)
     else:
-        from shardfeed.inspection.verify.speech import speech_checks  # imports PyArrow
-
-        speech_checks(audit, source)
+        with located(source.place):
+            check_files(audit, source.paths, source.settings)
 
 
 def _check_as_a_whole(audit: Audit, target: Target) -> list[Facts] | None:
@@ -95,7 +95,9 @@ def _open_splits(source: SourceConfig, tokenizers: dict[str, Any]) -> dict[str, 
     splits = {}
     for name, paths in (source.splits or named_splits(source, [*source.paths, *added])).items():
         try:
-            splits[name] = building.open_whole(source.in_split(name), paths, tokenizers)
+            splits[name] = building.open_whole(
+                source.in_split(name) if source.splits else source, paths, tokenizers
+            )
         except DataError as error:  # a split may be a header alone
             warn(f"The labels of the split {name!r} were not audited. {error}")
     return splits

@@ -1,13 +1,15 @@
 """Ids for the rows whose corpus gives none: the audio's name, made unique."""
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from __future__ import annotations
 
-from shardfeed import _native
-from shardfeed.formats.speech.arrays import string_buffers
-from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES
-from shardfeed.formats.speech.audio.rows import AudioRows, flags
+import numpy as np
+
+from shardfeed.formats.speech.arrays import flags, hashes
+from shardfeed.formats.speech.arrow import pa, pc
+from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, URL_SECRET
+from shardfeed.formats.speech.rows import Rows
+
+_NAMELESS = "clip"
 
 
 class UniqueIds:
@@ -26,9 +28,9 @@ class UniqueIds:
 
     def _count_and_add(self, ids: pa.Array) -> np.ndarray:
         """How often each id has come before."""
-        hashes = _native.hash_strings(*string_buffers(ids), np.arange(len(ids)))
-        order = np.argsort(hashes, kind="stable")
-        run = hashes[order]
+        run = hashes(ids)
+        order = np.argsort(run, kind="stable")
+        run = run[order]
         counts = np.arange(len(run)) - np.searchsorted(run, run)
         for older in self._runs:
             first = np.searchsorted(older, run)
@@ -43,21 +45,31 @@ class UniqueIds:
         return earlier
 
 
-def complete_ids(rows: AudioRows, unique: UniqueIds) -> pa.Array:
-    """The rows' ids. One that is not given is the audio's stem, and the start in milliseconds."""
-    ids = rows.ids.cast(pa.string())
-    if not ids.null_count:
-        return ids
-    lacking = flags(ids.is_null())
-    names = _stems(readable(rows.paths.filter(lacking)))
-    starts = np.nan_to_num(rows.starts[lacking])
+def complete_ids(rows: Rows, unique: UniqueIds) -> np.ndarray:
+    """Give each row that lacks an id its audio's stem, and its start in milliseconds.
+
+    Returns the hashes by which the rows are split, or 0 for that of the id. The number that makes
+    an id unique depends on the other rows, so it is no part of the hash.
+    """
+    rows.ids, split_hashes = rows.ids.cast(pa.string()), np.zeros(len(rows), np.uint64)
+    if not rows.ids.null_count:
+        return split_hashes
+    lacking = flags(rows.ids.is_null())
+    names = stems(rows.paths.filter(lacking))
+    nameless = flags(pc.equal(names, _NAMELESS))
+    starts = np.nan_to_num(rows["start"][lacking])
     if starts.any():
         milliseconds = pa.array(np.rint(starts * 1000).astype(np.int64)).cast(pa.string())
         names = pc.if_else(starts > 0, pc.binary_join_element_wise(names, milliseconds, "_"), names)
-    return pc.replace_with_mask(ids, pa.array(lacking), unique.claim(names))
+    ids = unique.claim(names)
+    rows.ids = pc.replace_with_mask(rows.ids, pa.array(lacking), ids)
+    if ids is not names or nameless.any():
+        keys = pc.if_else(nameless, rows.transcripts.filter(lacking).cast(pa.string()), names)
+        split_hashes[lacking] = hashes(keys)
+    return split_hashes
 
 
-def readable(paths: pa.Array) -> pa.Array:
+def _readable(paths: pa.Array) -> pa.Array:
     """Bytes as text. The name of a file need not be UTF-8."""
     try:
         return paths.cast(pa.string())
@@ -65,15 +77,20 @@ def readable(paths: pa.Array) -> pa.Array:
         return pa.array([path.decode(errors="replace") for path in paths.to_pylist()], pa.string())
 
 
-def _stems(paths: pa.Array) -> pa.Array:
+def stems(paths: pa.Array) -> pa.Array:
+    """The name of each file, without its folders and an audio suffix."""
+
     def last_parts(texts: pa.Array, separator: str) -> pa.Array:
         parts = pc.split_pattern(texts, separator, max_splits=1, reverse=True)
         return parts.values.take(pc.subtract(parts.offsets[1:], 1))
 
+    paths = _readable(paths)
+    if flags(pc.match_substring(paths, "?")).any():
+        paths = pc.replace_substring_regex(paths, URL_SECRET, r"\1\2")
     names = last_parts(last_parts(paths, "/"), "\\")
     suffixes = pa.array([suffix[1:] for suffix in AUDIO_SUFFIXES])
     has_suffix = pc.is_in(pc.ascii_lower(last_parts(names, ".")), suffixes)
     bare = pc.list_element(pc.split_pattern(names, ".", max_splits=1, reverse=True), 0)
     # Readers pass over hidden members of tars, and over the spaces around a manifest's ids.
     names = pc.utf8_ltrim(pc.utf8_trim_whitespace(pc.if_else(has_suffix, bare, names)), ". \t")
-    return pc.if_else(pc.equal(names, ""), "clip", names)
+    return pc.if_else(pc.equal(names, ""), _NAMELESS, names)

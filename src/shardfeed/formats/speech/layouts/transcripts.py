@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Sequence
 
-from shardfeed.formats.speech.audio.clips import AUDIO_SUFFIXES, SIDE_SUFFIXES, stem
+from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, SIDE_SUFFIXES, stem
 
 _SUFFIXES = (*AUDIO_SUFFIXES, *SIDE_SUFFIXES, ".textgrid", ".npy", ".srt", ".vtt", ".trn", ".phn")
 _NUMBERS = re.compile(r"[-+\d.,:\s>\[\]]+( ?m?s)?")  # a duration, a count or time marks

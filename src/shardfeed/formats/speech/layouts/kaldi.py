@@ -1,21 +1,54 @@
 """Kaldi's data directories: wav.scp and text, with segments, utt2spk and others if they exist."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardfeed._errors import DataError
-from shardfeed.formats.lines import Lines
-from shardfeed.formats.speech.audio.clips import ALL_CHANNELS
-from shardfeed.formats.speech.audio.rows import AudioRows, flags
-from shardfeed.formats.speech.audio.times import numbers
-from shardfeed.formats.speech.table_writer import OtherColumns
+from shardfeed.audio import ALL_CHANNELS
+from shardfeed.discovery import Folder
+from shardfeed.formats.speech.arrays import flags
+from shardfeed.formats.speech.arrow import pa, pc
+from shardfeed.formats.speech.layouts.manifests import is_table, pass_over_audio
+from shardfeed.formats.speech.layouts.times import numbers
+from shardfeed.formats.speech.rows import Rows
+from shardfeed.formats.speech.sources import (
+    Advance,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
+)
+from shardfeed.formats.speech.values import OtherColumns
 from shardfeed.storage.files import File
+from shardfeed.tables import read_blocks
 
+_FILES = ("wav.scp", "text", "segments", "utt2spk", "utt2dur", "utt2lang", "spk2gender")
 _SEGMENT = r"^(?P<recording>\S+)\s+(?P<start>\S+)\s+(?P<end>\S+)\s*(?P<channel>\d{0,3})$"
+
+
+class KaldiDirectory(SpeechLayout):
+    """A line of wav.scp names an audio file, or one inside an archive as `wav.ark:offset`."""
+
+    name = "Kaldi directory"
+    is_manifest = True
+
+    def claim(self, folder: Folder, reading: Reading) -> Sequence[SpeechSource]:
+        if "wav.scp" not in folder.names:
+            return ()
+        if is_searched(folder):
+            pass_over_audio(folder)
+            # Kaldi divides a directory for its jobs into copies called split4 and the like.
+            folder.pass_over(n for n in folder.names if is_table(n) or re.match(r"split\d", n))
+        return [self.source(folder.take(_FILES))]
+
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+        yield from _rows(source.files, reading.transcripts)
+        advance(sum(file.size for file in source.files))
 
 
 class _KeyedLines(NamedTuple):
@@ -25,8 +58,8 @@ class _KeyedLines(NamedTuple):
     values: pa.Array
 
     @classmethod
-    def read(cls, file: File | None) -> "_KeyedLines":
-        blocks = pa.array([block for _, block in Lines(file)] if file else [], pa.large_string())
+    def read(cls, file: File | None) -> _KeyedLines:
+        blocks = pa.array([b for _, b in read_blocks(file)] if file else [], pa.large_string())
         lines = pc.utf8_trim_whitespace(pc.split_pattern(blocks, "\n").flatten())
         lines = lines.filter(pc.not_equal(lines, ""))
         keys, values = pc.extract_regex(lines, r"^(?P<key>\S+)\s*(?P<value>.*)$").flatten()
@@ -41,7 +74,7 @@ class _KeyedLines(NamedTuple):
         return self.values.take(pc.index_in(keys, self.keys))
 
 
-def kaldi_rows(files: Sequence[File], with_transcripts: bool) -> Iterator[AudioRows]:
+def _rows(files: Sequence[File], with_transcripts: bool) -> Iterator[Rows]:
     """`files` are those that the directory has, and the first is wav.scp."""
     folder, by_name = files[0].folder, {file.name: file for file in files}
     if with_transcripts and "text" not in by_name:
@@ -70,44 +103,36 @@ def kaldi_rows(files: Sequence[File], with_transcripts: bool) -> Iterator[AudioR
         "recording_id": recording_ids,
     }
     durations = numbers(read("utt2dur").get(ids))
-    rows = AudioRows(
+    archives, offsets = pc.extract_regex(paths, r"^(?P<ark>[^|]*\.ark):(?P<at>\d{1,18})$").flatten()
+    rows = Rows(
         ids=ids,
         transcripts=transcripts.fill_null(""),
         languages=read("utt2lang").get(ids).fill_null(""),
-        paths=paths.fill_null("").cast(pa.large_binary()),
-        starts=np.full(len(ids), np.nan),
-        durations=np.where((durations > 0) & (durations < 1e9), durations, np.nan),
-        channels=np.full(len(ids), ALL_CHANNELS, np.int32),
+        paths=pc.coalesce(offsets, paths).fill_null("").cast(pa.large_binary()),
+        archives=archives if archives.null_count < len(archives) else None,
+        numbers={"duration": np.where((durations > 0) & (durations < 1e9), durations, np.nan)},
+        default_channel=0,  # as Kaldi's own programs read a file of several
         others=OtherColumns({n: a for n, a in others.items() if a.null_count < len(a)}),
         place=lambda row: f"{folder}, utterance {ids[row].as_py()}",
     )
     fix = "Run Kaldi's utils/fix_data_dir.sh, or add the line."
     is_unlisted = np.arange(len(ids)) >= len(utterances.keys)
-    rows.add_fault(is_unlisted, lambda _: f"it is in text but not in {listing}. {fix}")
+    rows.add_fault(is_unlisted, f"it is in text but not in {listing}. {fix}")
     if segments is not None:
         _fill_segments(rows, segments)
-    rows.add_fault(flags(paths.is_null()), lambda _: f"its recording is not in wav.scp. {fix}")
+    rows.add_fault(flags(paths.is_null()), f"its recording is not in wav.scp. {fix}")
     if with_transcripts:
-        rows.add_fault(flags(transcripts.is_null()), lambda _: f"it is not in text. {fix}")
+        rows.add_fault(flags(transcripts.is_null()), f"it is not in text. {fix}")
     rows.refuse_commands()
-    in_archive = flags(pc.match_substring_regex(paths, r"\.ark:\d+$"))
-    rows.add_fault(
-        in_archive, lambda _: "its audio is in an .ark file. Write it out with wav-copy."
-    )
     yield rows
 
 
-def _fill_segments(rows: AudioRows, segments: pa.StructArray) -> None:
+def _fill_segments(rows: Rows, segments: pa.StructArray) -> None:
     starts, ends, channels = map(numbers, segments.flatten()[1:])
     to_the_end = ends == -1
     valid = (starts >= 0) & (starts < 1e9) & (to_the_end | ((starts < ends) & (ends < 1e9)))
-    rows.add_fault(
-        ~valid,
-        lambda _: (
-            "its line in segments is not a recording, a start and a later end, in seconds. "
-            "Correct it."
-        ),
-    )
-    rows.starts = np.where(valid, starts, np.nan)
-    rows.durations = (np.where(to_the_end, np.nan, ends) - rows.starts).round(9)
-    rows.channels = np.nan_to_num(channels, nan=ALL_CHANNELS).astype(np.int32)
+    cause = "its line in segments is not a recording, a start and a later end, in seconds"
+    rows.add_fault(~valid, f"{cause}. Correct it.")
+    rows.numbers["start"] = np.where(valid, starts, np.nan)
+    rows.numbers["duration"] = (np.where(to_the_end, np.nan, ends) - rows["start"]).round(9)
+    rows.numbers["channel"] = np.nan_to_num(channels, nan=ALL_CHANNELS).astype(np.int64)

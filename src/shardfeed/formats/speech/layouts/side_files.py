@@ -1,0 +1,191 @@
+"""Audio without a manifest: files, or members of tars, with text of the same stem beside them."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+from shardfeed import _native
+from shardfeed._errors import DataError
+from shardfeed.discovery import Folder
+from shardfeed.formats.speech.archives import AudioTar
+from shardfeed.formats.speech.layouts.times import UNUSUAL_SECONDS
+from shardfeed.formats.speech.layouts.transcripts import words_of_side_file
+from shardfeed.formats.speech.paths import (
+    AUDIO_SUFFIXES,
+    SIDE_SUFFIXES,
+    TAR,
+    is_audio,
+    may_be_audio,
+    stem,
+)
+from shardfeed.formats.speech.rows import LANGUAGE_KEYS, TRANSCRIPT_KEYS, Record, Rows, batched
+from shardfeed.formats.speech.sources import (
+    Advance,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
+)
+from shardfeed.storage.files import for_each
+from shardfeed.tables import decode_text
+
+_AT_A_TIME = 256
+
+
+class AudioFiles(SpeechLayout):
+    """The clips of one folder."""
+
+    name = "audio files"
+    columns = ("transcript", "language")
+
+    def claim(self, folder: Folder, reading: Reading) -> Sequence[SpeechSource]:
+        if is_searched(folder):
+            clips, sides = clips_and_sides(folder.names)
+        else:  # a pattern or a list need not name the transcripts
+            clips = [*filter(may_be_audio, folder.names)]
+            sides = clips_and_sides([*clips, *_sides_beside(folder, clips)])[1]
+        folder.pass_over([*clips, *sides])
+        if not clips:
+            return ()
+        has_columns = any(name.endswith(".json") for name in sides)
+        place = self.name, folder.path, folder.store, (), clips, has_columns
+        sides = sides if reading.transcripts else []
+        return [SpeechSource(*place, reader=self, base=folder.top, sides=sides)]
+
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+        def read(name: str) -> bytes:
+            return file.read() if (file := source.store.stat(f"{source.path}/{name}")) else b""
+
+        sides = _Sides(f"{source.path}/", source.sides, read, reading)
+
+        def record(name: str) -> Record:
+            return sides.described(Record(source.prefix + name), name)
+
+        blocks = (source.names[n : n + _AT_A_TIME] for n in range(0, len(source.names), _AT_A_TIME))
+        return batched(one for block in blocks for one in for_each(record, block))
+
+
+class AudioTars(SpeechLayout):
+    """A plain tar, as WebDataset has it."""
+
+    name = "audio tar"
+    columns = ("transcript", "language")
+
+    def claim(self, folder: Folder, reading: Reading) -> Sequence[SpeechSource]:
+        return [
+            self.source([tar], is_table=True)
+            for tar in folder.take(filter(TAR.search, folder.names))
+        ]
+
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+        tar = source.files[0]
+        try:
+            members = AudioTar(tar, with_sides=True).members
+        except _native.BrokenTar as error:  # its rows are unknown, so it counts as one
+            return batched([Record(tar.name, fault=str(error))])
+        clips, names = clips_and_sides(members)
+        if not clips:
+            listed = ", ".join(AUDIO_SUFFIXES[:5])
+            raise DataError(f"{tar} holds no audio ({listed}, ...). Leave it out.")
+
+        def read(name: str) -> bytes:
+            offset, size, content = members[name]
+            return content or tar.read(offset, size)
+
+        sides = _Sides(f"{tar}, member ", names, read, reading)
+        bare = (Record(n, offset=members[n].offset, size=members[n].size) for n in clips)
+        return batched(sides.described(record, record.path) for record in bare)
+
+
+def clips_and_sides(names: Collection[str]) -> tuple[list[str], list[str]]:
+    """The audio files among some names, and the files that describe them."""
+    clips = [*filter(may_be_audio, names)]
+    sides = [name for name in names if name.lower().endswith(SIDE_SUFFIXES)] if clips else []
+    if not all(map(is_audio, clips)):
+        unheard = {*map(_key, sides)} - {_key(name) for name in clips if is_audio(name)}
+        clips = [name for name in clips if is_audio(name) or _key(name) in unheard]
+    keys = {*map(_key, clips)} if sides else set()
+    return clips, [name for name in sides if _key(name) in keys]
+
+
+def is_bare_tar(source: SpeechSource) -> bool:
+    """Whether a source is one of NeMo's tars, which hold no transcripts."""
+    return re.search(r"/audio_\d+\.tar$", source.path) is not None
+
+
+def _key(name: str) -> str:
+    return name.rpartition(".")[0].lower()
+
+
+def _sides_beside(folder: Folder, clips: Sequence[str]) -> list[str]:
+    listed = folder.store.listdir(folder.path) if len(clips) > 1 else None
+    if listed is not None:
+        return sorted(name for name in listed if name.lower().endswith(SIDE_SUFFIXES))
+    suffixes = [*SIDE_SUFFIXES, ".TXT"]
+    names = [stem(name) + suffix for name in clips for suffix in suffixes]
+    return [file.name for file in for_each(folder.file, names) if file]
+
+
+class _Sides:
+    """The files that describe some clips. In messages, `place` comes before their names."""
+
+    def __init__(
+        self, place: str, names: Iterable[str], read: Callable[[str], bytes], reading: Reading
+    ) -> None:
+        self._place, self._read, self._reading = place, read, reading
+        self._names = {stem(name) + name[len(stem(name)) :].lower(): name for name in names}
+
+    def described(self, record: Record, clip: str) -> Record:
+        """`record`, with what the files of the stem of `clip` say."""
+        if not self._reading.transcripts:
+            return record
+        facts, text, lab = (self._names.get(stem(clip) + end) for end in (".json", ".txt", ".lab"))
+        transcript, columns = None, self._reading.columns
+        if facts:
+            try:
+                record, transcript = _with_json(record, json.loads(self._read(facts)), columns)
+            except (ValueError, AttributeError, RecursionError) as error:
+                return self._faulty(
+                    record, facts, f"is not a JSON object ({error}). Fix or remove it."
+                )
+        if (name := text or lab) and (transcript is None or "transcript" not in columns):
+            try:
+                transcript = words_of_side_file(decode_text(self._read(name)), record.path)
+            except UnicodeError:
+                remedy = "Convert it, for example with iconv -f cp1252 -t utf-8."
+                return self._faulty(record, name, f"is not UTF-8. {remedy}")
+            except ValueError as error:
+                remedy = "Keep only the words there."
+                return self._faulty(record, name, f"is no plain transcript: {error}. {remedy}")
+        if transcript is None:
+            remedy = "Put a .txt or .lab beside it, or give a manifest."
+            return self._faulty(record, clip, f"has no transcript. {remedy}")
+        return record._replace(transcript="\n".join(transcript.strip().splitlines()))
+
+    def _faulty(self, record: Record, name: str, cause: str) -> Record:
+        return record._replace(fault=f"{self._place}{name} {cause}")
+
+
+def _with_json(
+    record: Record, facts: Mapping[str, object], columns: Mapping[str, str]
+) -> tuple[Record, str | None]:
+    """`record` with the language, duration and other keys of a .json file; and its transcript."""
+
+    def key_of(ours: str, usual: Sequence[str]) -> str:
+        keys = [columns[ours]] if ours in columns else usual
+        return next((key for key in keys if isinstance(facts.get(key), str)), "")
+
+    keys = key_of("transcript", TRANSCRIPT_KEYS), key_of("language", LANGUAGE_KEYS)
+    transcript, language = (str(facts[key]) if key else None for key in keys)
+    f"{transcript}{language}".encode()  # lone surrogates are an error
+    stated = facts.get("duration")
+    known = isinstance(stated, float) and 0 < stated < UNUSUAL_SECONDS
+    record = record._replace(
+        language=language or "",
+        duration=float(str(stated)) if known else math.nan,
+        others={
+            key: value for key, value in facts.items() if key not in keys or key == "source_lang"
+        },
+    )
+    return record, transcript
