@@ -22,7 +22,8 @@ def main() -> None:
     parser.add_argument("data", help="a folder that `shardfeed prepare chat` wrote")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", default="chat-run", help="where checkpoints and the model go")
-    parser.add_argument("--seq-len", type=int, default=2048, help="longer chats are left out")
+    parser.add_argument("--seq-len", type=int, default=2048, help="the length of a row")
+    parser.add_argument("--too-long", choices=["skip"], help="leave out longer chats, however many")
     parser.add_argument("--batch-size", type=int, default=2, help="packed rows for each GPU")
     parser.add_argument("--accumulate", type=int, default=4, help="batches in an optimizer step")
     parser.add_argument("--epochs", type=float, default=1)
@@ -40,7 +41,9 @@ def main() -> None:
         model = get_peft_model(model, adapters)
 
     parts = sf.tokens(args.data).split(train=100 - args.validation, val=args.validation)
-    train, val = (parts[name].pack(args.seq_len) for name in ("train", "val"))
+    train, val = (
+        parts[name].pack(args.seq_len, too_long=args.too_long) for name in ("train", "val")
+    )
     gpu = torch.cuda.is_available()
     trainer = LoaderTrainer(
         model,

@@ -99,6 +99,13 @@ def test_rows_that_seem_padded_need_stored_pad(tmp_path, view):
     reference.assert_same(read(make(16, stored_pad=7), "packed"), expected)
 
 
+@pytest.mark.parametrize("view", ["rows", "pack"])
+def test_rows_padded_with_their_end_token_keep_one(tmp_path, view):
+    np.save(tmp_path / "a.npy", np.array([[300, 7, 7, 7, 7], [301, 302, 7, 7, 7]], "u2"))
+    targets = read(getattr(sf.tokens(tmp_path, eos=7), view)(3, stored_pad=7))["targets"]
+    assert targets.tolist() == [[7, IGNORED, IGNORED], [302, 7, IGNORED]]
+
+
 def test_a_state_over_truncated_chats_goes_on_only_with_them(tmp_path):
     corpus = chats(tmp_path, [9] + [8] * 20)
     state = sf.Loader(corpus.rows(8, too_long="truncate"), 2).state_dict()

@@ -114,7 +114,9 @@ def test_the_trainer_refuses_exactly_the_models_that_cross_documents(corpus, tmp
 
 
 def test_an_encoder_may_see_neither_other_documents_nor_padding(corpus, tmp_path):
-    model = transformers.ConvBertForMaskedLM(transformers.ConvBertConfig(**SMALL, **GROUPED))
+    model = transformers.ConvBertForMaskedLM(
+        transformers.ConvBertConfig(**SMALL, **GROUPED, pad_token_id=0)
+    )
     for view in corpus.pack(SEQ_LEN), corpus.rows(SEQ_LEN):
         with pytest.raises(sf.ConfigError, match="attention_mask"):
             trainer_of(model, view, tmp_path).train()

@@ -28,6 +28,7 @@ def test_the_loss_falls_and_a_second_call_resumes(real_data, tmp_path, monkeypat
 
     def losses(steps):
         options = f"--model model --seq-len 128 --batch-size 1 --accumulate 1 --steps {steps}"
+        options += " --too-long skip"
         arguments = ["sft", *options.split(), "--learning-rate", "0.1", "--validation", "20", *lora]
         monkeypatch.setattr(sys, "argv", [str(SCRIPT), *arguments])
         runpy.run_path(str(SCRIPT), run_name="__main__")

@@ -79,10 +79,11 @@ def test_predictions_include_bad_samples_and_metrics_do_not(tmp_path):
 
 def test_predictions_are_whole_and_in_order_under_a_shuffle_or_a_budget(data, tmp_path):
     def metrics(results):
+        assert len(results.losses) == len(results.predictions)
         return {"sorted": bool((np.diff(results.predictions) > 0).all())}
 
     options = {"label_names": ["labels"], "trainer": {"compute_metrics": metrics}}
-    trainer = hf_trainer(Listener(), tmp_path, **options)
+    trainer = hf_trainer(Listener(), tmp_path, include_for_metrics=["loss"], **options)
     clips = sf.Loader(utterances(data), frame_budget=40, fields=("hf", "sample_ids"), shuffle=False)
     for loader, count in (text_loader(data, 5), ROWS), (clips, CLIPS):
         predicted = trainer.predict(loader)

@@ -5,16 +5,20 @@ imports PyArrow, so import it only when a condition is given.
 """
 
 import ast
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
-from shardfeed.datasets import condition_terms as terms
+
+Columns = Mapping[str, Any]
+Term = Callable[[Columns], Any]  # a part of a condition; it gives an Arrow array or scalar
 
 _EXAMPLE = "\"duration >= 1 and language in ('en', 'de')\""
 _LONGEST = 1 << 20  # characters
@@ -86,11 +90,9 @@ class Condition:
     def evaluate(self, columns: Mapping[str, Any], rows: int) -> np.ndarray:
         """Whether each of the `rows` rows is kept, given PyArrow or NumPy arrays."""
         try:
-            result = self._term({name: terms.widened(columns[name]) for name in self.columns})
+            result = self._term({name: _widened(columns[name]) for name in self.columns})
         except (pa.ArrowException, OverflowError, RecursionError, TypeError) as error:
-            types = ", ".join(
-                f"{name} is {terms.widened(columns[name]).type}" for name in self.columns
-            )
+            types = ", ".join(f"{name} is {_widened(columns[name]).type}" for name in self.columns)
             cause = str(error).partition("\n")[0]
             raise self._error(
                 f"it does not suit its columns, as {types} ({cause}). Compare numbers with "
@@ -105,7 +107,7 @@ class Condition:
     def _error(self, cause: str) -> ConfigError:
         return ConfigError(f"Cannot use where({self.text[:200]!r}): {cause}.")
 
-    def _compile(self, node: ast.expr) -> terms.Term:
+    def _compile(self, node: ast.expr) -> Term:
         if (name := _column_name(node)) is not None:
             self.columns = tuple(dict.fromkeys([*self.columns, name]))
             return lambda columns: columns[name]
@@ -114,43 +116,37 @@ class Condition:
                 value = self._literal(node)
                 return lambda columns: pa.scalar(value)
             case ast.UnaryOp(ast.Not(), operand):
-                return terms.applied("invert", self._compile(operand))
+                return _applied("invert", self._compile(operand))
             case ast.UnaryOp(ast.USub(), operand):
-                return terms.applied("negate_checked", self._compile(operand))
+                return _applied("negate_checked", self._compile(operand))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return terms.applied(
-                    _ARITHMETIC[type(op)], self._compile(left), self._compile(right)
-                )
+                return _applied(_ARITHMETIC[type(op)], self._compile(left), self._compile(right))
             case ast.BinOp(left, op, right) if type(op) in _DIVISIONS:
-                return terms.divided(
-                    _DIVISIONS[type(op)], self._compile(left), self._compile(right)
-                )
+                return _divided(_DIVISIONS[type(op)], self._compile(left), self._compile(right))
             case ast.BoolOp(connective, values):
-                return terms.joined(_CONNECTIVES[type(connective)], [*map(self._compile, values)])
+                return _joined(_CONNECTIVES[type(connective)], [*map(self._compile, values)])
             case ast.Compare(left, ops, comparators):
                 pairs = zip(ops, pairwise([left, *comparators]), strict=True)
-                return terms.joined(
-                    "and_kleene", [self._comparison(op, *pair) for op, pair in pairs]
-                )
+                return _joined("and_kleene", [self._comparison(op, *pair) for op, pair in pairs])
         raise self._unsupported(node)
 
-    def _comparison(self, op: ast.cmpop, left: ast.expr, right: ast.expr) -> terms.Term:
+    def _comparison(self, op: ast.cmpop, left: ast.expr, right: ast.expr) -> Term:
         if type(op) in _COMPARISONS:
-            return terms.applied(_COMPARISONS[type(op)], self._compile(left), self._compile(right))
+            return _applied(_COMPARISONS[type(op)], self._compile(left), self._compile(right))
         if isinstance(op, ast.Is | ast.IsNot):
             if not (isinstance(right, ast.Constant) and right.value is None):
                 raise self._error("`is` works only with None. Use ==")
             test = "is_null" if isinstance(op, ast.Is) else "is_valid"
-            return terms.applied(test, self._compile(left))
+            return _applied(test, self._compile(left))
         found = self._membership(left, right)
-        return found if isinstance(op, ast.In) else terms.applied("invert", found)
+        return found if isinstance(op, ast.In) else _applied("invert", found)
 
-    def _membership(self, left: ast.expr, right: ast.expr) -> terms.Term:
+    def _membership(self, left: ast.expr, right: ast.expr) -> Term:
         if isinstance(right, ast.Tuple | ast.List | ast.Set):
             term, values = self._compile(left), [*map(self._literal, right.elts)]
-            return lambda columns: terms.among(term(columns), values)
+            return lambda columns: _among(term(columns), values)
         if isinstance(left, ast.Constant) and isinstance(part := left.value, str):
-            return terms.applied("match_substring", self._compile(right), pattern=part)
+            return _applied("match_substring", self._compile(right), pattern=part)
         raise self._error("`in` needs a list of values, as in language in ['en']")
 
     def _literal(self, node: ast.expr) -> Any:
@@ -176,3 +172,72 @@ def _column_name(node: ast.expr) -> str | None:
     if isinstance(node, ast.Attribute) and (parent := _column_name(node.value)):
         return f"{parent}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else None
+
+
+def _widened(column: Any) -> Any:
+    """A plain Arrow array, in which small integers cannot overflow and NaN counts as null."""
+    array = column if isinstance(column, pa.Array | pa.ChunkedArray) else pa.array(column)
+    if pa.types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
+    if pa.types.is_integer(array.type) and array.type != pa.uint64():
+        return array.cast(pa.int64())
+    if pa.types.is_floating(array.type):
+        array = array.cast(pa.float32()) if pa.types.is_float16(array.type) else array
+        return pc.if_else(pc.is_nan(array), None, array)
+    return array.cast(pa.large_string()) if str(array.type) == "string_view" else array
+
+
+def _applied(function: str, *terms: Term, **options: Any) -> Term:
+    def apply(columns: Columns) -> Any:
+        values = [term(columns) for term in terms]
+        # A column with no values at all has no type either.
+        if not function.startswith("is_") and any(pa.types.is_null(v.type) for v in values):
+            if not function.endswith("_kleene"):
+                return next(value for value in values if pa.types.is_null(value.type))
+            values = [v.cast(pa.bool_()) if pa.types.is_null(v.type) else v for v in values]
+        # As in NumPy, a literal takes the column's precision: a stored float32 0.1 equals 0.1.
+        if pa.float32() in [value.type for value in values]:
+            values = [v.cast(pa.float32()) if isinstance(v, pa.DoubleScalar) else v for v in values]
+        for kind in [value.type for value in values if pa.types.is_temporal(value.type)]:
+            values = [v.cast(kind) if isinstance(v, pa.StringScalar) else v for v in values]
+        return getattr(pc, function)(*values, **options)
+
+    return apply
+
+
+def _joined(function: str, terms: list[Term]) -> Term:
+    return functools.reduce(functools.partial(_applied, function), terms)
+
+
+def _divided(function: np.ufunc, left: Term, right: Term) -> Term:
+    """Division as Python does it, which Arrow's does not for integers. By zero, it gives null."""
+
+    def divide(columns: Columns) -> Any:
+        values = left(columns), right(columns)
+        if any(pa.types.is_null(value.type) for value in values):
+            return next(value for value in values if pa.types.is_null(value.type))
+        known = [v.is_valid if isinstance(v, pa.Scalar) else v.is_valid() for v in values]
+        above, below = (
+            (v.as_py() or 0) if isinstance(v, pa.Scalar) else np.asarray(v.fill_null(0))
+            for v in values
+        )
+        with np.errstate(all="ignore"):
+            result = function(above, below)
+        valid = np.asarray(known[0]) & np.asarray(known[1]) & (below != 0)
+        if result.ndim == 0:
+            return pa.scalar(result.item() if valid else None, pa.from_numpy_dtype(result.dtype))
+        return pa.array(result, mask=~np.broadcast_to(valid, result.shape))
+
+    return divide
+
+
+def _among(array: Any, values: list[Any]) -> Any:
+    if pa.types.is_null(array.type):
+        return array
+    wanted = pa.array(values, None if values else array.type)
+    pc.equal(pa.nulls(1, array.type), pa.nulls(1, wanted.type))  # `is_in` would convert text
+    if array.type == pa.float32():
+        wanted = wanted.cast(array.type, safe=False)
+    elif pa.types.is_floating(wanted.type):
+        array = array.cast(wanted.type, safe=False)
+    return pc.if_else(pc.is_valid(array), pc.is_in(array, wanted), None)

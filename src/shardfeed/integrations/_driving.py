@@ -123,7 +123,8 @@ class ScoredBatches:
         if batcher.unit == "frames" and not batcher.only_user_code:  # speech has max_tokens too
             if "scored" in batch:
                 return [row for row, scored in enumerate(batch["scored"].tolist()) if not scored]
-            if getattr(labels := batch.get("labels"), "ndim", 0) == 2:
+            labels: Any = batch.get("labels")
+            if getattr(labels, "ndim", 0) == 2:
                 blank = (labels == IGNORED).all(1).tolist()
                 return [row for row, is_blank in enumerate(blank) if is_blank]
         return self._supply.skipped_rows

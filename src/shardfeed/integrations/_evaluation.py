@@ -27,6 +27,7 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
         self._sorts = bool(self._cursor.run.shuffle.kind or self._cursor.run.budget)
         self._keys: list[torch.Tensor] = []  # the sample and the source of each gathered row
         self._targets = 0  # of the latest batch
+        self._loss_is_next = False  # among what Trainer gathers
         self._totals = [0.0, 0]  # this rank's loss, and what it is a sum over
 
     def __iter__(self) -> Iterator[Batch]:
@@ -36,7 +37,7 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
             for number, batch in enumerate(super().__iter__(), 1):
                 self.end_of_dataloader = number == len(self)
                 named = batch if isinstance(batch, Mapping) else {}
-                labels = named.get("labels", named.get("targets"))
+                labels: Any = named.get("labels", named.get("targets"))
                 is_tensor = isinstance(labels, torch.Tensor)
                 self._targets = int((labels != IGNORED).sum()) if is_tensor else self._samples
                 if self._sorts:
@@ -52,6 +53,7 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
 
     def add_loss(self, loss: torch.Tensor, ctc_reduction: str | None) -> None:
         """Count the latest batch's loss: a mean over targets, or for CTC a mean or sum of rows."""
+        self._loss_is_next = True
         weight = {None: self._targets, "mean": self._samples}.get(ctc_reduction, 1)
         if weight and self._reports and not self.idle:
             self._totals[0] += loss.item() * weight
@@ -66,6 +68,9 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
 
     def gather(self, tensors: Any) -> Any:
         """All ranks' rows of the latest step."""
+        if self._loss_is_next:  # Trainer has repeated it by a batch size of its own
+            self._loss_is_next = False
+            tensors = tensors[:1].repeat(self._samples * self._cursor.feed.rows_per_sample)
         return recursively_apply(self._gather_rows, tensors)
 
     def in_order(self, outputs: Any) -> Any:

@@ -192,9 +192,9 @@ class RowView(DocumentView):
         return int(self._measured(self._stored_pad).facts["tokens"]) - self.dropped_tokens
 
     def _measured(self, stored_pad: int | None) -> Index:
-        settings = [self.seq_len, self._too_long, stored_pad, self._filter_identity()]
-        build = partial(self._measure, stored_pad)
-        return stream_index("rows-1", self._rules.stream, settings, build)
+        stream = self._rules.stream
+        settings = [self.seq_len, self._too_long, stored_pad, stream.eos, self._filter_identity()]
+        return stream_index("rows-1", stream, settings, partial(self._measure, stored_pad))
 
     def _measure(self, stored_pad: int | None, writer: IndexWriter) -> None:
         skips = self._too_long == "skip"
@@ -214,10 +214,14 @@ class RowView(DocumentView):
 def _unpadded(
     stream: Stream, positions: np.ndarray, lengths: np.ndarray, pad: int
 ) -> Iterator[np.ndarray]:
-    """The lengths of these documents without their trailing runs of `pad`, a few at a time."""
+    """The lengths of these documents without their trailing runs of `pad`, a few at a time.
+
+    If `pad` is also the end token, the first of a run stays: a model learns from it to stop.
+    """
     shards, starts = stream.locate(positions)
     for _, some in groups_of(shards + positions // _READ_AT_ONCE):
         begins, ends = starts[some], starts[some] + lengths[some]
         ids = read_tokens(stream.shard(int(shards[some[0]])), int(begins[0]), int(ends[-1]))
         real_ends = np.append(0, begins[0] + 1 + np.flatnonzero(ids != pad))
-        yield np.maximum(real_ends[np.searchsorted(real_ends, ends, "right") - 1] - begins, 0)
+        own_ends = np.maximum(real_ends[np.searchsorted(real_ends, ends, "right") - 1], begins)
+        yield np.minimum(own_ends + (pad == stream.eos), ends) - begins

@@ -105,10 +105,11 @@ class PackView(DocumentView):
 
     @cached_property
     def _plan(self) -> Index:
-        others = self._settings() | self._filter_identity()
-        settings = [self.seq_len, others] if others else self.seq_len
-        series = [self.seq_len, self._settings(), [one.text for one in self._selection.conditions]]
-        return stream_index("pack-3", self._rules.stream, settings, self._build_plan, series=series)
+        stream = self._rules.stream
+        own = [self.seq_len, self._settings(), None if self._stored_pad is None else stream.eos]
+        series = [*own, [one.text for one in self._selection.conditions]]
+        settings = [*own, self._filter_identity()]
+        return stream_index("pack-3", stream, settings, self._build_plan, series=series)
 
     def _build_plan(self, writer: IndexWriter) -> None:
         documents, seq_len = self._documents, self.seq_len
