@@ -630,6 +630,11 @@ class Kaldi(Audio):
     examples = (
         dict(plain),
         dict(plain)
+        | {
+            "wav.scp": f"a wav.ark:2\nb wav.ark:{len(WAV) + 4}\n",
+            "wav.ark": b"a " + WAV + b"b AUDIO\2" + len(WAV).to_bytes(2, "little") + WAV,
+        },
+        dict(plain)
         | {"segments": "a a 0 0.03\nb b 0.01 -1 0\n", "utt2spk": "a s\nb s\n", "spk2gender": "s f"},
     )
 

@@ -4,7 +4,7 @@ Importing this package does not import PyArrow, and neither does reading the rec
 plain text: each worker process would pay for the import.
 """
 
-from shardfeed.tables.opening import is_columnar, open_table
+from shardfeed.tables.opening import open_table
 from shardfeed.tables.splits import SPLIT, RowSplit
 from shardfeed.tables.table import LINE, Column, Slice, Table, find_name
 from shardfeed.tables.text import COMPRESSED, decode_text, read_blocks, read_lines, suffix_of
@@ -19,7 +19,6 @@ __all__ = [
     "Table",
     "decode_text",
     "find_name",
-    "is_columnar",
     "open_table",
     "read_blocks",
     "read_lines",

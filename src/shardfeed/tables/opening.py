@@ -43,7 +43,7 @@ def open_table(
     suffix, expected = suffix_of(file.name), list(expected)
     if suffix in _PACKED:
         raise DataError(f"{file} is packed as {suffix}. Unpack it, or use gzip, zstd, xz or bzip2.")
-    if suffix != ".txt" and is_columnar(file):
+    if suffix != ".txt" and _is_columnar(file):
         from shardfeed.tables.columnar import ColumnarTable
 
         return ColumnarTable(file)
@@ -70,7 +70,7 @@ def open_table(
     return Delimited(file, head, expected, names, separator, quoted)
 
 
-def is_columnar(file: File) -> bool:
+def _is_columnar(file: File) -> bool:
     """Whether a file is Parquet or Arrow, or is named so."""
     if suffix_of(file.name) in (".parquet", ".arrow"):
         return True
