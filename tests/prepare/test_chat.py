@@ -260,6 +260,24 @@ def test_rows_labelled_false_are_left_out_and_counted(chats, tmp_path, rows, opt
     assert recorded["counts"]["rows_labelled_false"] == 1
 
 
+@pytest.mark.parametrize("by", ["name", "column"])
+def test_held_out_chats_are_prepared_only_when_asked_for(chats, tmp_path, by):
+    rows = [{"prompt": "q", "completion": one} for one in ("train", "test")]
+    files = {f"{row['completion']}.jsonl": json_lines([row]) for row in rows}
+    if by == "column":
+        files = {"a.jsonl": json_lines(row | {"split": row["completion"]} for row in rows)}
+        with pytest.raises(sf.ConfigError, match="split="):
+            chats(files)
+    assert list(map(scored_in, chats(files, split="test"))) == [["test."]]
+    assert len(chats(files, split="all", out=tmp_path / "all")) == 2
+
+
+def test_parquet_keeps_a_whole_number_whole(chats):
+    made = [[{"function": {"name": "f", "arguments": {"n": n}}}] for n in (3, 2.5)]
+    rows = [[PAIR[0], turn("assistant", "", tool_calls=one)] for one in made]
+    assert '{"n": 3}' in chats({"a.parquet": parquet_bytes(messages=rows)})[0]
+
+
 def test_a_label_of_0_is_not_guessed_at(chats, tmp_path):
     with pytest.raises(sf.ConfigError, match="label=False"):
         chats(labelled(1, 0), skip_bad=True)

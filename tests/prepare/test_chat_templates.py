@@ -98,7 +98,8 @@ def check_mask(name, text, found):
     assert not NOT_LEARNT.search(scored)
     for stretch in found:
         assert not HEADER.search(LEARNT.split(stretch)[0])
-        assert END.search(stretch), stretch
+        # DiffusionGemma's prints the text beside a call last, and with no end token.
+        assert END.search(stretch) or (name, stretch) == ("diffusion_gemma", "ANSWER1")
 
 
 ROWS = [

@@ -64,13 +64,6 @@ class LoadedTokenizer:
         """One more than the largest id, as ids may have gaps."""
         return self.record.vocab_size or 1
 
-    @property
-    def fingerprint(self) -> str | None:
-        return self.record.vocabulary
-
-    def size_with(self, eos: int | None, bos: int | None) -> int:
-        return int(self.described(eos, bos)["vocab_size"])
-
     def described(self, eos: int | None = None, bos: int | None = None) -> dict[str, Any]:
         """The fields of `Metadata` for shards that it wrote with these separators."""
         size = max(self.size, (eos or 0) + 1, (bos or 0) + 1)

@@ -1,12 +1,13 @@
 """Conversations -> token shards with loss masks."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,17 +24,14 @@ from shardfeed.prepare._conversations import (
     truth,
     value_of,
 )
-from shardfeed.prepare._documents import kind_of, text_files
 from shardfeed.prepare._pipeline import Preparation, Result, Summary
 from shardfeed.prepare._records import (
-    BadRecord,
-    InputKind,
     RecordReader,
     Records,
+    TextInput,
     as_text,
     check_column_name,
     shown,
-    slices_of,
 )
 from shardfeed.prepare._templates import ChatTemplate, Span, find_templates, template_name
 from shardfeed.prepare._token_conversion import (
@@ -47,9 +45,9 @@ from shardfeed.prepare._token_shards import ShardLayout, TokenizedPart
 from shardfeed.prepare._turns import Rendering, TurnLocator
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
 from shardfeed.storage.cache import digest
-from shardfeed.storage.files import File
 from shardfeed.storage.paths import Path as PathLike
-from shardfeed.storage.paths import Paths, StorageOptions, find
+from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.tables import SPLIT
 
 _RULES = 2  # part of the job's hash: raise it when the same rows give other ids or masks
 _LABELS = ("label", "kto_tag")  # as TRL and LLaMA-Factory call them
@@ -64,6 +62,7 @@ def chat(
     out: PathLike,
     template: PathLike | None = None,
     train_on: Literal["assistant", "last", "all"] = "assistant",
+    split: str | None = None,
     column: str | None = None,
     label: str | Literal[False] | None = None,
     shard_tokens: int = 100_000_000,
@@ -88,6 +87,7 @@ def chat(
             prompt and its completion with nothing between.
         train_on: "assistant" scores all of the assistant's turns, "last" only the last, and "all"
             every token.
+        split: which split to read, by the names of files or by a `split` column; "all" for all.
         column: the column that lists the turns or holds the answer, such as `chosen`.
         label: the column in which false or 0 marks a row to leave out, or False to keep all rows.
             By default, rows are left out whose `label` or `kto_tag` is false.
@@ -106,12 +106,11 @@ def chat(
     check_column_name(column)
     if not (label is None or label is False or (isinstance(label, str) and label)):
         raise ConfigError(f"label must be a column's name or False, not {label!r}.")
-    found = find(inputs, (), storage_options)
-    kinds = [(file, kind_of(file, True)) for file in text_files(found, str(run.folder))]
     labels = _LABELS if label is None else (label,) if label else ()
     columns = [*dict.fromkeys([*([column] if column else ()), *COLUMNS, *labels])]
     reader = RecordReader(columns, part_bytes(shard_tokens), measured=len(columns))
-    sample = _sample(kinds, reader, column)
+    source = TextInput.open(inputs, split, storage_options, run.folder, columns)
+    sample = _sample(source, columns, column)
 
     loaded = open_tokenizer(tokenizer)
     style = _Plain.of(loaded) if template == "none" else _Templated.of(loaded, template)
@@ -120,29 +119,27 @@ def chat(
     encoder = ChatEncoder(reader, reference, style, verdicts, train_on, column)
     example = encoder.example(sample)
     end = loaded.special_tokens().get("eos_token")
+    settings = [style.settings, verdicts, train_on, split, column, shard_tokens]
     command = Metadata(
         kind="chat",
         finished=False,
-        job=digest(
-            [_RULES, loaded.digest, style.settings, verdicts, train_on, column, shard_tokens]
-        ),
+        job=digest([_RULES, loaded.digest, *settings]),
         eos=loaded.parsed.token_to_id(end) if end else None,
         template=style.name,
         train_on=train_on,
         example=example and _shortened(example),
         **loaded.described(),
     )
-    slices = [one for file, kind in kinds for one in slices_of(file, kind, lines=False)]
     layout = ShardLayout("megatron", loaded.size, shard_tokens, masked=True)
     counted = ["scored", "rows_labelled_false", "dropped_reasoning"]
 
     def conversion(fast: bool) -> TokenConversion:
         chosen = WorkerTokenizer.of(loaded, fast)
         named = replace(command, engine=chosen.engine_name)
-        return TokenConversion(named, slices, replace(encoder, tokenizer=chosen), layout, counted)
+        return TokenConversion(named, source, replace(encoder, tokenizer=chosen), layout, counted)
 
     fast = engine == "auto" and has_plain_offsets(loaded.definition)
-    summary = tokenize(run, conversion, found, fast)
+    summary = tokenize(run, conversion, fast=fast)
     if count := summary.counts["rows_labelled_false"]:
         warn(f"Left out {count:,} rows that are labelled false. To keep them, pass label=False.")
     if count := summary.counts["dropped_reasoning"]:
@@ -153,23 +150,21 @@ def chat(
     return replace(summary, example=example)
 
 
-def _sample(
-    kinds: Sequence[tuple[File, InputKind]], reader: RecordReader, column: str | None
-) -> list[dict]:
-    """The first rows. Refuses input that holds no conversations at all."""
-    for file, kind in kinds:
-        if kind == "text" and file.size:
+def _sample(source: TextInput, columns: Sequence[str], column: str | None) -> list[dict]:
+    """The first rows of the split. Refuses input that holds no conversations at all."""
+    for table in source.tables:
+        if table.format == "text" and table.file.size:
             raise ConfigError(
-                f"{file} is plain text. Conversations are read from JSON, Parquet, Arrow and CSV: "
-                "leave it out of the input."
+                f"{table.file} is plain text. Conversations are read from JSON, Parquet, Arrow and "
+                "CSV: leave it out of the input."
             )
-    for file, kind in kinds:
-        if sample := reader.sample(file, kind):
-            first = Records(file.path, kind, list(enumerate(sample)), 0)
+    for table in source.tables:
+        if rows := table.sample([*columns, SPLIT]):
+            first = Records(table.file.path, table.unit, list(enumerate(rows)), 0)
             layouts, bad = first.convert(lambda row: layout_of(row, column))
             if not layouts:
-                raise ConfigError(f"{file} holds no conversations: {cast(BadRecord, bad[0]).cause}")
-            return sample
+                raise ConfigError(f"{table.file} holds no conversations: {bad[0].cause}")
+            return first.selected(copy.deepcopy(source.rule)).convert(dict)[0]
     return []
 
 

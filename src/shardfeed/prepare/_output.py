@@ -7,6 +7,7 @@ rerun knows which files are its own and where in the input to go on.
 import contextlib
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import re
@@ -14,21 +15,33 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import NAME, Checksum, Metadata, parse_metadata
-from shardfeed.prepare._delivery import PIECE, StoreFolder, remove_all, sync
-from shardfeed.storage.files import for_each
+from shardfeed.storage.files import Store, for_each
 from shardfeed.storage.locks import lock, unlock
 from shardfeed.storage.paths import StorageOptions, resolve
 
 UNFINISHED = ".unfinished"
+PIECE = ".piece"  # ends the name of a file that workers pass to each other
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without `flock`
 
 Place = tuple[int, int]  # an input's number, and that of a part of it
+
+
+class StoreFolder(NamedTuple):
+    """A folder on a disk or in a bucket, in a form that can be sent to workers."""
+
+    store: Store
+    path: str
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.path
 
 
 class Receipt(NamedTuple):
@@ -89,7 +102,7 @@ class Output(ABC):
         if found is None or not found.finished:
             return None
         if found.job != job:
-            raise self._occupied("shards of other inputs or settings")
+            raise self._occupied("shards of other inputs or settings, or of an earlier release")
         if name := self._damaged(found.files):
             raise DataError(
                 f"{self._path}/{name} is missing or has changed since it was prepared. Restore "
@@ -103,7 +116,9 @@ class Output(ABC):
         self._acquire()
         found, receipts = self.metadata(), self._read_receipts()
         if found and found.job != command.job and (receipts or found.finished):
-            raise self._occupied("an unfinished run with other inputs or settings")
+            raise self._occupied(
+                "an unfinished run with other inputs or settings, or of an earlier release"
+            )
         self.receipts = []
         # The metadata names one engine for all shards.
         for receipt in receipts if found is None or found.engine in (None, command.engine) else ():
@@ -204,7 +219,7 @@ class _DiskOutput(Output):
         super().publish(receipt)
         for name in receipt.files:
             os.rename(self.scratch / name, self.folder / name)
-        sync(self.folder)
+        _sync(self.folder)
 
     def release(self) -> None:
         if self._claimed:
@@ -238,9 +253,9 @@ class _DiskOutput(Output):
     def _write(self, path: str, content: bytes) -> None:
         draft = self.scratch / "draft"
         draft.write_bytes(content)
-        sync(draft)
+        _sync(draft)
         os.replace(draft, path)
-        sync(Path(path).parent)
+        _sync(Path(path).parent)
 
     def _clean(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -294,6 +309,41 @@ class _BucketOutput(Output):
 
     def _clean(self) -> None:
         remove_all(self.unfinished, self._store.listdir(self.unfinished.path) or [])
+
+
+def deliver(paths: Sequence[Path], delivery: StoreFolder) -> dict[str, Checksum]:
+    """Make complete files ready for `Output.publish`. On a disk they already lie in `delivery`."""
+    with ThreadPoolExecutor(1) as hashing:  # while this thread waits for the disk or the network
+        checksums = hashing.map(_checksum, paths)
+        for path in paths:
+            if delivery.is_local:
+                _sync(path)
+            else:
+                delivery.store.write(f"{delivery.path}/{path.name}", path)
+        files = {path.name: checksum for path, checksum in zip(paths, checksums, strict=True)}
+    for path in () if delivery.is_local else paths:
+        path.unlink()
+    return files
+
+
+def remove_all(folder: StoreFolder, names: Sequence[str]) -> None:
+    for_each(lambda name: folder.store.remove(f"{folder.path}/{name}"), names)
+
+
+def _checksum(path: Path) -> Checksum:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+        return Checksum(file.tell(), digest.hexdigest())
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _receipt_name(number: int) -> str:

@@ -9,22 +9,23 @@ import os
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardfeed._checks import flag, optional_integer
+from shardfeed._display import one_line
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, warn
 from shardfeed._processes import WorkerLost
+from shardfeed._progress import progress
 from shardfeed.formats.metadata import Checksum, Metadata
-from shardfeed.prepare._delivery import StoreFolder, deliver, local_folder
-from shardfeed.prepare._output import Output, Receipt, open_output
-from shardfeed.prepare._series import ShardSeries
-from shardfeed.prepare._workers import WorkerGroup, start_workers
+from shardfeed.prepare._output import Output, Place, Receipt, StoreFolder, deliver, open_output
+from shardfeed.prepare._workers import Pending, WorkerGroup, start_workers
 from shardfeed.storage.cache import digest
-from shardfeed.storage.paths import Found, StorageOptions
+from shardfeed.storage.local import LOCAL
+from shardfeed.storage.paths import StorageOptions
 
 SKIPPED = "skipped.log"
 
@@ -160,7 +161,7 @@ class Preparation:
         self.folder = self.output.folder
         self._workers = optional_integer("workers", workers)
         self._ray = ray
-        self._skip_bad = switch("skip_bad", skip_bad)
+        self._skip_bad = flag("skip_bad", skip_bad)
         self._started = time.perf_counter()
         self._early: WorkerGroup | None = None
 
@@ -181,7 +182,7 @@ class Preparation:
                 f"{message} Or pass --skip-bad (skip_bad=True) to count and list such records."
             )
 
-    def complete(self, job: Conversion, inputs: Sequence[Found]) -> Summary:
+    def complete(self, job: Conversion, inputs: Sequence[Any]) -> Summary:
         output = self.output
         whole = digest([job.command.job, job.marks[-1:]])
         try:
@@ -189,7 +190,7 @@ class Preparation:
                 reused = metadata.counts["shards"]
             else:
                 # Only a rerun on the very same paths may replace this run's shards.
-                owner = digest([job.command.job, [found.path for found in inputs]])
+                owner = digest([job.command.job, [getattr(one, "path", one) for one in inputs]])
                 output.claim(replace(job.command, job=owner), job.marks)
                 reused = sum(receipt.counts["shards"] for receipt in output.receipts)
                 self._write_shards(job)
@@ -211,16 +212,16 @@ class Preparation:
 
     def _write_shards(self, job: Conversion) -> None:
         output = self.output
-        here = local_folder(output.scratch)
+        here = StoreFolder(LOCAL, str(output.scratch))
         with contextlib.closing(self._early or start_workers(self._workers, self._ray)) as workers:
             staging = here if self._ray is None else output.unfinished
             try:
                 try:
                     job.begin(Workplace(workers.count, True, staging, output.delivery))
-                    ShardSeries(job, output, workers, self.reject).write()
+                    _ShardSeries(job, output, workers, self.reject).write()
                 except Unreachable:  # a cluster with no shared disk: all passes through here
                     job.begin(Workplace(workers.count, False, here, output.delivery))
-                    ShardSeries(job, output, workers, self.reject).write()
+                    _ShardSeries(job, output, workers, self.reject).write()
             except WorkerLost as lost:
                 task, cause = lost.args
                 raise ShardfeedError(
@@ -233,6 +234,120 @@ class Preparation:
 def switch(name: str, value: object) -> bool:
     """Any true or false value but text, as "no" would count as true."""
     return flag(name, value) if isinstance(value, str) and value else bool(value)
+
+
+class _ShardSeries:
+    """Writes the shards that follow the output's last receipt."""
+
+    def __init__(
+        self, job: Conversion, output: Output, workers: WorkerGroup, reject: Callable[[str], None]
+    ) -> None:
+        self._job = job
+        self._output = output
+        self._workers = workers
+        self._reject = reject
+        self._closing: deque[tuple[OpenShard, Place, Pending]] = deque()
+        workers.set_work(job.work)
+
+    def write(self) -> None:
+        job = self._job
+        with progress(f"Preparing {job.command.kind}", job.total, job.unit) as advance:
+            try:
+                self._fill(self._results(advance))
+            except ShardfeedError:
+                with contextlib.suppress(ShardfeedError, OSError, WorkerLost):
+                    self._publish_closed(0)  # so that a rerun keeps them
+                raise
+            self._publish_closed(0)
+
+    def _fill(self, results: Iterator[tuple[Place, Result]]) -> None:
+        shard: OpenShard | None = None
+        try:
+            for place, result in results:
+                if shard is None:
+                    stem = self._output.stem(len(self._output.receipts) + len(self._closing))
+                    stem.with_suffix(".log").unlink(missing_ok=True)
+                    shard = self._job.open_shard(stem)
+                if result.bad:
+                    messages = [self._job.describe(place[0], bad) for bad in result.bad]
+                    self._reject(messages[0])
+                    shard.counts["skipped"] += len(messages)
+                    _list(messages, stem.with_suffix(".log"))
+                if result.value is not None and shard.add(result.value):
+                    self._close(shard, place)
+                    shard = None
+                self._publish_closed(self._workers.count)
+            if shard:
+                self._close(shard, place)
+        except BaseException:
+            if shard:
+                shard.abandon()
+            raise
+
+    def _results(self, advance: Callable[[int], None]) -> Iterator[tuple[Place, Result]]:
+        """The place and the result of each part that is in no shard yet."""
+        job, receipts = self._job, self._output.receipts
+        after = receipts[-1].last if receipts else (0, -1)
+        under_way: deque[tuple[Place, InputPart]] = deque()
+
+        def tasks() -> Iterator[list]:
+            advance(job.done_before(after[0]))
+            task, weight = [], 0
+            for number, parts in enumerate(job.parts(after[0]), after[0]):
+                for index, part in enumerate(parts):
+                    if (number, index) <= after and not part.whole:
+                        advance(part.done)
+                        continue
+                    under_way.append(((number, index), part._replace(content=None)))
+                    task.append(part.content)
+                    weight += part.weight
+                    if weight >= job.task_weight:
+                        yield task
+                        task, weight = [], 0
+            if task:
+                yield task
+
+        for answers in self._workers.map(tasks()):
+            for answer in answers:
+                (number, first), part = under_way.popleft()
+                advance(part.done)
+                for index, result in enumerate(answer if part.whole else [answer], first):
+                    if (number, index) > after:
+                        yield (number, index), result
+
+    def _close(self, shard: OpenShard, last: Place) -> None:
+        # The input may end in bad or empty records, which are counted but make no shard.
+        made = shard.close() if shard.counts[self._job.counted[0]] else []
+        if callable(made):
+            self._closing.append((shard, last, self._workers.submit(made)))
+            return
+        if not made:
+            shard.abandon()
+        self._publish_closed(0)
+        paths = [self._output.scratch / name for name in made]
+        self._publish(shard, last, deliver(paths, self._output.delivery))
+
+    def _publish_closed(self, most: int) -> None:
+        """Publish the shards that workers have written, waiting until `most` are left to write."""
+        while self._closing and (len(self._closing) > most or self._closing[0][2].done()):
+            shard, last, pending = self._closing.popleft()
+            try:
+                self._publish(shard, last, pending.result())
+            except BaseException:
+                self._closing.clear()  # no later shard may take this one's number
+                raise
+
+    def _publish(self, shard: OpenShard, last: Place, files: dict[str, Checksum]) -> None:
+        counts = {**shard.counts, "shards": int(bool(files))}
+        self._output.publish(Receipt(last, self._job.marks[last[0]], counts, files))
+        shard.published()
+
+
+def _list(messages: Iterable[str], path: Path) -> None:
+    with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
+        log.writelines(one_line(message) + "\n" for message in messages)
+        log.flush()
+        os.fsync(log.fileno())
 
 
 def _conclude(job: Conversion, output: Output) -> dict[str, int]:

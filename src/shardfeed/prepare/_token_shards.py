@@ -21,7 +21,7 @@ import numpy as np
 from shardfeed._errors import DataError
 from shardfeed.formats.metadata import COLUMNS_SUFFIX, MASK_SUFFIX, Checksum
 from shardfeed.formats.tokens import WRITERS
-from shardfeed.prepare._delivery import PIECE, StoreFolder, deliver, remove_all
+from shardfeed.prepare._output import PIECE, StoreFolder, deliver, remove_all
 from shardfeed.prepare._pipeline import OpenShard, Unreachable, Workplace
 
 if TYPE_CHECKING:
