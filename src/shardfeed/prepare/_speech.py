@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -112,7 +111,7 @@ def speech(
     lister, work = ClipLister(corpus, language, pattern), _Extractor(features, bands, mel_dtype)
     job = _SpeechConversion(command, work, lister, len(corpus), shard_utterances)
     job.look_through(run.reject)
-    return run.complete(job, [SimpleNamespace(path=path) for path in found.inputs])
+    return run.complete(job, found.inputs)
 
 
 class _Extracted(NamedTuple):

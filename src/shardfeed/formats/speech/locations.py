@@ -36,7 +36,7 @@ class Locations:
         self.paths = Strings(table.index, "path")
         self.numbers = table.index["archive"]
         self.names = [
-            ArchiveName(*one[:-1], tuple(one[-1])) for one in table.index.facts["archives"]
+            ArchiveName._make([*one[:-1], tuple(one[-1])]) for one in table.index.facts["archives"]
         ]
         self._ends: list[int] = table.index["source_ends"].tolist()
         self._reading = reading

@@ -57,7 +57,8 @@ class EmbeddedAudio:
         names = [name for name in table.names if name not in self._unused]
         columns = AudioColumns(table, names, named, self._reading)
         listed: list[Rows] = []
-        sizes, places, done = [], [], 0
+        sizes: list[int] = []
+        places, done = [], 0
         with table.file.open(1 << 16) as raw:
             stream = _RecordingStream(raw)
             for group in table.groups(columns.needed, stream=stream):
