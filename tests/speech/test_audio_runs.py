@@ -17,8 +17,7 @@ from support.speech import clips, write_corpus
 def test_explain_gives_the_start_of_a_segment(tmp_path):
     (tmp_path / "a.wav").write_bytes(encoded(speechlike(3)))
     rows = [{"audio_filepath": "a.wav", "text": "x", **times} for times in ({}, {"offset": 1.23})]
-    with pytest.warns(UserWarning, match="each gets all of it"):
-        speech = sf.utterances(write_rows(tmp_path / "m.jsonl", rows))
+    speech = sf.utterances(write_rows(tmp_path / "m.jsonl", rows))
     pieces = sf.Loader(speech, 2, shuffle=False).explain(0)
     assert [(piece.offset, piece.length) for piece in pieces] == [(0, 300), (123, 177)]
 
@@ -63,7 +62,7 @@ def test_a_condition_spells_a_column_with_spaces_by_underscores(tmp_path):
 def test_an_empty_cell_has_no_value(tmp_path):
     write_audio_corpus(tmp_path, [0.1])
     (tmp_path / "m.csv").write_text("audio,text,who\nu0.flac,a,x\nu0.flac,b,\nu0.flac,c,y\n")
-    speech = sf.utterances(tmp_path / "m.csv")
+    speech = sf.utterances(tmp_path / "m.csv", columns={"offset": ""})
     for condition, kept in {"who != 'x'": ["c"], "who is None": ["b"]}.items():
         assert [item["transcript"] for item in speech.where(condition)] == kept
 
@@ -97,15 +96,6 @@ def test_dates_are_no_segment(tmp_path):
     assert len(sf.utterances(tmp_path / "m.csv")[0]["audio"]) == 1600
 
 
-def test_segments_under_unknown_names_warn_and_the_advice_works(tmp_path):
-    write_audio_corpus(tmp_path, [1])
-    (tmp_path / "m.csv").write_text("audio,text,from,to\nu0.flac,a,0,0.25\nu0.flac,b,0.5,1\n")
-    with pytest.warns(UserWarning, match="same audio file.*'from'.*columns="):
-        sf.utterances(tmp_path / "m.csv")
-    speech = sf.utterances(tmp_path / "m.csv", columns={"offset": "from", "end": "to"})
-    assert [len(item["audio"]) for item in speech] == [4000, 8000]
-
-
 def test_a_language_that_only_later_records_give_is_read(tmp_path):
     write_audio_corpus(tmp_path, [0.1])
     row = {"audio_filepath": "u0.flac", "text": "x", "duration": 0.1}
@@ -122,6 +112,16 @@ def test_noise_is_drawn_from_within_a_file_whose_duration_is_overstated(tmp_path
         sf.Loader(speech.augment(noise=m), 16).batch(0) for m in (listed, noise.manifest)
     )
     assert np.array_equal(stated["audio"], true["audio"])
+
+
+def test_held_out_noise_is_not_trained_on(tmp_path):
+    speech = sf.utterances(write_audio_corpus(tmp_path / "speech", [0.1]).manifest)
+    street, test = (
+        write_audio_corpus(tmp_path / "noise" / name, [0.5]) for name in ("street", "test")
+    )
+    with pytest.raises(sf.ConfigError, match="give noise="):
+        speech.augment(noise=[street.manifest, test.manifest])
+    assert len(speech.augment(noise=street.manifest)[0]["audio"]) == 1600
 
 
 def test_a_filtered_and_augmented_run_takes_in_new_audio_at_any_world_size(tmp_path):

@@ -84,7 +84,13 @@ class Augmentation:
         share = _number("noise_share", share, 0, 1)
         # A stretch that is drawn from an overstated duration could lie past the file's end.
         reading = Reading(transcripts=False, durations="measure", options=options)
-        corpus = open_corpus(paths, reading)
+        try:
+            corpus = open_corpus(paths, reading)
+        except ConfigError as error:
+            raise ConfigError(
+                f"Cannot open noise=. {error} Noise takes none of the arguments of sf.utterances: "
+                "give noise= the files to use, or a manifest of them."
+            ) from None
         noise = Noise(corpus, (low, high), share)
         if corpus.payload.bands is not None or not len(noise.usable):
             raise DataError(f"{corpus.table.name} holds no audio. Give noise= recordings of noise.")

@@ -6,9 +6,10 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.losses import check_loss
-from shardfeed.datasets.speech.labels import SAMPLE, Labeler, Transcripts, spread
+from shardfeed.datasets.speech.labels import SAMPLE, Labeler, Transcripts
 from shardfeed.datasets.speech.rows import Sources, SpeechSource
 from shardfeed.datasets.speech.settings import SpeechSettings, check_one_recipe
+from shardfeed.formats.speech.arrays import spread
 
 _FEWEST_LONG_ROWS = 5  # fewer in a sample say too little about the whole
 

@@ -176,8 +176,9 @@ class Utterances(RaggedDataset):
         """Disjoint parts, as in `split(train=98, val=2)`, of about those shares.
 
         A hash of its id places each utterance, so it stays in its part when data is added,
-        removed or reordered. A part whose share is 0 is empty. With `by="speaker"`, a hash of
-        that column's value places it, so that each value is in one part only.
+        removed or reordered. Rows with the same audio are in one part.
+        A part whose share is 0 is empty. With `by="speaker"`, a hash of that column's value places
+        it, so that each value is in one part only.
         """
         return self._split(shares | {"by": by}, may_be_empty=False)
 

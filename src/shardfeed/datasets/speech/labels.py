@@ -12,6 +12,7 @@ from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.batches import IGNORED
 from shardfeed.datasets.speech.encoding import TranscriptEncoder, packed
 from shardfeed.datasets.user_code import Failure, failure
+from shardfeed.formats.speech.arrays import spread
 from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable
 from shardfeed.storage.cache import digest
 
@@ -265,12 +266,6 @@ def at_speed(text: str, speed: float) -> str:
         return f"<|{round(float(found[1]) / speed * 50) / 50:.2f}|>"
 
     return _TIMESTAMP.sub(moved, text) if speed != 1 else text
-
-
-def spread(length: int, most: int) -> np.ndarray:
-    """Up to `most` evenly spread numbers below `length`."""
-    count = min(length, most)
-    return np.arange(count) * length // max(count, 1)
 
 
 def _are_whispers(ids: Any) -> bool:
