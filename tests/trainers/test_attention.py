@@ -113,6 +113,14 @@ def test_the_trainer_refuses_exactly_the_models_that_cross_documents(corpus, tmp
     assert trainer.train().global_step == 2
 
 
+def test_crossing_is_noticed_in_a_batch_of_few_ids(tmp_path):
+    corpus = sf.tokens(tokens.write_megatron(tmp_path / "a", [[11, 12, 13, 14]] * 12))
+    torch.manual_seed(1)
+    config = transformers.BloomConfig(vocab_size=32, hidden_size=8, n_layer=1, n_head=1)
+    with pytest.raises(sf.ConfigError, match=r"corpus\.rows"):
+        trainer_of(transformers.BloomForCausalLM(config), corpus.pack(SEQ_LEN), tmp_path).train()
+
+
 def test_an_encoder_may_see_neither_other_documents_nor_padding(corpus, tmp_path):
     model = transformers.ConvBertForMaskedLM(
         transformers.ConvBertConfig(**SMALL, **GROUPED, pad_token_id=0)

@@ -48,12 +48,14 @@ def crosses_documents(
     pool = pool if len(pool) > 1 else torch.arange(2, device=device)
 
     def middle_logits(changed_document: int | None) -> torch.Tensor:
-        picks = torch.arange(3 * _LENGTH, device=device)
-        picks = picks + (picks // _LENGTH == changed_document)
-        output = forward(input_ids=pool[picks % len(pool)][None], **inputs)
+        # Other ids, not the same ones in another order, which uniform attention would not notice.
+        halves, places = pool.tensor_split(2), torch.arange(_LENGTH, device=device)
+        pools = halves[changed_document == 0], pool, halves[changed_document == 2]
+        ids = torch.cat([one[places % len(one)] for one in pools])
+        output = forward(input_ids=ids[None], **inputs)
         return output["logits"][0, _LENGTH : 2 * _LENGTH].float()
 
     with torch.no_grad():
         plain, before, after = map(middle_logits, (None, 0, 2))
-    noise = 4 * (after - plain).abs().max() + max(2e-5, 4 * epsilon) * plain.abs().max()
+    noise = 4 * (after - plain).abs().max() + max(4e-6, 4 * epsilon) * plain.abs().max()
     return bool((before - plain).abs().max() > (noise if causal else 0))
