@@ -1,5 +1,6 @@
 """Files on a mounted file system."""
 
+import itertools
 import os
 import shutil
 import stat
@@ -11,6 +12,8 @@ from shardfeed._errors import DataError
 from shardfeed.storage.files import File, Store
 
 _SMALL_READ = 1 << 16
+_FEW_LOOKS = 300
+_NAMES_PER_LOOK = 50  # so that a mix of a large folder's files does not list it once for each
 _ABSENT = (FileNotFoundError, NotADirectoryError, ValueError)  # the last: no possible name
 
 
@@ -36,6 +39,17 @@ class LocalStore(Store):
             return None
         except OSError as error:
             raise _unreadable(path, error) from error
+
+    def glance(self, path: str, looks: int) -> list[str] | None:
+        if looks > _FEW_LOOKS:
+            return super().glance(path, looks)
+        most = _NAMES_PER_LOOK * looks
+        try:
+            with os.scandir(path or "/") as entries:
+                names = [entry.name for entry in itertools.islice(entries, most + 1)]
+        except OSError:
+            return None
+        return names if len(names) <= most else None
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
