@@ -48,6 +48,15 @@ def test_a_folder_is_verified_in_all_its_splits(real_data):
     assert run_json("verify", real_data / "speech/commonvoice_tw")["utterances"] == 80
 
 
+def test_each_split_of_a_folder_is_shown_and_an_empty_one_named(tmp_path):
+    for split, count in {"train": 3, "dev": 0, "test": 2}.items():
+        write_clips(tmp_path, split, [{}] * count)
+    ran = run("inspect", tmp_path, "--json")
+    sources = json.loads(ran.out)["sources"]
+    assert {one["name"]: one["utterances"] for one in sources} == {"train": 3, "test": 2}
+    assert "dev.jsonl" in ran.err
+
+
 def test_each_clip_that_training_would_stop_at_is_reported(tmp_path):
     manifest = write_clips(tmp_path, "a", [{}] * 6)
     (tmp_path / "a1.flac").unlink()

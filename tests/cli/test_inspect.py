@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from tokenizers import decoders
 
 import shardfeed as sf
 from shardfeed import _native
@@ -214,7 +215,7 @@ def test_a_table_shows_its_columns_and_what_is_left_out(tmp_path):
     assert "completion_mask" in run("inspect", *options).out
 
 
-def test_what_a_path_holds_is_evident_or_shown_or_refused(tmp_path):
+def test_what_a_path_holds_is_evident_or_refused(tmp_path):
     def kind(*args):
         return run_json("inspect", *args)["kind"]
 
@@ -234,17 +235,17 @@ def test_what_a_path_holds_is_evident_or_shown_or_refused(tmp_path):
         ("test", "arrow"),
     ]
     assert kind(tmp_path / "ids/train/*.arrow") == "tokens"
-    assert "Give paths of one kind" in error_of("inspect", manifest, tmp_path / "ids/train")
+    assert "--kind" in error_of("inspect", manifest, tmp_path / "ids/train")
 
     np.save(tmp_path / "mel/counts.npy", np.arange(9))
-    assert "give --kind utterances" in run("inspect", tmp_path / "mel").err
+    assert "--kind utterances" in error_of("inspect", tmp_path / "mel")
     assert kind(tmp_path / "mel", "--kind", "utterances") == "utterances"
     assert kind(tmp_path / "mel", "--frame-budget", 99) == "utterances"
 
     parquet.write_table(
         pa.table({"input_ids": [[1]], "audio": ["a.wav"]}), tmp_path / "both.parquet"
     )
-    assert "Choose, with --kind" in error_of("inspect", tmp_path / "both.parquet")
+    assert "--kind tokens" in error_of("inspect", tmp_path / "both.parquet")
     assert kind(tmp_path / "both.parquet", "--kind", "tokens") == "tokens"
 
     parquet.write_table(pa.table({"text": ["words"], "id": ["a"]}), tmp_path / "text.parquet")
@@ -266,7 +267,9 @@ def test_a_foreign_mask_shows_its_share_and_an_example(tmp_path):
 
 def test_prepared_chats_show_how_they_were_made_and_are_explained_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    byte_level_tokenizer().save("tokenizer.json")
+    tokenizer = byte_level_tokenizer()
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save("tokenizer.json")
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
     (tmp_path / "plain.jinja").write_text(template)
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]

@@ -77,7 +77,7 @@ def _show(result: dict[str, Any], kind: type[Inspector]) -> None:
         say(f"Loss masks score {share} of their {result['masked_tokens']:,} tokens.")
     if findings:
         say(f"{counted(len(findings), 'warning')} about labels.")
-    elif kind.audit_labels and result["labels"] is None:
+    elif kind.has_labels and result["labels"] is None:
         say("The labels were not audited, as the data does not open.")
     files = counted(len({path for _, path in seen}), "file")
     say(f"{counted(seen.total(), 'problem')} in {files}." if seen else "No problems found.")

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,11 +13,21 @@ import numpy as np
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.audit import Audit
 from shardfeed.datasets.batches import Batch, Piece
+from shardfeed.discovery import Discovered
 
 Facts = dict[str, Any]  # JSON values
 Entry = dict[str, Any]  # a `Piece`'s fields, and more
 Span = dict[str, Any]  # "text", and "scored": whether it is learnt, or None with no loss mask
 Shown = dict[str, object]  # for a person: a value under each label
+
+
+class Sign(IntEnum):
+    """How strongly a file suggests a kind of data."""
+
+    NONE = 0
+    WEAK = 1
+    STRONG = 2
+    CERTAIN = 3  # whatever else it holds
 
 
 class Units(NamedTuple):
@@ -108,20 +119,32 @@ class Inspector(ABC):
     units: ClassVar[Units]
     fields: ClassVar[tuple[str, ...]]  # that `tokens_in` needs of a batch
     usual_batch: ClassVar[Mapping[str, int]]  # for a loader whose size is not given
+    own_loader_keys: ClassVar[tuple[str, ...]]  # that suit no other kind
     lenient_opening: ClassVar[Mapping[str, Any]] = {}  # as `lenient_view`, for the opener
     summed: ClassVar[tuple[str, ...]]  # the facts that add up over sources
-    # Finds what is doubtful in a source's splits, given by name, and in its settings.
-    audit_labels: ClassVar[Callable[[Mapping[str, Any], Facts], list[LabelFinding]] | None] = None
+    has_labels: ClassVar[bool] = False  # for `audit_labels`
 
     def __init__(self, data: Sequence[Any], undivided: Sequence[Any], dataset: Any) -> None:
         self.data, self.undivided, self.dataset = data, undivided, dataset
 
-    # The data as a whole
+    # Its files
+
+    @staticmethod
+    @abstractmethod
+    def sign(name: str, schema: Any) -> Sign:
+        """Of a file with this name. A table of Arrow or Parquet has a `schema`, if it is sound."""
+
+    @staticmethod
+    @abstractmethod
+    def discover(paths: list[str], arguments: Mapping[str, Any]) -> Discovered:
+        """The files of all splits, given the opener's arguments."""
 
     @staticmethod
     @abstractmethod
     def check_files(audit: Audit, paths: list[str], arguments: Mapping[str, Any]) -> None:
         """Queue checks of all files, given the opener's arguments."""
+
+    # The data as a whole
 
     @abstractmethod
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:
@@ -147,6 +170,11 @@ class Inspector(ABC):
     @staticmethod
     def breakdown(facts: Facts) -> list[Shown]:
         """A table of the parts that the data falls into, if it has any besides its sources."""
+        return []
+
+    @staticmethod
+    def audit_labels(splits: Mapping[str, Any], settings: Facts) -> list[LabelFinding]:
+        """What is doubtful in a source's splits, which are given by name."""
         return []
 
     def usual_seq_len(self) -> int | None:

@@ -9,11 +9,8 @@ from typing import Any
 from shardfeed._errors import ConfigError
 from shardfeed.config.building import open_whole
 from shardfeed.config.settings import SourceConfig, located
-from shardfeed.datasets.tokens.finding import find_paths, shards_in, splits_held, token_files
-from shardfeed.inspection.speech_splits import speech_sources
 from shardfeed.inspection.target import Target
 from shardfeed.storage import indexes
-from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexInfo
 from shardfeed.storage.paths import resolve
 
@@ -75,11 +72,8 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
     found: dict[str, list[IndexInfo]] = {}
     for source, path in _paths(target):
         options = _options(source)
-        if source.kind == "tokens":
-            folders = [file.folder for file in _token_files(path, options)]
-        else:
-            sources = speech_sources(source, path)
-            folders = [one.files[0].folder if one.files else one.path for one in sources]
+        sources = target.kind.discover([path], source.opening).sources
+        folders = [one.files[0].folder if one.files else one.path for one in sources]
         for folder in set(folders) - found.keys():
             # By way of the path as it was typed, whose login or query the folder needs too.
             way = posixpath.relpath(f"/{folder}", "/" + resolve(path, options)[1])
@@ -88,14 +82,8 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
     return [info for folder in sorted(found) for info in found[folder]]
 
 
-def _token_files(path: str, options: Any) -> list[File]:
-    [found] = find_paths(path, options)
-    below = (file for split in splits_held(found) for file in token_files([found], split))
-    return shards_in(found) or list(below)
-
-
 def _paths(target: Target) -> list[tuple[SourceConfig, str]]:
-    return [(source, path) for source in target.whole_sources() for path in source.paths]
+    return [(source, path) for source, paths in target.all_paths() for path in paths]
 
 
 def _options(source: SourceConfig) -> Any:

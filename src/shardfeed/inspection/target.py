@@ -1,13 +1,12 @@
 """The data that a command is pointed at, with the settings that override its config."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 from shardfeed._checks import one_of
-from shardfeed._errors import ConfigError, some, warn
+from shardfeed._errors import ConfigError, DataError, ShardfeedError, some, warn
 from shardfeed.config import building, keys, values
 from shardfeed.config.building import OpenedSource
 from shardfeed.config.settings import (
@@ -25,7 +24,7 @@ from shardfeed.datasets.mix import Mix
 from shardfeed.datasets.speech.inspecting import SpeechInspector
 from shardfeed.datasets.tokens.inspecting import TokenInspector
 from shardfeed.discovery.splits import is_held_out
-from shardfeed.inspection.recognition import kind_of, token_splits
+from shardfeed.inspection.recognition import kind_of
 from shardfeed.loader.loader import Loader
 from shardfeed.storage.files import Store
 from shardfeed.storage.paths import resolver
@@ -94,7 +93,7 @@ class Target:
     @cached_property
     def sources(self) -> dict[str, OpenedSource]:
         """The sources that have data, under the names that a loader gives them."""
-        opened = building.open_sources(self.config)
+        opened = self._open_splits() if self.splits_apart else building.open_sources(self.config)
         if not self.config.path:
             self._accept_losses(opened)
         return {one.name: one for one in opened}
@@ -122,16 +121,24 @@ class Target:
     def data(self) -> Dataset | Mix:
         return building.blend(self.config, [*self.sources.values()])
 
+    def splits_at(self, source: SourceConfig, paths: list[str]) -> list[str]:
+        """The splits that files are named for, and "" if some are of none."""
+        try:
+            return [*self.kind.discover(paths, source.opening).by_split()]
+        except ShardfeedError:  # opening says so, if it is a fault of the split that is read
+            return [""]
+
     def take_splits_apart(self) -> None:
-        """If the paths are token files of several splits, make each split a source."""
+        """If the paths are wholly named by split, make each split a source."""
         [source, *_] = self.config.sources.values()
         chosen = source.settings.keys() & {"split", "splits"}
-        if self.config.path or self.config.named or source.kind != "tokens" or chosen:
+        if self.config.path or self.config.mix.arguments or chosen:
             return
-        if splits := token_splits(self.paths, self.storage_options):
-            sources = {split: {"tokens": self.paths, "split": split} for split in splits}
-            overrides = self.overrides | ({} if self.apply_map else {"map": None})
-            self.config, self.splits_apart = config_of({"sources": sources, **overrides}), True
+        if len(splits := self.splits_at(source, self.paths)) > 1 and "" not in splits:
+            sources = {split: {source.kind: self.paths, "split": split} for split in splits}
+            shared = {**self.kind.lenient_opening, **self.overrides}
+            shared |= {} if self.apply_map else {"map": None}
+            self.config, self.splits_apart = config_of({"sources": sources, **shared}), True
 
     def each_split(self) -> list["Target"]:
         """A target for each split that can be loaded, unless one was asked for."""
@@ -147,14 +154,13 @@ class Target:
         ]
         return others if "train" in loadable else [self, *others]
 
-    def whole_sources(self) -> list[SourceConfig]:
-        """The sources with their additions' paths, and all their splits' unless one is named."""
-        whole = []
+    def all_paths(self) -> Iterator[tuple[SourceConfig, list[str]]]:
+        """Each source's own paths, each addition's, and each other split's unless one is named."""
         for source in self.config.sources.values():
             others = () if self._names_a_split else source.splits.values()
-            paths = dict.fromkeys(chain(source.paths, *source.additions, *others))
-            whole.append(source._replace(paths=[*paths], additions=[]))
-        return whole
+            for paths in dict.fromkeys(map(tuple, [source.paths, *source.additions, *others])):
+                if paths:
+                    yield source, [*paths]
 
     def require_batches(self, needed_by: str) -> None:
         if not self.has_batches:
@@ -185,11 +191,25 @@ class Target:
     def _settings_for_paths(self) -> Settings:
         if self.overrides.keys() & {"sources", *keys.KINDS}:
             raise ConfigError("PATH names the data already, so --set cannot name it too.")
-        kind = self._given_kind or kind_of(self.paths, self.overrides, self.storage_options)
+        kind = self._given_kind or kind_of(
+            self.paths, _INSPECTORS, self.overrides, self.storage_options
+        )
         return {kind: self.paths, **_INSPECTORS[kind].lenient_opening, **self.overrides}
 
+    def _open_splits(self) -> list[OpenedSource]:
+        """Only the first must open. Another may be a header alone, as Common Voice's can be."""
+        opened: list[OpenedSource] = []
+        for name, source in self.config.sources.items():
+            try:
+                opened += building.open_sources(self.config._replace(sources={name: source}))
+            except DataError as error:
+                if not opened:
+                    raise
+                warn(f"Leaving out the split {name!r}. {error}")
+        return opened
+
     def _accept_losses(self, opened: Iterable[OpenedSource], **more: Any) -> None:
-        """Only a config's own sizes are for a run. What others would lose is shown, not refused."""
+        """What other sizes than a config's own would lose is shown, and not refused."""
         for one in opened:
             settings = one.source.settings
             lenient = self.kind(one.data, (), None).lenient_view(settings.get("view"))

@@ -1,7 +1,7 @@
 """What the commands show of utterances."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from shardfeed.datasets.inspector import (
     LengthCounts,
     RowTokens,
     Shown,
+    Sign,
     Span,
     Units,
     added,
@@ -27,8 +28,17 @@ from shardfeed.datasets.inspector import (
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.speech.label_audit import audit_labels
 from shardfeed.datasets.speech.verifying import check_files
+from shardfeed.discovery import Discovered
+from shardfeed.discovery.splits import ALL
 from shardfeed.formats.speech.arrays import chunks
+from shardfeed.formats.speech.layouts.columns import USUAL_NAMES
+from shardfeed.formats.speech.layouts.manifests import is_table
+from shardfeed.formats.speech.mel_shards import MEL_SUFFIX
+from shardfeed.formats.speech.opening import find_speech
+from shardfeed.formats.speech.paths import TAR, is_audio
 from shardfeed.formats.speech.payload import StoredMels
+from shardfeed.formats.speech.sources import Reading
+from shardfeed.tables import find_name
 
 _FRAMES_A_SECOND = 100
 _FFT = 256  # samples
@@ -41,9 +51,38 @@ class SpeechInspector(Inspector):
     fields = ("transcripts",)
     usual_batch: ClassVar = {"frame_budget": 120_000}
     lenient_opening: ClassVar = {"too_long": "skip"}
+    own_loader_keys = ("frame_budget", "pad_to", "pad_multiple")
     summed = ("bytes", "utterances", "hours", "truncated")
+    has_labels = True
     audit_labels = staticmethod(audit_labels)
     check_files = staticmethod(check_files)
+
+    @staticmethod
+    def sign(name: str, schema: Any) -> Sign:
+        if schema is not None:
+            from pyarrow import types
+
+            if {"mel_path", "shard_path"} & set(schema.names):
+                return Sign.CERTAIN
+            structs = filter(types.is_struct, schema.types)
+            is_embedded = any(one.get_field_index("bytes") >= 0 for one in structs)
+            if is_embedded or {"audio", "audio_filepath", "file_name", "wav"} & set(schema.names):
+                return Sign.STRONG
+            # A table of text has neither, and the error of tokens says how to prepare it.
+            has_bytes = any(types.is_binary(t) or types.is_large_binary(t) for t in schema.types)
+            has_names = find_name(schema.names, *USUAL_NAMES["audio"], "segment_id")
+            return Sign.WEAK if has_bytes or has_names else Sign.NONE
+        if name.endswith(MEL_SUFFIX):
+            return Sign.CERTAIN
+        if is_audio(name) or TAR.search(name) or name.endswith(".scp"):
+            return Sign.STRONG
+        return Sign.WEAK if is_table(name) else Sign.NONE
+
+    @staticmethod
+    def discover(paths: list[str], arguments: Mapping[str, Any]) -> Discovered:
+        columns, options = arguments.get("columns", {}), arguments.get("storage_options")
+        reading = Reading(columns=columns, root=arguments.get("root"), options=options, split=ALL)
+        return find_speech(paths, reading)
 
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:
         parts, lengths, totals, types = self.data, LengthCounts(), Counter[str](), set[str]()

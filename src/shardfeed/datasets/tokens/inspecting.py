@@ -20,6 +20,7 @@ from shardfeed.datasets.inspector import (
     LengthCounts,
     RowTokens,
     Shown,
+    Sign,
     Span,
     Units,
     added,
@@ -32,9 +33,13 @@ from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_mask, read_tokens
+from shardfeed.discovery import Discovered, discover
+from shardfeed.discovery.splits import ALL
 from shardfeed.formats.fingerprints import identify
 from shardfeed.formats.metadata import Metadata, read_all_metadata
 from shardfeed.formats.tokenizers import load_decoder
+from shardfeed.formats.tokens import LISTING_SUFFIX, SUFFIXES
+from shardfeed.formats.tokens.layouts import TOKENS
 
 _SEQ_LEN = 2048
 _STRETCH, _STRETCHES = 1 << 18, 64  # in which a loss mask is sampled: tokens in each, and how many
@@ -48,11 +53,26 @@ class TokenInspector(Inspector):
     units = Units("tokens", "document", "tokens", "token")
     fields = ("input_ids", "targets", "attention_mask")
     usual_batch: ClassVar = {"batch_size": 32}
+    own_loader_keys = ("fold_to",)
     summed = ("shards", "bytes", "num_tokens", "num_documents")
 
     @staticmethod
     def check_files(audit: Audit, paths: list[str], arguments: Mapping[str, Any]) -> None:
         verifying.check_files(audit, paths, arguments)
+
+    @staticmethod
+    def sign(name: str, schema: Any) -> Sign:
+        if schema is not None:
+            from pyarrow import null, types
+
+            items = (getattr(one, "value_type", null()) for one in schema.types)
+            return Sign.STRONG if any(map(types.is_integer, items)) else Sign.NONE
+        is_own = name.endswith((*SUFFIXES, LISTING_SUFFIX)) or ".mds" in name
+        return Sign.STRONG if is_own else Sign.NONE
+
+    @staticmethod
+    def discover(paths: list[str], arguments: Mapping[str, Any]) -> Discovered:
+        return discover(paths, TOKENS, ALL, arguments.get("storage_options"))
 
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:
         corpora, streams, lengths = self.data, self._streams, LengthCounts()

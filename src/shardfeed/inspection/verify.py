@@ -8,22 +8,20 @@ from shardfeed.config import building
 from shardfeed.config.settings import SourceConfig, located
 from shardfeed.datasets.audit import Audit
 from shardfeed.datasets.inspector import Facts
-from shardfeed.datasets.speech.verifying import check_files
-from shardfeed.discovery.splits import MissingSplit
-from shardfeed.inspection.speech_splits import named_splits
+from shardfeed.discovery.splits import TRAIN, MissingSplit
 from shardfeed.inspection.target import Target
-from shardfeed.inspection.verify.tokens import token_checks
 
 
 def verify_target(target: Target) -> Facts:
     began, unit = perf_counter(), f"{target.kind.units.verified}s"
     with Audit() as audit:
-        for source in target.whole_sources():
-            try:
-                _queue_checks(audit, source)
-            except MissingSplit:
-                if not source.held_out:
-                    raise
+        for source, paths in target.all_paths():
+            with located(source.place):
+                try:
+                    target.kind.check_files(audit, paths, source.opening)
+                except MissingSplit:
+                    if not source.held_out:
+                        raise
         audit.run()
         if not (audit.problems or audit.counts[unit]):
             building.open_sources(target.config)  # says why no source has the split
@@ -43,28 +41,16 @@ def verify_target(target: Target) -> Facts:
 
 def label_findings(target: Target) -> list[Facts] | None:
     """Over all splits of each source. None if this kind of data has no audit of labels."""
-    if (audit_labels := target.kind.audit_labels) is None:
+    if not target.kind.has_labels:
         return None
     findings: list[Facts] = []
     tokenizers: dict[str, Any] = {}
     for source in target.config.sources.values():
         with located(source.place):
-            splits = _open_splits(source, tokenizers)
-            found = audit_labels(splits, source.settings) if splits else []
+            splits = _open_splits(target, source, tokenizers)
+            found = target.kind.audit_labels(splits, source.settings) if splits else []
         findings += [{"source": source.name, **finding._asdict()} for finding in found]
     return findings
-
-
-def _queue_checks(audit: Audit, source: SourceConfig) -> None:
-    if source.missing:
-        raise source.missing
-    if source.splits:
-        source = source.without("split")
-    if source.kind == "tokens":
-        token_checks(audit, source)
-    else:
-        with located(source.place):
-            check_files(audit, source.paths, source.settings)
 
 
 def _check_as_a_whole(audit: Audit, target: Target) -> list[Facts] | None:
@@ -84,20 +70,20 @@ def _check_as_a_whole(audit: Audit, target: Target) -> list[Facts] | None:
     return labels
 
 
-def _open_splits(source: SourceConfig, tokenizers: dict[str, Any]) -> dict[str, Any]:
+def _open_splits(target: Target, source: SourceConfig, tokenizers: dict[str, Any]) -> Facts:
+    source = source._replace(settings={**target.kind.lenient_opening, **source.settings})
     added = [path for paths in source.additions for path in paths]
     if "splits" in source.settings and source.splits:
-        whole = building.open_whole(
-            source, [*next(iter(source.splits.values())), *added], tokenizers
-        )
-        parts = building.split_shares(source, whole)
+        paths = [*next(iter(source.splits.values())), *added]
+        parts = building.split_shares(source, building.open_whole(source, paths, tokenizers))
         return {name: parts[name] for name in source.splits}
+    paths = [*source.paths, *added]
+    names = [*source.splits] or [name or TRAIN for name in target.splits_at(source, paths)]
     splits = {}
-    for name, paths in (source.splits or named_splits(source, [*source.paths, *added])).items():
+    for name in dict.fromkeys(names):
+        own = source.in_split(name) if len(names) > 1 or source.splits else source
         try:
-            splits[name] = building.open_whole(
-                source.in_split(name) if source.splits else source, paths, tokenizers
-            )
+            splits[name] = building.open_whole(own, source.splits.get(name, paths), tokenizers)
         except DataError as error:  # a split may be a header alone
             warn(f"The labels of the split {name!r} were not audited. {error}")
     return splits

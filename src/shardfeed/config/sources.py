@@ -1,5 +1,0 @@
-"""The former place of `SourceConfig`."""
-
-from shardfeed.config.settings import SourceConfig
-
-__all__ = ["SourceConfig"]
