@@ -14,6 +14,7 @@ import pytest
 import shardfeed as sf
 from support.audio import encoded, write_rows
 from support.prepare import audio_bytes, tone, utterances, write_files
+from support.speech import byte_tokenizer
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 FIELDS = ("sample_ids", "seeds")
@@ -93,3 +94,21 @@ def test_columns_are_still_written_alike(tmp_path):
     for one, other in zip(new, old, strict=True):
         assert one.pop("mel").shape == other.pop("mel").shape
         assert one == other
+
+
+def recorded(folder):
+    """A loader whose state has the facts of the tokenizer, the features and the audio."""
+    rows = [{"audio_filepath": f"{n}.wav", "text": f"clip {n}"} for n in range(300)]
+    for n in range(300):
+        samples = (np.arange(800) * (n + 1) % 2000).astype(np.int16)
+        (folder / f"{n}.wav").write_bytes(encoded(samples))
+    options = {"features": "kaldi", "normalize": (5, 2), "tokenizer": byte_tokenizer}
+    speech = sf.utterances(write_rows(folder / "m.jsonl", rows), **options)
+    return sf.Loader(speech, 2, fields=FIELDS)
+
+
+def test_the_facts_in_a_stored_state_still_match(tmp_path):
+    pinned = json.loads((GOLDEN / "audio-facts.json").read_text())
+    resumed = recorded(tmp_path)
+    resumed.load_state_dict(pinned["state"])
+    assert taken(resumed, 2) == pinned["after"]

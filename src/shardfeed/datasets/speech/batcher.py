@@ -50,7 +50,7 @@ class SpeechBatcher(Batcher):
         if options.fold_to is not None:
             raise ConfigError("fold_to is for windows of tokens, not for speech. Leave it out.")
         check_alike(sources, options.pad_to)
-        self.user_code = maps and maps.run
+        self.user_code = maps.run if maps else None
         self._names = [*sources]
         self._selections = [source.selection for source in sources.values()]
         numbers: dict[SourceFamily, int] = {}
