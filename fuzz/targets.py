@@ -43,6 +43,7 @@ COLUMNS = {
     "score": [1, 2, 3, 4],
 }
 CLIPS = speech.clips([3, 5, 2], bands=2, languages=("en", "de"))
+VIEWS = {"windows": {"drop_tails": True}, "rows": {"too_long": "truncate"}, "pack": {}}
 refusal = contextlib.suppress(sf.ShardfeedError)
 
 
@@ -125,9 +126,10 @@ class Tokens(Target):
 
     def read(self, path=None):
         corpus = sf.tokens(path or self.data, eos=self.eos)
-        for view in (corpus.windows, corpus.rows, corpus.pack):
+        for view, options in VIEWS.items():
             with refusal:
-                for batch in read_batches(view(4), batch_size=3, fields="packed"):
+                samples = getattr(corpus, view)(4, **options)
+                for batch in read_batches(samples, batch_size=3, fields="packed"):
                     assert (np.diff(batch["cu_seqlens"]) > 0).all()
         with refusal:
             parts = corpus.split(train=2, val=1).values()
@@ -189,7 +191,7 @@ class Table(Tokens):
     def read(self):
         super().read()
         with refusal:
-            sf.tokens(self.data).where("score > 1").rows(4)[0]
+            sf.tokens(self.data).where("score > 1").rows(4, too_long="truncate")[0]
 
     def samples(self):
         rows = zip(containers.arrays(DOCUMENTS), COLUMNS["score"], strict=True)
@@ -263,7 +265,7 @@ class Listing(Tokens):
             containers.write_parquet(self.data / "c.parquet", COLUMNS),
         ]
         with self.confined():
-            path = write_listing(sf.tokens(paths), self.data / "a.listing")
+            path = write_listing(sf.tokens(paths, mask=True), self.data / "a.listing")
         with zipfile.ZipFile(path) as archive:
             return {name: archive.read(name) for name in archive.namelist()}
 
@@ -326,7 +328,7 @@ class Metadata(Target):
             read_batches(sf.utterances(self.data / "a.tar"), batch_size=2)
         corpus = sf.tokens(self.data)
         read_batches(corpus.windows(4), batch_size=2, fields="packed")
-        read_batches(corpus.rows(4), batch_size=2)
+        read_batches(corpus.rows(4, too_long="truncate"), batch_size=2)
 
     def seeds(self):
         entry = {"size": 160, "sha256": hashlib.sha256().hexdigest()}

@@ -88,7 +88,7 @@ def test_a_member_under_endless_folders_is_not_searched_for_ever(tmp_path):
 
 def test_a_manifest_may_name_a_path_that_no_file_can_have(tmp_path):
     rows = speech.manifest_rows(CLIPS[:1], "a\0.tar")
-    with pytest.raises(sf.DataError, match="Set root="):
+    with pytest.raises(sf.DataError, match="root="):
         sf.utterances(speech.write_manifest(tmp_path / "manifest.parquet", rows))
 
 

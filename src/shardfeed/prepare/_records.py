@@ -175,9 +175,6 @@ class RecordReader:
         if rows:
             yield Records(path, table.unit, rows, size), source.size
 
-    def sample(self, file: File, table: Table) -> list[dict]:
-        return table.sample(self.columns)
-
     def _size(self, row: dict) -> int:
         others = (_size(field(row, name)) for name in self.columns[1 : self.measured])
         return _bytes(field(row, self.columns[0])) + sum(others)
@@ -235,10 +232,3 @@ def _size(value: Any) -> int:
     if isinstance(value, list | dict):
         return sum(map(_size, value.values() if isinstance(value, dict) else value)) + len(value)
     return 0
-
-
-InputKind = Table
-
-
-def slices_of(file: File, table: Table, lines: bool) -> list[Any]:
-    return [table]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from shardfeed._checks import integer, one_of, optional_integer
+from shardfeed._checks import flag, integer, one_of, optional_integer
 from shardfeed._errors import ConfigError
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokenizers import LARGEST_ID, LoadedTokenizer, open_tokenizer
@@ -13,7 +13,7 @@ from shardfeed.formats.tokens import WRITERS
 from shardfeed.prepare._columns import TEXT_NAMES, ColumnChoice, choose_column
 from shardfeed.prepare._ids import IdColumns, IdEncoder
 from shardfeed.prepare._kept_columns import ColumnKeeper
-from shardfeed.prepare._pipeline import Preparation, Summary, switch
+from shardfeed.prepare._pipeline import Preparation, Summary
 from shardfeed.prepare._records import RecordReader, TextInput, check_column_name
 from shardfeed.prepare._text_encoder import TextEncoder
 from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_bytes, tokenize
@@ -79,7 +79,7 @@ def text(
     shard_tokens = integer("shard_tokens", shard_tokens)
     engine = one_of("engine", engine, ENGINES)
     check_column_name(column)
-    keep, lines = _names(keep), switch("lines", lines)
+    keep, lines = _names(keep), flag("lines", lines)
     expected = [column] if column else TEXT_NAMES
     source = TextInput.open(inputs, split, storage_options, run.folder, expected, lines)
     tables = [table for table in source.tables if table.format != "text"]

@@ -28,7 +28,7 @@ class TextEncoder(PartEncoder):
     lines: bool
     eos: int
     bos: int | None
-    indexed: bool = True  # without an index of documents, each `eos` in a shard ends one
+    indexed: bool  # without an index of documents, each `eos` in a shard ends one
 
     def parts(self, source: Slice) -> Iterator[tuple[Any, int, int]]:
         if source.table.format != "text" or self.lines:

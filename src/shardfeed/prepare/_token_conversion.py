@@ -5,14 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from shardfeed._errors import DataError, warn
-from shardfeed.discovery import Discovered
 from shardfeed.formats.engines import EngineMismatch, reference_name
 from shardfeed.formats.metadata import Metadata
-from shardfeed.prepare._delivery import StoreFolder
+from shardfeed.prepare._output import StoreFolder
 from shardfeed.prepare._pipeline import (
     Conversion,
     InputPart,
@@ -123,8 +121,6 @@ class TokenConversion(Conversion):
         layout: ShardLayout,
         counted: Sequence[str],
     ) -> None:
-        if isinstance(source, list):
-            source = TextInput(source, Discovered([], [], True, []), None, RowSplit(None), False)
         self.command = replace(command, masked=layout.masked)
         self.counted = (
             "documents",
@@ -184,21 +180,19 @@ class TokenConversion(Conversion):
 def tokenize(
     run: Preparation,
     conversion: Callable[[bool], TokenConversion],
-    *older: Any,
-    fast: bool = False,
+    fast: bool,
 ) -> Summary:
     """Complete `conversion(fast)`. If the fast engine proves wrong, redo all of it without."""
-    fast = older[-1] if older else fast
     earlier = run.output.metadata()
     if earlier and earlier.engine == reference_name():  # a run that has given it up stays so
         fast = False
     try:
         job = conversion(fast)
-        summary = run.complete(job, [SimpleNamespace(path=p) for p in job.source.found.inputs])
+        summary = run.complete(job, job.source.found.inputs)
     except EngineMismatch as mismatch:
         warn(f"{mismatch} Starting again with tokenizers alone.")
         job = conversion(False)
-        summary = run.complete(job, [SimpleNamespace(path=p) for p in job.source.found.inputs])
+        summary = run.complete(job, job.source.found.inputs)
     _require_whole_documents(job.layout, summary.counts, summary.folder)  # of an earlier release
     if others := len(job.source.found.others):
         summary = replace(summary, counts={**summary.counts, "other_split_files": others})
