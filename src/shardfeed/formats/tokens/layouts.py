@@ -63,7 +63,9 @@ def _shards(folder: Folder) -> list[Source]:
     """The files with a shard's suffix. A pattern or a list may name any others too."""
     names = list(folder.names)
     if not folder.is_whole:  # a Megatron pair may be named by its index
-        names = [*dict.fromkeys(re.sub(r"\.idx$", ".bin", name) for name in names)]
+        names = [
+            *dict.fromkeys(name[:-4] + ".bin" if name.endswith(".idx") else name for name in names)
+        ]
     shards = list(filter(is_shard, names))
     if not folder.is_whole and len(shards) < len(names):
         notes = _NOTES if shards else ()

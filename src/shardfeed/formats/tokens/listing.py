@@ -41,6 +41,7 @@ VERSION = 1
 _DESCRIPTION = "listing.json"
 _LARGEST_IN_MEMORY = 1 << 26  # bytes; the arrays of a larger listing are mapped from the cache
 _STEP = 1 << 24
+_ANY_SIZE = 1 << 30  # so many looks that any folder is worth listing
 _PREFIX = 17  # bytes of a file's version before its time or ETag: the fingerprint and a space
 
 
@@ -49,21 +50,14 @@ class Listing(NamedTuple):
 
     catalog: Catalog
     settings: Mapping[str, Any]  # what the corpus was opened with, beyond the catalog's options
-    unlisted: Sequence[Sequence[str] | None] = ()  # for each folder, the other data that it held
+    added: Sequence[str] = ()  # the shards and masks that have appeared in its folders since
 
     def check_folders(self, file: File) -> None:
-        """Raise if a shard or a mask has appeared beside the listed files. No file is touched."""
-        if not self.unlisted:
-            return
-        now = _new_files(self.catalog.files, self.catalog.options.split)
-        for folder, before, names in zip(
-            _by_folder(self.catalog.files), self.unlisted, now, strict=False
-        ):
-            if before is not None and (new := sorted({*(names or ())} - {*before})):
-                raise DataError(
-                    f"{folder} holds {some(new)}, which is newer than {file}. Move that away, or "
-                    "write the listing again with `shardfeed index PATH --listing FILE`."
-                )
+        if self.added:
+            raise DataError(
+                f"{some(self.added)} was added after {file} was written. Move it away, or write "
+                "the listing again with `shardfeed index PATH --listing FILE`."
+            )
 
 
 def is_listing(file: File) -> bool:
@@ -83,14 +77,22 @@ def save_listing(listing: Listing, content: str, store: Store, path: str) -> Non
     """
     catalog, home = listing.catalog, path.rpartition("/")[0]
     files = for_each(lambda file: file.store.actual(file), catalog.files)
-    folders = {folder: place for place, folder in enumerate(dict.fromkeys(f.folder for f in files))}
+    by_folder: dict[str, list[File]] = defaultdict(list)
+    for file in files:
+        by_folder[file.folder].append(file)
+    folders = {folder: place for place, folder in enumerate(by_folder)}
+
+    def unlisted(own: list[File]) -> list[str] | None:
+        names = [file.name for file in own]
+        return _unlisted(own[0].store, own[0].folder, names, catalog.options.split)
+
     options = catalog.options.as_json()
     description = {
         "version": VERSION,
         "folders": [_relative(folder, home) for folder in folders],
         "options": options[:3],
         "selection": options[3:],
-        "unlisted": _new_files(FileList.of(files), catalog.options.split),
+        "unlisted": for_each(unlisted, list(by_folder.values())),
         "facts": {**catalog.facts, "doubts": {}, "content": content, "state": catalog.state_facts},
         "settings": listing.settings,
     }
@@ -119,51 +121,35 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
                 f"{file} has version {description['version']}, but this release reads up to "
                 f"{VERSION}. Run: pip install --upgrade shardfeed"
             )
-        files = _files(file, archive, description["folders"], storage_options)
+        dtype, *others = *description["options"], *description.get("selection", ())
+        options = ReadOptions(None if dtype is None else np.dtype(dtype), *others)
+        files, added = _files(file, archive, description, options.split, storage_options)
         # A link to a listing may lie alone, or among links to its files as in the Hub's cache.
         # And `..` leads elsewhere from a link to its folder than from that folder.
         climbs = any(folder.startswith("..") for folder in description["folders"])
         linked = _behind_link(file.path) if climbs else os.path.islink(file.path)
         if linked and not files[0].store.stat(files[0].path):
             target = replace(file, path=os.path.realpath(file.path))
-            files = _files(target, archive, description["folders"], storage_options)
-        dtype, *others = *description["options"], *description.get("selection", ())
-        options = ReadOptions(None if dtype is None else np.dtype(dtype), *others)
+            files, added = _files(target, archive, description, options.split, storage_options)
         catalog = _catalog(file, files, options, description["facts"], archive)
         _check(catalog)
         if file.size <= _LARGEST_IN_MEMORY:  # else it would read all that is mapped, at each start
             _check_runs(catalog)
-        unlisted = [one and [*map(str, one)] for one in description.get("unlisted", ())]
-        return Listing(catalog, dict(description["settings"]), unlisted)
+        return Listing(catalog, dict(description["settings"]), added)
 
 
-def _by_folder(files: FileList) -> dict[str, list[int]]:
-    places = defaultdict(list)
-    for place, path in enumerate(files.paths.tolist()):
-        places[path[: path.rfind("/")]].append(place)
-    return places
-
-
-def _new_files(files: FileList, split: str | None) -> list[list[str] | None]:
-    """For each folder of `files` that can be listed, the other shards and masks that it holds."""
-
-    def others(folder: str) -> list[str] | None:
-        places = folders[folder]
-        names = files.stores[places[0]].glance(folder, len(places))
-        if names is None:
-            return None
-        own = [path[len(folder) + 1 :] for path in files.paths[places].tolist()]
-        rest = [name for name in set(names).difference(own) if name[0] != "."]
-        splits = {*splits_named(split or ""), *splits_named(own[0])} or {TRAIN}
-        return sorted(
-            name
-            for name in rest
-            if is_shard(name) or any(side.mask and side.shard_of(name) for side in SIDES)
-            if split == ALL or splits.issuperset(splits_named(name))
-        )
-
-    folders = _by_folder(files)
-    return for_each(others, list(folders))
+def _unlisted(store: Store, folder: str, own: Sequence[str], split: str | None) -> list[str] | None:
+    """A folder's shards and masks besides `own`, but for other splits'. None if that is unknown."""
+    names = store.glance(folder, _ANY_SIZE)
+    if names is None or not len(own):
+        return None
+    splits = {*splits_named(split or ""), *splits_named(own[0])} or {TRAIN}
+    return sorted(
+        name
+        for name in set(names).difference(own)
+        if is_shard(name) or any(side.mask and side.shard_of(name) for side in SIDES)
+        if name[0] != "." and (split == ALL or splits.issuperset(splits_named(name)))
+    )
 
 
 def _behind_link(path: str) -> bool:
@@ -273,12 +259,17 @@ def _check_runs(catalog: Catalog) -> None:
 
 
 def _files(
-    listing: File, archive: zipfile.ZipFile, folders: Sequence[str], options: StorageOptions | None
-) -> FileList:
+    listing: File,
+    archive: zipfile.ZipFile,
+    description: Mapping[str, Any],
+    split: str | None,
+    options: StorageOptions | None,
+) -> tuple[FileList, list[str]]:
+    """The listed files, and the paths of any that were added to their folders."""
     resolve, check = resolver(options), partial(_check_file, listing.path)
     deferred: dict[int, DeferredStore] = {}
     prefixes, stores = [], []
-    for folder in folders:
+    for folder in description["folders"]:
         store, whole = listing.store, _absolute(folder, listing.folder)
         if _origin(folder):
             if _origin(listing.path):
@@ -289,18 +280,26 @@ def _files(
     read = partial(_member, listing, archive)
     folder_of, sizes = np.frombuffer(read("folder"), "<i4"), np.frombuffer(read("size"), "<i8")
     paths = _texts(read("name"))
+    order = np.argsort(folder_of, kind="stable")
+    names = np.split(paths[order], np.searchsorted(folder_of[order], range(1, len(prefixes))))
+
+    def added_to(number: int) -> list[str]:
+        before = description["unlisted"][number] if "unlisted" in description else None
+        if before is None:
+            return []
+        now = _unlisted(
+            stores[number].beneath, prefixes[number][:-1], names[number].tolist(), split
+        )
+        return [prefixes[number] + name for name in sorted({*(now or ())} - {*before})]
+
+    added = list(chain(*for_each(added_to, range(len(prefixes)))))
+    names.clear()
     np.add(objects(prefixes)[folder_of], paths, out=paths)  # in place, which frees each name
     fingerprints, stamps = _versions(read("version"))
     if not len(folder_of) == len(paths) == len(sizes) == len(fingerprints) == len(stamps):
         raise ValueError("its lists of files differ in length")
-    return FileList(
-        paths,
-        sizes,
-        stamps,
-        objects(stores)[folder_of],
-        fingerprints,
-        np.zeros(len(paths), np.int64),
-    )
+    changes = np.zeros(len(paths), np.int64)
+    return FileList(paths, sizes, stamps, objects(stores)[folder_of], fingerprints, changes), added
 
 
 def _versions(data: bytes) -> tuple[np.ndarray, np.ndarray]:

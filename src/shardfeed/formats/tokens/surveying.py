@@ -94,7 +94,9 @@ def _side_names(
     for side in SIDES:
         if listed is None or side.occurs_in(joined):
             names.update(filter(None, map(side.beside, shards)))
-    yield from ((name, None) for name in sorted(names if listed is None else names & set(listed)))
+    yield from (
+        (name, None) for name in sorted(names if listed is None else names.intersection(listed))
+    )
 
     lowered = joined.lower()
     if not any(word in lowered for word in MASK_WORDS):
