@@ -157,13 +157,13 @@ def test_each_fault_of_mel_tars_is_reported(tmp_path, dtype, cache):
         ("missing member", 1, "u000007"),
         ("corrupt", 2, "cut short"),
         ("corrupt", 4, "u000016.mel.npy is cut short"),
-        ("corrupt", 5, "u000021.mel.npy, have 4 bands, and most have 8"),
+        ("corrupt", 5, "'u000021' has 4 bands"),
         ("missing", 3, "is not there"),
     ]
     for problem, (kind, shard, text) in zip(found, expected, strict=True):
         assert problem[:2] == (kind, f"shard_00{shard}.tar")
         assert text in problem[2]
-    assert not any(path.name.startswith("mel-") for path in cache.rglob("*"))
+    assert not any(path.name.startswith("speech-rows") for path in cache.rglob("*"))
 
 
 def test_a_member_that_no_row_names_is_no_fault(tmp_path):

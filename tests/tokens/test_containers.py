@@ -430,7 +430,9 @@ def test_running_out_of_memory_is_not_called_corruption(tmp_path, monkeypatch):
 def test_a_split_column_selects_rows(tmp_path, write):
     splits = ["train"] * 4 + ["test", "Train", None, "validation"] + ["test"] * 6
     columns = {"input_ids": DOCUMENTS, "labels": DOCUMENTS, "score": SCORES, "split": splits}
-    path = write(tmp_path / ("a.arrow" if write is write_arrow else "a.parquet"), columns)
+    folder = tmp_path / "data"  # tmp_path is named for the split "test"
+    folder.mkdir()
+    path = write(folder / ("a.arrow" if write is write_arrow else "a.parquet"), columns)
     with pytest.raises(sf.ConfigError, match="split="):
         sf.tokens(path)
     with pytest.raises(sf.ConfigError, match="split='dev'"):

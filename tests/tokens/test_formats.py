@@ -249,3 +249,15 @@ def test_damage_anywhere_gives_our_error_or_a_sound_batch(tmp_path_factory, form
     except sf.ShardfeedError as error:
         assert str(folder) in str(error)  # noqa: PT017
     shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("format", ["npy", "megatron"])
+def test_rows_that_mostly_end_in_a_run_of_one_id_need_stored_pad(tmp_path, format):
+    rows = np.array([one + [0] * (24 - len(one)) for one in DOCUMENTS], np.uint16)
+    np.save(tmp_path / "a", rows) if format == "npy" else write_megatron(tmp_path / "a", rows)
+    corpus = sf.tokens(tmp_path)
+    for view in (corpus.rows, corpus.pack, corpus.windows, corpus.blocks):
+        with pytest.raises(sf.ConfigError, match="stored_pad=0"):
+            view(24)
+    assert 0 not in read(corpus.rows(24, stored_pad=0))["targets"]
+    assert 0 in read(corpus.rows(24, stored_pad=False))["targets"]

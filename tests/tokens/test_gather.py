@@ -49,6 +49,7 @@ def write_corpus(draw, folder):
                 path, np.array(documents, dtype) if kind == "rows" else joined(documents, dtype)
             )
         shards.append(documents)
+    assume(kind not in ("eos", "bos") or max(map(len, shards)) > 1)  # the separator must occur
     bos = SEPARATOR if kind == "bos" or draw(st.booleans()) else None
     return sf.tokens(folder, eos=SEPARATOR if kind == "eos" else None, bos=bos), shards, bos
 
@@ -57,23 +58,26 @@ def draw_view(draw, folder, seq_len):
     corpus, shards, bos = write_corpus(draw, folder)
     closing, pad_id = IGNORED if bos is None else bos, draw(st.integers(0, 2))
     name = draw(st.sampled_from(["windows", "blocks", "rows", "pack"]))
+    accepted = {"drop_tails": True, "stored_pad": False}
     if name == "rows":
-        stored_pad = draw(st.sampled_from([None, 5]))
+        stored_pad = draw(st.sampled_from([False, 5]))
         view = corpus.rows(seq_len, pad_id=pad_id, too_long="truncate", stored_pad=stored_pad)
-        return view, list(reference.rows(shards, seq_len, closing, pad_id, stored_pad))
+        return view, list(reference.rows(shards, seq_len, closing, pad_id, stored_pad or None))
     if name == "pack":
         too_long = draw(st.sampled_from(["split", "truncate", "skip"]))
         multiple = draw(st.sampled_from([n for n in (1, 2, 3, 5, 8) if seq_len % n == 0]))
         rows = list(reference.pack(shards, seq_len, closing, pad_id, too_long, multiple))
         assume(rows)
-        view = corpus.pack(seq_len, pad_id=pad_id, too_long=too_long, document_multiple=multiple)
+        view = corpus.pack(
+            seq_len, pad_id=pad_id, too_long=too_long, document_multiple=multiple, stored_pad=False
+        )
         return view, rows
     assume(max(shard.num_tokens for shard in corpus.shards) > seq_len)
     if name == "blocks":
-        return corpus.blocks(seq_len, end_token=pad_id, drop_tails=True), list(
+        return corpus.blocks(seq_len, end_token=pad_id, **accepted), list(
             reference.blocks(shards, seq_len, pad_id)
         )
-    return corpus.windows(seq_len, drop_tails=True), list(reference.windows(shards, seq_len))
+    return corpus.windows(seq_len, **accepted), list(reference.windows(shards, seq_len))
 
 
 @settings(max_examples=150)
@@ -138,7 +142,7 @@ def test_an_id_out_of_range_is_named_with_its_file_and_offset(isa, tmp_path, dty
     for bad in [100, np.iinfo(dtype).min or 127]:
         tokens = np.full(401, 99, dtype)
         tokens[200 + place] = bad
-        np.save(tmp_path / "a.npy", tokens)
+        np.save(tmp_path / "a.npy", np.append(tokens, 1).astype(dtype))
         corpus = sf.tokens(tmp_path / "a.npy", vocab_size=100, eos=1)
         message = (
             rf"a\.npy: the token at offset {200 + place} has the id {bad}, but vocab_size is 100"
@@ -191,9 +195,10 @@ def test_a_plan_gives_each_step_from_one_buffer_and_counts_its_padding(tmp_path)
         return buffers[-1]
 
     for step, used, samples in [(1, 2, [2, -1]), (0, 8, [3, 0, 1])]:
-        job, finish, _ = plan.start(step, allocate)
+        started = plan.start(step, allocate)
+        job = started.job
         job.wait()
-        batch = finish()
+        batch = started.finish()
         assert (job.used, job.capacity) == (used, 4 * len(samples))
         assert batch["sample_ids"].tolist() == samples
         arrays = [value for value in batch.values() if isinstance(value, np.ndarray)]

@@ -216,6 +216,18 @@ def test_a_link_to_a_listings_folder_finds_the_files_beside_that_folder(tmp_path
     assert sf.tokens(tmp_path / "lists/a.listing", eos=7).document(0).tolist() == [5, 6, 7]
 
 
+def test_a_listing_that_recorded_a_doubt_must_be_written_again(tmp_path):
+    shutil.copytree(GOLDEN, tmp_path / "data")
+    path = tmp_path / "data/corpus.listing"
+    with zipfile.ZipFile(GOLDEN / path.name) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(
+                name, old.read(name).replace(b'"doubts": {}', b'"doubts": {"Zeros.": [2]}')
+            )
+    with pytest.raises(sf.DataError, match=r"Zeros.*listing again"):
+        sf.tokens(path)
+
+
 def test_a_later_version_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.listing", "w") as archive:
         archive.writestr("listing.json", '{"version": 2}')

@@ -124,7 +124,7 @@ class Stream:
         """What else a state knows of the corpus. A key whose value is not known is left out."""
         facts = dict(self.catalog.state_facts)
         if self.tokenizer and self.tokenizer.vocabulary:
-            facts["vocabulary"] = self.tokenizer.vocabulary
+            facts["tokenizer"] = self.tokenizer.vocabulary
         if self.separator and (self.eos is None or not self.records["indexed"].all()):
             facts["separator"] = ["bos" if self.eos is None else "eos", self.separator[0]]
         return facts

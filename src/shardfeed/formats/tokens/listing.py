@@ -121,7 +121,7 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
                 f"{file} has version {description['version']}, but this release reads up to "
                 f"{VERSION}. Run: pip install --upgrade shardfeed"
             )
-        dtype, *others = *description["options"], *description.get("selection", ())
+        dtype, *others = description["options"] + description.get("selection", [])
         options = ReadOptions(None if dtype is None else np.dtype(dtype), *others)
         files, added = _files(file, archive, description, options.split, storage_options)
         # A link to a listing may lie alone, or among links to its files as in the Hub's cache.

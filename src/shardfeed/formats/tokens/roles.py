@@ -60,15 +60,17 @@ def named_roles(container: Container, options: ReadOptions) -> Roles:
 
     def lists(name: str) -> str | None:
         found = _companion(container, ids, name)
-        return found if found in container.list_names else None
+        return None if found in container.scalar_names else found
 
-    lengths, starts = lists("seq_lengths"), lists("seq_start_id")
+    lengths, starts, positions = map(lists, ("seq_lengths", "seq_start_id", "position_ids"))
     return Roles(
         ids,
         padding=lists("attention_mask"),
         lengths=lengths,
         starts=starts,
-        positions=None if lengths or starts else lists("position_ids"),
+        positions=positions
+        if positions in container.list_names and not (lengths or starts)
+        else None,
         labels=_companion(container, ids, "labels"),
         next_mask=lists("loss_mask") if starts else None,
         kept=tuple(_existing(container, "keep", name) for name in options.keep),
@@ -86,7 +88,7 @@ def choose_masks(container: Container, roles: Roles, mask: bool | str | None) ->
         return roles._replace(masks=(_existing(container, "mask", mask),))
     _refuse_lost_mask(container, roles)
     flags = (_companion(container, roles.ids, name) for name in _FLAGS)
-    known = [roles.labels, *(name for name in flags if name in container.list_names)]
+    known = [roles.labels, *(name for name in flags if name not in container.scalar_names)]
     roles = roles._replace(masks=tuple(filter(None, known if any(known) else [roles.next_mask])))
     others = unknown_lists(container, roles, mask)
     if others and (first := _first_group(container, roles)):
@@ -334,8 +336,8 @@ class RowGroup:
         if (numbers := self._attention) is not None and numbers.max(initial=0) > 1:
             numbers = numbers[numbers != 0]
             found.append(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1)
-        if self._roles.positions in self._cells:
-            positions = self._unpadded(self._roles.positions)
+        if (name := self._roles.positions) and name in self._cells:
+            positions = self._unpadded(name)
             later = positions[1:]  # RoBERTa counts from 2; infilling jumps back, but not so far
             again = (later == 0) | ((later < positions[:-1]) & (later <= 2))
             found.append(np.flatnonzero(again) + 1)

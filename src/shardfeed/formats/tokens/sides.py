@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 # What `prepare` writes.
-PREPARED = (
+PREPARED: tuple[Side, ...] = (
     *(Side(f"*{MASK_SUFFIX}", shard, mask=MASK_SUFFIX) for shard in ("*.bin", "*.npy")),
     *(Side(f"*{COLUMNS_SUFFIX}", shard) for shard in ("*.bin", "*.npy")),
 )

@@ -71,13 +71,13 @@ def shards_among(files: Sequence[File]) -> tuple[Sequence[File], Nearby]:
     tried = [one for some in for_each(candidates, list(folders)) for one in some]
     found = for_each(lambda one: one[0].sibling(one[1]), tried)
     sides, lookalikes, requested = {}, defaultdict(list), set()
-    for (first, name, shard), file in zip(tried, found, strict=True):
-        if file:
-            sides[file.path] = file
+    for (first, name, shard), side in zip(tried, found, strict=True):
+        if side:
+            sides[side.path] = side
             if shard:
-                lookalikes[f"{first.folder}/{shard}"].append(file)
+                lookalikes[f"{first.folder}/{shard}"].append(side)
             if name in folders[first.folder]:
-                requested.add(file.path)
+                requested.add(side.path)
     shards = [file for file in files if file.path not in requested] if requested else files
     return shards, Nearby(sides, dict(lookalikes), frozenset(requested))
 
@@ -157,22 +157,24 @@ def _in_memory(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> C
     return catalog
 
 
-def _stored_padding(stored: TokenFile) -> int | None:
-    """The id with which a table or an array of rows seems padded, if the model would learn it."""
+def _stored_padding(stored: TokenFile, look: Look) -> int | None:
+    """The id with which a shard's documents seem padded, if the model would learn it."""
     bounds, tokens = stored.bounds, stored.num_tokens
+    if bounds is None or not tokens or Note.UNPADDED in stored.notes:
+        return None
     if stored.groups is not None:  # one group is seen, as it may have to be decoded
         tokens = int(stored.groups[stored.groups[:, 1] > 0][0, 1])
-    elif not isinstance(bounds, RowBounds):
-        return None
-    if bounds is None or Note.UNPADDED in stored.notes:
-        return None
+    elif bounds.side_file:  # the index is read only if the last document may be padded
+        width = stored.dtype.itemsize
+        if not look.data.endswith(look.data[-width:] * SHORTEST_PADDING):
+            return None
     if isinstance(bounds, RowBounds):
-        ends = np.linspace(1, tokens // bounds.length, _ROWS_SEEN).astype(np.int64) * bounds.length
-        ends, starts = np.unique(ends), np.unique(ends) - bounds.length
+        starts = _spread(tokens // bounds.length) * bounds.length
+        ends = starts + bounds.length
     else:
-        edges = np.unique(np.append(next(one for one in bounds.starts()), tokens))
-        rows = np.unique(np.linspace(0, len(edges) - 2, _ROWS_SEEN).astype(np.int64))
-        ends, starts = edges[rows + 1], edges[rows]
+        edges = np.unique(np.append(next(bounds.starts()), tokens))
+        rows = _spread(len(edges) - 1)
+        starts, ends = edges[rows], edges[rows + 1]
     long = ends - starts > SHORTEST_PADDING
     if not long.any():
         return None
@@ -183,6 +185,10 @@ def _stored_padding(stored: TokenFile) -> int | None:
         unlearnt = NOT_LEARNT if stored.mask.labels else 0
         suspect &= stored.entries(MASK, ends[long] - 1, 1) != unlearnt
     return common_padding(tails[suspect], len(ends))
+
+
+def _spread(rows: int) -> np.ndarray:
+    return np.unique(np.arange(_ROWS_SEEN) * rows // _ROWS_SEEN)
 
 
 class _Surveyor:
@@ -229,9 +235,9 @@ class _Surveyor:
                 stored = [one for one in found if one.num_tokens]
                 if len(stored) < len(found):
                     self._empty += [self._place(one.file) for one in found if one.is_empty]
-                for one in (found[n - first] for n in probed if 0 <= n - first < len(found)):
-                    if one.num_tokens and (padding := _stored_padding(one)) is not None:
-                        self._padded.append((self._place(one.file), padding))
+                for at in (n - first for n in probed if 0 <= n - first < len(some)):
+                    if (padding := _stored_padding(found[at], looks[at])) is not None:
+                        self._padded.append((self._place(some[at]), padding))
                 self._add(stored)
                 keep(stored)
                 advance(len(some))
