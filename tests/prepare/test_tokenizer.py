@@ -176,6 +176,16 @@ def test_a_name_gives_the_ids_of_transformers(prepare, tmp_path):
 
 
 @pytest.mark.usefixtures("in_process")
+def test_a_model_s_folder_is_loaded_again_when_it_changes(prepare, folder):
+    pytest.importorskip("transformers")
+    for n, (token, number) in enumerate([("stop", 3), ("stop", 3), ("</s>", 1)]):
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": token}
+        if n != 1:
+            (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        assert prepare({"a.txt": "a"}, tokenizer=folder, out=folder / str(n))[0] == [[0, number]]
+
+
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(("bos", "begins"), [(None, [3]), (False, []), ("?", [0])])
 def test_text_begins_as_the_tokenizer_begins_it(prepare, bos, begins):
     words = word_tokenizer({"?": 0, "</s>": 1, "a": 2, "<s>": 3})

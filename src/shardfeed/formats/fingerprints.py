@@ -64,27 +64,30 @@ def identify(tokenizer: Any) -> RecordedTokenizer | None:
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     name = getattr(tokenizer, "name_or_path", None) or None
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if hasattr(backend, "get_added_tokens_decoder") and hasattr(backend, "model"):
-        added, fingerprint = backend.get_added_tokens_decoder(), _fingerprint(backend)
+    is_native = hasattr(backend, "get_added_tokens_decoder") and hasattr(backend, "model")
+    if is_native:
+        added, ids = backend.get_added_tokens_decoder(), backend.get_vocab(with_added_tokens=False)
     elif hasattr(backend, "added_tokens_decoder"):
-        added, fingerprint = backend.added_tokens_decoder, None
+        added, ids = backend.added_tokens_decoder, backend.get_vocab()
     else:
         return None
-    ids, contents = backend.get_vocab(), {token.content for token in added.values()}
-    vocabulary = _hash(sorted((n, token) for token, n in ids.items() if token not in contents))
-    return RecordedTokenizer(name, vocabulary, max(ids.values(), default=0) + 1, fingerprint)
+    entries = sorted(zip(ids.values(), ids, strict=True))
+    contents = {token.content for token in added.values()}
+    vocabulary = _hash([entry for entry in entries if entry[1] not in contents])
+    size = max([0, *ids.values(), *added]) + 1
+    fingerprint = _fingerprint(backend, entries) if is_native else None
+    return RecordedTokenizer(name, vocabulary, size, fingerprint)
 
 
-def _fingerprint(tokenizer: Any) -> str:
+def _fingerprint(tokenizer: Any, entries: list[tuple[int, str]]) -> str:
     """Hashes what the steps do to a text, as each library and release writes them differently."""
     text = tokenizer.normalizer.normalize_str(_PROBE) if tokenizer.normalizer else _PROBE
     splitter = tokenizer.pre_tokenizer
     words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
     model = json.loads(tokenizer.model.__getstate__())
     merges = [one if isinstance(one, str) else " ".join(one) for one in model.get("merges", ())]
-    ids = tokenizer.get_vocab(with_added_tokens=False).items()
     # Chat models rename reserved tokens. Any token can be made an added one, as a pad token is.
-    vocabulary = sorted((n, token) for token, n in ids if not _RESERVED.fullmatch(token))
+    vocabulary = [entry for entry in entries if not _RESERVED.fullmatch(entry[1])]
     return _hash([model["type"], words, merges, vocabulary])
 
 

@@ -1,19 +1,23 @@
 """Loads a tokenizer, so that its name gives the same ids in every command."""
 
+import contextlib
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import json
 import os
 import re
+import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shardfeed._checks import import_extra, integer
 from shardfeed._errors import ConfigError
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
+from shardfeed.storage.cache import digest, private_folder
 
 LARGEST_ID = 2**31 - 1
 
@@ -132,12 +136,33 @@ def open_tokenizer(tokenizer: Any) -> LoadedTokenizer:
     if not isinstance(tokenizer, str | os.PathLike):
         return _of_object(tokenizer)
     name, source, path, find = _locate(os.fspath(tokenizer))
-    stored = _read(name, source, path, find)
-    is_a_model = not os.path.isfile(source) and (
-        "tokenizer_class" in stored.config or find("config.json")
-    )
-    if not (is_a_model and importlib.util.find_spec("transformers")):
-        return stored
+    if os.path.isfile(source) or not importlib.util.find_spec("transformers"):
+        return _read(name, source, path, find)
+
+    # Importing transformers takes some seconds, so its result is kept. A hub's files lie in a
+    # folder that is named for their revision.
+    own = ("*.json", "*.jinja", "additional_chat_templates/*")
+    files = sorted(file for pattern in own for file in Path(source).glob(pattern) if file.exists())
+    versions = [importlib.metadata.version(one) for one in ("transformers", "tokenizers")]
+    key = digest([1, versions, str(path), [(str(f), f.stat().st_ctime_ns) for f in files]])
+    kept = private_folder("tokenizers") / f"{digest(source)}.json"
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        values, record = json.loads(kept.read_bytes())[key]
+        loaded = LoadedTokenizer(*values)
+        loaded.record = RecordedTokenizer(*record)
+        return loaded
+    loaded = _read(name, source, path, find)
+    if "tokenizer_class" in loaded.config or find("config.json"):
+        loaded = _through_transformers(loaded, path)
+        with contextlib.suppress(OSError):
+            draft = kept.with_suffix(f".{uuid.uuid4().hex}")
+            draft.write_text(json.dumps({key: [astuple(loaded), loaded.record]}))
+            draft.replace(kept)
+    return loaded
+
+
+def _through_transformers(stored: LoadedTokenizer, path: Path) -> LoadedTokenizer:
+    name, source = stored.name, stored.source
     try:
         from transformers import AutoTokenizer
 

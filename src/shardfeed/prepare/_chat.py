@@ -20,6 +20,7 @@ from shardfeed.prepare._conversations import (
     Conversation,
     conversation_of,
     layout_of,
+    lower_case,
     text_of,
     truth,
     value_of,
@@ -161,10 +162,10 @@ def _sample(source: TextInput, columns: Sequence[str], column: str | None) -> li
     for table in source.tables:
         if rows := table.sample([*columns, SPLIT]):
             first = Records(table.file.path, table.unit, list(enumerate(rows)), 0)
-            layouts, bad = first.convert(lambda row: layout_of(row, column))
+            layouts, bad = first.convert(lambda row: layout_of(lower_case(row), column))
             if not layouts:
                 raise ConfigError(f"{table.file} holds no conversations: {bad[0].cause}")
-            return first.selected(copy.deepcopy(source.rule)).convert(dict)[0]
+            return first.selected(copy.deepcopy(source.rule)).convert(lower_case)[0]
     return []
 
 
@@ -394,7 +395,7 @@ class ChatEncoder(PartEncoder):
         return None
 
     def _encoded(self, row: dict) -> _Encoded | None:
-        if self.verdicts.rejects(row):
+        if self.verdicts.rejects(row := lower_case(row)):
             return None
         try:
             chat = conversation_of(row, self.column)

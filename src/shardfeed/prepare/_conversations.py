@@ -96,9 +96,15 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
     return Conversation(messages, variables, prompt + len(system), switches, is_pair)
 
 
+def lower_case(row: dict) -> dict:
+    """The row as this module takes it, whatever the letter case and outer spaces of its names."""
+    return {name.strip().lower(): value for name, value in row.items()}
+
+
 def value_of(row: dict, name: str) -> Any:
-    """A column's value, or None."""
-    value = field(row, name)
+    """A column's value in a `lower_case` row, or None."""
+    value = row.get(name.strip().lower())
+    value = field(row, name) if value is None and "." in name else value
     if isinstance(value, np.ndarray):
         return value.tolist()
     return None if value is MISSING else as_text(value, name) if isinstance(value, bytes) else value
@@ -314,7 +320,7 @@ def _switch_name(key: str) -> str | None:
 
 def _refuse_media(holder: dict, what: str) -> None:
     for name, value in holder.items():
-        if name.strip().lower() in _MEDIA and value is not None and str(value) not in ("", "[]"):
+        if name in _MEDIA and value is not None and str(value) not in ("", "[]"):
             raise ValueError(
                 f"{what} has {name!r}, which is not read, so the model would learn to answer "
                 f"without it. Remove the row, or {name!r} if the text stands alone."

@@ -20,7 +20,7 @@ Span = tuple[int, int]  # of characters
 DATE = datetime.datetime(2024, 7, 26)
 
 _STEPS = 1_000_000  # turns of loops and calls that a rendering may take, besides those per message
-_NOTE, _SPEND = "note_generation_block", "spend_steps"  # variables that the compiled code uses
+_NOTE, _SPEND = "note_generation_block", "spend_steps"  # names that the compiled code uses
 
 
 def find_templates(tokenizer: LoadedTokenizer, given: Any) -> dict[str, str]:
@@ -134,7 +134,7 @@ def _compile(source: str) -> tuple[Any, str]:
     nodes = jinja2.nodes
 
     def spend(items: Any) -> Any:
-        return nodes.Call(nodes.Name(_SPEND, "load"), [items], [], None, None)
+        return nodes.Filter(items, _SPEND, [], [], None, None)
 
     try:
         tree = environment.parse(source)
@@ -225,6 +225,7 @@ def _environment() -> Any:
     )
     environment.intercepted_binops = frozenset(["**"])
     environment.binop_table["**"] = power
+    environment.filters[_SPEND] = jinja2.pass_context(lambda context, items: context[_SPEND](items))
     environment.filters["tojson"] = tojson  # Jinja's own escapes HTML
     environment.globals |= {"raise_exception": raise_exception, "strftime_now": DATE.strftime}
     return environment

@@ -100,21 +100,22 @@ class WorkerTokenizer:
         """
         if self.engine:
             [ids] = self.engine.encode([text])
-            spelt = [self._token_bytes[token] for token in ids.tolist()]
-            if b"".join(spelt) == (stored := text.encode()):
-                return ids, _offsets(spelt, stored)
+            spellings, lengths = self._token_bytes
+            if b"".join(spellings[ids].tolist()) == (stored := text.encode()):
+                return ids, _offsets(lengths[ids], stored)
         [encoding] = self._encodings([text], offsets=True)
         return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, int).reshape(-1, 2)
 
     @functools.cached_property
-    def _token_bytes(self) -> dict[int, bytes]:
-        """The bytes that each id of a byte-level vocabulary stands for."""
+    def _token_bytes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes that each id of a byte-level vocabulary stands for, and how many they are."""
         vocabulary = self.reference.get_vocab(with_added_tokens=False).items()
-        added = self.reference.get_added_tokens_decoder().items()
-        return {
-            **{n: t.translate(_UNPRINTABLE).encode("latin-1", "replace") for t, n in vocabulary},
-            **{n: token.content.encode() for n, token in added},
+        spelt = {n: t.translate(_UNPRINTABLE).encode("latin-1", "replace") for t, n in vocabulary}
+        spelt |= {
+            n: t.content.encode() for n, t in self.reference.get_added_tokens_decoder().items()
         }
+        spellings = np.array([spelt.get(n, b"") for n in range(max(spelt) + 1)], object)
+        return spellings, np.fromiter(map(len, spellings), int)
 
     def _encodings(self, texts: Sequence[str], offsets: bool) -> list[Any]:
         """The `Encoding`s of `tokenizers`, which from release 0.20 can leave the offsets out."""
@@ -163,10 +164,11 @@ def has_plain_offsets(definition: str) -> bool:
     return not adds and '"trim_offsets": true' not in json.dumps(config.get("post_processor"))
 
 
-def _offsets(tokens: Sequence[bytes], text: bytes) -> np.ndarray:
+def _offsets(lengths: np.ndarray, text: bytes) -> np.ndarray:
     """As in `tokenizers`, a token that holds a part of a character covers all of it."""
-    lengths = np.fromiter(map(len, tokens), int, len(tokens))
     ends = np.cumsum(lengths)
+    if text.isascii():
+        return np.column_stack([ends - lengths, ends])
     begun = np.cumsum(np.frombuffer(text, np.uint8) & 0xC0 != 0x80)  # characters, up to each byte
     return np.column_stack([begun[ends - lengths] - 1, begun[ends - 1]])
 
