@@ -153,6 +153,10 @@ def test_a_file_without_a_header_takes_the_given_names(read):
     ]
 
 
+def test_a_key_with_half_a_character_is_no_column(opened):
+    assert opened('{"a": 1, "\\ud800": 2}').names == ["a"]
+
+
 def test_a_header_alone_has_no_rows(read):
     assert read("segment_id\tsentence\n") == []
 

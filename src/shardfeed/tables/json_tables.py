@@ -37,7 +37,7 @@ class _JsonTable(Table):
 
     @functools.cached_property
     def first_names(self) -> list[str]:
-        return [*dict.fromkeys(name for record in self.sample() for name in record)]
+        return _keys(self.sample())
 
     def _parsed(
         self, rows: Iterable[tuple[int, Row]], names: Mapping[str, bool], fault: Fault
@@ -71,7 +71,7 @@ class JsonDocument(_JsonTable):
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return [*dict.fromkeys(name for record in _valid(self.rows(None)) for name in record)]
+        return _keys(_valid(self.rows(None)))
 
     def rows(
         self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
@@ -91,16 +91,16 @@ class JsonLines(LineTable, _JsonTable):
 
     @functools.cached_property
     def names(self) -> list[str]:
-        names: dict[str, None] = {}
+        names: set[str] = set()
         examples: list[dict] = []
         for line, block in text.read_blocks(self.file, fault=ignore, checked=False):
             if examples and _fits(block, examples):
                 continue
             for number, record in enumerate(_valid(_lines_of(block, line))):
-                if (number < 16 and len(examples) < 256) or not record.keys() <= names.keys():
-                    names |= dict.fromkeys(record)
+                if (number < 16 and len(examples) < 256) or not record.keys() <= names:
+                    names.update(record)
                     examples.append(record)
-        return [*names]
+        return _keys(examples)
 
     def rows(
         self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
@@ -123,6 +123,12 @@ class JsonLines(LineTable, _JsonTable):
             arrays, lines = self._parsed(_lines_of(block, line), names, fault)
             types = _types(arrays, names)
             yield arrays, lines
+
+
+def _keys(records: Iterable[dict]) -> list[str]:
+    """A key with half a character in it can be no column's name."""
+    keys = dict.fromkeys(key for record in records for key in record)
+    return [key for key in keys if not re.search("[\ud800-\udfff]", key)]
 
 
 def _lines_of(block: bytes, first: int) -> Iterator[tuple[int, Row]]:
