@@ -91,8 +91,8 @@ class JsonLines(LineTable, _JsonTable):
 
     @functools.cached_property
     def names(self) -> list[str]:
-        names: set[str] = set()
-        examples: list[dict] = []
+        examples = self.sample()
+        names = {name for record in examples for name in record}
         for line, block in text.read_blocks(self.file, fault=ignore, checked=False):
             if examples and _fits(block, examples):
                 continue
