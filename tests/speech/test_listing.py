@@ -12,6 +12,7 @@ from pyarrow import parquet
 import shardfeed as sf
 from support.audio_corpora import assert_gives, audio_table, encoded, json_lines, noise
 from support.prepare import write_files
+from support.speech import tar_bytes
 
 X, Y = noise(0.05, 0), noise(0.05, 1)
 A, B = encoded(X), encoded(Y)
@@ -169,3 +170,36 @@ def test_a_prepared_folder_is_no_input_and_takes_no_new_shard(tmp_path):
     (tmp_path / "mels/new.tar").write_bytes((tmp_path / "mels/shard_00000.tar").read_bytes())
     with pytest.raises(sf.DataError, match=r"new\.tar"):
         sf.utterances(tmp_path / "mels")
+
+
+def test_a_prepared_folder_inside_another_is_not_passed_over(tmp_path):
+    for word, out in (("one", "mels"), ("two", "mels/more")):
+        inputs = write_files(tmp_path / word, clips(".", word))
+        sf.prepare.speech(inputs, features="whisper", out=tmp_path / out, workers=1)
+    with pytest.raises(sf.ConfigError, match="more"):
+        sf.utterances(tmp_path / "mels")
+    assert said(sf.utterances([tmp_path / "mels/manifest.parquet", tmp_path / "mels/more"])) == [
+        "one",
+        "two",
+    ]
+
+
+def test_the_folders_of_an_audiofolders_clips_name_their_splits(tmp_path, opened):
+    manifest = "file_name,text\ntrain/a.wav,one\ntest/a.wav,two\n"
+    write_files(tmp_path, {"metadata.csv": manifest, "train/a.wav": A, "test/a.wav": B})
+    with pytest.raises(sf.ConfigError, match="split="):
+        opened(tmp_path)
+    assert said(opened(tmp_path, split="test")) == ["two"]
+
+
+def test_a_manifest_and_clips_below_it_may_be_named_together(tmp_path):
+    write_files(tmp_path, {"m.csv": "audio,text\na.wav,one\n", "a.wav": A} | clips("x", "two"))
+    for more in ("x", "x/two.wav"):
+        assert said(sf.utterances([tmp_path / "m.csv", tmp_path / more])) == ["one", "two"]
+
+
+def test_a_duration_beside_a_tars_member_can_be_ignored(tmp_path):
+    members = {"a.wav": encoded(noise(1, 0)), "a.json": b'{"text": "one", "duration": 0.5}'}
+    write_files(tmp_path, {"0.tar": tar_bytes(members)})
+    for durations, samples in (("measure", 16_000), ("cut", 8000)):
+        assert len(sf.utterances(tmp_path, durations=durations)[0]["audio"]) == samples

@@ -95,7 +95,7 @@ def _reopened(arguments: tuple[Any, ...], identity: Mapping[str, Any]) -> Speech
 
 def _key(sources: Sequence[SpeechSource], reading: Reading) -> IndexKey:
     """The table depends on every file that holds a transcript, and on the names of the others."""
-    loose = [(one, name) for one in sources for name in one.sides or one.names[:1]]
+    loose = [(one, name) for one in sources for name in one.sides or one.names[: not one.files]]
     found = for_each(lambda pair: pair[0].store.stat(f"{pair[0].path}/{pair[1]}"), loose)
     files = [*(file for source in sources for file in source.files), *filter(None, found)]
     names = [
@@ -111,8 +111,8 @@ def _key(sources: Sequence[SpeechSource], reading: Reading) -> IndexKey:
 def _refuse_unheeded_columns(sources: Sequence[SpeechSource], reading: Reading) -> None:
     layouts = {source.layout: source.reader for source in sources}
     known = dict.fromkeys(name for layout in layouts.values() for name in layout.columns)
-    for key in reading.columns:
-        if key not in known:
+    for key, name in reading.columns.items():
+        if name and key not in known:
             choices = f"only {', '.join(known)}" if known else "none"
             raise ConfigError(
                 f"columns= maps {key!r}, but {sources[0]} ({', '.join(layouts)}) has {choices} to "

@@ -65,9 +65,9 @@ class Listing:
                 for rows in source.reader.rows(source, self._reading, advance):
                     rows.numbers["split_hash"] = complete_ids(rows, unique)
                     if unlisted:
-                        named = set(stems(rows.paths).to_pylist())
+                        named = _names_in(rows)
                         unlisted = {p: one for p, one in unlisted.items() if _lacks(named, one)}
-                    if (splits := rows.others.find("split")) is not None:
+                    if (splits := rows.split_values or rows.others.find("split")) is not None:
                         rows = rows.filter(rule.mask(splits, source))
                     elif len(rows.faults) < len(rows) and not rule.without_column(source):
                         continue
@@ -234,6 +234,12 @@ def _task(task: str, spoken: str, target: str) -> str:
     if spoken != target if spoken and target else task in _TRANSLATING:
         return "translate" if target in ("en", "") else f"translate to {target}"
     return "transcribe" if (spoken and target) or task in _TRANSCRIBING else ""
+
+
+def _names_in(rows: Rows) -> set[str]:
+    """The stems of the rows' files, and the folders of their archives."""
+    archives = [] if rows.archives is None else rows.archives.unique().drop_null().to_pylist()
+    return {*stems(rows.paths).to_pylist(), *(part for one in archives for part in one.split("/"))}
 
 
 def _lacks(named: set[str], source: SpeechSource) -> bool:

@@ -92,12 +92,13 @@ class Audio(_Speech):
         """Where there is a manifest, audio without transcripts is what it lists. Transcribed clips
         below it must be so too, which shows when its rows are read."""
         found = cast(list[SpeechSource], sources)
-        if not (manifests := {one.base: one for one in found[::-1] if one.reader.is_manifest}):
+        if not (manifests := {one.base: one for one in found[::-1] if one.is_listed}):
             return sources
         kept: list[Source] = []
         for one in found:
             above = next(filter(None, map(manifests.get, _above(one.path))), None)
-            if one.names and above and (one.sides or one.files):
+            is_below = above and len(one.base) <= len(above.base)  # and not named by itself
+            if above and is_below and one.names and (one.sides or one.files):
                 above.covers = [*above.covers, one]
             elif (one.files or one.sides) and not is_bare_tar(one):
                 kept.append(one)
@@ -105,25 +106,16 @@ class Audio(_Speech):
 
     def check(self, folder: str, sources: Sequence[Source]) -> None:
         found = cast(Sequence[SpeechSource], sources)
-        manifests = {one.base: one for one in found if one.reader.is_manifest}
-        nested = (
-            (manifests[up], one)
-            for base, one in manifests.items()
-            for up in _above(base)
-            if up in manifests
-        )
-        unlike = (
-            (one, other)
-            for one, other in itertools.pairwise(found if manifests else ())
-            if one.reader.is_manifest != other.reader.is_manifest
-            or (
-                one.reader.is_manifest
-                and one.base == other.base
-                and family(one.path) != family(other.path)
-            )
-        )
-        for one, other in itertools.chain(nested, unlike):
-            if len({*splits_of([one.path, other.path])}) == 1:
+        manifests = {one.base: one for one in found if one.is_listed}
+        above = ((manifests.get(up), one) for one in manifests.values() for up in _above(one.base))
+        pairs = [(one, other) for one, other in above if one]
+        for one, other in itertools.pairwise(found if manifests else ()):
+            is_beside = one.base == other.base and family(one.path) != family(other.path)
+            if one.is_listed != other.is_listed or (one.is_listed and is_beside):
+                pairs.append((one, other))
+        for one, other in pairs:
+            own, theirs = splits_of([one.path, other.path])
+            if own == theirs or not (own and theirs):
                 raise ConfigError(
                     f"{one} and {other} may stand for the same clips. Instead of {folder}, name "
                     "those that you want."

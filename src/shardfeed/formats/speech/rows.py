@@ -54,6 +54,7 @@ class Rows:
     others: OtherColumns
     place: Callable[[int], str] = str  # where the corpus lists a row, for `add_fault`
     archives: pa.Array | None = None  # paths as written; null for a row that is in none
+    split_values: pa.Array | None = None  # where the layout has them, and no column `split`
     numbers: dict[str, np.ndarray] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)  # why a row is unusable, and the remedy
     own_names: Mapping[str, str] = field(default_factory=dict)  # the table's names for ours

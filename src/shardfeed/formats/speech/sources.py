@@ -67,6 +67,10 @@ class SpeechSource(Source):
     covers: Sequence["SpeechSource"] = ()
 
     @property
+    def is_listed(self) -> bool:
+        return self.reader.is_manifest
+
+    @property
     def prefix(self) -> str:
         """What comes before each of a folder's `names`, in its path from `base`."""
         return f"{self.path}/"[len(self.base) + 1 :] if self.names else ""

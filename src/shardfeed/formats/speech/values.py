@@ -47,7 +47,7 @@ class OtherColumns(NamedTuple):
     def find(self, *names: str) -> pa.Array | None:
         """The first of these columns that there is, as trimmed text without nulls."""
         name = find_name(self.arrays, *names)
-        return name and pc.utf8_trim_whitespace(as_text(self.arrays[name])).fill_null("")
+        return pc.utf8_trim_whitespace(as_text(self.arrays[name])).fill_null("") if name else None
 
 
 class ColumnsWriter:

@@ -55,6 +55,8 @@ _STANDARD = {
     r"cuts\.\d+\.jsonl(\.gz)?": r".*\.\d+\.jsonl(\.gz)?",  # Lhotse's Shar
 }
 _DATASETS_OWN = re.compile(r"(dataset_dict|dataset_infos?|state)\.json|cache-\w+\.arrow")
+# In an audiofolder, the folder of a clip may name its split.
+_SPLIT_FOLDER = r"^(?:data/)?(?P<split>train|test|val|valid|validation|dev|eval)/"
 _HEADERLESS = ("audio", "text", "spoken")  # LJSpeech's columns
 _SAMPLE = 64  # rows by which columns without a header are judged
 
@@ -122,7 +124,10 @@ class _NamedAudio:
             paths = pc.utf8_trim_whitespace(arrays[columns.textual[0]].fill_null(""))
             anchors = paths.take(spread(len(paths), ANCHORS)).to_pylist
             measure = partial(_measure, AudioFinder(self._source, self._reading, anchors), paths)
-            yield columns.rows(arrays, batch[LINE].to_numpy(), measure)
+            rows = columns.rows(arrays, batch[LINE].to_numpy(), measure)
+            if table.file.name.startswith("metadata.") and not find_name(names, "split"):
+                rows.split_values = pc.extract_regex(paths, _SPLIT_FOLDER).flatten()[0]
+            yield rows
         yield from batched(Record(fault=message) for message in malformed)
 
     def _transcripts(self, arrays: Mapping[str, pa.Array], check: bool) -> pa.Array:

@@ -34,6 +34,7 @@ NOT_WITH_AUDIO = "If it is audio, open it apart from the mels; sf.mix can join t
 
 _NO_SOURCES = (".npy", *SIDE_SUFFIXES, *AUDIO_SUFFIXES)
 _AT_A_TIME = 4096
+_MOST_SUBFOLDERS = 256
 
 
 class MelManifest(SpeechLayout):
@@ -55,9 +56,21 @@ class MelManifest(SpeechLayout):
         whole = [name for name in tables if shard_stem(name) not in shards]
         _check_prepared(folder, bool(whole))
         files = folder.take([n for n in whole if shard_stem(n) == "manifest"] or whole or tables)
+        sources = [self.source([file], is_table=True) for file in files]
+        if whole and sources:
+            sources[0].covers = self._below(folder)
         indexed = {shard_stem(file.name) for file in files}
         folder.pass_over(name for name in folder.names if whole or shard_stem(name) in indexed)
-        return [self.source([file], is_table=True) for file in files]
+        return sources
+
+    def _below(self, folder: Folder) -> list[SpeechSource]:
+        """The manifests of subfolders. Where those are very many, they are extracted shards."""
+        names = [name for name in folder.names if "." not in name]
+        paths = [f"{name}/manifest.parquet" for name in names if len(names) <= _MOST_SUBFOLDERS]
+        sources = [self.source([file]) for file in for_each(folder.file, paths) if file]
+        for source in sources:
+            source.names = [source.base.rpartition("/")[2]]
+        return sources
 
     def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
         file = source.files[0]

@@ -145,6 +145,8 @@ class _Sides:
         if facts:
             try:
                 record, transcript = _with_json(record, json.loads(self._read(facts)), columns)
+                if self._reading.durations == "measure":
+                    record = record._replace(duration=math.nan)
             except (ValueError, AttributeError, RecursionError) as error:
                 return self._faulty(
                     record, facts, f"is not a JSON object ({error}). Fix or remove it."
