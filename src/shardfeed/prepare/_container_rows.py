@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ShardfeedError
-from shardfeed.formats.tokens import litdata, mds
 from shardfeed.formats.tokens.containers import Container, parsing
 from shardfeed.formats.tokens.litdata import LitDataContainer, may_be_chunk
 from shardfeed.formats.tokens.look import ReadOptions
@@ -63,7 +62,3 @@ class ContainerTable(Table):
 def _lists(container: Container, name: str) -> list[Any]:
     cells = container.cells(0, [name])[name]
     return np.split(cells.values(), np.cumsum(cells.lengths))[:-1]
-
-
-def listed_shards(store: Any, folder: str) -> list[str] | None:
-    return mds.indexed_files(store, folder) or litdata.indexed_files(store, folder)
