@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardfeed as sf
@@ -188,7 +188,11 @@ SKEWED = (50_000 ** np.random.default_rng(0).random(4000)).astype(int)
     [
         (SKEWED.astype("f2"), "16-bit floats"),
         (np.random.default_rng(0).normal(size=4000).astype("f2"), "16-bit floats"),
+        (np.random.default_rng(0).random(4000).astype("f2"), "16-bit floats"),
+        (np.random.default_rng(0).normal(-6, 2, 4000).astype("f2"), "16-bit floats"),
         (SKEWED.astype(">u2"), "big-endian"),
+        ((IDS % 65).astype(">u2"), "big-endian"),
+        ((np.arange(4000) % 100 > 30).astype("f4"), "loss mask"),
         (0 * IDS.astype("u2"), "only zeros"),
         (np.arange(4000) % 100 > 30, "loss mask"),
     ],
@@ -213,8 +217,9 @@ def test_large_ids_and_ids_that_start_like_offsets_open_in_silence(tmp_path, ids
         (np.append(-1, IDS).astype("<i8").tobytes(), "int64"),
         (IDS.astype("<u4").tobytes()[:-2], "uint32"),
         ((IDS % 65).astype("u1").tobytes(), "uint8"),
+        ((IDS % 4).astype("u1").tobytes(), "uint8"),
     ],
-    ids=["padded at the end", "padded at the start", "cut short", "bytes"],
+    ids=["padded at the end", "padded at the start", "cut short", "bytes", "DNA"],
 )
 @pytest.mark.parametrize("dtype", [None, "uint16"])
 def test_no_dtype_settles_ids_of_another_width(tmp_path, data, likely, dtype):
@@ -235,6 +240,15 @@ def test_true_ids_are_never_refused(tmp_path, seed, count, vocabulary):
         for dtype in ("uint16", "uint32", "int64"):
             path = write_bin(tmp_path / f"{dtype}.bin", ids, dtype)
             assert sf.tokens(path, dtype=dtype).num_tokens == count
+
+
+@given(st.integers(0, 64_000), st.sampled_from([4, 1024, 8192]), st.booleans())
+def test_the_codes_of_a_codec_open_with_no_dtype_wherever_their_range_lies(
+    tmp_path, first, size, skewed
+):
+    codes = (SKEWED if skewed else IDS) % size
+    assume(first + size <= 1 << 16)
+    assert sf.tokens(write_bin(tmp_path / "a.bin", first + codes)).num_tokens == len(codes)
 
 
 @pytest.mark.parametrize("level", ["characters", "bytes", "words"])

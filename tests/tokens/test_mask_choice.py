@@ -324,13 +324,17 @@ def test_a_partly_masked_corpus_needs_mask(tmp_path):
     ("ids", "mask", "values"),
     [
         ("input_ids.npy", "label_mask.npy", joined(MASK, bool)),
+        ("a.npy", "a.trainable", joined(MASK, bool)),
         ("train_0.npy", "train_0_Mask.npy", joined(MASK, "float32")),
+        ("train.npy", "train.npy.loss_mask", joined(MASK, "int16")),
         ("token_ids_0.npy", "labels_0.npy", joined(labels_of(MASK), "int64")),
     ],
 )
 def test_a_side_file_that_looks_like_a_mask_needs_mask(tmp_path, save, ids, mask, values):
     save(tmp_path / ids, joined(DOCUMENTS))
-    save(tmp_path / mask, values)
+    with open(tmp_path / mask, "wb") as file:
+        save(file, values)
+    (tmp_path / ids).with_suffix(".old").write_bytes(joined(DOCUMENTS).tobytes())
     (tmp_path / "loss.txt").write_text("3.28")
     for paths in (tmp_path, tmp_path / ids):
         with pytest.raises(sf.ConfigError, match=f"{mask}.*mask=True"):
@@ -340,7 +344,9 @@ def test_a_side_file_that_looks_like_a_mask_needs_mask(tmp_path, save, ids, mask
         assert documents_of(sf.tokens(paths, eos=120, mask=False)) == DOCUMENTS
 
 
-@pytest.mark.parametrize("values", [np.arange(999) % 40 // 30, np.append([-100] * 9, range(99))])
+@pytest.mark.parametrize(
+    "values", [np.arange(999) % 40 // 30, np.append([-100] * 9, range(99)), [5, -100, 7]]
+)
 def test_a_mask_of_any_name_is_no_shard(tmp_path, values):
     np.save(tmp_path / "a.npy", values)
     with pytest.raises(sf.DataError, match=r"loss mask.*dtype="):

@@ -17,7 +17,7 @@ from itertools import islice
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import NOT_LEARNT, Bounds, TokenFile, are_flags
+from shardfeed.formats.tokens.base import NOT_LEARNT, Bounds, RowBounds, TokenFile, are_flags
 from shardfeed.formats.tokens.look import Look, TokenFormat
 
 _UINT16 = np.dtype("<u2")
@@ -55,15 +55,19 @@ def bare_ids(look: Look, format: str, bounds: Bounds | None = None) -> TokenFile
 
 
 def unless_mask(stored: TokenFile, look: Look) -> TokenFile:
-    """`stored`, which records its dtype, unless its values are those of a loss mask."""
+    """`stored`, which records its dtype, unless its first values are those of a loss mask."""
     width = stored.dtype.itemsize
-    data = look.data[look.file.size - stored.num_tokens * width :]
-    first = int.from_bytes(data[:width], "little", signed=stored.dtype.kind == "i")
-    if look.options.dtype is None and first in (0, 1, NOT_LEARNT):  # most ids end here
-        values = np.frombuffer(data, stored.dtype, len(data) // width)
-        mixed = len(values) >= 256 and are_flags(values) and values.min() < values.max()
-        if mixed or first == NOT_LEARNT:
-            raise _doubted(look, _MASK, stored.dtype.name)
+    data = look.head[look.file.size - stored.num_tokens * width :]
+    may_be_labels = stored.dtype.kind == "i" and b"\x9c\xff" in data
+    if look.options.dtype is not None or (data.lstrip(b"\0\1") and not may_be_labels):
+        return stored  # most ids end here
+    values = np.frombuffer(data, stored.dtype, len(data) // width)
+    flags = len(values) >= 128 and are_flags(values) and values.min() < values.max()
+    hidden = values == NOT_LEARNT  # which may also pad the ends of rows
+    resumed = np.flatnonzero(hidden[:-1] & ~hidden[1:]) + 1
+    row = stored.bounds.length if isinstance(stored.bounds, RowBounds) else len(values) + 1
+    if flags or hidden[:1].any() or (resumed % max(row, 1)).any():
+        raise _doubted(look, _MASK, stored.dtype.name)
     return stored
 
 
@@ -334,7 +338,9 @@ def _are_single_bytes(data: bytes) -> bool:
     """In wider ids that pass 255, half of the low bytes would be above 127."""
     if len(data) < _SMALLEST or not data.isascii():
         return False
-    return len(set(data[1::2])) >= _FEWEST and _halves_are_alike(data, 2)
+    low, high = set(data[::2]), set(data[1::2])
+    varied = min(len(low), len(high)) >= (3 if low == high else _FEWEST)
+    return varied and _halves_are_alike(data, 2)
 
 
 def _are_pairs(data: bytes, dtype: np.dtype) -> bool:
@@ -364,15 +370,15 @@ def _halves(data: bytes, width: int) -> tuple[np.ndarray, np.ndarray]:
 
 _MASK = "holds the values of a loss mask. Leave it out of the paths"
 _HEADER_SIZES = {*range(4, 68, 4), 128, 256, 512, 1024, 2048, 4096}
-_FEWEST_IDS = 16
+_SMALL_VOCABULARY = 512
 _FIELDS = 32  # bytes at the start, in which a header's counts are looked for
 _LAYOUTS = [  # of those bytes: the width of a field, and how to read them all
     (width, struct.Struct(f"{order}{_FIELDS // width}{code}").unpack_from)
     for order in "<>"
     for code, width in (("I", 4), ("Q", 8))
 ]
-# The upper byte of a 16-bit float: between 0 and 1; and at least 512 in size, or no number.
-_FRACTION = re.compile(rb"[\1-\x3b]")
+# The upper byte of a 16-bit float: nearly 0; and at least 512 in size, or no number.
+_TINY = re.compile(rb"[\1-\x0f]")
 _LARGE = re.compile(rb"[\x60-\x7f\xe0-\xff]")
 _TEXT = re.compile(rb".{0,16}?([\t\n\r -~]{28,})", re.S)
 _MAGIC = re.compile(rb"[A-Z]{4}[\1-\x09]\0\0\0|[A-Z][A-Z0-9_]{5,14}\0\0|[A-Z][A-Z0-9_]{7}")
@@ -385,7 +391,7 @@ def _doubt(look: Look, dtype: np.dtype) -> str | None:
         return None
     if not data.lstrip(b"\0"):
         return "has only zeros at its start, middle and end, as after a failed download. Check it"
-    if not data.lstrip(b"\0\1"):
+    if not data.lstrip(b"\0\1\x3c\x3f\x80\xf0"):  # the bytes of 0 and 1, also as floats
         return _MASK
     if sign := _header_sign(look, dtype):
         return f"seems to start with a header ({sign}). {_RESAVE}"
@@ -436,8 +442,9 @@ def _stated_count(look: Look, dtype: np.dtype) -> int | None:
             if not (counts or is_shape):
                 continue
             largest_id = _largest_id(look, dtype)
-            if largest_id < _FEWEST_IDS:  # neighbours would often spell a count
-                return None
+            as_ids = np.frombuffer(look.head, dtype, -(-end // itemsize))
+            if as_ids.max() <= largest_id < _SMALL_VOCABULARY:  # its ids often spell a count
+                continue
             if counts and (wider or field > 2 * largest_id):  # so it is no id
                 return int(field)
             if is_shape and (wider or largest_id >= _SMALLEST):
@@ -446,9 +453,9 @@ def _stated_count(look: Look, dtype: np.dtype) -> int | None:
 
 
 def _are_half_floats(data: bytes) -> bool:
-    """Whether these are float16 or bfloat16: of ordinary size and both signs, or whole numbers."""
+    """Whether these are float16 or bfloat16: of ordinary size, or whole numbers."""
     upper = data[1::2]
-    if (_FRACTION if upper.isascii() else _LARGE).search(upper):  # ids end here
+    if _TINY.search(upper, 0, 64) if upper.isascii() else _LARGE.search(upper):  # ids end here
         return False
     bits = np.frombuffer(data, "<u2", len(data) // 2)
     size, negative = bits & 0x7FFF, bits >> 15
@@ -456,6 +463,10 @@ def _are_half_floats(data: bytes) -> bool:
         return False
     if size.max() < 0x6000 and 4 * np.count_nonzero(np.diff(negative)) > len(bits):
         return bool(np.median(size) > 0x1000)
+    # Floats thin out over many exponents below their usual size, which ids in a range do not.
+    least, low, middle, most = np.percentile(size, (0, 1, 50, 100))
+    if low > 0x1000 and most - middle > 0x180 and middle - least > max(2 * (most - middle), 0x1000):
+        return 4 * len(np.unique(size)) > len(size)
     values = bits.view("<f2")
     if negative.any() or (values != np.floor(values)).any():
         return False
@@ -465,6 +476,8 @@ def _are_half_floats(data: bytes) -> bool:
 def _are_big_endian(data: bytes) -> bool:
     """Of 16-bit ids. In text, small ids are the most common, so high bytes are mostly small."""
     low, high = data[:-1:2], data[1::2]
+    if not low.lstrip(b"\0"):  # a vocabulary of characters
+        return len(set(high)) > _FEWEST
     if high.isascii() or 2 * _rough_sum(low) >= _rough_sum(high) + 15 * len(high):
         return False
     return 2 * sum(low) < sum(high) and len(set(high)) > 128

@@ -88,7 +88,9 @@ def _refuse_lone_sides(folder: Folder, shards: set[str]) -> None:
         if (side.is_index or side.mask) and side.occurs_in(joined):
             for name in list(folder.names):
                 shard = side.shard_of(name)
-                if shard and shard not in shards and not any(map(folder.file, shards_of(name))):
+                if not shard or shard in shards:
+                    continue
+                if not any(map(folder.file, [*shards_of(name), name.rpartition(".")[0]])):
                     what = "a loss mask" if side.mask else "an index"
                     message = f"is {what}, and its {shard} is missing. Put the two side by side."
                     folder.refuse(shard, f"{folder.path}/{name} {message}")

@@ -44,7 +44,7 @@ class Nearby(NamedTuple):
     """What lies beside some shards."""
 
     files: Mapping[str, File]  # by path: the side files that their formats name
-    lookalikes: Mapping[str, Sequence[File]]  # by a shard's path: others named like its mask
+    lookalikes: Mapping[str, Sequence[File]]  # by a shard's path: others that may be its mask
     requested: frozenset[str]  # the paths of those that were given as shards
 
 

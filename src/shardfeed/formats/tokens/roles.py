@@ -21,12 +21,12 @@ from shardfeed.formats.tokens.runs import Runs, offsets
 ID_COLUMNS = ("input_ids", "tokens")
 MASK_WORDS = ("mask", "label", "loss", "weight", "targets")  # in the name of a column or a file
 
+MASK_WORD = re.compile("|".join(MASK_WORDS), re.IGNORECASE)
 SHORTEST_PADDING = 3  # tokens; a shorter run at the end of a row is not taken for padding
 
 _FLAGS = ("assistant_masks", "completion_mask")  # TRL's
 _COMPANIONS = ("input_ids", "labels", "loss_mask", *_FLAGS)
 _NO_MASKS = ("attention_mask", "position_ids", "token_type_ids", "special_tokens_mask")
-_MASK_WORD = re.compile("|".join(MASK_WORDS), re.IGNORECASE)
 _CHECKED = 1 << 18  # entries of a mask that are checked when its file is opened
 
 
@@ -147,7 +147,7 @@ def _refuse_lost_mask(container: Container, roles: Roles) -> None:
             f"{container.file}: the column {roles.labels!r} has one value a row, so it is no loss "
             "mask. Pass mask=False to learn every token."
         )
-    if any(map(_MASK_WORD.search, container.unstored)):
+    if any(map(MASK_WORD.search, container.unstored)):
         raise DataError(
             f"{container.file}: of the fields {spelt(container.unstored)}, its writer stored only "
             "the first. Write the items without TokensLoader, or pass mask=False to learn every "
@@ -168,7 +168,7 @@ def _first_entries(
 
 def _may_be_mask(name: str, values: np.ndarray, learnt: np.ndarray, unseen: bool) -> bool:
     """Whether a column would leave out some of `learnt`, or by its name of `unseen` tokens."""
-    named = bool(_MASK_WORD.search(name))
+    named = bool(MASK_WORD.search(name))
     if (values == NOT_LEARNT).any():
         return bool((learnt & (values == NOT_LEARNT)).any())
     if are_flags(values) or (named and values.dtype.kind == "f"):

@@ -11,6 +11,7 @@ from shardfeed._errors import ConfigError, DataError, some
 from shardfeed.formats.metadata import COLUMNS_SUFFIX, MASK_SUFFIX, NAME, parse_metadata
 from shardfeed.formats.tokens.base import (
     MASK,
+    NOT_LEARNT,
     Column,
     DocumentColumns,
     Note,
@@ -22,6 +23,7 @@ from shardfeed.formats.tokens.containers import parsing
 from shardfeed.formats.tokens.look import Look, Side
 from shardfeed.formats.tokens.npy import header_size
 from shardfeed.formats.tokens.parquet import ParquetContainer
+from shardfeed.formats.tokens.roles import MASK_WORD
 from shardfeed.storage.files import File
 
 if TYPE_CHECKING:
@@ -120,8 +122,8 @@ def _lookalike(stored: TokenFile, look: Look, has_known: bool) -> File | None:
         return None
     found, wanted = [], look.options.mask
     for file in look.nearby.lookalikes.get(stored.file.path, ()):
-        if _layout(file, stored):
-            found.append(file)
+        if layout := _layout(file, stored):
+            found += [file] if MASK_WORD.search(file.name) or _hides_any(file, *layout) else []
         elif file.path in look.nearby.requested:
             raise DataError(
                 f"{file} is named like the loss mask of {look.name}, but has no entry for each of "
@@ -147,6 +149,12 @@ def _layout(file: File, stored: TokenFile) -> tuple[int, int] | None:
         start = header_size(file.read(0, min(file.size, 12)))
     width, spare = divmod(file.size - start, stored.num_tokens)
     return (start, width) if width in (1, 2, 4, 8) and not spare else None
+
+
+def _hides_any(file: File, start: int, width: int) -> bool:
+    """Whether a file's first entries are those of a mask that leaves out some tokens."""
+    values = np.frombuffer(file.read(start, min(file.size - start, _STEP)), f"<i{width}")
+    return bool(NOT_LEARNT in values or (are_flags(values) and not values.all()))
 
 
 def _masked(stored: TokenFile, file: File, kind: str | None) -> TokenFile:

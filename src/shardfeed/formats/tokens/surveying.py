@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,15 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
-from shardfeed.formats.metadata import NAME
-from shardfeed.formats.tokens import SIDES, TABLE_SUFFIXES, is_side_file, litdata, recognise
+from shardfeed.formats.metadata import MASK_SUFFIX, NAME
+from shardfeed.formats.tokens import (
+    SIDES,
+    TABLE_SUFFIXES,
+    is_shard,
+    is_side_file,
+    litdata,
+    recognise,
+)
 from shardfeed.formats.tokens.base import IDS, MASK, NOT_LEARNT, Note, RowBounds, TokenFile
 from shardfeed.formats.tokens.catalog import Catalog, Encoding, array_dtypes, field, record_dtype
 from shardfeed.formats.tokens.look import Look, Nearby, ReadOptions
@@ -27,7 +34,7 @@ _CONTAINERS_AT_ONCE = 8  # a survey may hold a whole file in memory
 _ROWS_SEEN = 32  # of a shard, in search of padding
 
 _WORD = re.compile("[a-z]+|[0-9]+")
-_MASK_WORDS = {word + ending for word in MASK_WORDS for ending in ("", "s")}
+_MASK_WORDS = {word + ending for word in MASK_WORDS for ending in ("", "s", "mask")}
 # The other words in which the names of a shard and of its mask may differ.
 _ROLE_WORDS = {
     "input",
@@ -85,7 +92,7 @@ def shards_among(files: Sequence[File]) -> tuple[Sequence[File], Nearby]:
 def _side_names(
     shards: Mapping[str, File], listed: Sequence[str] | None
 ) -> Iterator[tuple[str, str | None]]:
-    """The names to look for in a folder. One that is only named like a mask comes with its shard's.
+    """The names to look for in a folder. One that may be an unknown mask comes with its shard's.
 
     If the folder cannot be listed, each name that a format knows is tried.
     """
@@ -98,27 +105,38 @@ def _side_names(
         (name, None) for name in sorted(names if listed is None else names.intersection(listed))
     )
 
-    lowered = joined.lower()
-    if not any(word in lowered for word in MASK_WORDS):
-        return
-    others = sorted(name for name in set(joined.split("\0")) - names if not is_side_file(name))
-    masks = {name: key for name in others if (key := _mask_key(name)) is not None}
-    if masks:
-        owners = defaultdict(list)
-        for name in shards:
-            if name not in masks and not _may_be_container(shards[name]):
-                owners[_key(_WORD.findall((name.rpartition(".")[0] or name).lower()))].append(name)
-        yield from ((name, shard) for name, key in masks.items() for shard in owners[key])
+    strays = sorted(filter(_may_be_mask, set(listed or ()).difference(shards, names)))
+    lowered = "\0".join(shards).lower()
+    if any(word in lowered for word in MASK_WORDS):
+        strays += [name for name in shards if name not in names and _has_mask_word(name)]
+    named = {name for name in strays if _has_mask_word(name)}
+    owners: dict[object, list[str]] = defaultdict(list)  # by stem, and by key
+    for name in shards if strays else ():
+        if name not in named and not name.endswith(TABLE_SUFFIXES):
+            stem = name.rpartition(".")[0] or name
+            owners[stem].append(name)
+            if named:
+                owners[_key(stem)].append(name)
+    for name in strays:
+        stem, _, suffix = name.rpartition(".")
+        key = _key(name if _has_mask_word(suffix) else stem) if name in named else stem
+        yield from ((name, shard) for shard in owners.get(key, ()))
 
 
-def _mask_key(name: str) -> tuple[str, ...] | None:
-    """What a name such as `train_mask.bin` shares with its shard's; None if it is no mask's."""
-    stem, _, suffix = name.lower().rpartition(".")
-    words = _WORD.findall(name.lower() if suffix in _MASK_WORDS or not stem else stem)
-    return None if _MASK_WORDS.isdisjoint(words) else _key(words)
+def _may_be_mask(name: str) -> bool:
+    """Of a file that was not asked for, and is no known side file of one that was."""
+    if is_shard(name):
+        return _has_mask_word(name)
+    return name.endswith(MASK_SUFFIX) or not (is_side_file(name) or name.endswith(".md"))
 
 
-def _key(words: Iterable[str]) -> tuple[str, ...]:
+def _has_mask_word(name: str) -> bool:
+    return not _MASK_WORDS.isdisjoint(_WORD.findall(name.lower()))
+
+
+def _key(name: str) -> tuple[str, ...]:
+    """The words that a shard's name shares with its mask's, as `train_mask` does with `train`."""
+    words = _WORD.findall(name.lower())
     return tuple(word for word in words if word not in _MASK_WORDS and word not in _ROLE_WORDS)
 
 
