@@ -51,6 +51,7 @@ def test_a_folder_is_verified_in_all_its_splits(real_data):
 def test_each_split_of_a_folder_is_shown_and_an_empty_one_named(tmp_path):
     for split, count in {"train": 3, "dev": 0, "test": 2}.items():
         write_clips(tmp_path, split, [{}] * count)
+    (tmp_path / "dev.jsonl").write_text("\n")
     ran = run("inspect", tmp_path, "--json")
     sources = json.loads(ran.out)["sources"]
     assert {one["name"]: one["utterances"] for one in sources} == {"train": 3, "test": 2}
