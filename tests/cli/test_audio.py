@@ -49,13 +49,13 @@ def test_a_folder_is_verified_in_all_its_splits(real_data):
 
 
 def test_each_split_of_a_folder_is_shown_and_an_empty_one_named(tmp_path):
-    for split, count in {"train": 3, "dev": 0, "test": 2}.items():
+    for split, count in {"train": 3, "test": 2}.items():
         write_clips(tmp_path, split, [{}] * count)
-    (tmp_path / "dev.jsonl").write_text("\n")
+    (tmp_path / "dev.csv").write_text("audio_filepath,text\n")
     ran = run("inspect", tmp_path, "--json")
     sources = json.loads(ran.out)["sources"]
     assert {one["name"]: one["utterances"] for one in sources} == {"train": 3, "test": 2}
-    assert "dev.jsonl" in ran.err
+    assert "dev.csv" in ran.err
 
 
 def test_each_clip_that_training_would_stop_at_is_reported(tmp_path):

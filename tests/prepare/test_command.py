@@ -1,11 +1,16 @@
 import contextlib
+import inspect
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
+import pytest
+
 import shardfeed as sf
+from support import commands
 from support.prepare import (
     audio_bytes,
     command,
@@ -93,3 +98,11 @@ def test_inputs_may_be_in_a_bucket(s3, tmp_path, tokenizer):
     sf.prepare.speech(f"{url}/speech", features="nemo", out=tmp_path / "mel", **options)
     assert documents(sf.tokens(tmp_path / "text")) == ids_of(tokenizer, ["a"])
     assert [row["mel"].shape for row in utterances(tmp_path / "mel")] == [(80, 30)]
+
+
+@pytest.mark.parametrize("name", ["text", "chat", "speech"])
+def test_every_argument_is_an_option_with_its_help(name):
+    shown = " ".join(commands.run("prepare", name, "--help").out.split())
+    for argument in [*inspect.signature(getattr(sf.prepare, name)).parameters][1:]:
+        flag = "--" + argument.replace("_", "-")
+        assert re.search(rf"{flag} (/ )?\S+ [^-]", shown), argument

@@ -7,8 +7,17 @@ import typer
 
 from shardfeed._display import byte_size, one_line
 from shardfeed.cli.options import RunSteps, Tokenizer, with_target
-from shardfeed.cli.output import AsJson, say, show_facts, show_json, show_table
-from shardfeed.cli.tables import format_text, mix_table, run_sentences, source_table
+from shardfeed.cli.output import (
+    AsJson,
+    format_text,
+    mix_table,
+    run_sentences,
+    say,
+    show_facts,
+    show_json,
+    show_table,
+    source_table,
+)
 from shardfeed.datasets.inspector import Facts, Inspector, Units
 from shardfeed.inspection.summary import summarize
 from shardfeed.inspection.target import Target

@@ -48,7 +48,6 @@ class Audit:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.largest_id: int | None = None
-        self.afterwards: list[Callable[[], None]] = []  # checks that need the others' results
         self._problems: dict[str, Problem] = {}  # by message, as two checks may meet one fault
         self._checks: dict[Hashable, tuple[str, int, Callable[[], None]]] = {}
         self._metadata: dict[str, Metadata | None] = {}
@@ -113,8 +112,6 @@ class Audit:
             finally:
                 self._stopped = True
                 pool.shutdown(cancel_futures=True)
-        for check in self.afterwards:
-            check()
 
     def advance(self, size: int) -> None:
         if self._stopped:
@@ -128,15 +125,6 @@ class Audit:
                 with self.watching(f"{folder}/{NAME}"):
                     self._metadata[folder] = folder_metadata(store, folder)
             return self._metadata[folder]
-
-    def queue_rest_of(self, store: Store, folder: str) -> None:
-        """Whatever else `prepare` has written to a folder must be there, and unchanged."""
-        metadata = self.metadata(store, folder)
-        for name in metadata.files if metadata else ():
-            if file := store.stat(path := f"{folder}/{name}"):
-                self.queue_checksum(file)
-            else:
-                self.report("missing", path, f"{path} is missing; {NAME} lists it. Copy it again.")
 
     def scratch(self) -> Path:
         """A folder that lasts as long as the audit. It is in the cache, as /tmp may be memory."""

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from shardfeed import _display
 from shardfeed._errors import DataError
-from shardfeed.cli import output, tables
+from shardfeed.cli import output
 from shardfeed.cli.report.charts import GREY, PADDING, Chart, heat_map
 from shardfeed.datasets.inspector import Entry, Facts
 from shardfeed.inspection.measuring import Survey
@@ -48,7 +48,6 @@ class Page:
             first_step=first_step,
             display=_display,
             output=output,
-            tables=tables,
             padding_colour=PADDING,
         )
 
