@@ -152,7 +152,7 @@ def test_bench_on_tokens(tmp_path, monkeypatch):
     assert result["tokens_per_second"] == pytest.approx(result["batches_per_second"] * 32 * 2048)
     assert result["batches_per_second"] == pytest.approx(result["batches"] / result["seconds"])
     assert result["fields"] == [
-        *sf.Loader(sf.tokens(path, eos=1).windows(4), 1, fields="packed", rank=0).batch(0)
+        *sf.Loader(sf.tokens(path, eos=EOS).windows(4), 1, fields="packed", rank=0).batch(0)
     ]
     assert 0 < result["open_seconds"] < result["first_batch_seconds"]
     assert result["peak_memory_bytes"] > result["added_memory_bytes"] >= 0

@@ -111,6 +111,7 @@ class Survey:
 
 def measure_speed(target: Target, seconds: float) -> Facts:
     device = target.overrides.get("device")  # not a config's, which may name a GPU elsewhere
+    target.overrides.setdefault("max_passes", None)  # it would stop the loader at the mix's size
     memory_before, began = _peak_memory(), perf_counter()
     target.assume_sizes()
     with target.loader(device=device) as loader:
