@@ -111,7 +111,7 @@ def read_options(dtype: DTypeLike | None, column: object, mask: object) -> ReadO
     if column is not None and not (isinstance(column, str) and column):
         raise ConfigError(f'column must be a name such as "input_ids", not {column!r}.')
     if mask is not None and not isinstance(mask, bool) and not (isinstance(mask, str) and mask):
-        raise ConfigError(f"mask must be True, False or the name of a column, not {mask!r}.")
+        raise ConfigError(f"mask must be True, False or a name, not {mask!r}.")
     return ReadOptions(None if dtype is None else integer_dtype(dtype), column, mask)
 
 
@@ -137,14 +137,12 @@ def _listed(
     """A listing has settled which files are read, and how. What the ids mean may be overridden."""
     listing = load_listing(file, storage_options)
     catalog = listing.catalog
-    for doubt, places in catalog.facts["doubts"].items():  # what was once only a warning
+    for doubt, places in catalog.facts["doubts"].items():  # older listings may have some
         raise DataError(
             f"{file} records a doubt about {_named(catalog, places)}: {doubt} Write the listing "
             "again with `shardfeed index PATH --listing FILE`."
         )
-    for name, value, listed in zip(
-        ("dtype", "column", "mask"), options, catalog.options, strict=False
-    ):
+    for name, value, listed in zip(options._fields[:3], options, catalog.options, strict=False):
         if value is not None and (listed is None or value != listed):
             raise ConfigError(
                 f"{file} was written with {name}={listed}, not {value}. Leave {name}= out, or "

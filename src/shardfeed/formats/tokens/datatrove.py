@@ -13,8 +13,6 @@ from shardfeed.formats.tokens.headerless import bare_ids, refuse_foreign
 from shardfeed.formats.tokens.look import Look, Side, TokenFormat
 from shardfeed.storage.files import File
 
-UNSHUFFLED = "_unshuffled.ds"
-
 
 class _DocumentEnds(SeekableBounds):
     """The `.ds.index` file."""

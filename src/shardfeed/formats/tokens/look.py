@@ -165,9 +165,6 @@ class Manifest(NamedTuple):
     shards: Callable[[Store, str], list[str] | None]  # of a folder, in order; None if it has none
     stale: str | None = None  # a regular expression for the unlisted shards of an earlier save
 
-    def __call__(self, store: Store, folder: str) -> list[str] | None:
-        return self.shards(store, folder)
-
 
 class TokenFormat(NamedTuple):
     """All that the rest of the package knows of one format."""
