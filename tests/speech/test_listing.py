@@ -203,3 +203,9 @@ def test_a_duration_beside_a_tars_member_can_be_ignored(tmp_path):
     write_files(tmp_path, {"0.tar": tar_bytes(members)})
     for durations, samples in (("measure", 16_000), ("cut", 8000)):
         assert len(sf.utterances(tmp_path, durations=durations)[0]["audio"]) == samples
+
+
+def test_numbers_with_a_decimal_comma_are_numbers(tmp_path, opened):
+    manifest = "audio;text;score;votes\na.wav;one;0,5;1,500\nb.wav;two;2;2,500\n"
+    speech = opened(write_files(tmp_path, {"m.csv": manifest, "a.wav": A, "b.wav": B}))
+    assert said(speech.where("score < 1 and votes == '1,500'")) == ["one"]

@@ -69,7 +69,7 @@ def _queue(audit: Audit, sources: Sequence[SpeechSource], reading: Reading, chos
             audit.queue((sources[0].path, number), sources[0].path, len(part) * _CLIP_BYTES, check)
         return
     assert isinstance(payload, StoredMels)
-    for file in (source.files[0] for source in sources if source.reader.is_manifest):
+    for file in (source.files[0] for source in sources if source.is_manifest):
         audit.queue(file, file.path, file.size, FileReading(audit, file).finish)
     writer = IndexWriter(audit.scratch())  # a manifest may have 10^8 rows in any order
     order, bounds = group_by(writer, payload.locations.numbers, len(payload.shards))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -73,7 +74,7 @@ class Listing:
                         continue
                     if len(rows):
                         yield number, rows
-                if not source.reader.is_manifest:
+                if not source.is_manifest:
                     advance(sizes[number])
         rule.check()
         for other in unlisted:
@@ -96,7 +97,7 @@ class _RowsWriter:
         self._archives: dict[ArchiveName, int] = {}
         self._first_files: dict[ArchiveName, str | None] = {}
         self._languages: dict[str, int] = {}  # by `plain_language`
-        self._spellings: dict[str, str] = {}
+        self._spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._tasks = {"": 0}
         self._own_names: set[tuple[str, str]] = set()
         # Saved states hold these: one for each array of the table, and one of starts and channels.
@@ -136,7 +137,7 @@ class _RowsWriter:
             raise DataError(
                 f"{self._sources[0]} lists no utterances. Check that it is the right file."
             )
-        languages = [*self._spellings.values()]
+        languages = [max(own, key=lambda n: (own[n], n)) for own in self._spellings.values()]
         self._writer.append("source_ends", np.cumsum(self._counts))
         self._writer.facts.update(
             digest=digest([[one.hexdigest() for one in self._hashes], languages]),
@@ -196,14 +197,14 @@ class _RowsWriter:
         rows.languages = pc.if_else(translates, spoken, languages)
 
     def _language_numbers(self, languages: pa.Array) -> np.ndarray:
-        """Spellings such as EN and en are one language, which is named by that in lower case."""
+        """Spellings such as EN and en are one language, which is named as most rows spell it."""
         seen: dict[str, int] = {}
         codes = numbered(languages, seen)
         numbers = []
-        for spelling in (name or UNKNOWN for name in seen):
-            key = plain_language(spelling)
+        for spelling, count in zip(seen, np.bincount(codes).tolist(), strict=True):
+            key = plain_language(spelling or UNKNOWN)
             numbers.append(self._languages.setdefault(key, len(self._languages)))
-            self._spellings[key] = max(spelling, self._spellings.get(key, ""))
+            self._spellings[key][spelling or UNKNOWN] += count
         result: np.ndarray = np.array(numbers, np.int32)[codes]
         return result
 

@@ -180,7 +180,7 @@ def _refuse_confusion(
 ) -> None:
     """`en/0.tar` and `de/0.tar` must not be taken for one `0.tar`, nor one shard for two."""
     seen: dict[tuple[int, str], str] = {}
-    alone = {source.path for source in sources if not source.reader.is_manifest}
+    alone = {source.path for source in sources if not source.is_manifest}
     for reference, shard in zip(references, shards, strict=True):
         if shard is None:
             continue

@@ -92,7 +92,7 @@ class Audio(_Speech):
         """Where there is a manifest, audio without transcripts is what it lists. Transcribed clips
         below it must be so too, which shows when its rows are read."""
         found = cast(list[SpeechSource], sources)
-        if not (manifests := {one.base: one for one in found[::-1] if one.is_listed}):
+        if not (manifests := {one.base: one for one in found[::-1] if one.is_manifest}):
             return sources
         kept: list[Source] = []
         for one in found:
@@ -106,12 +106,12 @@ class Audio(_Speech):
 
     def check(self, folder: str, sources: Sequence[Source]) -> None:
         found = cast(Sequence[SpeechSource], sources)
-        manifests = {one.base: one for one in found if one.is_listed}
+        manifests = {one.base: one for one in found if one.is_manifest}
         above = ((manifests.get(up), one) for one in manifests.values() for up in _above(one.base))
         pairs = [(one, other) for one, other in above if one]
         for one, other in itertools.pairwise(found if manifests else ()):
             is_beside = one.base == other.base and family(one.path) != family(other.path)
-            if one.is_listed != other.is_listed or (one.is_listed and is_beside):
+            if one.is_manifest != other.is_manifest or (one.is_manifest and is_beside):
                 pairs.append((one, other))
         for one, other in pairs:
             own, theirs = splits_of([one.path, other.path])

@@ -84,7 +84,7 @@ class AudioFinder:
         self._working = self._resolve(".")
 
     def file(self, path: str) -> File | None:
-        if not self._source.reader.is_manifest:
+        if not self._source.is_manifest:
             return self._source.store.stat(f"{self._source.base}/{path}")
         if not _may_be_path(path):
             return None
@@ -96,7 +96,7 @@ class AudioFinder:
     def remote(self, path: str) -> LooseFile | None:
         """The audio file that a row names, if it is remote and there is only one place for it."""
         source = self._source
-        if not source.reader.is_manifest:
+        if not source.is_manifest:
             store, whole = source.store, f"{source.base}/{path}"
         elif "://" in path and is_audio(path) and not self._root:
             store, whole = self._resolve(path)

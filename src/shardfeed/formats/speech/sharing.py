@@ -63,7 +63,7 @@ def _repeats(
     for number, source in enumerate(locations.sources):
         own = locations.rows_of(number)
         base = bases.setdefault("" if reading.root else source.base, len(bases))
-        for chunk in chunks(len(own) if source.reader.is_manifest else 0):
+        for chunk in chunks(len(own) if source.is_manifest else 0):
             rows = np.arange(own.start + chunk.start, own.start + chunk.stop)
             counts, *values = key(rows)
             counts &= numbers["offset"][rows] == UNPLACED

@@ -67,7 +67,7 @@ class SpeechSource(Source):
     covers: Sequence["SpeechSource"] = ()
 
     @property
-    def is_listed(self) -> bool:
+    def is_manifest(self) -> bool:
         return self.reader.is_manifest
 
     @property

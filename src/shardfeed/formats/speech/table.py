@@ -1,5 +1,6 @@
 """The table of utterances: ids, transcripts, languages and other columns, as mapped arrays."""
 
+import unicodedata
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -169,4 +170,4 @@ class UtteranceTable:
 
 def plain_language(name: str) -> str:
     """A language's name or code, without the differences of spelling that do not matter."""
-    return name.casefold().replace("_", "-")
+    return unicodedata.normalize("NFKC", name).casefold().replace("_", "-").rstrip(".")

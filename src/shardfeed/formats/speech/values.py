@@ -22,9 +22,11 @@ _PATTERNS = {
     "float": r"^-?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?|inf)$",
     "bool": "^(true|false)$",
 }
+# A decimal comma, unless it may stand between thousands.
+_DECIMAL_COMMA = r"^-?0,\d+$|^-?\d+,(\d\d?|\d{4,})$"
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "int": int,
-    "float": float,
+    "float": lambda text: float(text.replace(",", ".")),
     "bool": lambda text: text.lower() == "true",
     "list": json.loads,
 }
@@ -97,6 +99,7 @@ def typed(texts: pa.Array, kind: str) -> pa.Array:
         return texts
     texts = pc.ascii_lower(pc.utf8_trim_whitespace(texts))
     absent = pc.is_in(texts, pa.array(NO_VALUE, texts.type))
+    texts = pc.replace_substring(texts, ",", ".") if kind == "float" else texts
     return pc.if_else(absent, None, texts).cast(_ARROW_TYPES[kind])
 
 
@@ -155,6 +158,8 @@ def _kinds_of(values: pa.Array, typed: bool) -> set[str]:
     spellings = spellings.filter(pc.invert(pc.is_in(spellings, pa.array(NO_VALUE))))
     if not len(spellings):
         return set()
+    if pc.any(pc.match_substring_regex(spellings, _DECIMAL_COMMA)).as_py():
+        spellings = pc.replace_substring(spellings, ",", ".")
     fits = (
         k for k, p in _PATTERNS.items() if pc.all(pc.match_substring_regex(spellings, p)).as_py()
     )
