@@ -12,13 +12,14 @@ from shardfeed.config import settings as config
 from shardfeed.config import values
 from shardfeed.datasets.amounts import samples_in
 from shardfeed.datasets.base import seq_len_of
+from shardfeed.discovery.patterns import find
 from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.route import LocatedStep
 from shardfeed.loader.state import last_settings
 from shardfeed.storage.files import File
 from shardfeed.storage.local import LocalStore
-from shardfeed.storage.paths import StorageOptions, find
+from shardfeed.storage.paths import StorageOptions
 
 _REMEDY = "Save loader.state_dict() with json.dump, and give that file."
 _DEPTH = 6
@@ -245,8 +246,11 @@ def _restored(
 
 
 def _read_saved_run(path: str, options: StorageOptions | None) -> SavedRun:
-    [found] = find(path, (".json",), options)
-    contents = [_content(file) for file in found.files]
+    [found] = find(path, options)
+    names = found.store.listdir(found.path) if found.kind == "folder" else None
+    inside = [f"{found.path}/{name}" for name in sorted(names or ()) if name.endswith(".json")]
+    files = found.files or filter(None, map(found.store.stat, inside))
+    contents = list(map(_content, files))
     states = [state for content in contents for state in _states_in(content, _DEPTH)]
     if not states:
         raise StateError(f"{found.path} holds no loader's state. {_REMEDY}")
