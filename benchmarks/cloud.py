@@ -249,7 +249,7 @@ def shuffles(bench):
     folder.mkdir()
     for number in range(1024):
         write_sparse(folder / f"{number}.bin", 200_000_000)
-    data = sf.tokens(folder).windows(SEQ_LEN)
+    data = sf.tokens(folder, dtype="uint16").windows(SEQ_LEN)
     per_shard = len(data) // 1024
 
     def samples(loader, step):
