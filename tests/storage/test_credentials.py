@@ -8,10 +8,12 @@ import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
 
 import pytest
 
 import shardfeed as sf
+from shardfeed.storage.remote.boto import ProfileCredentials
 from support.proxy import Proxy
 from support.storage import files_at
 from support.web import Web
@@ -132,6 +134,20 @@ def test_a_profile_gives_its_keys_and_its_endpoint(bucket, aws_files, monkeypatc
         monkeypatch.setenv("AWS_PROFILE", "work")
     files_at("s3://box/a.bin", {"profile": "work"} if named_by == "option" else None)
     assert (bucket.log[-1][0], last_login(bucket)) == (f"{bucket.url}/box/a.bin", ("mine", None))
+
+
+@pytest.mark.parametrize("url", ["https://bucket.vpce-1.s3.us-east-1.vpce.amazonaws.com", None])
+def test_a_provider_has_the_endpoint_of_the_profile_with_its_keys(aws_files, url):
+    import boto3
+
+    keys = "aws_secret_access_key = d\naws_access_key_id ="
+    (aws_files / "config").write_text(
+        f"[default]\n{keys} a\nendpoint_url = http://127.0.0.1:1\n[profile work]\n{keys} b\n"
+        + (f"endpoint_url = {url}\n" if url else "")
+    )
+    credentials = boto3.Session(profile_name="work").get_credentials()
+    provider = SimpleNamespace(credentials=credentials, config={})
+    assert ProfileCredentials.replacing(provider).endpoint() == url  # which makes no request
 
 
 def test_a_missing_profile_is_named(bucket, aws_files):

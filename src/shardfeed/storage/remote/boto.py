@@ -1,5 +1,6 @@
 """What obstore cannot do on S3 and boto3 can: AWS profiles, and keys such as `data//0.bin`."""
 
+import functools
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -48,21 +49,28 @@ class ProfileCredentials:
     def replacing(cls, provider: Any) -> "ProfileCredentials":
         """The equal of a `Boto3CredentialProvider`, which does not say what its profile is.
 
-        It is the only profile that gives credentials in the same way, or else the default one.
+        It is the only profile that has these keys or gets them this way, or else the default one.
         """
         from botocore.session import Session
 
         setting = _SETTINGS.get(provider.credentials.method)
         profiles = Session().full_config["profiles"]
         fitting = [name for name in profiles if setting in profiles[name]]
+        if setting == "aws_access_key_id":
+            key = provider.credentials.access_key
+            fitting = [name for name in fitting if profiles[name][setting] == key]
         return cls(fitting[0] if len(fitting) == 1 else "", provider.config, provider.credentials)
 
     def endpoint(self) -> str | None:
         """The profile's own server for S3, if it names one."""
         if self._method == _FIXED:
             return None
-        url: str = _session(self._profile).client("s3").meta.endpoint_url
-        return None if ".amazonaws.com" in url else url
+        from botocore.config import Config
+
+        client = functools.partial(_session(self._profile).client, "s3")
+        own = client().meta.endpoint_url
+        usual = client(config=Config(ignore_configured_endpoint_urls=True)).meta.endpoint_url
+        return None if own == usual else str(own)
 
     def __repr__(self) -> str:
         return f"ProfileCredentials({self._name})"  # equal across pickles, and free of secrets
