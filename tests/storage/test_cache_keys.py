@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardfeed as sf
+from shardfeed.storage import indexes
 from shardfeed.storage.cache import private_folder
 
 
@@ -20,9 +21,10 @@ def rewrite_keeping_size_and_time(path, write, in_place):
     assert path.stat().st_size == before.st_size
 
 
-def with_separators(every):
-    ids = np.random.default_rng(0).integers(5, 900, 40_000).astype("<u2")
-    ids[every - 1 :: every] = 2
+def with_separators(*more):
+    """400 documents, and one for each of `more`: a change that no sampled fingerprint shows."""
+    ids = np.random.default_rng(0).integers(5, 900, 400_000).astype("<u2")
+    ids[[*range(999, len(ids), 1000), *more]] = 2
     return ids
 
 
@@ -34,10 +36,23 @@ def table_of(first):
 @pytest.mark.parametrize("in_place", [True, False])
 def test_an_index_is_built_again_after_a_rewrite(tmp_path, cache, in_place):
     path = tmp_path / "a.bin"
-    with_separators(100).tofile(path)
+    with_separators().tofile(path)
     assert sf.tokens(path, eos=2).num_documents == 400
-    rewrite_keeping_size_and_time(path, with_separators(50).tofile, in_place)
-    assert sf.tokens(path, eos=2).num_documents == 800
+    rewrite_keeping_size_and_time(path, with_separators(123_456).tofile, in_place)
+    assert sf.tokens(path, eos=2).num_documents == 401
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_published_index_is_not_used_after_a_rewrite_and_can_be_replaced(tmp_path, in_place):
+    path = tmp_path / "a.bin"
+    with_separators().tofile(path)
+    with indexes.publishing():
+        assert sf.tokens(path, eos=2).num_documents == 400
+    rewrite_keeping_size_and_time(path, with_separators(123_456).tofile, in_place)
+    with pytest.warns(UserWarning, match="Publish it again"), indexes.publishing():
+        assert sf.tokens(path, eos=2).num_documents == 401
+    indexes.clear_cached()
+    assert sf.tokens(path, eos=2).num_documents == 401
 
 
 def test_decoded_data_is_decoded_again_after_a_rewrite(tmp_path):
@@ -61,7 +76,6 @@ def test_nothing_in_the_cache_is_open_to_other_users(tmp_path, cache):
 
 
 def test_users_who_share_a_cache_have_folders_of_their_own(cache, monkeypatch):
-    (cache / "indexes").mkdir(0o700)
+    (cache / "indexes").mkdir(0o777)
     monkeypatch.setattr(os, "getuid", lambda: 4321)
-    monkeypatch.setattr(os, "access", lambda path, mode: False)
     assert private_folder("indexes") == cache / "indexes-4321"

@@ -14,7 +14,6 @@ import shardfeed as sf
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.formats.tokens import listing, surveying
 from shardfeed.storage import indexes
-from shardfeed.storage.file_list import FileList
 from shardfeed.storage.local import LocalStore
 from support.containers import write_arrow, write_parquet
 from support.token_reference import documents_of
@@ -119,17 +118,6 @@ def test_a_listing_uses_the_indexes_of_its_files(listed, calls):
         assert all(name.endswith((".listing", ".index")) for _, name in calls)
         assert ("read", "b.ds.index") not in calls
         indexes.clear_cached()
-
-
-def test_an_index_published_under_a_listings_versions_still_serves(listed, calls):
-    corpus = sf.tokens(listed[1])
-    corpus._stream.index_files = FileList.of(list(corpus._stream.index_files))
-    with indexes.publishing():
-        count = corpus.num_documents
-    indexes.clear_cached()
-    calls.clear()
-    assert sf.tokens(listed[1]).num_documents == count
-    assert not any(name.endswith(".bin") for _, name in calls)
 
 
 @pytest.mark.parametrize("name", ["a.bin", "a.idx", "b.ds.loss", "more/d.arrow", "more/e.parquet"])

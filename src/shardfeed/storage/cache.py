@@ -28,17 +28,26 @@ def cache_folder() -> Path:
 def private_folder(name: str) -> Path:
     """A folder of the cache that only this user can enter, as it holds copies of their data.
 
-    If it cannot be made, writing to it says why.
+    Where the name is another user's, it gets a suffix. If it cannot be made, writing says why.
     """
-    folder = cache_folder() / name
-    with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if status.st_uid != os.getuid() and not os.access(folder, os.W_OK):  # a shared cache
-            return private_folder(f"{name}-{os.getuid()}") if "-" not in name else folder
-        if status.st_mode & 0o077:
-            folder.chmod(0o700)
+    for folder in (cache_folder() / own for own in (name, f"{name}-{os.getuid()}")):
+        with suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            status = folder.stat()
+            if status.st_uid != os.getuid():
+                continue
+            if status.st_mode & 0o077:
+                folder.chmod(0o700)
+        break
     return folder
+
+
+def names_in(folder: str | Path) -> list[str]:
+    """What a folder of the cache holds. It may be deleted at any time."""
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
 
 
 def _default_folder() -> Path:

@@ -1,6 +1,7 @@
 """Many files as a few arrays, because an object for each of 100,000 slows every start."""
 
 import hashlib
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -71,19 +72,23 @@ class FileList(Sequence[File]):
     def versions(self) -> Iterator[str]:
         return map(add, map(bytes.decode, self.prefixes.tolist()), self.stamps)
 
-    def states(self) -> Iterator[tuple[str, int, str]]:
-        """Each file's path, size and stamp, which are the same with and without a listing."""
-        return zip(self.paths, self.sizes.tolist(), self.stamps, strict=True)
+    def states(self) -> Iterator[tuple[str, int, str, int]]:
+        """All that tells whether each file is as it was: its path, size, stamp and change."""
+        return zip(self.paths, self.sizes.tolist(), self.stamps, self.changes.tolist(), strict=True)
 
     @cached_property
     def digest(self) -> str:
-        """A hash of the `states`."""
+        """A hash of the paths, sizes and stamps, which is the same with and without a listing."""
         hashed = hashlib.sha256(self.sizes.astype("<i8").data)
         for texts in (self.paths, self.stamps):
             for first in range(0, len(self), _HASHED_AT_ONCE):
                 some = "\0".join([*texts[first : first + _HASHED_AT_ONCE].tolist(), ""])
                 hashed.update(some.encode(errors="surrogatepass"))
         return hashed.hexdigest()
+
+    @property
+    def changes_digest(self) -> str:
+        return f"{zlib.crc32(self.changes.tobytes()):08x}"
 
 
 def objects(values: Iterable[object]) -> np.ndarray:

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from shardfeed._progress import heartbeat
-from shardfeed.storage.cache import digest, private_folder
+from shardfeed.storage.cache import digest, names_in, private_folder
 from shardfeed.storage.file_list import FileList
 from shardfeed.storage.index_files import Index, open_if_sound
 from shardfeed.storage.locks import is_locked, unlock
@@ -48,7 +48,7 @@ class IndexSlot:
     def __init__(self, kind: str, files: FileList, settings: object, series: object) -> None:
         key = digest([settings, files.digest])
         stem = indexes_folder() / f"{kind}-{_place(files[0].folder)}{key}"
-        self.folder = stem.with_name(f"{stem.name}{zlib.crc32(files.changes.tobytes()):08x}")
+        self.folder = stem.with_name(stem.name + files.changes_digest)
         if files.prefixes[0]:  # a listing knows no change times, so any index of its files serves
             others = stem.parent.glob(stem.name + "?" * 8)
             self.folder = max(others, key=_last_use, default=self.folder)
@@ -134,7 +134,7 @@ class IndexSlot:
         length = len(self._kind) + 1 + _PLACE
         return [
             self.folder.with_name(name)
-            for name in _names(self.folder.parent)
+            for name in names_in(self.folder.parent)
             if name[:length] in starts and "." not in name and name != self.folder.name
         ]
 
@@ -171,7 +171,7 @@ def sweep(unless_recent: bool = False) -> None:
     if unless_recent and now < _swept.get(root, 0) + 60:  # a mix may build a thousand indexes
         return
     _swept[root] = now
-    for name in _names(root):
+    for name in names_in(root):
         path = root / name
         if name.endswith(".unfinished"):
             if _is_abandoned(path):
@@ -181,7 +181,7 @@ def sweep(unless_recent: bool = False) -> None:
 
 
 def _evict(folder: Path) -> None:
-    if not any(is_locked(f"{folder}/{name}") for name in _names(folder)):
+    if not any(is_locked(f"{folder}/{name}") for name in names_in(folder)):
         discard(folder)
         with suppress(OSError):
             folder.with_suffix(".lock").unlink()
@@ -194,7 +194,7 @@ def _is_abandoned(unfinished: Path) -> bool:
             os.kill(int(owner["process"]), 0)
         except OSError as error:
             return isinstance(error, ProcessLookupError)
-    written = max(map(_last_use, [unfinished, *(unfinished / n for n in _names(unfinished))]))
+    written = max(map(_last_use, [unfinished, *(unfinished / n for n in names_in(unfinished))]))
     return time.time() > written + _DAY
 
 
@@ -207,10 +207,3 @@ def _last_use(path: Path) -> float:
         return path.stat().st_mtime
     except OSError:
         return time.time()
-
-
-def _names(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

@@ -34,7 +34,7 @@ class _Use(NamedTuple):
 
     opened: Index
     name: str
-    beside: File
+    files: FileList
 
 
 def cached_index(
@@ -57,8 +57,7 @@ def cached_index(
     slot = IndexSlot(kind, covered, settings, settings if series is None else series)
 
     def make(unfinished: Path) -> None:
-        names = published.names(kind, covered, settings)
-        if not any(published.fetch(name, files[0], unfinished) for name in names):
+        if not published.fetch(published.name_of(kind, covered, settings), covered, unfinished):
             writer = IndexWriter(unfinished, slot.earlier)
             build(writer)
             writer.finish(kind, files)
@@ -71,7 +70,7 @@ def cached_index(
             f"{error.strerror or error}. Set SHARDFEED_CACHE to a writable folder with room."
         ) from error
     for used in _lists_of_used:
-        used[slot.folder] = _Use(index, published.names(kind, covered, settings)[0], files[0])
+        used[slot.folder] = _Use(index, published.name_of(kind, covered, settings), covered)
     return index
 
 
@@ -94,8 +93,8 @@ def publishing() -> Iterator[list[IndexInfo]]:
         yield done
 
     def publish(use: _Use) -> IndexInfo:
-        path = published.publish(use.opened, use.name, use.beside)
-        return IndexInfo(kind_of(use.name), path, _size(use.opened.folder), use.beside.folder)
+        path = published.publish(use.opened, use.name, use.files)
+        return IndexInfo(kind_of(use.name), path, _size(use.opened.folder), use.files[0].folder)
 
     done.extend(for_each(publish, list(used.values())))
 

@@ -2,8 +2,12 @@
 
 Each is one uncompressed zip file in the folder `.shardfeed` beside the first file that it covers.
 The zip format's own checksums find any damage as it is unpacked.
+
+Its name holds the files' sizes and times, which a copy of the data keeps. So does a rewrite, at
+times: on a disk, the zip file's comment tells the two apart.
 """
 
+import os
 import posixpath
 import shutil
 import struct
@@ -24,30 +28,25 @@ _STEP = 32 << 20
 _DAMAGE = (zipfile.BadZipFile, EOFError, ValueError, OverflowError, RuntimeError, struct.error)
 
 
-def names(kind: str, files: FileList, settings: object) -> list[str]:
-    """An index's name wherever its folder is mounted or served, and any that it had earlier.
-
-    One that was published through a listing used to be named by that listing's versions.
-    """
+def name_of(kind: str, files: FileList, settings: object) -> str:
+    """An index's name, wherever its folder is mounted or served."""
     home, parts = "/" + files[0].folder, [path.rpartition("/") for path in files.paths]
     folders = {one: posixpath.relpath("/" + one, home) for one in {part[0] for part in parts}}
     paths = [f"{folders[folder]}/{name}".removeprefix("./") for folder, _, name in parts]
-    listed = bool(files.prefixes[0])
-    return [
-        f"{kind}-{digest([settings, [*zip(paths, files.sizes.tolist(), versions, strict=True)]])}"
-        for versions in (files.stamps.tolist(), files.versions())[: 1 + listed]
-    ]
+    states = zip(paths, files.sizes.tolist(), files.stamps.tolist(), strict=True)
+    return f"{kind}-{digest([settings, [*states]])}"
 
 
-def publish(index: Index, name: str, beside: File) -> str:
+def publish(index: Index, name: str, files: FileList) -> str:
     """Put an index beside the data, and return its path."""
-    path, scratch = _path(name, beside), unfinished_path(index.folder)
+    path, scratch = _path(name, files[0]), unfinished_path(index.folder)
     try:
         scratch.mkdir()
         with zipfile.ZipFile(scratch / "packed", "w", strict_timestamps=False) as archive:
+            archive.comment = b" ".join(_witness(files))
             for member in index.files:
                 archive.write(member, member.name)
-        beside.store.write(path, scratch / "packed")
+        files[0].store.write(path, scratch / "packed")
     except OSError as error:
         raise ConfigError(
             f"Cannot pack the index {index.folder} for publishing: {error.strerror or error}. "
@@ -58,30 +57,41 @@ def publish(index: Index, name: str, beside: File) -> str:
     return path
 
 
-def fetch(name: str, beside: File, folder: Path) -> bool:
-    """Unpack a published index into the empty `folder`, if there is a sound one."""
-    file = beside.store.stat(_path(name, beside))
+def fetch(name: str, files: FileList, folder: Path) -> bool:
+    """Unpack a published index into the empty `folder`, if there is a sound and current one."""
+    file = files[0].store.stat(_path(name, files[0]))
     if file is None:
         return False
-    with suppress(*_DAMAGE):
-        seal(folder, _unpack(file, folder))
-        if open_if_sound(folder):
-            return True
-    warn(f"{file} is damaged, so the index is built here. Publish it again.")
-    shutil.rmtree(folder)
+    fault = "is damaged"
+    with suppress(*_DAMAGE), zipfile.ZipFile(file.open(_STEP)) as archive:
+        then, now = archive.comment.split(), _witness(files)
+        if then[:1] == now[:1] and then != now:
+            fault = "is older than a change to its files"
+        else:
+            seal(folder, _unpack(archive, file.size, folder))
+            if open_if_sound(folder):
+                return True
+    warn(f"{file} {fault}, so the index is built here. Publish it again.")
+    shutil.rmtree(folder, ignore_errors=True)
     return False
 
 
-def _unpack(file: File, folder: Path) -> dict[str, int]:
+def _witness(files: FileList) -> list[bytes]:
+    """For files on a disk: their folder's inode, which no copy has, and a hash of their changes."""
+    if not files.changes[0]:
+        return []
+    return [b"%d" % os.stat(f"{files[0].folder}/").st_ino, files.changes_digest.encode()]
+
+
+def _unpack(archive: zipfile.ZipFile, size: int, folder: Path) -> dict[str, int]:
     """Returns the checksum of each member."""
-    with zipfile.ZipFile(file.open(_STEP)) as archive:
-        for member in archive.infolist():
-            plain = not member.compress_type and not member.flag_bits & 1
-            if not (plain and is_name(member.filename) and 0 <= member.header_offset < file.size):
-                raise zipfile.BadZipFile(f"unexpected member {member.filename!r}")
-            with archive.open(member) as source, open(folder / member.filename, "wb") as out:
-                shutil.copyfileobj(source, out, _STEP)
-        return {member.filename: member.CRC for member in archive.infolist()}
+    for member in archive.infolist():
+        plain = not member.compress_type and not member.flag_bits & 1
+        if not (plain and is_name(member.filename) and 0 <= member.header_offset < size):
+            raise zipfile.BadZipFile(f"unexpected member {member.filename!r}")
+        with archive.open(member) as source, open(folder / member.filename, "wb") as out:
+            shutil.copyfileobj(source, out, _STEP)
+    return {member.filename: member.CRC for member in archive.infolist()}
 
 
 def published_in(store: Store, folder: str) -> list[File]:
