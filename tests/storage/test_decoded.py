@@ -17,7 +17,7 @@ from shardfeed.storage.files import Extents
 from shardfeed.storage.indexes import cached_data_size
 from shardfeed.storage.local import LOCAL
 from shardfeed.storage.reading import FileSet
-from support.storage import check_staging
+from support.storage import check_staging, reading
 
 SIZES = [70_000, 0, 5, 130_000, 90_001]
 CALLS = []
@@ -61,27 +61,25 @@ def test_a_read_decodes_only_its_units_and_each_once(tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["1GB", "200kB", "0"])
-@pytest.mark.parametrize("ahead", [False, True])
-def test_decoded_and_plain_files_are_staged_together(tmp_path, monkeypatch, limit, ahead):
+def test_decoded_and_plain_files_are_staged_together(tmp_path, monkeypatch, limit):
     monkeypatch.setenv("SHARDFEED_CACHE_LIMIT", limit)
     (tmp_path / "plain").write_bytes(plain := bytes(range(256)) * 50)
     (a, first), (b, second) = compressed(tmp_path / "a.z"), compressed(tmp_path / "b.z", [99, 7])
     contents = [first, plain, second]
     files = FileSet([a, LOCAL.stat(str(tmp_path / "plain")), b])
-    reader = files.reader(chunks_of(contents, 12) if ahead else None)
-    for extents in chunks_of(contents, 12):
-        check_staging(reader, extents, contents)
-    reader.close()
+    with reading(files, chunks_of(contents, 12)) as reader:
+        for staged in reader:
+            check_staging(*staged, contents)
     assert cached_data_size() <= {"1GB": 10**9, "200kB": 200_000, "0": 0}[limit]
     assert len(CALLS) == 6 or limit == "200kB"
 
 
 def test_a_deleted_cache_is_filled_again(tmp_path):
     file, content = compressed(tmp_path / "a.z")
-    reader = FileSet([file]).reader()
-    for extents in chunks_of([content], 3):
-        check_staging(reader, extents, [content])
-        shutil.rmtree(cache_folder())
+    with reading(FileSet([file]), chunks_of([content], 3)) as reader:
+        for staged in reader:
+            check_staging(*staged, [content])
+            shutil.rmtree(cache_folder(), ignore_errors=True)
 
 
 def test_a_damaged_unit_in_the_cache_is_decoded_again(tmp_path, monkeypatch):
@@ -89,7 +87,7 @@ def test_a_damaged_unit_in_the_cache_is_decoded_again(tmp_path, monkeypatch):
     file.read()
     (cached,) = cache_folder().glob("data/*/0-*")
     cached.write_bytes(bytes(1000))
-    monkeypatch.setattr("shardfeed.storage.segment_files._trusted", set())  # as in a new process
+    monkeypatch.setattr("shardfeed.storage.segments._trusted", set())  # as in a new process
     assert file.read() == content
 
 
@@ -109,7 +107,7 @@ def test_a_unit_of_another_size_or_a_failing_decoder_is_a_data_error(tmp_path):
     source = LOCAL.stat(str(tmp_path / "a.z"))
     broken = decoded([source], "zlib", [5], functools.partial(inflate, source, [1, 9]))
     with pytest.raises(sf.DataError, match=r"a\.z: part 0 cannot be decoded"):
-        FileSet([broken]).reader().stage(Extents(*np.array([[0], [0], [5]])))
+        FileSet([broken]).stage(Extents(*np.array([[0], [0], [5]])))
 
 
 def test_a_shuffle_that_would_thrash_the_cache_warns(tmp_path, monkeypatch):

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 
 import pytest
@@ -17,11 +16,11 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed import _native
-from shardfeed.storage import indexes, segment_files, segments
+from shardfeed.storage import indexes, segments
 from shardfeed.storage.cache import cache_limit
 from shardfeed.storage.reading import FileSet
 from shardfeed.storage.remote import fetcher
-from support.storage import check_staging, extents, files_at, noise, shuffled_chunks
+from support.storage import check_staging, extents, files_at, noise, reading, shuffled_chunks
 
 CONTENTS = [noise(size, seed) for seed, size in enumerate([5 << 20, (3 << 20) + 17, 100, 0])]
 TOTAL = sum(map(len, CONTENTS))
@@ -43,10 +42,10 @@ def short_horizon(monkeypatch):
     monkeypatch.setattr(fetcher, "_HORIZON", 2 << 20)
 
 
-def read_all(files, chunks=CHUNKS, after_each=lambda: None):
-    with closing(files.reader(iter(chunks))) as reader:
-        for chunk in chunks:
-            check_staging(reader, chunk, CONTENTS)
+def read_all(files, chunks=CHUNKS, after_each=lambda: None, contents=CONTENTS):
+    with reading(files, chunks) as reader:
+        for staged in reader:
+            check_staging(*staged, contents)
             after_each()
 
 
@@ -85,15 +84,15 @@ def test_requests_overlap_and_run_ahead(files, proxy):
         together.wait()
 
     proxy.fault = wait_for_the_others
-    with closing(files.reader(iter(chunks))) as reader:
-        check_staging(reader, chunks[0], CONTENTS)
+    with reading(files, chunks) as reader:
+        check_staging(*next(reader), CONTENTS)
     assert len(proxy.reads) == 32
 
 
 def test_an_endless_order_is_followed(files, proxy):
-    with closing(files.reader(itertools.cycle(CHUNKS))) as reader:
-        for chunk in CHUNKS * 3:
-            check_staging(reader, chunk, CONTENTS)
+    with reading(files, itertools.cycle(CHUNKS)) as reader:
+        for staged in itertools.islice(reader, 3 * len(CHUNKS)):
+            check_staging(*staged, CONTENTS)
     assert proxy.bytes_read == TOTAL
 
 
@@ -103,14 +102,11 @@ ranges = st.tuples(
 
 
 @settings(max_examples=25)
-@given(st.lists(st.lists(ranges, max_size=5), max_size=6), st.sampled_from([None, 0, 1]))
-def test_any_ranges_come_back_right_whatever_was_foretold(files, monkeypatch, chunks, skipped):
+@given(st.lists(st.lists(ranges, max_size=5), max_size=6))
+def test_any_ranges_come_back_right(files, monkeypatch, chunks):
     monkeypatch.setattr(fetcher, "_LONGEST_REQUEST", 100_000)
     monkeypatch.setattr(fetcher, "_REQUESTS_AHEAD", 4)
-    chunks = [extents(chunk) for chunk in chunks]
-    with closing(files.reader(None if skipped is None else iter(chunks[skipped:]))) as reader:
-        for chunk in chunks:
-            check_staging(reader, chunk, CONTENTS)
+    read_all(files, map(extents, chunks))
 
 
 short_ranges = st.lists(st.tuples(st.just(0), st.integers(0, 40), st.integers(1, 60)), max_size=5)
@@ -127,8 +123,7 @@ def test_any_overlapping_segments_in_the_cache_are_used_rightly(web, monkeypatch
         with monkeypatch.context() as patch:
             patch.setattr(segments, "_cover", lambda cell, start, stop: ([], start, stop))
             segments.Segments().obtain(file, start, start + size, partial(file.store.get, file))
-    with closing(FileSet([file]).reader()) as reader:
-        check_staging(reader, extents(wanted), [content])
+    read_all(FileSet([file]), [extents(wanted)], contents=[content])
 
 
 def test_a_range_across_cells_far_into_a_file(web):
@@ -136,8 +131,7 @@ def test_a_range_across_cells_far_into_a_file(web):
     web.files = {"/a.bin": content}
     files = FileSet(files_at(f"{web.url}/a.bin"))
     for _ in ("fetched", "cached"):
-        with closing(files.reader(None)) as reader:
-            check_staging(reader, extents([(0, segments.CELL - 99_999, 222_222)]), [content])
+        read_all(files, [extents([(0, segments.CELL - 99_999, 222_222)])], contents=[content])
     assert len(web.log) == 3
 
 
@@ -203,7 +197,7 @@ def test_a_damaged_cache_file_is_fetched_again(files, proxy, cache, damage):
     for path in stored(cache):
         path.write_bytes(damage(path.read_bytes()))
     (cache / "data" / "ledger").write_text("garbage")
-    segment_files._trusted.clear()  # as in a new process
+    segments._trusted.clear()  # as in a new process
     read_all(files)
     read_all(files)
     assert proxy.bytes_read == 2 * TOTAL + 100
@@ -213,9 +207,9 @@ def test_the_cache_survives_a_kill_in_the_middle_of_fetching(files, proxy, cache
     (tmp_path / "job").write_bytes(pickle.dumps((files, CHUNKS)))
     script = """if True:
         import pickle, sys
+        from shardfeed.storage.reading import ExtentReader
         files, chunks = pickle.load(open(sys.argv[1], "rb"))
-        reader = files.reader(iter(chunks))
-        [reader.stage(chunk) for chunk in chunks]
+        list(ExtentReader(files, enumerate(chunks)))
     """
     proxy.fault = lambda seen: "stall" if "/1.bin" in seen.path else None
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "job"]) as rank:
@@ -248,15 +242,6 @@ def test_the_last_of_a_disk_is_left_alone(files, proxy, cache, monkeypatch):
     assert (stored(cache), proxy.bytes_read) == ([], TOTAL)
 
 
-@given(st.lists(st.binary(max_size=30)))
-def test_a_checksum_does_not_depend_on_how_the_bytes_come(pieces):
-    checksum, whole = segment_files.WordSum(), b"".join(pieces)
-    for piece in pieces:
-        checksum.add(piece)
-    words = [int.from_bytes(whole[at : at + 8], "little") for at in range(0, len(whole), 8)]
-    assert int(str(checksum), 16) == sum(words) % 2**64
-
-
 def test_an_unwritable_cache_is_survived_and_told(files, cache):
     (cache / "data").touch()
     with pytest.warns(UserWarning, match="Cannot cache data"):
@@ -264,19 +249,30 @@ def test_an_unwritable_cache_is_survived_and_told(files, cache):
 
 
 def test_a_fault_is_raised_in_its_turn_and_may_pass(files, proxy):
-    chunks = [extents([(0, 0, 9)]), extents([(1, 0, 1 << 17)])]
+    chunks = [extents([(0, 0, 9)]), *[extents([(1, 0, 1 << 17)])] * 2]
     proxy.fault = lambda seen: 503 if "/1.bin" in seen.path else None
-    with closing(files.reader(iter(chunks))) as reader:
-        check_staging(reader, chunks[0], CONTENTS)
+    with reading(files, chunks) as reader:
+        check_staging(*next(reader), CONTENTS)
         with pytest.raises(sf.DataError, match=r"1\.bin.*503"):
-            reader.stage(chunks[1])
+            next(reader)
         proxy.fault = lambda seen: None
-        check_staging(reader, chunks[1], CONTENTS)
+        check_staging(*next(reader), CONTENTS)
+
+
+def test_a_fault_in_finding_a_later_chunk_waits_for_its_turn(files):
+    def chunks():
+        yield from CHUNKS[:3]
+        raise sf.DataError("not found")
+
+    read = []
+    with pytest.raises(sf.DataError, match="not found"):
+        read_all(files, chunks(), lambda: read.append(True))
+    assert len(read) == 3
 
 
 def test_staged_bytes_stay_valid_while_their_ranges_live(files):
-    with closing(files.reader()) as reader:
-        kept = [reader.stage(extents([(0, at, 4096)])) for at in (0, 4096, 8192)]
+    with reading(files, [extents([(0, at, 4096)]) for at in (0, 4096, 8192)]) as reader:
+        kept = [ranges for _, ranges in reader]
     for at, ranges in zip((0, 4096, 8192), kept, strict=True):
         job = _native.ScanJob(ranges, 1, False, 7)
         job.wait()
@@ -285,9 +281,8 @@ def test_staged_bytes_stay_valid_while_their_ranges_live(files):
 
 def test_closing_ends_a_wait(files, proxy):
     proxy.fail_reads("stall")
-    reader = files.reader(iter(CHUNKS))
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(reader.stage, CHUNKS[0])
+    with reading(files, CHUNKS) as reader, ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(next, reader)
         wait_until(lambda: proxy.reads)
         reader.close()
         with pytest.raises(sf.ShardfeedError, match="closed"):
@@ -296,8 +291,8 @@ def test_closing_ends_a_wait(files, proxy):
 
 def test_local_files_among_remote_ones_are_left_to_the_kernels(files, proxy, tmp_path):
     (tmp_path / "a.bin").write_bytes(b"local")
-    with closing(FileSet([*files_at(tmp_path), files.files[0]]).reader()) as reader:
-        check_staging(reader, extents([(0, 0, 5), (1, 3, 4), (1, 9, 0)]), [b"local", CONTENTS[0]])
+    both, chunk = FileSet([*files_at(tmp_path), files.files[0]]), [(0, 0, 5), (1, 3, 4), (1, 9, 0)]
+    read_all(both, [extents(chunk)], contents=[b"local", CONTENTS[0]])
     assert proxy.bytes_read == 4
 
 

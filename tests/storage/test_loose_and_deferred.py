@@ -2,7 +2,6 @@
 
 import pickle
 import threading
-from contextlib import closing
 
 import pytest
 
@@ -12,7 +11,7 @@ from shardfeed.storage.files import TO_THE_END, File, LooseFile
 from shardfeed.storage.local import LOCAL
 from shardfeed.storage.paths import resolve
 from shardfeed.storage.reading import FileSet
-from support.storage import check_staging, extents, files_at
+from support.storage import extents, files_at, reading
 
 CHECKED = []
 
@@ -28,8 +27,7 @@ def test_loose_files_are_read_beside_the_files_of_a_set(tmp_path, web):
     loose = [LooseFile(*resolve(path)) for path in (tmp_path / "clip", f"{web.url}/clip")]
     files = FileSet(files_at([tmp_path, f"{web.url}/tar.bin"]), [one.store for one in loose])
     wanted = extents([(3, 0, TO_THE_END), (0, 6, 3), (2, 6, TO_THE_END), (1, 0, 6), (2, 1, 2)])
-    with closing(pickle.loads(pickle.dumps(files)).reader()) as reader:
-        ranges = reader.stage(wanted._replace(loose=loose))
+    ranges = pickle.loads(pickle.dumps(files)).stage(wanted._replace(loose=loose))
     assert all_of(ranges) == [b"remote clip", b"tar", b"clip", b"remote", b"oc"]
 
 
@@ -38,7 +36,7 @@ def test_a_bad_local_loose_file_fails_only_when_it_is_read(tmp_path, name, size)
     (tmp_path / "short").write_bytes(b"abc")
     loose = [LooseFile(LOCAL, str(tmp_path / one)) for one in ("short", name)]
     wanted = extents([(0, 0, 3), (1, 0, size)])._replace(loose=loose)
-    ranges = FileSet([], [LOCAL]).reader().stage(wanted)
+    ranges = FileSet([], [LOCAL]).stage(wanted)
     assert ranges.read(0) == b"abc"
     with pytest.raises(sf.DataError, match=name):
         ranges.read(1)
@@ -61,9 +59,10 @@ def test_remote_tars_and_loose_files_are_both_fetched_ahead(s3, proxy, options):
 
     files = FileSet(files_at(f"{url}/tar.bin", options), [store])
     proxy.fault = wait_for_the_others
-    with closing(files.reader(iter(chunks))) as reader:
-        for i, chunk in enumerate(chunks):
-            assert all_of(reader.stage(chunk)) == [bytes(10), b"%d" % i]
+    with reading(files, chunks) as reader:
+        assert [all_of(ranges) for _, ranges in reader] == [
+            [bytes(10), b"%d" % i] for i in range(4)
+        ]
     assert len(proxy.reads) == 8
 
 
@@ -84,8 +83,8 @@ def test_a_deferred_file_is_checked_once_on_its_first_use(tmp_path, web, remote)
     files = FileSet([File(f"{folder}/{name}", 3, name, store) for name in "abc"])
     assert not CHECKED
     for _ in range(2):
-        check_staging(files.reader(), extents([(0, 1, 2)]), [b"abc"])
+        assert all_of(files.stage(extents([(0, 1, 2)]))) == [b"bc"]
     assert (files.files[0].read(), CHECKED) == (b"abc", ["a"])
     for place in (1, 2):
         with pytest.raises(sf.DataError, match="not as listed"):
-            files.reader().stage(extents([(place, 0, 1)]))
+            files.stage(extents([(place, 0, 1)]))

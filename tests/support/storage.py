@@ -1,10 +1,13 @@
 """Builders for the tests of storage."""
 
+from contextlib import closing
+
 import numpy as np
 
 from shardfeed.discovery.patterns import find
 from shardfeed.storage.files import Extents
 from shardfeed.storage.paths import in_natural_order
+from shardfeed.storage.reading import ExtentReader
 
 QUICK_RETRIES = {"max_retries": 3, "backoff": {"init_backoff": 0.005}}
 
@@ -45,8 +48,12 @@ def shuffled_chunks(sizes, piece=4096, block=1 << 18, blocks=4, per_chunk=32, se
     return [extents(order[at : at + per_chunk]) for at in range(0, len(order), per_chunk)]
 
 
-def check_staging(reader, chunk, contents):
-    """Stage a chunk, and compare each range with its file's content."""
-    ranges = reader.stage(chunk)
+def reading(files, chunks):
+    """A reader that gives each chunk with its ranges."""
+    return closing(ExtentReader(files, ((chunk, chunk) for chunk in chunks)))
+
+
+def check_staging(chunk, ranges, contents):
+    """Compare each staged range with its file's content."""
     for i, (file, offset, size) in enumerate(zip(*chunk[:3], strict=True)):
         assert ranges.read(i) == contents[file][offset : offset + size]

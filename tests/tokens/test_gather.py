@@ -187,7 +187,7 @@ def test_a_plan_gives_each_step_from_one_buffer_and_counts_its_padding(tmp_path)
         (0, 3, 5),
     )
     located = batcher.locate(rows)
-    plan, buffers = located.plan(batcher.files.reader().stage(located.extents)), []
+    plan, buffers = located.plan(batcher.files.stage(located.extents)), []
 
     def allocate(size):
         buffers.append(aligned_bytes(size))

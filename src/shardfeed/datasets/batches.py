@@ -239,11 +239,7 @@ class Batcher(ABC):
     def run(self, rows: Rows, call: Call | None = None) -> Started:
         """Run the job of one step on this thread, into fresh arrays."""
         located = self.locate(rows)
-        reader = self.files.reader()
-        try:
-            started = located.plan(reader.stage(located.extents)).start(0, aligned_bytes)
-        finally:
-            reader.close()
+        started = located.plan(self.files.stage(located.extents)).start(0, aligned_bytes)
         if isinstance(started.job, PythonJob):
             started.job.run(call or self.user_code or no_user_code)
         started.job.wait()

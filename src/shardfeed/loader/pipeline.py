@@ -9,7 +9,6 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
 from itertools import repeat
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, cast
@@ -23,7 +22,6 @@ from shardfeed.datasets.batches import (
     Batcher,
     BundlingPlan,
     Call,
-    Located,
     Plan,
     PythonJob,
     Rows,
@@ -33,7 +31,7 @@ from shardfeed.loader.devices import Delivery
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Chunk, Step, Steps
 from shardfeed.loader.threads import PythonWorkers, Threads, fork_lock
-from shardfeed.storage.files import Extents
+from shardfeed.storage.reading import ExtentReader
 
 _MOST_BUNDLED = 32  # steps
 _STEPS_BEFORE_BUNDLING = 256  # a short loop would read most bundles in vain
@@ -254,9 +252,11 @@ class Planner:
         if not endless and batcher.files.costly:
             self.end = steps.run.epochs.around(mark.position).stop
         chunks = steps.chunks(mark, endless, self.end, batcher.steps_per_plan)
-        self._chunks = _LocatedChunks(chunks, batcher)
+        located = ((chunk, batcher.locate(chunk.rows)) for chunk in chunks)
         clustered = steps.run.shuffle.kind == "local"
-        self._reader = batcher.files.reader(self._chunks.upcoming(), clustered, endless)
+        self._reader = ExtentReader(
+            batcher.files, ((pair, pair[1].extents) for pair in located), clustered, endless
+        )
         self._planned: SimpleQueue[Planned] = SimpleQueue()
         self._requests: SimpleQueue[None] = SimpleQueue()
         self._closed = False
@@ -270,8 +270,6 @@ class Planner:
         """The next chunk's plan, or None if it is not ready and `wait` is false."""
         if not self._ahead:
             return self._plan() if wait else None
-        if not wait and self._planned.empty():
-            return None
         try:
             planned = self._planned.get(wait)
         except Empty:
@@ -288,8 +286,8 @@ class Planner:
 
     def _plan(self) -> Planned:
         try:
-            chunk, located = self._chunks.take()
-            return located.plan(self._reader.stage(located.extents)), chunk
+            (chunk, located), ranges = next(self._reader)
+            return located.plan(ranges), chunk
         except StopIteration:  # never raised, and its traceback would keep this planner alive
             return ShardfeedError("The pipeline has passed its end.")
         except BaseException as error:
@@ -307,38 +305,3 @@ class Planner:
             if not self._closed:
                 self._planned.put(planned)
             del planned
-
-
-class _LocatedChunks:
-    """Locates each chunk once, for both the planner and a reader that fetches ahead of it."""
-
-    def __init__(self, chunks: Iterator[Chunk], batcher: Batcher) -> None:
-        self._located = ((chunk, batcher.locate(chunk.rows)) for chunk in chunks)
-        self._ahead: deque[tuple[Chunk, Located]] = deque()
-        self._error: Exception | None = None  # what comes after those ahead
-        self._taken = 0
-        self._latest: Extents
-
-    def take(self) -> tuple[Chunk, Located]:
-        if not self._ahead and self._error:
-            raise self._error
-        chunk, located = self._ahead.popleft() if self._ahead else next(self._located)
-        self._taken, self._latest = self._taken + 1, located.extents
-        return chunk, located
-
-    def upcoming(self) -> Iterator[Extents]:
-        """Every chunk's extents. The reader asks for each no later than when it stages them."""
-        given = 0
-        while True:
-            given += 1
-            if given <= self._taken:
-                yield self._latest
-                continue
-            try:
-                self._ahead.append(next(self._located))
-            except StopIteration:
-                return
-            except Exception as error:
-                self._error = error
-                return
-            yield self._ahead[-1][1].extents

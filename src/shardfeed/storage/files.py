@@ -161,6 +161,11 @@ class Extents(NamedTuple):
     loose: Sequence[File | LooseFile] = ()
 
 
+# The extents that come so many (1 or more) after those being staged. None past the last ones, and
+# where finding them failed: that fault is raised when its turn comes.
+Ahead = Callable[[int], Extents | None]
+
+
 class _RawFile(io.RawIOBase):
     """The unbuffered stream beneath `File.open`."""
 

@@ -2,13 +2,12 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import DataError, ShardfeedError
-from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile, for_each
+from shardfeed._errors import DataError
+from shardfeed.storage.files import TO_THE_END, Ahead, Extents, File, LooseFile, for_each
 from shardfeed.storage.local import LocalStore
 from shardfeed.storage.requests import Request, Requests
 
@@ -29,26 +28,25 @@ class Opened(NamedTuple):
 
 
 class LooseReader:
-    """Looks local files up, and fetches others ahead. `upcoming` yields what `open` is given."""
+    """Looks local files up, and fetches others ahead."""
 
-    def __init__(self, first: int, upcoming: Iterator[Extents] | None) -> None:
+    def __init__(self, first: int) -> None:
         self._first = first  # the number by which extents name their first loose file
-        self._upcoming = upcoming
         self._queue = Requests()
-        self._ahead: deque[dict[_Wanted, Request[Opened]]] = deque()
+        self._sent: deque[dict[_Wanted, Request[Opened]]] = deque()  # for each coming chunk
 
     def close(self) -> None:
         self._queue.close()
 
-    def open(self, extents: Extents) -> list[Opened]:
+    def open(self, extents: Extents, ahead: Ahead) -> list[Opened]:
         """One entry for each range of a loose file, in order."""
         wanted = self._wanted(extents)
-        early = self._advance()
+        early = self._sent.popleft() if self._sent else {}
         # A request that failed long before its use deserves another try.
         requests = {one: request for one, request in early.items() if not request.error}
         requests |= self._send([one for one in wanted if one not in requests], urgent=True)
         if requests:
-            self._look_ahead()
+            self._look_ahead(ahead)
         local = [one for one in wanted if one not in requests]
         found = dict(zip(local, for_each(lambda one: _look_up(*one), local), strict=True))
         return [found.get(one) or self._queue.wait(requests[one]) for one in wanted]
@@ -59,25 +57,11 @@ class LooseReader:
         ranges = np.column_stack(extents[:3])[extents.file >= self._first].tolist()
         return [(extents.loose[file - self._first], offset, size) for file, offset, size in ranges]
 
-    def _advance(self) -> dict[_Wanted, Request[Opened]]:
-        """Move on by one chunk, and return the requests that were sent for it."""
-        if self._ahead:
-            return self._ahead.popleft()
-        self._next_chunk()
-        return {}
-
-    def _look_ahead(self) -> None:
-        while len(self._ahead) < _CHUNKS_AHEAD and sum(map(len, self._ahead)) < _FILES_AHEAD:
-            if (extents := self._next_chunk()) is None:
+    def _look_ahead(self, ahead: Ahead) -> None:
+        while len(self._sent) < _CHUNKS_AHEAD and sum(map(len, self._sent)) < _FILES_AHEAD:
+            if (extents := ahead(len(self._sent) + 1)) is None:
                 return
-            self._ahead.append(self._send(self._wanted(extents), urgent=False))
-
-    def _next_chunk(self) -> Extents | None:
-        try:
-            return next(self._upcoming, None) if self._upcoming else None
-        except ShardfeedError:  # it is raised when its turn comes
-            self._upcoming = None
-            return None
+            self._sent.append(self._send(self._wanted(extents), urgent=False))
 
     def _send(self, wanted: list[_Wanted], urgent: bool) -> dict[_Wanted, Request[Opened]]:
         remote = [one for one in wanted if not isinstance(one[0].store, LocalStore)]

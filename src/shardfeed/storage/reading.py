@@ -1,7 +1,10 @@
 """Hands the byte ranges of batches to the kernels."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,8 +12,7 @@ from shardfeed import _native
 from shardfeed._buffers import BufferPool, aligned_bytes
 from shardfeed._errors import warn
 from shardfeed.storage.cache import cache_limit
-from shardfeed.storage.decoded import HELD_IN_MEMORY, DecodedStore
-from shardfeed.storage.decoder import DecodedFiles, Decoder
+from shardfeed.storage.decoded import HELD_IN_MEMORY, DecodedFiles, DecodedStore, Decoder
 from shardfeed.storage.deferred import DeferredStore
 from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import Extents, File, Store, for_each
@@ -20,6 +22,8 @@ from shardfeed.storage.remote.fetcher import Fetcher
 from shardfeed.storage.remote.store import RemoteStore
 from shardfeed.storage.segments import CELL
 from shardfeed.storage.spans import FileLine
+
+T = TypeVar("T")
 
 _CHUNKS_ALIVE = 4  # being staged, planned ahead and in use
 _WORTH_A_REQUEST = 1 << 16  # a read this long spends more time on bytes than on being asked for
@@ -39,35 +43,16 @@ class FileSet:
         self._table = _native.FileTable(columns.paths.tolist(), columns.sizes.tolist(), mtimes)
         self._remote = FileLine(files, remote, CELL) if remote.any() else None
         self._decoded = DecodedFiles(files, decoded) if decoded.any() else None
-        self._fetches_loose = not all(isinstance(store, LocalStore) for store in loose)
-        # Whether a read in vain takes noticeable time, or money.
-        self.costly = bool(self._staged.any()) or self._fetches_loose
+        fetches_loose = not all(isinstance(store, LocalStore) for store in loose)
+        self.costly = bool(self._staged.any()) or fetches_loose  # a read in vain, in time or money
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[File], Sequence[Store]]]:
         return FileSet, (self.files, self._loose)
 
-    def reader(
-        self,
-        upcoming: Iterator[Extents] | None = None,
-        clustered: bool = False,
-        endless: bool = False,
-    ) -> "ExtentReader":
-        """A reader for one thread.
-
-        `upcoming` lazily yields, call for call, what `stage` will be given; say if it is
-        `endless`. A reader draws on it as far ahead as is useful, which for a disk is not at all.
-        `clustered` promises that the neighbours of a short read are read soon, so that a disk
-        should bring them in together.
-        """
-        count = bool(self._remote) + bool(self._decoded) + self._fetches_loose
-        copies = iter(itertools.tee(upcoming, count) if upcoming else [None] * count)
-        stagers: list[Fetcher | Decoder] = []
-        if self._remote:
-            stagers.append(Fetcher(self._remote, next(copies), endless))
-        if self._decoded:
-            stagers.append(Decoder(self._decoded, next(copies)))
-        loose = LooseReader(len(self.files), next(copies, None)) if self._loose else None
-        return ExtentReader(self, stagers, loose, clustered)
+    def stage(self, extents: Extents) -> _native.Ranges:
+        """Wait until `extents` can be read with no help from Python."""
+        with closing(ExtentReader(self, [(None, extents)])) as reader:
+            return next(reader)[1]
 
     def expect_scattered_reads(self, size: int) -> None:
         """Warn if reads of `size` bytes from all over the files will be slow or expensive."""
@@ -99,28 +84,59 @@ class FileSet:
         self._unchecked[new] = False
 
 
-class ExtentReader:
-    """Turns extents into `Ranges`, which native kernels and Python jobs read on any thread."""
+class ExtentReader(Iterator[tuple[T, _native.Ranges]]):
+    """Turns each chunk's extents into `Ranges`, which kernels and Python jobs read on any thread.
+
+    A chunk is any value of the caller's, with its extents. The reader draws on `chunks` as far
+    ahead as is useful, which for a disk is not at all; say if they are `endless`. `clustered`
+    promises that the neighbours of a short read are read soon, so that a disk should bring them in
+    together.
+    """
 
     def __init__(
         self,
         files: FileSet,
-        stagers: Sequence[Fetcher | Decoder],
-        loose: LooseReader | None,
-        clustered: bool,
+        chunks: Iterable[tuple[T, Extents]],
+        clustered: bool = False,
+        endless: bool = False,
     ) -> None:
-        self._files = files
-        self._staged = files._staged
-        self._stagers = stagers
-        self._loose = loose
-        self._clustered = clustered
+        self._files, self._staged, self._clustered = files, files._staged, clustered
+        self._chunks = iter(chunks)
+        self._drawn: deque[tuple[T, Extents]] = deque()
+        self._error: Exception | None = None  # what comes after those drawn
+        self._stagers: list[Fetcher | Decoder] = []
+        if files._remote:
+            self._stagers.append(Fetcher(files._remote, endless))
+        if files._decoded:
+            self._stagers.append(Decoder(files._decoded))
+        self._loose = LooseReader(len(files.files)) if files._loose else None
         self._buffers = BufferPool(aligned_bytes, _CHUNKS_ALIVE)
 
-    def stage(self, extents: Extents) -> _native.Ranges:
-        """Wait until `extents` can be read with no help from Python."""
+    def __next__(self) -> tuple[T, _native.Ranges]:
+        if self._error and not self._drawn:
+            raise self._error
+        value, extents = self._drawn.popleft() if self._drawn else next(self._chunks)
+        return value, self._stage(extents)
+
+    def close(self) -> None:
+        """Stop fetching, and make a waiting `next` return or raise. Any thread may call it."""
+        for stager in self._stagers:
+            stager.close()
+        if self._loose:
+            self._loose.close()
+
+    def _ahead(self, count: int) -> Extents | None:
+        if len(self._drawn) < count and not self._error:
+            try:
+                self._drawn += islice(self._chunks, count - len(self._drawn))
+            except Exception as error:
+                self._error = error
+        return self._drawn[count - 1][1] if count <= len(self._drawn) else None
+
+    def _stage(self, extents: Extents) -> _native.Ranges:
         table, (file, offset, size, _) = self._files._table, extents
         fetched: dict[int, bytes] = {}
-        if self._loose and (opened := self._loose.open(extents)):
+        if self._loose and (opened := self._loose.open(extents, self._ahead)):
             places = np.flatnonzero(file >= len(self._staged))
             paths, file_sizes, mtimes, sizes, contents = map(list, zip(*opened, strict=True))
             table = _native.FileTable(paths, file_sizes, mtimes, after=table)
@@ -142,15 +158,8 @@ class ExtentReader:
         for place, data in fetched.items():
             staged.data[staged_at[place] : staged_at[place] + len(data)] = data
         for stager in self._stagers:
-            stager.fill(extents, staged, staged_at)
+            stager.fill(extents, self._ahead, staged, staged_at)
         return _native.Ranges(table, file, offset, size, staged, staged_at, self._clustered)
-
-    def close(self) -> None:
-        """Stop fetching, and make a waiting `stage` return or raise. Any thread may call it."""
-        for stager in self._stagers:
-            stager.close()
-        if self._loose:
-            self._loose.close()
 
 
 def _kinds(stores: Sequence[Store]) -> np.ndarray:

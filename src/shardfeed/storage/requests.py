@@ -14,20 +14,22 @@ _IN_FLIGHT = 64
 
 
 class Request(Generic[T]):
-    """Work for a `Requests` queue. The work must not return None."""
+    """Work for a `Requests` queue."""
 
-    __slots__ = ("error", "result", "work")
+    __slots__ = ("done", "error", "result", "work")
 
     def __init__(self, work: Callable[[], T]) -> None:
         self.work = work
-        self.result: T | None = None
+        self.done = False  # whether it has succeeded
+        self.result: T
         self.error: BaseException | None = None
 
 
 class Requests:
     """Threads come when there is work and go when there is none, so an idle queue needs no closing.
 
-    Unlike a `ThreadPoolExecutor`, it does not hold the program's exit up to fetch what is queued.
+    A `ThreadPoolExecutor` cannot put an urgent request first, and at exit Python waits for all that
+    it has queued: up to 512 MiB of reading ahead, or three minutes of retries in an outage.
     """
 
     def __init__(self, in_flight: int = _IN_FLIGHT) -> None:
@@ -55,7 +57,7 @@ class Requests:
     def wait(self, request: Request[T]) -> T:
         with self._changed:
             self._awaited = request
-            while request.result is None:
+            while not request.done:
                 self._check_open()
                 if request.error:
                     raise request.error
@@ -84,5 +86,6 @@ class Requests:
                 request = self._queue.popleft()
             try:
                 request.result = request.work()
+                request.done = True
             except BaseException as error:
                 request.error = error

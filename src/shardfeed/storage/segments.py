@@ -13,7 +13,6 @@ need the segment. The ledger holds the bytes in use, or more. Locks die with the
 import contextlib
 import errno
 import fcntl
-import hashlib
 import os
 import re
 import secrets
@@ -22,20 +21,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
+import xxhash
+
 from shardfeed._errors import warn
-from shardfeed.storage.cache import cache_limit, private_folder
+from shardfeed.storage.cache import cache_limit, digest, names_in, private_folder
 from shardfeed.storage.files import File
 from shardfeed.storage.locks import is_locked, lock, unlock
-from shardfeed.storage.segment_files import (
-    LEASE,
-    SegmentWriter,
-    adopt,
-    lease,
-    remove,
-    trust,
-)
 
 CELL = 16 << 20  # no segment crosses a multiple of this
+LEASE = 600  # seconds for which a needed segment is safe from eviction
 _SMALLEST = 1 << 16  # millions of smaller files would cost more than they save
 _BLOCK = 4096
 _SPARE = 1 << 29  # of the disk is never taken: checkpoints need it more
@@ -43,6 +37,7 @@ _PATIENCE = 20  # seconds to wait for a segment that another process is fetching
 _NAME = re.compile(r"([0-9]+)-([0-9]+)-[0-9a-f]{16}(\.part)?")
 
 _warned: set[str] = set()
+_trusted: set[str] = set()  # the segments that this process has written or checked
 
 Fetch = Callable[[int, int, Callable[[bytes], object]], None]  # passes a range on, piece by piece
 
@@ -68,7 +63,7 @@ class Segments:
 
     def obtain(self, file: File, start: int, stop: int, fetch: Fetch) -> list[Segment]:
         """Segments that cover a range within one cell, in order. Only what is absent is fetched."""
-        cell = f"{self._folder_of(ascii(file))}-{start // CELL}"
+        cell = f"{self.folder}/{digest(ascii(file))}-{start // CELL}"
         return self._obtain(cell, start, stop, fetch, _SMALLEST)
 
     def obtain_whole(self, key: str, size: int, make: Callable[[], bytes]) -> str | bytes:
@@ -77,10 +72,7 @@ class Segments:
         def fetch(start: int, stop: int, sink: Callable[[bytes], object]) -> None:
             sink(make())
 
-        return self._obtain(self._folder_of(key), 0, size, fetch, smallest=0)[0].source
-
-    def _folder_of(self, key: str) -> str:
-        return f"{self.folder}/{hashlib.blake2b(key.encode(), digest_size=12).hexdigest()}"
+        return self._obtain(f"{self.folder}/{digest(key)}", 0, size, fetch, smallest=0)[0].source
 
     def _obtain(
         self, cell: str, start: int, stop: int, fetch: Fetch, smallest: int
@@ -135,13 +127,13 @@ class Segments:
             self.trouble = error.strerror or str(error)
         if out is None:
             return in_memory(start, stop, fetch)
-        writer = SegmentWriter(out)
+        writer = _SegmentWriter(out)
         try:
             fetch(start, stop, writer.add)
             path = f"{cell}/{start}-{stop}-{writer.finish()}"
             lease(part)
             os.rename(part, path)
-            trust(path)
+            _trust(path)
             return Segment(start, stop, path)
         except OSError as error:
             if error.errno != errno.ENOENT:  # which only means that the cache was cleared
@@ -162,7 +154,7 @@ class Segments:
             return None
         cell, name = os.path.split(part)
         with self._ledger() as ledger:
-            for other in _listdir(cell):
+            for other in names_in(cell):
                 if other.rpartition("-")[0] == name.rpartition("-")[0]:
                     path = f"{cell}/{other}"
                     # A part that has vanished since the listing was renamed: its writer finished.
@@ -210,13 +202,79 @@ class Segments:
 
     def _scan(self) -> Iterator[tuple[float, int, str]]:
         """Each segment's time, cost and path. Writers may rename theirs meanwhile."""
-        for cell in _listdir(self.folder):
-            for name in _listdir(f"{self.folder}/{cell}"):
+        for cell in names_in(self.folder):
+            for name in names_in(f"{self.folder}/{cell}"):
                 if match := _NAME.fullmatch(name):
                     path, free_from = f"{self.folder}/{cell}/{name}", 0.0
                     with contextlib.suppress(OSError):
                         free_from = os.stat(path).st_mtime
                     yield free_from, _cost(int(match[2]) - int(match[1])), path
+
+
+class _SegmentWriter:
+    """Takes a segment piece by piece. An error waits for `finish`."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._checksum = xxhash.xxh3_64()
+        self._error: OSError | None = None
+
+    def add(self, data: bytes) -> None:
+        self._checksum.update(data)
+        rest = memoryview(data)
+        try:
+            while rest and not self._error:
+                rest = rest[os.write(self._stream.fileno(), rest) :]
+        except OSError as error:
+            self._error = error
+
+    def finish(self) -> str:
+        """The checksum of all pieces."""
+        if self._error:
+            raise self._error
+        return self._checksum.hexdigest()
+
+
+def _adopt(segment: Segment) -> bool:
+    """Check a segment, as a power cut can leave a finished name on holes, and lease it."""
+    path, size = str(segment.source), segment.stop - segment.start
+    if path not in _trusted:
+        checksum = xxhash.xxh3_64()
+        try:
+            with open(path, "rb", buffering=0) as stream:
+                while piece := stream.read(1 << 18):
+                    checksum.update(piece)
+                whole = stream.tell() == size and path.endswith(checksum.hexdigest())
+        except OSError:
+            return False
+        if not whole:
+            remove(path)
+            return False
+        _trust(path)
+    lease(path)
+    return True
+
+
+def _trust(path: str) -> None:
+    if len(_trusted) > 50_000:
+        _trusted.clear()
+    _trusted.add(path)
+
+
+def lease(path: str, seconds: float = LEASE) -> None:
+    """Keep a segment from eviction for so long; 0 gives it up."""
+    until = time.time() + seconds
+    with contextlib.suppress(OSError):
+        os.utime(path, (until, until))
+
+
+def remove(path: str) -> bool:
+    _trusted.discard(path)
+    try:
+        os.unlink(path)
+    except OSError:
+        return False
+    return True
 
 
 def in_memory(start: int, stop: int, fetch: Fetch) -> Segment:
@@ -227,20 +285,16 @@ def in_memory(start: int, stop: int, fetch: Fetch) -> Segment:
 
 def _cover(cell: str, start: int, stop: int) -> tuple[list[Segment], int, int]:
     """Good segments that cover a range from its two ends, and the range left between them."""
-    named = [(_NAME.fullmatch(name), f"{cell}/{name}") for name in _listdir(cell)]
+    named = [(_NAME.fullmatch(name), f"{cell}/{name}") for name in names_in(cell)]
     known = [Segment(int(m[1]), int(m[2]), path) for m, path in named if m and not m[3]]
     head: list[Segment] = []
     tail: list[Segment] = []
     for one in sorted(known, key=lambda one: (one.start, -one.stop)):
-        if one.start <= start < min(one.stop, stop) and adopt(
-            str(one.source), one.stop - one.start
-        ):
+        if one.start <= start < min(one.stop, stop) and _adopt(one):
             head.append(one)
             start = min(one.stop, stop)
     for one in sorted(known, key=lambda one: (-one.stop, one.start)):
-        if max(one.start, start) < stop <= one.stop and adopt(
-            str(one.source), one.stop - one.start
-        ):
+        if max(one.start, start) < stop <= one.stop and _adopt(one):
             tail.insert(0, one)
             stop = max(one.start, start)
     return head + tail, start, stop
@@ -253,10 +307,3 @@ def _cost(size: int) -> int:
 
 def _write_count(ledger: BinaryIO, count: int) -> None:
     os.pwrite(ledger.fileno(), b"%20d" % count, 0)
-
-
-def _listdir(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []

@@ -13,7 +13,7 @@ from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.formats.tokens.base import IDS
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import Extents
-from shardfeed.storage.reading import FileSet
+from shardfeed.storage.reading import ExtentReader, FileSet
 
 _READ = 1 << 18  # bytes; they are still in the core's cache when they are searched
 _READS_PER_JOB = 16
@@ -37,8 +37,7 @@ class DocumentFinder:
         self._workers = _native.Workers(self._threads)
         self._ids = JoinedStreams([stream], [IDS]) if self._scanned else None
         files = FileSet(self._ids.files if self._ids else [])
-        self._reader = files.reader(extents for _, extents in self._reads())
-        self._pending = self._reads()
+        self._reader = ExtentReader(files, self._reads())
         self._jobs: deque[_native.ScanJob] = deque()
 
     def starts(self, number: int) -> Iterator[np.ndarray]:
@@ -63,9 +62,9 @@ class DocumentFinder:
             yield starts
 
     def _next_places(self) -> np.ndarray:
-        while len(self._jobs) <= 2 * self._threads and (read := next(self._pending, None)):
+        while len(self._jobs) <= 2 * self._threads and (read := next(self._reader, None)):
             width, signed = int(self._widths[read[0]]), bool(self._signed[read[0]])
-            job = _native.ScanJob(self._reader.stage(read[1]), width, signed, self._id)
+            job = _native.ScanJob(read[1], width, signed, self._id)
             self._workers.submit(job)
             self._jobs.append(job)
         job = self._jobs.popleft()

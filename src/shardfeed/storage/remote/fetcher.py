@@ -12,19 +12,17 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 
 from shardfeed import _native
-from shardfeed._errors import ShardfeedError
 from shardfeed.storage import spans
-from shardfeed.storage.files import Extents, File
+from shardfeed.storage.files import Ahead, Extents, File
 from shardfeed.storage.remote.store import RemoteStore
 from shardfeed.storage.requests import Request, Requests
-from shardfeed.storage.segment_files import LEASE, lease, remove
-from shardfeed.storage.segments import CELL, Segment, Segments, in_memory
+from shardfeed.storage.segments import CELL, LEASE, Segment, Segments, in_memory, lease, remove
 from shardfeed.storage.spans import FileLine, Spans
 
 _HORIZON = 1 << 30  # bytes: two shuffle windows, for one rank and 32-bit tokens
@@ -39,14 +37,12 @@ _NEVER = np.iinfo(np.int64).max
 
 
 class Fetcher:
-    """Copies ranges out of remote files. `upcoming` yields what `fill` will be given."""
+    """Copies ranges out of remote files."""
 
-    def __init__(
-        self, files: FileLine, upcoming: Iterator[Extents] | None, endless: bool = False
-    ) -> None:
+    def __init__(self, files: FileLine, endless: bool) -> None:
         self._lead_growth = 0.25 if endless else 8  # an endless run is sure to be broken off
         self._files = files
-        self._upcoming = upcoming
+        self._end_in_sight = False
         self._segments = Segments()
         self._queue = Requests()
         # With no cache, or a tiny one, memory holds what is fetched ahead.
@@ -64,12 +60,12 @@ class Fetcher:
     def close(self) -> None:
         self._finalizer()
 
-    def fill(self, extents: Extents, staged: np.ndarray, staged_at: np.ndarray) -> None:
+    def fill(
+        self, extents: Extents, ahead: Ahead, staged: np.ndarray, staged_at: np.ndarray
+    ) -> None:
         """Copy each range of a remote file to its place in `staged`."""
-        if self._queue.closed.is_set():
-            raise ShardfeedError("The reader is closed.")
         which, wanted = self._files.place(extents)
-        self._advance(wanted)
+        self._advance(wanted, ahead)
         self._gathered += wanted.total
 
         needed = np.unique(spans.overlaps(wanted, self._held)[1])
@@ -85,19 +81,16 @@ class Fetcher:
         """How many bytes may be held for later."""
         return min(self._share, _HORIZON) if self._segments.trouble else self._share
 
-    def _advance(self, wanted: Spans) -> None:
+    def _advance(self, wanted: Spans, ahead: Ahead) -> None:
         """Move the horizon on by one chunk, and see to it that this chunk is requested."""
         if self._ahead:
             self._ahead.popleft()
             self._now += 1
-        if not self._ahead and self._upcoming:
-            next(self._upcoming, None)
-        if not self._ahead or not all(map(np.array_equal, self._ahead[0], wanted)):
-            self._ahead.appendleft(wanted)  # it was not foreseen
-            self._send(_NEVER)
+        if not self._ahead:
+            self._ahead.append(wanted)
             self._plan_at = self._now
         if self._now >= self._plan_at or time.monotonic() > self._leased_at + LEASE / 2:
-            self._look_ahead()
+            self._look_ahead(ahead)
             self._plan()
         # The lead grows with the run, so that a short one wastes little.
         lead = _LEAST_LEAD + self._lead_growth * self._gathered
@@ -105,18 +98,17 @@ class Fetcher:
         within = itertools.takewhile(lambda size: size < lead, sizes)
         self._send(self._now + 1 + len([*within]))
 
-    def _look_ahead(self) -> None:
+    def _look_ahead(self, ahead: Ahead) -> None:
         size = sum(one.total for one in self._ahead)
         ranges = sum(len(one.start) for one in self._ahead)
         horizon = min(_HORIZON, self._room * 3 // 4, 2 * self._files.size)
-        while self._upcoming and not self._queue.closed.is_set():
+        while not self._queue.closed.is_set():
             if size >= horizon or ranges >= _HORIZON_RANGES or len(self._ahead) >= _HORIZON_CHUNKS:
                 break
-            try:
-                self._ahead.append(self._files.place(next(self._upcoming))[1])
-            except (StopIteration, ShardfeedError):  # a fault is raised when its turn comes
-                self._upcoming = None
+            if (extents := ahead(len(self._ahead))) is None:
+                self._end_in_sight = True
                 break
+            self._ahead.append(self._files.place(extents)[1])
             size += self._ahead[-1].total
             ranges += len(self._ahead[-1].start)
 
@@ -128,7 +120,7 @@ class Fetcher:
         self._keep(np.unique(spans.overlaps(exact, self._held)[1]))
 
         # Gaps may hold what is needed later, unless the order's end is in sight.
-        most = self._room if self._upcoming else min(self._room, exact.total * 5 // 4)
+        most = min(self._room, exact.total * 5 // 4) if self._end_in_sight else self._room
         gap = _GAP
         while (merged := spans.union(exact, gap)).total > most and gap:
             gap //= 4
@@ -140,8 +132,8 @@ class Fetcher:
 
         order = np.argsort(first_use, kind="stable")
         # The far half only shows what the near half's ranges should be merged with.
-        covered = (len(self._ahead) + 1) // 2 if self._upcoming else len(self._ahead)
-        allowed = max(0, _REQUESTS_AHEAD - sum(one.result is None for one in self._requests))
+        covered = len(self._ahead) if self._end_in_sight else (len(self._ahead) + 1) // 2
+        allowed = max(0, _REQUESTS_AHEAD - sum(not one.done for one in self._requests))
         if len(order) > allowed:
             covered = max(1, min(covered, int(first_use[order[allowed]])))
         chosen = order[first_use[order] < covered]
@@ -226,7 +218,7 @@ def _fetch(
 
 
 def _paths(requests: Sequence[Request[list[Segment]]]) -> set[str]:
-    sources = (segment.source for request in requests for segment in request.result or ())
+    sources = (segment.source for request in requests if request.done for segment in request.result)
     return {source for source in sources if isinstance(source, str)}
 
 
