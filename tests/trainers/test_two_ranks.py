@@ -13,6 +13,7 @@ from support.trainers import (
     CHATS,
     CLIPS,
     ROWS,
+    VALIDATIONS,
     epochs_of,
     flat,
     hf_trainer,
@@ -83,10 +84,10 @@ def test_lightning_resumes_on_one_process(data, out, ranks, tmp_path):
 def test_lightning_validates_each_sample_once(ranks):
     last = flat(results["lightning-speech"]["resumed"]["val"][-1] for results in ranks)
     assert sorted(last) == [*range(ROWS)]
-    for size in "6", "7":  # the last step has rows for one rank, and a single row
-        assert sorted(flat(results["lightning-val"][size] for results in ranks)) == [
-            *range(CLIPS - 1)
-        ]
+    for case, (count, _, bad) in enumerate(VALIDATIONS):
+        seen = flat(results["lightning-val"][case] for results in ranks)
+        assert sorted(seen) == [n for n in range(count) if n not in bad]
+    assert [results["lightning-val-of-one"] for results in ranks] == [[1], [1]]
 
 
 @pytest.mark.parametrize("trainer", ["trainer", "lightning"])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import accelerate
@@ -158,10 +159,15 @@ def idle_rank():
     return weights | {"eval_loss": trainer.evaluate(loader())["eval_loss"]}
 
 
-def lightning_validation(batch_size):
-    module, rows = Scale(), sf.dataset([{"x": n} for n in range(trainers.CLIPS - 1)])
-    held_out = LoaderDataModule(val=sf.Loader(rows, batch_size))
-    quiet_lightning().validate(module, held_out, verbose=False)
+def lightning_validation(count, batch_size, bad=()):
+    def sample(n, rng):
+        return {"x": n + 0 // (n not in bad)}
+
+    module, rows = Scale(), sf.dataset(range(count)).map(sample)
+    held_out = LoaderDataModule(val=sf.Loader(rows, batch_size, shuffle=False, skip_bad=True))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipping sample")
+        quiet_lightning().validate(module, held_out, verbose=False)
     return module.seen
 
 
@@ -233,7 +239,8 @@ results = {
     "dcp": with_distributed_checkpoint(),
     "mesh": {"tp": with_mesh((1, 2)), "dp": with_mesh((2, 1))},
     **{f"lightning-{kind}": with_lightning(kind) for kind in KINDS},
-    "lightning-val": {size: lightning_validation(size) for size in (6, 7)},
+    "lightning-val": [lightning_validation(*case) for case in trainers.VALIDATIONS],
+    "lightning-val-of-one": lightning_validation(2, 1, [0]),
     "idle": idle_rank(),
     "trainer-tp": with_tensor_parallel_trainer(),
 }

@@ -115,8 +115,8 @@ class ScoredBatches:
             kept[unscored] = False
             self.idle = not kept.any()
             if not (self.idle or kept.all()):
-                batch = self._read(_some(self.rows, kept))
-        return batch if self._supply.device else self._cpu.send(batch)
+                return self._read(some_rows(self.rows, kept))
+        return self._as_tensors(batch)
 
     def _unscored(self, batch: Batch) -> list[int]:
         batcher = self._cursor.feed.batcher
@@ -130,8 +130,12 @@ class ScoredBatches:
         return self._supply.skipped_rows
 
     def _read(self, rows: Rows) -> Batch:
-        self._rows, self._supply.skipped_rows = rows, []
-        return self._supply.read(self._cursor.feed.batcher, rows)
+        """Make the latest batch again, of these rows."""
+        self._rows = rows
+        return self._as_tensors(self._supply.read(self._cursor.feed.batcher, rows))
+
+    def _as_tensors(self, batch: Batch) -> Batch:
+        return batch if self._supply.device else self._cpu.send(batch)
 
 
 class FirstEpoch(ScoredBatches):
@@ -161,52 +165,11 @@ class FirstEpoch(ScoredBatches):
             yield from super().__iter__()
 
 
-class SharedEpoch(FirstEpoch):
-    """A first epoch for losses and metrics of the user's own, which cannot weigh an idle batch.
-
-    If the last step would leave a rank idle, its rows are shared among all the ranks. If they are
-    too few for that, they join the step before.
-    """
-
-    def __init__(self, loader: Loader, place: Place, *, predicts: bool) -> None:
-        super().__init__(loader, place, unshuffled=predicts)
-        self.keeps_unscored = predicts
-        self._last: Rows | None = None
-        if place.world_size == 1:
-            return
-        steps = self._cursor.steps()
-
-        def rows_of(step: int, rank: int) -> Rows:
-            mark = steps.after(Mark(0), step, False)
-            return steps.for_rank(rank).chunk(mark, 1, endless=False).rows
-
-        shares = [rows_of(self._steps - 1, rank) for rank in range(place.world_size)]
-        if all(share.real.any() for share in shares):
-            return
-        last = _joined(shares)
-        real = np.flatnonzero(last.real)
-        own = _some(last, np.array_split(real, place.world_size)[place.rank])
-        if len(real) >= place.world_size:
-            self._last = own
-        elif self._steps > 1:
-            self._steps -= 1
-            self._last = _joined([rows_of(self._steps - 1, place.rank), own])
-
-    def __iter__(self) -> Iterator[Batch]:
-        alone = self.loader.world_size == 1
-        for step, batch in enumerate(super().__iter__(), 1):
-            if step == self._steps and self._last is not None:
-                yield self._scored(self._read(self._last), False)
-                return
-            if not (self.idle and alone):
-                yield batch
-
-
-def _some(rows: Rows, which: np.ndarray) -> Rows:
+def some_rows(rows: Rows, which: np.ndarray) -> Rows:
     arrays = [array[which] for array in rows[:-1]]
     return Rows._make([*arrays, (0, len(arrays[0]))])
 
 
-def _joined(parts: Sequence[Rows]) -> Rows:
+def joined_rows(parts: Sequence[Rows]) -> Rows:
     arrays = [np.concatenate(column) for column in list(zip(*parts, strict=True))[:-1]]
     return Rows._make([*arrays, (0, len(arrays[0]))])

@@ -26,7 +26,7 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
         self._reports = accelerator.process_index % peers == 0  # of those with the same batch
         self._sorts = bool(self._cursor.run.shuffle.kind or self._cursor.run.budget)
         self._keys: list[torch.Tensor] = []  # the sample and the source of each gathered row
-        self._targets = 0  # of the latest batch
+        self.targets = 0  # of the latest batch; a trainer that knows better may correct it
         self._loss_is_next = False  # among what Trainer gathers
         self._totals = [0.0, 0]  # this rank's loss, and what it is a sum over
 
@@ -39,7 +39,7 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
                 named = batch if isinstance(batch, Mapping) else {}
                 labels: Any = named.get("labels", named.get("targets"))
                 is_tensor = isinstance(labels, torch.Tensor)
-                self._targets = int((labels != IGNORED).sum()) if is_tensor else self._samples
+                self.targets = int((labels != IGNORED).sum()) if is_tensor else self._samples
                 if self._sorts:
                     keys = np.column_stack([self.rows.sample_ids, self.rows.source_ids])
                     self._keys.append(self.gather(self._tensor(keys)).cpu())
@@ -47,14 +47,10 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
         finally:
             self.end()
 
-    def recount(self, targets: int) -> None:
-        """Take the trainer's count of the latest batch's targets: it knows if a model shifts."""
-        self._targets = targets
-
     def add_loss(self, loss: torch.Tensor, ctc_reduction: str | None) -> None:
         """Count the latest batch's loss: a mean over targets, or for CTC a mean or sum of rows."""
         self._loss_is_next = True
-        weight = {None: self._targets, "mean": self._samples}.get(ctc_reduction, 1)
+        weight = {None: self.targets, "mean": self._samples}.get(ctc_reduction, 1)
         if weight and self._reports and not self.idle:
             self._totals[0] += loss.item() * weight
             self._totals[1] += weight

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import Batch
+from shardfeed.datasets.batches import Batch, Rows
 from shardfeed.integrations import _driving
 from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.ranks import Place
@@ -88,7 +90,7 @@ class LoaderDataModule(LightningDataModule):
             # Asked from configure_optimizers or the like, before Lightning has restored its loops.
             # Only the length is of use, and Lightning must ask again once it has.
             self.trainer.reload_dataloaders_every_n_epochs = _ALWAYS
-            return _Length(len(self._train))
+            return _driving.bookmark(self._train)
         self._start = self._start or _FitStart(self._train, _updates_done(self.trainer))
         # Lightning otherwise takes all epochs to be as long as the first, which is untrue under a
         # frame budget or a ramp, and after a resume with other batches.
@@ -153,9 +155,9 @@ class LoaderDataModule(LightningDataModule):
         )
 
     def _first_epochs(self, name: str) -> Any:
-        def first_epoch(loader: object) -> _driving.SharedEpoch:
-            checked = _checked(name, loader)
-            return _driving.SharedEpoch(checked, self._place(), predicts=name == "predict")
+        def first_epoch(loader: object) -> _Evaluation:
+            strategy, predicts = self.trainer.strategy, name == "predict"
+            return _Evaluation(_checked(name, loader), self._place(), strategy, predicts)
 
         loaders = self._others[name]
         if isinstance(loaders, Mapping):
@@ -185,17 +187,53 @@ class _FitStart:
         return self._totals[key]
 
 
-class _Length:
-    """Stands in for the training batches where only their number can be known."""
+class _Evaluation(_driving.FirstEpoch):
+    """A first epoch for the user's own losses and metrics, which cannot weigh an idle batch.
 
-    def __init__(self, length: int) -> None:
-        self._length = length
+    Ranks that validate may meet at every step, so all must take equally many. A step that would
+    leave one idle is therefore made again, with its rows shared among them all.
+    """
 
-    def __len__(self) -> int:
-        return self._length
+    def __init__(self, loader: Loader, place: Place, strategy: Any, predicts: bool) -> None:
+        super().__init__(loader, place, unshuffled=predicts)
+        self.keeps_unscored, self._strategy = predicts, strategy
 
     def __iter__(self) -> Iterator[Batch]:
-        return iter(())
+        batches = super().__iter__()
+        if self.keeps_unscored or self.loader.world_size == 1:
+            return (batch for batch in batches if not self.idle)
+        return self._shared(batches)
+
+    def _shared(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        spare: list[Rows] = []  # too few for a step, so they wait for more or join the last one
+        last: tuple[Batch, Rows] | None = None
+        with self.loader:
+            for batch in batches:
+                if self._strategy.reduce_boolean_decision(self.idle, all=False):
+                    spare += self._all_ranks_rows()
+                    if sum(len(rows.sample) for rows in spare) < self.loader.world_size:
+                        continue
+                    batch, spare = self._read(self._own_share(spare)), []
+                if last:
+                    yield last[0]
+                last = batch, self.rows
+            if spare:  # with fewer samples than ranks, each rank takes all, which keeps a mean true
+                parts = [last[1], self._own_share(spare)] if last else spare
+                yield self._read(_driving.joined_rows(parts))
+            elif last:
+                yield last[0]
+
+    def _all_ranks_rows(self) -> list[Rows]:
+        own = {} if self.idle else {self.loader.rank: self.rows}  # tensor-parallel peers are alike
+        found: dict[int, Rows] = {}
+        for process in range(self._strategy.world_size):
+            found |= self._strategy.broadcast(own, process)
+        return list(found.values())
+
+    def _own_share(self, parts: Sequence[Rows]) -> Rows:
+        rows = _driving.joined_rows(parts)
+        shares = np.array_split(np.arange(len(rows.sample)), self.loader.world_size)
+        return _driving.some_rows(rows, shares[self.loader.rank])
 
 
 class _LightningEpoch:

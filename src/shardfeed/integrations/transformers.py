@@ -306,7 +306,7 @@ class LoaderTrainer(transformers.Trainer):
         if self._evaluation is None or items is None:
             return items
         items = items * self._peers()  # Trainer divides by them, even a count that it did not pool
-        self._evaluation.recount(round(float(items)))
+        self._evaluation.targets = round(float(items))  # Trainer knows whether a model shifts
         return items
 
     def prediction_step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
