@@ -120,6 +120,26 @@ def test_changed_ids_whose_targets_stay_are_refused(corpus, maps, fields):
     read(view, "input_ids")
 
 
+def test_one_target_set_elsewhere_does_not_excuse_the_others(corpus):
+    def replace_and_close(sample, rng):
+        sample["input_ids"][2:5] += 100
+        sample["targets"][-1] = 103
+        return sample
+
+    with pytest.raises(sf.ConfigError, match="targets"):
+        read(corpus.windows(12).map(replace_and_close))
+
+
+def test_unshifted_targets_may_hide_a_repeated_id(tmp_path):
+    def hide(sample, rng):
+        sample["targets"] = np.where([0, 1, 1, 0], sample["input_ids"], IGNORED)
+        sample["input_ids"][1:3] = 103
+        return sample
+
+    np.save(tmp_path / "a.npy", np.array([5, 7, 7, 8, 9], np.uint16))
+    assert sf.tokens(tmp_path).windows(4).map(hide)[0]["targets"].tolist() == [-100, 7, 7, -100]
+
+
 def test_ids_that_no_target_predicts_may_change(corpus):
     def repad(sample, rng):
         sample["input_ids"][sample["attention_mask"] == 0] = 7

@@ -71,9 +71,9 @@ class _Scoring(NamedTuple):
 class _TokenSample(dict[str, Any]):
     """A sample on its way through a chain of maps."""
 
-    __slots__ = ("last_stored_target", "stale")
+    __slots__ = ("last_stored_target", "predicted")
     last_stored_target: int
-    stale: bool  # whether a map has changed ids, and none has seen to their targets since
+    predicted: np.ndarray  # the ids as they were when a map last saw to their targets
 
 
 class TokenMaps(Maps):
@@ -93,7 +93,7 @@ class TokenMaps(Maps):
         for row, source in enumerate(rows.source.tolist()):
             if self.functions[source] and row not in bad:
                 sample = _TokenSample({key: arrays[key][row] for key in self._scoring[source].keys})
-                sample.last_stored_target, sample.stale = last_targets[row], False
+                sample.last_stored_target, sample.predicted = last_targets[row], sample["input_ids"]
                 samples[row] = sample
         return samples
 
@@ -102,7 +102,7 @@ class TokenMaps(Maps):
 
     def _check(self, before: _TokenSample, after: Sample, source: int, is_last: bool) -> Sample:
         scoring, sample = self._scoring[source], _TokenSample(after)
-        sample.last_stored_target, sample.stale = before.last_stored_target, False
+        sample.last_stored_target = before.last_stored_target
         if "input_ids" not in after:
             raise WrongResult("returned no input_ids. Return the whole sample.")
         for key in scoring.keys:
@@ -114,6 +114,7 @@ class TokenMaps(Maps):
                 )
             sample[key] = array.astype(np.int64)  # a copy, as the map may use its array again
 
+        sample.predicted = sample["input_ids"]
         if "targets" not in after and not scoring.masked:
             sample["targets"] = scoring.targets(sample, sample.last_stored_target)
         elif after.get("labels") is not None or not self._uses_targets:
@@ -123,14 +124,14 @@ class TokenMaps(Maps):
                 "returned no targets. The data has a loss mask, which targets computed from the "
                 "ids would lose. Return them too, with -100 where nothing is learnt."
             )
-        else:
-            sample.stale = _is_stale(before, sample)
-        if sample.stale and is_last:
-            computed = "" if scoring.masked else "delete sample['targets'] to have them computed, "
-            raise WrongResult(
-                "returned input_ids that differ from the stored ones, with targets that still "
-                f"predict those. Change the targets too, {computed}or return the labels to learn."
-            )
+        elif _is_stale(before, sample):
+            sample.predicted = before.predicted  # a later map may yet see to them
+            if is_last:
+                drop = "" if scoring.masked else "delete sample['targets'] to have them computed, "
+                raise WrongResult(
+                    "returned input_ids that differ from the stored ones, with targets that still "
+                    f"predict those. Change the targets too, {drop}or return the labels to learn."
+                )
         return sample
 
     def _repack(self, rows: Rows, stored: tuple[Batch, set[int]], samples: list[Any]) -> Any:
@@ -146,16 +147,13 @@ class TokenMaps(Maps):
 
 
 def _is_stale(before: _TokenSample, after: Sample) -> bool:
-    """Whether a target predicts an id that has been replaced, and the map has set no target."""
-    ids, targets = before["input_ids"][1:], after["targets"]
-    changed = after["input_ids"][1:] != ids
-    if not (before.stale or changed.any()):
+    """Whether a target predicts a replaced id, and the map has set no target at any such id."""
+    old, targets = before.predicted, after["targets"]
+    replaced = after["input_ids"] != old
+    if not replaced.any() or not (replaced[1:] & (targets[:-1] == old[1:])).any():
         return False
-    if ((targets != before["targets"]) & (targets != IGNORED)).any():
-        return False
-    if before.stale:
-        return bool(((targets[:-1] != after["input_ids"][1:]) & (targets[:-1] != IGNORED)).any())
-    return bool((changed & (targets[:-1] == ids)).any())
+    near = replaced | np.append(replaced[1:], False)  # a masked LM's targets are not shifted
+    return not (near & (targets != before["targets"]) & (targets != IGNORED)).any()
 
 
 class MappedTokenBatcher(TokenBatcher):
