@@ -137,6 +137,8 @@ def test_by_megatron_counts_sequences_and_takes_one_file(tmp_path):
     corpus = sf.tokens(write_megatron(tmp_path / "a", documents, sequence_length=2))
     assert documents_of(corpus.split(train=8, val=2, by="megatron")["val"]) == documents[2:]
     assert documents_of(corpus.split(train=5, val=5, by="megatron")["val"]) == documents[1:]
+    with pytest.raises(sf.ConfigError, match="'val' would be empty"):
+        corpus.where("length > 2").split(train=8, val=2, by="megatron")
     write_megatron(tmp_path / "b", documents[1:])
     with pytest.raises(sf.ConfigError, match="each prefix"):
         sf.tokens(tmp_path).split(train=1, val=1, by="megatron")

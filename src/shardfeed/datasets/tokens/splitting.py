@@ -1,7 +1,8 @@
 """Where `Corpus.split` cuts. The cuts are part of stored states, so they never change."""
 
 from collections.abc import Mapping
-from fractions import Fraction
+from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -22,31 +23,30 @@ def split_stream(
     if not total:
         raise ConfigError("split needs a share above 0, as in split(train=98, val=2).")
 
+    num_tokens = (kept or stream).num_tokens
     if by == "megatron":
-        return _megatron_parts(stream, {name: float(value) for name, value in exact.items()})
+        cuts = _megatron_cuts(stream, np.array([*exact.values()], float))
+    else:
+        find = partial(_cut_among, kept) if kept else _cut_near
+        wanted = (round(num_tokens * so_far / total) for so_far in accumulate(exact.values()))
+        cuts = [find(stream, tokens, by == "shard") for tokens in wanted]
 
-    num_tokens, by_shard = (kept or stream).num_tokens, by == "shard"
-    parts, begin, tokens_before, so_far = {}, 0, 0, Fraction(0)
-    for name, value in exact.items():
-        so_far += value
-        wanted = round(num_tokens * so_far / total)
-        if kept:
-            end, tokens = _cut_among(kept, stream, wanted, by_shard)
-        else:
-            end = tokens = _cut_near(stream, wanted, by_shard)
-        if value and tokens == tokens_before:
-            unit, other = ("shards", 'leave by="shard" out') if by_shard else ("documents", None)
+    parts = {}
+    for (name, value), span in zip(exact.items(), pairwise([0, *cuts]), strict=True):
+        first, last = np.searchsorted(kept.starts, span) if kept else span
+        if value and first == last:
+            unit, other = ("shards", 'leave by="shard" out') if by == "shard" else ("documents", "")
             raise ConfigError(
                 f"The split {name!r} would be empty: its share is "
-                f"{float(num_tokens * value / total):,.0f} of the {num_tokens:,} "
-                f"tokens in {stream}, and cuts fall between {unit}. Raise its share, or "
+                f"{float(num_tokens * value / total):,.0f} of the {num_tokens:,} tokens in "
+                f"{stream}, and cuts fall between {unit}. Raise its share, or "
                 f"{other or 'set it to 0'}."
             )
-        parts[name], begin, tokens_before = stream.between(begin, end), end, tokens
+        parts[name] = stream.between(*span)
     return parts
 
 
-def _megatron_parts(stream: Stream, shares: Mapping[str, float]) -> dict[str, Stream]:
+def _megatron_cuts(stream: Stream, weights: np.ndarray) -> list[int]:
     """Megatron's --split, with its floating-point arithmetic, which decides ties."""
     if len(stream.paths) != 1 or stream.num_tokens != stream.records["num_tokens"][0]:
         raise ConfigError(
@@ -54,17 +54,7 @@ def _megatron_parts(stream: Stream, shares: Mapping[str, float]) -> dict[str, St
             f"{stream} is not one. Open and split each prefix as a source of its own, and mix them."
         )
     stream.require_documents('split(by="megatron")')
-    weights = np.array(list(shares.values()))
-    parts, begin = {}, 0
-    for name, upto in zip(shares, np.cumsum(weights / weights.sum()).tolist(), strict=True):
-        end = _megatron_cut(stream, upto)
-        if shares[name] and end == begin:
-            raise ConfigError(
-                f"The split {name!r} would be empty: its share is less than one document of "
-                f"{stream}. Raise its share, or set it to 0."
-            )
-        parts[name], begin = stream.between(begin, end), end
-    return parts
+    return [_megatron_cut(stream, upto) for upto in np.cumsum(weights / weights.sum()).tolist()]
 
 
 def _megatron_cut(stream: Stream, share: float) -> int:
@@ -80,15 +70,14 @@ def _megatron_cut(stream: Stream, share: float) -> int:
     return int(every.spans(np.array([row]))[0][0])
 
 
-def _cut_among(kept: KeptDocuments, stream: Stream, wanted: int, by_shard: bool) -> tuple[int, int]:
-    """The allowed cut that has nearest to `wanted` kept tokens before it, and how many it has."""
+def _cut_among(kept: KeptDocuments, stream: Stream, wanted: int, by_shard: bool) -> int:
+    """The allowed cut that has nearest to `wanted` kept tokens before it."""
     cuts, before = kept.starts, kept.tokens_before
     if by_shard:
         cuts, before = stream.edges, before[np.searchsorted(cuts, stream.edges)]
     after = int(np.searchsorted(before, wanted))
     nearest = min(max(after - 1, 0), after, key=lambda cut: abs(before[cut] - wanted))
-    tokens = int(before[nearest])
-    return {0: 0, kept.num_tokens: stream.num_tokens}.get(tokens, int(cuts[nearest])), tokens
+    return {0: 0, kept.num_tokens: stream.num_tokens}.get(int(before[nearest]), int(cuts[nearest]))
 
 
 def _cut_near(stream: Stream, position: int, by_shard: bool) -> int:
