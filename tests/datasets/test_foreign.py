@@ -276,7 +276,7 @@ def test_a_failure_of_our_own_storage_under_a_wrapper_is_never_skipped(tmp_path)
         (lambda: sf.Loader(numbered(2), 1, pad_to=9), "collate="),
         (lambda: sf.Loader(numbered(2), 1, fields="m").batch(0), "Unknown field 'm'"),
         (lambda: sf.Loader(sf.dataset([1]), 1, fields="seeds").batch(0), "dicts"),
-        (lambda: sf.Loader(sf.mix([numbered(2), numbered(2, collate=list)]), 1), "same one"),
+        (lambda: sf.Loader(sf.mix([numbered(2), numbered(2, collate=list)]), 1), "collate="),
         (lambda: sf.Loader(sf.mix([numbered(2), numbered(1, lengths=[1])]), 1), "lengths="),
         (lambda: sf.Loader(numbered(2), 1, skip_bad="no"), "True or False"),
     ],

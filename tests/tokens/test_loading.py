@@ -102,7 +102,9 @@ def test_the_amount_of_tokens_leaves_out_padding(corpus, make):
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_document_is_found_in_the_samples_that_hold_it(tmp_path, monkeypatch, name):
     monkeypatch.setattr(packing, "group_tokens", lambda seq_len: 40)
-    monkeypatch.setattr("shardfeed.datasets.tokens.packed.group_tokens", packing.group_tokens)
+    monkeypatch.setattr(
+        "shardfeed.datasets.tokens.document_views.group_tokens", packing.group_tokens
+    )
     lengths = np.random.default_rng(0).geometric(0.15, 400) - 1
     documents = [[1000 + number] * length for number, length in enumerate(lengths)]
     write_megatron(tmp_path / "0", documents[:250])

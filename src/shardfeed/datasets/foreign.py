@@ -6,6 +6,7 @@ Reading, mapping and collating are all user code, so one call makes a whole batc
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,7 +46,6 @@ from shardfeed.storage.reading import FileSet
 Collate = Callable[[list[Any]], Any]
 
 _OWN_FIELDS = ("source_ids", "sample_ids", "seeds", "scored")
-_BLOCK = 256  # part of the order under shuffle="local"
 
 
 def dataset(
@@ -75,23 +75,22 @@ def dataset(
         raise ConfigError(f"version must be text, such as {str(version)[:40]!r}.")
     if (pad_id := optional_integer("pad_id", pad_id, 0)) is not None and collate is not None:
         raise ConfigError("pad_id does not apply under collate=. Pad in that, or leave it out.")
+    settings = items, len(items), collate, pad_id, version
     if lengths is None:
-        return ForeignDataset(items, collate, pad_id, version)
-    checked = _checked_lengths(lengths, len(items))
-    return RaggedForeignDataset(items, collate, pad_id, version, checked)
+        return ForeignDataset(*settings)
+    return RaggedForeignDataset(*settings, _checked_lengths(lengths, len(items)))
 
 
+@dataclass(eq=False, repr=False)
 class ForeignDataset(Dataset):
     """The user's own samples. Made by `sf.dataset`."""
 
-    def __init__(
-        self, items: MapStyle, collate: Collate | None, pad_id: int | None, version: str
-    ) -> None:
-        self._items = items
-        self._collate = collate
-        self._pad_id = pad_id
-        self._version = version
-        self._length = len(items)
+    _items: MapStyle
+    _length: int
+    _collate: Collate | None
+    _pad_id: int | None
+    _version: str
+    _block = 256
 
     def __len__(self) -> int:
         return self._length
@@ -111,10 +110,6 @@ class ForeignDataset(Dataset):
     def _identity(self) -> dict[str, Any]:
         return {"kind": "dataset", "samples": self._length, "version": self._version}
 
-    @property
-    def _block(self) -> int:
-        return _BLOCK
-
     @classmethod
     def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
         own = _alike(sources)
@@ -131,19 +126,11 @@ class ForeignDataset(Dataset):
         return _ForeignBatcher(items, lengths, options.fields)
 
 
+@dataclass(eq=False, repr=False)
 class RaggedForeignDataset(ForeignDataset, RaggedDataset):
     """The user's own samples, with a length for each."""
 
-    def __init__(
-        self,
-        items: MapStyle,
-        collate: Collate | None,
-        pad_id: int | None,
-        version: str,
-        lengths: np.ndarray,
-    ) -> None:
-        super().__init__(items, collate, pad_id, version)
-        self._own_lengths = lengths
+    _own_lengths: np.ndarray
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         return self._own_lengths[samples]
@@ -171,14 +158,10 @@ def _alike(sources: Mapping[str, Dataset]) -> list[ForeignDataset]:
                 f"Only one of the sources {first!r} and {name!r} has lengths=. Give them to both, "
                 "or to neither."
             )
-        if source._collate != own[0]._collate:
+        if (source._collate, source._pad_id or 0) != (own[0]._collate, own[0]._pad_id or 0):
             raise ConfigError(
-                f"The sources {first!r} and {name!r} have different collate= functions, but share "
-                "each batch. Give both the same one, and make their samples alike with map()."
-            )
-        if (source._pad_id or 0) != (own[0]._pad_id or 0):
-            raise ConfigError(
-                f"The sources {first!r} and {name!r} share each batch. Give both the same pad_id=."
+                f"The sources {first!r} and {name!r} share each batch, so they need the same "
+                "collate= and the same pad_id=. Make their samples alike with map()."
             )
     return own
 

@@ -9,10 +9,9 @@ import numpy as np
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import checked_index
-from shardfeed.datasets.tokens.document_views import RowView
+from shardfeed.datasets.tokens.document_views import PackView, RowView
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
-from shardfeed.datasets.tokens.packed import PackView
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 from shardfeed.datasets.tokens.splitting import split_stream
 from shardfeed.datasets.tokens.views import BlockView, TokenView, WindowView

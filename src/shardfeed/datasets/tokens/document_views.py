@@ -1,7 +1,8 @@
-"""The views whose samples are made of documents, and the simplest of them: one document a row."""
+"""The views whose samples are whole documents: one to a row, or many packed into it."""
 
 import zlib
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
@@ -15,19 +16,27 @@ from shardfeed.datasets.batches import IGNORED, groups_of
 from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
-from shardfeed.datasets.tokens.pieces import Locator, Pieces, RowRules
+from shardfeed.datasets.tokens.pieces import Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream, read_tokens
 from shardfeed.datasets.tokens.views import BLOCK_TOKENS, TokenView, checked_seq_len
+from shardfeed.formats.tokens.runs import offsets
+from shardfeed.order.packing import group_tokens, pack
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
 
 _READ_AT_ONCE = 1 << 22  # tokens, roughly
+
+# How many packing groups' rows make one block of shuffle="local"; part of that order. A row mixes
+# documents from all over its group, and blocks do not start where groups do, so reading a block of
+# n groups fetches n + 1 of them. Four keep that overhead at 25%.
+_GROUPS_PER_BLOCK = 4
 
 
 class DocumentView(TokenView):
     """A view in which no piece crosses from one document into the next."""
 
     _too_long_choices: tuple[str, ...]  # the first is the default for data with no loss mask
+    _trims_while_reading = False  # whether the kernel finds stored padding, or a plan has done so
 
     def __init__(
         self,
@@ -39,20 +48,27 @@ class DocumentView(TokenView):
         document_multiple: int = 1,
     ) -> None:
         self._selection, stream = selection, selection.stream
+        seq_len = checked_seq_len(stream, seq_len)
+        if seq_len % (multiple := integer("document_multiple", document_multiple)):
+            raise ConfigError(f"document_multiple={multiple} must divide seq_len={seq_len}.")
+        self._pad_id = integer("pad_id", pad_id, 0)
+        self._stored_pad = stream.check_stored_pad(stored_pad, self._name)
         self._rules = RowRules(
             stream,
-            checked_seq_len(stream, seq_len),
+            seq_len,
             whole_documents=True,
             closing=IGNORED if stream.bos is None else stream.bos,
-            pad_id=integer("pad_id", pad_id, 0),
-            document_multiple=document_multiple,
+            pad_id=self._pad_id,
+            stored_pad=self._stored_pad if self._trims_while_reading else None,
+            document_multiple=multiple,
         )
-        self._stored_pad = stream.check_stored_pad(stored_pad, self._name)
-        self._accepts_loss = too_long is not None
-        if too_long is None:  # a cut would part a conversation's answer from its prompt
+        if not (is_chosen := too_long is not None):  # a cut would part an answer from its prompt
             too_long = "skip" if stream.masked else self._too_long_choices[0]
         self._too_long = one_of("value of too_long=", too_long, self._too_long_choices)
         stream.require_documents(f"{self._name}()")
+        self._length = self._count_samples()
+        if self.dropped_tokens:
+            self._check_losses(accepted=is_chosen)
 
     @property
     def dropped_tokens(self) -> int:
@@ -70,27 +86,32 @@ class DocumentView(TokenView):
         """The two counts above, by name. Both may be missing if they are 0."""
 
     @abstractmethod
-    def _pieces(self, samples: np.ndarray) -> Pieces: ...
+    def _count_samples(self) -> int: ...
 
-    @property
-    def _pad_id(self) -> int:
-        return self._rules.pad_id
+    def _survey(
+        self, title: str, stored_pad: int | None, facts: dict[str, Any]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The documents' positions, and their lengths without a trailing run of `stored_pad`.
 
-    @property
-    def _locator(self) -> Locator:
-        return self._pieces
+        At the end, `facts` gains the losses, and the number of "tokens" that are left.
+        """
+        tokens = long_tokens = long_ones = 0
+        with progress(title, self._documents.num_tokens, "tokens") as advance:
+            for positions, stored in self._documents.chunks():
+                lengths = stored
+                if stored_pad is not None:
+                    parts = _unpadded(self._rules.stream, positions, stored, stored_pad)
+                    lengths = np.concatenate(list(parts))
+                tokens += int(lengths.sum())
+                if self._too_long != "split":
+                    long = lengths[lengths > self.seq_len]
+                    long_tokens, long_ones = long_tokens + int(long.sum()), long_ones + len(long)
+                yield positions, lengths
+                advance(int(stored.sum()))
+        dropped = long_tokens - (long_ones * self.seq_len if self._too_long == "truncate" else 0)
+        facts.update(tokens=tokens - dropped, dropped_tokens=dropped, dropped_documents=long_ones)
 
-    def _chunks(self, stored_pad: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The documents' positions, and their lengths without a trailing run of `stored_pad`."""
-        for positions, lengths in self._documents.chunks():
-            if stored_pad is not None:
-                parts = _unpadded(self._rules.stream, positions, lengths, stored_pad)
-                lengths = np.concatenate(list(parts))
-            yield positions, lengths
-
-    def _check_losses(self) -> None:
-        if not self.dropped_tokens:
-            return
+    def _check_losses(self, accepted: bool) -> None:
         what = f"{self._name}({self.seq_len}) of {self._selection}"
         if not self._length:
             other = "" if self._rules.stream.masked else ', or pass too_long="truncate"'
@@ -106,7 +127,7 @@ class DocumentView(TokenView):
             self.dropped_tokens + self._real_tokens(),
             f"Raise seq_len{'' if skips else ', use pack() to keep every token'}, or pass "
             f'too_long="{self._too_long}" to accept the loss.',
-            accepted=self._accepts_loss,
+            accepted=accepted,
         )
 
     def _identity(self) -> dict[str, Any]:
@@ -129,19 +150,10 @@ class RowView(DocumentView):
 
     _name = "rows"
     _too_long_choices = ("truncate", "skip")
+    _trims_while_reading = True
 
-    def __init__(
-        self,
-        selection: DocumentSelection,
-        seq_len: int,
-        pad_id: int,
-        too_long: str | None,
-        stored_pad: int | None,
-    ) -> None:
-        super().__init__(selection, seq_len, pad_id, too_long, stored_pad)
-        self._rules = self._rules._replace(stored_pad=self._stored_pad)  # the kernel trims rows
-        self._length = self._documents.count if self._kept is None else len(self._kept)
-        self._check_losses()
+    def _count_samples(self) -> int:
+        return self._documents.count if self._kept is None else len(self._kept)
 
     @cached_property
     def _losses(self) -> dict[str, Any]:
@@ -170,7 +182,7 @@ class RowView(DocumentView):
         kept = None if self._kept is None else zlib.crc32(self._kept.data)
         return super()._facts() | {"stored_pad": self._stored_pad, "packing": kept}
 
-    def _pieces(self, samples: np.ndarray) -> Pieces:
+    def _locator(self, samples: np.ndarray) -> Pieces:
         numbers = samples if self._kept is None else self._kept[samples]
         position, length = self._documents.spans(numbers)
         # Whether stored padding is trailing shows only at the document's end.
@@ -189,26 +201,106 @@ class RowView(DocumentView):
     def _real_tokens(self) -> int:
         if self._stored_pad is None:
             return self._documents.num_tokens - self.dropped_tokens
-        return int(self._measured(self._stored_pad).facts["tokens"]) - self.dropped_tokens
+        return int(self._measured(self._stored_pad).facts["tokens"])
 
     def _measured(self, stored_pad: int | None) -> Index:
         stream = self._rules.stream
         settings = [self.seq_len, self._too_long, stored_pad, stream.eos, self._filter_identity()]
-        return stream_index("rows-1", stream, settings, partial(self._measure, stored_pad))
+        return stream_index("rows-2", stream, settings, partial(self._measure, stored_pad))
 
     def _measure(self, stored_pad: int | None, writer: IndexWriter) -> None:
-        skips = self._too_long == "skip"
-        first = tokens = dropped = long_ones = 0
-        with progress("Measuring rows", self._documents.count, "rows") as advance:
-            for _, lengths in self._chunks(stored_pad):
-                long = lengths > self.seq_len
-                if skips:
-                    writer.append("kept", first + np.flatnonzero(~long))
-                tokens += int(lengths.sum())
-                dropped += int((lengths[long] - (0 if skips else self.seq_len)).sum())
-                first, long_ones = first + len(lengths), long_ones + int(long.sum())
-                advance(len(lengths))
-        writer.facts.update(tokens=tokens, dropped_tokens=dropped, dropped_documents=long_ones)
+        first = 0
+        for _, lengths in self._survey("Measuring rows", stored_pad, writer.facts):
+            if self._too_long == "skip":
+                writer.append("kept", first + np.flatnonzero(lengths <= self.seq_len))
+            first += len(lengths)
+
+
+class PackView(DocumentView):
+    """Whole documents, packed into rows by a plan in the cache.
+
+    The plan's arrays:
+        first_piece: of each row, and then the number of pieces.
+        position: of each piece's first token.
+        stored: each piece's length; seq_len + 1 for seq_len tokens of a document that goes on.
+    """
+
+    _name = "pack"
+    _too_long_choices = ("split", "truncate", "skip")
+
+    def _count_samples(self) -> int:
+        return len(self._plan["first_piece"]) - 1
+
+    @property
+    def _losses(self) -> dict[str, Any]:
+        return self._plan.facts
+
+    @property
+    def _block(self) -> int:
+        return _GROUPS_PER_BLOCK * group_tokens(self.seq_len) // self.seq_len
+
+    def _real_tokens(self) -> int:
+        return int(self._plan.facts["tokens"])
+
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), **self._settings()}
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() | {"packing": self._plan.facts["checksum"]}
+
+    def _settings(self) -> dict[str, Any]:
+        """Those that differ from the plain way to pack."""
+        plain = {"too_long": "split", "stored_pad": None, "document_multiple": 1}
+        values = self._too_long, self._stored_pad, self._rules.document_multiple
+        own = dict(zip(plain, values, strict=True))
+        return {name: value for name, value in own.items() if value != plain[name]}
+
+    def _locator(self, samples: np.ndarray) -> Pieces:
+        plan = self._plan
+        first = plan["first_piece"][samples]
+        sizes = plan["first_piece"][samples + 1] - first
+        row = np.repeat(np.arange(len(samples)), sizes)
+        piece = np.arange(len(row)) + (first - offsets(sizes)[:-1])[row]
+        stored = plan["stored"][piece].astype(np.int64)
+        shard, start = self._rules.stream.locate(plan["position"][piece])
+        return Pieces(row, shard, start, np.minimum(stored, self.seq_len), stored)
+
+    def _samples_holding(self, number: int) -> np.ndarray:
+        begin, length = self._documents.span(number)
+        firsts, position = self._plan["first_piece"], self._plan["position"]
+        # A piece is packed with its own group or the next, so rows are nearly in the stream's
+        # order: a search ends within three groups of the right ones, each at least a third full.
+        reach = 9 * (group_tokens(self.seq_len) // self.seq_len + 1)
+        low, high = (
+            bisect_left(range(len(self)), edge, key=lambda row: position[firsts[row]])
+            for edge in (begin, begin + length)
+        )
+        firsts = firsts[max(low - reach, 0) : high + reach + 1]
+        near = position[firsts[0] : firsts[-1]]
+        pieces = firsts[0] + np.flatnonzero((near >= begin) & (near < begin + length))
+        return np.unique(np.searchsorted(self._plan["first_piece"], pieces, "right") - 1)
+
+    @cached_property
+    def _plan(self) -> Index:
+        stream = self._rules.stream
+        own = [self.seq_len, self._settings(), None if self._stored_pad is None else stream.eos]
+        series = [*own, [one.text for one in self._selection.conditions]]
+        settings = [*own, self._filter_identity()]
+        return stream_index("pack-3", stream, settings, self._build_plan, series=series)
+
+    def _build_plan(self, writer: IndexWriter) -> None:
+        documents = self._survey("Packing documents", self._stored_pad, writer.facts)
+        pieces = 0
+        checksums = [0, 0, 0]  # one an array, so that they do not depend on how rows are chunked
+        writer.append("first_piece", [0])
+        for rows in pack(documents, self.seq_len, self._too_long, self._rules.document_multiple):
+            writer.append("first_piece", pieces + np.cumsum(rows.sizes))
+            writer.append("position", rows.position)
+            writer.append("stored", rows.stored, np.uint32)
+            for i, array in enumerate(rows):
+                checksums[i] = zlib.crc32(array.astype("<i8", copy=False).data, checksums[i])
+            pieces += len(rows.position)
+        writer.facts["checksum"] = digest(checksums)  # states hold it
 
 
 def _unpadded(

@@ -35,6 +35,7 @@ class TokenView(Dataset):
     _name: str
     _selection: DocumentSelection
     _rules: RowRules
+    _locator: Locator
     _length: int
 
     def __len__(self) -> int:
@@ -59,10 +60,6 @@ class TokenView(Dataset):
     @abstractmethod
     def dropped_tokens(self) -> int:
         """How many of the corpus's tokens are in no sample."""
-
-    @property
-    @abstractmethod
-    def _locator(self) -> Locator: ...
 
     @abstractmethod
     def _real_tokens(self) -> int:
@@ -139,7 +136,7 @@ class _GridView(TokenView):
         counts = np.maximum(stream.starts + stream.lengths - origins - overlap, 0) // seq_len
         self._selection, self._rules = DocumentSelection(stream), rules
         self._grid = Grid(seq_len, origins, counts, np.full(len(counts), seq_len + overlap))
-        self._length = len(self._grid)
+        self._locator, self._length = self._grid, len(self._grid)
         if not self._length:
             raise ConfigError(
                 f"{self._name}({seq_len}) of {stream} has no sample: one takes "
@@ -160,10 +157,6 @@ class _GridView(TokenView):
     @property
     def dropped_tokens(self) -> int:
         return self._dropped
-
-    @property
-    def _locator(self) -> Locator:
-        return self._grid
 
     def _real_tokens(self) -> int:
         return self._length * self.seq_len
