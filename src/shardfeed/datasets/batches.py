@@ -17,7 +17,7 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._buffers import Allocate, aligned_bytes
-from shardfeed._checks import one_of
+from shardfeed._checks import one_of, optional_integer
 from shardfeed._errors import BadSampleError, ConfigError
 from shardfeed.order.seeds import key_of, row_seeds, stream_seeds
 from shardfeed.storage.files import Extents
@@ -37,6 +37,12 @@ class BatchOptions(NamedTuple):
     pad_to: int | None = None
     pad_multiple: int | None = None
     fold_to: int | None = None
+
+    def checked(self) -> "BatchOptions":
+        fields, *numbers = self
+        if isinstance(fields, Iterable) and not isinstance(fields, str):
+            fields = tuple(fields)
+        return BatchOptions(fields, *map(optional_integer, self._fields[1:], numbers))
 
 
 class Rows(NamedTuple):

@@ -113,14 +113,6 @@ class Mix:
         self._can_be_group = can_be_group
         self._timeline = Timeline(list(leaves), plan.phases())
 
-    @classmethod
-    def _of_one(cls, dataset: MapStyle) -> "Mix":
-        """The mix that a loader makes of a bare dataset."""
-        named = {"default": dataset}
-        weighting = WeightRules(named, {}, named, "samples", None, "even").weighting(None, {}, None)
-        plan = MixPlan(weighting, "even", len(dataset), caps={}, one_pass_epochs=True)
-        return cls(named, named, plan, can_be_group=True)
-
     @property
     def sources(self) -> dict[str, Any]:
         """The mix's own sources by name, in the order that `locate` counts."""

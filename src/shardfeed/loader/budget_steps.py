@@ -17,7 +17,6 @@ from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.base import RaggedDataset, parts_of
 from shardfeed.datasets.batches import Rows, groups_of
 from shardfeed.datasets.foreign import ForeignDataset
-from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run, SortWindow, check_in_range
 from shardfeed.loader.steps import Chunk, Step, Steps
 from shardfeed.order.batching import Budget
@@ -54,21 +53,15 @@ class _Stretch:
         return self.batches.batch(self.first + number)
 
 
+@dataclass(eq=False)
 class BudgetSteps(Steps):
     """Each step takes one batch for each rank, from a list that is the same at any world size."""
 
-    def __init__(
-        self,
-        run: Run,
-        place: Place,
-        drop_last: bool,
-        rows_per_plan: int,
-        sources: Mapping[str, RaggedDataset],
-    ) -> None:
-        assert run.budget is not None
-        super().__init__(run, place, drop_last, rows_per_plan)
-        self._budget = run.budget
-        self._sorter = Sorter(run, run.budget, sources)
+    budget: Budget
+    sources: Mapping[str, RaggedDataset]
+
+    def __post_init__(self) -> None:
+        self._sorter = Sorter(self.run, self.budget, self.sources)
         # These refer to the sorter, not to self: a cycle would keep the data mapped for longer.
         sort = self._sort = functools.lru_cache(4)(self._sorter.sort)
         self._count_batches: Callable[[int, int], int] = functools.lru_cache(1 << 16)(
@@ -91,7 +84,7 @@ class BudgetSteps(Steps):
         return nearest
 
     def batch_size(self, position: int) -> int | None:
-        return self._budget.most_rows
+        return self.budget.most_rows
 
     def window_around(self, position: int, since: Mark) -> Mark:
         """The first mark from `since` on in the sort window that holds `position`."""
@@ -115,7 +108,7 @@ class BudgetSteps(Steps):
         first = mark.position
         while not steps or (
             len(steps) < most_steps
-            and bounds[-1] < self._rows_per_plan
+            and bounds[-1] < self.rows_per_plan
             and mark.position - first < _MOST_SORTED
             and mark.position != end
         ):
@@ -152,7 +145,7 @@ class BudgetSteps(Steps):
 
     def _has_whole_step(self, mark: Mark, end: int) -> bool:
         wanted = self.place.world_size
-        if end - mark.position >= wanted * (self._budget.most_rows or self._budget.frames):
+        if end - mark.position >= wanted * (self.budget.most_rows or self.budget.frames):
             return True  # known without planning
         counts = (batches for _, batches in self._counted(mark, end))
         return any(left >= wanted for left in accumulate(counts))
@@ -198,9 +191,9 @@ class BudgetSteps(Steps):
         """The sort window that `mark` is in or at the start of, under the present budget."""
         start, window = mark
         window = window or SortWindow(start, self._sorter.end_of_window(start), ())
-        if window.taken and window.taken[-1][0] == self._budget:
+        if window.taken and window.taken[-1][0] == self.budget:
             return window
-        return window._replace(taken=(*window.taken, (self._budget, 0)))
+        return window._replace(taken=(*window.taken, (self.budget, 0)))
 
 
 class SortedBatches(NamedTuple):

@@ -9,7 +9,7 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets.amounts import by_position
 from shardfeed.datasets.base import Dataset, RaggedDataset, batcher_for, seq_len_of
 from shardfeed.datasets.batches import Batcher, BatchOptions
-from shardfeed.datasets.mix import Mix, branches
+from shardfeed.datasets.mix import Mix, branches, mix
 from shardfeed.loader.budget_steps import BudgetSteps, check_budget
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Epochs, Run, SourceRecord
@@ -35,16 +35,16 @@ class Feed:
         shuffle: object,
         drop_last: object,
     ) -> None:
-        mix = _as_mix(data)
-        self.mix_plan = mix._plan
-        self.sources: dict[str, Any] = mix.leaves
+        blend = _as_mix(data)
+        self.mix_plan = blend._plan
+        self.sources: dict[str, Any] = blend.leaves
         self.seq_len = seq_len_of(self.sources.values())
         kind, drop_last = checked_shuffle(shuffle), plain(drop_last)
         if drop_last is not None and not isinstance(drop_last, bool):
             raise ConfigError(f"drop_last must be True, False or None, not {drop_last!r}.")
         self.drop_last = bool(kind) if drop_last is None else drop_last
 
-        self._options = _checked_options(options)
+        self._options = options.checked()
         self.batcher: Batcher = batcher_for(self.sources, self._options)
         if frame_budget is None:
             self.sizes: Ramp | Budget = self._ramp(batch_size)
@@ -57,8 +57,8 @@ class Feed:
         blocks = {name: data._block for name, data in self.sources.items() if kind == "local"}
         self.first_run = Run(
             Shuffle(checked_seed(seed), kind, sizes, blocks),
-            mix._timeline,
-            Epochs(len(mix), 0, 0, len(mix)),
+            blend._timeline,
+            Epochs(len(blend), 0, 0, len(blend)),
             self.sizes if isinstance(self.sizes, Budget) else None,
         )
 
@@ -91,7 +91,7 @@ class Feed:
         sizes, drop_last = sizes or self.sizes, self.drop_last if drop_last is None else drop_last
         common = run, place, drop_last, self.batcher.rows_per_plan
         if isinstance(sizes, Budget):
-            return BudgetSteps(*common, self.sources)
+            return BudgetSteps(*common, sizes, self.sources)
         if run.shuffle.kind == "local" and max(sizes.sizes) * place.world_size > _MOST_DEALT:
             raise ConfigError(
                 f"Under shuffle='local' a step holds up to {_MOST_DEALT:,} samples, but batch_size "
@@ -139,14 +139,6 @@ class Feed:
         return budget
 
 
-def _checked_options(options: BatchOptions) -> BatchOptions:
-    fields = options.fields
-    if not (fields is None or isinstance(fields, str)) and hasattr(fields, "__iter__"):
-        fields = tuple(fields)
-    names = "pad_to", "pad_multiple", "fold_to"
-    return BatchOptions(fields, *(optional_integer(name, getattr(options, name)) for name in names))
-
-
 def _as_mix(data: Any) -> Mix:
     named = data.leaves if isinstance(data, Mix) else {"default": data}
     for name, source in named.items():
@@ -170,7 +162,7 @@ def _as_mix(data: Any) -> Mix:
         raise ConfigError(f"A Loader cannot read {what}, a {type(source).__name__}. {advice}")
     if len(data) == 0:
         raise ConfigError("The dataset has no samples. Check its paths, seq_len and filters.")
-    return data if isinstance(data, Mix) else Mix._of_one(data)
+    return data if isinstance(data, Mix) else mix({"default": data})
 
 
 def _lists_datasets(data: object) -> bool:

@@ -223,9 +223,9 @@ class Loader:
         repaired = {
             leaf for one in changed or () for leaf in leaves_named("source", str(one), sources)
         }
-        run, mark, history, dropped = resume(states.decode(state), self._feed, remix, repaired)
-        self._cursor.load(run, mark, history)
-        self._cursor.dropped_samples += dropped
+        saved = states.decode(state)
+        self._cursor.load(*resume(saved, self._feed, remix, repaired))
+        self._cursor.dropped_samples += self.position - saved.mark.position
         self._supply.stop()
 
     def stats(self) -> dict[str, float]:

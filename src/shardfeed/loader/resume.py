@@ -7,7 +7,6 @@ Whatever is new, be it weights, caps or samples, takes effect from there.
 import json
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
 
 from shardfeed._errors import StateError, warn
 from shardfeed.datasets.mix_settings import unfillable
@@ -24,16 +23,10 @@ from shardfeed.order.weights import shares
 _REMIX = "To go on with the new mix, pass remix=True."
 
 
-class Resumed(NamedTuple):
-    """How a run goes on from a state."""
-
-    run: Run
-    mark: Mark
-    history: History
-    dropped: int  # the samples of a sort window that could not be finished
-
-
-def resume(saved: Saved, feed: Feed, remix: bool, changed: Collection[str]) -> Resumed:
+def resume(
+    saved: Saved, feed: Feed, remix: bool, changed: Collection[str]
+) -> tuple[Run, Mark, History]:
+    """How the run goes on. The mark is past the saved one if a sort window cannot be finished."""
     try:
         return _Resumption(saved, feed, remix, changed).result()
     except ValueError as error:  # some contradictions show only beside the data
@@ -61,7 +54,7 @@ class _Resumption:
         self._wanted = self._own_phases_so_far()
         self._phases = self._saved_phases()
 
-    def result(self) -> Resumed:
+    def result(self) -> tuple[Run, Mark, History]:
         saved, fresh = self._saved, self._feed.first_run
         remixed = self._check_weights()
         mark = self._finish_or_drop_window()
@@ -88,7 +81,7 @@ class _Resumption:
             history = history.without_budgets()
         if mark != saved.mark:
             history = history.moved(saved.mark, mark, "drop")
-        return Resumed(run, mark, history, mark.position - saved.mark.position)
+        return run, mark, history
 
     def _check_settings(self) -> None:
         saved, fresh = self._saved, self._feed.first_run

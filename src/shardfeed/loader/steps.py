@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class Chunk(NamedTuple):
     steps: Sequence[Step]
 
 
+@dataclass(eq=False)
 class Steps(ABC):
     """A run's steps for one rank. These are pure functions, which any thread may call.
 
@@ -37,11 +39,10 @@ class Steps(ABC):
     fill up each epoch's incomplete last step.
     """
 
-    def __init__(self, run: Run, place: Place, drop_last: bool, rows_per_plan: int) -> None:
-        self.run = run
-        self.place = place
-        self.drop_last = drop_last
-        self._rows_per_plan = rows_per_plan
+    run: Run
+    place: Place
+    drop_last: bool
+    rows_per_plan: int
 
     @abstractmethod
     def at_position(self, position: int) -> Mark:
@@ -159,33 +160,29 @@ class Steps(ABC):
         return Mark(position), count
 
 
+@dataclass(eq=False)
 class FixedSteps(Steps):
     """Each step takes the next `batch_size` samples for each rank."""
 
-    def __init__(
-        self, run: Run, place: Place, drop_last: bool, rows_per_plan: int, ramp: Ramp
-    ) -> None:
-        super().__init__(run, place, drop_last, rows_per_plan)
-        self._ramp = ramp
-        self._by_lane = run.shuffle.kind == "local" and place.world_size > 1
+    ramp: Ramp
 
     def at_position(self, position: int) -> Mark:
         self.run.check_reachable(position)
         return Mark(position)
 
     def batch_size(self, position: int) -> int:
-        return self._ramp.size_at(position)
+        return self.ramp.size_at(position)
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
         start, shuffle = mark.position, self.run.shuffle
         size, stride = self.batch_size(start), self._stride(start)
         end = None if endless else self.run.epochs.around(start).stop
-        count = max(1, min(most_steps, self._rows_per_plan // size, self._same_size(start, end)))
+        count = max(1, min(most_steps, self.rows_per_plan // size, self._same_size(start, end)))
         check_in_range(start + count * stride)
 
         mine = range(self.place.rank * size, (self.place.rank + 1) * size)
         deal = Deal(start, end or start + count * stride, stride, mine)
-        if self._by_lane:
+        if shuffle.kind == "local" and self.place.world_size > 1:
             positions, real = deal.by_lane(count, self.run.timeline, shuffle)
         else:
             positions, real = deal.in_order(count)
@@ -199,12 +196,12 @@ class FixedSteps(Steps):
         return Chunk(rows, _EvenSteps(range(start + stride, reached, stride), size, last))
 
     def _stride(self, position: int) -> int:
-        return self._ramp.size_at(position) * self.place.world_size
+        return self.ramp.size_at(position) * self.place.world_size
 
     def _same_size(self, position: int, end: int | None) -> int:
         """The steps from `position` until the batch size changes or the epoch ends."""
         stride = self._stride(position)
-        count = -((position - self._ramp.next_change(position)) // stride)
+        count = -((position - self.ramp.next_change(position)) // stride)
         if end is None:
             return count
         return min(count, (end - position + (0 if self.drop_last else stride - 1)) // stride)
@@ -218,7 +215,7 @@ class FixedSteps(Steps):
 
     def _retreat(self, mark: Mark, count: int, start: Mark) -> Mark | None:
         position = mark.position - count * self._stride(mark.position)
-        if self._ramp.next_change(max(position, start.position)) <= mark.position:
+        if self.ramp.next_change(max(position, start.position)) <= mark.position:
             raise StateError(
                 "Steps cannot be counted backwards across a change of the batch size. Count from "
                 "the start, or from a state that has the run's history."
@@ -233,7 +230,7 @@ class FixedSteps(Steps):
         steps = self._same_size(position, position + size)
         if position < self.run.epochs.end or not steps:
             return Mark(position), count
-        epochs = min(count // steps, (self._ramp.next_change(position) - position) // size)
+        epochs = min(count // steps, (self.ramp.next_change(position) - position) // size)
         return Mark(position + epochs * size), count - epochs * steps
 
 

@@ -47,7 +47,8 @@ class Supply:
         self.concurrency = _checked_concurrency(prefetch, threads, workers)
         self.counters = Counters()
         self.skipped_rows: list[int] = []  # of the last batch that had bad ones
-        self._policy = BadSamplePolicy(flag("skip_bad", skip_bad), sources)
+        self._skip_bad = flag("skip_bad", skip_bad)
+        self._sizes = [(name, len(source)) for name, source in sources.items()]
         self._running = _Running()
         weakref.finalize(self, self._running.close)
 
@@ -77,11 +78,9 @@ class Supply:
                 batch = pipeline.delivery.receive(sent)
                 if bad:
                     rows, bad_rows = bad
-                    counts = counters.bad_samples, counters.samples + step.rows
-                    skipped = self._policy.admit(bad_rows, rows, counts)
+                    skipped = self._admit(rows, bad_rows, read=counters.samples + step.rows)
                     batch = self._completed(batch, batcher, rows, len(bad_rows))
                     counters.bad_samples += skipped
-                    self.skipped_rows = [one.row for one in bad_rows]
                 break
             except Restart:
                 self.stop()
@@ -100,8 +99,7 @@ class Supply:
         """The batch of one step's rows, made now and left out of the counters."""
         started = batcher.run(rows, self._call(batcher))
         if bad_rows := started.bad_rows():
-            self._policy.admit(bad_rows, rows)
-            self.skipped_rows = [one.row for one in bad_rows]
+            self._admit(rows, bad_rows)
         return self._completed(self._delivered(started.finish()), batcher, rows, len(bad_rows))
 
     def stop(self) -> None:
@@ -129,12 +127,50 @@ class Supply:
         delivery.close()
         return delivered
 
+    def _admit(self, rows: Rows, bad_rows: Sequence[BadRow], read: int = 0) -> int:
+        """Apply `skip_bad`: warn of each bad sample of a step and return their number, or raise.
+
+        `read` counts this rank's samples up to the step's end. Without it, as for a batch that is
+        only looked at, there is no limit. A filler row only repeats a sample, which is reported in
+        the row where it is real.
+        """
+        real = [bad for bad in bad_rows if rows.sample_ids[bad.row] >= 0]
+        total = self.counters.bad_samples + len(real)
+        for bad in real:
+            name, _ = self._sizes[rows.source_ids[bad.row]]
+            sample = f"sample {rows.sample_ids[bad.row]} of the source {name!r}"
+            repair = f"After repairing the data, resume with load_state_dict(changed=[{name!r}])."
+            if not self._skip_bad:
+                raise BadSampleError(
+                    f"{bad.message} To go on with {sample} as an unscored row, pass skip_bad=True "
+                    f"to the Loader. {repair}"
+                ) from bad.cause
+            if read and total > max(_MOST_SAMPLES, _MOST_SHARE * read):
+                raise BadSampleError(
+                    f"{total:,} of the {read:,} samples that this rank has read are bad, and "
+                    f"skip_bad stops past {_MOST_SAMPLES} and {_MOST_SHARE:.0%}. The latest is "
+                    f"{sample}: {bad.message} {repair}"
+                ) from bad.cause
+            warn(f"Skipping {sample}, whose row is not scored. {bad.message}")
+        self.skipped_rows = [bad.row for bad in bad_rows]
+        return len(real)
+
     def _completed(self, batch: Batch, batcher: Batcher, rows: Rows, bad_rows: int) -> Batch:
-        """If every row is bad, no map has added its keys, and the training step would miss them."""
+        """If every row is bad, no map has added its keys: they get blanks like a good row's."""
         if bad_rows < len(rows.sample) or batcher.user_code is None or batcher.only_user_code:
             return batch
-        missing = self._policy.missing_fields(batch, batcher, rows, self._call(batcher))
-        return batch | self._delivered(unscored(missing))
+        for row in stand_ins(rows, self._sizes[rows.source[0]][1]):
+            started = batcher.run(row, self._call(batcher))
+            if not started.bad_rows():
+                blanks = {
+                    key: np.zeros((bad_rows, *value.shape[1:]), value.dtype)
+                    if isinstance(value, np.ndarray)
+                    else [None] * bad_rows
+                    for key, value in started.finish().items()
+                    if key not in batch
+                }
+                return batch | self._delivered(unscored(blanks))
+        return batch
 
     def _call(self, batcher: Batcher) -> Call:
         if batcher.user_code is None:
@@ -190,60 +226,6 @@ def _checked_concurrency(prefetch: int | None, threads: int | None, workers: int
     prefetch = optional_integer("prefetch", prefetch, 0, 65536)
     prefetch = max(4, threads, 2 * workers) if prefetch is None else prefetch
     return Concurrency(prefetch, threads, workers)
-
-
-class BadSamplePolicy:
-    """Applies `skip_bad` to the bad rows of a step."""
-
-    def __init__(self, skip: bool, sources: Mapping[str, Dataset]) -> None:
-        self._skip = skip
-        self._names = list(sources)
-        self._sizes = [*map(len, sources.values())]
-
-    def admit(
-        self, bad_rows: Sequence[BadRow], rows: Rows, counts: tuple[int, int] | None = None
-    ) -> int:
-        """Warn of each bad sample of one step and return their number, or else raise.
-
-        `counts` are the samples that were bad before this step, and those read up to its end.
-        Without them, as for a batch that is only looked at, there is no limit.
-        A filler row only repeats a sample, which is reported in the row where it is real.
-        """
-        bad_rows = [bad for bad in bad_rows if rows.sample_ids[bad.row] >= 0]
-        earlier, read = counts or (0, 0)
-        total = earlier + len(bad_rows)
-        for bad in bad_rows:
-            name = self._names[rows.source_ids[bad.row]]
-            sample = f"sample {rows.sample_ids[bad.row]} of the source {name!r}"
-            repair = f"After repairing the data, resume with load_state_dict(changed=[{name!r}])."
-            if not self._skip:
-                raise BadSampleError(
-                    f"{bad.message} To go on with {sample} as an unscored row, pass skip_bad=True "
-                    f"to the Loader. {repair}"
-                ) from bad.cause
-            if counts and total > max(_MOST_SAMPLES, _MOST_SHARE * read):
-                raise BadSampleError(
-                    f"{total:,} of the {read:,} samples that this rank has read are bad, and "
-                    f"skip_bad stops past {_MOST_SAMPLES} and {_MOST_SHARE:.0%}. The latest is "
-                    f"{sample}: {bad.message} {repair}"
-                ) from bad.cause
-            warn(f"Skipping {sample}, whose row is not scored. {bad.message}")
-        return len(bad_rows)
-
-    def missing_fields(self, batch: Batch, batcher: Batcher, rows: Rows, call: Call) -> Batch:
-        """Blank values for the keys that `batch` lacks, and that a good sample's batch has."""
-        count = len(rows.sample)
-        for row in stand_ins(rows, self._sizes[rows.source[0]]):
-            started = batcher.run(row, call)
-            if not started.bad_rows():
-                return {
-                    key: np.zeros((count, *value.shape[1:]), value.dtype)
-                    if isinstance(value, np.ndarray)
-                    else [None] * count
-                    for key, value in started.finish().items()
-                    if key not in batch
-                }
-        return {}
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ class Shuffle:
         self.names = list(sizes)
         self.sizes = np.array(list(sizes.values()), np.int64)
         self.extensions = {name: own for name, own in (extensions or {}).items() if own}
+        self._by_name = sizes, blocks
         self._blocks = np.array([blocks.get(name, 0) for name in sizes], np.int64)
         self._keys = np.array([key_of(seed, name) for name in sizes], np.uint64)
         self._extended = {
@@ -45,11 +46,7 @@ class Shuffle:
 
     def extended(self, extensions: Extensions) -> "Shuffle":
         """The same sources, which reached their present sizes by these extensions."""
-        sizes, blocks = (
-            dict(zip(self.names, values.tolist(), strict=True))
-            for values in (self.sizes, self._blocks)
-        )
-        return Shuffle(self.seed, self.kind, sizes, blocks, extensions)
+        return Shuffle(self.seed, self.kind, *self._by_name, extensions)
 
     def order(self, source: int) -> SteadyOrder | ExtendedOrder:
         return self._extended.get(source) or self._steady_order(source, int(self.sizes[source]))

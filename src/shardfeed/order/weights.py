@@ -76,10 +76,11 @@ def _quotient(above: Fraction | int, below: Fraction | int) -> Decimal:
 
 @functools.lru_cache(4)
 def power_function(exponent: Decimal) -> Callable[[Decimal], Decimal]:
-    """`DIGITS.power(base, exponent)` for bases from 0 to 1, several times faster.
+    """`DIGITS.power(base, exponent)` for bases from 0 to 1, in 15 µs where that takes 80.
 
-    It keeps the powers of bases cut to three digits, and goes on from those by the binomial series.
-    Where that leaves the 30th digit in doubt, `decimal` decides.
+    A long schedule over many sources needs half a million powers. This keeps those of bases cut to
+    three digits, and goes on from them by the binomial series. Where that leaves the 30th digit in
+    doubt, `decimal` decides.
     """
 
     def slowly(base: Decimal) -> Decimal:
