@@ -39,6 +39,8 @@ def found(paths, kind=TOKENS, split=None):
     ("names", "expected"),
     [
         ("d/train.bin d/val.bin", "train.bin"),
+        ("d/trainData.bin d/valData.bin d/held_out.bin", "trainData.bin"),
+        ("d/xKDevQ9.bin d/aValz.bin", "aValz.bin xKDevQ9.bin"),
         (
             "d/web_val_0.bin d/web_train_2.bin d/web_train_10.bin",
             "web_train_2.bin web_train_10.bin",
@@ -98,11 +100,38 @@ def test_any_word_chooses_files_but_brings_no_held_out_ones_along(fill):
         found("d", split="en")
 
 
+def test_a_folder_of_just_the_split_s_name_is_read_alone(fill):
+    fill("d/train/0.bin d/train_small/0.bin d/val/0.bin")
+    with pytest.warns(UserWarning, match="leaves out 1 .*train_small"):
+        assert found("d", split="train") == "train/0.bin"
+    assert found("d/*/*.bin", split="train") == "train/0.bin train_small/0.bin"
+
+
+def test_the_script_of_a_hub_repository_is_no_data(fill):
+    fill("d/load.py d/data/a.jsonl")
+    assert found("d", TEXT) == "data/a.jsonl"
+    assert found("d/*.py", TEXT) == "load.py"
+
+
+def test_a_prefix_opens_beside_megatron_s_cache_of_it(fill):
+    fill("d/a.bin d/a.idx d/a/cache/GPTDataset_indices/0-GPTDataset-train-sample_index.npy")
+    assert found("d/a") == found("d") == "a.bin"
+
+
+def test_a_link_to_a_folder_that_is_read_anyway_is_refused(fill):
+    (fill("d/v2/0.bin") / "d/latest").symlink_to("v2")
+    with pytest.raises(sf.ConfigError, match="named twice"):
+        found("d")
+    assert found("d/latest") == "latest/0.bin"
+
+
 def test_a_folder_above_may_name_the_split(fill):
     fill("d/train/0.bin d/train/1.bin")
     assert found("d/train", split="train") == "train/0.bin train/1.bin"
     with pytest.raises(MissingSplit):
         found("d/train", split="val")
+    fill("d/dev-clean/84/0.bin")
+    assert found("d/dev-clean", split="dev") == "dev-clean/84/0.bin"
 
 
 def test_tables_that_no_name_divides_are_left_to_their_split_column(fill):
@@ -118,6 +147,7 @@ def test_tables_that_no_name_divides_are_left_to_their_split_column(fill):
         ("d/a_test.txt d/train_ride.txt", "a_test.txt train_ride.txt"),
         ("d/river.txt d/test.txt", "river.txt test.txt"),
         ("d/wiki.test.txt d/wiki.train.txt", "wiki.train.txt"),
+        ("d/Stories-train.txt d/StoriesV2-valid.txt", "Stories-train.txt"),
         ("d/train/a_test.txt d/test/b.txt", "train/a_test.txt"),
     ],
 )
@@ -197,6 +227,7 @@ def test_data_that_would_be_passed_over_or_repeated_is_refused(fill, kind, names
         (TOKENS, "d/0_unshuffled.ds d/0.ds d/0.ds.index", "0.ds"),
         (TOKENS, "d/a.arrow d/cache-3f.arrow", "a.arrow"),
         (TEXT, "d/a.jsonl d/md5sums.txt d/README.md d/load.py d/LICENSE", "a.jsonl"),
+        (TEXT, "d/a.jsonl d/README_zh.md d/a_md5.txt d/_SUCCESS d/_committed_12", "a.jsonl"),
     ],
 )
 def test_what_is_known_to_be_no_data_is_left_out_however_it_is_named(fill, kind, names, expected):

@@ -1,5 +1,6 @@
 """The one search of the user's paths. Each file there is read, known to be no data, or refused."""
 
+import functools
 import heapq
 import itertools
 import json
@@ -69,7 +70,8 @@ def discover(
             for source in (splits.training_part(own) if found.kind == "folder" else own)
         ]
     elif split != splits.ALL and everything:
-        sources, is_chosen = splits.choose(everything, split)
+        folders = [found.path for found in inputs if found.kind == "folder"]
+        sources, is_chosen = splits.choose(everything, split, folders)
         if splits.split_name(split) not in splits.SPLITS:  # such as a language
             sources = splits.training_part(sources)
 
@@ -289,8 +291,11 @@ def _refuse_copies(folder: Folder, sources: Sequence[Source]) -> None:
 
 
 def _refuse_repeats(sources: Sequence[Source]) -> None:
-    paths = [source.path for source in sources if not source.names]
-    paths += [f"{source.path}/{name}" for source in sources for name in source.names]
+    """Also where a link, such as `latest`, leads to a folder that is read anyway."""
+    real = functools.cache(lambda folder: folder if "://" in folder else os.path.realpath(folder))
+    places = [source.path.rsplit("/", 1) for source in sources if not source.names]
+    places += [[source.path, name] for source in sources for name in source.names]
+    paths = [f"{real(folder)}/{name}" for folder, name in places]
     if len(set(paths)) < len(paths):
         raise _named_twice(paths)
 

@@ -70,10 +70,12 @@ def _find_each(
 def _find(store: Store, path: str, prefix_of: str | None, report: Report) -> Found:
     if file := store.stat(path):
         return Found(path, "file", [file], [], store)
-    if store.is_folder(path):
+    prefixed = store.stat(path + prefix_of) if prefix_of else None
+    # Megatron keeps the indexes of the prefix `a` in the folder `a/cache`.
+    if store.is_folder(path) and not (prefixed and store.listdir(path) == ["cache"]):
         return Found(path, "folder", [], [], store)
-    if prefix_of and (file := store.stat(path + prefix_of)):
-        return Found(path, "file", [file], [], store)
+    if prefixed:
+        return Found(path, "file", [prefixed], [], store)
     braced = re.sub("_OP_(.*?)_CL_", r"{\1}", path)  # as NeMo spells braces
     if "{" in braced and next(_without_braces(braced)) != braced:
         return _in_braces(store, braced, prefix_of, report)

@@ -23,8 +23,11 @@ _SPELLINGS = {
 SPLITS = tuple(_SPELLINGS)
 _USUAL = {word: split for split, words in _SPELLINGS.items() for word in words}
 _WORD = re.compile("[a-z]+")
+# Of whole words only, as random ids have capitals too.
+_CAMEL_CASE = re.compile("(?<![A-Za-z])[A-Za-z][a-z]{2,}([A-Z][a-z]{2,})+(?![a-z])")
 
 Label = tuple[str, ...]  # the splits that a source is named for: nearly always one, or none
+_FOR_TRAINING = ((), (TRAIN,))
 
 
 class MissingSplit(ConfigError):
@@ -51,8 +54,14 @@ def is_held_out(name: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def splits_named(name: str) -> Label:
     """Those of `SPLITS` that are words of one name."""
-    words = set(map(_USUAL.get, _WORD.findall(name.lower())))
+    words = set(map(_USUAL.get, _words(name)))
     return tuple(split for split in SPLITS if split in words)
+
+
+def _words(name: str) -> list[str]:
+    """In lower case. `valData` is two words, and `held_out` is one."""
+    name = _CAMEL_CASE.sub(lambda words: re.sub("(?=[A-Z])", " ", words[0]), name).lower()
+    return _WORD.findall(re.sub("(?<=h[eo]ld)[ _-](?=out)", "", name))
 
 
 def has_word(name: str, word: str) -> bool:
@@ -113,19 +122,18 @@ def training_part(sources: Sequence[Source]) -> Sequence[Source]:
     if () in named or (TRAIN,) not in named or len(named) == 1:
         return sources
     return _declared(sources, TRAIN) or [
-        one for one, label in zip(sources, labels, strict=True) if label in ((), (TRAIN,))
+        one for one, label in zip(sources, labels, strict=True) if label in _FOR_TRAINING
     ]
 
 
 def refuse_mixture(sources: Sequence[Source], split: str | None) -> None:
     """Held-out files that slip into training spoil every evaluation, and nothing would show it."""
     examples = dict(zip(labels_of(sources)[::-1], sources[::-1], strict=True))
-    held_out = [label for label in examples if label not in ((), (TRAIN,))]
-    if not held_out or len(examples) == 1:
+    labels = sorted(examples, key=lambda label: (label in _FOR_TRAINING, label))
+    if len(labels) < 2 or labels[0] in _FOR_TRAINING:
         return
-    held = examples[held_out[-1]]
-    other = next(one for one in reversed(examples.values()) if one is not held)
-    word = TRAIN if len(held_out) < len(examples) else held_out[-1][0]
+    held, other = examples[labels[0]], examples[labels[-1]]
+    word = (*labels[-1], TRAIN)[0]
     remedy = (
         f"Both are of split={split!r}, so name the files that you mean."
         if split
@@ -134,23 +142,38 @@ def refuse_mixture(sources: Sequence[Source], split: str | None) -> None:
     raise ConfigError(f"{held} is named as held-out data, but would be read with {other}. {remedy}")
 
 
-def choose(sources: Sequence[Source], split: str) -> tuple[Sequence[Source], bool]:
-    """The sources of `split`, and whether their names say so. If not, a column must."""
+def choose(
+    sources: Sequence[Source], split: str, folders: Sequence[str]
+) -> tuple[Sequence[Source], bool]:
+    """The sources of `split`, and whether their names say so. If not, a column must.
+
+    `folders` are those of the user's paths that are folders.
+    """
     if declared := _declared(sources, split):
         return declared, True
     paths, labels = [source.path for source in sources], labels_of(sources)
     chosen = list(compress(sources, _in_split(paths, labels, split)))
     unnamed = [one for one, label in zip(sources, labels, strict=True) if not label]
-    wanted = split_name(split)
+    is_train = split_name(split) == TRAIN
     if chosen:
-        if wanted == TRAIN and unnamed and len(chosen) < len(sources):
+        left_out = unnamed if is_train and len(chosen) < len(sources) else []
+        for folder in folders:  # beside `train/`, a `train_small/` is a split of its own
+            own = f"{folder}/{split}/"
+            if any(one.path.startswith(own) for one in chosen):
+                inside = [one for one in chosen if one.path.startswith(f"{folder}/")]
+                apart = {one.path: one for one in inside if not one.path.startswith(own)}
+                left_out += apart.values()
+                chosen = [one for one in chosen if one.path not in apart]
+        if left_out:
             warn(
-                f'split="{split}" leaves out {len(unnamed):,} files or folders that are named for '
-                f"no split: {some([one.path for one in unnamed])}. Name the files to read them."
+                f'split="{split}" leaves out {len(left_out):,} files or folders that are named for '
+                f"no other split: {some([*map(str, left_out)])}. Name the files to read them."
             )
         return chosen, True
-    if wanted == TRAIN and 0 < len(unnamed) < len(sources):  # all that is not held out
+    if is_train and 0 < len(unnamed) < len(sources):  # all that is not held out
         return unnamed, True
+    if len(folders) == 1 and not any(labels) and has_word(os.path.basename(folders[0]), split):
+        return sources, True
     if unnamed and all(one.is_table or one.fault for one in unnamed):
         return unnamed, False
     raise missing_split(paths, split)
@@ -186,18 +209,24 @@ def _declared(sources: Sequence[Source], split: str) -> list[Source]:
 def _titled(sources: Sequence[Source]) -> list[int]:
     """The places of the documents whose names are no split.
 
-    `the_test.txt` is a title, but `wiki.test.txt` beside `wiki.train.txt` is a split.
+    `the_test.txt` is a title. But `wiki.test.txt` beside `wiki.train.txt` is a split, and so are
+    all of a folder's documents if each is named for one, and one's name ends in "train".
     """
-    documents = [place for place, source in enumerate(sources) if source.is_document]
-    alike: dict[str, list[tuple[int, Label]]] = defaultdict(list)
-    for place in documents:
-        folder, _, name = sources[place].path.rpartition("/")
-        if words := splits_named(name):
-            rest = [word for word in _WORD.findall(name.lower()) if word not in _USUAL]
-            alike["/".join([folder, *rest])].append((place, words))
-    divided = [group for group in alike.values() if len({words for _, words in group}) > 1]
-    splits = {place for group in divided for place, _ in group}
-    return [place for place in documents if place not in splits]
+    folders: dict[str, dict[int, list[str]]] = defaultdict(dict)
+    for place, source in enumerate(sources):
+        if source.is_document:
+            folder, _, name = source.path.rpartition("/")
+            folders[folder][place] = _words(name) if splits_named(name) else []
+    titled: list[int] = []
+    for names in folders.values():
+        if all(names.values()) and any(words[-2:] == [TRAIN, "txt"] for words in names.values()):
+            continue
+        rests = {place: " ".join(w for w in names[place] if w not in _USUAL) for place in names}
+        alike: dict[str, set[Label]] = defaultdict(set)
+        for place in filter(names.get, names):
+            alike[rests[place]].add(splits_named(" ".join(names[place])))
+        titled += [place for place in names if not names[place] or len(alike[rests[place]]) < 2]
+    return titled
 
 
 def _in_split(paths: Sequence[str], labels: Sequence[Label], split: str) -> list[bool]:

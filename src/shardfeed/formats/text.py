@@ -12,13 +12,13 @@ _TABLE = re.compile(rf".*\.(jsonl?|ndjson|parquet|arrow|csv|tsv){_PACKED}", re.I
 _TEXT = re.compile(rf".*\.txt{_PACKED}", re.IGNORECASE)
 # What people and tools leave beside a corpus.
 _NO_DATA = re.compile(
-    r"(dataset_infos?|state)\.json|_SUCCESS|_(common_)?metadata|thumbs\.db"
-    r"|(readme|licen[sc]e|copying|notice|changelog|citation|requirements"
-    r"|checksums?|(md5|sha\d*)(sums?)?)(\.(txt|md|rst|cff))?"
-    r"|.*\.(md5|sha\d*|crc|lock|log|ya?ml|toml|ini|cfg|png|jpe?g|gif|svg)",
+    r"(dataset_infos?|state)\.json|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db"
+    r"|(readme|licen[sc]e)([-_.][-\w]*)?\.md|licen[sc]e-\w+|makefile|dockerfile"
+    r"|(readme|licen[sc]e|copying|notice|changelog|citation|requirements|contributing"
+    r"|data(sheet|set_card)|checksums?|(\w+[-_.])?(md5|sha\d+)(sums?)?)(\.(txt|md|rst|cff|bib))?"
+    r"|.*\.(md5|sha\d*|crc|lock|log|ya?ml|toml|ini|cfg|png|jpe?g|gif|svg|py|pyc|sh|ipynb)",
     re.IGNORECASE,
 )
-_SCRIPTS = (".py", ".sh", ".ipynb")  # beside tables, they are what made or loads those
 
 
 class TextFiles(Kind):
@@ -47,7 +47,6 @@ class TextFiles(Kind):
         has_tables = any(_TABLE.fullmatch(name) and self.is_data(name) for name in names)
         if folder.is_whole or (has_tables and len(names) > 1):
             names = [name for name in names if self.is_data(name)]
-            folder.pass_over(name for name in names if has_tables and name.endswith(_SCRIPTS))
             folder.pass_over(filter(CACHED_MAP.fullmatch, names if folder.is_whole else ()))
         # Beside tables, a text file is more likely a note or a list than a part of the corpus.
         takes_text = not has_tables or folder.is_named
