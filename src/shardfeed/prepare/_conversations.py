@@ -320,7 +320,7 @@ def _switch_name(key: str) -> str | None:
 
 def _refuse_media(holder: dict, what: str) -> None:
     for name, value in holder.items():
-        if name in _MEDIA and value is not None and str(value) not in ("", "[]"):
+        if name.lower() in _MEDIA and value is not None and str(value) not in ("", "[]"):
             raise ValueError(
                 f"{what} has {name!r}, which is not read, so the model would learn to answer "
                 f"without it. Remove the row, or {name!r} if the text stands alone."

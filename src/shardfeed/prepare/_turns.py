@@ -32,7 +32,8 @@ _MARKER = re.compile(f"[\U000f0000-\U000ffffd]|{_TRACER}[0-9]{{6}}")
 _LEADING = re.compile(r"(\s|</?\w+>)*")
 _TRAILING = re.compile(r"(\s|>\w+/?<|kniht_?on/|kniht/)*")  # for the text reversed
 _WORD = re.compile(r"(?<![/<|\\\w])\w+")  # not of a tag, a switch or an escape
-_TOOL_KEYS = ("tools", "functions", "function_calls", "tool_responses", "tool_plan")  # of a turn
+# Keys of a turn with which some models' data uses tools, besides `tool_calls`.
+_TOOL_KEY = re.compile(r"(?!tool_calls$)(?i:tools|functions|tool_plan|tool_responses|\w+calls?)")
 
 
 class Marker(NamedTuple):
@@ -129,7 +130,7 @@ class MarkedChat:
                 marked[key] = message[key][:at] + marker + message[key][at:]
         if calls := message.get("tool_calls"):
             marked["tool_calls"] = [self._call(number, n, call) for n, call in enumerate(calls)]
-        for key in filter(message.get, _TOOL_KEYS):
+        for key in filter(_TOOL_KEY.fullmatch, message):
             marked[key] = self._traced(message[key], number, repr(key))
         return marked
 
