@@ -35,6 +35,7 @@ _ROLES = {
     **dict.fromkeys(["tool", "observation", "function_response", "tool_response"], "tool"),
     **{role: role for role in ("system", "developer", "function", "ipython", "environment")},
 }
+_PART_TYPE = re.compile(r"(\w+_)?(text|image|audio|video)(_url)?")
 _TRUTHS = {"true": True, "false": False, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
 # Keys of a turn, and the value with which each says that the turn is learnt.
 _SWITCHES = {
@@ -92,7 +93,8 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
     variables |= _json(row, "chat_template_kwargs", dict) or {}
     switches = {n: on for n, one in enumerate(messages) if (on := _switch(one)) is not None}
     is_pair = len(messages) == 2 and bool(second) and isinstance(value_of(row, first), str)
-    is_pair &= messages[-1].keys() == {"role", "content"} and not any(variables.values())
+    is_pair &= messages[-1]["role"] == "assistant" and not any(variables.values())
+    is_pair &= messages[-1].keys() == {"role", "content"}
     return Conversation(messages, variables, prompt + len(system), switches, is_pair)
 
 
@@ -215,8 +217,8 @@ def _turns(row: dict, name: str) -> list[Message]:
 
 def _is_sharegpt(row: dict) -> bool:
     """Whether the turns have `from`. They may be stored as JSON text."""
-    turns = value_of(row, "conversations") or value_of(row, "conversation") or ""
-    return '"from"' in turns if isinstance(turns, str) else any("from" in turn for turn in turns)
+    turns = value_of(row, "conversations") or value_of(row, "conversation")
+    return re.search(r"""["']from["']:""", str(turns)) is not None
 
 
 def _message(turn: dict) -> tuple[Message, str]:
@@ -243,8 +245,9 @@ def _message(turn: dict) -> tuple[Message, str]:
         message["tool_calls"] = list(map(_call, calls))
     else:
         message.pop("tool_calls", None)  # some templates take an empty list for a call
-    if reasoning := [as_text(message[key], key) for key in REASONING if message.get(key)]:
-        message = dict.fromkeys(REASONING, reasoning[0]) | message | {REASONING[0]: reasoning[0]}
+    thoughts = {key: as_text(text, key) for key in REASONING if (text := message.pop(key, None))}
+    if thoughts:  # each template reads one of the names
+        message |= dict.fromkeys(REASONING, next(iter(thoughts.values()))) | thoughts
     if "content" in message or not calls:
         message["content"] = _content(message.get("content", MISSING), role)
     return message, speaker
@@ -255,7 +258,7 @@ def _content(content: Any, role: str) -> Any:
     is_result = role not in ("user", "assistant", "system", "developer") and content is not MISSING
     if isinstance(content, list):
         kinds = {part.get("type") if isinstance(part, dict) else None for part in content}
-        if not is_result or any(re.search("text|image|audio|video", str(kind)) for kind in kinds):
+        if not is_result or any(_PART_TYPE.fullmatch(str(kind)) for kind in kinds):
             return list(map(_part, content)) or ""
     if is_result and not isinstance(content, str | bytes):
         return content if content and isinstance(content, dict | list) else json.dumps(content)

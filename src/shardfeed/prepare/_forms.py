@@ -56,7 +56,7 @@ class Forms:
         elif takes("object"):
             return message
         else:
-            content = json.dumps(content, ensure_ascii=False)
+            content = json.dumps(content, ensure_ascii=False, default=str)
         as_part = not takes("text") and takes("part")
         return message | {"content": [{"type": "text", "text": content}] if as_part else content}
 
@@ -68,7 +68,9 @@ class Forms:
         function = call.get("function", call)
         arguments = function["arguments"]
         if self._arguments is str and not isinstance(arguments, str):
-            function = function | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+            function = function | {
+                "arguments": json.dumps(arguments, ensure_ascii=False, default=str)
+            }
         elif self._arguments is dict and not isinstance(arguments, dict):
             with contextlib.suppress(TypeError, ValueError, RecursionError):
                 function = function | {"arguments": json.loads(arguments)}

@@ -182,7 +182,8 @@ class Preparation:
                 f"{message} Or pass --skip-bad (skip_bad=True) to count and list such records."
             )
 
-    def complete(self, job: Conversion, inputs: Sequence[Any]) -> Summary:
+    def complete(self, job: Conversion, inputs: Sequence[str]) -> Summary:
+        """Do what is left of the job. `inputs` are the user's paths, made whole."""
         output = self.output
         whole = digest([job.command.job, job.marks[-1:]])
         try:
@@ -190,7 +191,7 @@ class Preparation:
                 reused = metadata.counts["shards"]
             else:
                 # Only a rerun on the very same paths may replace this run's shards.
-                owner = digest([job.command.job, [getattr(one, "path", one) for one in inputs]])
+                owner = digest([job.command.job, list(inputs)])
                 output.claim(replace(job.command, job=owner), job.marks)
                 reused = sum(receipt.counts["shards"] for receipt in output.receipts)
                 self._write_shards(job)
@@ -229,11 +230,6 @@ class Preparation:
                     f"({cause}). If memory ran out, run the same command with fewer --workers; on "
                     "Ray, check that every node has this release of shardfeed."
                 ) from lost
-
-
-def switch(name: str, value: object) -> bool:
-    """Any true or false value but text, as "no" would count as true."""
-    return flag(name, value) if isinstance(value, str) and value else bool(value)
 
 
 class _ShardSeries:
