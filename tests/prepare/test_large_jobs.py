@@ -7,10 +7,10 @@ import json
 import pytest
 
 import shardfeed as sf
+from shardfeed.discovery.patterns import find
 from shardfeed.formats import engines
 from shardfeed.prepare import _records, _token_conversion
 from shardfeed.prepare._pipeline import Unreachable
-from shardfeed.storage.paths import find
 from shardfeed.storage.remote.store import RemoteStore
 from support.prepare import (
     contents,
@@ -96,7 +96,7 @@ def test_a_bucket_gets_the_same_bytes_after_any_interruption(run, s3, tmp_path, 
         with pytest.raises(KeyboardInterrupt):
             prepare(out, storage_options=options)
         summary = prepare(out, storage_options=options)
-        [found] = find(out, ("",), options)
+        [found] = find(f"{out}/*", options)
         assert {file.name: file.read() for file in found.files} == expected
         assert found.store.listdir(f"{out}/.unfinished") is None
         reused.add(summary.reused)

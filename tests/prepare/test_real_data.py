@@ -71,7 +71,6 @@ def test_megatron_reads_wide_ids(tmp_path, in_process):
 AN4 = "nemo_an4/tests/data/asr/an4_"
 
 
-@pytest.mark.filterwarnings("ignore:.*several splits")
 @pytest.mark.parametrize(
     ("inputs", "count", "seconds"),
     [
@@ -87,7 +86,8 @@ AN4 = "nemo_an4/tests/data/asr/an4_"
 )
 def test_speech_corpora_prepare_and_load(real_data, tmp_path, in_process, inputs, count, seconds):
     paths = [real_data / "speech" / name for name in inputs]
-    counts = sf.prepare.speech(paths, features="cohere", out=tmp_path, shard_utterances=25).counts
+    options = {"shard_utterances": 25, "split": "all" if len(paths) > 1 else None}
+    counts = sf.prepare.speech(paths, features="cohere", out=tmp_path, **options).counts
     data = sf.utterances(tmp_path / "manifest.parquet", max_frames=4400)
     with sf.Loader(data, frame_budget=20_000, shuffle=False) as loader:
         lengths = [n for batch in loader for n in batch["mel_lengths"]]
@@ -95,12 +95,11 @@ def test_speech_corpora_prepare_and_load(real_data, tmp_path, in_process, inputs
     assert seconds in (None, round(counts["samples"] / 16_000, 1))
 
 
-def test_a_split_that_is_a_header_alone_gives_an_empty_folder(real_data, tmp_path):
-    with pytest.warns(UserWarning, match="holds no utterances"):
+def test_a_split_that_is_a_header_alone_is_refused(real_data, tmp_path):
+    with pytest.raises(sf.DataError, match="no utterances"):
         sf.prepare.speech(
             real_data / "speech/commonvoice_tw/dev.tsv", features="nemo", out=tmp_path
         )
-    assert parquet.read_table(tmp_path / "manifest.parquet").num_rows == 0
 
 
 @pytest.fixture(scope="module")

@@ -206,7 +206,7 @@ def _turns(row: dict, name: str) -> list[Message]:
     for turn in _json(row, name, list) or []:
         message, speaker = _message(turn)
         # ms-swift writes an answer's text and each of its calls as turns of their own.
-        last = messages[-1] if messages else {"role": None}
+        last: Message = messages[-1] if messages else {"role": None}
         continues = speaker == "tool_call" and last["role"] == "assistant" and not text_of(message)
         if continues and _switch(last) == _switch(message):
             calls = [*last.get("tool_calls", []), *message["tool_calls"]]
