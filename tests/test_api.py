@@ -1,4 +1,4 @@
-"""docs/api.md is the list of what is public. Programs depend on it, so it may only grow."""
+"""docs/reference/api.md is the list of what is public. Programs depend on it, so it may only grow."""
 
 import ast
 import inspect
@@ -15,7 +15,7 @@ import shardfeed as sf
 from support.speech import clips, write_corpus
 from support.tokens import write_bin
 
-PAGE = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/reference/api.md").read_text()
 LISTED = re.findall(r"`(sf|corpus|view|speech|dataset|mix|loader)\.([\w.]+)(\(.*?\))?`", PAGE)
 
 

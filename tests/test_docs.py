@@ -78,12 +78,12 @@ def test_the_examples_run(page, samples, tmp_path, monkeypatch):
 
 def test_the_commands_run(samples, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(samples, tmp_path / "work"))
-    write_configs(ROOT / "docs/config.md")
+    write_configs(ROOT / "docs/reference/config.md")
     with sf.load("data.yaml") as loader:
         next(loader.stream())
         Path("ckpt").mkdir()
         Path("ckpt/loader_state.json").write_text(json.dumps(loader.state_dict()))
-    lines = re.findall(r"^shardfeed (.*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    lines = re.findall(r"^shardfeed (.*)", (ROOT / "docs/reference/commands.md").read_text(), re.MULTILINE)
     assert lines
     for line in lines:
         assert run(*shlex.split(line)).out

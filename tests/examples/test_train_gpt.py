@@ -56,7 +56,7 @@ def test_a_killed_job_resumes_on_one_process_as_if_unbroken(tmp_path):
 
 def test_the_docs_recipe_is_killed_and_goes_on_wider_longer_and_extended(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (SCRIPT.parents[1] / "docs" / "recipes.md").read_text()
+    page = (SCRIPT.parents[1] / "docs/guides/recipes.md").read_text()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})  # writes the shards
     recipe = re.search(r"```yaml\n(# recipe.yaml.*?)```", page, re.DOTALL)[1]
     Path("recipe.yaml").write_text(recipe)

@@ -1,4 +1,4 @@
-"""The recipe in docs/migrating.md, in a loop that draws batches when nanoGPT's train.py does."""
+"""The recipe in docs/guides/migrating.md, in a loop that draws batches when nanoGPT's train.py does."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 
 from support.tokens import write_bin
 
-PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/migrating.md").read_text()
 SETTINGS, RECIPE = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)[:2]
 EVAL_INTERVAL, MICRO_STEPS = 3, 4
 

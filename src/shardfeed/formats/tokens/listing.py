@@ -1,6 +1,6 @@
 """Listings: one file that holds a corpus's catalog, so that opening it touches no shard.
 
-A listing is an uncompressed zip file; docs/token-files.md has its layout. Users store it, so every
+A listing is an uncompressed zip file; docs/reference/token-files.md has its layout. Users store it, so every
 later release reads every version.
 """
 
