@@ -49,7 +49,7 @@ def test_nothing_else_is_public(objects):
 def test_importing_loads_nothing_heavy():
     script = "import sys, shardfeed; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    heavy = "torch tokenizers soundfile soxr obstore ray matplotlib pyarrow typer rich av jinja2"
+    heavy = "torch tokenizers soundfile soxr obstore ray matplotlib pyarrow rich av jinja2"
     assert not set(loaded) & set(heavy.split())
 
 

@@ -235,7 +235,7 @@ def test_what_a_path_holds_is_evident_or_refused(tmp_path):
         ("test", "arrow"),
     ]
     assert kind(tmp_path / "ids/train/*.arrow") == "tokens"
-    assert "--kind" in error_of("inspect", manifest, tmp_path / "ids/train")
+    assert "ids/train" in error_of("inspect", manifest, tmp_path / "ids/train")
 
     np.save(tmp_path / "mel/counts.npy", np.arange(9))
     assert "--kind utterances" in error_of("inspect", tmp_path / "mel")

@@ -1,18 +1,20 @@
 """The `shardfeed` command. Each subcommand is a module, and none is a Python API."""
 
+import argparse
 import functools
 import importlib
 import io
 import sys
 import warnings
-from collections.abc import Collection
-
-import typer
+from collections.abc import Callable, Sequence
+from inspect import getdoc
+from typing import Any
 
 from shardfeed._errors import ShardfeedError
+from shardfeed.cli.options import run_command
 from shardfeed.cli.output import complain
 
-_COMMANDS = ("demo", "inspect", "verify", "explain", "index", "report", "bench")
+_COMMANDS = ("demo", "prepare", "inspect", "verify", "explain", "index", "report", "bench")
 
 
 def main() -> None:
@@ -23,38 +25,40 @@ def main() -> None:
         warn_once = functools.cache(functools.partial(complain, "warning"))
         warnings.showwarning = lambda message, *_, **__: warn_once(str(message))
         try:
-            _app(sys.argv[1:])(prog_name="shardfeed")
+            _run(sys.argv[1:])
         except (ShardfeedError, OSError) as error:
             complain("error", error)
             sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(130)
+    sys.exit(0)
 
 
-def _app(arguments: list[str]) -> typer.Typer:
-    """Only the subcommand that the arguments name is imported and built, for a quick start."""
-    app = _group("Prepare, check and look into the shards that feed a training job.")
-    preparing = _group("Turn raw text, chats or audio into shards.")
-    app.add_typer(preparing, name="prepare")
-    if arguments[:1] == ["prepare"]:
-        module = importlib.import_module(f"{__name__}.prepare")
-        for name in _named(module.OPENINGS, arguments[1:2]):
-            preparing.command(name)(module.command(name))
+def _run(words: list[str]) -> None:
+    name = _chosen("shardfeed", _COMMANDS, _command, words)
+    if name == "prepare":
+        from shardfeed import prepare
+
+        function_of = functools.partial(getattr, prepare)
+        kind = _chosen("shardfeed prepare", ("text", "chat", "speech"), function_of, words[1:])
+        _command(name)(kind, words[2:])
     else:
-        for name in _named(_COMMANDS, arguments[:1]):
-            app.command()(getattr(importlib.import_module(f"{__name__}.{name}"), name))
-    return app
+        run_command(name, _command(name), words[1:])
 
 
-def _named(commands: Collection[str], words: list[str]) -> Collection[str]:
-    return [word for word in words if word in commands] or commands
+def _command(name: str) -> Any:
+    """Imported only when it is needed, for a quick start."""
+    return getattr(importlib.import_module(f"{__name__}.{name}"), name)
 
 
-def _group(description: str) -> typer.Typer:
-    return typer.Typer(
-        help=description,
-        callback=lambda: None,  # or a group of one command would be that command
-        add_completion=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
+def _chosen(
+    program: str, names: Sequence[str], function_of: Callable[[str], Any], words: list[str]
+) -> str:
+    """The command that the first word names. Otherwise it lists them all, and exits."""
+    if not (words and words[0] in names):
+        parser = argparse.ArgumentParser(program)
+        commands = parser.add_subparsers(metavar="COMMAND", required=True)
+        for name in names:
+            commands.add_parser(name, help=str(getdoc(function_of(name))).split("\n")[0])
+        parser.parse_args(words[:1] or ["--help"])
+    return words[0]

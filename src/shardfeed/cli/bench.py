@@ -1,35 +1,27 @@
 """`shardfeed bench`: how fast the loader is on the user's own shards."""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from shardfeed._display import amount, byte_size, counted, duration
-from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, say, show_facts, show_json
+from shardfeed.cli.output import say, show_facts, show_json
 from shardfeed.datasets.inspector import Units
 from shardfeed.inspection.measuring import measure_speed
 from shardfeed.inspection.target import Target
 
 
-@with_target
-def bench(
-    target: Target,
-    seconds: Annotated[
-        float, typer.Option(min=0.01, metavar="S", help="How long to draw batches.")
-    ] = 3.0,
-    as_json: AsJson = False,
-) -> None:
+def bench(target: Target, seconds: float = 3.0, as_json: bool = False) -> None:
     """Measure the loader's speed, start-up and memory on your data.
 
     It draws one rank's batches as fast as they come. Unless told otherwise, they are shuffled and
     hold 32 x 2,048 tokens or 120,000 frames.
 
-    \b
       shardfeed bench fineweb/ --split train --bos 50256 --fields packed
       shardfeed bench mel/manifest.parquet --frame-budget 1200000 --threads 8 --device cuda
+
+    Args:
+        seconds: How long to draw batches.
     """
-    result = measure_speed(target, seconds)
+    result = measure_speed(target, max(seconds, 0.01))
     if as_json:
         show_json(result)
     else:

@@ -10,22 +10,19 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import typer
 
 import shardfeed as sf
 from shardfeed import _native
 from shardfeed._display import amount
-from shardfeed.cli.output import AsJson, say, show_facts, show_json
-from shardfeed.formats.tokens.megatron import MegatronWriter
+from shardfeed.cli.output import say, show_facts, show_json
 
-_END = 256  # tokens are bytes, and this one ends a document
 _IDS = ("source_ids", "sample_ids")
 _LANGUAGES = {"en": 1700, "de": 200, "sw": 100}
 
 MakeLoader = Callable[..., sf.Loader]
 
 
-def demo(as_json: AsJson = False) -> None:
+def demo(as_json: bool = False) -> None:
     """Write small shards, load them, and resume at another world size.
 
     The text is the source of Python's standard library, a byte a token. The spectrograms are
@@ -41,62 +38,45 @@ def demo(as_json: AsJson = False) -> None:
     if as_json:
         show_json(results)
     else:
-        _show(**results)
+        text, speech = results.values()
+        _show("Tokens: Python's standard library, as windows and packed documents", "tokens", text)
+        _show("Speech: made-up spectrograms, at temperature 5", "frames", speech)
+        say(f"Native path: {_native.available_isas()[0]}. Try your own data: shardfeed bench PATH")
     if not all(result["resumed_exactly"] for result in results.values()):
-        raise typer.Exit(1)
+        raise SystemExit(1)
 
 
 def _tokens(folder: Path) -> dict[str, Any]:
-    library = Path(sysconfig.get_path("stdlib"))
-    files = {"modules": sorted(library.glob("*.py")), "email": sorted(library.glob("email/*.py"))}
-    corpora = {name: sf.tokens(_write_text(folder / name, paths)) for name, paths in files.items()}
+    library, corpora = Path(sysconfig.get_path("stdlib")), {}
+    for name, pattern in {"modules": "*.py", "email": "email/*.py"}.items():
+        text = b"".join(path.read_bytes() for path in sorted(library.glob(pattern)))
+        ids = np.frombuffer(text.replace(b"\n\n\n", b"\0"), np.uint8)  # a definition a document
+        np.save(folder / f"{name}.npy", ids.astype(np.uint16))
+        corpora[name] = sf.tokens(folder / f"{name}.npy", eos=0)
     views = {"modules": corpora["modules"].windows(2048), "email": corpora["email"].pack(2048)}
     data = sf.mix(views, {"modules": 0.8, "email": 0.2})
 
+    def make_loader(world_size: int, **settings: Any) -> sf.Loader:
+        return sf.Loader(data, 24 // world_size, world_size=world_size, **settings)
+
     loader = sf.Loader(data, 32, fields="packed")
-    batch, piece = loader.batch(41_337), loader.explain(41_337)[0]
+    ids, piece = loader.batch(41_337)["input_ids"][0, :48], loader.explain(41_337)[0]
     return {
-        "tokens": sum(corpus.num_tokens for corpus in corpora.values()),
-        "documents": sum(corpus.num_documents for corpus in corpora.values()),
-        "shards": sum(len(corpus.shards) for corpus in corpora.values()),
-        "batch": _shapes(batch),
-        "step_41337": f"{Path(piece.path).name}, token {piece.offset:,}",
-        "text": bytes(int(i) for i in batch["input_ids"][0, :48] if i < _END).decode("latin-1"),
-        **_measure(loader),
-        "resumed_exactly": _resumes_exactly(
-            lambda world_size, **rest: sf.Loader(
-                data, 24 // world_size, world_size=world_size, **rest
-            )
-        ),
+        "data": f"{sum(corpus.num_tokens for corpus in corpora.values()):,} tokens",
+        "step 41,337": f"starts at token {piece.offset:,} of {Path(piece.path).name}: "
+        + repr("".join(map(chr, ids))),
+        **_measure(loader, make_loader),
     }
 
 
 def _speech(folder: Path) -> dict[str, Any]:
-    def spell(text: str, language: str) -> list[int]:
-        return list(text.encode())
-
-    speech = sf.utterances(_write_speech(folder / "mel"), tokenizer=spell)
-    data = sf.mix(speech.by("language"), temperature=5)
-    make_loader = partial(sf.Loader, data, frame_budget=4000)
-    return {
-        "utterances": len(speech),
-        "hours": speech.hours,
-        "batch": _shapes(make_loader().batch(0)),
-        **_measure(make_loader()),
-        "resumed_exactly": _resumes_exactly(make_loader),
-    }
-
-
-def _write_text(folder: Path, paths: list[Path]) -> Path:
-    """Megatron shards, in which each top-level definition is a document."""
-    folder.mkdir()
-    for number in range(0, len(paths), 50):
-        texts = [path.read_bytes().split(b"\n\n\n") for path in paths[number : number + 50]]
-        documents = [np.append(np.frombuffer(t, np.uint8), _END) for text in texts for t in text]
-        writer = MegatronWriter(folder / f"{folder.name}_{number // 50}", _END + 1)
-        writer.write(np.concatenate(documents))
-        writer.close(np.cumsum([len(document) for document in documents]))
-    return folder
+    manifest = _write_speech(folder / "mel")
+    speech = sf.utterances(manifest, tokenizer=lambda text, language: list(text.encode()))
+    make_loader = partial(
+        sf.Loader, sf.mix(speech.by("language"), temperature=5), frame_budget=4000
+    )
+    counts = ", ".join(f"{count:,} {language}" for language, count in _LANGUAGES.items())
+    return {"data": f"{counts}; {speech.hours:.1f} hours", **_measure(make_loader(), make_loader)}
 
 
 def _write_speech(folder: Path) -> Path:
@@ -115,16 +95,14 @@ def _write_speech(folder: Path) -> Path:
     return folder / "manifest.parquet"
 
 
-def _shapes(batch: dict[str, Any]) -> dict[str, list[int]]:
-    return {key: list(value.shape) for key, value in batch.items() if hasattr(value, "shape")}
-
-
-def _measure(loader: sf.Loader) -> dict[str, Any]:
+def _measure(loader: sf.Loader, make_loader: MakeLoader) -> dict[str, Any]:
     with loader:
         stream, start = loader.stream(), perf_counter()
+        shapes = {key: one.shape for key, one in next(stream).items() if hasattr(one, "shape")}
         while perf_counter() - start < 0.5:
             next(stream)
-        return {"stats": loader.stats()}
+        stats = loader.stats()
+    return {"batch": shapes, "stats": stats, "resumed_exactly": _resumes_exactly(make_loader)}
 
 
 def _resumes_exactly(make_loader: MakeLoader) -> bool:
@@ -146,29 +124,17 @@ def _resumes_exactly(make_loader: MakeLoader) -> bool:
     return seen == run(1, 420)[0][: len(seen)]
 
 
-def _show(tokens: dict[str, Any], speech: dict[str, Any]) -> None:
-    def common(result: dict[str, Any], unit: str) -> dict[str, str]:
-        stats = result["stats"]
-        shares = {key[6:]: share for key, share in stats.items() if key.startswith("share/")}
-        verdict = "the same samples as" if result["resumed_exactly"] else "OTHER SAMPLES THAN"
-        return {
-            "a batch": ", ".join(f"{key} {shape}" for key, shape in result["batch"].items()),
-            "shares": ", ".join(f"{name} {share:.1%}" for name, share in shares.items()),
-            "speed": f"{amount(stats[f'{unit}_per_second'])} {unit}/s, "
-            f"{stats['padding']:.1%} padding",
-            "resume": f"saved on 4 ranks, loaded on 3: {verdict} an unbroken run",
-        }
-
-    text = {
-        "data": f"{tokens['tokens']:,} tokens, {tokens['documents']:,} documents, "
-        f"{tokens['shards']} Megatron shards",
-        **common(tokens, "tokens"),
-        "step 41,337": f"starts at {tokens['step_41337']}: {tokens['text']!r}",
+def _show(title: str, unit: str, result: dict[str, Any]) -> None:
+    stats = result["stats"]
+    shares = {key[6:]: share for key, share in stats.items() if key.startswith("share/")}
+    verdict = "the same samples as" if result["resumed_exactly"] else "OTHER SAMPLES THAN"
+    facts = {
+        "data": result["data"],
+        "a batch": ", ".join(f"{key} {[*shape]}" for key, shape in result["batch"].items()),
+        "shares": ", ".join(f"{name} {share:.1%}" for name, share in shares.items()),
+        "speed": f"{amount(stats[f'{unit}_per_second'])} {unit}/s, {stats['padding']:.1%} padding",
+        "resume": f"saved on 4 ranks, loaded on 3: {verdict} an unbroken run",
+        "step 41,337": result.get("step 41,337"),
     }
-    show_facts("Tokens: Python's standard library, as windows and packed documents, 80:20", text)
+    show_facts(title, facts)
     say()
-    counts = ", ".join(f"{count:,} {language}" for language, count in _LANGUAGES.items())
-    audio = {"data": f"{counts}; {speech['hours']:.1f} hours", **common(speech, "frames")}
-    show_facts("Speech: made-up spectrograms, at temperature 5 and 4,000 frames a batch", audio)
-    say()
-    say(f"Native path: {_native.available_isas()[0]}. Now try your own data: shardfeed bench PATH")

@@ -2,117 +2,78 @@
 
 import posixpath
 import re
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
-import typer
-
+from shardfeed._checks import integer, optional_integer
 from shardfeed._display import counted, one_line
 from shardfeed._errors import ConfigError
-from shardfeed.cli.options import Tokenizer, with_target
-from shardfeed.cli.output import AsJson, say, show_json, show_table
+from shardfeed.cli.output import say, show_json, show_table
 from shardfeed.datasets.inspector import Entry, Inspector, marked
 from shardfeed.inspection.explanation import Detail, Explainer
 from shardfeed.inspection.steps import StepCounting
 from shardfeed.inspection.target import Target
 
 _LINES = 16  # of a default listing, which with its heading fits a terminal of 24
-_PREVIEW = 150  # characters
+_PREVIEW = 150  # characters of each span
+_SPANS = 6  # in a preview
 _SOURCES = 5  # in the heading
 
 
-@with_target
 def explain(
     target: Target,
-    step: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="The step, where the run's first is 0.")
-    ] = None,
-    steps: Annotated[
-        str | None, typer.Option(metavar="A:B", help="The steps from A to before B.")
-    ] = None,
-    position: Annotated[
-        str | None,
-        typer.Option(
-            metavar="P",
-            help="The step that began when loader.position was P, or that holds an amount "
-            "such as '10B tokens'.",
-        ),
-    ] = None,
-    state: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="A saved state: JSON, a PyTorch checkpoint, or a Trainer's checkpoint folder. "
-            "Steps are then the run's own. Alone, it shows the batch that came next.",
-        ),
-    ] = None,
-    after: Annotated[
-        int, typer.Option(metavar="K", help="Go K steps on from there; -1 is the step before.")
-    ] = 0,
-    epochs: Annotated[
-        bool,
-        typer.Option(
-            "--epochs",
-            help="The run looped `for batch in loader`, and so dropped or filled each epoch's "
-            "tail. [default: it used stream()]",
-        ),
-    ] = False,
-    trainer: Annotated[
-        bool,
-        typer.Option(
-            "--trainer",
-            help="Number steps as transformers' Trainer does: from 1, looping over epochs.",
-        ),
-    ] = False,
-    accumulation: Annotated[
-        int, typer.Option(min=1, metavar="K", help="Number optimizer steps, of K batches each.")
-    ] = 1,
-    remix: Annotated[
-        bool, typer.Option("--remix", help="The run went on from the state with this new mix.")
-    ] = False,
-    changed: Annotated[
-        list[str] | None,
-        typer.Option(metavar="SOURCE", help="Accept that its data differs from the state's."),
-    ] = None,
-    sort: Annotated[
-        str | None,
-        typer.Option(
-            metavar="repetition|rarity",
-            help="List the most suspect rows first, each with its suspect stretch.",
-        ),
-    ] = None,
-    source: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The source that has --document.")
-    ] = None,
-    document: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="List the steps that hold this document or utterance id."),
-    ] = None,
-    rank: Annotated[
-        int | None, typer.Option(min=0, metavar="R", help="Show one rank. [default: all]")
-    ] = None,
-    limit: Annotated[
-        int | None,
-        typer.Option(min=0, metavar="N", help="List N rows; 0 is all. [default: a screenful]"),
-    ] = None,
-    tokenizer: Tokenizer = None,
-    full: Annotated[
-        bool, typer.Option("--full", help="Print all texts whole; without a tokenizer, ids.")
-    ] = False,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Name no documents, and so scan no token file.")
-    ] = False,
-    as_json: AsJson = False,
+    step: int | None = None,
+    steps: str | None = None,
+    position: str | None = None,
+    state: str | None = None,
+    after: int = 0,
+    epochs: bool = False,
+    trainer: bool = False,
+    accumulation: int = 1,
+    remix: bool = False,
+    changed: Sequence[str] = (),
+    sort: Literal["repetition", "rarity"] | None = None,
+    source: str | None = None,
+    document: str | None = None,
+    rank: int | None = None,
+    limit: int | None = None,
+    tokenizer: str | None = None,
+    full: bool = False,
+    quick: bool = False,
+    as_json: bool = False,
 ) -> None:
     """List what was in some steps, or the steps that hold a document.
 
     Give it the run's settings, its world size among them, or a --state. A step is one batch on each
     rank. Where a loss mask applies, the scored tokens are [[marked]].
 
-    \b
       shardfeed explain data.yaml --step 41337 --world-size 64 --tokenizer gpt2
       shardfeed explain data.yaml --state ckpt/ --steps 41200:41400 --sort repetition
       shardfeed explain data.yaml --state ckpt/ --trainer --accumulation 4 --step 100
       shardfeed explain data.yaml --source web --document 714 --world-size 64
+
+    Args:
+        step: The step, where the run's first is 0.
+        steps: A:B, for the steps from A to before B.
+        position: The step that began at this loader.position, or that holds an amount such as
+            "10B tokens".
+        state: A saved state: JSON, a PyTorch checkpoint, or a Trainer's checkpoint folder. Steps
+            are then the run's own. Alone, it shows the batch that came next.
+        after: Go this many steps on from there; -1 is the step before.
+        epochs: The run used `for batch in loader`, and not stream(), and so dropped or filled each
+            epoch's tail.
+        trainer: Number steps as transformers' Trainer does: from 1, looping over epochs.
+        accumulation: Number optimizer steps, of this many batches each.
+        remix: The run went on from the state with this new mix.
+        changed: Accept that this source's data differs from the state's.
+        sort: List the most suspect rows first, each with its suspect stretch.
+        source: The source that has --document.
+        document: List the steps that hold the document with this number, or this utterance id.
+        rank: Show only this rank.
+        limit: List this many rows, or with 0 all; by default a screenful.
+        tokenizer: Decode with this tokenizer.json or hub name, and not with the recorded one.
+        full: Print all texts whole; without a tokenizer, ids.
+        quick: Name no documents, and so scan no token file.
     """
     if sum(one is not None for one in (step, steps, position)) > 1:
         raise ConfigError("Say which step with only one of --step, --steps and --position.")
@@ -130,11 +91,13 @@ def explain(
             raise ConfigError("--trainer and --accumulation need a --step or --steps to number.")
 
     is_screenful = limit is None and (sort is not None or not (as_json or full))
-    most_rows = _LINES if is_screenful else limit or None
-    detail = Detail(rank, most_rows, not quick or document is not None, full, tokenizer)
-    counting = StepCounting(
-        state, remix, epochs or trainer, accumulation, int(trainer), changed or ()
+    most_rows = _LINES if is_screenful else optional_integer("--limit", limit, 0) or None
+    rank, accumulation = (
+        optional_integer("--rank", rank, 0),
+        integer("--accumulation", accumulation),
     )
+    detail = Detail(rank, most_rows, not quick or document is not None, full, tokenizer)
+    counting = StepCounting(state, remix, epochs or trainer, accumulation, int(trainer), changed)
     explainer = Explainer(target, counting, detail)
     if document is not None:
         result = explainer.find(source, document, numbers)
@@ -231,17 +194,13 @@ def _show_text(margin: str, spans: list[dict[str, Any]], full: bool) -> None:
 
 def _previews(spans: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """One line. Each span keeps both its ends, as a wrong mask shows at the edges."""
-    most = _PREVIEW // max(min(len(spans), 4), 1)
-    previews = []
-    for span in spans[:4]:
-        text = re.sub(
-            r"(?s)(.)\1{11,}", lambda run: f"<{run[1]!r} x {len(run[0]):,}>", span["text"]
-        )
-        if len(text) > most:
-            tail = most // 2 if len(spans) > 1 else 0
-            text = f"{text[: most - tail]}...{text[len(text) - tail :]}"
+    tail, previews = _PREVIEW // 2 if len(spans) > 1 else 0, []
+    for span in spans[:_SPANS]:
+        text = re.sub(r"(?s)(.)\1{11,}", lambda m: f"<{m[1]!r} x {len(m[0]):,}>", span["text"])
+        if len(text) > _PREVIEW:
+            text = f"{text[: _PREVIEW - tail]}...{text[len(text) - tail :]}"
         previews.append(span | {"text": one_line(text)})
-    return previews + [{"text": "...", "scored": None}] * (len(spans) > 4)
+    return previews + [{"text": "...", "scored": None}] * (len(spans) > _SPANS)
 
 
 def _show_found(result: dict[str, Any], most: int | None) -> None:

@@ -2,61 +2,42 @@
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from shardfeed._display import byte_size, counted
 from shardfeed._errors import ConfigError
-from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, say, show_json, show_table
+from shardfeed.cli.output import say, show_json, show_table
 from shardfeed.inspection.indexing import build_indexes, clear_indexes, list_indexes, make_listing
 from shardfeed.inspection.target import Target
 from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.indexes import IndexInfo
 
 
-@with_target
 def index(
     target: Target | None = None,
-    publish: Annotated[
-        bool,
-        typer.Option(
-            "--publish", help="Also put them beside the data, so that no other node scans it."
-        ),
-    ] = False,
-    listing: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Describe all token shards in one file, to open in their place.",
-        ),
-    ] = None,
-    only_list: Annotated[
-        bool, typer.Option("--list", help="List PATH's indexes; without PATH, all in the cache.")
-    ] = False,
-    clear: Annotated[
-        bool,
-        typer.Option(
-            "--clear",
-            help="Delete PATH's indexes from the cache; without PATH, empty the whole cache.",
-        ),
-    ] = False,
-    unpublish: Annotated[
-        bool, typer.Option("--unpublish", help="Delete the indexes that are beside PATH's data.")
-    ] = False,
-    as_json: AsJson = False,
+    publish: bool = False,
+    listing: str | None = None,
+    only_list: bool = False,
+    clear: bool = False,
+    unpublish: bool = False,
+    as_json: bool = False,
 ) -> None:
     """Build indexes before a job starts; or list or clear them.
 
     It builds what a loader with the same settings needs, for every split unless --split names
     one. The cache is the folder SHARDFEED_CACHE, by default in your user's cache.
 
-    \b
       shardfeed index data.yaml
       shardfeed index s3://bucket/web/ --eos 0 --view pack --seq-len 2048 --publish
       shardfeed index fineweb/ --split train --listing fineweb/train.listing
       shardfeed index --list
+
+    Args:
+        publish: Also put them beside the data, so that no other node scans it.
+        listing: Describe all token shards in this file, to open in their place.
+        only_list: List PATH's indexes; without PATH, all in the cache.
+        clear: Delete PATH's indexes from the cache; without PATH, empty the whole cache.
+        unpublish: Delete the indexes that are beside PATH's data.
     """
     if publish + only_list + (listing is not None) + (clear or unpublish) > 1:
         raise ConfigError(

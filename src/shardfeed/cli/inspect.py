@@ -1,14 +1,9 @@
 """`shardfeed inspect`: what some data holds, and what a loader would make of it."""
 
 import sys
-from typing import Annotated
-
-import typer
 
 from shardfeed._display import byte_size, one_line
-from shardfeed.cli.options import RunSteps, Tokenizer, with_target
 from shardfeed.cli.output import (
-    AsJson,
     format_text,
     mix_table,
     run_sentences,
@@ -26,22 +21,23 @@ _BAR = 40  # columns
 _MOST_DETAILED = 4  # sources that are shown in full; more make a table
 
 
-@with_target
 def inspect(
     target: Target,
-    steps: RunSteps = None,
-    quick: Annotated[
-        bool, typer.Option("--quick", help="Count no documents, and so scan no token file.")
-    ] = False,
-    tokenizer: Tokenizer = None,
-    as_json: AsJson = False,
+    steps: int | None = None,
+    quick: bool = False,
+    tokenizer: str | None = None,
+    as_json: bool = False,
 ) -> None:
     """Show format, size, lengths, what is dropped, what a loss mask scores, and the mix.
 
-    \b
       shardfeed inspect fineweb/ --bos 50256 --view pack --seq-len 2048
       shardfeed inspect mel/manifest.parquet
       shardfeed inspect data.yaml --steps 100000 --world-size 64
+
+    Args:
+        steps: The run's length in steps; by default one epoch.
+        quick: Count no documents, and so scan no token file.
+        tokenizer: Decode with this tokenizer.json or hub name, and not with the recorded one.
     """
     target.take_splits_apart()
     facts, _ = summarize(target, steps, tokenizer, scan=not quick)

@@ -4,15 +4,10 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from shardfeed._display import amount, counted, duration, one_line, percent, printable
 from shardfeed.datasets.inspector import Facts, Inspector, Shown
-
-JSON_OPTION = typer.Option("--json", help="Print one JSON object instead.")
-AsJson = Annotated[bool, JSON_OPTION]
 
 _PHASES = 4  # of a schedule, that get a column each
 _FIGURE = re.compile(r"-|<?[0-9][0-9,.]*(%| s| min| hours| bytes| .iB| [kMBT])?")

@@ -1,26 +1,17 @@
 """`shardfeed prepare text`, `chat` and `speech`, whose options are those functions' arguments."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
-import typer
-
-from shardfeed import prepare
+import shardfeed.prepare
 from shardfeed._display import duration, shortened
-from shardfeed.cli.options import KeyOptions, parameter, with_options
-from shardfeed.cli.output import JSON_OPTION, say, show_facts, show_json
+from shardfeed.cli.options import Options, take_arguments
+from shardfeed.cli.output import say, show_facts, show_json
 from shardfeed.config.keys import keys_of
-from shardfeed.config.settings import located
-from shardfeed.config.values import ValueOrigin
+from shardfeed.prepare import Summary
 
-# Each subcommand, and how its output is opened.
-OPENINGS = {
+_OPENINGS = {
     "text": "sf.tokens({!r})",
     "chat": "sf.tokens({!r}).pack(seq_len)",
     "speech": "sf.utterances({!r})",
 }
-
 _LABELS = {
     "empty": "empty documents left out",
     "inner_ends": "end tokens inside documents",
@@ -29,32 +20,22 @@ _LABELS = {
 }
 
 
-def command(name: str) -> Callable[..., None]:
-    function = getattr(prepare, name)
-    known = keys_of(function, 0)
-    inputs = known.pop("inputs")
-
-    def run(given: dict[str, Any], inputs: list[str], as_json: bool) -> None:
-        arguments = {}
-        for key, value in given.items():
-            with located(key):
-                arguments[key] = None if value is None else known[key].read(value, ValueOrigin())
-        summary = function(inputs, **arguments)
-        if as_json:
-            show_json({**vars(summary), "folder": str(summary.folder)})
-        else:
-            _show(summary, OPENINGS[name])
-
-    run.__doc__ = (inspect.getdoc(function) or "").partition("\n\n")[0]
-    required = inspect.Parameter.empty
-    own = [
-        parameter("inputs", list[str], typer.Argument(metavar="INPUT", help=inputs.help), required),
-        parameter("as_json", bool, JSON_OPTION, False),
-    ]
-    return with_options(run, own, KeyOptions(known, known))
+def prepare(name: str, words: list[str]) -> None:
+    """Turn raw text, chats or audio into shards."""
+    function = getattr(shardfeed.prepare, name)
+    options, known = Options(f"prepare {name}", function, "INPUT... "), keys_of(function, 0)
+    options.add_argument("inputs", nargs="+", metavar="INPUT", help=known.pop("inputs").help)
+    options.add_keys(known, known)
+    with options.advising():
+        given = options.given(words)
+        summary = function(given["inputs"], **take_arguments(given, known))
+    if "json" in given:
+        show_json({**vars(summary), "folder": str(summary.folder)})
+    else:
+        _show(summary, _OPENINGS[name])
 
 
-def _show(summary: prepare.Summary, opening: str) -> None:
+def _show(summary: Summary, opening: str) -> None:
     if summary.example:
         say("One conversation, with its scored tokens marked [[like this]]:\n")
         say(shortened(summary.example) + "\n")

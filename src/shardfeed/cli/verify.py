@@ -1,13 +1,10 @@
 """`shardfeed verify`: reads everything, and goes on past each fault."""
 
 from collections import Counter
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from shardfeed._display import byte_size, counted, duration, percent
-from shardfeed.cli.options import with_target
-from shardfeed.cli.output import AsJson, say, show_json
+from shardfeed.cli.output import say, show_json
 from shardfeed.datasets.inspector import Inspector
 from shardfeed.inspection.target import Target
 from shardfeed.inspection.verify import verify_target
@@ -15,23 +12,18 @@ from shardfeed.inspection.verify import verify_target
 _SHOWN = 10  # problems of one kind in one file; --json has all
 
 
-@with_target
-def verify(
-    target: Target,
-    strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with 1 on doubtful labels too.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+def verify(target: Target, strict: bool = False, as_json: bool = False) -> None:
     """Read all the data and list every fault. Exits with 1 if there is any.
 
     It finds files that are missing, cut short or corrupt, ids out of range or of the wrong width,
     wrong loss masks, audio that does not decode, spectrograms that are not finite, and files that
     differ from the checksums that `prepare` recorded. For speech it also audits the labels.
 
-    \b
       shardfeed verify fineweb/ --vocab-size 50257
       shardfeed verify data.yaml --json
+
+    Args:
+        strict: Exit with 1 on doubtful labels too.
     """
     result = verify_target(target)
     if as_json:
@@ -39,7 +31,7 @@ def verify(
     else:
         _show(result, target.kind)
     if not result["ok"] or (strict and result["labels"]):
-        raise typer.Exit(1)
+        raise SystemExit(1)
 
 
 def _show(result: dict[str, Any], kind: type[Inspector]) -> None:

@@ -1,19 +1,16 @@
 """What all checks share: a queue of them, the list of problems, and reading with a checksum."""
 
 import hashlib
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from shardfeed._errors import DataError
 from shardfeed._progress import progress
 from shardfeed.formats.metadata import NAME, Metadata, folder_metadata
-from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.files import File, Store
 from shardfeed.storage.paths import natural
 
@@ -54,13 +51,6 @@ class Audit:
         self._lock = threading.RLock()
         self._stopped = False
         self._advance: Callable[[int], None] = lambda amount: None
-        self._exits = ExitStack()
-
-    def __enter__(self) -> "Audit":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._exits.close()
 
     @property
     def problems(self) -> list[Problem]:
@@ -125,12 +115,6 @@ class Audit:
                 with self.watching(f"{folder}/{NAME}"):
                     self._metadata[folder] = folder_metadata(store, folder)
             return self._metadata[folder]
-
-    def scratch(self) -> Path:
-        """A folder that lasts as long as the audit. It is in the cache, as /tmp may be memory."""
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix="verify-", dir=cache_folder())
-        return Path(self._exits.enter_context(folder))
 
 
 class FileReading:

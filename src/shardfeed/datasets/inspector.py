@@ -177,11 +177,13 @@ class Inspector(ABC):
         """What is doubtful in a source's splits, which are given by name."""
         return []
 
-    def usual_seq_len(self) -> int | None:
+    @staticmethod
+    def usual_seq_len(data: Sequence[Any]) -> int | None:
         """A length for its samples, if they need one."""
         return None
 
-    def lenient_view(self, view: str | None) -> Facts:
+    @staticmethod
+    def lenient_view(data: Sequence[Any], view: str | None) -> Facts:
         """The arguments under which the view reports what it loses, however much that is."""
         return {}
 

@@ -18,13 +18,11 @@ from shardfeed.inspection.steps import NumberedBatch, StepCounting, StepFinder
 from shardfeed.inspection.suspects import SuspectStretch, TokenFrequencies, repetition
 from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import cursor_of
-from shardfeed.loader.route import LocatedStep
 
 SORTS = ("repetition", "rarity")
 
 _COUNTED_TOKENS = 1 << 21  # from which the frequencies of ids are estimated
 _USUAL_ROW = 100  # tokens, where rows differ in length
-_NARROW = "(narrow it with --steps)"
 
 
 class Detail(NamedTuple):
@@ -93,53 +91,50 @@ class Explainer:
         with config.located(f"The source {name!r}"):
             key, samples = self._target.inspectors[name].samples_of(document)
         with heartbeat(lambda: "Following the order from its start (earlier --steps are quicker)"):
-            span = self._positions(steps)
-            draws = [
-                (position, sample)
-                for sample in samples
-                for position in loader.find(name, sample, span.stop)
-                if position >= span.start
-            ]
-        found, unread = self._drawn_rows(names.index(name), sorted(draws), steps, span.stop)
+            until = self.steps.cursor.run.epochs.around(loader.position).stop
+            if steps is not None:
+                until = [*self.steps.numbered(steps[-1:])][-1].located.end
+            draws = {at: sample for sample in samples for at in loader.find(name, sample, until)}
+        found, unread = self._drawn_rows(names.index(name), draws, steps)
         return {
             "source": name,
             "document": key,
             "samples": samples,
-            "until": span.stop,
+            "until": until,
             "passed_over": unread,
             "steps": sorted({one["step"] for one in found}),
             "found": found,
         }
 
-    def _positions(self, steps: range | None) -> range:
-        """Those that may be in `steps`, or be passed over on the way to them."""
-        finder = self.steps
-        if steps is None:
-            return range(finder.cursor.run.epochs.around(finder.loader.position).stop)
-        stop = [*finder.numbered(steps[-1:])][-1].located.end
-        if not finder.is_unbroken or steps.start <= finder.first_number:
-            return range(stop)
-        return range(next(finder.numbered(steps)).located.position, stop)
-
     def _drawn_rows(
-        self, source: int, draws: list[tuple[int, int]], steps: range | None, until: int
+        self, source: int, draws: dict[int, int], steps: range | None
     ) -> tuple[list[Entry], int]:
-        """The rows in `steps` of some (position, sample) pairs, and how many no batch holds."""
-        drawn: dict[tuple[int | None, int], tuple[NumberedBatch, dict[int, int]]] = {}
-        unread, found = 0, list[Entry]()
-        holding = self.steps.holding(position for position, _ in draws)
-        with progress(f"Finding steps {_NARROW}", len(draws), "draws") as advance:
-            for (position, sample), batches in zip(draws, holding, strict=False):
+        """The rows in `steps` of the samples at some positions, and how many no batch holds."""
+        found, unread = dict[tuple[Any, ...], Entry](), 0
+        with progress(
+            "Finding steps (earlier --steps are quicker)", len(draws), "draws"
+        ) as advance:
+            for position, batches in zip(draws, self.steps.holding(draws), strict=True):
                 unread += not batches
                 for batch in (one for one in batches if steps is None or one.step in steps):
-                    key = batch.step, batch.located.position
-                    drawn.setdefault(key, (batch, {}))[1][position] = sample
+                    for entry in self._rows_with(batch, position, source, draws[position]):
+                        found[batch.step, entry["position"], entry["rank"], entry["row"]] = entry
                 advance(1)
-        with progress(f"Finding rows {_NARROW}", len(drawn), "batches") as advance:
-            for key in sorted(drawn):
-                found += self._rows_with(source, *drawn[key], until)
-                advance(1)
-        return found, unread
+        return [found[place] for place in sorted(found)], unread
+
+    def _rows_with(
+        self, batch: NumberedBatch, position: int, source: int, sample: int
+    ) -> Iterator[Entry]:
+        """The rows of a batch that hold the sample which was drawn at `position`."""
+        located, run = batch.located, self.steps.cursor.run
+        ranks: Iterable[int] = range(located.world_size)
+        if located.batch_size and not run.budget and run.shuffle.kind != "local":
+            ranks = [(position - located.position) // located.batch_size]  # so as not to try all
+        for rank in (rank for rank in ranks if self._detail.rank in (None, rank)):
+            own = _RankBatch(batch, rank, located.rows(rank))
+            matches = (own.rows.source_ids == source) & (own.rows.sample_ids == sample)
+            for row in np.flatnonzero(matches).tolist():
+                yield own.place() | {"epoch": located.epoch, "row": row, "sample": sample}
 
     def _on_ranks(self, batches: Iterable[NumberedBatch]) -> Iterator[_RankBatch]:
         asked = self._detail.rank
@@ -152,33 +147,6 @@ class Explainer:
                 )
             for rank in range(world_size) if asked is None else [asked]:
                 yield _RankBatch(batch, rank, batch.located.rows(rank))
-
-    def _rows_with(
-        self, source: int, batch: NumberedBatch, samples: dict[int, int], until: int
-    ) -> Iterator[Entry]:
-        place = {"step": batch.step, "position": batch.located.position}
-        for rank, row, sample in self._places_in(batch.located, source, samples, until):
-            if self._detail.rank in (None, rank):
-                epoch = batch.located.epoch
-                yield place | {"rank": rank, "epoch": epoch, "row": row, "sample": sample}
-
-    def _places_in(
-        self, located: LocatedStep, source: int, samples: dict[int, int], until: int
-    ) -> Iterator[tuple[int, int, int]]:
-        """The rank, row and number of some samples, given by their positions before `until`."""
-        run, size = self.steps.cursor.run, located.batch_size
-        ranks: Iterable[int] = range(located.world_size)
-        if size and not run.budget and run.shuffle.kind != "local":
-            places = [(*divmod(at - located.position, size), samples[at]) for at in sorted(samples)]
-            if located.position + size * located.world_size <= until:
-                yield from places
-                return
-            ranks = sorted({rank for rank, _, _ in places})
-        for rank in (rank for rank in ranks if self._detail.rank in (None, rank)):
-            rows = located.rows(rank)
-            matches = (rows.source_ids == source) & np.isin(rows.sample_ids, [*samples.values()])
-            for row in np.flatnonzero(matches).tolist():
-                yield rank, row, int(rows.sample_ids[row])
 
     def _first_rows(self, batches: Iterable[_RankBatch]) -> list[Entry]:
         entries, left = [], self._detail.limit

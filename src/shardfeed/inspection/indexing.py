@@ -28,6 +28,7 @@ def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
 
 def make_listing(target: Target, path: str) -> dict[str, Any]:
     """Describe one source's token files in a file that `sf.tokens` opens in their place."""
+    target.overrides["where"] = None  # a listing is of whole files
     source, *others = target.config.sources.values()
     if others or source.additions:
         raise ConfigError(
@@ -37,7 +38,7 @@ def make_listing(target: Target, path: str) -> dict[str, Any]:
     with located(source.place):
         if source.missing:
             raise source.missing
-        data = open_whole(source.without("where"), source.paths, {})
+        data = open_whole(source, source.paths, {})
     return target.kind.write_listing(data, path, _options(source))
 
 

@@ -1,7 +1,6 @@
 """Finds steps of a run, by the numbers under which the user knows them or from a checkpoint."""
 
 import json
-import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +56,7 @@ class StepFinder:
     def __init__(self, target: Target, counting: StepCounting, **settings: Any) -> None:
         if counting.remix and counting.state is None:
             raise ConfigError("--remix needs the --state at which the mix changed.")
-        self._counting, self.first_number = counting, counting.first
+        self._counting = counting
         saved = None
         if counting.state is None:
             target.require_batches("explain")
@@ -68,8 +67,6 @@ class StepFinder:
         self.cursor = cursor_of(self.loader)
         own = self.cursor.own_route(False if counting.epochs else None) if saved else None
         self._has_history = own is not None
-        # Whether each position is in exactly one step, and later steps have later positions.
-        self.is_unbroken = own is None and not counting.epochs
         self._route = own or self.cursor.route(not counting.epochs)
         if saved and (counting.first or counting.accumulation > 1):
             self._check_count(saved)
@@ -113,8 +110,6 @@ class StepFinder:
                     raise StateError(f"No step holds {place}: the run passed over that position.")
                 return next(self.numbered(range(numbers[-1] + after, numbers[-1] + after + 1)))
         if self._has_history and (number := self._own_number(position)) is not None:
-            if number + after < 0:
-                raise StateError("That step would be before the run's start. Go back fewer steps.")
             return NumberedBatch(number + after, self._route.step(number + after))
         if position is not None:
             return NumberedBatch(None, self.cursor.step_at(position, endless).moved(after))
@@ -125,27 +120,11 @@ class StepFinder:
     def holding(self, positions: Iterable[int]) -> Iterator[list[NumberedBatch]]:
         """For each position, the batches with its sample: none if the run passed over it."""
         self._require_numbers()
-        found: list[tuple[int, LocatedStep]] = []
         for position in positions:
-            if found and (near := self._by_division(position, *found[0])):
-                found = [near]
-            else:
-                found = [(n, self._route.step(n)) for n in self._route.numbers_at(position)]
+            found = [(n, self._route.step(n)) for n in self._route.numbers_at(position)]
             for _, located in found:
                 self._warn_of_tails(located, 0)
             yield [NumberedBatch(self._step_of(number), located) for number, located in found]
-
-    def _by_division(
-        self, position: int, number: int, known: LocatedStep
-    ) -> tuple[int, LocatedStep] | None:
-        """The batch at `position`, if batches have kept their size since a known, earlier one."""
-        size = known.batch_size
-        if not (size and self.is_unbroken) or self.cursor.run.budget or position < known.position:
-            return None
-        count, place = divmod(position - known.position, size * known.world_size)
-        located = known.moved(count)
-        fits = (located.position, located.batch_size) == (position - place, size)
-        return (number + count, located) if fits else None
 
     def _own_number(self, position: int | None) -> int | None:
         if position is None:
@@ -229,8 +208,7 @@ def _restored(
         except StateError as error:
             errors.append(error)
     if not loaders:
-        cause = re.sub(r"changed=\[(.*?)\]", r"--changed \1", str(errors[0]))
-        raise StateError(f"{saved.path}: {cause.replace('remix=True', '--remix')}")
+        raise StateError(f"{saved.path}: {errors[0]}")
     if len(loaders) > 1:
         listed = ", ".join(f"{position:,}" for position in sorted(loaders)[:5])
         raise StateError(f"{saved.path} holds states at several positions ({listed}). Give one.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardfeed._checks import integer
 from shardfeed._errors import some, warn
 from shardfeed.datasets.amounts import by_position
 from shardfeed.datasets.inspector import Facts, LengthCounts
@@ -35,6 +36,7 @@ def _run_facts(target: Target, steps: int | None) -> Facts:
     data = target.data
     run: Facts = {"epoch_samples": len(data), "samples": len(data), "steps": steps}
     if steps is not None:
+        integer("--steps", steps)
         target.require_batches("--steps")
     if target.splits_apart:
         return {"run": run, "mix": None}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, some, warn
@@ -26,7 +26,6 @@ from shardfeed.datasets.tokens.inspecting import TokenInspector
 from shardfeed.discovery.splits import is_held_out
 from shardfeed.inspection.recognition import kind_of
 from shardfeed.loader.loader import Loader
-from shardfeed.storage.files import Store
 from shardfeed.storage.paths import resolver
 
 _CONFIG = re.compile(r"\.ya?ml$", re.IGNORECASE)
@@ -34,20 +33,22 @@ _INSPECTORS: dict[str, type[Inspector]] = {"tokens": TokenInspector, "utterances
 
 
 class Target:
-    """Opens only as much as a command asks for: the config, then the data, then a loader."""
+    """Opens only as much as a command asks for: the config, then the data, then a loader.
+
+    Args:
+        kind: What PATH is, if its files do not tell.
+        apply_map: Import and run the functions that the config's map names.
+    """
 
     def __init__(
         self,
         paths: list[str],
         overrides: Settings,
-        kind: str | None = None,
+        kind: Literal["config", "tokens", "utterances"] | None = None,
         apply_map: bool = False,
     ) -> None:
-        """`kind` says what the paths hold. By default their files tell."""
-        self.paths = paths
-        self.overrides = overrides
-        self._given_kind = kind and one_of("--kind", kind, ["config", *keys.KINDS])
-        self.apply_map = apply_map
+        self.paths, self.overrides, self.apply_map = paths, overrides, apply_map
+        self._given_kind: Any = kind and one_of("--kind", kind, ["config", *keys.KINDS])
         self.splits_apart = False  # whether its sources are the splits of one folder, and no mix
 
     @property
@@ -58,7 +59,7 @@ class Target:
 
     @cached_property
     def config(self) -> Config:
-        is_yaml = any(_CONFIG.search(path) for _, path in self._places)
+        is_yaml = any(map(_CONFIG.search, self._shown_paths))
         if self._given_kind != "config" and (self._given_kind or not is_yaml):
             return self._with_maps_decided(config_of(self._settings_for_paths()))
         if len(self.paths) > 1:
@@ -69,7 +70,7 @@ class Target:
     def name(self) -> str:
         """What to call it. It holds no secret of a URL."""
         more = f" and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else ""
-        return self._places[0][1] + more
+        return self._shown_paths[0] + more
 
     @cached_property
     def kind(self) -> type[Inspector]:
@@ -170,7 +171,7 @@ class Target:
     def assume_sizes(self) -> None:
         """Choose usual sizes of samples and batches where none are given."""
         if not self.has_samples:
-            usual = (self.kind(one.data, (), None).usual_seq_len() for one in self.sources.values())
+            usual = (self.kind.usual_seq_len(one.data) for one in self.sources.values())
             self._accept_losses(self.sources.values(), seq_len=min(filter(None, usual)))
         if not self.has_batches:
             self.config.loader.update(self.kind.usual_batch)
@@ -181,8 +182,8 @@ class Target:
         return building.loader_of(self.config, self.data, **placed | overrides)
 
     @cached_property
-    def _places(self) -> list[tuple[Store, str]]:
-        return [*map(resolver(self.storage_options), self.paths)]
+    def _shown_paths(self) -> list[str]:
+        return [path for _, path in map(resolver(self.storage_options), self.paths)]
 
     @property
     def _names_a_split(self) -> bool:
@@ -192,7 +193,7 @@ class Target:
         if self.overrides.keys() & {"sources", *keys.KINDS}:
             raise ConfigError("PATH names the data already, so --set cannot name it too.")
         kind = self._given_kind or kind_of(
-            self.paths, _INSPECTORS, self.overrides, self.storage_options
+            self.paths[0], _INSPECTORS, self.overrides, self.storage_options
         )
         return {kind: self.paths, **_INSPECTORS[kind].lenient_opening, **self.overrides}
 
@@ -212,7 +213,7 @@ class Target:
         """What other sizes than a config's own would lose is shown, and not refused."""
         for one in opened:
             settings = one.source.settings
-            lenient = self.kind(one.data, (), None).lenient_view(settings.get("view"))
+            lenient = self.kind.lenient_view(one.data, settings.get("view"))
             settings.update(lenient | more | settings)
 
     def _with_maps_decided(self, config: Config) -> Config:

@@ -1,5 +1,6 @@
 """Reads all of a target's data, goes on past each fault, and audits its labels."""
 
+from contextlib import nullcontext, suppress
 from time import perf_counter
 from typing import Any
 
@@ -13,19 +14,14 @@ from shardfeed.inspection.target import Target
 
 
 def verify_target(target: Target) -> Facts:
-    began, unit = perf_counter(), f"{target.kind.units.verified}s"
-    with Audit() as audit:
-        for source, paths in target.all_paths():
-            with located(source.place):
-                try:
-                    target.kind.check_files(audit, paths, source.opening)
-                except MissingSplit:
-                    if not source.held_out:
-                        raise
-        audit.run()
-        if not (audit.problems or audit.counts[unit]):
-            building.open_sources(target.config)  # says why no source has the split
-        labels = _check_as_a_whole(audit, target)
+    audit, began, unit = Audit(), perf_counter(), f"{target.kind.units.verified}s"
+    for source, paths in target.all_paths():
+        with located(source.place), suppress(MissingSplit) if source.held_out else nullcontext():
+            target.kind.check_files(audit, paths, source.opening)
+    audit.run()
+    if not (audit.problems or audit.counts[unit]):
+        building.open_sources(target.config)  # says why no source has the split
+    labels = _check_as_a_whole(audit, target)
     counts = ("files", "bytes", "checksums", unit, "masked_tokens", "scored_tokens")
     return {
         "path": target.name,

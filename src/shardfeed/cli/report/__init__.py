@@ -1,44 +1,42 @@
 """`shardfeed report`: one HTML page that needs no network and runs no script."""
 
+from os import PathLike
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from shardfeed._display import byte_size
 from shardfeed._errors import ConfigError
-from shardfeed.cli.options import RunSteps, Tokenizer, with_target
-from shardfeed.cli.output import AsJson, say, show_json
+from shardfeed.cli.output import say, show_json
 from shardfeed.inspection.measuring import Survey
 from shardfeed.inspection.target import Target
 
 _SIGNATURE = b'<meta name="generator" content="shardfeed">'  # by which a report may be overwritten
 
 
-@with_target
 def report(
     target: Target,
-    out: Annotated[
-        Path, typer.Option("--out", "-o", metavar="FILE", help="The page to write.")
-    ] = Path("report.html"),
-    steps: RunSteps = None,
-    step: Annotated[
-        int, typer.Option(min=0, metavar="N", help="The first step whose batch is shown.")
-    ] = 0,
-    tokenizer: Tokenizer = None,
-    as_json: AsJson = False,
+    out: str | PathLike[str] = "report.html",
+    steps: int | None = None,
+    step: int = 0,
+    tokenizer: str | None = None,
+    as_json: bool = False,
 ) -> None:
     """Draw the mix, lengths, padding, shuffle and batches as HTML.
 
     Unless told otherwise, it supposes batches of 32 x 2,048 tokens or 120,000 frames. The page
     quotes some of your data, so share it as you would the data.
 
-    \b
       shardfeed report data.yaml --steps 100000 --world-size 64 --tokenizer gpt2
       shardfeed report mel/manifest.parquet --out speech.html
+
+    Args:
+        out: The page to write.
+        steps: The run's length in steps; by default one epoch.
+        step: The first step whose batch is shown.
+        tokenizer: Decode with this tokenizer.json or hub name, and not with the recorded one.
     """
     from shardfeed.cli.report.page import Page  # matplotlib is slow to import
 
+    out = Path(out)
     _check_writable(out)
     target.assume_sizes()
     survey = Survey(target, steps, tokenizer)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import numpy as np
@@ -15,6 +17,7 @@ from shardfeed.formats.speech.opening import find_speech
 from shardfeed.formats.speech.paths import public
 from shardfeed.formats.speech.payload import StoredAudio, StoredMels, advised
 from shardfeed.formats.speech.sources import Reading, SpeechSource
+from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexWriter
 
@@ -71,8 +74,12 @@ def _queue(audit: Audit, sources: Sequence[SpeechSource], reading: Reading, chos
     assert isinstance(payload, StoredMels)
     for file in (source.files[0] for source in sources if source.is_manifest):
         audit.queue(file, file.path, file.size, FileReading(audit, file).finish)
-    writer = IndexWriter(audit.scratch())  # a manifest may have 10^8 rows in any order
-    order, bounds = group_by(writer, payload.locations.numbers, len(payload.shards))
+    # A manifest may have 10^8 rows, so they are sorted in a file, whose mapping outlasts it. It is
+    # in the cache, as /tmp may be memory.
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as scratch:
+        writer = IndexWriter(Path(scratch))
+        order, bounds = group_by(writer, payload.locations.numbers, len(payload.shards))
     for shard, begin, end in zip(payload.shards, bounds, bounds[1:], strict=False):
         if shard is not None:
             key = (sources[0].path, int(begin)) if audit.is_queued(shard) else shard

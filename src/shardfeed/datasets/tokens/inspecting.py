@@ -1,6 +1,7 @@
 """What the commands show of tokens."""
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -10,7 +11,6 @@ import numpy as np
 
 from shardfeed._display import percent, shortened
 from shardfeed._errors import ConfigError, warn
-from shardfeed.datasets.audit import Audit
 from shardfeed.datasets.base import part_number, parts_of
 from shardfeed.datasets.batches import IGNORED, Batch, Piece, Rows
 from shardfeed.datasets.inspector import (
@@ -28,11 +28,11 @@ from shardfeed.datasets.inspector import (
     distinct,
     marked,
 )
-from shardfeed.datasets.tokens import verifying
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_mask, read_tokens
+from shardfeed.datasets.tokens.verifying import check_files
 from shardfeed.discovery import Discovered, discover
 from shardfeed.discovery.splits import ALL
 from shardfeed.formats.fingerprints import identify
@@ -55,10 +55,7 @@ class TokenInspector(Inspector):
     usual_batch: ClassVar = {"batch_size": 32}
     own_loader_keys = ("fold_to",)
     summed = ("shards", "bytes", "num_tokens", "num_documents")
-
-    @staticmethod
-    def check_files(audit: Audit, paths: list[str], arguments: Mapping[str, Any]) -> None:
-        verifying.check_files(audit, paths, arguments)
+    check_files = staticmethod(check_files)
 
     @staticmethod
     def sign(name: str, schema: Any) -> Sign:
@@ -144,17 +141,18 @@ class TokenInspector(Inspector):
             "tokens dropped": facts.get("dropped_tokens"),
         }
 
-    def usual_seq_len(self) -> int:
-        if self._streams[0].masked:
-            return _SEQ_LEN
-        longest = min(int(stream.lengths.max()) for stream in self._streams)
-        return min(_SEQ_LEN, 1 << max(longest.bit_length() - 4, 0))  # some fit in a shard
+    @staticmethod
+    def usual_seq_len(data: Sequence[Corpus]) -> int:
+        longest = min(int(corpus._stream.lengths.max()) for corpus in data)
+        fitting = 1 << max(longest.bit_length() - 4, 0)  # several of them, in a shard
+        return _SEQ_LEN if data[0]._stream.masked else min(_SEQ_LEN, fitting)
 
-    def lenient_view(self, view: str | None) -> Facts:
+    @staticmethod
+    def lenient_view(data: Sequence[Corpus], view: str | None) -> Facts:
         if view in ("windows", "blocks"):
             return {"drop_tails": True}
         usual = "truncate" if view == "rows" else "split"
-        return {"too_long": "skip" if self._streams[0].masked else usual}
+        return {"too_long": "skip" if data[0]._stream.masked else usual}
 
     def build_indexes(self) -> None:
         for corpus in self.data:
@@ -205,12 +203,9 @@ class TokenInspector(Inspector):
         changes = [] if scored is None else (np.flatnonzero(np.diff(scored)) + 1).tolist()
         for start, stop in pairwise([0, *changes, len(tokens.ids)]):
             text = _text(decoder, tokens.ids[start:stop].tolist())
-            spans.append(
-                {
-                    "text": f" {text}" if start and decoder is None else text,
-                    "scored": None if scored is None else bool(scored[start:stop].any()),
-                }
-            )
+            text = f" {text}" if start and decoder is None else text
+            is_scored = None if scored is None else bool(scored[start:stop].any())
+            spans.append({"text": text, "scored": is_scored})
         return spans
 
     @staticmethod
@@ -291,7 +286,7 @@ class TokenInspector(Inspector):
         before = sum(corpus.num_documents for corpus in self.data[:addition])
         shift = int(stream.edges[shard] - stream.starts[shard])  # from the file to the stream
         begin, end = piece.offset + shift, piece.offset + shift + piece.length
-        first, last = _containing(documents, np.array([begin, end - 1])).tolist()
+        first, last = _containing(documents, begin), _containing(documents, end - 1)
         starts, lengths = (one.tolist() for one in documents.spans(np.arange(first, last + 1)))
         for number, (start, length) in enumerate(zip(starts, lengths, strict=True), first):
             low, high = max(start, begin), min(start + length, end)
@@ -372,13 +367,10 @@ def _boundaries(stream: Stream) -> str | None:
     return f"{'bos' if stream.eos is None else 'eos'}={stream.separator[0]}"
 
 
-def _containing(documents: Documents, positions: np.ndarray) -> np.ndarray:
-    low, high = np.zeros_like(positions), np.full_like(positions, documents.count)
-    for _ in range(documents.count.bit_length()):
-        middle = (low + high) // 2
-        before = documents.positions(middle) <= positions
-        low, high = np.where(before, middle, low), np.where(before, high, middle)
-    return low
+def _containing(documents: Documents, position: int) -> int:
+    """The number of the document that holds a position of the stream."""
+    numbers = range(documents.count)
+    return bisect_right(numbers, position, key=lambda n: documents.positions(np.array([n]))[0]) - 1
 
 
 def _text(decoder: Any, ids: list[int]) -> str:
