@@ -82,6 +82,10 @@ def test_a_wrong_condition_is_refused(text, message):
         kept(text)
 
 
+def test_a_long_chain_of_alternatives():
+    assert kept(" or ".join(f"n == {n}" for n in range(2, 1500))) == [1, 3]
+
+
 def test_an_unknown_column_lists_the_others():
     with pytest.raises(sf.ConfigError, match=r"a\.parquet.*Did you mean 'language'"):
         Condition("langauge == 'en'").check_columns(COLUMNS, "a.parquet")

@@ -5,7 +5,7 @@ import pytest
 
 from shardfeed import _native
 from shardfeed._buffers import aligned_bytes
-from shardfeed.datasets.tokens.gathering import Cuts, ShardRule, SourceRule
+from shardfeed.datasets.tokens.batcher import Cuts, ShardRule, SourceRule
 from support.tokens import write_bin
 
 RULE = ShardRule(2, False, 0, False, Cuts.NONE, 0, 0)

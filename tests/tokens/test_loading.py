@@ -113,7 +113,7 @@ def test_a_document_is_found_in_the_samples_that_hold_it(tmp_path, monkeypatch, 
     if name in ("rows", "short rows", "truncate"):
         corpus = corpus.where("length != 3")
     view = VIEWS[name](corpus)
-    held = np.hstack(list(read(view).values()))
+    held = read(view)["input_ids"]
     for number in range(corpus.num_documents):
         expected = np.flatnonzero(np.isin(held, corpus.document(number)).any(axis=1))
         assert np.array_equal(view._samples_of(number), expected)

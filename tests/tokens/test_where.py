@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import shardfeed as sf
 from shardfeed.datasets import filters
-from shardfeed.datasets.tokens import filtering
 from support import token_reference as reference
 from support.containers import write_arrow, write_parquet
 from support.token_reference import assert_same, documents_of, read
@@ -42,7 +41,7 @@ def good(first=0, end=120):
 def test_documents_kept_by_length_match_the_reference(
     tmp_path_factory, monkeypatch, shards, left_out
 ):
-    monkeypatch.setattr(filtering, "CHUNK", 3)
+    monkeypatch.setattr("shardfeed.storage.arrays.CHUNK", 3)
     folder, every = tmp_path_factory.mktemp("c"), []
     for number, lengths in enumerate(filter(any, shards)):
         own = [[len(every) + i] * length for i, length in enumerate(lengths)]

@@ -5,8 +5,9 @@ imports PyArrow, so import it only when a condition is given.
 """
 
 import ast
-import functools
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,6 @@ from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 
 Columns = Mapping[str, Any]
-Term = Callable[[Columns], Any]  # a part of a condition; it gives an Arrow array or scalar
 
 _EXAMPLE = "\"duration >= 1 and language in ('en', 'de')\""
 _LONGEST = 1 << 20  # characters
@@ -38,6 +38,7 @@ _ARITHMETIC = {
     ast.Mult: "multiply_checked",
     ast.Pow: "power_checked",
 }
+_UNARY = {ast.Not: "invert", ast.USub: "negate_checked"}
 _DIVISIONS = {ast.Div: np.true_divide, ast.FloorDiv: np.floor_divide, ast.Mod: np.remainder}
 _CONNECTIVES = {ast.And: "and_kleene", ast.Or: "or_kleene"}
 
@@ -54,21 +55,23 @@ class Condition:
         if not isinstance(text, str):
             raise ConfigError(f"where takes text such as {_EXAMPLE}, not {repr(text)[:80]}.")
         self.text = text
-        self.columns: tuple[str, ...] = ()
         if len(text) > _LONGEST:
             raise self._error(
                 f"it has {len(text):,} characters, and the limit is {_LONGEST:,}. Divide it among "
                 "several calls of where, or store the choice as a column"
             )
         try:
-            tree = ast.parse(f"({text}\n)", mode="eval").body  # so it may span lines
-            self._term = self._compile(tree)
-            self.text = ast.unparse(tree)
+            self._tree = ast.parse(f"({text}\n)", mode="eval").body  # so it may span lines
+            self.text = ast.unparse(self._tree)
         except (MemoryError, RecursionError, SyntaxError, ValueError) as error:
             raise self._error(
                 f"it cannot be parsed ({getattr(error, 'msg', error)}). Write it as in Python, "
                 f"with == for equality, such as {_EXAMPLE}"
             ) from None
+        # A run on no rows finds what is not supported, and which columns are used.
+        used: Columns = defaultdict(partial(pa.nulls, 0))
+        self._result(used)
+        self.columns = tuple(used)
         if not self.columns:
             raise self._error("it uses no column. Write column names without quotes")
 
@@ -87,18 +90,10 @@ class Condition:
                 except ConfigError as error:
                     raise self._error(f"in {where}: {error} Put text in quotes") from None
 
-    def evaluate(self, columns: Mapping[str, Any], rows: int) -> np.ndarray:
+    def evaluate(self, columns: Columns, rows: int) -> np.ndarray:
         """Whether each of the `rows` rows is kept, given PyArrow or NumPy arrays."""
-        try:
-            result = self._term({name: _widened(columns[name]) for name in self.columns})
-        except (pa.ArrowException, OverflowError, RecursionError, TypeError) as error:
-            types = ", ".join(f"{name} is {_widened(columns[name]).type}" for name in self.columns)
-            cause = str(error).partition("\n")[0]
-            raise self._error(
-                f"it does not suit its columns, as {types} ({cause}). Compare numbers with "
-                "numbers, and text with text in quotes"
-            ) from error
-        if pa.types.is_null(result.type):
+        result = self._result({name: _widened(columns[name]) for name in self.columns})
+        if _untyped(result):
             return np.zeros(rows, bool)
         if not pa.types.is_boolean(result.type):
             raise self._error(f"it gives {result.type}, not true or false. Compare it with a value")
@@ -107,47 +102,54 @@ class Condition:
     def _error(self, cause: str) -> ConfigError:
         return ConfigError(f"Cannot use where({self.text[:200]!r}): {cause}.")
 
-    def _compile(self, node: ast.expr) -> Term:
+    def _result(self, columns: Columns) -> Any:
+        try:
+            return self._value(columns, self._tree)
+        except (pa.ArrowException, OverflowError, RecursionError, TypeError) as error:
+            types = ", ".join(f"{name} is {column.type}" for name, column in columns.items())
+            cause = str(error).partition("\n")[0]
+            raise self._error(
+                f"it does not suit its columns, as {types} ({cause}). Compare numbers with "
+                "numbers, and text with text in quotes"
+            ) from error
+
+    def _value(self, columns: Columns, node: ast.expr) -> Any:
+        """A part of the condition, as an Arrow array or scalar."""
+        value = partial(self._value, columns)
         if (name := _column_name(node)) is not None:
-            self.columns = tuple(dict.fromkeys([*self.columns, name]))
-            return lambda columns: columns[name]
+            return columns[name]
         match node:
             case ast.Constant():
-                value = self._literal(node)
-                return lambda columns: pa.scalar(value)
-            case ast.UnaryOp(ast.Not(), operand):
-                return _applied("invert", self._compile(operand))
-            case ast.UnaryOp(ast.USub(), operand):
-                return _applied("negate_checked", self._compile(operand))
+                return pa.scalar(self._literal(node))
+            case ast.UnaryOp(op, operand) if type(op) in _UNARY:
+                return _applied(_UNARY[type(op)], value(operand))
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return _applied(_ARITHMETIC[type(op)], self._compile(left), self._compile(right))
+                return _applied(_ARITHMETIC[type(op)], value(left), value(right))
             case ast.BinOp(left, op, right) if type(op) in _DIVISIONS:
-                return _divided(_DIVISIONS[type(op)], self._compile(left), self._compile(right))
-            case ast.BoolOp(connective, values):
-                return _joined(_CONNECTIVES[type(connective)], [*map(self._compile, values)])
+                return _divided(_DIVISIONS[type(op)], value(left), value(right))
+            case ast.BoolOp(connective, parts):
+                return reduce(partial(_joined, _CONNECTIVES[type(connective)]), map(value, parts))
             case ast.Compare(left, ops, comparators):
                 pairs = zip(ops, pairwise([left, *comparators]), strict=True)
-                return _joined("and_kleene", [self._comparison(op, *pair) for op, pair in pairs])
+                results = (self._comparison(columns, op, *pair) for op, pair in pairs)
+                return reduce(partial(_joined, "and_kleene"), results)
         raise self._unsupported(node)
 
-    def _comparison(self, op: ast.cmpop, left: ast.expr, right: ast.expr) -> Term:
+    def _comparison(self, columns: Columns, op: ast.cmpop, left: ast.expr, right: ast.expr) -> Any:
+        value = partial(self._value, columns)
         if type(op) in _COMPARISONS:
-            return _applied(_COMPARISONS[type(op)], self._compile(left), self._compile(right))
+            return _applied(_COMPARISONS[type(op)], value(left), value(right))
         if isinstance(op, ast.Is | ast.IsNot):
             if not (isinstance(right, ast.Constant) and right.value is None):
                 raise self._error("`is` works only with None. Use ==")
-            test = "is_null" if isinstance(op, ast.Is) else "is_valid"
-            return _applied(test, self._compile(left))
-        found = self._membership(left, right)
-        return found if isinstance(op, ast.In) else _applied("invert", found)
-
-    def _membership(self, left: ast.expr, right: ast.expr) -> Term:
+            return (pc.is_null if isinstance(op, ast.Is) else pc.is_valid)(value(left))
         if isinstance(right, ast.Tuple | ast.List | ast.Set):
-            term, values = self._compile(left), [*map(self._literal, right.elts)]
-            return lambda columns: _among(term(columns), values)
-        if isinstance(left, ast.Constant) and isinstance(part := left.value, str):
-            return _applied("match_substring", self._compile(right), pattern=part)
-        raise self._error("`in` needs a list of values, as in language in ['en']")
+            found = _among(value(left), [*map(self._literal, right.elts)])
+        elif isinstance(left, ast.Constant) and isinstance(left.value, str):
+            found = _applied("match_substring", value(right), pattern=left.value)
+        else:
+            raise self._error("`in` needs a list of values, as in language in ['en']")
+        return found if isinstance(op, ast.In) else _applied("invert", found)
 
     def _literal(self, node: ast.expr) -> Any:
         match node:
@@ -187,52 +189,44 @@ def _widened(column: Any) -> Any:
     return array.cast(pa.large_string()) if str(array.type) == "string_view" else array
 
 
-def _applied(function: str, *terms: Term, **options: Any) -> Term:
-    def apply(columns: Columns) -> Any:
-        values = [term(columns) for term in terms]
-        # A column with no values at all has no type either.
-        if not function.startswith("is_") and any(pa.types.is_null(v.type) for v in values):
-            if not function.endswith("_kleene"):
-                return next(value for value in values if pa.types.is_null(value.type))
-            values = [v.cast(pa.bool_()) if pa.types.is_null(v.type) else v for v in values]
-        # As in NumPy, a literal takes the column's precision: a stored float32 0.1 equals 0.1.
-        if pa.float32() in [value.type for value in values]:
-            values = [v.cast(pa.float32()) if isinstance(v, pa.DoubleScalar) else v for v in values]
-        for kind in [value.type for value in values if pa.types.is_temporal(value.type)]:
-            values = [v.cast(kind) if isinstance(v, pa.StringScalar) else v for v in values]
-        return getattr(pc, function)(*values, **options)
-
-    return apply
+def _untyped(*values: Any) -> list[Any]:
+    """Those that come from a column with no values at all. Any result of one is null too."""
+    return [value for value in values if pa.types.is_null(value.type)]
 
 
-def _joined(function: str, terms: list[Term]) -> Term:
-    return functools.reduce(functools.partial(_applied, function), terms)
+def _applied(function: str, *values: Any, **options: Any) -> Any:
+    for null in _untyped(*values):
+        return null
+    # As in NumPy, a literal takes the column's precision: a stored float32 0.1 equals 0.1.
+    for kind in [value.type for value in values]:
+        if kind == pa.float32() or pa.types.is_temporal(kind):
+            literal = pa.DoubleScalar if kind == pa.float32() else pa.StringScalar
+            values = tuple(one.cast(kind) if isinstance(one, literal) else one for one in values)
+    return getattr(pc, function)(*values, **options)
 
 
-def _divided(function: np.ufunc, left: Term, right: Term) -> Term:
+def _joined(function: str, *values: Any) -> Any:
+    return getattr(pc, function)(*(v.cast(pa.bool_()) if _untyped(v) else v for v in values))
+
+
+def _divided(function: np.ufunc, *values: Any) -> Any:
     """Division as Python does it, which Arrow's does not for integers. By zero, it gives null."""
-
-    def divide(columns: Columns) -> Any:
-        values = left(columns), right(columns)
-        if any(pa.types.is_null(value.type) for value in values):
-            return next(value for value in values if pa.types.is_null(value.type))
-        known = [v.is_valid if isinstance(v, pa.Scalar) else v.is_valid() for v in values]
-        above, below = (
-            (v.as_py() or 0) if isinstance(v, pa.Scalar) else np.asarray(v.fill_null(0))
-            for v in values
-        )
-        with np.errstate(all="ignore"):
-            result = function(above, below)
-        valid = np.asarray(known[0]) & np.asarray(known[1]) & (below != 0)
-        if result.ndim == 0:
-            return pa.scalar(result.item() if valid else None, pa.from_numpy_dtype(result.dtype))
-        return pa.array(result, mask=~np.broadcast_to(valid, result.shape))
-
-    return divide
+    for null in _untyped(*values):
+        return null
+    known = [v.is_valid if isinstance(v, pa.Scalar) else v.is_valid() for v in values]
+    above, below = (
+        (v.as_py() or 0) if isinstance(v, pa.Scalar) else np.asarray(v.fill_null(0)) for v in values
+    )
+    with np.errstate(all="ignore"):
+        result = function(above, below)
+    valid = np.asarray(known[0]) & np.asarray(known[1]) & (below != 0)
+    if result.ndim == 0:
+        return pa.scalar(result.item() if valid else None, pa.from_numpy_dtype(result.dtype))
+    return pa.array(result, mask=~np.broadcast_to(valid, result.shape))
 
 
 def _among(array: Any, values: list[Any]) -> Any:
-    if pa.types.is_null(array.type):
+    if _untyped(array):
         return array
     wanted = pa.array(values, None if values else array.type)
     pc.equal(pa.nulls(1, array.type), pa.nulls(1, wanted.type))  # `is_in` would convert text

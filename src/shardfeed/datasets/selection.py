@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardfeed.formats.speech.arrays import chunks, group_by, scratch_array
+from shardfeed.storage.arrays import chunks, group_by, scratch_array
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
 

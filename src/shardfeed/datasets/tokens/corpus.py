@@ -10,9 +10,9 @@ from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import checked_index
 from shardfeed.datasets.tokens.document_views import PackView, RowView
-from shardfeed.datasets.tokens.documents import Documents
+from shardfeed.datasets.tokens.documents import Documents, read_span
 from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
-from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
+from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.datasets.tokens.splitting import split_stream
 from shardfeed.datasets.tokens.views import BlockView, TokenView, WindowView
 
@@ -59,18 +59,12 @@ class Corpus:
     @property
     def num_documents(self) -> int:
         """Empty ones included. The first use builds the index of documents."""
-        return self._documents.count + len(self._documents.empty)
+        return self._documents.count
 
     def document(self, index: int) -> np.ndarray:
         """A document's tokens as int64, with its separator if one is stored."""
-        number = self._documents.number_of(checked_index(index, self.num_documents))
-        if number is None:
-            return np.zeros(0, np.int64)
-        position, length = self._documents.span(number)
-        (shard,), (start,) = (array.tolist() for array in self._stream.locate(np.array([position])))
-        return read_tokens(
-            self._stream.shard(shard), start, start + length, self._stream.vocab_size
-        )
+        position, length = self._documents.span(checked_index(index, self.num_documents))
+        return read_span(self._stream, position, length)
 
     def where(self, condition: str) -> "Corpus":
         """The documents that meet a condition, such as `"length >= 64 and score > 3"`.

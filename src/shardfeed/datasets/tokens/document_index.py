@@ -1,15 +1,16 @@
 """The cached index of where a stream's documents start.
 
 Its arrays:
-    starts: the rising positions of the documents that are not empty, and then the stream's end.
-    empty: for each empty document, how many that are not empty precede it.
+    starts: each document's position, and then the stream's end. An empty one repeats a value.
+    empty: the numbers of the empty documents.
     shards: `_SHARD` records, with which a later index copies the shards that have not changed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from hashlib import blake2b
-from itertools import groupby, islice
+from itertools import islice
 
 import numpy as np
 
@@ -17,15 +18,12 @@ from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Stream
-from shardfeed.formats.tokens.base import CHUNK, Note
-from shardfeed.formats.tokens.runs import offsets
+from shardfeed.formats.tokens.base import CHUNK
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
-# The last three count all that precedes the shard. A final record holds their totals.
-_SHARD = np.dtype(
-    [(name, "<i8") for name in ("key", "separators", "position", "documents", "empty")]
-)
-_FEWEST_WRITTEN = 1024  # starts at a time
+# A shard's documents are those from `first` to before `end`.
+_SHARD = np.dtype([(name, "<i8") for name in ("key", "separators", "first", "end")])
+_FEWEST_WRITTEN = 1024  # starts at a time, as shards may be many and small
 _MOST_EARLIER = 32  # indexes that are searched for shards to copy
 
 
@@ -49,15 +47,14 @@ def stream_index(
     # The parts of a split may lie in the same files, and must not replace each other.
     cut_off = stream.records["num_tokens"][-1] - stream.starts[-1] - stream.lengths[-1]
     series = [separator, series or settings, int(stream.starts[0]), int(cut_off)]
-    key = [stream.identity, separator, settings, *_bounds_rule(stream)]
+    key = [stream.identity, separator, settings]
     return cached_index(kind, files, key, build, series=series)
 
 
 def document_index(stream: Stream) -> Index:
-    index = stream_index(
-        "documents-1", stream, None, lambda writer: _IndexBuilder(stream, writer).run()
-    )
-    if stream.separator and index.facts["separators"] == 0:
+    index = stream_index("documents-2", stream, None, partial(_build, stream))
+    scans = stream.separator and not stream.records["indexed"].all()
+    if stream.separator and scans and not index["shards"].view(_SHARD)["separators"].any():
         whole = stream.whole
         if whole.num_tokens > stream.num_tokens:  # a part of a split may lie within one document
             require_separator(whole)
@@ -83,115 +80,62 @@ def require_separator(stream: Stream) -> None:
         document_index(stream)
 
 
-def _bounds_rule(stream: Stream) -> list[str]:
-    """Part of an index's key. Indexes were published without regard to `position_ids`."""
-    return [Note.POSITIONS.value] if stream.catalog.noted(Note.POSITIONS) else []
+def _build(stream: Stream, writer: IndexWriter) -> None:
+    shards = np.zeros(len(stream.paths), _SHARD)
+    shards["key"] = list(_keys(stream))
+    held, written = [np.array([-1])], 0  # the last start that was written, and then those since
 
+    def write() -> None:
+        nonlocal held, written
+        starts = np.concatenate(held)
+        writer.append("starts", starts[1:])
+        writer.append("empty", written - 1 + np.flatnonzero(starts[1:] == starts[:-1]))
+        advance(int(starts[-1] - max(starts[0], 0)))
+        held, written = [starts[-1:]], written + len(starts) - 1
 
-class _IndexBuilder:
-    """Writes a stream's index. A shard that an earlier index covers is copied, and not read."""
-
-    def __init__(self, stream: Stream, writer: IndexWriter) -> None:
-        self._stream, self._writer = stream, writer
-        self._shards = np.zeros(len(stream.paths) + 1, _SHARD)
-        self._shards["position"] = stream.edges
-        self._shards["key"][:-1] = list(_keys(stream))
-
-    def run(self) -> None:
-        stream, writer = self._stream, self._writer
-        copies = self._find_copies()
-        unread = [number for number in range(len(stream.paths)) if number not in copies]
-        writer.append("empty", [])
-        with (
-            progress("Indexing documents", int(stream.lengths[unread].sum()), "tokens") as advance,
-            closing(DocumentFinder(stream, unread)) as finder,
-        ):
-            for origin, shards in groupby(range(len(stream.paths)), copies.get):
-                numbers = list(shards)
-                if origin:
-                    self._copy(numbers[0], numbers[-1] + 1, *origin)
-                else:
-                    self._read(numbers, finder, advance)
-        self._shards["separators"][:-1] += finder.separators
-        writer.append("starts", [stream.num_tokens])
-        writer.append("shards", self._shards.view(np.int64))
-        scans = not stream.records["indexed"].all()
-        writer.facts["separators"] = int(self._shards["separators"].sum()) if scans else None
-
-    def _find_copies(self) -> dict[int, tuple[Index, int]]:
-        """For each shard that an earlier index has: that index, and what to add to its number."""
-        missing = dict(enumerate(self._shards["key"][:-1].tolist()))
-        copies = {}
-        for index in islice(self._writer.earlier(), _MOST_EARLIER):
-            try:
-                keys = index["shards"].view(_SHARD)["key"][:-1].tolist()
-            except KeyError:  # a published index may lack them
-                continue
-            places = {key: place for place, key in enumerate(keys)}
-            for number in [number for number, key in missing.items() if key in places]:
-                copies[number] = index, places[missing.pop(number)] - number
-            if not missing:
-                break
-        return copies
-
-    def _copy(self, first: int, end: int, index: Index, shift: int) -> None:
-        old = index["shards"].view(_SHARD)[first + shift : end + shift + 1]
-        new = self._shards[first : end + 1]
-        new["separators"][:-1] = old["separators"][:-1]
-        for count in ("documents", "empty"):
-            new[count] = old[count] - old[count][0] + new[count][0]
-        for name, count, values in (
-            ("starts", "documents", "position"),
-            ("empty", "empty", "documents"),
-        ):
-            entries = index[name][old[count][0] : old[count][-1]]
-            moved = new[values][0] - old[values][0]
-            for begin in range(0, len(entries), CHUNK):
-                self._writer.append(name, entries[begin : begin + CHUNK] + moved)
-
-    def _read(
-        self, numbers: Sequence[int], finder: DocumentFinder, advance: Callable[[int], None]
-    ) -> None:
-        """Index consecutive shards. Small ones are written together."""
-        edges, done = self._stream.edges, numbers[0]
-        documents, empty = self._shards[["documents", "empty"]][done].tolist()
-        held: list[np.ndarray] = []
-        count = 0  # of the starts that are held
-        ends: list[int] = []  # for each shard that has ended among them, how many precede its end
-
-        def write() -> None:
-            """All but the last start: whether a document is empty shows only at the next."""
-            nonlocal documents, empty, done, held, count, ends
-            starts = np.concatenate(held)
-            filled = starts[1:] > starts[:-1]
-            before = offsets(filled)
-            self._writer.append("starts", starts[:-1][filled])
-            if before[-1] < len(filled):
-                self._writer.append("empty", documents + before[1:][~filled])
-            following = self._shards[done + 1 : done + 1 + len(ends)]
-            following["documents"] = documents + before[ends]
-            following["empty"] = empty + np.array(ends, np.int64) - before[ends]
-            documents, empty = documents + before[-1], empty + len(filled) - before[-1]
-            done, held, count, ends = done + len(ends), [starts[-1:]], 1, []
-            advance(int(starts[-1] - starts[0]))
-
-        for number in numbers:
-            for chunk in finder.starts(number):
-                held.append(chunk + edges[number])
+    copies, count, ends = _copies(shards, writer), 0, []
+    unread = [number for number in range(len(shards)) if number not in copies]
+    with (
+        progress("Indexing documents", stream.num_tokens, "tokens") as advance,
+        closing(DocumentFinder(stream, unread)) as finder,
+    ):
+        for number, position in enumerate(stream.edges[:-1].tolist()):
+            for chunk in _copied(copies[number]) if number in copies else finder.starts(number):
+                held.append(chunk + position)
                 count += len(chunk)
-                if count >= _FEWEST_WRITTEN:
+                if count >= written + _FEWEST_WRITTEN:
                     write()
             ends.append(count)
-        held.append(edges[numbers[-1] + 1, None])
+        held.append(stream.edges[-1:])
         write()
+    shards["first"][1:], shards["end"] = ends[:-1], ends
+    shards["separators"] += finder.separators
+    writer.append("shards", shards.view(np.int64))
+
+
+def _copies(shards: np.ndarray, writer: IndexWriter) -> dict[int, np.ndarray]:
+    """The starts of each shard that an earlier index has. It also sets their "separators"."""
+    missing, copies = dict(enumerate(shards["key"].tolist())), {}
+    for index in islice(writer.earlier(), _MOST_EARLIER):
+        known = {record[0]: record[1:] for record in index["shards"].view(_SHARD).tolist()}
+        for number in [number for number, key in missing.items() if key in known]:
+            shards["separators"][number], first, end = known[missing.pop(number)]
+            copies[number] = index["starts"][first:end]
+        if not missing:
+            break
+    return copies
+
+
+def _copied(starts: np.ndarray) -> Iterator[np.ndarray]:
+    return (starts[first : first + CHUNK] - starts[0] for first in range(0, len(starts), CHUNK))
 
 
 def _keys(stream: Stream) -> Iterator[int]:
     """For each shard, a hash of all that its documents depend on. No file is touched."""
-    states, rule = list(stream.catalog.files.states()), _bounds_rule(stream)
+    states = list(stream.catalog.files.states())
     names = ("file", "index_file", "indexed", "width", "signed", "fingerprint")
     columns = [stream.records[name] for name in names] + [stream.starts, stream.lengths]
     for own, index, indexed, *layout in zip(*(one.tolist() for one in columns), strict=True):
         versions = [states[i] for i in (own, index) if i >= 0]
-        text = ascii([versions, layout, None if indexed else stream.separator, *rule])
+        text = ascii([versions, layout, None if indexed else stream.separator])
         yield int.from_bytes(blake2b(text.encode(), digest_size=7).digest(), "little")

@@ -2,7 +2,6 @@
 
 import zlib
 from abc import abstractmethod
-from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
@@ -91,16 +90,16 @@ class DocumentView(TokenView):
     def _survey(
         self, title: str, stored_pad: int | None, facts: dict[str, Any]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The documents' positions, and their lengths without a trailing run of `stored_pad`.
+        """The positions of the documents that are not empty, and their lengths less `stored_pad`.
 
         At the end, `facts` gains the losses, and the number of "tokens" that are left.
         """
         tokens = long_tokens = long_ones = 0
         with progress(title, self._documents.num_tokens, "tokens") as advance:
             for positions, stored in self._documents.chunks():
-                lengths = stored
-                if stored_pad is not None:
-                    parts = _unpadded(self._rules.stream, positions, stored, stored_pad)
+                positions, lengths = positions[stored > 0], stored[stored > 0]
+                if stored_pad is not None and len(lengths):
+                    parts = _unpadded(self._rules.stream, positions, lengths, stored_pad)
                     lengths = np.concatenate(list(parts))
                 tokens += int(lengths.sum())
                 if self._too_long != "split":
@@ -121,7 +120,7 @@ class DocumentView(TokenView):
         skips = self._too_long == "skip"
         check_loss(
             f"{what} {'skips' if skips else 'truncates'} {self._dropped_documents:,} of "
-            f"{self._documents.count:,} documents as too long, which loses "
+            f"{self._documents.filled:,} documents as too long, which loses "
             f"{self.dropped_tokens:,} tokens",
             self.dropped_tokens,
             self.dropped_tokens + self._real_tokens(),
@@ -131,8 +130,8 @@ class DocumentView(TokenView):
         )
 
     def _identity(self) -> dict[str, Any]:
-        count = self._documents.count
-        some = self._documents.positions(np.arange(64) * count // 64).tolist()
+        documents, count = self._documents, self._documents.filled
+        some = documents.spans(documents.among_filled(np.arange(64) * count // 64))[0].tolist()
         own = {"documents": count, "boundaries": digest(some), **self._filter_identity()}
         return {**super()._identity(), **own}
 
@@ -153,7 +152,7 @@ class RowView(DocumentView):
     _trims_while_reading = True
 
     def _count_samples(self) -> int:
-        return self._documents.count if self._kept is None else len(self._kept)
+        return self._documents.filled if self._kept is None else len(self._kept)
 
     @cached_property
     def _losses(self) -> dict[str, Any]:
@@ -167,7 +166,7 @@ class RowView(DocumentView):
 
     @cached_property
     def _kept(self) -> np.ndarray | None:
-        """Each sample's document, if any is skipped."""
+        """Each sample's place among the documents that are not empty, if any is skipped."""
         skips = self._too_long == "skip" and self.dropped_tokens
         return self._measured(self._stored_pad)["kept"] if skips else None
 
@@ -183,8 +182,8 @@ class RowView(DocumentView):
         return super()._facts() | {"stored_pad": self._stored_pad, "packing": kept}
 
     def _locator(self, samples: np.ndarray) -> Pieces:
-        numbers = samples if self._kept is None else self._kept[samples]
-        position, length = self._documents.spans(numbers)
+        places = samples if self._kept is None else self._kept[samples]
+        position, length = self._documents.spans(self._documents.among_filled(places))
         # Whether stored padding is trailing shows only at the document's end.
         trims = self._stored_pad is not None
         stored = length if trims else np.minimum(length, self.seq_len + 1)
@@ -192,11 +191,6 @@ class RowView(DocumentView):
         return Pieces(
             np.arange(len(samples)), shard, start, np.minimum(length, self.seq_len), stored
         )
-
-    def _samples_holding(self, number: int) -> np.ndarray:
-        if self._kept is None:
-            return np.array([number], np.int64)
-        return np.arange(*np.searchsorted(self._kept, [number, number + 1]))
 
     def _real_tokens(self) -> int:
         if self._stored_pad is None:
@@ -265,20 +259,11 @@ class PackView(DocumentView):
         shard, start = self._rules.stream.locate(plan["position"][piece])
         return Pieces(row, shard, start, np.minimum(stored, self.seq_len), stored)
 
-    def _samples_holding(self, number: int) -> np.ndarray:
-        begin, length = self._documents.span(number)
-        firsts, position = self._plan["first_piece"], self._plan["position"]
-        # A piece is packed with its own group or the next, so rows are nearly in the stream's
-        # order: a search ends within three groups of the right ones, each at least a third full.
-        reach = 9 * (group_tokens(self.seq_len) // self.seq_len + 1)
-        low, high = (
-            bisect_left(range(len(self)), edge, key=lambda row: position[firsts[row]])
-            for edge in (begin, begin + length)
-        )
-        firsts = firsts[max(low - reach, 0) : high + reach + 1]
-        near = position[firsts[0] : firsts[-1]]
-        pieces = firsts[0] + np.flatnonzero((near >= begin) & (near < begin + length))
-        return np.unique(np.searchsorted(self._plan["first_piece"], pieces, "right") - 1)
+    @property
+    def _disorder(self) -> int:
+        # A piece is packed with its own group or the next, so a search ends within three groups
+        # of the right rows, each of which is at least a third full.
+        return 9 * (group_tokens(self.seq_len) // self.seq_len + 1)
 
     @cached_property
     def _plan(self) -> Index:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.documents import Documents, documents
 from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Shard, Stream
-from shardfeed.formats.tokens.base import CHUNK
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
 
 if TYPE_CHECKING:
@@ -39,35 +38,23 @@ class DocumentSelection(NamedTuple):
     def documents(self, needed_by: str) -> Documents:
         if not self.conditions or not self.stream.paths:
             return documents(self.stream, needed_by)
-        self.stream.require_documents(needed_by)
-        return KeptDocuments(Selection.of(AllDocuments(self.stream), _Where(self.conditions)))
+        every = _AllDocuments(self.stream, documents(self.stream, needed_by))
+        return KeptDocuments(Selection.of(every, _Where(self.conditions)))
 
 
-class AllDocuments:
-    """The `Population` of a stream. Its rows are the documents' indexes, which count empty ones."""
+@dataclass(frozen=True)
+class _AllDocuments:
+    """The `Population` of a stream."""
 
+    stream: Stream
+    documents: Documents
     reasons = ()
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-
-    @cached_property
-    def _filled(self) -> Documents:
-        return documents(self.stream, "Selecting documents")
-
     def __len__(self) -> int:
-        return self._filled.count + len(self._filled.empty)
-
-    def spans(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and lengths of these rows."""
-        empty = self._filled.empty + np.arange(len(self._filled.empty))
-        begins, ends = (
-            self._filled.positions(some - np.searchsorted(empty, some)) for some in (rows, rows + 1)
-        )
-        return begins, ends - begins
+        return self.documents.count
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        return self.spans(rows)[1]
+        return self.documents.spans(rows)[1]
 
     def unusable(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {}
@@ -83,35 +70,31 @@ class KeptDocuments(Documents):
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
-        index = selection.population.derived_index("kept-1", selection.key, self._build)
-        self.starts = index["starts"]  # of each, and then the stream's end
+        index = selection.population.derived_index("kept-2", selection.key, self._build)
+        super().__init__(index["starts"], index["empty"], selection.total)
         self.tokens_before = index["tokens_before"]  # the kept tokens before each, and then all
-        self.empty = index["empty"]
-        self.count, self.num_tokens = len(self.starts) - 1, int(self.tokens_before[-1])
-        self.left_out = sum(selection.skipped.values())  # documents
-        self.fingerprint: str = index.facts["fingerprint"]  # of `starts`; part of stored states
-
-    def positions(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(self.starts[numbers])
+        self.left_out = len(selection.population) - self.count  # documents
+        self.fingerprint: str = index.facts["fingerprint"]  # part of stored states
 
     def spans(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.starts[numbers], self.tokens_before[numbers + 1] - self.tokens_before[numbers]
+        return self._starts[numbers], self.tokens_before[numbers + 1] - self.tokens_before[numbers]
+
+    def tokens_until(self, cuts: Sequence[int] | np.ndarray) -> np.ndarray:
+        """How many kept tokens precede each of these boundaries between documents."""
+        return np.asarray(self.tokens_before[np.searchsorted(self._starts, cuts)])
 
     def _build(self, writer: IndexWriter) -> None:
         population, rows = self._selection.population, self._selection.rows
-        count = tokens = 0
-        fingerprint = hashlib.blake2b(digest_size=8)
+        fingerprint, tokens = hashlib.blake2b(digest_size=8), 0
         writer.append("tokens_before", [0])
         writer.append("empty", [])
-        for first in range(0, len(rows), CHUNK):
-            positions, lengths = population.spans(rows[first : first + CHUNK])
-            filled = lengths > 0
-            starts = positions[filled].astype("<i8")
-            writer.append("starts", starts)
-            writer.append("tokens_before", tokens + np.cumsum(lengths[filled]))
-            writer.append("empty", count + np.cumsum(filled)[~filled])
-            fingerprint.update(starts.tobytes())
-            count, tokens = count + len(starts), tokens + int(lengths.sum())
+        for chunk in chunks(len(rows)):
+            positions, lengths = population.documents.spans(rows[chunk])
+            writer.append("starts", positions)
+            writer.append("tokens_before", tokens + np.cumsum(lengths))
+            writer.append("empty", chunk.start + np.flatnonzero(lengths == 0))
+            fingerprint.update(positions[lengths > 0].astype("<i8").tobytes())
+            tokens += int(lengths.sum())
         writer.append("starts", [population.stream.num_tokens])
         writer.facts["fingerprint"] = fingerprint.hexdigest()
 
@@ -127,7 +110,7 @@ class _Where:
     def key(self) -> object:
         return ["where", *(condition.text for condition in self.conditions)]
 
-    def bind(self, population: AllDocuments) -> Callable[[np.ndarray], np.ndarray]:
+    def bind(self, population: _AllDocuments) -> Callable[[np.ndarray], np.ndarray]:
         stream = population.stream
         if self._names <= {_LENGTH, _COUNTED} and _LENGTH not in _columns_of(stream.shard(0)):
             return lambda rows: np.where(self._meet({}, population.lengths(rows)), 0, FILTERED)

@@ -1,6 +1,5 @@
 """What the commands show of tokens."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -12,7 +11,7 @@ import numpy as np
 from shardfeed._display import percent, shortened
 from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.base import part_number, parts_of
-from shardfeed.datasets.batches import IGNORED, Batch, Piece, Rows
+from shardfeed.datasets.batches import IGNORED, Batch, Piece
 from shardfeed.datasets.inspector import (
     Entry,
     Facts,
@@ -29,7 +28,6 @@ from shardfeed.datasets.inspector import (
     marked,
 )
 from shardfeed.datasets.tokens.corpus import Corpus
-from shardfeed.datasets.tokens.documents import Documents
 from shardfeed.datasets.tokens.opening import write_listing
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_mask, read_tokens
 from shardfeed.datasets.tokens.verifying import check_files
@@ -74,8 +72,9 @@ class TokenInspector(Inspector):
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:
         corpora, streams, lengths = self.data, self._streams, LengthCounts()
         known = scan and all(stream.has_documents for stream in streams)
-        for chunk in (chunk for one in corpora if known for chunk in one._documents.lengths()):
-            lengths.add(chunk)
+        for corpus in corpora if known else ():
+            for _, chunk in corpus._documents.chunks():
+                lengths.add(chunk[chunk > 0])
         encodings = [encoding for stream in streams for encoding in stream.catalog.encodings]
         facts = {
             "kind": "tokens",
@@ -225,10 +224,7 @@ class TokenInspector(Inspector):
         before = documents = 0
         for corpus, view in zip(self.data, parts_of(self.dataset), strict=True):
             if 0 <= number - documents < corpus.num_documents:
-                samples = (before + view._samples_of(number - documents)).tolist()
-                # The window before a document may have its first token, but only as a target.
-                lacks = samples and not self._holds(view, samples[0], before, number)
-                return number, samples[1:] if lacks else samples
+                return number, (before + view._samples_of(number - documents)).tolist()
             before, documents = before + len(view), documents + corpus.num_documents
         raise ConfigError(
             f"It has the documents 0 to {documents - 1:,}, and no {document!r}. They are numbered "
@@ -286,22 +282,17 @@ class TokenInspector(Inspector):
         before = sum(corpus.num_documents for corpus in self.data[:addition])
         shift = int(stream.edges[shard] - stream.starts[shard])  # from the file to the stream
         begin, end = piece.offset + shift, piece.offset + shift + piece.length
-        first, last = _containing(documents, begin), _containing(documents, end - 1)
+        first, last = documents.containing(np.array([begin, end - 1])).tolist()
         starts, lengths = (one.tolist() for one in documents.spans(np.arange(first, last + 1)))
         for number, (start, length) in enumerate(zip(starts, lengths, strict=True), first):
             low, high = max(start, begin), min(start + length, end)
-            empty = int(np.searchsorted(documents.empty, number, "right"))
-            yield {
-                "offset": low - shift,
-                "length": high - low,
-                "document": before + number + empty,
-                "offset_in_document": low - start,
-            }
-
-    def _holds(self, view: Any, sample: int, before: int, document: int) -> bool:
-        pieces = view._own_batcher.explain(Rows.single(sample - before))
-        entries = (entry for piece in pieces for entry in self.entries(piece, sample, True))
-        return any(entry["document"] == document for entry in entries)
+            if length:
+                yield {
+                    "offset": low - shift,
+                    "length": high - low,
+                    "document": before + number,
+                    "offset_in_document": low - start,
+                }
 
     def _view_facts(self) -> Facts:
         if self.dataset is None:
@@ -340,7 +331,8 @@ class TokenInspector(Inspector):
         """The first document, or else the first tokens."""
         stream, position, length = self._streams[0], 0, int(self._streams[0].lengths[0])
         if scan and stream.has_documents:
-            position, length = self.data[0]._documents.span(0)
+            documents = self.data[0]._documents
+            position, length = documents.span(documents.among_filled(np.zeros(1, np.int64))[0])
         (shard,), (start,) = (one.tolist() for one in stream.locate(np.array([position])))
         path = stream.paths[shard]
         return self.tokens_of({"path": path, "offset": start, "length": min(length, _EXAMPLE)})
@@ -365,12 +357,6 @@ def _boundaries(stream: Stream) -> str | None:
     if stream.separator is None:
         return None
     return f"{'bos' if stream.eos is None else 'eos'}={stream.separator[0]}"
-
-
-def _containing(documents: Documents, position: int) -> int:
-    """The number of the document that holds a position of the stream."""
-    numbers = range(documents.count)
-    return bisect_right(numbers, position, key=lambda n: documents.positions(np.array([n]))[0]) - 1
 
 
 def _text(decoder: Any, ids: list[int]) -> str:

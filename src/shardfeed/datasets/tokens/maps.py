@@ -6,7 +6,7 @@ a second kernel derives the batch's fields from the result. All work on single s
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,16 +22,14 @@ from shardfeed.datasets.batches import (
     BatchOptions,
     Call,
     Filled,
-    Located,
     Plan,
     PythonJob,
     Rows,
     Started,
 )
-from shardfeed.datasets.tokens.batcher import LocatedTokens, TokenBatcher, Views
+from shardfeed.datasets.tokens.batcher import TokenBatcher, Views
 from shardfeed.datasets.tokens.fields import TokenFields
-from shardfeed.datasets.tokens.gathering import Gatherer
-from shardfeed.datasets.tokens.pieces import Locator, RowRules
+from shardfeed.datasets.tokens.pieces import RowRules
 from shardfeed.datasets.user_code import Mapped, Maps, WrongResult
 
 _SAMPLE_KEYS = ("input_ids", "targets", "attention_mask", "document_ids")
@@ -167,30 +165,18 @@ class MappedTokenBatcher(TokenBatcher):
         uses_targets = bool({"targets", "labels", "segment_targets"} & {*self._fields.keys})
         self.user_code = TokenMaps(sources, self._rules, uses_targets).run
 
-    def locate(self, rows: Rows) -> Located:
-        # Maps see a filler row as the sample that it repeats. It is unscored afterwards.
-        return LocatedTokens(
-            self, rows, *self._gatherer.locate(rows._replace(sample_ids=rows.sample))
-        )
-
     def plan(self, plan: _native.GatherPlan, rows: Rows) -> Plan:
         return _MappedPlan(self, plan, rows)
 
-    def start(self, plan: _native.GatherPlan, rows: Rows, step: int, allocate: Allocate) -> Started:
-        begin, end = int(rows.bounds[step]), int(rows.bounds[step + 1])
-        stored = allocate(self._sample_fields.buffer_size(end - begin))
-        gather = _native.GatherJob(plan, begin, end, stored)
-        buffer = allocate(self._fields.buffer_size(end - begin))
-        return Started(PythonJob(partial(self._fill, gather, rows.step(step), buffer)))
+    @cached_property
+    def _gathered(self) -> TokenFields:
+        seq_len = self._fields.seq_len
+        return TokenFields(_SAMPLE_KEYS, seq_len, seq_len, self._rules[0].segments)
 
-    def _make_gatherer(self, views: Sequence[tuple[RowRules, Locator]]) -> Gatherer:
-        seq_len, segments = self._fields.seq_len, self._rules[0].segments
-        self._sample_fields = TokenFields(_SAMPLE_KEYS, seq_len, seq_len, segments)
-        with_documents = [
-            bool(self._fields.document_key or (mapped and rules.stream.has_documents))
-            for rules, mapped in zip(self._rules, self._mapped, strict=True)
-        ]
-        return Gatherer(views, self._sample_fields, with_documents)
+    def _finds_documents(self, source: int) -> bool:
+        rules = self._rules[source]
+        is_for_map = self._mapped[source] and rules.stream.has_documents
+        return (is_for_map and not rules.whole_documents) or super()._finds_documents(source)
 
     def _fill(
         self, gather: _native.GatherJob, rows: Rows, buffer: np.ndarray, call: Call
@@ -249,4 +235,8 @@ class _MappedPlan(NamedTuple):
     rows: Rows
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        return self.batcher.start(self.plan, self.rows, step, allocate)
+        batcher, (begin, end) = self.batcher, map(int, self.rows.bounds[step : step + 2])
+        stored = allocate(batcher._gathered.buffer_size(end - begin))
+        gather = _native.GatherJob(self.plan, begin, end, stored)
+        buffer = allocate(batcher._fields.buffer_size(end - begin))
+        return Started(PythonJob(partial(batcher._fill, gather, self.rows.step(step), buffer)))

@@ -62,13 +62,6 @@ class Grid:
         placed = np.full(len(samples), self._seq_len)
         return Pieces(np.arange(len(samples)), shard, start, placed, self._stored[shard])
 
-    def samples_between(self, shard: int, start: int, end: int) -> np.ndarray:
-        """The samples that read any token of a shard's file from `start` to before `end`."""
-        origin = self._origins[shard]
-        first = max((start - origin - self._stored[shard]) // self._seq_len + 1, 0)
-        last = min((end - origin - 1) // self._seq_len + 1, self._counts[shard])
-        return np.asarray(self._firsts[shard] + np.arange(first, last))
-
 
 class JoinedLocator:
     """The pieces of rows from many sources. Shards are numbered through all of them."""

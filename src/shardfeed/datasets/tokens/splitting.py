@@ -8,7 +8,8 @@ import numpy as np
 
 from shardfeed._checks import share
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.tokens.filtering import AllDocuments, KeptDocuments
+from shardfeed.datasets.tokens.documents import documents
+from shardfeed.datasets.tokens.filtering import KeptDocuments
 from shardfeed.datasets.tokens.shards import Shard, Stream, read_tokens
 
 _REACH = 1 << 16  # tokens that are searched for a separator at a time
@@ -33,7 +34,7 @@ def split_stream(
 
     parts = {}
     for (name, value), span in zip(exact.items(), pairwise([0, *cuts]), strict=True):
-        first, last = np.searchsorted(kept.starts, span) if kept else span
+        first, last = kept.tokens_until(span) if kept else span
         if value and first == last:
             unit, other = ("shards", 'leave by="shard" out') if by == "shard" else ("documents", "")
             raise ConfigError(
@@ -53,7 +54,6 @@ def _megatron_cuts(stream: Stream, weights: np.ndarray) -> list[int]:
             f'by="megatron" cuts one whole file, as Megatron cuts each prefix by itself, and '
             f"{stream} is not one. Open and split each prefix as a source of its own, and mix them."
         )
-    stream.require_documents('split(by="megatron")')
     return [_megatron_cut(stream, upto) for upto in np.cumsum(weights / weights.sum()).tolist()]
 
 
@@ -64,20 +64,21 @@ def _megatron_cut(stream: Stream, share: float) -> int:
         # A document of several sequences stays whole, in the part in which it begins.
         later = (starts[starts >= token] for starts in bounds.starts(near=token))
         return next((int(starts[0]) for starts in later if len(starts)), stream.num_tokens)
-    every = AllDocuments(stream)
-    if (row := round(share * len(every))) == len(every):
-        return stream.num_tokens
-    return int(every.spans(np.array([row]))[0][0])
+    every = documents(stream, 'split(by="megatron")')
+    number = round(share * every.count)
+    return every.span(number)[0] if number < every.count else stream.num_tokens
 
 
 def _cut_among(kept: KeptDocuments, stream: Stream, wanted: int, by_shard: bool) -> int:
     """The allowed cut that has nearest to `wanted` kept tokens before it."""
-    cuts, before = kept.starts, kept.tokens_before
-    if by_shard:
-        cuts, before = stream.edges, before[np.searchsorted(cuts, stream.edges)]
+    before = kept.tokens_until(stream.edges) if by_shard else kept.tokens_before
     after = int(np.searchsorted(before, wanted))
     nearest = min(max(after - 1, 0), after, key=lambda cut: abs(before[cut] - wanted))
-    return {0: 0, kept.num_tokens: stream.num_tokens}.get(int(before[nearest]), int(cuts[nearest]))
+    if before[nearest] in (0, kept.num_tokens):
+        return stream.num_tokens if before[nearest] else 0
+    if by_shard:
+        return int(stream.edges[nearest])
+    return kept.span(int(np.searchsorted(before, before[nearest], "right")) - 1)[0]  # no empty one
 
 
 def _cut_near(stream: Stream, position: int, by_shard: bool) -> int:

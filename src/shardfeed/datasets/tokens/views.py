@@ -1,6 +1,7 @@
 """The views of a corpus. They differ only in which pieces of the shards a sample names."""
 
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -65,17 +66,27 @@ class TokenView(Dataset):
     def _real_tokens(self) -> int:
         """How many tokens the samples hold, padding aside."""
 
-    @abstractmethod
-    def _samples_holding(self, number: int) -> np.ndarray:
-        """The samples that hold any token of the document with this number in `_documents`."""
+    @property
+    def _disorder(self) -> int:
+        """How many samples away from its place in the stream's order a token may lie."""
+        return 1
 
     def _samples_of(self, document: int) -> np.ndarray:
-        """The samples that hold any token of `corpus.document(document)`, in order."""
-        documents = self._documents
-        number = documents.number_of(
-            checked_index(document, documents.count + len(documents.empty))
-        )
-        return np.zeros(0, np.int64) if number is None else self._samples_holding(number)
+        """The samples whose `input_ids` hold any token of `corpus.document(document)`, in order."""
+        stream, (begin, length) = self._rules.stream, self._documents.span(document)
+        origins = stream.edges[:-1] - stream.starts  # of the files, as positions
+
+        def position_of(sample: int) -> int:
+            pieces = self._locator(np.array([sample]))
+            return int(origins[pieces.shard[0]] + pieces.start[0])
+
+        ends = begin, begin + length
+        low, high = (bisect_left(range(len(self)), end, key=position_of) for end in ends)
+        near = np.arange(max(low - self._disorder, 0), min(high + self._disorder, len(self)))
+        pieces = self._locator(near)
+        starts = origins[pieces.shard] + pieces.start
+        overlaps = np.maximum(starts, begin) < np.minimum(starts + pieces.placed, begin + length)
+        return np.unique(near[pieces.row[overlaps]])
 
     def _amount(self, unit: str) -> float | None:
         return self._real_tokens() if unit == "tokens" else None
@@ -135,8 +146,8 @@ class _GridView(TokenView):
         stream, seq_len = rules.stream, rules.seq_len
         counts = np.maximum(stream.starts + stream.lengths - origins - overlap, 0) // seq_len
         self._selection, self._rules = DocumentSelection(stream), rules
-        self._grid = Grid(seq_len, origins, counts, np.full(len(counts), seq_len + overlap))
-        self._locator, self._length = self._grid, len(self._grid)
+        self._locator = Grid(seq_len, origins, counts, np.full(len(counts), seq_len + overlap))
+        self._length = int(counts.sum())
         if not self._length:
             raise ConfigError(
                 f"{self._name}({seq_len}) of {stream} has no sample: one takes "
@@ -160,11 +171,6 @@ class _GridView(TokenView):
 
     def _real_tokens(self) -> int:
         return self._length * self.seq_len
-
-    def _samples_holding(self, number: int) -> np.ndarray:
-        position, length = self._documents.span(number)
-        (shard,), (start,) = self._rules.stream.locate(np.array([position]))
-        return self._grid.samples_between(shard, start, start + length)
 
 
 class WindowView(_GridView):
