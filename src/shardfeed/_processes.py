@@ -19,7 +19,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -37,12 +37,9 @@ _PROGRAM = (
     f"sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve(*map(int, sys.argv[1:3]))"
 )
 # Each process has one core. Libraries' own threads would only compete for it.
-_ONE_THREAD = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "VECLIB_MAXIMUM_THREADS": "1",
-}
+_ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
+)
 
 
 class WorkerLost(Exception):
@@ -81,22 +78,15 @@ class ProcessPool:
     """Up to `count` processes, started as they are needed. Any number of threads may call it.
 
     A process runs one task at a time, unless `concurrent`. It receives the next task and sends the
-    last result meanwhile, so two calling threads per process keep it busy. The pool takes over
-    the processes in `started`, which must be unused.
+    last result meanwhile, so two calling threads per process keep it busy.
     """
 
-    def __init__(
-        self,
-        work: Callable[[Any], Any],
-        count: int,
-        concurrent: bool = False,
-        started: Iterable["HelperProcess"] = (),
-    ) -> None:
+    def __init__(self, work: Callable[[Any], Any], count: int, concurrent: bool = False) -> None:
         self.parent = os.getpid()
         self._setup = dumps(work), concurrent
         self._count = count
         self._lock = threading.Lock()
-        self._children = list(started)
+        self._children: list[_Helper] = []
         self._closed = False
 
     def call(self, task: Any) -> Any:
@@ -104,7 +94,7 @@ class ProcessPool:
         for _ in range(ATTEMPTS):
             child = self._least_busy(task)
             try:
-                result, failed = child.call(self._setup, task)
+                result, failed = child.call(task)
             except _Disconnected:
                 cause = child.end()
                 continue
@@ -123,11 +113,11 @@ class ProcessPool:
             for child in self._children:
                 child.end()
 
-    def _least_busy(self, task: Any) -> "HelperProcess":
+    def _least_busy(self, task: Any) -> "_Helper":
         with self._lock:
             children = self._children = [child for child in self._children if not child.ended]
             if not self._closed and len(children) < self._count and all(c.tasks for c in children):
-                children.append(HelperProcess())
+                children.append(_Helper(self._setup))
             if self._closed:  # perhaps only since that process was started
                 self.close()
                 raise WorkerLost(task, "the pool was closed")
@@ -140,13 +130,13 @@ class _Disconnected(Exception):
     """The process at the other end of a connection is gone."""
 
 
-class HelperProcess:
+class _Helper:
     """One helper process, and a connection to it for each call that is under way."""
 
-    def __init__(self) -> None:
+    def __init__(self, setup: tuple[bytes, bool]) -> None:
         self.tasks = 0
         self.ended = False
-        self._is_set_up = False
+        self._unsent = [setup]  # the pickled function and `concurrent`
         self._lock = threading.Lock()
         self._idle: list[socket.socket] = []
         self._control, theirs = _socket_pair()
@@ -159,9 +149,8 @@ class HelperProcess:
                 env={**os.environ, **_ONE_THREAD},
             )
 
-    def call(self, setup: tuple[bytes, bool], task: Any) -> tuple[Any, SendableError | None]:
-        """`setup` is the pool's pickled function and `concurrent`. It is sent only once."""
-        connection = self._connection(setup)
+    def call(self, task: Any) -> tuple[Any, SendableError | None]:
+        connection = self._connection()
         try:
             _send(connection, task)
             answer = _receive(connection)
@@ -180,13 +169,12 @@ class HelperProcess:
             connection.close()
         return str(signal.strsignal(-status)) if status < 0 else f"status {status}"
 
-    def _connection(self, setup: tuple[bytes, bool]) -> socket.socket:
+    def _connection(self) -> socket.socket:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-            if not self._is_set_up:
-                self._is_set_up = True
-                _send(self._control, setup)
+            if self._unsent:
+                _send(self._control, self._unsent.pop())
             ours, theirs = _socket_pair()
             with theirs:
                 try:
@@ -269,17 +257,13 @@ def _code_pickler() -> type[pickle.Pickler]:
     return CodePickler
 
 
-_IMPORTABLE: dict[str, bool] = {"__main__": True}  # cloudpickle sees to that one
-
-
+@functools.cache
 def _can_import(name: str) -> bool:
-    """False for a module of Python source that no finder can find by its name."""
-    if name not in _IMPORTABLE:
-        module, top = sys.modules.get(name), str(name).partition(".")[0]
-        _IMPORTABLE[name] = not str(getattr(module, "__file__", "")).endswith(".py") or any(
-            finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec")
-        )
-    return _IMPORTABLE[name]
+    """False for a module of Python source that no finder can find. cloudpickle sees to __main__."""
+    source = str(getattr(sys.modules.get(name), "__file__", ""))
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    found = (finder.find_spec(str(name).partition(".")[0], None) for finder in finders)
+    return name == "__main__" or not source.endswith(".py") or any(found)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:

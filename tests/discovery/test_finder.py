@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardfeed as sf
-from shardfeed.discovery import MissingSplit, discover
+from shardfeed.discovery import discover
+from shardfeed.discovery.splits import MissingSplit
 from shardfeed.formats.metadata import NAME, Checksum, Metadata
 from shardfeed.formats.text import TextFiles
 from shardfeed.formats.tokens.layouts import TOKENS

@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 import shardfeed as sf
-from shardfeed.prepare import _pipeline
 from shardfeed.prepare._workers import WorkerLost, start_workers
 from support.prepare import (
     command,
@@ -235,19 +234,3 @@ def test_a_worker_that_dies_is_replaced(tmp_path):
             list(workers.map(["1 / 0"]))
     finally:
         workers.close()
-
-
-def test_workers_that_start_early_do_the_work_and_never_outlive_it(
-    tmp_path, tokenizer, monkeypatch
-):
-    monkeypatch.setattr(_pipeline, "_WORTH_A_WORKER", 1)
-    inputs = write_files(tmp_path / "in", {"a.txt": "the river"})
-    started, popen = [], subprocess.Popen
-    monkeypatch.setattr(
-        subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1]
-    )
-    with pytest.raises(sf.ConfigError, match="does not exist"):
-        sf.prepare.text(inputs, tokenizer="lost.json", out=tmp_path / "out", workers=1)
-    summary = sf.prepare.text(inputs, tokenizer=tokenizer, out=tmp_path / "out", workers=1)
-    assert summary.counts["documents"] == 1
-    assert [process.returncode for process in started] == [-signal.SIGKILL] * 2

@@ -157,6 +157,13 @@ def test_a_key_with_half_a_character_is_no_column(opened):
     assert opened('{"a": 1, "\\ud800": 2}').names == ["a"]
 
 
+def test_a_list_of_checksums_is_no_document(opened):
+    line = "d41d8cd98f00b204e9800998ecf8427e  a.txt\n"
+    with pytest.raises(DataError, match=r"hashes\.txt is a list of checksums"):
+        opened(line * 2, name="hashes.txt", plain=True)
+    assert opened(line + "That is its hash.\n", name="a.txt", plain=True).format == "text"
+
+
 def test_a_header_alone_has_no_rows(read):
     assert read("segment_id\tsentence\n") == []
 

@@ -90,7 +90,7 @@ def open_whole(source: SourceConfig, paths: list[str], tokenizers: dict[str, Any
     opener, arguments = keys.OPENERS[source.kind], source.opening
     if isinstance(name := arguments.get("tokenizer"), str):
         arguments["tokenizer"] = tokenizers[name] = tokenizers.get(name) or load_tokenizer(name)
-    if source.has_split_paths:
+    if source.splits and "splits" not in source.settings:
         data = _open_split_paths(opener, paths, source.settings["split"], arguments)
     elif source.splits:
         try:

@@ -47,18 +47,12 @@ class SourceConfig(NamedTuple):
     place: str  # for messages
 
     @property
-    def has_split_paths(self) -> bool:
-        return bool(self.splits) and "splits" not in self.settings
-
-    @property
     def opening(self) -> Settings:
         """The opener's arguments. Where the config defines splits, `split` names one of those."""
         arguments = self.arguments(keys.OPENING[self.kind])
-        return (
-            present(arguments | {"split": self.settings.get("split_from")})
-            if self.splits
-            else arguments
-        )
+        if self.splits:
+            arguments["split"] = self.settings.get("split_from")
+        return present(arguments)
 
     @property
     def shares(self) -> Settings:
@@ -71,9 +65,6 @@ class SourceConfig(NamedTuple):
 
     def in_split(self, split: str) -> "SourceConfig":
         return self._replace(settings=self.settings | {"split": split})
-
-    def without(self, key: str) -> "SourceConfig":
-        return self._replace(settings={k: v for k, v in self.settings.items() if k != key})
 
 
 class MixConfig(NamedTuple):
@@ -200,15 +191,12 @@ def _as_written(
     return Config(path, sources, "sources" in top, mix, loader, top.get("evaluate"))
 
 
-class _Reader:
+class _Reader(NamedTuple):
     """Reads the mappings of one config. Keys that an override has `replaced` are left unread."""
 
-    def __init__(
-        self, origin: ValueOrigin | None = None, path: str = "", replaced: set[str] | None = None
-    ) -> None:
-        self._origin = origin or ValueOrigin()
-        self._path = path
-        self._replaced = replaced or set()
+    origin: ValueOrigin = ValueOrigin()
+    path: str = ""
+    replaced: Container[str] = ()
 
     def typed(self, given: Mapping[str, Any], known: keys.Keys) -> Settings:
         """Each value as its key reads it."""
@@ -221,9 +209,9 @@ class _Reader:
                     key = "splits"
                 if key in typed:
                     raise ConfigError("The shares are given twice, by split and splits. Keep one.")
-            if key not in self._replaced:
+            if key not in self.replaced:
                 with located(", ".join(filter(None, [place, key]))):
-                    typed[key] = None if value is None else known[key].read(value, self._origin)
+                    typed[key] = None if value is None else known[key].read(value, self.origin)
         return typed
 
     def mix(
@@ -275,7 +263,7 @@ class _Reader:
         }
 
     def _place(self, part: str) -> str:
-        return ", ".join(filter(None, [self._path, part]))
+        return ", ".join(filter(None, [self.path, part]))
 
 
 def _known(key: str, known: keys.Keys) -> str:

@@ -154,11 +154,7 @@ def path(value: Any, origin: ValueOrigin) -> str:
 def paths(value: Any, origin: ValueOrigin) -> list[str] | dict[str, list[str]]:
     """One path, a list, or either for each split."""
     if isinstance(value, Mapping) and value and None not in value.values():
-        return {str(split): _path_list(given, origin) for split, given in value.items()}
-    return _path_list(value, origin)
-
-
-def _path_list(value: Any, origin: ValueOrigin) -> list[str]:
+        return {str(k): [path(one, origin) for one in _one_or_more(v)] for k, v in value.items()}
     return [path(one, origin) for one in _one_or_more(value)]
 
 

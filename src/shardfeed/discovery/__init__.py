@@ -1,16 +1,6 @@
 """From the user's paths and `split` to the files that hold their data, for every kind of data."""
 
 from shardfeed.discovery.finder import Discovered, discover, first_source
-from shardfeed.discovery.layouts import Folder, Kind, Layout, Source
-from shardfeed.discovery.splits import MissingSplit
+from shardfeed.discovery.layouts import Folder, Kind, Source
 
-__all__ = [
-    "Discovered",
-    "Folder",
-    "Kind",
-    "Layout",
-    "MissingSplit",
-    "Source",
-    "discover",
-    "first_source",
-]
+__all__ = ["Discovered", "Folder", "Kind", "Source", "discover", "first_source"]

@@ -72,10 +72,8 @@ class Metadata:
     def encode(self) -> bytes:
         values = {key.name: getattr(self, key.name) for key in dataclasses.fields(self)}
         values["files"] = {name: entry._asdict() for name, entry in self.files.items()}
+        values |= {"masked": self.masked or None, "columns": self.columns or None}
         present = {key: value for key, value in values.items() if value is not None}
-        for key in ("masked", "columns"):
-            if not present[key]:
-                del present[key]
         version = 2 if self.masked else 1
         return json.dumps({"version": version, **present}, indent=1).encode() + b"\n"
 

@@ -99,15 +99,8 @@ class ClipLister:
                 if texts[at] is not None
             }
             source = os.fsencode(path).decode(errors="replace")
-            return Clip(
-                found,
-                self._renamed.get(row, ids[at]),
-                source,
-                transcripts[at],
-                language,
-                own,
-                shown,
-            )
+            name = self._renamed.get(row, ids[at])
+            return Clip(found, name, source, transcripts[at], language, own, shown)
 
         return for_each(clip, range(len(rows)))
 

@@ -1,7 +1,7 @@
 """Chooses the one column that `prepare text` reads."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,10 +37,6 @@ class ColumnChoice(NamedTuple):
     @property
     def file(self) -> File:
         return self.table.file
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.table.first_names
 
 
 def choose_column(
@@ -160,15 +156,12 @@ def require_column(file: File, column: str, names: Sequence[str]) -> str:
 
 def leaf_names(records: Sequence[dict], depth: int = 4) -> list[str]:
     """The names of the records' values, with nested ones as paths such as `data.text`."""
-
-    def paths(record: dict) -> Iterator[str]:
+    names = []
+    for record in records:
         for name, value in record.items():
-            if isinstance(value, dict) and value and depth:
-                yield from (f"{name}.{path}" for path in leaf_names([value], depth - 1))
-            else:
-                yield name
-
-    return [*dict.fromkeys(path for record in records for path in paths(record))]
+            inner = leaf_names([value], depth - 1) if isinstance(value, dict) and depth else []
+            names += [f"{name}.{path}" for path in inner] or [name]
+    return [*dict.fromkeys(names)]
 
 
 def values_of(sample: Sequence[dict], name: str) -> list:

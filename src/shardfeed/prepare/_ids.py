@@ -31,7 +31,7 @@ from shardfeed.storage.files import for_each
 _Document = tuple[np.ndarray, np.ndarray]  # its ids, and whether each is learnt
 
 
-class _Record(Container):
+class _OneRow(Container):
     """One record, as a container of one row. Its faults begin with `place`."""
 
     def __init__(self, record: dict, column: str, place: Any) -> None:
@@ -121,7 +121,7 @@ def _first_columns(
     masked, tails, sample = False, [], choice.table.sample()
     for values in sample:
         try:
-            record = _Record(values, choice.name, choice.file)
+            record = _OneRow(values, choice.name, choice.file)
         except DataError:  # the workers report it
             continue
         record.unstored = getattr(choice.table, "unstored", ())
@@ -174,7 +174,7 @@ class IdEncoder(PartEncoder):
 
     def _documents(self, row: dict, path: str) -> list[_Document]:
         try:
-            record = _Record(row, self.columns.names[0], path)
+            record = _OneRow(row, self.columns.names[0], path)
             roles = record.roles(self.columns.mask)
             documents = [self._unpadded(*one) for one in record.documents(roles)]
         except DataError as error:

@@ -1,6 +1,5 @@
 """The columns that `prepare text --keep` stores beside the shards."""
 
-import contextlib
 import itertools
 import re
 import unicodedata
@@ -12,7 +11,7 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed.prepare._columns import LABEL_NAME, leaf_names, require_column, values_of
 from shardfeed.prepare._records import MISSING, field
 from shardfeed.tables import Table, find_name
-from shardfeed.tables.table import record_of
+from shardfeed.tables.table import valid_records
 
 # With a point as the decimal mark. A leading zero makes a code, not a number: 007.
 _NUMBER = re.compile(
@@ -61,9 +60,16 @@ class ColumnKeeper:
     """Collects the columns that are stored beside the shards."""
 
     columns: tuple[_KeptColumn, ...]
+    entries: Sequence[str] = ()  # of `keep`, for the job's hash
 
     @classmethod
-    def of(cls, keep: Sequence[str], tables: Sequence[Table]) -> "ColumnKeeper":
+    def of(cls, keep: str | Sequence[str] | None, tables: Sequence[Table]) -> "ColumnKeeper":
+        given = keep.split(",") if isinstance(keep, str) else keep or []
+        if not (
+            isinstance(given, Sequence) and all(isinstance(n, str) and n.strip() for n in given)
+        ):
+            raise ConfigError(f'keep must name columns, as ["score", "url"] does, not {keep!r}.')
+        keep = [*dict.fromkeys(entry.strip() for entry in given)]
         own = tables[0].first_names if tables else []
         columns = [_parsed(entry, own) for entry in keep]
         names = [column.name for column in columns]
@@ -75,7 +81,7 @@ class ColumnKeeper:
                     f'Store it under another, as with keep=["own_{column.name}={column.source}"].'
                 )
         if not (columns and tables):
-            return cls(tuple(columns))
+            return cls(tuple(columns), keep)
         sources = [column.source for column in columns]
         values: dict[str, list] = {source: [] for source in sources}
         for table in {table.format: table for table in reversed(tables)}.values():
@@ -86,7 +92,7 @@ class ColumnKeeper:
                 known = [*own, *leaf_names(tables[0].sample())]
                 require_column(tables[0].file, source, [*dict.fromkeys(known)])
         typed = all(table.typed for table in tables)
-        return cls(tuple(_typed(one, values[one.source], typed) for one in columns))
+        return cls(tuple(_typed(one, values[one.source], typed) for one in columns), keep)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -120,11 +126,9 @@ class ColumnKeeper:
 def _first_values(table: Table, sources: Sequence[str]) -> dict[str, list]:
     """Enough of each column's values to tell its type, even if it is often empty."""
     found: dict[str, list] = {source: [] for source in sources}
-    for _, row in itertools.islice(table.rows(sources), 4096):
-        with contextlib.suppress(ValueError):
-            record = record_of(row)
-            for source, values in found.items():
-                values += [v for v in values_of([record], source) if not _is_blank(v)]
+    for record in valid_records(itertools.islice(table.rows(sources), 4096)):
+        for source, values in found.items():
+            values += [value for value in values_of([record], source) if not _is_blank(value)]
         if min(map(len, found.values())) >= 64:
             break
     return found

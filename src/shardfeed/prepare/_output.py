@@ -13,12 +13,11 @@ import os
 import re
 import shutil
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import NAME, Checksum, Metadata, parse_metadata
@@ -62,35 +61,33 @@ def open_output(out: str | os.PathLike[str], options: StorageOptions | None) -> 
     if store.stat(path):
         raise ConfigError(f"{path} is a file. Name a new or empty folder as out.")
     place = StoreFolder(store, path)
-    return _DiskOutput(place) if place.is_local else _BucketOutput(place)
+    return Output(place) if place.is_local else _BucketOutput(place)
 
 
-class Output(ABC):
-    """Where a run's shards go.
+class Output:
+    """A folder on a disk. Files wait in `scratch` until a receipt names them, and are renamed.
 
     Attributes:
         scratch: the folder on this machine in which files are written. It exists after `claim`.
         delivery: where complete files are put, by `deliver`, before they are published.
     """
 
-    folder: Path | str
-    scratch: Path
-    delivery: StoreFolder
-
     def __init__(self, place: StoreFolder) -> None:
-        self.receipts: list[Receipt] = []
         self._store, self._path = place
+        self.folder = Path(place.path) if place.is_local else place.path
+        self.receipts: list[Receipt] = []
         self.unfinished = StoreFolder(place.store, f"{place.path}/{UNFINISHED}")
-
-    def stem(self, number: int) -> Path:
-        """A shard's path in the scratch folder, without a suffix."""
-        return self.scratch / f"shard_{number:05d}"
-
-    def refuse_other_data(self) -> None:
+        self.scratch = Path(self.unfinished.path)
+        self.delivery = self.unfinished if place.is_local else place
+        self._held = contextlib.ExitStack()
         names = sorted(self._store.listdir(self._path) or ())
         others = [name for name in names if name[0] != "." and name != "lost+found"]
         if others and NAME not in others:
             raise self._occupied(f"other data ({others[0]})")
+
+    def stem(self, number: int) -> Path:
+        """A shard's path in the scratch folder, without a suffix."""
+        return self.scratch / f"shard_{number:05d}"
 
     def metadata(self) -> Metadata | None:
         file = self._store.stat(f"{self._path}/{NAME}")
@@ -139,10 +136,16 @@ class Output(ABC):
 
         Other files in the scratch folder with the shard's stem are notes, which outlast this run.
         """
-        self._before_receipt(receipt)
-        path = f"{self.unfinished.path}/{_receipt_name(len(self.receipts))}"
-        self._write(path, json.dumps(receipt).encode())
-        self.receipts.append(receipt)
+        for name in receipt.files:
+            if os.path.lexists(path := f"{self._path}/{name}"):
+                raise ConfigError(
+                    f"{path} is not from this run, and is never overwritten. Move it away, and run "
+                    "the same command again."
+                )
+        self._record(receipt)
+        for name in receipt.files:
+            os.rename(self.scratch / name, f"{self._path}/{name}")
+        _sync(Path(self._path))
 
     def finish(self, metadata: Metadata) -> Metadata:
         files = {name: entry for receipt in self.receipts for name, entry in receipt.files.items()}
@@ -152,24 +155,42 @@ class Output(ABC):
         self._clean()
         return metadata
 
-    @abstractmethod
     def release(self) -> None:
         """Give up the claim."""
+        self._held.close()
 
-    @abstractmethod
     def _acquire(self) -> None:
         """Make the scratch folder, with the receipts and notes of an earlier run."""
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            self._held.callback(unlock, lock(f"{self.scratch}/lock", fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise ConfigError(
+                f"Another `shardfeed prepare` is writing {self._path}. Wait for it, or stop it."
+            ) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        self._held.enter_context(contextlib.suppress(DataError))
+        self._held.callback(self._remove_leftovers)  # the disk may be full
 
-    @abstractmethod
-    def _before_receipt(self, receipt: Receipt) -> None: ...
+    def _record(self, receipt: Receipt) -> None:
+        path = f"{self.unfinished.path}/{_receipt_name(len(self.receipts))}"
+        self._write(path, json.dumps(receipt).encode())
+        self.receipts.append(receipt)
 
-    @abstractmethod
     def _write(self, path: str, content: bytes) -> None:
         """Write a small file, whole or not at all."""
+        draft = self.scratch / "draft"
+        draft.write_bytes(content)
+        if not self.delivery.is_local:
+            return self._store.write(path, draft)
+        _sync(draft)
+        os.replace(draft, path)
+        _sync(Path(path).parent)
 
-    @abstractmethod
     def _clean(self) -> None:
-        """Remove the folder `UNFINISHED`."""
+        shutil.rmtree(self.unfinished.path, ignore_errors=True)
 
     def _remove_leftovers(self) -> None:
         names = self._store.listdir(self.unfinished.path) or ()
@@ -202,85 +223,20 @@ class Output(ABC):
         )
 
 
-class _DiskOutput(Output):
-    """Files wait in the scratch folder until a receipt names them, and are then renamed."""
-
-    folder: Path
-
-    def __init__(self, place: StoreFolder) -> None:
-        super().__init__(place)
-        self.folder = Path(place.path)
-        self.scratch = self.folder / UNFINISHED
-        self.delivery = self.unfinished
-        self._lock: BinaryIO | None = None
-        self._claimed = False
-
-    def publish(self, receipt: Receipt) -> None:
-        super().publish(receipt)
-        for name in receipt.files:
-            os.rename(self.scratch / name, self.folder / name)
-        _sync(self.folder)
-
-    def release(self) -> None:
-        if self._claimed:
-            with contextlib.suppress(DataError):
-                self._remove_leftovers()  # give back their space, as the disk may be full
-        if self._lock:
-            unlock(self._lock)
-        self._lock, self._claimed = None, False
-
-    def _acquire(self) -> None:
-        self.scratch.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock = self._lock or lock(f"{self.scratch}/lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(
-                f"Another `shardfeed prepare` is writing {self.folder}. Wait for it, or stop it."
-            ) from None
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-        self._claimed = True
-
-    def _before_receipt(self, receipt: Receipt) -> None:
-        for name in receipt.files:
-            if os.path.lexists(self.folder / name):
-                raise ConfigError(
-                    f"{self.folder / name} is not from this run, and is never overwritten. Move "
-                    "it away, and run the same command again."
-                )
-
-    def _write(self, path: str, content: bytes) -> None:
-        draft = self.scratch / "draft"
-        draft.write_bytes(content)
-        _sync(draft)
-        os.replace(draft, path)
-        _sync(Path(path).parent)
-
-    def _clean(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-
-
 class _BucketOutput(Output):
     """A bucket cannot rename, so files are uploaded to their place and the receipt follows them.
 
     Receipts and notes are kept in the bucket, so a rerun may be on another machine.
     """
 
-    def __init__(self, place: StoreFolder) -> None:
-        super().__init__(place)
-        self.folder = place.path
-        self.delivery = place
-        self._temporary: tempfile.TemporaryDirectory | None = None
-
-    def release(self) -> None:
-        if self._temporary:
-            self._temporary.cleanup()
+    def publish(self, receipt: Receipt) -> None:
+        for note in self.scratch.glob(f"{self.stem(len(self.receipts)).name}.*"):
+            self._store.write(f"{self.unfinished.path}/{note.name}", note)
+        self._record(receipt)
 
     def _acquire(self) -> None:
-        self.release()
-        self._temporary = tempfile.TemporaryDirectory(prefix="shardfeed-")
-        self.scratch = Path(self._temporary.name)
+        temporary = tempfile.TemporaryDirectory(prefix="shardfeed-")
+        self.scratch = Path(self._held.enter_context(temporary))
 
         def fetch(name: str) -> None:
             if not name.endswith(PIECE) and (file := self._store.stat(f"{folder}/{name}")):
@@ -297,15 +253,6 @@ class _BucketOutput(Output):
             shards = (re.match(r"shard_(\d{5,})\..*", name) for name in names)
             late = [shard[0] for shard in shards if shard and int(shard[1]) >= len(self.receipts)]
             remove_all(folder, late)
-
-    def _before_receipt(self, receipt: Receipt) -> None:
-        for note in self.scratch.glob(f"{self.stem(len(self.receipts)).name}.*"):
-            self._store.write(f"{self.unfinished.path}/{note.name}", note)
-
-    def _write(self, path: str, content: bytes) -> None:
-        draft = self.scratch / "draft"
-        draft.write_bytes(content)
-        self._store.write(path, draft)
 
     def _clean(self) -> None:
         remove_all(self.unfinished, self._store.listdir(self.unfinished.path) or [])

@@ -5,13 +5,13 @@ number of workers, nor who reads an input, nor a worker's death shows in the out
 """
 
 import contextlib
+import functools
 import os
-import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +28,6 @@ from shardfeed.storage.local import LOCAL
 from shardfeed.storage.paths import StorageOptions
 
 SKIPPED = "skipped.log"
-
-_WORTH_A_WORKER = 4 << 20  # bytes of input
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class InputPart(NamedTuple):
 
     content: Any  # for the worker; its `str` says where it is from
     weight: int  # roughly its bytes
-    done: int  # how much of `Conversion.total` it stands for
+    done: int  # how much of its input's size it stands for
     whole: bool = False  # it is all of the input: the worker cuts it, and gives a list of results
 
 
@@ -115,7 +113,7 @@ class Conversion(ABC):
     command: Metadata  # unfinished; `job` is a hash of the settings
     marks: Sequence[str]  # for each input, a hash of its name and version, and of all before
     counted: Sequence[str]  # the names of the shards' counts, that of the records first
-    total: int
+    sizes: Sequence[int]  # of each input, in the `unit` in which progress is shown
     unit: str
     task_weight: int
     work: Callable[[list], list]  # pickled for the workers; gives a `Result` for each part
@@ -126,10 +124,6 @@ class Conversion(ABC):
     @abstractmethod
     def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         """The parts of each input, from number `start` on."""
-
-    @abstractmethod
-    def done_before(self, start: int) -> int:
-        """How much of `total` the inputs before number `start` stand for."""
 
     @abstractmethod
     def open_shard(self, stem: Path) -> OpenShard: ...
@@ -157,23 +151,11 @@ class Preparation:
         if not isinstance(ray, str | None):
             raise ConfigError(f'ray must be a cluster\'s address, "auto" or None, not {ray!r}.')
         self.output = open_output(out, storage_options)
-        self.output.refuse_other_data()
         self.folder = self.output.folder
         self._workers = optional_integer("workers", workers)
         self._ray = ray
         self._skip_bad = flag("skip_bad", skip_bad)
         self._started = time.perf_counter()
-        self._early: WorkerGroup | None = None
-
-    @contextlib.contextmanager
-    def starting_workers(self, input_bytes: int) -> Iterator[None]:
-        """Local workers start while this process loads a tokenizer, which takes about as long."""
-        if self._ray is not None:
-            yield
-            return
-        with contextlib.closing(start_workers(self._workers, None)) as self._early:
-            self._early.start_early(input_bytes // _WORTH_A_WORKER)
-            yield
 
     def reject(self, message: str) -> None:
         """Stop at a bad record, unless such are skipped."""
@@ -214,15 +196,13 @@ class Preparation:
     def _write_shards(self, job: Conversion) -> None:
         output = self.output
         here = StoreFolder(LOCAL, str(output.scratch))
-        with contextlib.closing(self._early or start_workers(self._workers, self._ray)) as workers:
-            staging = here if self._ray is None else output.unfinished
+        with contextlib.closing(start_workers(self._workers, self._ray)) as workers:
+            series = functools.partial(_ShardSeries, job, output, workers, self.reject)
             try:
                 try:
-                    job.begin(Workplace(workers.count, True, staging, output.delivery))
-                    _ShardSeries(job, output, workers, self.reject).write()
+                    series().write(True, here if self._ray is None else output.unfinished)
                 except Unreachable:  # a cluster with no shared disk: all passes through here
-                    job.begin(Workplace(workers.count, False, here, output.delivery))
-                    _ShardSeries(job, output, workers, self.reject).write()
+                    series().write(False, here)
             except WorkerLost as lost:
                 task, cause = lost.args
                 raise ShardfeedError(
@@ -232,22 +212,21 @@ class Preparation:
                 ) from lost
 
 
+@dataclass
 class _ShardSeries:
     """Writes the shards that follow the output's last receipt."""
 
-    def __init__(
-        self, job: Conversion, output: Output, workers: WorkerGroup, reject: Callable[[str], None]
-    ) -> None:
-        self._job = job
-        self._output = output
-        self._workers = workers
-        self._reject = reject
-        self._closing: deque[tuple[OpenShard, Place, Pending]] = deque()
-        workers.set_work(job.work)
+    _job: Conversion
+    _output: Output
+    _workers: WorkerGroup
+    _reject: Callable[[str], None]
+    _closing: deque[tuple[OpenShard, Place, Pending]] = field(default_factory=deque)
 
-    def write(self) -> None:
+    def write(self, shared: bool, staging: StoreFolder) -> None:
         job = self._job
-        with progress(f"Preparing {job.command.kind}", job.total, job.unit) as advance:
+        job.begin(Workplace(self._workers.count, shared, staging, self._output.delivery))
+        self._workers.set_work(job.work)
+        with progress(f"Preparing {job.command.kind}", sum(job.sizes), job.unit) as advance:
             try:
                 self._fill(self._results(advance))
             except ShardfeedError:
@@ -277,7 +256,8 @@ class _ShardSeries:
                 self._close(shard, place)
         except BaseException:
             if shard:
-                shard.abandon()
+                with contextlib.suppress(OSError):
+                    shard.abandon()
             raise
 
     def _results(self, advance: Callable[[int], None]) -> Iterator[tuple[Place, Result]]:
@@ -287,7 +267,7 @@ class _ShardSeries:
         under_way: deque[tuple[Place, InputPart]] = deque()
 
         def tasks() -> Iterator[list]:
-            advance(job.done_before(after[0]))
+            advance(sum(job.sizes[: after[0]]))
             task, weight = [], 0
             for number, parts in enumerate(job.parts(after[0]), after[0]):
                 for index, part in enumerate(parts):
@@ -325,7 +305,7 @@ class _ShardSeries:
 
     def _publish_closed(self, most: int) -> None:
         """Publish the shards that workers have written, waiting until `most` are left to write."""
-        while self._closing and (len(self._closing) > most or self._closing[0][2].done()):
+        while self._closing and (len(self._closing) > most or self._closing[0][2].answer.done()):
             shard, last, pending = self._closing.popleft()
             try:
                 self._publish(shard, last, pending.result())
@@ -357,8 +337,7 @@ def _conclude(job: Conversion, output: Output) -> dict[str, int]:
         with open(output.scratch / SKIPPED, "wb") as log:
             for stem, receipt in zip(stems, output.receipts, strict=True):
                 if receipt.counts.get("skipped"):
-                    with open(stem.with_suffix(".log"), "rb") as piece:
-                        shutil.copyfileobj(piece, log)
+                    log.write(stem.with_suffix(".log").read_bytes())
         names.append(SKIPPED)
         if not counts["shards"]:
             with open(output.scratch / SKIPPED, encoding="utf-8") as listed:

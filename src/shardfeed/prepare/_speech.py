@@ -1,13 +1,12 @@
 """Audio -> mel tars and a manifest."""
 
-import contextlib
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -114,14 +113,6 @@ def speech(
     return run.complete(job, found.inputs)
 
 
-class _Extracted(NamedTuple):
-    """A clip's features."""
-
-    clip: Clip
-    mel: np.ndarray
-    samples: int
-
-
 @dataclass(frozen=True)
 class _Extractor:
     """The workers' function."""
@@ -143,7 +134,7 @@ class _Extractor:
                 count = min(count, round(planned * audio.RATE))
         except audio.AudioError as error:
             return Result(None, [f"{clip}: {advised(error)}"])
-        return Result(_Extracted(clip, np.ascontiguousarray(mel), count))
+        return Result((clip, np.ascontiguousarray(mel), count))
 
 
 class _SpeechConversion(Conversion):
@@ -156,7 +147,8 @@ class _SpeechConversion(Conversion):
     def __init__(
         self, command: Metadata, work: _Extractor, lister: ClipLister, total: int, limit: int
     ) -> None:
-        self.command, self.work, self.total = command, work, total
+        self.command, self.work = command, work
+        self.sizes = [min(_BLOCK, total - first) for first in range(0, total, _BLOCK)]
         self.marks: list[str] = []
         self._lister, self._limit = lister, limit
 
@@ -167,9 +159,6 @@ class _SpeechConversion(Conversion):
                 if isinstance(message, str):
                     reject(message)
             self.marks.append(digest([self.marks[-1:], [*map(_version, block)]]))
-
-    def done_before(self, start: int) -> int:
-        return start * _BLOCK
 
     def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         return (
@@ -185,8 +174,8 @@ class _SpeechConversion(Conversion):
         return [MANIFEST]
 
     def _blocks(self, start: int) -> Iterator[list[Listed]]:
-        for first in range(start * _BLOCK, self.total, _BLOCK):
-            yield self._lister.clips(np.arange(first, min(first + _BLOCK, self.total)))
+        for number, size in enumerate(self.sizes[start:], start):
+            yield self._lister.clips(number * _BLOCK + np.arange(size))
 
 
 def _version(clip: Listed) -> object:
@@ -210,7 +199,7 @@ class _MelShard(OpenShard):
         self._writer = writer
         self._limit = limit
 
-    def add(self, value: _Extracted) -> bool:
+    def add(self, value: tuple[Clip, np.ndarray, int]) -> bool:
         clip, mel, samples = value
         seconds = samples / audio.RATE
         self._writer.write(
@@ -225,5 +214,4 @@ class _MelShard(OpenShard):
         return [self._writer.path.name]
 
     def abandon(self) -> None:
-        with contextlib.suppress(OSError):
-            self._writer.discard()
+        self._writer.discard()

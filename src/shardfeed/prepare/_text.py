@@ -1,9 +1,8 @@
 """Text, or a column of ids -> token shards."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal
 
 from shardfeed._checks import flag, integer, one_of, optional_integer
 from shardfeed._errors import ConfigError
@@ -20,9 +19,9 @@ from shardfeed.prepare._token_conversion import ENGINES, TokenConversion, part_b
 from shardfeed.prepare._token_shards import ShardLayout
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.cache import digest
+from shardfeed.storage.files import File
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import Paths, StorageOptions
-from shardfeed.tables import Table
 
 
 def text(
@@ -79,154 +78,94 @@ def text(
     shard_tokens = integer("shard_tokens", shard_tokens)
     engine = one_of("engine", engine, ENGINES)
     check_column_name(column)
-    keep, lines = _names(keep), flag("lines", lines)
+    lines = flag("lines", lines)
     expected = [column] if column else TEXT_NAMES
     source = TextInput.open(inputs, split, storage_options, run.folder, expected, lines)
     tables = [table for table in source.tables if table.format != "text"]
     choices = choose_column(tables, column, can_tokenize=tokenizer is not None)
-    _check_plain_text(source.tables, choices, column, keep)
-    with run.starting_workers(sum(table.file.size for table in source.tables)):
-        plan = _TextPlan(
-            source,
-            choices,
-            ColumnKeeper.of(keep, [choice.table for choice in choices]),
-            None if tokenizer is None else open_tokenizer(tokenizer),
-            _TextSettings(column, lines, format, shard_tokens),
-            {
-                "keep": keep or None,
-                "mask": mask,
-                "stored_pad": stored_pad,
-                "engine": None if engine == "auto" else engine,
-                "split": split,
-            },
-        )
+    kept = ColumnKeeper.of(keep, [choice.table for choice in choices])
+    if plain := [one.file for one in source.tables if one.format == "text" and one.file.size]:
+        _check_plain_text(plain[0], choices, column, kept.names)
+    ids = IdColumns.of(choices, mask, stored_pad) if choices and choices[0].holds_ids else None
+    if mask and not ids:
+        raise ConfigError("mask is for a column of ids. For chats, use `shardfeed prepare chat`.")
+    if tokenizer is None and not ids:
+        raise ConfigError("Text needs a tokenizer. Name one with tokenizer=.")
+    loaded = None if tokenizer is None else open_tokenizer(tokenizer)
+    end, begin = _separators(loaded, eos, bos, by_default=not ids)
 
-        if choices and choices[0].holds_ids:
-            columns = IdColumns.of(choices, mask, stored_pad)
-            of_ids = plan.of_ids(eos, None if bos is False else bos, columns)
-            summary = tokenize(run, lambda fast: of_ids, fast=False)
-        elif isinstance(mask, str) or mask:
-            raise ConfigError(
-                "mask is for a column of ids. For chats, use `shardfeed prepare chat`."
-            )
-        else:
-            of_text = functools.partial(plan.of_text, eos, bos)
-            summary = tokenize(run, of_text, fast=engine == "auto")
+    size = part_bytes(shard_tokens)
+    options = {"keep": kept.entries or None, "mask": mask, "stored_pad": stored_pad}
+    options |= {"engine": None if engine == "auto" else engine, "split": split}
+    settings: list = [loaded and loaded.digest, end, begin, column, lines, format, shard_tokens]
+    settings += [[name, value] for name, value in options.items() if value is not None]
+    command = Metadata(
+        kind="text",
+        finished=False,
+        job=digest([settings, size]),
+        eos=end,
+        bos=begin,
+        columns=kept.names,
+        masked=bool(ids and ids.masked),
+        **(loaded.described(end, begin) if loaded else {}),
+    )
+    _check_format(format, command)
+    layout = ShardLayout(format, command.vocab_size or LARGEST_ID + 1, shard_tokens, command.masked)
+    names = ids.names if ids else [choices[0].name if choices else column or "text"]
+    reader = RecordReader([*names, *kept.sources], size)
+    counted = ["empty", "inner_ends", *(["scored"] if command.masked else [])]
+
+    def conversion(fast: bool) -> TokenConversion:
+        if ids:
+            copier = IdEncoder(reader, kept, ids, layout.vocab_size, end, begin)
+            return TokenConversion(command, source, copier, layout, counted)
+        assert loaded is not None
+        assert end is not None
+        chosen = WorkerTokenizer.of(loaded, fast)
+        encoder = TextEncoder(reader, kept, chosen, lines, end, begin, format == "megatron")
+        named = replace(command, engine=chosen.engine_name)
+        return TokenConversion(named, source, encoder, layout, counted)
+
+    summary = tokenize(run, conversion, fast=engine == "auto")
     return replace(summary, column=choices[0].name if choices else None)
 
 
-def _names(keep: str | Sequence[str] | None) -> list[str]:
-    names = keep.split(",") if isinstance(keep, str) else keep or []
-    if not isinstance(names, Sequence) or not all(isinstance(n, str) and n.strip() for n in names):
-        raise ConfigError(f'keep must name columns, as ["score", "url"] does, not {keep!r}.')
-    return [*dict.fromkeys(name.strip() for name in names)]
+def _separators(
+    loaded: LoadedTokenizer | None, eos: int | str | None, bos: int | str | None, by_default: bool
+) -> tuple[int | None, int | None]:
+    """The ids that end and begin each document. `by_default`, they are the tokenizer's own."""
+
+    def id_of(role: str, token: int | str | None) -> int | None:
+        if token is None or loaded is None:
+            return optional_integer(role, token, 0, LARGEST_ID)
+        return loaded.id_of(role, token)
+
+    if loaded and by_default:
+        eos = loaded.end_token() if eos is None else eos
+        bos = loaded.begin_id() if bos is None else bos
+    return id_of("eos", eos), id_of("bos", None if bos is False else bos)
 
 
 def _check_plain_text(
-    tables: Sequence[Table],
-    choices: Sequence[ColumnChoice],
-    column: str | None,
-    keep: Sequence[str],
+    plain: File, choices: Sequence[ColumnChoice], column: str | None, keep: Sequence[str]
 ) -> None:
     """Plain text may be read beside tables of text, but it has no columns of its own."""
-    plain = [table.file for table in tables if table.format == "text" and table.file.size]
     needed = [*keep, *(choice.name for choice in choices if choice.holds_ids)]
-    if plain and needed:
+    if needed or (column and not choices):
         raise ConfigError(
-            f"{plain[0]} is plain text, and has no column {needed[0]!r}. Leave it out of the input."
+            f"{plain} is plain text, and has no column {[*needed, column][0]!r}. Leave out the "
+            "file or the column, or name the file .csv, .tsv or .jsonl if it is a table."
         )
-    if plain and column and not choices:
+
+
+def _check_format(format: str, command: Metadata) -> None:
+    if format != "megatron" and (command.masked or command.columns or command.eos is None):
         raise ConfigError(
-            f"{plain[0]} is plain text, and has no column {column!r}. Leave column= out, or name "
-            "the file .csv, .tsv or .jsonl if it is a table."
+            f"{format} shards have no index of documents, so they need eos= and can have no loss "
+            "mask or kept columns. Use the megatron format."
         )
-
-
-class _TextSettings(NamedTuple):
-    """Arguments of `text` that the job's hash always covers, in its order."""
-
-    column: str | None
-    lines: bool
-    format: str
-    shard_tokens: int
-
-
-@dataclass(frozen=True)
-class _TextPlan:
-    """What is read, and the settings that the job's hash covers.
-
-    Attributes:
-        options: the settings that the hash covers only if they are not None.
-    """
-
-    source: TextInput
-    choices: Sequence[ColumnChoice]
-    kept: ColumnKeeper
-    tokenizer: LoadedTokenizer | None
-    settings: _TextSettings
-    options: dict[str, Any]
-
-    def of_text(
-        self, eos: int | str | None, bos: int | str | Literal[False] | None, fast: bool
-    ) -> TokenConversion:
-        if (loaded := self.tokenizer) is None:
-            raise ConfigError("Text needs a tokenizer. Name one with tokenizer=.")
-        end = loaded.id_of("eos", loaded.end_token() if eos is None else eos)
-        begin = loaded.begin_id() if bos is None else None if bos is False else self._id("bos", bos)
-        indexed = self.settings.format == "megatron"
-        tokenizer = WorkerTokenizer.of(loaded, fast)
-        encoder = TextEncoder(
-            self._reader(), self.kept, tokenizer, self.settings.lines, end, begin, indexed
+    if format != "megatron" and command.bos == command.eos:
+        raise ConfigError(
+            f"bos and eos are both {command.eos}, so {format} shards would not show where "
+            "documents end. Pass bos=False, or use the megatron format."
         )
-        command = replace(self._command(end, begin), engine=tokenizer.engine_name)
-        layout = self._layout(command, masked=False)
-        return TokenConversion(command, self.source, encoder, layout, ["empty", "inner_ends"])
-
-    def of_ids(
-        self, eos: int | str | None, bos: int | str | None, columns: IdColumns
-    ) -> TokenConversion:
-        end, begin = (self._id(role, token) for role, token in (("eos", eos), ("bos", bos)))
-        command = self._command(end, begin)
-        layout, reader = self._layout(command, columns.masked), self._reader(*columns.names[1:])
-        encoder = IdEncoder(reader, self.kept, columns, layout.vocab_size, end, begin)
-        counted = ["empty", "inner_ends", *(["scored"] if columns.masked else [])]
-        return TokenConversion(command, self.source, encoder, layout, counted)
-
-    def _id(self, role: str, token: int | str | None) -> int | None:
-        if token is None or self.tokenizer is None:
-            return optional_integer(role, token, 0, LARGEST_ID)
-        return self.tokenizer.id_of(role, token)
-
-    def _reader(self, *others: str) -> RecordReader:
-        column = self.choices[0].name if self.choices else self.settings.column or "text"
-        return RecordReader(
-            [column, *others, *self.kept.sources], part_bytes(self.settings.shard_tokens)
-        )
-
-    def _command(self, eos: int | None, bos: int | None) -> Metadata:
-        loaded = self.tokenizer
-        options = [[name, value] for name, value in self.options.items() if value is not None]
-        settings = [loaded and loaded.digest, eos, bos, *self.settings, *options]
-        return Metadata(
-            kind="text",
-            finished=False,
-            job=digest([settings, part_bytes(self.settings.shard_tokens)]),
-            eos=eos,
-            bos=bos,
-            columns=self.kept.names,
-            **(loaded.described(eos, bos) if loaded else {}),
-        )
-
-    def _layout(self, command: Metadata, masked: bool) -> ShardLayout:
-        _, _, format, shard_tokens = self.settings
-        if format != "megatron" and (masked or command.columns or command.eos is None):
-            raise ConfigError(
-                f"{format} shards have no index of documents, so they need eos= and can have no "
-                "loss mask or kept columns. Use the megatron format."
-            )
-        if format != "megatron" and command.bos == command.eos:
-            raise ConfigError(
-                f"bos and eos are both {command.eos}, so {format} shards would not show where "
-                "documents end. Pass bos=False, or use the megatron format."
-            )
-        return ShardLayout(format, command.vocab_size or LARGEST_ID + 1, shard_tokens, masked)

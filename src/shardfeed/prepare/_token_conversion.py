@@ -122,14 +122,9 @@ class TokenConversion(Conversion):
         counted: Sequence[str],
     ) -> None:
         self.command = replace(command, masked=layout.masked)
-        self.counted = (
-            "documents",
-            "tokens",
-            *counted,
-            *(["other_splits"] if source.split else []),
-        )
+        self.counted = ["documents", "tokens", *counted, *["other_splits"] * bool(source.split)]
         self.source, slices = source, source.slices()
-        self.total = sum(one.size for one in slices)
+        self.sizes = [one.size for one in slices]
         self.marks = list(_marks(slices))
         self._slices = slices
         self._encoder = encoder
@@ -138,18 +133,14 @@ class TokenConversion(Conversion):
     def begin(self, workplace: Workplace) -> None:
         staging = workplace.staging if workplace.shared else None
         self.work = _TokenWork(self._encoder, self.layout, staging, self.source.rule)
-        share = self.total // (16 * workplace.workers)
+        share = sum(self.sizes) // (16 * workplace.workers)
         self.task_weight = min(max(share, PART_BYTES * 3 // 4), _TASK_BYTES)
         self._workplace = workplace
         self._staged: dict[str, None] = {}
 
-    def done_before(self, start: int) -> int:
-        return sum(source.size for source in self._slices[:start])
-
     def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         """A worker reads a slice, unless that would leave others idle: then its parts are dealt."""
-        left = self.total - self.done_before(start)
-        largest = min(left // self._workplace.workers, _LARGEST_SLICE)
+        largest = min(sum(self.sizes[start:]) // self._workplace.workers, _LARGEST_SLICE)
         for source in self._slices[start:]:
             if self._workplace.shared and source.size <= largest:
                 yield [InputPart(source, source.size + 4096, source.size, whole=True)]
@@ -178,9 +169,7 @@ class TokenConversion(Conversion):
 
 
 def tokenize(
-    run: Preparation,
-    conversion: Callable[[bool], TokenConversion],
-    fast: bool,
+    run: Preparation, conversion: Callable[[bool], TokenConversion], fast: bool
 ) -> Summary:
     """Complete `conversion(fast)`. If the fast engine proves wrong, redo all of it without."""
     earlier = run.output.metadata()

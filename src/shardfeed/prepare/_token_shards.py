@@ -57,8 +57,7 @@ class StagedPiece(NamedTuple):
     """Where a `TokenizedPart` lies in the staging folder."""
 
     name: str
-    offset: int
-    sizes: tuple[int, ...]  # in bytes, of its tokens, ends, mask and columns
+    ranges: list[tuple[int, int]]  # the offset and size of its tokens, ends, mask and columns
     counts: Mapping[str, int]
     unfinished: bool  # whether its last document goes on in the next piece
 
@@ -76,17 +75,16 @@ class PieceWriter:
     def add(self, encoded: TokenizedPart) -> StagedPiece:
         tokens, ends, counts, mask, columns = encoded
         self._file = self._file or open(self.path, "wb")  # noqa: SIM115 - until `close`
-        offset = self._file.tell()
         sections = [
             tokens.astype(self._layout.staged_dtype, copy=False).data,
             ends.astype("<i8", copy=False).data,
             b"" if mask is None else mask.astype(np.uint8).data,
             b"" if columns is None else _serialized(columns),
         ]
-        sizes = tuple(self._file.write(section) for section in sections)
+        ranges = [(self._file.tell(), self._file.write(section)) for section in sections]
         unfinished = len(tokens) > (ends[-1] if len(ends) else 0)
         counts = {"documents": len(ends), "tokens": len(tokens), **counts}
-        return StagedPiece(self.name, offset, sizes, counts, bool(unfinished))
+        return StagedPiece(self.name, ranges, counts, bool(unfinished))
 
     def close(self) -> None:
         if self._file:
@@ -141,8 +139,7 @@ class OpenTokenShard(OpenShard):
         return assembly if shared else [path.name for path in assembly.write(self._stem.parent)]
 
     def abandon(self) -> None:
-        with contextlib.suppress(OSError):
-            self._writer.discard()
+        self._writer.discard()
 
     def published(self) -> None:
         if self._pieces:
@@ -202,16 +199,7 @@ class ShardAssembly:
             if file is None:
                 raise Unreachable(f"A worker does not see {self.staging.path}/{name}.")
             while some := list(itertools.islice(group, _READ_TOGETHER)):
-                ranges = [
-                    one
-                    for piece in some
-                    for one in zip(
-                        itertools.accumulate(piece.sizes, initial=piece.offset),
-                        piece.sizes,
-                        strict=False,
-                    )
-                ]
-                sections = file.read_ranges(ranges)
+                sections = file.read_ranges([one for piece in some for one in piece.ranges])
                 yield from (sections[at : at + 4] for at in range(0, len(sections), 4))
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, ShardfeedError
-from shardfeed._processes import ATTEMPTS, HelperProcess, ProcessPool, WorkerLost
+from shardfeed._processes import ATTEMPTS, ProcessPool, WorkerLost
 
 
 class Pending(NamedTuple):
@@ -23,9 +23,6 @@ class Pending(NamedTuple):
 
     task: Any
     answer: Future  # of `_answer`
-
-    def done(self) -> bool:
-        return self.answer.done()
 
     def result(self) -> Any:
         try:
@@ -43,9 +40,6 @@ class WorkerGroup(ABC):
     """The workers of a run. A task is the argument for their function, or a function itself."""
 
     count: int
-
-    def start_early(self, most: int) -> None:  # noqa: B027 - a cluster's workers already run
-        """Start up to `most` workers now, and not only when there are tasks for them."""
 
     @abstractmethod
     def set_work(self, work: Callable[[Any], Any]) -> None:
@@ -99,30 +93,20 @@ class _LocalWorkers(WorkerGroup):
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._processes: ProcessPool | None = None
-        self._early: list[HelperProcess] = []
-
-    def start_early(self, most: int) -> None:
-        self._early.extend(HelperProcess() for _ in range(min(most, self.count)))
+        self._running = contextlib.ExitStack()
 
     def set_work(self, work: Callable[[Any], Any]) -> None:
-        answer = functools.partial(_answer, pickle.dumps(work))
-        early, self._early = self._early, []
         self.close()
-        self._processes = ProcessPool(answer, self.count, started=early)
         self._threads = ThreadPoolExecutor(self.count, thread_name_prefix="shardfeed-prepare")
+        self._processes = ProcessPool(functools.partial(_answer, pickle.dumps(work)), self.count)
+        self._running.callback(self._threads.shutdown, cancel_futures=True)
+        self._running.callback(self._processes.close)  # first, which ends the calls under way
 
     def submit(self, task: Any) -> Pending:
-        assert self._processes is not None
         return Pending(task, self._threads.submit(self._processes.call, task))
 
     def close(self) -> None:
-        while self._early:
-            self._early.pop().end()
-        if self._processes:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-            self._processes.close()
-            self._threads.shutdown()
+        self._running.close()
 
 
 _unpickled = functools.lru_cache(maxsize=1)(pickle.loads)

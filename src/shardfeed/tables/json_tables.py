@@ -13,16 +13,18 @@ import numpy as np
 from shardfeed._errors import DataError
 from shardfeed.storage.files import File
 from shardfeed.tables import text
-from shardfeed.tables.lines import LineTable
-from shardfeed.tables.table import Arrays, Row, Rows, Table, record_of
+from shardfeed.tables.table import Arrays, LineTable, Row, Rows, Table, record_of, valid_records
 from shardfeed.tables.text import Advance, Fault, ignore
 
 _SPACE = re.compile(r"[ \t\n]*")
 _BATCH = 4096  # records that Python parses for one batch
 
 
-class _Decimal(str):
-    """A JSON number with a fraction, as it was spelt: as text, 1.50 is not 1.5."""
+class _Decimal(float):
+    """A JSON number with a fraction, and how it was spelt: as text, 1.50 is not 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
 
 
 _decode_as_spelt = json.JSONDecoder(
@@ -71,7 +73,7 @@ class JsonDocument(_JsonTable):
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return _keys(_valid(self.rows(None)))
+        return _keys(valid_records(self.rows(None)))
 
     def rows(
         self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
@@ -96,7 +98,7 @@ class JsonLines(LineTable, _JsonTable):
         for line, block in text.read_blocks(self.file, fault=ignore, checked=False):
             if examples and _fits(block, examples):
                 continue
-            for number, record in enumerate(_valid(_lines_of(block, line))):
+            for number, record in enumerate(valid_records(_lines_of(block, line))):
                 if (number < 16 and len(examples) < 256) or not record.keys() <= names:
                     names.update(record)
                     examples.append(record)
@@ -136,12 +138,6 @@ def _lines_of(block: bytes, first: int) -> Iterator[tuple[int, Row]]:
     return ((number, line) for number, line in lines if line.strip())
 
 
-def _valid(rows: Iterable[tuple[int, Row]]) -> Iterator[dict]:
-    for _, row in rows:
-        with contextlib.suppress(ValueError):
-            yield record_of(row)
-
-
 def _fits(block: bytes, examples: list[dict]) -> bool:
     """Whether a block's records surely have no keys but those of the examples."""
     import pyarrow as pa
@@ -156,11 +152,12 @@ def _parsed_by_arrow(block: bytes, schema: Any, other_keys: str) -> Any:
     import pyarrow as pa
     from pyarrow import json as arrow_json
 
-    whole = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+    own = pa.BufferOutputStream()  # Arrow's threads would need the GIL to release Python's bytes
+    own.write(block)
     options = arrow_json.ParseOptions(schema, unexpected_field_behavior=other_keys)
     if block.lstrip().startswith(b"{"):
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            return arrow_json.read_json(pa.py_buffer(block), whole, options)
+            return arrow_json.read_json(own.getvalue(), parse_options=options)
     return None
 
 
@@ -179,26 +176,15 @@ def _array(values: list[Any], textual: bool) -> Any:
     seen = set(map(type, values)) - {type(None)}
     if not textual and seen and (seen <= {int, _Decimal} or seen in ({bool}, {list})):
         with contextlib.suppress(pa.ArrowException, OverflowError, ValueError):
-            return pa.array([*map(_plain_value, values)])
+            array = pa.array(values)
+            if "struct" not in str(array.type):  # which gives each row the keys of the others
+                return array
     texts = [v if v is None or isinstance(v, str) else _json_text(v) for v in values]
     return pa.array([None if t is None else t.encode(errors="replace") for t in texts], pa.string())
 
 
-def _plain_value(value: Any) -> Any:
-    if isinstance(value, dict):
-        raise ValueError("a struct would give each row the keys of the others")
-    if isinstance(value, list):
-        return [*map(_plain_value, value)]
-    return float(value) if isinstance(value, _Decimal) else value
-
-
 def _json_text(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_json_text, value))}]"
-    if isinstance(value, dict):
-        pairs = (f"{_json_text(k)}: {_json_text(v)}" for k, v in value.items())
-        return f"{{{', '.join(pairs)}}}"
-    return value if isinstance(value, _Decimal) else json.dumps(value, ensure_ascii=False)
+    return value.spelling if isinstance(value, _Decimal) else json.dumps(value, ensure_ascii=False)
 
 
 class _Values:

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Sequence
 from shardfeed._errors import DataError
 from shardfeed.storage.files import File
 from shardfeed.tables.json_tables import JsonDocument, JsonLines
-from shardfeed.tables.lines import PlainText
-from shardfeed.tables.table import Table, find_name
-from shardfeed.tables.text import NotText, read_head, suffix_of
+from shardfeed.tables.table import PlainText, Table, find_name
+from shardfeed.tables.text import NotText, read_pieces, suffix_of
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _CSV = (".csv", ".tsv")
+_COLUMNAR = (b"PAR1\x15", b"ARROW1", b"\xff" * 4)
 _PACKED = (".lz4", ".zip", ".tar", ".tgz", ".7z")
 
 _DOCUMENT = re.compile(r'\s*(\[\s*[{"\]]|\{[ \t]*\n)')
 _OBJECT = re.compile(r'\s*\{\s*"[^"\n]*"\s*:')
 _INDENTED = re.compile(r'\s*(\[\s*\{|\{[ \t]*\n)\s*"[^"\n]*"\s*:')
+_CHECKSUMS = re.compile(r"([0-9a-f]{32,128} [ *].+\n)+", re.IGNORECASE)
 _HEADER = re.compile(r'((?:"?\w[\w .-]{,40}"?)?(?:[\t,;|]"?\w[\w .-]{,40}"?)+)\n')
 
 
@@ -43,13 +44,14 @@ def open_table(
     suffix, expected = suffix_of(file.name), list(expected)
     if suffix in _PACKED:
         raise DataError(f"{file} is packed as {suffix}. Unpack it, or use gzip, zstd, xz or bzip2.")
-    if suffix != ".txt" and _is_columnar(file):
+    magic = b"" if suffix == ".txt" else file.read(0, min(file.size, 6))
+    if suffix in (".parquet", ".arrow") or magic.startswith(_COLUMNAR):
         from shardfeed.tables.columnar import ColumnarTable
 
         return ColumnarTable(file)
     may_be_plain = plain and suffix not in (*_JSON, *_CSV)
     try:
-        head = read_head(file, 1 << 16)
+        head = next(read_pieces(file, 1 << 16), "")
     except NotText:
         if not may_be_plain:
             raise
@@ -64,17 +66,12 @@ def open_table(
             next(table.records(), None)  # says why it has no columns
         return table
     if may_be_plain and not names and not _has_header(head, expected):
+        if _CHECKSUMS.fullmatch(head[: head.rfind("\n") + 1] or head + "\n"):
+            raise DataError(f"{file} is a list of checksums, not text. Leave it out of the input.")
         return PlainText(file)
     from shardfeed.tables.delimited import Delimited
 
     return Delimited(file, head, expected, names, separator, quoted)
-
-
-def _is_columnar(file: File) -> bool:
-    """Whether a file is Parquet or Arrow, or is named so."""
-    if suffix_of(file.name) in (".parquet", ".arrow"):
-        return True
-    return file.read(0, min(file.size, 6)).startswith((b"PAR1\x15", b"ARROW1", b"\xff" * 4))
 
 
 def _holds_json(head: str, suffix: str, may_be_plain: bool) -> bool:

@@ -5,14 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError, spelt
-from shardfeed.discovery.splits import (
-    ALL,
-    TRAIN,
-    MissingSplit,
-    has_word,
-    split_name,
-    splits_named,
-)
+from shardfeed.discovery.splits import ALL, TRAIN, MissingSplit, has_word, split_name, splits_named
 
 SPLIT = "split"  # the column
 
@@ -50,17 +43,12 @@ class RowSplit:
     def mask(self, values: Any, where: object) -> np.ndarray:
         """`keeps` for each of some Arrow values."""
         import pyarrow as pa
+        import pyarrow.compute as pc
 
-        if pa.types.is_dictionary(values.type):
-            values = values.cast(values.type.value_type)
-        if pa.types.is_nested(values.type) or pa.types.is_null(values.type):
-            return np.full(len(values), not len(values) or self.keeps(None, where, len(values)))
-        if isinstance(values, pa.ChunkedArray):
-            values = values.combine_chunks()
-        coded = values.dictionary_encode(null_encoding="encode")
-        codes = coded.indices.to_numpy()
-        counted = zip(coded.dictionary.to_pylist(), np.bincount(codes).tolist(), strict=True)
-        return np.array([self.keeps(value, where, rows) for value, rows in counted], bool)[codes]
+        texts = pa.nulls(len(values), "string") if values.type.num_fields else values.cast("string")
+        counted = [one.values() for one in pc.value_counts(texts).to_pylist()]
+        kept = [value for value, rows in counted if self.keeps(value, where, rows)]
+        return np.asarray(pc.is_in(texts, pa.array(kept, pa.string())), bool)
 
     def without_column(self, where: object) -> bool:
         """Whether to keep the rows of a table that has no such column. They are not counted."""

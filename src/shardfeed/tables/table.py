@@ -1,4 +1,4 @@
-"""What every table offers, whatever its format."""
+"""What every table offers, whatever its format, and tables with a row on each line."""
 
 import contextlib
 import functools
@@ -13,7 +13,8 @@ import numpy as np
 
 from shardfeed._errors import DataError, spelt
 from shardfeed.storage.files import File
-from shardfeed.tables.text import Advance, Fault, Malformed, encoded, ignore
+from shardfeed.tables import text
+from shardfeed.tables.text import Advance, Fault, Malformed, ignore
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -121,7 +122,7 @@ class Table(ABC):
         """Each row's number and its values, with nested ones as they were written."""
         for number, row in self.rows(columns, advance=advance):
             if isinstance(row, str):
-                encoded(row, self.file, number)
+                text.encoded(row, self.file, number)
             try:
                 record = record_of(row)
             except ValueError as error:
@@ -131,12 +132,8 @@ class Table(ABC):
 
     def sample(self, columns: Sequence[str] | None = None) -> list[dict]:
         """The records among the first few rows."""
-        found = []
         with contextlib.closing(self.rows(columns)) as rows:
-            for _, row in itertools.islice(rows, _SAMPLE):
-                with contextlib.suppress(ValueError):
-                    found.append(record_of(row))
-        return found
+            return list(valid_records(itertools.islice(rows, _SAMPLE)))
 
     def read(
         self, columns: Mapping[str, Column], advance: Advance = ignore, skip: Skip | None = None
@@ -168,10 +165,9 @@ class Table(ABC):
         raise NotImplementedError
 
     def _report(self, skip: Skip | None, number: int, cause: str) -> None:
-        message = f"{self.where(number)}: {cause}"
         if skip is None:
-            raise DataError(message)
-        skip(message)
+            raise DataError(f"{self.where(number)}: {cause}")
+        skip(f"{self.where(number)}: {cause}")
 
     def _converted(self, values: Any, name: str, kind: str) -> "pa.Array":
         import pyarrow as pa
@@ -192,6 +188,46 @@ class Table(ABC):
         return pc.utf8_trim_whitespace(values) if kind == "key" else values
 
 
+class LineTable(Table):
+    """Its spans are ranges of bytes, and the lines of each are numbered from 1."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._counted = 0, 0  # an offset, and how many lines begin before it
+
+    def slices(self, size: int) -> list[Slice]:
+        end = self.file.size
+        if end <= size or not text.is_divisible(self.file):
+            return super().slices(size)
+        spans = (range(start, min(start + size, end)) for start in range(0, end, size))
+        return [Slice(self, len(span), span) for span in spans]
+
+    def rows_before(self, span: range | None) -> int:
+        start = span.start if span else 0
+        offset, lines = self._counted if self._counted[0] <= start else (0, 0)
+        if offset < start:
+            lines += text.count_lines(self.file, range(offset, start))
+        self._counted = start, lines
+        return lines
+
+
+class PlainText(LineTable):
+    """Text with no columns. Each line that is not blank is a row."""
+
+    format = "text"
+
+    @property
+    def first_names(self) -> list[str]:
+        return []
+
+    def rows(
+        self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
+    ) -> Rows:
+        name = columns[0] if columns else "text"
+        for number, line in text.numbered_lines(self.file, span, advance):
+            yield number, {name: line} if isinstance(line, str) else line
+
+
 def record_of(row: Row, decode: Any = _decode) -> dict:
     """Raises `ValueError` for a row that is no record."""
     if isinstance(row, dict):
@@ -205,6 +241,13 @@ def record_of(row: Row, decode: Any = _decode) -> dict:
     if not isinstance(record, dict):
         raise ValueError(f"{cause}: {row[:60]!r}. Write one whole object for each record.")
     return record
+
+
+def valid_records(rows: Iterable[tuple[int, Row]]) -> Iterator[dict]:
+    """For a look at the data. Whoever reads it later reports the rows that are no records."""
+    for _, row in rows:
+        with contextlib.suppress(ValueError):
+            yield record_of(row)
 
 
 def find_name(names: Iterable[str], *wanted: str) -> str | None:

@@ -25,6 +25,7 @@ BLOCK = 4 << 20
 LONGEST_RECORD = 64 << 20
 COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$", re.IGNORECASE)
 
+_BUFFER = 1 << 18
 _CODECS = {
     "gz": rb"\x1f\x8b",
     "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
@@ -80,14 +81,9 @@ def encoded(text: str, file: File, line: int) -> bytes:
         raise NotText(f"{file}, line {line}: {not_text(error)}") from None
 
 
-def read_head(file: File, size: int) -> str:
-    with _opened(file, buffer=size) as text:
-        return text.read(size)
-
-
 def read_pieces(file: File, size: int, advance: Advance = ignore) -> Iterator[str]:
     """The whole text, in pieces of `size` characters."""
-    with _opened(file, advance) as text:
+    with _opened(file, advance, buffer=min(max(size, 32), _BUFFER)) as text:
         while piece := text.read(size):
             yield piece
 
@@ -179,7 +175,7 @@ def _codec(head: bytes) -> Any:
 
 @contextlib.contextmanager
 def _opened(
-    file: File, advance: Advance = ignore, span: range | None = None, buffer: int = 1 << 18
+    file: File, advance: Advance = ignore, span: range | None = None, buffer: int = _BUFFER
 ) -> Iterator[io.TextIOWrapper]:
     if span is not None:
         stream = io.BufferedReader(_Chunks(_span(file, span, advance)), buffer)
@@ -232,7 +228,7 @@ def _span(file: File, span: range, advance: Advance) -> Iterator[bytes]:
 
 def _unpacked(file: File, size: int, advance: Advance) -> Iterator[bytes]:
     """The content of a file, whose codec is told from its first bytes."""
-    with file.open(max(size, 32)) as stored:
+    with file.open(size) as stored:
         codec, done = _codec(stored.peek(32)), 0  # type: ignore[attr-defined]
         try:
             for chunk in _content(stored, codec, size):
