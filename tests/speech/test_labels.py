@@ -186,6 +186,33 @@ def test_whispers_labels_are_known_behind_a_function_too(tmp_path):
     assert mapped[0]["labels"].tolist() == tokenizer.encode("Tag")[1:]
 
 
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (TIMED, "<|de|><|transcribe|><|0.00|> Tag<|0.10|><|endoftext|>"),
+        ({"text": "Day"} | TRANSLATED, "<|de|><|translate|><|notimestamps|>Day<|endoftext|>"),
+    ],
+)
+@pytest.mark.parametrize("first", [0, 1])
+def test_the_prompt_follows_the_row_behind_a_function(tmp_path, row, expected, first):
+    tokenizer = whisper(**GERMAN)
+    speech = sf.utterances(
+        spoken(tmp_path, row), tokenizer=lambda text, language: tokenizer.encode(text)[first:]
+    )
+    assert speech[0]["labels"].tolist() == tokenizer.encode(expected, add_special_tokens=False)
+
+
+def test_only_whispers_start_token_is_taken_off(tmp_path):
+    def labels(ids):
+        speech = sf.utterances(spoken(tmp_path, "Tag"))
+        return speech.map(lambda s, rng: s | {"labels": ids})[0]["labels"].tolist()
+
+    ids, gpt2_with_added_tokens = whisper(**GERMAN).encode("Tag"), [50257, 50258, 9, 50256]
+    for whole in ids[:-1], [*ids, -100]:
+        assert labels(whole) == whole[1:]
+    assert labels(gpt2_with_added_tokens) == gpt2_with_added_tokens
+
+
 def test_other_labels_have_no_limit_by_default(tmp_path):
     item = sf.utterances(spoken(tmp_path, "AB " * 300 + "C"), tokenizer=wav2vec2())[0]
     assert len(item["labels"]) == 901
@@ -198,13 +225,19 @@ def test_max_tokens_counts_only_scored_labels(tmp_path):
 
     assert labels(max_tokens=3).tolist() == [-100] * 9 + [1, 2, 3]
     assert labels(max_tokens=2, too_long="truncate").tolist() == [-100] * 9 + [1, 2]
+    masking = {"tokenizer": lambda text, language: [-100] * 9 + [1], "max_tokens": 3}
+    assert (
+        sf.Loader(sf.utterances(spoken(tmp_path, *"abcdef"), **masking), 6).batch(0)["scored"].all()
+    )
 
 
 def test_many_transcripts_over_max_tokens_are_refused_until_too_long_is_given(tmp_path):
     manifest = spoken(tmp_path, *["short", "rather long"] * 6)
     options = {"tokenizer": byte_tokenizer, "max_tokens": 8}
-    with pytest.raises(sf.ConfigError, match=r"max_tokens=8.*too_long="):
-        sf.Loader(sf.utterances(manifest, **options), 2)
+    speech = sf.utterances(manifest, **options)
+    for data in speech, speech.map(lambda sample, rng: sample):
+        with pytest.raises(sf.ConfigError, match=r"max_tokens=8.*too_long="):
+            sf.Loader(data, 2)
     with pytest.warns(UserWarning, match="max_tokens=8"):
         batch = sf.Loader(sf.utterances(manifest, too_long="skip", **options), 12).batch(0)
     assert batch["scored"].sum() == 6

@@ -1,6 +1,5 @@
 """The settings of `Utterances.augment`, and what each row draws from its seed."""
 
-import math
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +10,6 @@ import numpy as np
 
 from shardfeed._checks import integer, optional_integer, plain
 from shardfeed._errors import ConfigError, DataError
-from shardfeed.audio import planned_frames
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
 from shardfeed.formats.speech.sources import Reading
@@ -107,24 +105,6 @@ class Augmentation:
         if bands := integer("band_masks", bands, 0, _MOST_MASKS):
             masked = replace(masked, band_masks=bands, band_mask_width=band_width)
         return masked
-
-    def draw_speeds(
-        self, seconds: np.ndarray, seeds: np.ndarray, features: str | None, rate: int, most: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's speed and frames. A speed that leaves none, or more than `most`, becomes 1.
-
-        This is part of the order, so it never changes.
-        """
-        speeds = np.array(self.speeds)[stream_seeds(seeds, "speed") % len(self.speeds)]
-        frames = planned_frames(seconds / speeds, features, rate)
-        speeds[(frames == 0) | (frames > most)] = 1
-        return speeds, planned_frames(seconds / speeds, features, rate)
-
-    def longest(self, frames: int) -> int:
-        """A bound on the frames that an utterance of `frames` takes at its slowest."""
-        slowest = min(self.speeds, default=1)
-        # Up to three more frames' worth of samples can lie beyond the last whole frame.
-        return frames if slowest >= 1 else math.ceil((frames + 3) / slowest)
 
 
 def _uniform(seeds: np.ndarray, stream: str) -> np.ndarray:

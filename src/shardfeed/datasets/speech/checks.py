@@ -6,8 +6,9 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.losses import check_loss
+from shardfeed.datasets.speech.encoding import unpacked
 from shardfeed.datasets.speech.labels import SAMPLE, Labeler, Transcripts
-from shardfeed.datasets.speech.rows import Sources, SpeechSource
+from shardfeed.datasets.speech.rows import Sources, UtteranceSource
 from shardfeed.datasets.speech.settings import SpeechSettings, check_one_recipe
 from shardfeed.formats.speech.arrays import spread
 
@@ -31,8 +32,12 @@ def check_alike(sources: Sources, pad_to: int | None) -> None:
                 f"than pad_to={pad_to}. Pass max_frames={pad_to} to sf.utterances, or raise pad_to."
             )
     check_one_recipe({f"the source {name!r}": s.settings.features for name, s in sources.items()})
-    defaults = {s.settings.default_scale: name for name, s in sources.items()}
-    if len(names := [name for scale, name in defaults.items() if scale]) > 1:
+    defaults = {  # "nemo" is "per_bin" but for its rounding
+        "per_bin" if source.settings.normalize == "nemo" else source.settings.normalize: name
+        for name, source in sources.items()
+        if not source.settings.normalize_is_given
+    }
+    if len(names := defaults.values()) > 1:
         listed = " and ".join(f"{name!r} by {sources[name].settings.normalize!r}" for name in names)
         raise ConfigError(
             f"By default the sources would be normalised to different scales: {listed}. Pass the "
@@ -42,20 +47,19 @@ def check_alike(sources: Sources, pad_to: int | None) -> None:
 
 def check_labels(sources: Sources) -> None:
     """Raise if the labels of a sample of rows show that a tokenizer does not suit its sources."""
-    by_labeler: dict[Labeler, dict[str, SpeechSource]] = {}
+    by_labeler: dict[Labeler, dict[str, UtteranceSource]] = {}
     for name, source in sources.items():
         if source.settings.labeler and len(source.selection.rows):
             by_labeler.setdefault(source.settings.labeler, {})[name] = source
-    if by_labeler:
-        first, *others = by_labeler.items()
-        for other in others:
-            _check_same_ids(first, other)
     for labeler, own in by_labeler.items():
+        _check_same_ids(next(iter(by_labeler.items())), (labeler, own))
         # A map may change the transcript or the language, or return labels.
         if plain := {name: source for name, source in own.items() if not source.has_maps}:
             _check_languages(labeler, plain)
-            if labeler.max_tokens or labeler.encoder.unknown_id is not None:
-                _check_sample(labeler, plain)
+            if labeler.encoder.unknown_id is not None:  # else each row is checked as it is read
+                _check_unknown(labeler, plain)
+        if labeler.max_tokens:
+            _check_lengths(labeler, own)
 
 
 def _form(settings: SpeechSettings) -> tuple[str, str]:
@@ -68,9 +72,8 @@ def _sample(sources: Sources, size: int) -> tuple[Transcripts, np.ndarray]:
     edges = np.cumsum([0, *(len(source.selection.rows) for source in sources.values())])
     places = spread(int(edges[-1]), size)
     owners = np.searchsorted(edges, places, "right") - 1
-    said, frames, each = Transcripts([], [], []), [], [*sources.values()]
-    for number in np.unique(owners).tolist():
-        source = each[number]
+    said, frames = Transcripts([], [], []), []
+    for number, source in enumerate(sources.values()):
         rows = source.selection.rows[places[owners == number] - edges[number]]
         for values, more in zip(said, Transcripts.of(source.corpus.table, rows), strict=True):
             values += more
@@ -100,8 +103,7 @@ def _unframed(labeler: Labeler, said: Transcripts) -> Iterator[list[int]]:
     """Each text's ids without those that an empty text gets too, such as a language's token."""
     frames = labeler.unlimited(said._replace(texts=[""] * len(said.texts)))[0]
     for labels, frame in zip(labeler.unlimited(said)[0], frames, strict=True):
-        ids = memoryview(labels).cast("q").tolist()
-        yield [one for one in ids if one not in memoryview(frame).cast("q")] or ids
+        yield [one for one in unpacked(labels) if one not in unpacked(frame)] or [*unpacked(labels)]
 
 
 def _check_languages(labeler: Labeler, sources: Sources) -> None:
@@ -124,26 +126,33 @@ def _check_languages(labeler: Labeler, sources: Sources) -> None:
             )
 
 
-def _check_sample(labeler: Labeler, sources: Sources) -> None:
-    source = next(iter(sources.values()))
-    name, (said, frames) = source.corpus.table.name, _sample(sources, SAMPLE)
+def _check_unknown(labeler: Labeler, sources: Sources) -> None:
+    said = _sample(sources, SAMPLE)[0]
     labels = labeler.unlimited(said)[0]
-    counts = np.array([*map(len, labels)]) // 8
-    unknown = labeler.count_unknown(labels, said)
-    if 3 * unknown.sum() > counts.sum():
+    unknown = np.array([labeler.count_unknown(ids, said, n) for n, ids in enumerate(labels)])
+    if (share := unknown.sum() / max(1, sum(map(len, labels)) // 8)) > 1 / 3:
         raise ConfigError(
-            f"{unknown.sum() / counts.sum():.0%} of the labels of {name} would be the unknown "
-            f"token, as for {said.texts[unknown.argmax()][:60]!r}. Spell the transcripts as the "
-            "vocabulary does, as with tokenizer=lambda text, language: "
-            "tokenizer.encode(text.upper()), or pass a tokenizer= that has their characters."
+            f"{share:.0%} of the labels of {_name(sources)} would be the unknown token, as for "
+            f"{said.texts[unknown.argmax()][:60]!r}. Spell the transcripts as the vocabulary does, "
+            "as with tokenizer=lambda text, language: tokenizer.encode(text.upper()), or pass a "
+            "tokenizer= that has their characters."
         )
-    long = counts > (labeler.max_tokens or np.inf)
+
+
+def _check_lengths(labeler: Labeler, sources: Sources) -> None:
+    said, frames = _sample(sources, SAMPLE)
+    long = np.array([labeler.limited(ids) != ids for ids in labeler.unlimited(said)[0]])
     if long.sum() >= _FEWEST_LONG_ROWS:
         check_loss(
-            f"In a sample of {name}, {long.sum()} of {len(long)} transcripts have more than "
-            f"max_tokens={labeler.max_tokens} tokens. That loses all or some labels of their audio",
+            f"In a sample of {_name(sources)}, {long.sum()} of {len(long)} transcripts have more "
+            f"than max_tokens={labeler.max_tokens} tokens. That loses all or some "
+            "labels of their audio",
             frames[long].sum(),
             frames.sum(),
             'Raise max_tokens if the model allows, or pass too_long="skip" to leave them unscored.',
-            accepted=source.settings.too_long is not None,
+            accepted=labeler.too_long is not None,
         )
+
+
+def _name(sources: Sources) -> str:
+    return next(iter(sources.values())).corpus.table.name

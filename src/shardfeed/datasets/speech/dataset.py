@@ -2,23 +2,23 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardfeed._checks import flag
+from shardfeed._checks import flag, one_of, optional_integer
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.fields import TEXT_FIELDS
+from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.datasets.speech.planned import SpeechMaps
-from shardfeed.datasets.speech.rows import SpeechSource
-from shardfeed.datasets.speech.settings import Normalize, SpeechSettings, checked_settings
+from shardfeed.datasets.speech.rows import UtteranceSource
+from shardfeed.datasets.speech.settings import Normalize, SpeechSettings
 from shardfeed.datasets.speech.subsets import by_share, by_value, usable, where
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
 from shardfeed.formats.speech.corpus import SpeechCorpus
@@ -85,17 +85,14 @@ def utterances(
             and those of broken tars, instead of raising an error.
         storage_options: settings for an object store.
     """
-    settings = checked_settings(
-        features=features,
-        bands=bands,
-        sample_rate=sample_rate,
-        normalize=normalize,
-        mel_dtype=mel_dtype,
-        tokenizer=tokenizer,
-        prompt=prompt,
-        max_frames=max_frames,
-        max_tokens=max_tokens,
-        too_long=too_long,
+    if too_long is not None:
+        one_of("too_long", too_long, ("skip", "truncate"))
+    if prompt is not None and one_of("prompt", prompt, ["whisper"]) and tokenizer is None:
+        raise ConfigError(f"prompt={prompt!r} needs a tokenizer. Pass Whisper's as tokenizer=.")
+    max_tokens = optional_integer("max_tokens", max_tokens)
+    labeler = None if tokenizer is None else Labeler(tokenizer, bool(prompt), max_tokens, too_long)
+    settings = SpeechSettings(
+        features, bands, sample_rate, normalize, mel_dtype, max_frames, labeler
     )
     reading = Reading(
         columns={} if columns is None else columns,
@@ -109,7 +106,7 @@ def utterances(
         sample_rate=settings.sample_rate,
     )
     corpus = open_corpus(manifest, reading)
-    settings = settings.completed(corpus.payload)
+    settings.complete(corpus.payload)
     return Utterances(usable(corpus, settings.max_frames, too_long), settings)
 
 
@@ -245,7 +242,8 @@ class Utterances(RaggedDataset):
         if noise is not None:
             augmentation = augmentation.with_noise(noise, snr, noise_share, storage_options)
         augmented = copy.copy(self)
-        augmented._settings = replace(settings, augmentation=augmentation)
+        augmented._settings = copy.copy(settings)
+        augmented._settings.augmentation = augmentation
         return augmented
 
     def _part(self, selection: Selection) -> "Utterances":
@@ -259,13 +257,11 @@ class Utterances(RaggedDataset):
 
     @cached_property
     def _single(self) -> SpeechBatcher:
-        return self._batcher(
-            {"default": self}, BatchOptions(("speech", "utterance_ids", "transcripts"))
-        )
+        return self._batcher({"default": self}, BatchOptions(("speech", *TEXT_FIELDS.values())))
 
     @property
-    def _source(self) -> SpeechSource:
-        return SpeechSource(self._selection, self._settings, bool(self._maps))
+    def _source(self) -> UtteranceSource:
+        return UtteranceSource(self._corpus, self._settings, bool(self._maps), self._selection)
 
     def _identity(self) -> dict[str, Any]:
         speeds = self._settings.augmentation.speeds
@@ -280,7 +276,7 @@ class Utterances(RaggedDataset):
 
     def _facts(self) -> dict[str, Any]:
         settings, labeler = self._settings, self._settings.labeler
-        statistics = [values.astype("<f4").tobytes().hex() for values in settings.statistics or ()]
+        statistics = [values.astype("<f4").tobytes().hex() for values in settings.statistics]
         facts = {
             "tokenizer": labeler and labeler.fingerprint(self._corpus.table),
             "audio": self._corpus.payload.sample_digest[:16],
@@ -295,11 +291,7 @@ class Utterances(RaggedDataset):
     def _tokenizer(self) -> RecordedTokenizer | None:
         """None if there is none, or only a function."""
         labeler = self._settings.labeler
-        return (
-            identify(labeler.encoder.owner)
-            if labeler and labeler.encoder.owner is not None
-            else None
-        )
+        return identify(labeler.encoder.owner) if labeler else None
 
     @property
     def _block(self) -> int:
@@ -320,7 +312,7 @@ class Utterances(RaggedDataset):
         return SpeechBatcher(parts, options, SpeechMaps(sources) if has_maps else None)
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return self._source.family.speeds_and_frames(self._selection.rows[samples], seeds)[1]
+        return self._source.speeds_and_frames(self._selection.rows[samples], seeds)[1]
 
     @property
     def _longest(self) -> int:

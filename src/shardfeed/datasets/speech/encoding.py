@@ -18,7 +18,7 @@ _FEW_TEXTS = 16
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def packed(output: Any, what: str) -> bytes:
+def packed(output: Any, what: str = "The tokenizer's output") -> bytes:
     """Token ids as int64 bytes. They may be a list, an array, a tensor or an `Encoding`."""
     ids = output if type(output) is list else getattr(output, "ids", output)
     try:
@@ -30,8 +30,8 @@ def packed(output: Any, what: str) -> bytes:
         ) from None
 
 
-def _each_packed(outputs: Iterable[Any]) -> list[bytes]:
-    return [packed(output, "The tokenizer's output") for output in outputs]
+def unpacked(labels: bytes) -> Sequence[int]:
+    return memoryview(labels).cast("q")
 
 
 class TranscriptEncoder:
@@ -59,7 +59,7 @@ class TranscriptEncoder:
     def encode(self, texts: list[str], languages: Sequence[str], fast: bool) -> list[bytes]:
         """Each text's ids, `packed`. With `fast`, the fast engine takes over in time if it can."""
         if self._takes_language:
-            return _each_packed(map(self.tokenizer, texts, languages))
+            return [*map(packed, map(self.tokenizer, texts, languages))]
         if not fast or len(texts) < _FEW_TEXTS:
             return self._plainly(texts)
         if self._engine:
@@ -98,7 +98,7 @@ class TranscriptEncoder:
         return None
 
     def _plainly(self, texts: list[str]) -> list[bytes]:
-        return _each_packed(self._outputs(texts))
+        return [*map(packed, self._outputs(texts))]
 
     def _outputs(self, texts: list[str]) -> Iterable[Any]:
         tokenizer = self.tokenizer
@@ -118,7 +118,7 @@ class _CheckedEngine:
         self, engine: FastEngine, backend: Any, before: list[int], after: list[int]
     ) -> None:
         self._engine, self._backend = engine, backend
-        self._before, self._after = _each_packed([before, after])
+        self._before, self._after = packed(before), packed(after)
         self._next_id = backend.get_vocab_size()
 
     @classmethod

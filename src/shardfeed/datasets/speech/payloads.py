@@ -8,7 +8,7 @@ import numpy as np
 from shardfeed import _native, audio
 from shardfeed._errors import DataError
 from shardfeed.audio.decoding import DURATION_SLACK, libraries
-from shardfeed.datasets.speech.rows import FamilyRows, SourceFamily, UtteranceRows
+from shardfeed.datasets.speech.rows import UtteranceRows, UtteranceSource
 from shardfeed.formats.speech.locations import LOOSE
 from shardfeed.formats.speech.payload import Payload, advised
 from shardfeed.order.seeds import stream_seeds
@@ -24,19 +24,15 @@ _CLIP = np.dtype([(name, np.float64) for name in _CLIP_FIELDS])
 _SHORT_RECORDING = 1 << 20  # bytes: a segment of a larger one is read without the rest
 
 
-class UnusableAudio(Exception):
-    """A row's audio or noise is bad. The text names the file, the cause and the remedy."""
-
-
 class PayloadFiles:
     """The files of a batcher's families and of their noise, as one `FileSet`."""
 
-    def __init__(self, families: Sequence[SourceFamily]) -> None:
+    def __init__(self, families: Sequence[UtteranceSource]) -> None:
         noises = [family.settings.augmentation.noise for family in families]
         corpora = [f.corpus for f in families] + [noise.corpus for noise in noises if noise]
         payloads = dict.fromkeys(corpus.payload for corpus in corpora)
         files: dict[File, int] = {}
-        self._numbers = {  # each ends with LOOSE, which is -1, so that this maps to itself
+        self.numbers = {  # each ends with LOOSE, which is -1, so that this maps to itself
             payload: np.array([*(files.setdefault(f, len(files)) for f in payload.archives), LOOSE])
             for payload in payloads
         }
@@ -45,51 +41,48 @@ class PayloadFiles:
         self.noisy = any(noises)
         self.decodes = any(family.settings.decodes for family in families)
 
-    def extents(self, payload: Payload, rows: np.ndarray, loose: list[File | LooseFile]) -> Extents:
-        """The bytes of some rows, numbered as in `set`. Their loose files are added to `loose`."""
-        archive, offset, size, _ = payload.extents(rows)
-        file = self._numbers[payload][archive]
-        if payload.has_loose and len(places := np.flatnonzero(file == LOOSE)):
-            file[places] = len(self.set.files) + len(loose) + np.arange(len(places))
-            loose += payload.loose_files(rows[places])
-        return Extents(file, offset, size)
-
 
 class RowPayloads:
     """The payloads of some rows. Each row has one range, and a second if any source has noise."""
 
     def __init__(self, files: PayloadFiles, utterances: UtteranceRows, read: bool) -> None:
-        self._files = files
-        self._utterances = utterances
+        self._files, self.utterances = files, utterances
         self._stride = 1 + files.noisy
         count = len(utterances) * self._stride if read else 0
         self._loose: list[File | LooseFile] = []
         file, offset, size = np.zeros((3, count), np.int64)
         self.extents = Extents(file, offset, size, self._loose)
-        self._clips = np.zeros(count, _CLIP) if files.decodes and read else None
+        self._clips = np.zeros(count if files.decodes else 0, _CLIP)
         self._noise_rows = np.zeros(len(utterances), np.int64)
         self.kernel_rows = np.zeros(len(utterances), _ROW)
         self.kernel_rows["layout"] = _native.LEFT_TO_PYTHON
-        for group in utterances.groups:
-            self._describe(group)
+        self.kernel_rows["treatment"] = utterances.families
+        for family, places, rows in utterances.groups:
+            self.kernel_rows["kept"][places] = family.settings.values_in(utterances.frames[places])
+            if family.settings.augmentation.time_masks or family.settings.augmentation.band_masks:
+                seeds = utterances.rows.seeds[places]
+                self.kernel_rows["mask_seed"][places] = stream_seeds(seeds, "masks")
             if read:
-                self._locate(group)
+                self._locate(family, places, rows)
 
     def for_kernel(
-        self, ranges: _native.Ranges, treatments: tuple[_native.Treatment, ...], left: Sequence[int]
+        self, ranges: _native.Ranges, treatments: tuple[_native.Treatment, ...], left: np.ndarray
     ) -> _native.SpeechRows:
-        """The rows as the kernel takes them. It leaves those at the places `left` to Python."""
+        """The rows as the kernel takes them. It leaves those to Python where `left` is true."""
         rows = self.kernel_rows.copy()
-        rows["counted"] = rows["kept"] * self._utterances.rows.real
+        rows["counted"] = rows["kept"] * self.utterances.rows.real
         rows["layout"][left], rows["counted"][left] = _native.LEFT_TO_PYTHON, 0
-        clips = None if self._clips is None else _as_columns(self._clips)
+        clips = _as_columns(self._clips) if len(self._clips) else None
         decoders = None if clips is None else libraries()
         noisy = self._files.noisy and len(ranges) > 0
         return _native.SpeechRows(ranges, _as_columns(rows), noisy, treatments, decoders, clips)
 
-    def load(self, ranges: _native.Ranges, place: int) -> np.ndarray:
-        """A row's stored mel, or its samples with speed and noise, as a writable float32 array."""
-        (corpus, settings, _), row = self._utterances[place]
+    def load(self, ranges: _native.Ranges, place: int) -> np.ndarray | str:
+        """A row's stored mel, or its samples with speed and noise, as a writable float32 array.
+
+        For bad audio it is the message, which names the file, the cause and the remedy.
+        """
+        (corpus, settings, *_), row = self.utterances[place]
         first = place * self._stride
         if not settings.decodes:
             return _stored_mel(
@@ -98,20 +91,16 @@ class RowPayloads:
         try:
             samples = self._decode(ranges, first, corpus.payload, row)
         except audio.AudioError as error:
-            raise UnusableAudio(f"{self._utterances.describe(place)}: {advised(error)}") from None
-        assert self._clips is not None
+            return f"{self.utterances.describe(place)}: {advised(error)}"
         if (noise := settings.augmentation.noise) and (level := self._clips["level"][first + 1]):
             payload, row = noise.corpus.payload, int(self._noise_rows[place])
             try:
                 _native.add_noise(samples, self._decode(ranges, first + 1, payload, row), level)
             except audio.AudioError as error:
-                raise UnusableAudio(
-                    f"{payload.path(row)}, drawn as noise: {error}. Fix the file or its row."
-                ) from None
+                return f"{payload.path(row)}, drawn as noise: {error}. Fix the file or its row."
         return samples
 
     def _decode(self, ranges: _native.Ranges, number: int, payload: Any, row: int) -> np.ndarray:
-        assert self._clips is not None
         start, duration, channel, longest, rate, recording_size, _ = self._clips[number].item()
         try:
             content = b"" if recording_size else ranges.read(number)
@@ -128,18 +117,9 @@ class RowPayloads:
             longest=longest,
         )
 
-    def _describe(self, group: FamilyRows) -> None:
-        settings, places = group.family.settings, group.places
-        self.kernel_rows["kept"][places] = settings.values_in(self._utterances.frames[places])
-        self.kernel_rows["treatment"][places] = group.number
-        if settings.augmentation.time_masks or settings.augmentation.band_masks:
-            seeds = self._utterances.rows.seeds[places]
-            self.kernel_rows["mask_seed"][places] = stream_seeds(seeds, "masks")
-
-    def _locate(self, group: FamilyRows) -> None:
-        _, (corpus, settings, _), places, rows = group
-        payload: Any = corpus.payload
-        numbers = places * self._stride
+    def _locate(self, family: UtteranceSource, places: np.ndarray, rows: np.ndarray) -> None:
+        payload: Any = family.corpus.payload
+        settings, numbers = family.settings, places * self._stride
         self._add_ranges(numbers, payload, rows)
         if self._files.noisy:  # an empty range, unless there is noise for it
             self.extents.file[numbers + 1] = self.extents.file[numbers]
@@ -147,44 +127,39 @@ class RowPayloads:
             self.kernel_rows["layout"][places] = payload.layouts(rows)
             return
         self.kernel_rows["layout"][places] = _native.ENCODED_AUDIO
-        seconds, speeds = payload.seconds(rows), self._utterances.speeds[places]
+        seconds, speeds = payload.seconds(rows), self.utterances.speeds[places]
         rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
-        start, duration, channel = payload.parts(rows)
-        self._add_clips(numbers, start, duration, channel, seconds + DURATION_SLACK, rate)
+        self._add_clips(numbers, payload.parts(rows), seconds + DURATION_SLACK, rate, 0)
         if noise := settings.augmentation.noise:
-            seeds = self._utterances.rows.seeds[places]
+            seeds = self.utterances.rows.seeds[places]
             drawn = noise.draw(seconds / speeds + DURATION_SLACK, seeds)
             self._noise_rows[places] = drawn.rows
             rows, start, duration, level = (values[drawn.level > 0] for values in drawn)
             numbers, payload = numbers[drawn.level > 0] + 1, noise.corpus.payload
             own_start, _, channel = payload.parts(rows)
             self._add_ranges(numbers, payload, rows)
-            self._add_clips(
-                numbers, own_start + start, duration, channel, np.inf, settings.sample_rate, level
-            )
+            part = own_start + start, duration, channel
+            self._add_clips(numbers, part, np.inf, settings.sample_rate, level)
 
     def _add_ranges(self, numbers: np.ndarray, payload: Payload, rows: np.ndarray) -> None:
-        found = self._files.extents(payload, rows, self._loose)
-        for array, values in zip(self.extents[:3], found[:3], strict=True):
-            array[numbers] = values
+        """Make the ranges with these numbers the bytes of these rows of `payload`."""
+        archive, self.extents.offset[numbers], self.extents.size[numbers], _ = payload.extents(rows)
+        file = self._files.numbers[payload][archive]
+        if payload.has_loose and len(places := np.flatnonzero(file == LOOSE)):
+            file[places] = len(self._files.set.files) + len(self._loose) + np.arange(len(places))
+            self._loose += payload.loose_files(rows[places])
+        self.extents.file[numbers] = file
 
     def _add_clips(
-        self,
-        numbers: np.ndarray,
-        start: np.ndarray,
-        duration: np.ndarray,
-        channel: np.ndarray,
-        longest: Any,
-        rate: Any,
-        level: Any = 0,
+        self, numbers: np.ndarray, part: Any, longest: Any, rate: Any, level: Any
     ) -> None:
-        assert self._clips is not None
-        size = self.extents.size[numbers]
+        """Say how to decode those ranges. `part` has their starts, durations and channels."""
+        (start, duration, _), size = part, self.extents.size[numbers]
         # A segment that starts at 0 in a file of unknown size is usually all of it.
         is_long = np.where(size == TO_THE_END, start > 0, size > _SHORT_RECORDING)
         recording_size = np.where(is_long & (duration >= 0), size, 0)
         self.extents.size[numbers[recording_size != 0]] = 0
-        columns = start, duration, channel, longest, rate, recording_size, level
+        columns = *part, longest, rate, recording_size, level
         for name, values in zip(_CLIP_FIELDS, columns, strict=True):
             self._clips[name][numbers] = values
 

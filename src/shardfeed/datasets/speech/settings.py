@@ -1,6 +1,5 @@
 """The arguments of `sf.utterances` that decide what a batch holds, checked."""
 
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,53 +14,78 @@ from shardfeed.datasets.speech.augmentation import Augmentation
 from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.formats.speech.payload import Payload
 
-NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")
-GLOBAL = "global"  # stands for normalize=(mean, std)
-_TOO_LONG = ("skip", "truncate")
-_KERNEL_ORDER = (*NORMALIZATIONS, GLOBAL)
+_NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")  # as the kernel numbers them
+_GLOBAL = "global"  # stands for normalize=(mean, std), and is the kernel's last
 
 Normalize = str | tuple[ArrayLike, ArrayLike] | None
 
 
-@dataclass(frozen=True, eq=False)
 class SpeechSettings:
     """How a source's utterances become rows of a batch. A dataset's parts share one.
 
-    `checked_settings` makes it from the arguments alone, and `completed` then fills in what
-    depends on the corpus.
+    The arguments are checked before the corpus is opened, which may take long. `complete` then
+    fills in what depends on it. `features` is None for waveforms and for stored mels of an unknown
+    recipe, and `bands` is None for waveforms.
     """
 
-    features: str | None  # None for waveforms, and for stored mels of an unknown recipe
-    bands: int | None  # None for waveforms
-    sample_rate: int
-    normalize: str | None
-    statistics: tuple[np.ndarray, np.ndarray] | None  # the mean and deviation under GLOBAL
-    dtype: np.dtype
-    labeler: Labeler | None
-    max_frames: int
-    too_long: str | None
-    normalize_is_given: bool
-    decodes: bool = False  # whether the corpus holds audio
-    augmentation: Augmentation = field(default_factory=Augmentation)
+    decodes: bool  # whether the corpus holds audio
+    augmentation = Augmentation()
 
-    def completed(self, payload: Payload) -> "SpeechSettings":
-        if payload.bands is not None:
-            settings = self._for_stored_mels(payload)
-        elif self.features is None:
-            settings = self._for_waveforms()
-        else:
+    def __init__(
+        self,
+        features: str | None,
+        bands: int | None,
+        sample_rate: int,
+        normalize: Normalize,
+        mel_dtype: DTypeLike,
+        max_frames: int,
+        labeler: Labeler | None,
+    ) -> None:
+        self.features = None if features is None else one_of("features", features, FEATURES)
+        self.bands = optional_integer("bands", bands, 1, MOST_BANDS if features else 2**31)
+        self.sample_rate = integer("sample_rate", sample_rate, 1000, 384_000)
+        if features and self.sample_rate != RATE:
+            raise ConfigError(
+                f"features={features!r} are computed at {RATE} Hz, to which all audio is "
+                f"resampled. Leave sample_rate={sample_rate} out, or leave features out to get "
+                "waveforms."
+            )
+        self.normalize, self.statistics = _checked_normalization(normalize)
+        self.normalize_is_given = normalize is not None
+        type_name = getattr(mel_dtype, "__name__", str(mel_dtype)).removeprefix("torch.")
+        self.dtype = np.dtype(one_of("mel_dtype", type_name, ("float16", "float32")))
+        self.max_frames = integer("max_frames", max_frames)
+        self.labeler = labeler
+
+    def complete(self, payload: Payload) -> None:
+        self.decodes = payload.bands is None
+        if not self.decodes:
+            self._follow_stored_mels(payload)
+        if self.features:
             recipe = FEATURES[self.features]
-            bands, normalize = self.bands or recipe.bands, self.normalize or recipe.normalize
-            settings = replace(self, decodes=True, bands=bands, normalize=normalize)
-        settings._check_normalization()
-        return settings
-
-    @property
-    def default_scale(self) -> str | None:
-        """The scale of its values, or None if the user has chosen the normalisation."""
-        if self.normalize_is_given:
-            return None
-        return "per_bin" if self.normalize == "nemo" else self.normalize
+            self.bands = self.bands or recipe.bands
+            self.normalize = self.normalize or recipe.normalize
+            if self.normalize in ("nemo", "whisper") and self.normalize != recipe.style:
+                raise ConfigError(
+                    f"normalize={self.normalize!r} belongs to another recipe than these features, "
+                    f"which are {self.features!r}. Leave it out, pass the features of your model, "
+                    'or pass normalize="per_bin" for zero mean and unit variance in each band.'
+                )
+        elif self.decodes:
+            if self.bands or self.normalize in ("nemo", "whisper"):
+                given = f"bands={self.bands}" if self.bands else f"normalize={self.normalize!r}"
+                raise ConfigError(
+                    f"{given} is for mels, but audio without features= gives waveforms. Pass "
+                    f"features= too: one of {', '.join(map(repr, FEATURES))}."
+                )
+            self.dtype = np.dtype("float32")
+        self.normalize = self.normalize or ("per_bin" if self.bands else "none")
+        for values in self.statistics:
+            if len(values) not in (1, self.bands):
+                wanted = f"each of the {self.bands} bands, or one" if self.bands else "waveforms"
+                raise ConfigError(
+                    f"normalize has {len(values)} values where it needs one for {wanted}."
+                )
 
     def values_in(self, frames: Any) -> Any:
         """How many values of a batch's last axis hold these frames: as many, or else samples."""
@@ -74,15 +98,12 @@ class SpeechSettings:
     def treatment(self) -> _native.Treatment:
         """These settings as the kernel takes them."""
         bands, masks = self.bands or 1, self.augmentation
-        mean, deviation = (
-            [np.broadcast_to(values, bands).tolist() for values in self.statistics]
-            if self.statistics
-            else ([], [])
-        )
+        statistics = [np.broadcast_to(values, bands).tolist() for values in self.statistics]
+        mean, deviation = statistics or ([], [])
         return _native.Treatment(
             bands,
             kernel(self.features, bands) if self.decodes and self.features else None,
-            _KERNEL_ORDER.index(self.normalize),
+            (*_NORMALIZATIONS, _GLOBAL).index(self.normalize),
             mean,
             deviation,
             masks.time_masks,
@@ -91,23 +112,15 @@ class SpeechSettings:
             masks.band_mask_width or min(27, -(-bands // 3)),
         )
 
-    def _for_waveforms(self) -> "SpeechSettings":
-        if self.bands is not None or self.normalize in ("nemo", "whisper"):
-            given = f"bands={self.bands}" if self.bands else f"normalize={self.normalize!r}"
-            raise ConfigError(
-                f"{given} is for mels, but audio without features= gives waveforms. Pass "
-                f"features= too: one of {', '.join(map(repr, FEATURES))}."
-            )
-        normalize = self.normalize or "none"
-        return replace(self, decodes=True, normalize=normalize, dtype=np.dtype("float32"))
-
-    def _for_stored_mels(self, payload: Payload) -> "SpeechSettings":
-        recipes = {one.features: file for one, file in payload.recorded.items() if one.features}
+    def _follow_stored_mels(self, payload: Payload) -> None:
+        """Take their bands, and the recipe and normalisation that `prepare` recorded."""
+        made_for = {one.features: file for one, file in payload.recorded.items()}
+        recipes = {name: made_for[name] for name in FEATURES if name in made_for}
         check_one_recipe({file.path: name for name, file in recipes.items()})
-        styles = {_style(name) for name in recipes}
+        styles = {FEATURES[name].style for name in (self.features, *recipes) if name}
         for name, asked, is_stored in (
             ("bands", self.bands, self.bands == payload.bands),
-            ("features", self.features, styles <= {_style(self.features)}),
+            ("features", self.features, len(styles) == 1),
             ("sample_rate", self.sample_rate, self.sample_rate == RATE),
         ):
             if asked is not None and not is_stored:
@@ -116,104 +129,42 @@ class SpeechSettings:
                     f"bands{''.join(f', made for {recipe!r}' for recipe in recipes)}. Leave it "
                     "out, or open the audio that they were made from."
                 )
-        features = self.features or next(iter(recipes), None)
-        normalize = self.normalize or self._recorded_normalization(payload)
-        return replace(self, features=features, bands=payload.bands, normalize=normalize)
-
-    def _recorded_normalization(self, payload: Payload) -> str:
+        self.bands = payload.bands
+        self.features = self.features or next(iter(recipes), None)
         recorded = {one.normalize: file for one, file in payload.recorded.items()}
+        if self.normalize or not recorded:
+            return
         if len(recorded) > 1:
             made = " and ".join(f"{file} for {name!r}" for name, file in recorded.items())
             raise ConfigError(
                 f"These files were prepared for different normalisations: {made}. Choose one with "
                 "normalize=."
             )
-        default = FEATURES[self.features].normalize if self.features else "per_bin"
-        return one_of("normalize", next(iter(recorded), default), NORMALIZATIONS)
-
-    def _check_normalization(self) -> None:
-        for values in self.statistics or ():
-            if len(values) not in (1, self.bands):
-                wanted = f"each of the {self.bands} bands, or one" if self.bands else "waveforms"
-                raise ConfigError(
-                    f"normalize has {len(values)} values where it needs one for {wanted}."
-                )
-        style = _style(self.features)
-        if style and self.normalize in ("nemo", "whisper") and self.normalize != style:
-            raise ConfigError(
-                f"normalize={self.normalize!r} belongs to another recipe than these features, "
-                f"which are {self.features!r}. Leave it out, pass the features of your model, or "
-                'pass normalize="per_bin" for zero mean and unit variance in each band.'
-            )
-
-
-def checked_settings(
-    *,
-    features: str | None,
-    bands: int | None,
-    sample_rate: int,
-    normalize: Normalize,
-    mel_dtype: DTypeLike,
-    tokenizer: Any,
-    prompt: str | None,
-    max_frames: int,
-    max_tokens: int | None,
-    too_long: str | None,
-) -> SpeechSettings:
-    truncate = too_long is not None and one_of("too_long", too_long, _TOO_LONG) == "truncate"
-    max_tokens = optional_integer("max_tokens", max_tokens)
-    sample_rate = integer("sample_rate", sample_rate, 1000, 384_000)
-    if features is not None and one_of("features", features, FEATURES) and sample_rate != RATE:
-        raise ConfigError(
-            f"features={features!r} are computed at {RATE} Hz, to which all audio is resampled. "
-            f"Leave sample_rate={sample_rate} out, or leave features out to get waveforms."
-        )
-    if prompt is not None and one_of("prompt", prompt, ["whisper"]) and tokenizer is None:
-        raise ConfigError(f"prompt={prompt!r} needs a tokenizer. Pass Whisper's as tokenizer=.")
-    statistics = None
-    if normalize is None or isinstance(normalize, str):
-        kind = None if normalize is None else one_of("normalize", normalize, NORMALIZATIONS)
-    else:
-        kind, statistics = GLOBAL, _checked_statistics(normalize)
-    type_name = getattr(mel_dtype, "__name__", str(mel_dtype)).removeprefix("torch.")
-    labeler = None if tokenizer is None else Labeler(tokenizer, bool(prompt), max_tokens, truncate)
-    return SpeechSettings(
-        features=features,
-        bands=optional_integer("bands", bands, 1, MOST_BANDS if features else 2**31),
-        sample_rate=sample_rate,
-        normalize=kind,
-        statistics=statistics,
-        dtype=np.dtype(one_of("mel_dtype", type_name, ("float16", "float32"))),
-        labeler=labeler,
-        max_frames=integer("max_frames", max_frames),
-        too_long=too_long,
-        normalize_is_given=normalize is not None,
-    )
+        self.normalize = one_of("normalize", next(iter(recorded)), _NORMALIZATIONS)
 
 
 def check_one_recipe(features: dict[str, str | None]) -> None:
-    """Raise if the places that are the keys have features on different scales."""
-    known = {_style(name): (place, name) for place, name in features.items() if _style(name)}
+    """Raise if the places that are the keys are known to have different features."""
+    known = {name: place for place, name in features.items() if name}
     if len(known) > 1:
-        listed = " and ".join(f"{place} has {name!r}" for place, name in known.values())
+        listed = " and ".join(f"{place} has {name!r}" for name, place in known.items())
         raise ConfigError(
-            f"Features of different recipes are read together: {listed}. Their scales differ, so "
+            f"Features of different recipes are read together: {listed}. Their values differ, so "
             "no model suits both. Use the same features= for all."
         )
 
 
-def _style(features: str | None) -> str | None:
-    return FEATURES[features].style if features in FEATURES else None
-
-
-def _checked_statistics(normalize: Any) -> tuple[np.ndarray, np.ndarray]:
+def _checked_normalization(normalize: Any) -> tuple[str | None, tuple[np.ndarray, ...]]:
+    """Its name, and the mean and deviation if it has them."""
+    if normalize is None or isinstance(normalize, str):
+        return None if normalize is None else one_of("normalize", normalize, _NORMALIZATIONS), ()
     try:
         mean, deviation = (np.array(values, np.float32).reshape(-1) for values in normalize)
         if np.isfinite([*mean, *deviation]).all() and (deviation > 0).all():
-            return mean, deviation
+            return _GLOBAL, (mean, deviation)
     except (TypeError, ValueError):
         pass
     raise ConfigError(
-        f"normalize must be one of {', '.join(map(repr, NORMALIZATIONS))}, or (mean, std) with "
+        f"normalize must be one of {', '.join(map(repr, _NORMALIZATIONS))}, or (mean, std) with "
         f"finite values and each std above 0, not {repr(normalize)[:80]}."
     )

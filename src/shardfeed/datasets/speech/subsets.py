@@ -2,9 +2,9 @@
 
 import itertools
 import re
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,8 +17,9 @@ from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.selection import FILTERED, Selection
 from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.formats.speech.arrays import chunks
+from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.corpus import SpeechCorpus
-from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable
+from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable, plain_language
 from shardfeed.storage.indexes import Index, IndexWriter
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 _OUR_COLUMNS = ("duration", "chars_per_second", "tokens", "language", "transcript", "utterance_id")
 _TEXTS_AT_A_TIME = 4096
+
+_PartOf = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,8 @@ def by_value(selection: Selection, column: str) -> dict[str, Selection]:
     numeric = all(re.fullmatch("-?[0-9]{1,19}", value) for value in values)
     names = sorted({*values}, key=(lambda name: (int(name), name)) if numeric else None)
     numbers = {name: number for number, name in enumerate(names)}
-    parts = selection.divided(_ByValue(column, np.array([numbers[one] for one in values])))
+    rule = partial(_by_value, column, np.array([numbers[one] for one in values]))
+    parts = selection.divided(_Rule(["by", column], len(names), rule))
     return {name: part for name, part in zip(names, parts, strict=True) if part.total}
 
 
@@ -127,7 +131,8 @@ def by_share(
         _check_grouping(table, "split(by=)", column)
         placed = f"{len(table.groups(column)[1]):,} values of {column!r}"
     ends = [int(end * 2**63 / total) for end in itertools.accumulate(exact.values())]
-    parts = dict(zip(exact, selection.divided(_ByHash(ends, column)), strict=True))
+    rule = _Rule(["split by audio", ends, column], len(ends), partial(_by_hash, ends, column))
+    parts = dict(zip(exact, selection.divided(rule), strict=True))
     for name, part in parts.items():
         if exact[name] and not len(part.rows) and not may_be_empty:
             raise ConfigError(
@@ -149,12 +154,12 @@ def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection
         condition.check_columns(
             dict.fromkeys([*known, *filter(table.has_column, others)]), table.name
         )
-    rule = _Where(condition, None, None)
-    if "tokens" in condition.columns:
-        if labeler is None:
-            raise ConfigError(f"{text!r} counts tokens. Pass tokenizer= to sf.utterances.")
-        rule = _Where(condition, labeler, labeler.fingerprint(table))
-    [kept] = selection.divided(rule)
+    if "tokens" not in condition.columns:
+        labeler = None
+    elif labeler is None:
+        raise ConfigError(f"{text!r} counts tokens. Pass tokenizer= to sf.utterances.")
+    key = ["where", condition.text, labeler and labeler.fingerprint(table)]
+    [kept] = selection.divided(_Rule(key, 1, partial(_meeting, condition, labeler)))
     if len(selection.rows) and not len(kept.rows):
         warn(
             f"None of the {len(selection.rows):,} utterances of {table.name} meets {text!r}. Check "
@@ -164,102 +169,71 @@ def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection
 
 
 @dataclass(frozen=True)
-class _ByValue:
-    """`parts` has the part of each of a column's values."""
+class _Rule:
+    """A selection's `Rule`."""
 
-    column: str
-    parts: np.ndarray
-
-    @property
-    def key(self) -> object:
-        return ["by", self.column]
-
-    @property
-    def count(self) -> int:
-        return int(self.parts.max()) + 1
-
-    def bind(self, population: LimitedCorpus) -> Callable[[np.ndarray], np.ndarray]:
-        codes = population.corpus.table.groups(self.column)[0]
-        return lambda rows: self.parts[codes[rows]]
+    key: object
+    count: int
+    bind: Callable[[LimitedCorpus], _PartOf]
 
 
-@dataclass(frozen=True)
-class _ByHash:
+def _by_value(column: str, parts: np.ndarray, population: LimitedCorpus) -> _PartOf:
+    """`parts` has the part of each of the column's values."""
+    codes = population.corpus.table.groups(column)[0]
+    return lambda rows: parts[codes[rows]]
+
+
+def _by_hash(ends: Sequence[int], column: str | None, population: LimitedCorpus) -> _PartOf:
     """Part i takes the hashes below `ends[i]`: those of the utterances, or of a column's values."""
 
-    ends: Sequence[int]
-    column: str | None
+    def part_of(hashes: np.ndarray) -> np.ndarray:
+        return np.searchsorted(np.array(ends, np.uint64), hashes >> np.uint64(1), "right")
 
-    @property
-    def key(self) -> object:
-        return ["split by audio", self.ends, self.column]
-
-    @property
-    def count(self) -> int:
-        return len(self.ends)
-
-    def bind(self, population: LimitedCorpus) -> Callable[[np.ndarray], np.ndarray]:
-        def part_of(hashes: np.ndarray) -> np.ndarray:
-            return np.searchsorted(np.array(self.ends, np.uint64), hashes >> np.uint64(1), "right")
-
-        table = population.corpus.table
-        if self.column is None:
-            return lambda rows: part_of(population.corpus.split_hashes(rows))
-        texts = [value.encode() for value in _usual_spellings(table, self.column)]
-        ends, data = np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8)
-        parts = part_of(_native.hash_strings(ends, data, np.arange(len(texts))))
-        return _ByValue(self.column, parts).bind(population)
+    if column is None:
+        return lambda rows: part_of(population.corpus.split_hashes(rows))
+    texts = [value.encode() for value in _usual_spellings(population.corpus.table, column)]
+    bounds, data = np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8)
+    hashes = _native.hash_strings(bounds, data, np.arange(len(texts)))
+    return _by_value(column, part_of(hashes), population)
 
 
-@dataclass(frozen=True)
-class _Where:
+def _meeting(condition: "Condition", labeler: Labeler | None, population: LimitedCorpus) -> _PartOf:
     """One part: the rows that meet a condition. `labeler` is None unless it uses `tokens`."""
+    corpus, names = population.corpus, condition.columns
+    tokens = labeler and _token_counts(corpus.table, labeler)
 
-    condition: "Condition"
-    labeler: Labeler | None
-    fingerprint: str | None  # of the labeler
-    count = 1
+    def part_of(rows: np.ndarray) -> np.ndarray:
+        columns = {name: _values(corpus, name, rows, tokens) for name in names}
+        return np.where(condition.evaluate(columns, len(rows)), 0, FILTERED)
 
-    @property
-    def key(self) -> object:
-        return ["where", self.condition.text, self.fingerprint]
+    return part_of
 
-    def bind(self, population: LimitedCorpus) -> Callable[[np.ndarray], np.ndarray]:
-        def part_of(rows: np.ndarray) -> np.ndarray:
-            names = self.condition.columns
-            columns = {name: self._column(population.corpus, name, rows) for name in names}
-            return np.where(self.condition.evaluate(columns, len(rows)), 0, FILTERED)
 
-        return part_of
+def _values(corpus: SpeechCorpus, name: str, rows: np.ndarray, tokens: Any) -> Any:
+    """What a name in a condition stands for, in these rows."""
+    table = corpus.table
+    if name == "duration":
+        return corpus.payload.seconds(rows)
+    if name == "chars_per_second":
+        seconds = corpus.payload.seconds(rows)
+        characters = pc.utf8_length(table.column("transcript").arrow(rows))
+        return pc.divide(characters.cast(pa.float64()), pa.array(seconds, mask=seconds == 0))
+    if name == "tokens":
+        return pa.array(tokens[rows], mask=tokens[rows] < 0)
+    if table.is_language(name):
+        return pa.array(table.languages).take(table.language_numbers[rows])
+    return table.column(name).arrow(rows)
 
-    def _column(self, corpus: SpeechCorpus, name: str, rows: np.ndarray) -> Any:
-        import pyarrow as pa
-        import pyarrow.compute as pc
 
-        table = corpus.table
-        if name == "duration":
-            return corpus.payload.seconds(rows)
-        if name == "chars_per_second":
-            seconds = corpus.payload.seconds(rows)
-            characters = pc.utf8_length(table.column("transcript").arrow(rows))
-            return pc.divide(characters.cast(pa.float64()), pa.array(seconds, mask=seconds == 0))
-        if name == "tokens":
-            counts = self._token_counts(table)[rows]
-            return pa.array(counts, mask=counts < 0)
-        if table.is_language(name):
-            return pa.array(table.languages).take(table.language_numbers[rows])
-        return table.column(name).arrow(rows)
+def _token_counts(table: UtteranceTable, labeler: Labeler) -> np.ndarray:
+    def build(writer: IndexWriter) -> None:
+        with progress("Counting tokens", len(table), "utterances") as advance:
+            for first in range(0, len(table), _TEXTS_AT_A_TIME):
+                rows = np.arange(first, min(first + _TEXTS_AT_A_TIME, len(table)))
+                writer.append("counts", labeler.counts(table, rows), np.int32)
+                advance(len(rows))
 
-    def _token_counts(self, table: UtteranceTable) -> np.ndarray:
-        def build(writer: IndexWriter) -> None:
-            assert self.labeler is not None
-            with progress("Counting tokens", len(table), "utterances") as advance:
-                for first in range(0, len(table), _TEXTS_AT_A_TIME):
-                    rows = np.arange(first, min(first + _TEXTS_AT_A_TIME, len(table)))
-                    writer.append("counts", self.labeler.counts(table, rows), np.int32)
-                    advance(len(rows))
-
-        return table.derived_index("speech-tokens-2", self.fingerprint, build)["counts"]
+    return table.derived_index("speech-tokens-2", labeler.fingerprint(table), build)["counts"]
 
 
 def _check_grouping(table: UtteranceTable, caller: str, column: str) -> None:
@@ -278,10 +252,7 @@ def _usual_spellings(table: UtteranceTable, column: str) -> list[str]:
     A slip would make a tiny group that a temperature oversamples, or put one speaker in two splits.
     """
     codes, values = table.groups(column)
-    plain = [
-        unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
-        for value in values
-    ]
+    plain = [*map(plain_language, values)]
     if len({*plain}) == len(values):
         return values
     counts = np.zeros(len(values), np.int64)
