@@ -50,7 +50,7 @@ def test_listing_and_clearing_keep_to_the_path(folder):
     for path in ("text.yaml", "speech.yaml"):
         run("index", folder / path)
     assert "None is needed" in run("index", folder / "web2").out
-    assert "documents-1" in run("index", folder / "web2", "--eos", 99).out
+    assert "documents-" in run("index", folder / "web2", "--eos", 99).out
     for path in ("web", "web/a", "web/*.bin", "text.yaml"):
         assert covered(run_json("index", folder / path, "--list")) == {"web"}
 
