@@ -43,6 +43,7 @@ class Job {
   // For the loader's statistics: the batch's tokens or frames, without and with its padding.
   int64_t used = 0;
   int64_t capacity = 0;
+  int64_t excluded = 0;  // the tokens or utterances that exclude() has hidden from it
 
   // The rows whose samples could not be made, each with a message. A kernel writes such a row as
   // unscored zeros and goes on; the loader then raises the error, or counts it under skip_bad.

@@ -49,6 +49,7 @@ def join_group(monkeypatch, rank, world_size):
         (SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "4000"}, {}, (0, 1)),  # a shell
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, {}, (0, 1)),  # sbatch without srun
         (SRUN | {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4"}, {}, (3, 4)),
+        (SRUN | {"HOROVOD_RANK": "2", "HOROVOD_SIZE": "3"}, {}, (2, 3)),
         ({"PMI_RANK": "2", "PMI_SIZE": "3"}, {}, (2, 3)),
         ({"PMIX_RANK": "2"}, {"world_size": 1}, (0, 1)),
         ({"RANK": "x", "WORLD_SIZE": "8"}, {"rank": 1, "world_size": 2}, (1, 2)),

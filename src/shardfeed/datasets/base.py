@@ -7,13 +7,13 @@ import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Rows, groups_of
+from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Rows, ask_each
 
 Sample = dict[str, Any]
 MapFunction = Callable[[Any, np.random.Generator], Sample]
@@ -37,6 +37,7 @@ class Dataset(ABC):
     """
 
     _maps: tuple[MapFunction, ...] = ()
+    _rows_per_sample = 1  # in a batch: 2 for unpacked pairs
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -96,6 +97,10 @@ class Dataset(ABC):
         """How many "tokens" or "hours" one pass holds, or None if it has no such measure."""
         return None
 
+    def _costs(self, samples: np.ndarray) -> np.ndarray | None:
+        """For packed rows, the sum of each one's squared document lengths. No token is read."""
+        return None
+
     @classmethod
     @abstractmethod
     def _batcher(cls, sources: Mapping[str, "Dataset"], options: BatchOptions) -> Batcher:
@@ -103,11 +108,18 @@ class Dataset(ABC):
 
 
 class RaggedDataset(Dataset):
-    """A dataset whose samples differ in length, so that a frame budget can batch it."""
+    """A dataset whose samples differ in length, so that a budget can batch it."""
+
+    _longest_labels: int | None = None  # the most that `_label_lengths` can give, for speech
+    _padding: tuple[int | None, int | None] = None, None  # its own `pad_to` and `pad_multiple`
 
     @abstractmethod
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Each sample's length in a batch, as int64, given its row's seed. No payload is read."""
+
+    def _label_lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray | None:
+        """For speech, the most labels that each sample can have."""
+        return None
 
     @property
     @abstractmethod
@@ -153,14 +165,15 @@ def extended(data: Dataset, more: object) -> "Extended":
             f"{first!r} cannot be extended by {last!r}, which is of another kind. Open the new "
             "data as the old was opened."
         )
-    if (ragged := isinstance(first, RaggedDataset)) != isinstance(last, RaggedDataset):
+    ragged = {isinstance(part, RaggedDataset) for part in parts}
+    if len(ragged) > 1 and seq_len_of([first]) is None:
         raise ConfigError("Only one of the data and its extension has lengths=. Give them to both.")
     if seq_len_of([first]) != seq_len_of([last]):
         raise ConfigError(
             f"The data has seq_len={seq_len_of([first])}, and its extension {seq_len_of([last])}. "
             "Give both the same."
         )
-    return ExtendedRagged(parts) if ragged else Extended(parts)
+    return ExtendedRagged(parts) if all(ragged) else Extended(parts)
 
 
 def parts_of(data: Dataset) -> tuple[Any, ...]:
@@ -189,9 +202,8 @@ def split_addition(utterances: Any, shares: dict[str, Any]) -> dict[str, Any]:
 
 def batcher_for(sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
     """A batcher over `sources`, of which any may be extended."""
-    if any(isinstance(source, Extended) for source in sources.values()):
-        return _PartsBatcher(sources, options)
-    return next(iter(sources.values()))._batcher(sources, options)
+    kinds = sorted(sources.values(), key=lambda source: not isinstance(source, Extended))
+    return kinds[0]._batcher(sources, options)
 
 
 class Extended(Dataset):
@@ -204,6 +216,7 @@ class Extended(Dataset):
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts = tuple(parts)
         self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        self._rows_per_sample = parts[0]._rows_per_sample
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -217,22 +230,21 @@ class Extended(Dataset):
     def __repr__(self) -> str:
         return repr(self._parts[0]) + "".join(f".extended({part!r})" for part in self._parts[1:])
 
-    @property
-    def seq_len(self) -> int:
-        """For token views."""
-        return int(self._parts[0].seq_len)
-
-    @property
-    def dropped_tokens(self) -> int:
-        """For token views: how many of the parts' tokens are in no sample."""
-        return sum(part.dropped_tokens for part in self._parts)
+    def __getattr__(self, name: str) -> Any:
+        """The public attributes that the parts' kind has, for all parts together."""
+        if name not in _OF_ALL_PARTS:
+            raise AttributeError(f"An extended dataset has no attribute {name!r}.")
+        return _OF_ALL_PARTS[name]([getattr(part, name) for part in self._parts])
 
     def map(self, function: MapFunction) -> "Extended":
         """All parts with `function(sample, rng)` applied, after any maps of their own."""
-        return self._each(lambda part: part.map(function))
+        return type(self)([part.map(function) for part in self._parts])
 
-    def _each(self, change: Callable[[Any], Any]) -> "Extended":
-        return type(self)([change(part) for part in self._parts])
+    def _ask(self, method: str, samples: np.ndarray, *columns: np.ndarray) -> np.ndarray:
+        """What a method of the parts gives for samples of the whole."""
+        numbers = self._starts.searchsorted(samples, "right") - 1
+        methods = [getattr(part, method) for part in self._parts]
+        return ask_each(methods, numbers, samples - self._starts[numbers], *columns)
 
     def _identity(self) -> dict[str, Any]:
         return {"parts": [part._identity() for part in self._parts]}
@@ -251,43 +263,14 @@ class Extended(Dataset):
 
 
 class ExtendedRagged(Extended, RaggedDataset):
-    """Extended utterances, or other samples with lengths. Speech's methods apply to every part."""
-
-    @property
-    def hours(self) -> float:
-        return float(sum(part.hours for part in self._parts))
-
-    @property
-    def bands(self) -> int | None:
-        return self._parts[0].bands
-
-    @property
-    def skipped(self) -> dict[str, int]:
-        return dict(sum((Counter(part.skipped) for part in self._parts), Counter[str]()))
-
-    @property
-    def unscored(self) -> int:
-        return sum(part.unscored for part in self._parts)
-
-    def augment(self, **settings: Any) -> Extended:
-        return self._each(lambda part: part.augment(**settings))
-
-    def where(self, condition: str) -> Extended:
-        return self._each(lambda part: part.where(condition))
-
-    def by(self, column: str) -> dict[str, Dataset]:
-        return _joined([part.by(column) for part in self._parts])
+    """Extended utterances, or other samples with lengths."""
 
     def split(self, /, **shares: Any) -> dict[str, Dataset]:
         first, *added = self._parts
         return _joined([first.split(**shares), *(split_addition(part, shares) for part in added)])
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        lengths = np.empty_like(samples)
-        for number, rows in groups_of(self._starts.searchsorted(samples, "right") - 1):
-            own = samples[rows] - self._starts[number]
-            lengths[rows] = self._parts[number]._lengths(own, seeds[rows])
-        return lengths
+        return self._ask("_lengths", samples, seeds)
 
     @property
     def _longest(self) -> int:
@@ -311,11 +294,10 @@ class _PartsBatcher(Batcher):
         # Where each source and each part begin, if all samples were laid end to end.
         self._source_starts = np.cumsum([0, *map(len, sources.values())], dtype=np.int64)
         self._part_starts = np.cumsum([0, *map(len, parts.values())], dtype=np.int64)
-        inner = self._inner = batcher_for(parts, options)
-        self.files, self.unit, self.user_code = inner.files, inner.unit, inner.user_code
-        self.only_user_code = inner.only_user_code
-        self.rows_per_plan, self.row_bytes = inner.rows_per_plan, inner.row_bytes
-        self.steps_per_plan = inner.steps_per_plan
+        continues = frozenset(parts.keys() - sources.keys())
+        inner = self._inner = batcher_for(parts, options._replace(continues=continues))
+        for setting in Batcher.__annotations__:
+            setattr(self, setting, getattr(inner, setting))
 
     def locate(self, rows: Rows) -> Located:
         return self._inner.locate(self._in_parts(rows))
@@ -341,6 +323,25 @@ def _joined(groups: Sequence[Mapping[str, Dataset]]) -> dict[str, Dataset]:
         for name, part in group.items():
             joined[name] = extended(joined[name], part) if name in joined else part
     return joined
+
+
+def _on_each(methods: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
+    """One method of the whole from its parts' own, which give a dataset each, or some by name."""
+
+    def method(*arguments: Any, **settings: Any) -> Any:
+        made = [own(*arguments, **settings) for own in methods]
+        return _joined(made) if isinstance(made[0], dict) else reduce(extended, made)
+
+    return method
+
+
+# How an extended dataset's attributes follow from the list of its parts' own.
+_OF_ALL_PARTS: dict[str, Callable[[list[Any]], Any]] = {
+    **dict.fromkeys(["seq_len", "bands"], operator.itemgetter(0)),
+    **dict.fromkeys(["dropped_tokens", "hours", "unscored"], sum),
+    **dict.fromkeys(["augment", "where", "by", "exclude", "pack", "crop"], _on_each),
+    "skipped": lambda counts: dict(sum(map(Counter, counts), Counter[str]())),
+}
 
 
 def seq_len_of(datasets: Iterable[object]) -> int | None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._buffers import Allocate, aligned_bytes
-from shardfeed._checks import one_of, optional_integer
+from shardfeed._checks import one_of
 from shardfeed._errors import BadSampleError, ConfigError
 from shardfeed.order.seeds import key_of, row_seeds, stream_seeds
 from shardfeed.storage.files import Extents
@@ -37,12 +37,10 @@ class BatchOptions(NamedTuple):
     pad_to: int | None = None
     pad_multiple: int | None = None
     fold_to: int | None = None
-
-    def checked(self) -> "BatchOptions":
-        fields, *numbers = self
-        if isinstance(fields, Iterable) and not isinstance(fields, str):
-            fields = tuple(fields)
-        return BatchOptions(fields, *map(optional_integer, self._fields[1:], numbers))
+    label_multiple: int | None = None  # the second of a pair in `pad_multiple`
+    pad_side: str = "right"
+    budgeted: bool = False  # whether a budget counts on batches as wide as their longest row
+    continues: frozenset[str] = frozenset()  # the sources that extend the one before them
 
 
 class Rows(NamedTuple):
@@ -103,6 +101,7 @@ class Piece:
     path: str
     offset: int
     length: int
+    document: int | None = None  # under `rows` and `pack`, its number in the corpus
 
 
 class BadRow(NamedTuple):
@@ -124,6 +123,7 @@ class Filled(NamedTuple):
     used: int  # tokens or frames, without padding
     capacity: int  # with padding
     bad_rows: Sequence[BadRow] = ()
+    excluded: int = 0  # tokens or utterances that `exclude` has hidden
 
 
 class PythonJob:
@@ -132,10 +132,6 @@ class PythonJob:
     `work` runs on a worker thread, beside other jobs. It must reach user code only through the
     `Call` that it is given, and should release the GIL for anything slow.
     """
-
-    used: int
-    capacity: int
-    bad_rows: Sequence[BadRow]
 
     def __init__(self, work: Callable[[Call], Filled]) -> None:
         self.succeeded = False
@@ -146,7 +142,7 @@ class PythonJob:
 
     def run(self, call: Call) -> None:
         try:
-            self._batch, self.used, self.capacity, self.bad_rows = self._work(call)
+            self._batch, self.used, self.capacity, self.bad_rows, self.excluded = self._work(call)
             self.succeeded = True
         except BaseException as error:
             self.fail(error)
@@ -229,10 +225,11 @@ class Batcher(ABC):
     files: FileSet
     unit: str  # what lengths count: "tokens", "frames" or "units"
     rows_per_plan: int  # how many rows are best planned in one go
-    steps_per_plan = 256  # at most, as each planned row takes memory until its step is due
+    steps_per_plan: int = 256  # at most, as each planned row takes memory until its step is due
     row_bytes: int  # roughly what is read for one row
     user_code: Callable[[Any], Any] | None = None  # pickled once for each worker process
-    only_user_code = False  # whether its Python jobs do nothing else, so that threads cannot help
+    only_user_code: bool = False  # whether its Python jobs do nothing else: threads cannot help
+    takes: tuple[str, ...] = ()  # which of the options `pad_side` and `label_multiple` it applies
 
     @abstractmethod
     def locate(self, rows: Rows) -> Located:
@@ -264,14 +261,17 @@ def no_user_code(task: Any) -> Any:
     raise TypeError("The batcher has no user code to call.")
 
 
+def listed_fields(fields: object) -> tuple[Any, ...]:
+    return (*fields,) if isinstance(fields, Iterable) and not isinstance(fields, str) else (fields,)
+
+
 def field_names(
     fields: Fields, presets: Mapping[str, Sequence[str]], others: Sequence[str]
 ) -> tuple[str, ...]:
     """Expand presets and keys to keys. The first preset is the default."""
     if fields is None:
         fields = next(iter(presets))
-    asked = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else [*fields]
-    if not asked:
+    if not (asked := listed_fields(fields)):
         raise ConfigError("fields is empty. Name a preset or keys, or leave it out.")
     keys = [key for preset in presets.values() for key in preset]
     known = dict.fromkeys([*presets, *keys, *others])
@@ -285,3 +285,16 @@ def groups_of(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
         if len(places):
             yield int(numbers[places[0]]), places
+
+
+def ask_each(
+    functions: Sequence[Callable[..., Any]], numbers: np.ndarray, *columns: np.ndarray
+) -> np.ndarray:
+    """An integer for each row, which the function with the row's number gives for its columns."""
+    if len(functions) == 1:
+        return np.asarray(functions[0](*columns))
+    answers = np.empty(len(numbers), np.int64)
+    narrow = numbers.astype(np.min_scalar_type(len(functions)))  # which sorts by radix
+    for number, rows in groups_of(narrow):
+        answers[rows] = functions[number](*(column[rows] for column in columns))
+    return answers

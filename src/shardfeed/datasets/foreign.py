@@ -4,7 +4,7 @@ Reading, mapping and collating are all user code, so one call makes a whole batc
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +28,8 @@ from shardfeed.datasets.batches import (
     PythonJob,
     Rows,
     Started,
-    groups_of,
+    ask_each,
+    listed_fields,
 )
 from shardfeed.datasets.collation import blank, collate_columns, copied, default_collate, unscored
 from shardfeed.datasets.user_code import (
@@ -317,8 +318,7 @@ class _ForeignBatcher(Batcher):
         self.user_code = items.run
         self._names = items.names
         self._lengths = lengths
-        listed = isinstance(fields, Iterable) and not isinstance(fields, str)
-        self._fields = [*fields] if listed else [] if fields is None else [fields]  # type: ignore[misc]
+        self._fields = [] if fields is None else listed_fields(fields)
 
     def locate(self, rows: Rows) -> Located:
         none = np.empty(0, np.int64)
@@ -332,10 +332,9 @@ class _ForeignBatcher(Batcher):
         ]
 
     def _row_lengths(self, rows: Rows) -> np.ndarray:
-        lengths = np.ones(len(rows.sample), np.int64)
-        for source, places in groups_of(rows.source) if self._lengths else ():
-            lengths[places] = self._lengths[source][rows.sample[places]]
-        return lengths
+        if not self._lengths:
+            return np.ones(len(rows.sample), np.int64)
+        return ask_each([own.take for own in self._lengths], rows.source, rows.sample)
 
     def _fill(self, rows: Rows, call: Call) -> Filled:
         step: Mapped = call((rows, None))

@@ -13,11 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardfeed._checks import LARGEST
 from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.base import RaggedDataset, parts_of
-from shardfeed.datasets.batches import Rows, groups_of
+from shardfeed.datasets.batches import Rows, ask_each
 from shardfeed.datasets.foreign import ForeignDataset
 from shardfeed.loader.run import Mark, Run, SortWindow, check_in_range
+from shardfeed.loader.state import damaged
 from shardfeed.loader.steps import Chunk, Step, Steps
 from shardfeed.order.batching import Budget
 from shardfeed.order.weights import shares
@@ -27,45 +29,51 @@ _MOST_SORTED = 1 << 20  # samples of all ranks in one chunk, which delay its fir
 _Columns = tuple[np.ndarray, ...]  # the source, sample and seed of each row
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """The batches from one mark to the end of its sort window."""
+class _Sorted(NamedTuple):
+    """The batches of a sort window under its latest budget, and how many of them have been taken.
+
+    With thousands of ranks a step spans several sort windows, of which a rank needs one batch. So
+    rows stay where they were drawn, and are gathered only when a batch is asked for.
+    """
 
     window: SortWindow  # its last entry is the present budget's
-    batches: "SortedBatches"
-
-    def __len__(self) -> int:
-        return len(self.batches.bounds) - 1 - self.first
+    columns: _Columns  # at each offset into the window
+    offsets: np.ndarray  # in the order in which they are taken, under all budgets
+    bounds: list[int]  # where the latest budget's batches begin among those, and the last ends
 
     @property
-    def first(self) -> int:
+    def taken(self) -> int:
         return self.window.taken[-1][1]
+
+    @property
+    def left(self) -> int:
+        return len(self.bounds) - 1 - self.taken
 
     def mark_after(self, batches: int) -> Mark:
         *earlier, (budget, taken) = self.window.taken
-        bounds, taken = self.batches.bounds, taken + batches
-        position = self.window.end - (bounds[-1] - bounds[taken])
+        position = self.window.start + self.bounds[taken + batches]
         if position in (self.window.start, self.window.end):
             return Mark(position)
-        return Mark(position, self.window._replace(taken=(*earlier, (budget, taken))))
+        return Mark(position, self.window._replace(taken=(*earlier, (budget, taken + batches))))
 
     def batch(self, number: int) -> _Columns:
-        return self.batches.batch(self.first + number)
+        begin, end = self.bounds[self.taken + number : self.taken + number + 2]
+        return tuple(column[self.offsets[begin:end]] for column in self.columns)
 
 
 @dataclass(eq=False)
 class BudgetSteps(Steps):
     """Each step takes one batch for each rank, from a list that is the same at any world size."""
 
-    budget: Budget
+    sizes: Budget
     sources: Mapping[str, RaggedDataset]
 
     def __post_init__(self) -> None:
-        self._sorter = Sorter(self.run, self.budget, self.sources)
+        self._sorter = Sorter(self.run, self.sizes, self.sources)
         # These refer to the sorter, not to self: a cycle would keep the data mapped for longer.
         sort = self._sort = functools.lru_cache(4)(self._sorter.sort)
         self._count_batches: Callable[[int, int], int] = functools.lru_cache(1 << 16)(
-            lambda start, end: len(sort(start, end, ()).bounds) - 1
+            lambda start, end: len(sort(start, end, ())[-1]) - 1
         )
 
     def at_position(self, position: int) -> Mark:
@@ -73,8 +81,8 @@ class BudgetSteps(Steps):
         mark = self.window_around(position, self.run.origin)
         if position == mark.position:
             return mark
-        stretch = self._stretch(mark)
-        marks = [stretch.mark_after(batches) for batches in range(len(stretch) + 1)]
+        batches = self._sorted(mark)
+        marks = map(batches.mark_after, range(batches.left + 1))
         nearest = min(marks, key=lambda mark: abs(mark.position - position))
         if nearest.position != position:
             raise StateError(
@@ -82,9 +90,6 @@ class BudgetSteps(Steps):
                 f"{nearest.position:,}. Pass a value that loader.position has had."
             )
         return nearest
-
-    def batch_size(self, position: int) -> int | None:
-        return self.budget.most_rows
 
     def window_around(self, position: int, since: Mark) -> Mark:
         """The first mark from `since` on in the sort window that holds `position`."""
@@ -96,9 +101,8 @@ class BudgetSteps(Steps):
 
     def place_of(self, position: int, mark: Mark) -> int:
         """Where sorting puts a position of the sort window at `mark`, with batches end to end."""
-        stretch = self._stretch(mark)
-        offset = position - stretch.window.start
-        return stretch.window.start + int(np.flatnonzero(stretch.batches.offsets() == offset)[0])
+        (start, *_), _, offsets, _ = self._sorted(mark)
+        return start + int(np.flatnonzero(offsets == position - start)[0])
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
         end = None if endless else self.run.epochs.around(mark.position).stop
@@ -126,7 +130,7 @@ class BudgetSteps(Steps):
         left = count * world_size
         for start, batches in self._counted(mark, end):
             if left < batches:
-                return self._stretch(start).mark_after(left) if left else start, count
+                return self._sorted(start).mark_after(left) if left else start, count
             left -= batches
         assert end is not None
         taken = count * world_size - left + (0 if self.drop_last else world_size - 1)
@@ -136,16 +140,15 @@ class BudgetSteps(Steps):
         left = count * self.place.world_size
         while mark.position > start.position:
             earlier = self.window_around(mark.position - 1, start)
-            stretch = self._stretch(earlier)
-            behind = len(stretch) - (len(self._stretch(mark)) if mark.window else 0)
+            behind = self._sorted(earlier).left - (self._sorted(mark).left if mark.window else 0)
             if left <= behind:
-                return stretch.mark_after(behind - left)
+                return self._sorted(earlier).mark_after(behind - left)
             mark, left = earlier, left - behind
         return None
 
     def _has_whole_step(self, mark: Mark, end: int) -> bool:
         wanted = self.place.world_size
-        if end - mark.position >= wanted * (self.budget.most_rows or self.budget.frames):
+        if end - mark.position >= wanted * (self.sizes.most_rows or self.sizes.frames):
             return True  # known without planning
         counts = (batches for _, batches in self._counted(mark, end))
         return any(left >= wanted for left in accumulate(counts))
@@ -157,68 +160,37 @@ class BudgetSteps(Steps):
         batch = None
         for start, batches in self._counted(mark, end):
             if 0 <= mine < batches:
-                batch = self._stretch(start).batch(mine)
+                batch = self._sorted(start).batch(mine)
             if needed <= batches or self._window(start).end == end:
                 break
             mine, needed = mine - batches, needed - batches
-        stretch = self._stretch(start)
-        after = stretch.mark_after(min(needed, batches))
+        after = self._sorted(start).mark_after(min(needed, batches))
         if batch is None:
-            return tuple(column[:1] for column in stretch.batch(0)), False, after
+            return tuple(column[:1] for column in self._sorted(start).batch(0)), False, after
         return batch, True, after
 
     def _counted(self, mark: Mark, end: int | None) -> Iterator[tuple[Mark, int]]:
         """`mark` and each later sort window's start, with the batches from there to its end."""
         while mark.position != end:
             window = self._window(mark)
-            batches = len(self._stretch(mark)) if mark.window else self._count_batches(*window[:2])
+            batches = self._sorted(mark).left if mark.window else self._count_batches(*window[:2])
             yield mark, batches
             mark = Mark(window.end)
 
-    def _stretch(self, mark: Mark) -> _Stretch:
+    def _sorted(self, mark: Mark) -> _Sorted:
         window = self._window(mark)
-        batches = self._sort(window.start, window.end, window.taken[:-1])
-        taken = window.taken[-1][1]
-        left = batches.bounds[-1] - batches.bounds[min(taken, len(batches.bounds) - 1)]
-        if window.end - left != mark.position:
-            raise StateError(
-                "The state's sort window does not fit its position: it is damaged. "
-                "Load an earlier one."
-            )
-        return _Stretch(window, batches)
+        batches = _Sorted(window, *self._sort(window.start, window.end, window.taken[:-1]))
+        if batches.left < 0 or batches.mark_after(0).position != mark.position:
+            raise damaged(ValueError("its sort window does not fit its position"))
+        return batches
 
     def _window(self, mark: Mark) -> SortWindow:
         """The sort window that `mark` is in or at the start of, under the present budget."""
         start, window = mark
         window = window or SortWindow(start, self._sorter.end_of_window(start), ())
-        if window.taken and window.taken[-1][0] == self.budget:
+        if window.taken and window.taken[-1][0] == self.sizes:
             return window
-        return window._replace(taken=(*window.taken, (self.budget, 0)))
-
-
-class SortedBatches(NamedTuple):
-    """The batches of a sort window under its latest budget, in the order in which they are taken.
-
-    With thousands of ranks a step spans several sort windows, of which a rank needs one batch. So
-    rows stay where they were drawn, and are gathered only when a batch is asked for.
-    """
-
-    columns: tuple[np.ndarray, ...]  # the source, sample and seed at each offset into the window
-    earlier: np.ndarray  # the offsets that were taken under earlier budgets, in that order
-    by_width: np.ndarray  # the other offsets, sorted
-    firsts: np.ndarray  # where each batch begins in `by_width`
-    bounds: list[int]  # the rows before each batch, and after the last
-
-    def batch(self, number: int) -> tuple[np.ndarray, ...]:
-        first = int(self.firsts[number])
-        offsets = self.by_width[first : first + self.bounds[number + 1] - self.bounds[number]]
-        return tuple(column[offsets] for column in self.columns)
-
-    def offsets(self) -> np.ndarray:
-        """All the window's offsets, in the order in which they are taken."""
-        bounds = np.array(self.bounds)
-        places = np.repeat(self.firsts - bounds[:-1], np.diff(bounds)) + np.arange(bounds[-1])
-        return np.concatenate([self.earlier, self.by_width[places]])
+        return window._replace(taken=(*window.taken, (self.sizes, 0)))
 
 
 class Sorter:
@@ -228,7 +200,6 @@ class Sorter:
         self._run = run
         self._budget = budget
         self._sources = sources
-        self._datasets = list(sources.values())
         self._first_ids = np.cumsum(run.shuffle.sizes) - run.shuffle.sizes
         self._means = {name: _mean_length(data, len(data)) for name, data in sources.items()}
 
@@ -241,37 +212,34 @@ class Sorter:
         mean = math.fsum(self._mean(name, start) * part for name, part in shares(weights).items())
         return start + self._budget.window(run.epochs.around(start).stop - start, mean)
 
-    def sort(self, start: int, end: int, earlier: tuple[tuple[Budget, int], ...]) -> SortedBatches:
-        """The batches of a sort window, less so many that were taken under each earlier budget."""
+    def sort(
+        self, start: int, end: int, earlier: tuple[tuple[Budget, int], ...]
+    ) -> tuple[_Columns, np.ndarray, list[int]]:
+        """Sort a window, less so many batches taken under each earlier budget. See `_Sorted`."""
         check_in_range(end)
         shuffle, timeline = self._run.shuffle, self._run.timeline
         source, drawn = self._run.draw(np.arange(start, end))
         sample, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)
-        lengths = self._lengths(source, sample, seeds)
+        lengths = ask_each([one._lengths for one in self._sources.values()], source, sample, seeds)
         repeats = shuffle.may_repeat(timeline.counts(start), timeline.counts(end))
         copy_keys = np.full_like(sample, -1)
         if repeats.any():
             copy_keys = np.where(repeats[source], self._first_ids[source] + sample, -1)
 
-        gone, left = sample[:0], None
-        for turn, (budget, taken) in enumerate([*earlier, (self._budget, None)]):
-            own = (lengths, copy_keys) if left is None else (lengths[left], copy_keys[left])
-            if len(own[0]) and budget.widths(own[0].max(keepdims=True))[0] > budget.frames:
-                raise StateError(
-                    "The state's frame budget is too small for its data: it is damaged."
-                )
-            items, bounds = budget.batches(*own)
-            order = shuffle.permutation(len(bounds) - 1, "batches", start, turn)
-            ends = np.cumsum(np.diff(bounds)[order]).tolist()
-            by_width = items if left is None else left[items]
-            batches = SortedBatches(
-                (source, sample, seeds), gone, by_width, bounds[order], [0, *ends]
-            )
-            if taken is not None:
-                rows = len(gone) + batches.bounds[min(taken, len(ends))]
-                gone, rest = np.split(batches.offsets(), [rows])
-                left = np.sort(rest)
-        return batches
+        offsets, gone = np.arange(end - start), 0
+        for turn, (budget, taken) in enumerate([*earlier, (self._budget, LARGEST)]):
+            left = np.sort(offsets[gone:]) if turn else slice(None)
+            if budget.widths(lengths[left].max(initial=0, keepdims=True))[0] > budget.frames:
+                raise damaged(ValueError("its frame budget is too small for its data"))
+            items, cuts = budget.batches(lengths[left], copy_keys[left])
+            order = shuffle.permutation(len(cuts) - 1, "batches", start, turn)
+            rows = np.diff(cuts)[order]
+            ends = np.cumsum(rows)
+            items = items[np.repeat(cuts[order] - (ends - rows), rows) + np.arange(len(items))]
+            offsets[gone:] = left[items] if isinstance(left, np.ndarray) else items
+            bounds = [gone, *(gone + ends).tolist()]
+            gone = bounds[min(taken, len(ends))]
+        return (source, sample, seeds), offsets, bounds
 
     def _mean(self, name: str, position: int) -> float:
         """A source's mean length, as it was at `position`."""
@@ -281,15 +249,6 @@ class Sorter:
             if position < extension.position:
                 return _mean_length(self._sources[name], extension.old_size)
         return self._means[name]
-
-    def _lengths(self, source: np.ndarray, sample: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        if len(self._datasets) == 1:
-            return self._datasets[0]._lengths(sample, seeds)
-        lengths = np.empty_like(sample)
-        narrow = source.astype(np.min_scalar_type(len(self._datasets)))  # which sorts by radix
-        for place, rows in groups_of(narrow):
-            lengths[rows] = self._datasets[place]._lengths(sample[rows], seeds[rows])
-        return lengths
 
 
 def check_budget(budget: Budget, sources: Mapping[str, RaggedDataset]) -> None:

@@ -28,9 +28,9 @@ class Delivery:
     def send(self, batch: Batch) -> Any:
         return batch
 
-    def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, int, int]]:
-        """Send each batch of a finished bundle. Each comes with its `used` and `capacity`."""
-        return [(self.send(batch), used, capacity) for batch, used, capacity in bundle.batches()]
+    def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, ...]]:
+        """Send each batch of a finished bundle. Each comes with its job's counts."""
+        return [(self.send(batch), *counts) for batch, *counts in bundle.batches()]
 
     def receive(self, sent: Any) -> Batch:
         return sent
@@ -58,7 +58,7 @@ class _Tensors(Delivery):
                 return tensors
         return _converted(batch, self._torch, self._move)
 
-    def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, int, int]]:
+    def send_bundle(self, bundle: _native.GatherBundle) -> list[tuple[Any, ...]]:
         if self._move is None:
             return bundle.batches(self._torch.from_numpy)
         return super().send_bundle(bundle)

@@ -44,8 +44,8 @@ class Feed:
             raise ConfigError(f"drop_last must be True, False or None, not {drop_last!r}.")
         self.drop_last = bool(kind) if drop_last is None else drop_last
 
-        self._options = options.checked()
-        self.batcher: Batcher = batcher_for(self.sources, self._options)
+        self._options = options
+        self.batcher: Batcher = batcher_for(self.sources, options)
         if frame_budget is None:
             self.sizes: Ramp | Budget = self._ramp(batch_size)
         else:

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
-from shardfeed._checks import LARGEST, integer, one_of, plain
+from shardfeed._checks import LARGEST, integer, one_of, optional_integer, plain
 from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.amounts import samples_in
 from shardfeed.datasets.base import Dataset
-from shardfeed.datasets.batches import Batch, BatchOptions, Fields, Piece, Rows
+from shardfeed.datasets.batches import Batch, BatchOptions, Fields, Piece, Rows, listed_fields
 from shardfeed.datasets.mix import Mix
 from shardfeed.datasets.mix_settings import leaves_named
 from shardfeed.loader import state as states
@@ -20,7 +20,6 @@ from shardfeed.loader.ranks import Placement
 from shardfeed.loader.resume import resume
 from shardfeed.loader.run import Mark
 from shardfeed.loader.supply import Supply
-from shardfeed.order.batching import Budget
 
 Position = int | str  # a number of samples, or an amount such as "10B tokens"
 
@@ -79,7 +78,12 @@ class Loader:
         skip_bad: bool = False,
     ) -> None:
         placement = Placement(rank, world_size)
-        options = BatchOptions(fields, pad_to, pad_multiple, fold_to)
+        options = BatchOptions(
+            None if fields is None else listed_fields(fields),
+            optional_integer("pad_to", pad_to),
+            optional_integer("pad_multiple", pad_multiple),
+            optional_integer("fold_to", fold_to),
+        )
         feed = Feed(data, batch_size, frame_budget, options, seed, shuffle, drop_last)
         self._feed = feed
         self._cursor = Cursor(feed, placement)
@@ -104,8 +108,7 @@ class Loader:
     @property
     def batch_size(self) -> int | None:
         """The samples in this rank's next batch. Under a frame budget, the most, if that is set."""
-        sizes = self._feed.sizes
-        return sizes.most_rows if isinstance(sizes, Budget) else sizes.size_at(self.position)
+        return self._feed.sizes.size_at(self.position)
 
     @property
     def rank(self) -> int:

@@ -8,7 +8,9 @@ Small token batches are bundled, several to a job.
 import contextlib
 import sys
 import threading
+import time
 from collections import deque
+from functools import partial
 from itertools import repeat
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, cast
@@ -30,15 +32,15 @@ from shardfeed.datasets.batches import (
 from shardfeed.loader.devices import Delivery
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Chunk, Step, Steps
-from shardfeed.loader.threads import PythonWorkers, Threads, fork_lock
+from shardfeed.loader.threads import PATIENCE, Threads
 from shardfeed.storage.reading import ExtentReader
 
 _MOST_BUNDLED = 32  # steps
 _STEPS_BEFORE_BUNDLING = 256  # a short loop would read most bundles in vain
 
-# A batch as it was sent to its device, with its tokens or frames without and with padding; its
-# step; and the step's rows if any are bad. Named tuples would cost a tenth of a small batch.
-Ready = tuple[tuple[Any, int, int], Step, tuple[Rows, list[BadRow]] | None]
+# A batch as it was sent to its device, with its job's `used`, `capacity` and `excluded`; its step;
+# and the step's rows if any are bad. Named tuples would cost a tenth of a small batch.
+Ready = tuple[tuple[Any, ...], Step, tuple[Rows, list[BadRow]] | None]
 
 _CHUNKS_AHEAD = 2
 
@@ -96,13 +98,16 @@ class Pipeline:
         delivery: Delivery,
         concurrency: Concurrency,
         call: Call,
-        threads: Threads,
+        planning: Threads,
+        working: Threads,
     ) -> None:
         prefetch = concurrency.prefetch
         self.steps = steps
         self.mark = mark  # where the next batch begins
         self.endless = endless
-        self.threads = threads
+        self.threads = working  # for Python jobs
+        self.planning = planning
+        self._call = call
         self.delivery = delivery
         self._first_mark = mark
         self._prefetch = prefetch
@@ -110,8 +115,7 @@ class Pipeline:
         self._torch = sys.modules.get("torch")
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._native_workers = _native.Workers(min(concurrency.threads, prefetch))
-        self._python_workers = PythonWorkers(threads, concurrency.python_threads(batcher), call)
-        self._planner = Planner(steps, batcher, mark, endless, threads if prefetch else None)
+        self._planner = Planner(steps, batcher, mark, endless, planning)
         self.end = self._planner.end  # the position at which it has no more to give
         self._plan: Plan
         self._chunk: Chunk
@@ -151,9 +155,10 @@ class Pipeline:
         self._native_workers.close()
         self._queue.clear()
         if not self.threads.forked:
-            self._python_workers.stop()
             self._planner.stop()
-            self.threads.wait()
+            deadline = time.monotonic() + PATIENCE
+            self.planning.wait(deadline)
+            self.threads.wait(deadline)
             self.delivery.close()
         self._pool.release()
 
@@ -176,7 +181,7 @@ class Pipeline:
         bad = None
         if job.bad_rows or started.known_bad_rows:
             bad = chunk.rows.step(step), started.bad_rows()
-        made = self.delivery.send(started.finish()), job.used, job.capacity
+        made = self.delivery.send(started.finish()), job.used, job.capacity, job.excluded
         self._ready.append((made, chunk.steps[step], bad))
 
     def _finish_bundle(self, bundle: _Bundle) -> None:
@@ -206,10 +211,16 @@ class Pipeline:
     def _submit(self, plan: Plan, chunk: Chunk, step: int) -> _Single:
         started = plan.start(step, self._pool.take)
         if isinstance(started.job, PythonJob):
-            self._python_workers.submit(started.job)
+            self.threads.submit(partial(self._run, started.job))
         else:
             self._native_workers.submit(started.job)
         return _Single(started.job, started, chunk, step)
+
+    def _run(self, job: PythonJob) -> None:
+        if self._closed:
+            job.fail(ShardfeedError("The loader was closed."))
+        else:
+            job.run(self._call)
 
     def _next_chunk(self, wait: bool) -> bool:
         planned = self._error or self._planner.get(wait)
@@ -239,13 +250,13 @@ class Pipeline:
 
 
 class Planner:
-    """Plans chunks in order: ahead on one of `threads`, or without them when asked.
+    """Plans chunks in order: ahead on the one of `threads`, or if there is none, when asked.
 
     An error takes its chunk's place.
     """
 
     def __init__(
-        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, threads: Threads | None
+        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, threads: Threads
     ) -> None:
         # A loop's next epoch may never come, so it is read ahead only where that costs nothing.
         self.end = LARGEST
@@ -258,50 +269,39 @@ class Planner:
             batcher.files, ((pair, pair[1].extents) for pair in located), clustered, endless
         )
         self._planned: SimpleQueue[Planned] = SimpleQueue()
-        self._requests: SimpleQueue[None] = SimpleQueue()
-        self._closed = False
-        self._ahead = threads is not None
-        if threads:
-            for _ in range(_CHUNKS_AHEAD):
-                self._requests.put(None)
-            threads.start("shardfeed-plan", self._work)
+        self._threads = threads
+        self._ended = False
+        for _ in range(_CHUNKS_AHEAD * threads.count):
+            threads.submit(self._plan)
 
     def get(self, wait: bool) -> Planned | None:
         """The next chunk's plan, or None if it is not ready and `wait` is false."""
-        if not self._ahead:
-            return self._plan() if wait else None
+        if wait and not self._threads.count:
+            self._plan()
         try:
             planned = self._planned.get(wait)
         except Empty:
             return None
-        self._requests.put(None)
+        if self._threads.count:
+            self._threads.submit(self._plan)
         return planned
 
     def stop(self) -> None:
         """Let the thread's work return, also from a read that it is waiting for."""
-        self._closed = True
-        self._requests.put(None)
+        self._ended = True
         self._planned.put(ShardfeedError("The loader was closed."))
         self._reader.close()
 
-    def _plan(self) -> Planned:
+    def _plan(self) -> None:
         try:
-            (chunk, located), ranges = next(self._reader)
-            return located.plan(ranges), chunk
-        except StopIteration:  # never raised, and its traceback would keep this planner alive
-            return ShardfeedError("The pipeline has passed its end.")
+            if not self._ended and (following := next(self._reader, None)):
+                (chunk, located), ranges = following
+                self._planned.put((located.plan(ranges), chunk))
+            else:
+                self._planned.put(ShardfeedError("The pipeline has passed its end."))
         except BaseException as error:
-            return error
-
-    def _work(self) -> None:
-        planning = fork_lock()
-        failed = False
-        while not failed and self._requests.get() is None and not self._closed:
-            with planning:
-                planned = self._plan()
-            failed = isinstance(planned, BaseException)
-            # An error's traceback refers to this frame and planner. Kept in either, as when closing
-            # interrupts a read, it would hold them until the next garbage collection.
-            if not self._closed:
-                self._planned.put(planned)
-            del planned
+            # Its traceback refers to this planner. Kept here when nobody will take it, as when
+            # closing interrupts a read, it would hold both until the next garbage collection.
+            if not self._ended:
+                self._planned.put(error)
+            self._ended = True

@@ -14,6 +14,7 @@ MOST_RANKS = 1 << 24
 # SLURM_NTASKS for a script that runs only once, so only srun's own count is read.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),  # MPICH and Intel MPI

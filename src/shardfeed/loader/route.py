@@ -40,7 +40,7 @@ class LocatedStep:
 
     @property
     def batch_size(self) -> int | None:
-        return self.steps.batch_size(self.position)
+        return self.steps.sizes.size_at(self.position)
 
     def rows(self, rank: int) -> Rows:
         return self.steps.for_rank(rank).chunk(self.mark, 1, self.endless).rows

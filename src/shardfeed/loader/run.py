@@ -149,8 +149,8 @@ class Pace(NamedTuple):
 
     def seen_from(self, position: int) -> "Pace":
         """The same pace from `position` on, in a form that compares equal if the steps are."""
-        sizes = self.sizes.between(position) if isinstance(self.sizes, Ramp) else self.sizes
-        return self._replace(sizes=sizes, epochs=self.epochs.seen_from(position))
+        sizes, epochs = self.sizes.between(position), self.epochs.seen_from(position)
+        return self._replace(sizes=sizes, epochs=epochs)
 
 
 class Leg(NamedTuple):
@@ -198,7 +198,7 @@ class History(NamedTuple):
     def _with(self, leg: Leg, reached: Mark) -> "History":
         """Begin a leg. The one before has ended at `reached`, and needs no more of its ramp."""
         legs = list(self.legs[1 - MOST_LEGS :])
-        if legs and (pace := legs[-1].pace) and isinstance(pace.sizes, Ramp):
+        if legs and (pace := legs[-1].pace):
             sizes = pace.sizes.between(0, reached.position)
             legs[-1] = legs[-1]._replace(pace=pace._replace(sizes=sizes))
         return self._replace(legs=(*legs, leg))

@@ -73,6 +73,7 @@ def encode(
     counts = timeline.counts(mark.planned.start)
     sources = sorted([*records.items(), *run.retired])
     phases, origin = _encode_phases(run, mark, [name for name, _ in sources])
+    legs = [[n, *_encode_mark(at), cause, _listed(pace)] for n, at, cause, pace in history.legs]
     return {
         "version": VERSION,
         "order": ORDER,
@@ -83,14 +84,14 @@ def encode(
         "epoch_start": run.epochs.around(mark.position).start,
         "epoch_size": run.epochs.size,
         "sources": [
-            [name, counts.get(name, 0), *record, [*map(list, extensions.get(name, own))], facts]
+            [name, counts.get(name, 0), *record, _listed(extensions.get(name, own)), facts]
             for name, (*record, own, facts) in sources
         ],
         "phases": phases,
         "remixed_at": run.remixed_at,
-        "budget": run.budget and list(run.budget),
+        "budget": _listed(run.budget),
         "window": _encode_mark(mark)[1],
-        "origin": [*_encode_mark(origin), written, _encode_history(history), timeline.lags_from],
+        "origin": [*_encode_mark(origin), written, [legs, *history[1:]], timeline.lags_from],
     }
 
 
@@ -240,12 +241,9 @@ def _encode_mark(mark: Mark) -> list[Any]:
     return [mark.position, [window.start, window.end, turns]]
 
 
-def _encode_history(history: History) -> list[Any]:
-    legs = [
-        [leg.first, *_encode_mark(leg.mark), leg.cause, leg.pace and _encode_pace(leg.pace)]
-        for leg in history.legs
-    ]
-    return [legs, history.batches, history.complete]
+def _listed(value: Any) -> Any:
+    """With lists for all tuples, as JSON would give it back."""
+    return [*map(_listed, value)] if isinstance(value, tuple | list) else value
 
 
 def _read_source(
@@ -295,26 +293,14 @@ def _read_history(entries: Any, batches: object, complete: object) -> History:
     _require(isinstance(complete, bool) and len(entries) <= MOST_LEGS, "the history")
     for number, position, window, cause, pace in entries:
         first = integer("a batch's number", number, first, batches)
-        cause = one_of("cause", cause, CAUSES)
-        legs.append(
-            Leg(
-                first,
-                _read_mark(position, window),
-                cause,
-                None if pace is None else _read_pace(*pace),
-            )
-        )
+        mark, pace = _read_mark(position, window), None if pace is None else _read_pace(*pace)
+        legs.append(Leg(first, mark, one_of("cause", cause, CAUSES), pace))
     return History(tuple(legs), batches, bool(complete))
 
 
 def _require(condition: bool, what: str) -> None:
     if not condition:
         raise ValueError(f"impossible values in {what}")
-
-
-def _encode_pace(pace: Pace) -> list[Any]:
-    sizes = [*map(list, pace.sizes)] if isinstance(pace.sizes, Ramp) else list(pace.sizes)
-    return [pace.world_size, sizes, pace.drop_last, pace.endless, list(pace.epochs)]
 
 
 def _read_pace(world_size: object, sizes: Any, drop_last: Any, endless: Any, epochs: Any) -> Pace:

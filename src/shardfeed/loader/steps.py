@@ -12,7 +12,7 @@ from shardfeed._errors import ConfigError, StateError
 from shardfeed.datasets.batches import Rows
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Mark, Run, check_in_range
-from shardfeed.order.batching import Ramp
+from shardfeed.order.batching import Budget, Ramp
 from shardfeed.order.dealing import Deal
 
 
@@ -43,14 +43,7 @@ class Steps(ABC):
     place: Place
     drop_last: bool
     rows_per_plan: int
-
-    @abstractmethod
-    def at_position(self, position: int) -> Mark:
-        """The mark at a position, or a `StateError` if no step can begin there."""
-
-    @abstractmethod
-    def batch_size(self, position: int) -> int | None:
-        """The rows of a batch that begins at `position`; under a frame budget, the most, if set."""
+    sizes: Ramp | Budget
 
     @abstractmethod
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
@@ -64,8 +57,10 @@ class Steps(ABC):
     def _retreat(self, mark: Mark, count: int, start: Mark) -> Mark | None:
         """Where an endless stream was `count` steps earlier, unless that is before `start`."""
 
-    @abstractmethod
-    def _has_whole_step(self, mark: Mark, end: int) -> bool: ...
+    def at_position(self, position: int) -> Mark:
+        """The mark at a position, or a `StateError` if no step can begin there."""
+        self.run.check_reachable(position)
+        return Mark(position)
 
     def for_rank(self, rank: int) -> "Steps":
         """The same steps for another rank. They share what has been planned."""
@@ -155,6 +150,9 @@ class Steps(ABC):
             yield chunk
             mark, most_steps = chunk.steps[-1].after, min(4 * most_steps, longest)
 
+    def _has_whole_step(self, mark: Mark, end: int) -> bool:
+        return self._advance(mark, 1, end)[1] > 0
+
     def _past_whole_epochs(self, position: int, count: int) -> tuple[Mark, int]:
         """From an epoch's start, take any of `count` steps that need no counting one by one."""
         return Mark(position), count
@@ -164,18 +162,11 @@ class Steps(ABC):
 class FixedSteps(Steps):
     """Each step takes the next `batch_size` samples for each rank."""
 
-    ramp: Ramp
-
-    def at_position(self, position: int) -> Mark:
-        self.run.check_reachable(position)
-        return Mark(position)
-
-    def batch_size(self, position: int) -> int:
-        return self.ramp.size_at(position)
+    sizes: Ramp
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
         start, shuffle = mark.position, self.run.shuffle
-        size, stride = self.batch_size(start), self._stride(start)
+        size, stride = self.sizes.size_at(start), self._stride(start)
         end = None if endless else self.run.epochs.around(start).stop
         count = max(1, min(most_steps, self.rows_per_plan // size, self._same_size(start, end)))
         check_in_range(start + count * stride)
@@ -196,12 +187,12 @@ class FixedSteps(Steps):
         return Chunk(rows, _EvenSteps(range(start + stride, reached, stride), size, last))
 
     def _stride(self, position: int) -> int:
-        return self.ramp.size_at(position) * self.place.world_size
+        return self.sizes.size_at(position) * self.place.world_size
 
     def _same_size(self, position: int, end: int | None) -> int:
         """The steps from `position` until the batch size changes or the epoch ends."""
         stride = self._stride(position)
-        count = -((position - self.ramp.next_change(position)) // stride)
+        count = -((position - self.sizes.next_change(position)) // stride)
         if end is None:
             return count
         return min(count, (end - position + (0 if self.drop_last else stride - 1)) // stride)
@@ -215,22 +206,19 @@ class FixedSteps(Steps):
 
     def _retreat(self, mark: Mark, count: int, start: Mark) -> Mark | None:
         position = mark.position - count * self._stride(mark.position)
-        if self.ramp.next_change(max(position, start.position)) <= mark.position:
+        if self.sizes.next_change(max(position, start.position)) <= mark.position:
             raise StateError(
                 "Steps cannot be counted backwards across a change of the batch size. Count from "
                 "the start, or from a state that has the run's history."
             )
         return Mark(position) if position >= start.position else None
 
-    def _has_whole_step(self, mark: Mark, end: int) -> bool:
-        return end - mark.position >= self._stride(mark.position)
-
     def _past_whole_epochs(self, position: int, count: int) -> tuple[Mark, int]:
         size = self.run.epochs.size
         steps = self._same_size(position, position + size)
         if position < self.run.epochs.end or not steps:
             return Mark(position), count
-        epochs = min(count // steps, (self.ramp.next_change(position) - position) // size)
+        epochs = min(count // steps, (self.sizes.next_change(position) - position) // size)
         return Mark(position + epochs * size), count - epochs * steps
 
 

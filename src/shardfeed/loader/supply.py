@@ -74,7 +74,7 @@ class Supply:
                     or mark.position >= pipeline.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
-                (sent, used, capacity), step, bad = pipeline.take()
+                (sent, used, capacity, *excluded), step, bad = pipeline.take()
                 batch = pipeline.delivery.receive(sent)
                 if bad:
                     rows, bad_rows = bad
@@ -92,6 +92,7 @@ class Supply:
         counters.dropped += step.dropped
         counters.used += used
         counters.capacity += capacity
+        counters.excluded += sum(excluded)
         counters.waited += perf_counter() - asked
         return batch, step.after
 
@@ -114,10 +115,10 @@ class Supply:
         self.stop()
         self.counters.since = self.counters.since or perf_counter()
         delivery, call = delivery_to(self.device), self._call(batcher)
-        threads = self._running.take_threads()
-        pipeline = Pipeline(
-            steps, batcher, mark, endless, delivery, self.concurrency, call, threads
-        )
+        own = self.concurrency
+        planning = self._running.take_threads("shardfeed-plan", min(own.prefetch, 1))
+        working = self._running.take_threads("shardfeed-python", own.python_threads(batcher))
+        pipeline = Pipeline(steps, batcher, mark, endless, delivery, own, call, planning, working)
         self._running.pipeline = pipeline
         return pipeline
 
@@ -188,17 +189,17 @@ class _Running:
     def __init__(self) -> None:
         self.pipeline: Pipeline | None = None
         self.runner: UserCodeRunner | None = None
-        self._idle: Threads | None = None  # between two pipelines
+        self._idle: dict[str, Threads] = {}  # between two pipelines
 
-    def take_threads(self) -> Threads:
-        threads, self._idle = self._idle, None
-        return threads if threads and not threads.forked else Threads()
+    def take_threads(self, name: str, count: int) -> Threads:
+        kept = self._idle.pop(name, None)
+        return kept if kept and not (kept.closed or kept.forked) else Threads(name, count)
 
     def stop(self) -> None:
         pipeline, self.pipeline = self.pipeline, None
         if pipeline:  # only now, as a Ctrl-C may cut it short
             pipeline.close()
-            self._idle = pipeline.threads
+            self._idle = {one.name: one for one in (pipeline.planning, pipeline.threads)}
 
     def close(self) -> None:
         runner, self.runner = self.runner, None
@@ -207,7 +208,8 @@ class _Running:
         if runner:  # first, so that no thread is left waiting for a process
             runner.close()
         self.stop()
-        self.take_threads().close()
+        for threads in [*self._idle.values()]:
+            threads.close()
 
 
 def default_threads() -> int:
@@ -236,6 +238,7 @@ class Counters:
     samples: int = 0
     used: int = 0  # tokens or frames
     capacity: int = 0  # those and the padding
+    excluded: int = 0  # tokens or utterances
     dropped: int = 0
     bad_samples: int = 0
     waited: float = 0.0
@@ -254,4 +257,5 @@ class Counters:
             "wait_share": self.waited / seconds,
             "dropped_samples": self.dropped,
             "bad_samples": self.bad_samples,
+            "excluded": self.excluded,
         }

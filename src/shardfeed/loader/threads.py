@@ -9,125 +9,73 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from shardfeed._errors import ConfigError, DataError, ShardfeedError
 from shardfeed._processes import ATTEMPTS, ProcessPool, WorkerLost
-from shardfeed.datasets.batches import Call, PythonJob
 
 PATIENCE = 10  # seconds: user code that hangs must not hang a fork or an exit too
 
 _all_threads: "weakref.WeakSet[Threads]" = weakref.WeakSet()
-_locks: set[weakref.ref] = set()
+_locks: set[weakref.ref] = set()  # one for each thread, which it holds while it works
 _held: dict[int, list["threading.RLock"]] = {}  # by forking thread
 
 
 class Threads:
-    """Daemon threads that serve one pipeline at a time, and end when this is closed or dropped.
+    """Up to `count` daemon threads that share a queue of work, and end when closed or dropped.
 
-    glibc gives a new thread any free heap, and a heap keeps the memory that its last thread needed.
-    If each epoch or seek started new threads, the planner's memory would be held once a heap.
+    They serve one pipeline after another. glibc gives a new thread any free heap, and a heap keeps
+    the memory that its last thread needed. If each epoch or seek started new threads, the planner's
+    memory would be held once a heap.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, count: int) -> None:
+        self.count = count
         self.forked = False  # whether this is a forked child's copy, which has no threads
+        self.closed = False
+        self.name = name
+        self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads: dict[threading.Thread, threading.RLock] = {}
         _all_threads.add(self)
-        self._threads: list[_Thread] = []
-        # At exit a pipeline is closed first, and would wait in vain for threads that had gone.
-        weakref.finalize(self, _dismiss, self._threads).atexit = False
+        weakref.finalize(self, self._work.put, None).atexit = False
 
-    def start(self, name: str, work: Callable[[], None]) -> None:
-        """Run `work` on an idle thread of that name, or else on a new one."""
-        thread = next((one for one in self._threads if one.name == name and one.idle), None)
-        if thread is None:
-            self._threads.append(thread := _Thread(name))
+    def submit(self, work: Callable[[], None]) -> None:
+        """Have `work` called, which must not raise. With no threads, call it now."""
+        if not self.count:
+            return work()
+        if len(self._threads) < self.count:
+            busy = threading.RLock()
+            _locks.add(weakref.ref(busy, _locks.discard))
+            thread = threading.Thread(None, _serve, self.name, (self._work, busy), daemon=True)
             thread.start()
-        thread.idle = False
-        thread.work.put(work)
+            self._threads[thread] = busy
+        self._work.put(work)
+        if self.closed:  # the threads may have left before the work came
+            raise ShardfeedError("The loader was closed.")
 
-    def wait(self) -> None:
-        """Wait for all work to return. A thread that is stuck is given up, and ends by itself."""
-        deadline = time.monotonic() + PATIENCE
-        for thread in [*self._threads]:
-            thread.idle = thread.idle or thread.comes_to_rest(deadline)
-            if not thread.idle:
-                thread.work.put(None)
-                self._threads.remove(thread)
+    def wait(self, deadline: float) -> None:
+        """Wait for the work that has begun. If some is stuck, leave the threads to end later."""
+        for busy in [*self._threads.values()]:
+            if not busy.acquire(timeout=max(0, deadline - time.monotonic())):
+                self._threads = {}
+                return self.close()
+            busy.release()
 
     def close(self) -> None:
-        _dismiss(self._threads)
-        for thread in self._threads:
-            if thread.idle and thread is not threading.current_thread():
+        self.closed = True
+        self._work.put(None)
+        if not self.forked and threading.current_thread() not in self._threads:
+            for thread in [*self._threads]:
                 thread.join(PATIENCE)
 
 
-class _Thread(threading.Thread):
-    """Calls what is put in `work`, in order, up to a None."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name=name, daemon=True)
-        self.work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.idle = False
-
-    def run(self) -> None:
-        while (work := self.work.get()) is not None:
+def _serve(queue: "SimpleQueue[Callable[[], None] | None]", busy: "threading.RLock") -> None:
+    while (work := queue.get()) is not None:
+        with busy:
             work()
-            del work  # or it would keep its pipeline alive
-
-    def comes_to_rest(self, deadline: float) -> bool:
-        if not self.is_alive() or self is threading.current_thread():
-            return False
-        reached: SimpleQueue[bool] = SimpleQueue()
-        self.work.put(lambda: reached.put(True))
-        try:
-            return reached.get(timeout=max(0, deadline - time.monotonic()))
-        except Empty:
-            return False
-
-
-def _dismiss(threads: list[_Thread]) -> None:
-    for thread in threads:
-        thread.work.put(None)
-
-
-class PythonWorkers:
-    """Runs jobs on up to `count` of `threads`, taken as jobs arrive, or with 0 at once."""
-
-    def __init__(self, threads: Threads, count: int, call: Call) -> None:
-        self._threads = threads
-        self._count = count
-        self._call = call
-        self._jobs: SimpleQueue[PythonJob | None] = SimpleQueue()
-        self._working = 0
-        self._stopped = False
-
-    def submit(self, job: PythonJob) -> None:
-        if not self._count:
-            return job.run(self._call)
-        if self._working < self._count:
-            self._threads.start("shardfeed-python", self._work)
-            self._working += 1
-        self._jobs.put(job)
-        if self._stopped:  # the threads may have left before the job came
-            self._jobs.put(None)
-            raise ShardfeedError("The loader was closed.")
-
-    def stop(self) -> None:
-        """Let the threads' work return. Jobs that they have not begun fail."""
-        self._stopped = True
-        self._jobs.put(None)
-
-    def _work(self) -> None:
-        working = fork_lock()
-        while (job := self._jobs.get()) is not None:
-            if self._stopped:
-                job.fail(ShardfeedError("The loader was closed."))
-                continue
-            with working:
-                job.run(self._call)
-            del job  # its batch belongs to the caller now
-        self._jobs.put(None)  # for the next thread
+        del work  # or it would keep its batch and its pipeline alive
+    queue.put(None)  # for the next thread
 
 
 class UserCodeRunner:
@@ -167,17 +115,11 @@ class UserCodeRunner:
             self._pool.close()
 
 
-def fork_lock() -> "threading.RLock":
-    """A lock that holds a fork back, for a thread that runs user code or a library.
-
-    The child would wait forever on any lock that such a thread held: a tokenizer's, or an import's.
-    """
-    lock = threading.RLock()
-    _locks.add(weakref.ref(lock, _locks.discard))
-    return lock
-
-
 def _hold() -> None:
+    """Hold a fork back while a thread works.
+
+    The child would wait forever on any lock that the thread held: a tokenizer's, or an import's.
+    """
     held = _held[threading.get_ident()] = []
     for reference in _locks.copy():
         if (lock := reference()) and lock.acquire(timeout=PATIENCE):

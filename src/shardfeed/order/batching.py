@@ -44,6 +44,12 @@ class Budget(NamedTuple):
     pad_to: int | None
     pad_multiple: int | None
 
+    def size_at(self, position: int) -> int | None:
+        return self.most_rows
+
+    def between(self, start: int, stop: int = LARGEST) -> "Budget":
+        return self
+
     def widths(self, lengths: np.ndarray) -> np.ndarray:
         """The frames that a row takes in a batch where it is the longest."""
         if self.pad_to:

@@ -1,5 +1,9 @@
 """The ways to interleave sources under one set of weights. None keeps a table of positions.
 
+A blend knows its sources by their numbers, and counts positions from 0. All have three methods:
+`draw` gives the source at each position and how many samples it gave before, `positions` is the
+inverse of that, and `counts` says how many of the first so many samples each source gives.
+
 A source's *lag* is what its weights so far come to, less the samples that it has given. It is
 counted in integers, `ONE_SAMPLE` to a sample.
 """
@@ -8,7 +12,7 @@ import heapq
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,19 +23,6 @@ ONE_SAMPLE = 1 << _native.LAG_BITS
 _DOUBLINGS = [min(1 << power, LARGEST) for power in range(LARGEST.bit_length() + 1)]
 
 Draws = tuple[np.ndarray, np.ndarray]  # sources, and how many samples each gave before
-
-
-class Blend(Protocol):
-    """Interleaves sources, which it knows by their numbers, from position 0 on."""
-
-    def draw(self, positions: np.ndarray) -> Draws:
-        """The source at each position, and how many samples it gave before."""
-
-    def counts(self, position: int) -> list[int]:
-        """How many of the first `position` samples each source gives."""
-
-    def positions(self, source: int, drawn: np.ndarray) -> np.ndarray:
-        """The inverse of `draw`: where the source comes after it has given so many samples."""
 
 
 class EvenBlend:
@@ -222,6 +213,9 @@ class GreedyBlend:
             self._spacing *= 2
             kept = list(self._checkpoints.items())
             self._checkpoints = {at: known for at, known in kept if at % self._spacing == 0}
+
+
+Blend = EvenBlend | CatchUpBlend | GreedyBlend
 
 
 def lags_after(weights: Sequence[int], lags: Sequence[int], given: Sequence[int]) -> list[int]:
