@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shardfeed._checks import flag, one_of, optional_integer
-from shardfeed._errors import ConfigError
+from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.selection import Selection
@@ -192,7 +192,13 @@ class Utterances(RaggedDataset):
         `language`, `transcript`, `utterance_id` and the manifest's columns. A row with no value
         there fails it. The others are counted in `skipped["filtered"]`.
         """
-        return self._part(where(self._selection, condition, self._settings.labeler))
+        kept = self._part(where(self._selection, condition, self._settings.labeler))
+        if len(self) and not len(kept):
+            warn(
+                f"None of the {len(self):,} utterances of {self._corpus.table.name} meets "
+                f"{condition!r}. Check it; a row that has no value in one of its columns fails it."
+            )
+        return kept
 
     def augment(
         self,

@@ -1,6 +1,6 @@
 """Finds what is doubtful about the labels of some speech. It reads no audio and no spectrogram."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from shardfeed._errors import some
 from shardfeed.datasets.inspector import Facts, LabelFinding
 from shardfeed.datasets.speech.dataset import Utterances
+from shardfeed.datasets.speech.subsets import where
 from shardfeed.formats.speech.table import UNKNOWN
 
 _SLOWEST, _FASTEST = 1, 30  # characters a second; English is read at 15, and Chinese at 5
-_CHUNK = 1 << 14  # rows
 _SPEAKER_COLUMNS = ("speaker", "speaker_id", "client_id", "spk_id", "spk", "reader_id")
 _EXAMPLES = 100  # that a finding lists
 
@@ -19,47 +19,31 @@ Splits = Mapping[str, Utterances]
 
 
 def audit_labels(splits: Splits, settings: Facts) -> list[LabelFinding]:
-    return [
-        *_speaking_rates(splits),
-        *_long_labels(splits, settings),
-        *_duplicate_ids(splits),
-        *_shared_speakers(splits),
-    ]
-
-
-def _speaking_rates(splits: Splits) -> Iterator[LabelFinding]:
-    def is_implausible(speech: Utterances, rows: np.ndarray) -> np.ndarray:
-        characters = np.array([*map(len, speech._corpus.table.transcripts.take(rows))])
-        rates = characters / speech._corpus.payload.seconds(rows)
-        return (rates < _SLOWEST) | (rates > _FASTEST)
-
-    count, ids = _matching(splits, is_implausible)
-    if count:
-        message = (
-            f"The transcripts of {_share(count, splits)} are too long or too short for their "
-            f"audio: {_some(ids, count)}. To leave them out, set "
-            f"`where: {_SLOWEST} <= chars_per_second <= {_FASTEST}`."
-        )
-        yield LabelFinding("speaking rate", count, ids, message)
-
-
-def _long_labels(splits: Splits, settings: Facts) -> Iterator[LabelFinding]:
+    plausible = f"{_SLOWEST} <= chars_per_second <= {_FASTEST}"
+    fault = "transcripts of {} are too long or too short for their audio"
+    findings = [*_failing(splits, plausible, "speaking rate", fault, "To leave them out, set")]
     labeler = next(iter(splits.values()))._settings.labeler
-    if labeler is None or labeler.max_tokens is None:
-        return
-    most = labeler.max_tokens
-
-    def is_long(speech: Utterances, rows: np.ndarray) -> np.ndarray:
-        return labeler.counts(speech._corpus.table, rows) > most
-
-    count, ids = _matching(splits, is_long)
-    if count:
+    if most := labeler and labeler.max_tokens:
         fate = "cut" if settings.get("too_long") == "truncate" else "not scored"
-        message = (
-            f"The labels of {_share(count, splits)} are over max_tokens={most}, and so {fate}: "
-            f"{_some(ids, count)}. Raise max_tokens, or set `where: tokens <= {most}`."
-        )
-        yield LabelFinding("over max_tokens", count, ids, message)
+        fault = f"labels of {{}} are over max_tokens={most}, and so {fate}"
+        remedy = "Raise max_tokens, or set"
+        findings += _failing(splits, f"tokens <= {most}", "over max_tokens", fault, remedy)
+    return [*findings, *_duplicate_ids(splits), *_shared_speakers(splits)]
+
+
+def _failing(
+    splits: Splits, condition: str, kind: str, fault: str, remedy: str
+) -> Iterator[LabelFinding]:
+    """A finding, if any rows fail a condition. `fault` has a place for their number."""
+    count, ids = 0, list[str]()
+    for speech in splits.values():
+        rows = where(speech._selection, f"not ({condition})", speech._settings.labeler).rows
+        count += len(rows)
+        ids += speech._corpus.table.ids.take(rows[: _EXAMPLES - len(ids)])
+    if count:
+        fault = fault.format(f"{count:,} of {sum(map(len, splits.values())):,} utterances")
+        message = f"The {fault}: {_some(ids, count)}. {remedy} `where: {condition}`."
+        yield LabelFinding(kind, count, ids, message)
 
 
 def _duplicate_ids(splits: Splits) -> Iterator[LabelFinding]:
@@ -102,25 +86,6 @@ def _speakers(speech: Utterances) -> tuple[str, set[str]]:
         return "", set()
     codes, values = table.groups(column)
     return column, {values[code] for code in np.unique(codes[speech._selection.rows])} - {UNKNOWN}
-
-
-def _matching(
-    splits: Splits, test: Callable[[Utterances, np.ndarray], np.ndarray]
-) -> tuple[int, list[str]]:
-    """How many rows a test picks, and the first few ids."""
-    count, ids = 0, list[str]()
-    for speech in splits.values():
-        rows = speech._selection.rows
-        for first in range(0, len(rows), _CHUNK):
-            own = rows[first : first + _CHUNK]
-            picked = own[test(speech, own)]
-            count += len(picked)
-            ids += speech._corpus.table.ids.take(picked[: _EXAMPLES - len(ids)])
-    return count, ids
-
-
-def _share(count: int, splits: Splits) -> str:
-    return f"{count:,} of {sum(map(len, splits.values())):,} utterances"
 
 
 def _some(names: list[str], count: int) -> str:

@@ -114,7 +114,7 @@ def by_value(selection: Selection, column: str) -> dict[str, Selection]:
     names = sorted({*values}, key=(lambda name: (int(name), name)) if numeric else None)
     numbers = {name: number for number, name in enumerate(names)}
     rule = partial(_by_value, column, np.array([numbers[one] for one in values]))
-    parts = selection.divided(_Rule(["by", column], len(names), rule))
+    parts = selection.divided(_Division(["by", column], len(names), rule))
     return {name: part for name, part in zip(names, parts, strict=True) if part.total}
 
 
@@ -131,7 +131,7 @@ def by_share(
         _check_grouping(table, "split(by=)", column)
         placed = f"{len(table.groups(column)[1]):,} values of {column!r}"
     ends = [int(end * 2**63 / total) for end in itertools.accumulate(exact.values())]
-    rule = _Rule(["split by audio", ends, column], len(ends), partial(_by_hash, ends, column))
+    rule = _Division(["split by audio", ends, column], len(ends), partial(_by_hash, ends, column))
     parts = dict(zip(exact, selection.divided(rule), strict=True))
     for name, part in parts.items():
         if exact[name] and not len(part.rows) and not may_be_empty:
@@ -159,17 +159,11 @@ def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection
     elif labeler is None:
         raise ConfigError(f"{text!r} counts tokens. Pass tokenizer= to sf.utterances.")
     key = ["where", condition.text, labeler and labeler.fingerprint(table)]
-    [kept] = selection.divided(_Rule(key, 1, partial(_meeting, condition, labeler)))
-    if len(selection.rows) and not len(kept.rows):
-        warn(
-            f"None of the {len(selection.rows):,} utterances of {table.name} meets {text!r}. Check "
-            "the condition; a row that has no value in one of its columns fails it."
-        )
-    return kept
+    return selection.divided(_Division(key, 1, partial(_meeting, condition, labeler)))[0]
 
 
 @dataclass(frozen=True)
-class _Rule:
+class _Division:
     """A selection's `Rule`."""
 
     key: object
