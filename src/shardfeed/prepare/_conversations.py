@@ -257,7 +257,7 @@ def _content(content: Any, role: str) -> Any:
     """Text, a list of text parts, or any JSON value that a tool has returned."""
     is_result = role not in ("user", "assistant", "system", "developer") and content is not MISSING
     if isinstance(content, list):
-        kinds = {part.get("type") if isinstance(part, dict) else None for part in content}
+        kinds = [part.get("type") for part in content if isinstance(part, dict)]
         if not is_result or any(_PART_TYPE.fullmatch(str(kind)) for kind in kinds):
             return list(map(_part, content)) or ""
     if is_result and not isinstance(content, str | bytes):
