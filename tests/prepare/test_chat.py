@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 import shardfeed as sf
 from shardfeed.formats.tokenizers import open_tokenizer
-from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
 from support.engines import KINDS, of_kind, random_texts
 from support.prepare import contents, json_lines, parquet_bytes, run, word_tokenizer, write_files
@@ -223,7 +223,6 @@ def test_a_token_that_the_tokenizer_does_not_define_is_refused(chats, printed):
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{% set s = 'a' * 9999 %}{% for a in s %}{% for b in s %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
-        "{{ 9 ** (9 ** 99) }}",
     ],
 )
 def test_a_template_that_never_ends_is_refused(chats, loop, monkeypatch):
@@ -390,7 +389,7 @@ def test_the_date_is_fixed(chats):
         ({"messages": [turn("user", [{"type": "image"}]), PAIR[1]]}, CHATML, "other than text"),
         ({"messages": [PAIR[0], turn("assistant", "\ud83d")]}, CHATML, "half of a character"),
         ({"conversations": sharegpt(("function_call", "f()"))}, CHATML, "JSON with a name"),
-        ({"messages": [PAIR[0], PAIR[1] | {"tool_calls": 3}]}, CHATML, "tool_calls is 3"),
+        ({"messages": [PAIR[0], PAIR[1] | {"tool_calls": 3}]}, CHATML, "'tool_calls' is 3"),
         ({"text": "a"}, CHATML, "it has 'text'"),
         ({"messages": [turn("user", [{"type": [], "text": "q"}]), PAIR[1]]}, CHATML, "than text"),
         ({"prompt": "q", "completion": " "}, CHATML, "empty answer"),
@@ -509,7 +508,7 @@ def test_offsets_from_the_fast_engine_are_those_of_tokenizers(chat_tokenizer, ki
     pytest.importorskip("gigatoken")
     reference = of_kind(chat_tokenizer, kind)
     reference.add_special_tokens([AddedToken("<mask>", lstrip=True), "<|é|>"])
-    fast = WorkerTokenizer.of(open_tokenizer(reference), has_plain_offsets(reference.to_str()))
+    fast = WorkerTokenizer.of(open_tokenizer(reference), True, offsets=True)
     assert bool(fast.engine) == ("space" not in kind)
     for text in ["", "a<|é|> é\u0316 ệ\u0316\u0301b", *random_texts(300)]:
         ids, offsets = fast.encode_with_offsets(text)

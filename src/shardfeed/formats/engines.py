@@ -8,6 +8,7 @@ The engine is gigatoken. Three guards keep its ids equal to those of `tokenizers
 3. A sample of all text is encoded by both. A difference raises `EngineMismatch`.
 """
 
+import functools
 import importlib.metadata
 import json
 import mmap
@@ -102,6 +103,8 @@ class FastEngine:
         splitter = config["pre_tokenizer"]
         byte_level = (splitter.get("pretokenizers") or [splitter])[-1]
         self._adds_space: bool = byte_level["add_prefix_space"]
+        trims = '"trim_offsets": true' in json.dumps(config.get("post_processor"))
+        self.has_offsets = not (self._adds_space or trims)
         # The engine takes neither step. It is given text that has the space and that NFC leaves
         # alone, as Unicode versions compose differently.
         if self._adds_space:
@@ -137,6 +140,26 @@ class FastEngine:
             self._compare(texts, encoded)
         return encoded
 
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray] | None:
+        """If it `has_offsets`, they follow from the tokens' lengths, unless text was changed."""
+        [ids], stored = self.encode([text]), text.encode()
+        bounds = np.concatenate([[0], self._lengths[ids].cumsum()])
+        if bounds[-1] != len(stored) or self._is_composed(text):
+            return None
+        starts, ends = bounds[:-1], bounds[1:]
+        if len(stored) > len(text):  # a token that holds a part of a character covers all of it
+            begun = np.cumsum(np.frombuffer(stored, np.uint8) & 0xC0 != 0x80)
+            starts, ends = begun[starts] - 1, begun[ends - 1]
+        return ids, np.array([starts, ends]).T
+
+    @functools.cached_property
+    def _lengths(self) -> np.ndarray:
+        vocabulary = self._engine.vocab
+        return np.array([len(vocabulary.get(n, b"")) for n in range(max(vocabulary) + 1)])
+
+    def _is_composed(self, text: str) -> bool:
+        return self._composes and not unicodedata.is_normalized("NFC", text)
+
     def _limit_memory(self) -> None:
         if self._cached < (_GROWTH // 4 if self._memory else _GROWTH):
             return
@@ -152,11 +175,9 @@ class FastEngine:
             stored = [text if text[:1] in (b"", b" ") else b" " + text for text in stored]
         encoded = list(map(self._engine.encode, stored))
         wide = [n for n, text in enumerate(texts) if not text.isascii()]
-        unsafe: set[int] = set()
+        unsafe = {n for n in wide if self._is_composed(texts[n])}
         if disputed := self._characters.disputed(b"".join([stored[n] for n in wide])):
             unsafe.update(n for n in wide if not disputed.isdisjoint(texts[n]))
-        if self._composes:
-            unsafe.update(n for n in wide if not unicodedata.is_normalized("NFC", texts[n]))
         if len(self._ruled) and texts:
             ends = np.cumsum([len(ids) for ids in encoded])
             found = np.flatnonzero(np.isin(np.concatenate(encoded), self._ruled))

@@ -63,14 +63,9 @@ class LoadedTokenizer:
         assert found is not None
         return found._replace(name=self.name)
 
-    @property
-    def size(self) -> int:
-        """One more than the largest id, as ids may have gaps."""
-        return self.record.vocab_size or 1
-
     def described(self, eos: int | None = None, bos: int | None = None) -> dict[str, Any]:
         """The fields of `Metadata` for shards that it wrote with these separators."""
-        size = max(self.size, (eos or 0) + 1, (bos or 0) + 1)
+        size = max(self.record.vocab_size or 1, (eos or 0) + 1, (bos or 0) + 1)
         return {
             "tokenizer": self.name,
             "tokenizer_source": self.source,

@@ -3,10 +3,9 @@
 import contextlib
 import copy
 import functools
-import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ from shardfeed.prepare._records import (
     check_column_name,
     shown,
 )
-from shardfeed.prepare._templates import ChatTemplate, Span, find_templates, template_name
+from shardfeed.prepare._templates import ChatTemplate, Span, find_templates
 from shardfeed.prepare._token_conversion import (
     ENGINES,
     PartEncoder,
@@ -44,7 +43,7 @@ from shardfeed.prepare._token_conversion import (
 )
 from shardfeed.prepare._token_shards import ShardLayout, TokenizedPart
 from shardfeed.prepare._turns import Rendering, TurnLocator
-from shardfeed.prepare._worker_tokenizer import WorkerTokenizer, has_plain_offsets
+from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import Paths, StorageOptions
@@ -120,27 +119,27 @@ def chat(
     encoder = ChatEncoder(reader, reference, style, verdicts, train_on, column)
     example = encoder.example(sample)
     end = loaded.special_tokens().get("eos_token")
-    settings = [style.settings, verdicts, train_on, split, column, shard_tokens]
     command = Metadata(
         kind="chat",
         finished=False,
-        job=digest([_RULES, loaded.digest, *settings]),
+        job=digest(
+            [_RULES, loaded.digest, style[1:], verdicts, train_on, split, column, shard_tokens]
+        ),
         eos=loaded.parsed.token_to_id(end) if end else None,
         template=style.name,
         train_on=train_on,
         example=example and _shortened(example),
         **loaded.described(),
     )
-    layout = ShardLayout("megatron", loaded.size, shard_tokens, masked=True)
+    layout = ShardLayout("megatron", command.vocab_size or 1, shard_tokens, masked=True)
     counted = ["scored", "rows_labelled_false", "dropped_reasoning"]
 
     def conversion(fast: bool) -> TokenConversion:
-        chosen = WorkerTokenizer.of(loaded, fast)
+        chosen = WorkerTokenizer.of(loaded, fast, offsets=True)
         named = replace(command, engine=chosen.engine_name)
         return TokenConversion(named, source, replace(encoder, tokenizer=chosen), layout, counted)
 
-    fast = engine == "auto" and has_plain_offsets(loaded.definition)
-    summary = tokenize(run, conversion, fast=fast)
+    summary = tokenize(run, conversion, fast=engine == "auto")
     if count := summary.counts["rows_labelled_false"]:
         warn(f"Left out {count:,} rows that are labelled false. To keep them, pass label=False.")
     if count := summary.counts["dropped_reasoning"]:
@@ -173,19 +172,18 @@ class _Verdicts(NamedTuple):
     """The columns that mark rows as bad answers, as data for KTO has them."""
 
     columns: Sequence[str]
-    zero: Literal["bad", "class", "unknown"]  # what the number 0 means there
-    required: bool
+    zero: Literal["bad", "class", "unknown"]  # what 0 means there; bad in a column that is named
 
     @classmethod
     def of(cls, columns: Sequence[str], named: bool, sample: Sequence[dict]) -> "_Verdicts":
         values = [truth(value_of(row, name)) for row in sample for name in columns]
         has_classes = any(value not in (None, "", 0, 1) for value in values)
-        return cls(columns, "bad" if named else "class" if has_classes else "unknown", named)
+        return cls(columns, "bad" if named else "class" if has_classes else "unknown")
 
     def rejects(self, row: dict) -> bool:
         for name in self.columns:
             value = truth(value_of(row, name))
-            if self.required and value not in (0, 1):
+            if self.zero == "bad" and value not in (0, 1):
                 raise ValueError(f"{name!r} is {shown(value, 'true or false')}. Fix the row.")
             if value is False or (value == 0 and self.zero == "bad"):
                 return True
@@ -210,6 +208,7 @@ class _Encoded(NamedTuple):
 class _Plain(NamedTuple):
     """Joins a prompt and its completion, between the tokenizer's own begin and end tokens."""
 
+    name: str
     begin: list[int]
     end: int
 
@@ -222,15 +221,7 @@ class _Plain(NamedTuple):
                 f"Cannot tell which tokens of {loaded.name} begin and end a text. Pass the "
                 "model's name or folder as tokenizer=, or a template= that prints them."
             ) from error
-        return cls([] if begin is None else [begin], end)
-
-    @property
-    def name(self) -> str:
-        return "none"
-
-    @property
-    def settings(self) -> Any:
-        return self
+        return cls("none", [] if begin is None else [begin], end)
 
     def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _Encoded:
         if not chat.is_pair or not all(isinstance(one["content"], str) for one in chat.messages):
@@ -238,6 +229,7 @@ class _Plain(NamedTuple):
                 'template="none" joins the texts of a prompt and a completion, and the row holds '
                 "more, or turns. Leave it out, or pass another template=."
             )
+        _wanted(chat, train_on)
         prompt, completion = map(text_of, chat.messages)
         spell = tokenizer.reference.id_to_token
         before, after = "".join(map(spell, self.begin)), spell(self.end)
@@ -251,25 +243,23 @@ class _Plain(NamedTuple):
         return _Encoded(whole, np.array([*self.begin, *ids, self.end], np.uint32), offsets, mask)
 
 
-@dataclass(frozen=True)
-class _Templated:
+class _Templated(NamedTuple):
     """Renders a conversation with a chat template.
 
     Attributes:
         templates: "default", and perhaps "tool_use" for rows with tools.
-        control_tokens: those that are encoded as text where a row spells them, as transformers
-            does for a tokenizer with `sanitize_control_tokens`.
+        control: a pattern of the tokens that are encoded as text where a row spells them, as
+            transformers does for a tokenizer with `sanitize_control_tokens`.
     """
 
     name: str
     templates: Mapping[str, str]
     special_tokens: Mapping[str, str]
-    control_tokens: Sequence[str]
-    _locators: dict[str, TurnLocator] = field(default_factory=dict, init=False)
+    control: str
 
     @classmethod
     def of(cls, loaded: LoadedTokenizer, given: PathLike | None) -> "_Templated":
-        templates, control = find_templates(loaded, given), []
+        (name, templates), control = find_templates(loaded, given), []
         compiled = [ChatTemplate(source, {}) for source in templates.values()]
         if loaded.config.get("sanitize_control_tokens"):
             added = loaded.parsed.get_added_tokens_decoder().values()
@@ -277,25 +267,19 @@ class _Templated:
                 written = "\0".join(one.literals for one in compiled)
                 listed = [t.content for t in added if t.content.strip() and t.content in written]
             control = sorted(t.content for t in added if t.special or t.content in listed)
-        name = template_name(loaded, given, templates)
-        return cls(name, templates, loaded.special_tokens(), control[::-1])  # the longer first
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Templated, (self.name, *self.settings)
-
-    @property
-    def settings(self) -> Any:
-        return self.templates, self.special_tokens, self.control_tokens
+        pattern = "|".join(map(re.escape, reversed(control)))  # the longer first
+        return cls(name, templates, loaded.special_tokens(), pattern)
 
     def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _Encoded:
         """Scores the tokens that overlap the assistant's turns."""
-        locator = self._locator(chat, tokenizer)
+        for_tools = chat.variables["tools"] is not None and "tool_use" in self.templates
+        source = self.templates["tool_use" if for_tools else "default"]
+        locator = _locator(source, tokenizer, **self.special_tokens)
         messages, variables = list(map(locator.forms.adapted, chat.messages)), chat.variables
-        if self.control_tokens:
+        if self.control:
             messages, variables = self._escaped([messages, variables])
         rendering = Rendering(locator, chat._replace(messages=messages, variables=variables))
-        answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
-        wanted = _wanted(chat, train_on)
+        answers, wanted = chat.answers, _wanted(chat, train_on)
         scored = [turn for turn in wanted if turn not in rendering.without_reasoning]
         if answers[-1:] == wanted[-1:] != scored[-1:]:
             raise rendering.omission(answers[-1], "reasoning")
@@ -308,32 +292,19 @@ class _Templated:
             mask = _overlapping(offsets, rendering.spans(scored))
         return _Encoded(rendering.text, ids, offsets, mask, len(wanted) - len(scored))
 
-    def _locator(self, chat: Conversation, tokenizer: WorkerTokenizer) -> TurnLocator:
-        for_tools = chat.variables["tools"] is not None and "tool_use" in self.templates
-        name = "tool_use" if for_tools else "default"
-        if name not in self._locators:
-            template = ChatTemplate(self.templates[name], self.special_tokens)
-            added = tokenizer.reference.get_added_tokens_decoder().values()
-            self._locators[name] = TurnLocator(template, added)
-        return self._locators[name]
-
-    @functools.cached_property
-    def _control(self) -> re.Pattern:
-        return re.compile("|".join(map(re.escape, self.control_tokens)))
-
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
             bare = value.replace(_OPEN, "").replace(_CLOSE, "")
-            return self._control.sub(rf"{_OPEN}\g<0>{_CLOSE}", bare)
+            return re.sub(self.control, rf"{_OPEN}\g<0>{_CLOSE}", bare)
         if isinstance(value, dict):
             return {key: self._escaped(item) for key, item in value.items()}
         return list(map(self._escaped, value)) if isinstance(value, list) else value
 
     def _tokens(self, text: str, tokenizer: WorkerTokenizer) -> tuple[np.ndarray, np.ndarray]:
-        if not self.control_tokens:
+        if not self.control:
             return tokenizer.encode_with_offsets(text)
         # A template that splits the text at a token leaves half of its pair of brackets.
-        stretches = rf"{_OPEN}({self._control.pattern}){_CLOSE}|[^{_OPEN}{_CLOSE}]+"
+        stretches = rf"{_OPEN}({self.control}){_CLOSE}|[^{_OPEN}{_CLOSE}]+"
         all_ids, all_offsets = [np.empty(0, np.uint32)], [np.empty((0, 2), int)]
         for match in re.finditer(stretches, text):
             if match[1] or match.start():
@@ -347,19 +318,28 @@ class _Templated:
         return np.concatenate(all_ids), np.concatenate(all_offsets)
 
 
+@functools.lru_cache(maxsize=2)
+def _locator(source: str, tokenizer: WorkerTokenizer, /, **special_tokens: str) -> TurnLocator:
+    added = tokenizer.reference.get_added_tokens_decoder().values()
+    return TurnLocator(ChatTemplate(source, special_tokens), added)
+
+
 def _wanted(chat: Conversation, train_on: str) -> list[int]:
     """The assistant's turns that the row and `train_on` ask to be learnt."""
-    turns, whole = [], train_on == "all"
-    for number, message in enumerate(chat.messages):
-        switch = chat.switches.get(number)
-        if message["role"] == "assistant":
-            turns += [number] * (switch is not False and (whole or number >= chat.prompt))
-        elif switch is not None and switch != whole:
+    whole = train_on == "all"
+    for number, switch in chat.switches.items():
+        if (role := chat.messages[number]["role"]) != "assistant" and switch != whole:
             raise ValueError(
-                f"turn {number + 1} ({message['role']}) is marked as {'not ' * whole}to be learnt. "
+                f"turn {number + 1} ({role}) is marked as {'not ' * whole}to be learnt. "
                 f'Pass train_on="{"assistant" if whole else "all"}", or remove its mark.'
             )
-    return turns[-1:] if train_on == "last" else turns
+    turns = [n for n in chat.answers if chat.switches.get(n, True) and (whole or n >= chat.prompt)]
+    turns = turns[-1:] if train_on == "last" else turns
+    for number in turns:
+        answer = chat.messages[number]
+        if not (text_of(answer).rpartition("</think>")[2].strip() or "tool_calls" in answer):
+            raise ValueError(f"turn {number + 1} is an empty answer. Remove it, or the row.")
+    return turns
 
 
 @dataclass(frozen=True)
@@ -399,14 +379,6 @@ class ChatEncoder(PartEncoder):
             return None
         try:
             chat = conversation_of(row, self.column)
-            for number in _wanted(chat, self.train_on):
-                message = chat.messages[number]
-                if not (
-                    text_of(message).rpartition("</think>")[2].strip() or "tool_calls" in message
-                ):
-                    raise ValueError(
-                        f"turn {number + 1} is an empty answer. Remove it, or the row."
-                    )
             encoded = self.style.encode(chat, self.train_on, self.tokenizer)
         except RecursionError:
             raise ValueError("the row is nested too deeply. Remove it.") from None
@@ -416,23 +388,19 @@ class ChatEncoder(PartEncoder):
 
 
 def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
-    starts, ends = offsets.T
-    mask = np.zeros(len(starts), bool)
+    (starts, ends), mask = np.ascontiguousarray(offsets.T), np.zeros(len(offsets), bool)
     for start, end in spans:
-        mask |= (ends > start) & (starts < end)
+        mask[ends.searchsorted(start, "right") : starts.searchsorted(end)] = True
     return mask
 
 
 def _with_brackets(encoded: _Encoded) -> str:
-    text, pieces, at = encoded.text, [], 0
-    tokens = zip(encoded.offsets.tolist(), encoded.mask, strict=True)
-    for scored, run in itertools.groupby(tokens, lambda token: token[1]):
-        if scored:
-            spans = [span for span, _ in run]
-            start, end = max(spans[0][0], at), spans[-1][1]
-            pieces += [text[at:start], "[[", text[start:end], "]]"]
-            at = end
-    return "".join([*pieces, text[at:]])
+    text, (starts, ends) = encoded.text, encoded.offsets.T
+    edges = np.flatnonzero(np.diff(encoded.mask, prepend=False, append=False))
+    for first, after in edges.reshape(-1, 2)[::-1]:
+        start, end = starts[first], ends[after - 1]
+        text = f"{text[:start]}[[{text[start:end]}]]{text[end:]}"
+    return text
 
 
 def _shortened(example: str) -> str:

@@ -3,6 +3,7 @@
 All that a row says is put into the conversation, or is a `ValueError` that makes it a bad record.
 """
 
+import contextlib
 import functools
 import json
 import re
@@ -54,6 +55,10 @@ class Conversation(NamedTuple):
     switches: dict[int, bool]  # whether a message is learnt, for those that say so
     is_pair: bool  # whether the row is a prompt and a completion, each of them one text
 
+    @property
+    def answers(self) -> list[int]:
+        return [n for n, message in enumerate(self.messages) if message["role"] == "assistant"]
+
 
 def layout_of(row: dict, column: str | None) -> tuple[str, ...]:
     """The columns that hold the row's turns."""
@@ -85,12 +90,12 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
     if not messages:
         raise ValueError("the conversation has no turns. Remove the row.")
 
-    name = "tools" if _json(row, "tools", list) else "functions"
-    tools = _json(row, name, list)
+    name = "tools" if json_of(row, "tools", list) else "functions"
+    tools = json_of(row, name, list)
     if tools and (name == "functions" or _is_sharegpt(row)):  # these list bare functions
-        tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
-    variables = {"tools": tools or None, "documents": _json(row, "documents", list) or None}
-    variables |= _json(row, "chat_template_kwargs", dict) or {}
+        tools = list(map(as_call, tools))
+    variables = {"tools": tools or None, "documents": json_of(row, "documents", list) or None}
+    variables |= json_of(row, "chat_template_kwargs", dict) or {}
     switches = {n: on for n, one in enumerate(messages) if (on := _switch(one)) is not None}
     is_pair = len(messages) == 2 and bool(second) and isinstance(value_of(row, first), str)
     is_pair &= messages[-1]["role"] == "assistant" and not any(variables.values())
@@ -127,6 +132,11 @@ def is_parts(content: Any) -> bool:
 def text_of(message: Message) -> str:
     content = message.get("content", "")
     return "".join(part["text"] for part in content) if is_parts(content) else content
+
+
+def as_call(function: dict) -> dict:
+    """A call or a tool as OpenAI writes them, with the function under a key of its own."""
+    return function if "function" in function else {"type": "function", "function": function}
 
 
 def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
@@ -171,7 +181,7 @@ def _prompt(row: dict, name: str) -> list[Message]:
                 f"the row has {other!r} beside 'prompt', which does not contain it. Rename "
                 f"'prompt' to 'instruction' to have the two joined, or remove {other!r}."
             )
-    pairs = _json(row, "history", list, of=list) or []
+    pairs = json_of(row, "history", list, of=list) or []
     if not all(len(pair) == 2 for pair in pairs):
         raise ValueError("'history' is not a list of pairs of question and answer. Fix the row.")
     history = [
@@ -203,7 +213,7 @@ def _turns_or_text(row: dict, name: str, role: str) -> list[Message]:
 
 def _turns(row: dict, name: str) -> list[Message]:
     messages: list[Message] = []
-    for turn in _json(row, name, list) or []:
+    for turn in json_of(row, name, list) or []:
         message, speaker = _message(turn)
         # ms-swift writes an answer's text and each of its calls as turns of their own.
         last: Message = messages[-1] if messages else {"role": None}
@@ -237,14 +247,12 @@ def _message(turn: dict) -> tuple[Message, str]:
         _refuse_media(message, "a turn")
     if speaker in _CALLERS and not message.get("tool_calls"):
         message["tool_calls"], message["content"] = _calls(message.get("content")), ""
-    if not isinstance(listed := message.get("tool_calls", []), list | dict | str):
-        raise ValueError(f"tool_calls is {shown(listed, 'a list of calls')}. Fix the row.")
+    calls = json_of(message, "tool_calls", list) or []
     if called := message.pop("function_call", None):  # OpenAI's older form
-        message["tool_calls"] = [*_calls(called), *(_json(message, "tool_calls", list) or [])]
-    if calls := _json(message, "tool_calls", list) if "tool_calls" in message else None:
+        calls = _calls(called) + calls
+    message.pop("tool_calls", None)  # some templates take an empty list for a call
+    if calls:
         message["tool_calls"] = list(map(_call, calls))
-    else:
-        message.pop("tool_calls", None)  # some templates take an empty list for a call
     thoughts = {key: as_text(text, key) for key in REASONING if (text := message.pop(key, None))}
     if thoughts:  # each template reads one of the names
         message |= dict.fromkeys(REASONING, next(iter(thoughts.values()))) | thoughts
@@ -278,15 +286,10 @@ def _part(part: Any) -> dict:
 
 
 def _calls(value: Any) -> list[dict]:
-    try:
-        calls = _json({"calls": value}, "calls", list)
-    except ValueError:
-        calls = None
-    if not calls:
-        raise ValueError(
-            f"a call is {shown(value, 'JSON with a name and arguments')}. Fix the row."
-        )
-    return [one if "function" in one else {"type": "function", "function": one} for one in calls]
+    with contextlib.suppress(ValueError):
+        if calls := json_of({"calls": value}, "calls", list):
+            return list(map(as_call, calls))
+    raise ValueError(f"a call is {shown(value, 'JSON with a name and arguments')}. Fix the row.")
 
 
 def _call(call: dict) -> dict:
@@ -330,7 +333,7 @@ def _refuse_media(holder: dict, what: str) -> None:
             )
 
 
-def _json(row: dict, name: str, kind: Any, of: type = dict) -> Any:
+def json_of(row: dict, name: str, kind: Any, of: type = dict) -> Any:
     """A dict, or a list of dicts. Tables often hold them, or the list's items, as JSON text."""
     value = given = value_of(row, name)
     if value is None or value == "":
@@ -344,8 +347,7 @@ def _json(row: dict, name: str, kind: Any, of: type = dict) -> Any:
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, kind) or (kind is list and not all(isinstance(v, of) for v in value)):
-        wanted = (
-            "a JSON object" if kind is dict else f"a list of {'objects' if of is dict else 'lists'}"
-        )
+        items = "objects" if of is dict else "lists"
+        wanted = "a JSON object" if kind is dict else f"a list of {items}"
         raise ValueError(f"{name!r} is {shown(given, wanted)}. Fix or remove the row.")
     return value

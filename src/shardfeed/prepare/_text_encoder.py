@@ -90,6 +90,7 @@ class TextEncoder(PartEncoder):
         """Where a text spells the end token, it gets the ids of those characters."""
         if self.eos not in ids:
             return ids
-        spelling = self.tokenizer.encode_as_text(self.tokenizer.reference.id_to_token(self.eos))
+        token = self.tokenizer.reference.id_to_token(self.eos)
+        spelling, _ = self.tokenizer.encode_inside(token, as_text=True)
         first, *others = np.split(ids, np.flatnonzero(ids == self.eos))
         return np.concatenate([first, *(part for one in others for part in (spelling, one[1:]))])

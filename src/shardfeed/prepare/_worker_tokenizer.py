@@ -1,7 +1,6 @@
 """The tokenizer as workers use it: with the fast engine where there is one, on text of any size."""
 
 import functools
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +15,6 @@ from shardfeed.formats.tokenizers import LoadedTokenizer, parse_tokenizer
 
 _CONTEXT = 1024  # characters that are looked at on each side of a cut
 _CUTS = re.compile(r"(?<=\S)\s|(?<=\n)\S|(?<=\w)[^\w\s]")
-# A byte-level vocabulary spells each of these bytes with a character from U+0100 on, in order.
-_UNPRINTABLE = dict(enumerate([*range(33), *range(127, 161), 173], 0x100))
 
 
 class Passage(NamedTuple):
@@ -32,7 +29,7 @@ class Passage(NamedTuple):
         return self.path
 
 
-@dataclass
+@dataclass(eq=False)
 class WorkerTokenizer:
     """A tokenizer that is pickled as its definition, and loaded when it is first used."""
 
@@ -41,11 +38,12 @@ class WorkerTokenizer:
     fast: bool = False
 
     @classmethod
-    def of(cls, loaded: LoadedTokenizer, fast: bool) -> "WorkerTokenizer":
-        """With the fast engine if `fast` allows it, and it takes this tokenizer."""
+    def of(cls, loaded: LoadedTokenizer, fast: bool, offsets: bool = False) -> "WorkerTokenizer":
+        """With the fast engine if `fast` allows it, and it can give what is asked of it."""
         tokenizer = cls(loaded.name, loaded.definition, fast)
         tokenizer.reference = loaded.parsed
-        tokenizer.fast = tokenizer.engine is not None
+        if tokenizer.engine is None or (offsets and not tokenizer.engine.has_offsets):
+            tokenizer.fast, tokenizer.engine = False, None
         return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,10 +66,6 @@ class WorkerTokenizer:
             return self.engine.encode(texts)
         return [np.array(one.ids, np.uint32) for one in self._encodings(texts, offsets=False)]
 
-    def encode_as_text(self, token: str) -> np.ndarray:
-        """The ids that spell an added token in the middle of a text."""
-        return self.encode_inside(token, as_text=True)[0]
-
     def encode_inside(self, text: str, as_text: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """`encode_with_offsets` for a stretch of a text. `as_text` finds no added token."""
         tokenizer = self._bare if as_text else self.reference
@@ -93,29 +87,11 @@ class WorkerTokenizer:
         return bare
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and a row for each with its first character and the one after its last.
-
-        The fast engine gives no offsets. They follow from the tokens' lengths if the tokens spell
-        the text byte for byte, and the tokenizer `has_plain_offsets`.
-        """
-        if self.engine:
-            [ids] = self.engine.encode([text])
-            spellings, lengths = self._token_bytes
-            if b"".join(spellings[ids].tolist()) == (stored := text.encode()):
-                return ids, _offsets(lengths[ids], stored)
+        """The ids, and a row for each with its first character and the one after its last."""
+        if self.engine and (found := self.engine.encode_with_offsets(text)):
+            return found
         [encoding] = self._encodings([text], offsets=True)
         return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, int).reshape(-1, 2)
-
-    @functools.cached_property
-    def _token_bytes(self) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes that each id of a byte-level vocabulary stands for, and how many they are."""
-        vocabulary = self.reference.get_vocab(with_added_tokens=False).items()
-        spelt = {n: t.translate(_UNPRINTABLE).encode("latin-1", "replace") for t, n in vocabulary}
-        spelt |= {
-            n: t.content.encode() for n, t in self.reference.get_added_tokens_decoder().items()
-        }
-        spellings = np.array([spelt.get(n, b"") for n in range(max(spelt) + 1)], object)
-        return spellings, np.fromiter(map(len, spellings), int)
 
     def _encodings(self, texts: Sequence[str], offsets: bool) -> list[Any]:
         """The `Encoding`s of `tokenizers`, which from release 0.20 can leave the offsets out."""
@@ -155,22 +131,6 @@ class WorkerTokenizer:
             if len(ids) and np.array_equal(both[: len(ids)], ids):
                 return cut
         return None
-
-
-def has_plain_offsets(definition: str) -> bool:
-    """Whether a tokenizer neither adds a space to the text nor trims spaces from the offsets."""
-    config = json.loads(definition)
-    adds = '"add_prefix_space": true' in json.dumps(config.get("pre_tokenizer"))
-    return not adds and '"trim_offsets": true' not in json.dumps(config.get("post_processor"))
-
-
-def _offsets(lengths: np.ndarray, text: bytes) -> np.ndarray:
-    """As in `tokenizers`, a token that holds a part of a character covers all of it."""
-    ends = np.cumsum(lengths)
-    if text.isascii():
-        return np.column_stack([ends - lengths, ends])
-    begun = np.cumsum(np.frombuffer(text, np.uint8) & 0xC0 != 0x80)  # characters, up to each byte
-    return np.column_stack([begun[ends - lengths] - 1, begun[ends - 1]])
 
 
 def _in_worker(name: str, definition: str, fast: bool) -> WorkerTokenizer:
