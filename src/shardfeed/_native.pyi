@@ -79,6 +79,10 @@ class Job:
     def capacity(self) -> int:
         """The batch's tokens or frames, padding included."""
 
+    @property
+    def excluded(self) -> int:
+        """The tokens or utterances that exclude() has hidden."""
+
 class Workers:
     """Threads that run jobs and never take the GIL."""
 
