@@ -37,7 +37,7 @@ def starts(folder: Path, gigabytes: float) -> None:
         figure(f"an index of {gigabytes:g} GB: {what}", time.perf_counter() - began, "s", **target)
         return index.folder
 
-    array = start("written") / "starts"
+    array = start("written") / "arrays"
     start("a warm start", at_most=1)
     os.utime(array)
     start("a start after its file was touched")

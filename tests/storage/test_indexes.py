@@ -74,6 +74,12 @@ def index_of(builds):
     return make
 
 
+@pytest.fixture
+def mapped(monkeypatch):
+    """Even a small index is mapped."""
+    monkeypatch.setattr(index_files, "_LARGEST_READ", 0)
+
+
 def builder(data, mode):
     command = [sys.executable, "-c", BUILDER, data, mode]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -97,11 +103,10 @@ def test_new_data_or_settings_give_a_new_index(data, index_of, builds):
     assert (index_of(data)["bytes"].tobytes(), len(builds)) == (b"abcDE", 3)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("bytes", "ab"), ("index.json", "{"), ("index.json", "[]")]
-)
-def test_a_damaged_index_is_built_again(data, index_of, name, content):
-    (index_of(data).folder / name).write_text(content)
+@pytest.mark.parametrize("kept", [0, 3, -1])
+def test_a_damaged_index_is_built_again(data, index_of, kept):
+    path = index_of(data).folder / "arrays"
+    path.write_bytes(path.read_bytes()[:kept])
     assert index_of(data)["bytes"].tobytes() == b"abcde"
 
 
@@ -233,17 +238,14 @@ def test_no_flipped_bit_in_a_published_index_is_served(data, index_of):
 
 
 def test_a_large_index_is_read_whole_only_after_a_change_or_a_week(data, index_of, monkeypatch):
-    read, checksum = [], index_files._checksum
     monkeypatch.setattr(index_files, "_ALWAYS_CHECKED", 0)
-    monkeypatch.setattr(index_files, "_checksum", lambda path: read.append(path) or checksum(path))
     folder = index_of(data).folder
-    assert is_right(index_of(data))
-    assert not read
-    os.utime(folder / ".checked", (0, 0))
-    index_of(data)
-    index_of(data)
-    assert len(read) == 3
-    flip(folder / "bytes", 3)
+    checked = folder / "checked"
+    for age, is_read in ((3600, False), (8 * 24 * 3600, True)):
+        os.utime(checked, (time.time() - age,) * 2)
+        assert is_right(index_of(data))
+        assert (checked.stat().st_mtime > time.time() - 600) == is_read
+    flip(folder / "arrays", 3)
     assert is_right(index_of(data))
 
 
@@ -259,14 +261,14 @@ def test_a_cache_deleted_during_a_build_makes_it_start_again(data, cache, builds
     def build(writer):
         writer.append("a", [1])
         if not builds:
-            shutil.rmtree(cache) if lost == "everything" else next(cache.rglob("a")).unlink()
+            shutil.rmtree(cache) if lost == "everything" else next(cache.rglob("array-0")).unlink()
         builds.append(1)
         writer.append("a", [2])
 
     assert cached_index("test-1", files_at(data), None, build)["a"].tolist() == [1, 2]
 
 
-def test_a_pickled_index_whose_folder_is_gone_says_so(data, index_of):
+def test_a_pickled_index_whose_folder_is_gone_says_so(data, index_of, mapped):
     saved = pickle.dumps(index_of(data))
     indexes.clear_cached()
     with pytest.raises(sf.DataError, match="Open the data again"):
@@ -315,7 +317,7 @@ def test_a_builder_can_copy_from_an_earlier_index_which_is_then_evicted(data, in
     assert {info.path for info in indexes.list_cached()} == {str(newest), str(other_settings)}
 
 
-def test_an_idle_index_is_evicted_but_not_one_that_is_mapped(data, index_of):
+def test_an_idle_index_is_evicted_but_not_one_that_is_mapped(data, index_of, mapped):
     idle, held = index_of(data, settings=1).folder, index_of(data, settings=2)
     for folder in (idle, held.folder):
         os.utime(folder, (0, 0))

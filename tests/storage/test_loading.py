@@ -45,7 +45,7 @@ def open_data(kind, root, options=None, other_root=None):
 
     return {
         "windows": lambda: corpus("formats").windows(64),
-        "rows": lambda: corpus("formats").rows(64),
+        "rows": lambda: corpus("formats").rows(64, too_long="truncate"),
         "pack": lambda: corpus("web").pack(128),
         "split": lambda: corpus("web").split(train=9, val=1)["val"].blocks(32),
         "mix": lambda: sf.mix(

@@ -204,15 +204,31 @@ def test_a_link_to_a_listings_folder_finds_the_files_beside_that_folder(tmp_path
     assert sf.tokens(tmp_path / "lists/a.listing", eos=7).document(0).tolist() == [5, 6, 7]
 
 
-def test_a_listing_that_recorded_a_doubt_must_be_written_again(tmp_path):
-    shutil.copytree(GOLDEN, tmp_path / "data")
-    path = tmp_path / "data/corpus.listing"
-    with zipfile.ZipFile(GOLDEN / path.name) as old, zipfile.ZipFile(path, "w") as new:
-        for name in old.namelist():
-            new.writestr(
-                name, old.read(name).replace(b'"doubts": {}', b'"doubts": {"Zeros.": [2]}')
-            )
-    with pytest.raises(sf.DataError, match=r"Zeros.*listing again"):
+def test_a_doubt_that_a_listing_recorded_is_settled_as_for_its_files(tmp_path):
+    zeros = write_bin(tmp_path / "a.bin", np.zeros(5000))
+    new = Path(write_listing(sf.tokens(zeros, dtype="uint16"), tmp_path / "new.listing"))
+    with zipfile.ZipFile(new) as source, zipfile.ZipFile(tmp_path / "old.listing", "w") as old:
+        for name in source.namelist():
+            content = source.read(name).replace(b'"options": ["<u2"', b'"options": [null')
+            old.writestr(name, content.replace(b'"doubts": {}', b'"doubts": {"Zeros.": [0]}'))
+    with pytest.warns(UserWarning, match="again"), pytest.raises(sf.DataError, match="dtype="):
+        sf.tokens(old.filename)
+    with pytest.warns(UserWarning, match="Write the listing again"):
+        corpus = sf.tokens(old.filename, dtype="uint16")
+    assert corpus._stream.identity == sf.tokens(new)._stream.identity
+
+
+def test_a_folder_that_has_not_changed_since_its_listing_is_not_listed(tmp_path, monkeypatch):
+    (folder := tmp_path / "data").mkdir()
+    monkeypatch.setattr(listing, "_SETTLED", 0)
+    corpus = sf.tokens(write_bin(folder / "a.bin", [5, 6, 7]))
+    path, changed = write_listing(corpus, tmp_path / "a.listing"), folder.stat().st_ctime_ns
+    with monkeypatch.context() as patch:
+        patch.setattr(listing, "_unlisted", None)
+        assert sf.tokens(path).num_tokens == 3
+    while folder.stat().st_ctime_ns == changed:  # the clock's tick may be coarse
+        write_bin(folder / "new", [5, 6, 7]).rename(folder / "b.bin")
+    with pytest.raises(sf.DataError, match=r"b\.bin was added"):
         sf.tokens(path)
 
 

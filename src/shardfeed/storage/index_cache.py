@@ -1,5 +1,8 @@
 """The folder of indexes: building each once, finding earlier ones, and evicting unused ones.
 
+An index lies in `<kind>-<hash of its first file's path>/<key>`, so that none of this has to look
+through the indexes of other files, of which a mix may have tens of thousands.
+
 A lock only saves work. Every builder has a folder of its own, which it renames when it is done, so
 builders whose locks do not reach each other all end with a whole index.
 """
@@ -21,12 +24,12 @@ import numpy as np
 from shardfeed._progress import heartbeat
 from shardfeed.storage.cache import digest, names_in, private_folder
 from shardfeed.storage.file_list import FileList
-from shardfeed.storage.index_files import Index, open_if_sound
+from shardfeed.storage.index_files import ARRAYS, Index, open_if_sound
 from shardfeed.storage.locks import is_locked, unlock
 
-_COVERS = ".covers"  # hashes of the series and of each file's path
+_COVERS = "covers"  # hashes of the series and of each file's path
 _UNFINISHED = re.compile(r".*@(?P<host>.*)@(?P<process>[0-9]{1,9})@\w+\.unfinished")
-_PLACE = 8  # characters of a name that stand for the folder of the first file
+_FEW_FILES = 256  # for more, one listing of the cache is quicker than a look for each
 _DAY = 24 * 3600
 _IDLE_LIMIT = 30 * _DAY
 _TRIES = 5  # to build an index in a cache that keeps being deleted
@@ -38,20 +41,14 @@ def indexes_folder() -> Path:
     return private_folder("indexes")
 
 
-def kind_of(name: str) -> str:
-    return name.rpartition("-")[0]
-
-
 class IndexSlot:
     """The place in the cache of one kind of index, of these versions of `files`."""
 
     def __init__(self, kind: str, files: FileList, settings: object, series: object) -> None:
-        key = digest([settings, files.digest])
-        stem = indexes_folder() / f"{kind}-{_place(files[0].folder)}{key}"
-        self.folder = stem.with_name(stem.name + files.changes_digest)
+        home, key = indexes_folder() / _home(kind, files.paths[0]), digest([settings, files.digest])
+        self.folder = home / f"{key}{files.changes_digest}"
         if files.prefixes[0]:  # a listing knows no change times, so any index of its files serves
-            others = stem.parent.glob(stem.name + "?" * 8)
-            self.folder = max(others, key=_last_use, default=self.folder)
+            self.folder = max(home.glob(key + "?" * 8), key=_last_use, default=self.folder)
         self._kind, self._files, self._series = kind, files, series
 
     def obtain(self, make: Callable[[Path], None]) -> Index:
@@ -65,7 +62,7 @@ class IndexSlot:
         return index
 
     def earlier(self) -> Iterator[Index]:
-        """The other sound indexes of this kind over these folders, most recently used first."""
+        """The other sound indexes of this kind that start with one of these files, latest first."""
         folders = sorted(self._relatives(), key=_last_use, reverse=True)
         return filter(None, map(open_if_sound, folders))
 
@@ -94,10 +91,11 @@ class IndexSlot:
             unlock(lock)
 
     def _build(self, make: Callable[[Path], None]) -> Index:
-        sweep(unless_recent=True)
-        covers = self._covers()
+        sweep(self.folder.parent)
+        texts = [digest(self._series), *self._files.paths]
+        covers = np.array([zlib.crc32(ascii(text).encode()) for text in texts], "<u4")
         for tries_left in reversed(range(_TRIES)):
-            unfinished = unfinished_path(self.folder)
+            unfinished = _unfinished(self.folder)
             try:
                 unfinished.mkdir(0o700, parents=True)
                 with heartbeat(lambda: f"building {self._title}", on_terminal=False):
@@ -129,18 +127,11 @@ class IndexSlot:
         return built
 
     def _relatives(self) -> list[Path]:
-        places = map(_place, {path.rpartition("/")[0] for path in self._files.paths})
-        starts = {f"{self._kind}-{place}" for place in places}
-        length = len(self._kind) + 1 + _PLACE
-        return [
-            self.folder.with_name(name)
-            for name in names_in(self.folder.parent)
-            if name[:length] in starts and "." not in name and name != self.folder.name
-        ]
-
-    def _covers(self) -> np.ndarray:
-        texts = [digest(self._series), *self._files.paths]
-        return np.array([zlib.crc32(ascii(text).encode()) for text in texts], "<u4")
+        root, homes = self.folder.parents[1], {_home(self._kind, one) for one in self._files.paths}
+        if len(homes) > _FEW_FILES:
+            homes.intersection_update(names_in(root))
+        found = (root / home / name for home in homes for name in names_in(f"{root}/{home}"))
+        return [folder for folder in found if not folder.suffix and folder != self.folder]
 
     def _evict_superseded(self, covers: np.ndarray) -> None:
         """Remove what was built in the same series before files were added or rewritten."""
@@ -151,40 +142,44 @@ class IndexSlot:
                     _evict(folder)
 
 
-def unfinished_path(folder: Path) -> Path:
+def _unfinished(folder: Path) -> Path:
     """A new name beside `folder`, which tells whose it is, so that `sweep` can clear it up."""
     owner = f"{socket.gethostname()}@{os.getpid()}@{secrets.token_hex(4)}"
-    return folder.with_name(f"{folder.name[:100]}@{owner}.unfinished")
+    return folder.with_name(f"{folder.name}@{owner}.unfinished")
 
 
 def discard(folder: Path) -> None:
     """Delete an index, so that no process sees a part of it."""
-    gone = unfinished_path(folder)
+    gone = _unfinished(folder)
     with suppress(OSError):
         folder.rename(gone)
     shutil.rmtree(gone, ignore_errors=True)
 
 
-def sweep(unless_recent: bool = False) -> None:
-    """Remove what killed builders have left, and the indexes that have been idle for long."""
+def sweep(home: Path | None = None) -> None:
+    """Remove what killed builders have left, and the indexes that have been idle for long.
+
+    A builder names its `home`, and looks at the others only once an hour.
+    """
     root, now = indexes_folder(), time.time()
-    if unless_recent and now < _swept.get(root, 0) + 60:  # a mix may build a thousand indexes
-        return
-    _swept[root] = now
-    for name in names_in(root):
-        path = root / name
-        if name.endswith(".unfinished"):
-            if _is_abandoned(path):
+    if not home or now > _swept.get(root, 0) + 3600:
+        home, _swept[root] = None, now
+    for folder in [home] if home else map(root.joinpath, names_in(root)):
+        if now > _last_use(folder) + _IDLE_LIMIT and not any(folder.glob(f"*/{ARRAYS}")):
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in map(folder.joinpath, names_in(folder)):
+            if path.suffix == ".unfinished" and _is_abandoned(path):
                 shutil.rmtree(path, ignore_errors=True)
-        elif "." not in name and now > _last_use(path) + _IDLE_LIMIT:
-            _evict(path)
+            elif not path.suffix and now > _last_use(path) + _IDLE_LIMIT:
+                _evict(path)
 
 
 def _evict(folder: Path) -> None:
-    if not any(is_locked(f"{folder}/{name}") for name in names_in(folder)):
+    if not is_locked(f"{folder}/{ARRAYS}"):
         discard(folder)
         with suppress(OSError):
             folder.with_suffix(".lock").unlink()
+            folder.parent.rmdir()
 
 
 def _is_abandoned(unfinished: Path) -> bool:
@@ -194,12 +189,12 @@ def _is_abandoned(unfinished: Path) -> bool:
             os.kill(int(owner["process"]), 0)
         except OSError as error:
             return isinstance(error, ProcessLookupError)
-    written = max(map(_last_use, [unfinished, *(unfinished / n for n in names_in(unfinished))]))
+    written = max(map(_last_use, [unfinished, *unfinished.rglob("*")]))
     return time.time() > written + _DAY
 
 
-def _place(folder: str) -> str:
-    return digest(folder)[:_PLACE]
+def _home(kind: str, path: str) -> str:
+    return f"{kind}-{zlib.crc32(ascii(path).encode()):08x}"
 
 
 def _last_use(path: Path) -> float:

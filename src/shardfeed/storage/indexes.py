@@ -1,17 +1,18 @@
 """Indexes: named arrays on disk, built once and mapped by every rank of a node."""
 
-import json
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from shardfeed import _native
 from shardfeed._errors import ConfigError
 from shardfeed.storage import paths, published
 from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File, for_each
-from shardfeed.storage.index_cache import IndexSlot, discard, indexes_folder, kind_of, sweep
-from shardfeed.storage.index_files import DESCRIPTION
+from shardfeed.storage.index_cache import IndexSlot, discard, indexes_folder, sweep
+from shardfeed.storage.index_files import ARRAYS, describe
 from shardfeed.storage.index_files import Index as Index
 from shardfeed.storage.index_files import IndexWriter as IndexWriter
 from shardfeed.storage.paths import StorageOptions
@@ -33,7 +34,7 @@ class _Use(NamedTuple):
     """An index that was used, and where it would be published."""
 
     opened: Index
-    name: str
+    path: str
     files: FileList
 
 
@@ -57,20 +58,20 @@ def cached_index(
     slot = IndexSlot(kind, covered, settings, settings if series is None else series)
 
     def make(unfinished: Path) -> None:
-        if not published.fetch(published.name_of(kind, covered, settings), covered, unfinished):
-            writer = IndexWriter(unfinished, slot.earlier)
-            build(writer)
-            writer.finish(kind, files)
+        writer = published.fetch(published.path_of(kind, covered, settings), covered, unfinished)
+        if writer is None:
+            build(writer := IndexWriter(unfinished, slot.earlier))
+        writer.finish(kind, files)
 
     try:
         index = slot.obtain(make)
     except OSError as error:
         raise ConfigError(
-            f"Cannot write the index of {files[0]} to {slot.folder.parent}: "
+            f"Cannot write the index of {files[0]} to {slot.folder.parents[1]}: "
             f"{error.strerror or error}. Set SHARDFEED_CACHE to a writable folder with room."
         ) from error
     for used in _lists_of_used:
-        used[slot.folder] = _Use(index, published.name_of(kind, covered, settings), covered)
+        used[slot.folder] = _Use(index, published.path_of(kind, covered, settings), covered)
     return index
 
 
@@ -93,16 +94,19 @@ def publishing() -> Iterator[list[IndexInfo]]:
         yield done
 
     def publish(use: _Use) -> IndexInfo:
-        path = published.publish(use.opened, use.name, use.files)
-        return IndexInfo(kind_of(use.name), path, _size(use.opened.folder), use.files[0].folder)
+        published.publish(*use)
+        size = sum(array.nbytes for array in use.opened.arrays.values())
+        return IndexInfo(_kind(use.path), use.path, size, use.files[0].folder)
 
     done.extend(for_each(publish, list(used.values())))
 
 
 def list_published(folder: paths.Path, options: StorageOptions | None = None) -> list[IndexInfo]:
     store, path = paths.resolve(folder, options)
-    files = published.published_in(store, path)
-    return [IndexInfo(kind_of(file.name), file.path, file.size, path) for file in files]
+    inside = f"{path}/{published.FOLDER}"
+    names = sorted(name for name in store.listdir(inside) or () if name.endswith(published.SUFFIX))
+    files = filter(None, for_each(store.stat, [f"{inside}/{name}" for name in names]))
+    return [IndexInfo(_kind(file.path), file.path, file.size, path) for file in files]
 
 
 def clear_published(folder: paths.Path, options: StorageOptions | None = None) -> list[IndexInfo]:
@@ -115,19 +119,19 @@ def clear_published(folder: paths.Path, options: StorageOptions | None = None) -
 
 def list_cached() -> list[IndexInfo]:
     found = []
-    for description in sorted(indexes_folder().glob(f"*/{DESCRIPTION}")):
-        folder = description.parent
-        with suppress(OSError, ValueError, KeyError, TypeError):  # damaged, or removed meanwhile
-            covers = json.loads(description.read_text())["first_file"]
-            if folder.suffix != ".unfinished":
-                found.append(IndexInfo(kind_of(folder.name), str(folder), _size(folder), covers))
+    for path in sorted(indexes_folder().glob(f"*/*/{ARRAYS}")):
+        with suppress(OSError, ValueError, struct.error):  # damaged, or removed meanwhile
+            data, folder = _native.map_file(str(path)), path.parent
+            if not folder.suffix:
+                kind, first_file, *_ = describe(data)
+                found.append(IndexInfo(kind, str(folder), len(data), first_file))
     return found
 
 
 def clear_cached(only: Callable[[IndexInfo], bool] | None = None) -> list[IndexInfo]:
     """Delete this node's indexes, but for those being built, and return what they were."""
     found = [*filter(only, list_cached())]
-    for folder in [Path(info.path) for info in found] if only else indexes_folder().glob("*-*"):
+    for folder in [Path(info.path) for info in found] if only else indexes_folder().glob("*/*"):
         if not folder.suffix:
             discard(folder)
     sweep()
@@ -143,5 +147,5 @@ def clear_cached_data() -> None:
     Segments().clear()
 
 
-def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("[!.]*"))
+def _kind(path: str) -> str:
+    return path.rpartition("/")[2].rpartition("-")[0]

@@ -127,10 +127,8 @@ class Segments:
             self.trouble = error.strerror or str(error)
         if out is None:
             return in_memory(start, stop, fetch)
-        writer = _SegmentWriter(out)
         try:
-            fetch(start, stop, writer.add)
-            path = f"{cell}/{start}-{stop}-{writer.finish()}"
+            path = f"{cell}/{start}-{stop}-{_write(out, start, stop, fetch)}"
             lease(part)
             os.rename(part, path)
             _trust(path)
@@ -139,11 +137,8 @@ class Segments:
             if error.errno != errno.ENOENT:  # which only means that the cache was cleared
                 self.trouble = error.strerror or str(error)
                 self._full_until = time.monotonic() + _PATIENCE
-            remove(part)
-        except BaseException:
-            remove(part)
-            raise
         finally:
+            remove(part)
             unlock(out)
         return in_memory(start, stop, fetch)
 
@@ -211,28 +206,22 @@ class Segments:
                     yield free_from, _cost(int(match[2]) - int(match[1])), path
 
 
-class _SegmentWriter:
-    """Takes a segment piece by piece. An error waits for `finish`."""
+def _write(out: BinaryIO, start: int, stop: int, fetch: Fetch) -> str:
+    """Fetch a range into a file, and return its checksum. `fetch` must not see an error."""
+    checksum, errors = xxhash.xxh3_64(), list[OSError]()
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-        self._checksum = xxhash.xxh3_64()
-        self._error: OSError | None = None
-
-    def add(self, data: bytes) -> None:
-        self._checksum.update(data)
-        rest = memoryview(data)
+    def add(data: bytes) -> None:
+        checksum.update(rest := memoryview(data))
         try:
-            while rest and not self._error:
-                rest = rest[os.write(self._stream.fileno(), rest) :]
+            while rest and not errors:
+                rest = rest[os.write(out.fileno(), rest) :]
         except OSError as error:
-            self._error = error
+            errors.append(error)
 
-    def finish(self) -> str:
-        """The checksum of all pieces."""
-        if self._error:
-            raise self._error
-        return self._checksum.hexdigest()
+    fetch(start, stop, add)
+    if errors:
+        raise errors[0]
+    return checksum.hexdigest()
 
 
 def _adopt(segment: Segment) -> bool:

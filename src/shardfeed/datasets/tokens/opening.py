@@ -18,9 +18,9 @@ from shardfeed.formats.metadata import Metadata, read_all_metadata
 from shardfeed.formats.tokens.base import Note, corrupt
 from shardfeed.formats.tokens.catalog import Catalog
 from shardfeed.formats.tokens.layouts import LISTING, TOKENS
-from shardfeed.formats.tokens.listing import Listing, is_listing, load_listing, save_listing
+from shardfeed.formats.tokens.listing import TokenListing, is_listing, load_listing, save_listing
 from shardfeed.formats.tokens.look import ReadOptions
-from shardfeed.formats.tokens.surveying import survey
+from shardfeed.formats.tokens.surveying import survey, survey_again
 from shardfeed.storage.files import File
 from shardfeed.storage.paths import Path, Paths, StorageOptions, digits_as_zeros, resolve
 
@@ -101,7 +101,7 @@ def write_listing(corpus: Corpus, path: Path, storage_options: StorageOptions | 
         raise ConfigError(f"{whole} exists and is no listing. Choose a name that ends in .listing.")
     vocabulary = _Vocabulary(stream.eos, stream.bos, stream.vocab_size, stream.tokenizer)
     save_listing(
-        Listing(stream.catalog, vocabulary._asdict()), stream.identity["content"], store, whole
+        TokenListing(stream.catalog, vocabulary._asdict()), stream.identity["content"], store, whole
     )
     return whole
 
@@ -137,11 +137,10 @@ def _listed(
     """A listing has settled which files are read, and how. What the ids mean may be overridden."""
     listing = load_listing(file, storage_options)
     catalog = listing.catalog
-    for doubt, places in catalog.facts["doubts"].items():  # older listings may have some
-        raise DataError(
-            f"{file} records a doubt about {_named(catalog, places)}: {doubt} Write the listing "
-            "again with `shardfeed index PATH --listing FILE`."
-        )
+    if catalog.facts["doubts"]:  # it was written with a warning, which is now a matter of arguments
+        warn(f"{file} is out of date, so each shard is looked at. Write the listing again.")
+        stated = {name: value for name, value in options._asdict().items() if value is not None}
+        catalog = survey_again(catalog, catalog.options._replace(**stated))
     for name, value, listed in zip(options._fields[:3], options, catalog.options, strict=False):
         if value is not None and (listed is None or value != listed):
             raise ConfigError(
@@ -218,7 +217,7 @@ def _tokenizer(folders: Sequence[tuple[Metadata | None, File]]) -> RecordedToken
 
 
 def _named(catalog: Catalog, places: Sequence[int]) -> str:
-    return some([catalog.files[place].path for place in places])
+    return some(catalog.files.paths[list(places)].tolist())
 
 
 def _check_shards(catalog: Catalog) -> None:

@@ -5,16 +5,16 @@ PyArrow tells where buffers lie only once it has read a whole record batch, whic
 remote file would be all of it. So a few fields of Message.fbs and File.fbs are read here.
 """
 
-import json
 import re
 import struct
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import (
     Cells,
@@ -22,15 +22,11 @@ from shardfeed.formats.tokens.containers import (
     decoded_cells,
     describe,
     element_dtype,
-    parsing,
     storage_type,
 )
 from shardfeed.formats.tokens.look import Look, Manifest, TokenFormat
 from shardfeed.formats.tokens.rows import read_rows
-from shardfeed.storage.files import File, Store
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from shardfeed.storage.files import File
 
 _FILE_MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff\xff\xff\xff"
@@ -83,13 +79,8 @@ class _Message(NamedTuple):
     header: _FlatTable
 
     @property
-    def big_endian(self) -> bool:
-        """Of a schema."""
-        return self.header.number(0, "<h") != 0
-
-    @property
-    def rows(self) -> int:
-        return self.header.number(0, "<q")
+    def span(self) -> tuple[int, int]:
+        return self.start, self.end - self.start
 
     @property
     def nodes(self) -> np.ndarray:
@@ -150,8 +141,6 @@ def _read_footer(file: File) -> tuple[list[int], bool]:
 
 def _parts_of(type: "pa.DataType") -> tuple[int, int] | None:
     """How many nodes and buffers a column has in each batch; None if that is not fixed."""
-    import pyarrow as pa
-
     type = storage_type(type)
     if pa.types.is_null(type):
         return 1, 0
@@ -177,8 +166,6 @@ class ArrowContainer(Container):
     format, title = "arrow", "Arrow"
 
     def __init__(self, file: File, dtype: np.dtype | None) -> None:
-        import pyarrow as pa
-
         super().__init__(file, dtype)
         self._last: _Message | None = None
         self._batches: list[int] | None = None  # where they start, if a footer says
@@ -187,7 +174,8 @@ class ArrowContainer(Container):
             self._batches, self._big_endian = _read_footer(file)
         else:
             first = self._message(0)
-            self._schema_bytes, self._big_endian = file.read(0, first.end), first.big_endian
+            self._schema_bytes = file.read(0, first.end)
+            self._big_endian = first.header.number(0, "<h") != 0
             self._schema = pa.ipc.open_stream(self._schema_bytes).schema
         describe(self, self._schema)
 
@@ -212,8 +200,6 @@ class ArrowContainer(Container):
         return found
 
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
-        import pyarrow as pa
-
         fields = sorted(map(self._schema.get_field_index, names))
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         if self._batches is not None:
@@ -227,8 +213,6 @@ class ArrowContainer(Container):
 
     def _in_place(self, batch: _Message, name: str) -> Cells | None:
         """A column's cells, if their values lie plainly in the file."""
-        import pyarrow as pa
-
         number = self._schema.get_field_index(name)
         dtype = element_dtype(self, self._schema.field(number))
         type = storage_type(self._schema.field(number).type)
@@ -241,7 +225,9 @@ class ArrowContainer(Container):
         if dtype.base.kind == "b" or nodes[:, 1].any() or not rows:  # booleans are bits
             return None
         values, size = buffers[-1]
-        if rows != batch.rows or not 0 < rows <= self.file.size or count * dtype.itemsize > size:
+        if rows != batch.header.number(0, "<q") or not 0 < rows <= self.file.size:
+            raise ValueError("a column has other rows than its record batch")
+        if count * dtype.itemsize > size:
             raise ValueError("a column does not fit its record batch")
 
         if pa.types.is_fixed_size_list(type):
@@ -263,18 +249,15 @@ class ArrowContainer(Container):
 
     def _stream_of(self, batch: _Message, fields: list[int]) -> np.ndarray:
         """A stream with this one batch, in which only the buffers of `fields` are filled in."""
-        earlier = [(one.start, one.end) for one in self._dictionaries if one.start < batch.start]
-        head = b"".join([self._schema_bytes, *self.file.read_ranges(_sized(earlier))])
-        wanted = [(batch.start, batch.end)]
+        earlier = [one.span for one in self._dictionaries if one.start < batch.start]
+        head, wanted = b"".join([self._schema_bytes, *self.file.read_ranges(earlier)]), [batch.span]
         if fields and fields[-1] + 1 < len(self._firsts):
             numbers = [n for i in fields for n in range(self._firsts[i][1], self._firsts[i + 1][1])]
-            buffers = batch.buffers[numbers].tolist()
-            wanted = [(batch.start, batch.body), *((at, at + size) for at, size in buffers if size)]
+            wanted = [(batch.start, batch.body - batch.start), *batch.buffers[numbers].tolist()]
         stream = np.zeros(len(head) + batch.end - batch.start, np.uint8)  # untouched pages are free
         stream[: len(head)] = np.frombuffer(head, np.uint8)
-        for (start, end), data in zip(wanted, self.file.read_ranges(_sized(wanted)), strict=True):
-            shift = len(head) - batch.start
-            stream[start + shift : end + shift] = np.frombuffer(data, np.uint8)
+        for (start, size), data in zip(wanted, self.file.read_ranges(wanted), strict=True):
+            stream[len(head) + start - batch.start :][:size] = np.frombuffer(data, np.uint8)
         return stream
 
     @cached_property
@@ -306,30 +289,19 @@ class ArrowContainer(Container):
         return self._last
 
 
-def _sized(spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    return [(start, end - start) for start, end in spans]
-
-
 def read(look: Look) -> TokenFile | None:
     named = look.name.endswith(FORMAT.suffixes)
     return read_rows(ArrowContainer, look) if named or _is_arrow(look.head) else None
 
 
-def saved_files(store: Store, folder: str) -> list[str] | None:
+def _saved_files(state: File, values: Mapping[str, Any]) -> list[str]:
     """The files of a dataset from `save_to_disk`. Others in its folder are caches of `map`."""
-    state = store.stat(f"{folder}/state.json")
-    if state is None:
-        return None
-    with parsing(state, "the state of a dataset"):
-        values = json.loads(state.read())
-        if not isinstance(values, dict) or "_data_files" not in values:
-            return None
-        if values.get("_indices_data_files"):
-            raise DataError(
-                f"{folder} holds a selection of rows, as early versions of datasets saved one. "
-                "Load it, call flatten_indices(), and save it again."
-            )
-        return [str(entry["filename"]) for entry in values["_data_files"]]
+    if values.get("_indices_data_files"):
+        raise DataError(
+            f"{state.folder} holds a selection of rows, as early versions of datasets saved one. "
+            "Load it, call flatten_indices(), and save it again."
+        )
+    return [str(entry["filename"]) for entry in values["_data_files"]]
 
 
 def _cached_maps(names: Collection[str]) -> list[str]:
@@ -343,6 +315,6 @@ FORMAT: TokenFormat = TokenFormat(
     read,
     (".arrow", ".arrows", ".feather"),
     container=ArrowContainer,
-    manifest=Manifest("state.json", saved_files, stale=r"data-\d{5}-of-\d{5}\.arrow"),
+    manifest=Manifest("state.json", ("_data_files",), _saved_files, r"data-\d{5}-of-\d{5}\.arrow"),
     copies=_cached_maps,
 )

@@ -4,16 +4,14 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed.formats.tokens.runs import Runs
 from shardfeed.storage.files import File
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 CHUNK = 1 << 18  # documents that are read from a format's index at a time
 NOT_LEARNT = -100  # in a column of labels
@@ -92,7 +90,7 @@ class DocumentColumns(ABC):
         """These columns, with one row for each document of the file, empty ones included."""
 
 
-class Column(NamedTuple):
+class TokenColumn(NamedTuple):
     """How an entry for each token is stored: its id, whether it is learnt, or any other value."""
 
     name: str | None  # of a table's column, or of a kind of side file
@@ -116,16 +114,14 @@ class TokenFile(NamedTuple):
     file: File
     format: str
     fingerprint: str
-    token_columns: tuple[Column | None, ...]  # by number; None for one that it lacks
+    token_columns: tuple[TokenColumn | None, ...]  # by number; None for one that it lacks
     runs: Runs
     source: File  # what the runs point into: `file` itself, or its decoded form
     bounds: Bounds | None = None
     columns: DocumentColumns | None = None
     groups: np.ndarray | None = None  # a container's groups of rows: the key and tokens of each
     notes: tuple[Note, ...] = ()
-    splits: Mapping[
-        Any, int
-    ] = {}  # a table's rows by the value of their `split`, which may be None
+    splits: Mapping[Any, int] = {}  # a table's rows by their `split`, which may be None
 
     @property
     def num_tokens(self) -> int:
@@ -147,16 +143,16 @@ class TokenFile(NamedTuple):
         return self._ids.name
 
     @property
-    def mask(self) -> Column | None:
+    def mask(self) -> TokenColumn | None:
         return self.token_columns[MASK]
 
     @property
-    def _ids(self) -> Column:
+    def _ids(self) -> TokenColumn:
         ids = self.token_columns[IDS]
         assert ids is not None
         return ids
 
-    def with_column(self, number: int, column: Column, offset: int) -> "TokenFile":
+    def with_column(self, number: int, column: TokenColumn, offset: int) -> "TokenFile":
         """A shard of one run, with a column that starts at `offset` in a side file."""
         columns, places = list(self.token_columns), list(self.runs.offsets)
         columns[number], places[number] = column, np.array([offset])

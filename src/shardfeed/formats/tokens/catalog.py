@@ -13,7 +13,7 @@ import numpy as np
 from shardfeed._errors import DataError
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.tokens import CONTAINERS, open_tokens
-from shardfeed.formats.tokens.base import FIRST_KEPT, IDS, MASK, Column, Note, TokenFile
+from shardfeed.formats.tokens.base import FIRST_KEPT, IDS, MASK, Note, TokenColumn, TokenFile
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.rows import RowReader
 from shardfeed.formats.tokens.runs import Runs, offsets
@@ -37,7 +37,7 @@ SHARD = np.dtype(
         ("width", "u1"),  # of an id, in bytes
         ("signed", "?"),
         ("mask_width", "u1"),  # 0 if there is no mask
-        ("mask_labels", "?"),  # as `Column.labels`
+        ("mask_labels", "?"),  # as `TokenColumn.labels`
         ("indexed", "?"),  # whether the format records where documents start
         ("decoded", "?"),  # whether its runs point into its decoded form
     ]
@@ -184,18 +184,18 @@ class Catalog:
         checksums = [one.files[file.name].sha256 for one, file in zip(found, files, strict=True)]
         return {"checksums": digest(checksums)[:16]}
 
-    def _columns(self, number: int) -> tuple[Column | None, ...]:
+    def _columns(self, number: int) -> tuple[TokenColumn | None, ...]:
         shard, encoding = self.shards[number], self.encoding(number)
         mask = None
         if encoding.mask is not None:
             side_file = self.files[shard["mask_file"]] if shard["mask_file"] >= 0 else None
             dtype = np.dtype(f"<i{shard['mask_width']}")
-            mask = Column(encoding.mask, dtype, side_file, bool(shard["mask_labels"]))
+            mask = TokenColumn(encoding.mask, dtype, side_file, bool(shard["mask_labels"]))
         kept = (
-            one and Column(name, np.dtype((one[0], tuple(one[1]))))
+            one and TokenColumn(name, np.dtype((one[0], tuple(one[1]))))
             for name, one in zip(self.options.keep, encoding.kept, strict=True)
         )
-        return Column(encoding.column, np.dtype(encoding.dtype)), mask, *kept
+        return TokenColumn(encoding.column, np.dtype(encoding.dtype)), mask, *kept
 
     def _runs(self, number: int) -> Runs:
         return self.runs.part(*self.first_run[number : number + 2])

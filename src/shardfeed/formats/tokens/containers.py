@@ -9,16 +9,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed.formats.tokens.base import corrupt
 from shardfeed.storage.files import File
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 # What a parser raises on bytes or JSON that are not as it expects.
 MALFORMED = (
@@ -108,8 +106,6 @@ class Container(ABC):
 @contextmanager
 def parsing(file: File, title: str) -> Iterator[None]:
     """Report whatever a parser raises on a malformed file as a `DataError`."""
-    import pyarrow as pa
-
     try:
         yield
     except MemoryError as error:  # PyArrow's is an ArrowException too
@@ -132,8 +128,6 @@ def describe(container: Container, schema: "pa.Schema") -> None:
 
 
 def _scalar_names(fields: Iterable["pa.Field"], prefix: str = "") -> Iterator[str]:
-    import pyarrow as pa
-
     for field in fields:
         if pa.types.is_struct(field.type):
             yield from _scalar_names(field.type, f"{prefix}{field.name}.")
@@ -154,8 +148,6 @@ def element_dtype(container: Container, field: "pa.Field") -> np.dtype:
 
 def _entry_dtype(type: "pa.DataType") -> np.dtype | None:
     """None unless `type` is a list of numbers, of booleans, or of vectors of one size."""
-    import pyarrow as pa
-
     type = storage_type(type)
     if "list" not in str(type).partition("<")[0]:
         return None
@@ -173,7 +165,6 @@ def decoded_cells(
     container: Container, table: "pa.Table | pa.RecordBatch", names: Sequence[str]
 ) -> dict[str, Cells]:
     """Columns that PyArrow has read. A null row counts as an empty one."""
-    import pyarrow as pa
 
     def cells(name: str) -> Cells:
         dtype, column = element_dtype(container, table.schema.field(name)), table[name]

@@ -79,6 +79,7 @@ def _doubted(look: Look, doubt: str, dtype: str) -> DataError:
 
 _UNPACK = "Unpack it"
 _RESAVE = "Load it with the library that wrote it, and store the ids with np.save"
+_TOKENIZE = "Tokenize it with `shardfeed prepare text`"
 _NOT_IDS = "Choose the token files with split= or a pattern"
 
 # A pattern for the file's first bytes, what such a file is, and the remedy. Every pattern fixes
@@ -106,11 +107,7 @@ _SIGNATURES = (
     (rb"GGUF|lmgg|tjgg", "a GGUF or GGML model", _NOT_IDS),
     (rb"\x89PNG|\xff\xd8\xff[\xe0\xe1].{2}(JFIF|Exif)|GIF8[79]a", "an image", _NOT_IDS),
     (rb"RIFF|fLaC|OggS|ID3[\2-\4]\0|.{4}ftyp", "audio or video", _NOT_IDS),
-    (
-        rb"\xff\xfe([\t\n\r -~]\0){16}",
-        "text in UTF-16",
-        "Tokenize it with `shardfeed prepare text`",
-    ),
+    (rb"\xff\xfe([\t\n\r -~]\0){16}", "text in UTF-16", _TOKENIZE),
     (rb"\x7fELF|%PDF-", "a program or a PDF", _NOT_IDS),
 )
 _SIGNATURE = re.compile(
@@ -304,7 +301,8 @@ def wrong_width(data: bytes, dtype: np.dtype) -> str | None:
         return f"holds big-endian ids. Write them again as little-endian {dtype}."
     elif _halves_are_alike(data, dtype.itemsize):
         sign = f"most ids are above {_LARGEST_ID:,}"
-        likely = "uint16" if _are_pairs(data, np.dtype("<u4")) else "uint32"
+        pairs = _too_large(data, np.dtype("<u4")) and _halves_are_alike(data, 4)
+        likely = "uint16" if pairs else "uint32"
     else:
         return None
     bits = 8 * np.dtype(likely).itemsize
@@ -341,10 +339,6 @@ def _are_single_bytes(data: bytes) -> bool:
     low, high = set(data[::2]), set(data[1::2])
     varied = min(len(low), len(high)) >= (3 if low == high else _FEWEST)
     return varied and _halves_are_alike(data, 2)
-
-
-def _are_pairs(data: bytes, dtype: np.dtype) -> bool:
-    return _too_large(data, dtype) and _halves_are_alike(data, dtype.itemsize)
 
 
 def _too_large(data: bytes, dtype: np.dtype) -> bool:

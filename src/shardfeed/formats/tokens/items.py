@@ -6,14 +6,12 @@ An item starts with the sizes (uint32) of some of its fields, and then holds eac
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from shardfeed._lazy import pa
 from shardfeed.formats.tokens.containers import Cells, Container
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _FEW_RANGES = 4  # which are read by themselves; for more, the whole file is
 
@@ -44,8 +42,6 @@ class ItemContainer(Container):
         return {name: self._lists(self._fields[name], *self._spans[name]) for name in names}
 
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
-        import pyarrow as pa
-
         def values(name: str) -> object:
             scalar, stored = self._fields[name].scalar, self._read(*self._spans[name])
             if scalar == "str":
@@ -135,8 +131,6 @@ def item_edges(data: bytes, size: int) -> np.ndarray:
 
 def decompressed(data: bytes | memoryview, codec: str) -> bytes:
     """`codec` is one of PyArrow's."""
-    import pyarrow as pa
-
     if codec != "snappy":
         return bytes(pa.CompressedInputStream(pa.BufferReader(data), codec).read())
     size = 0  # Snappy has no streaming form. It starts with its size, at 7 bits a byte.

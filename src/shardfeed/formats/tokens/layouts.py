@@ -43,9 +43,11 @@ def indexed_tables(folder: Folder) -> list[Source]:
     is_bare = any(name.endswith(SUFFIXES) and not may_be_chunk(name) for name in folder.names)
     if folder.is_named or is_bare:
         return []
-    for index, shards, stale in (one.manifest for one in FORMATS if one.manifest):
+    for manifest in (one.manifest for one in FORMATS if one.manifest):
+        index, stale = manifest.name, manifest.stale
         absent = folder.is_whole and index not in folder.names
-        if not absent and (names := shards(folder.store, folder.path)) is not None:
+        file = None if absent else folder.store.stat(f"{folder.path}/{index}")
+        if (names := manifest.shards_in(file)) is not None:
             earlier = {name for name in folder.names if stale and re.fullmatch(stale, name)}
             folder.pass_over([index, *earlier.difference(names)])
             return folder.sources(TABLE, folder.listed(index, names, is_shard), is_table=True)

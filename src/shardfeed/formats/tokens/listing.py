@@ -1,23 +1,19 @@
 """Listings: one file that holds a corpus's catalog, so that opening it touches no shard.
 
-A listing is an uncompressed zip file; docs/reference/token-files.md has its layout. Users store it, so every
-later release reads every version.
+A listing is an uncompressed zip file; docs/reference/token-files.md has its layout. Users store it,
+so every later release reads every version.
 """
 
 import json
 import os
 import posixpath
-import struct
-import tempfile
-import zipfile
-import zlib
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,17 +31,18 @@ from shardfeed.storage.file_list import FileList, objects
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
 from shardfeed.storage.paths import StorageOptions, resolver
+from shardfeed.storage.zips import DAMAGE, ArrayZip, write_zip
 
 VERSION = 1
 
 _DESCRIPTION = "listing.json"
 _LARGEST_IN_MEMORY = 1 << 26  # bytes; the arrays of a larger listing are mapped from the cache
-_STEP = 1 << 24
 _ANY_SIZE = 1 << 30  # so many looks that any folder is worth listing
+_SETTLED = 2 * 10**9  # nanoseconds, after which a change to a folder gives it another time
 _PREFIX = 17  # bytes of a file's version before its time or ETag: the fingerprint and a space
 
 
-class Listing(NamedTuple):
+class TokenListing(NamedTuple):
     """The content of a listing."""
 
     catalog: Catalog
@@ -70,7 +67,7 @@ def is_listing(file: File) -> bool:
     return head.startswith(b"PK\3\4") and head[30:] == _DESCRIPTION.encode()
 
 
-def save_listing(listing: Listing, content: str, store: Store, path: str) -> None:
+def save_listing(listing: TokenListing, content: str, store: Store, path: str) -> None:
     """Write a listing, which appears whole or not at all. It takes a look at every file.
 
     `content` is the digest of all shards in the corpus's identity, which is slow to compute.
@@ -92,27 +89,23 @@ def save_listing(listing: Listing, content: str, store: Store, path: str) -> Non
         "folders": [_relative(folder, home) for folder in folders],
         "options": options[:3],
         "selection": options[3:],
+        "changed": list(map(_changed, folders)),
         "unlisted": for_each(unlisted, list(by_folder.values())),
         "facts": {**catalog.facts, "doubts": {}, "content": content, "state": catalog.state_facts},
         "settings": listing.settings,
     }
-    members = {
-        _DESCRIPTION: np.frombuffer(json.dumps(description).encode(), np.uint8),
+    members: dict[str, Any] = {
+        _DESCRIPTION: json.dumps(description).encode(),
         "folder": np.array([folders[file.folder] for file in files], "<i4"),
         "name": _joined([file.name for file in files]),
         "size": np.array([file.size for file in files], "<i8"),
         "version": _joined(for_each(lambda one: f"{_fingerprint(one)} {one.version}", files)),
         **{name: catalog.arrays[name] for name in array_dtypes(catalog.options.column_count)},
     }
-    with tempfile.NamedTemporaryFile(suffix=LISTING_SUFFIX) as packed:
-        with zipfile.ZipFile(packed, "w") as archive:
-            for name, data in members.items():
-                archive.writestr(zipfile.ZipInfo(name), data.view(np.uint8).data)
-        packed.flush()
-        store.write(path, Path(packed.name))
+    write_zip(store, path, members)
 
 
-def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
+def load_listing(file: File, storage_options: StorageOptions | None) -> TokenListing:
     """Read a listing. Each of its files is checked against it when it is first used."""
     with _opened(file) as archive:
         description = json.loads(archive.read(_DESCRIPTION))
@@ -127,15 +120,18 @@ def load_listing(file: File, storage_options: StorageOptions | None) -> Listing:
         # A link to a listing may lie alone, or among links to its files as in the Hub's cache.
         # And `..` leads elsewhere from a link to its folder than from that folder.
         climbs = any(folder.startswith("..") for folder in description["folders"])
-        linked = _behind_link(file.path) if climbs else os.path.islink(file.path)
-        if linked and not files[0].store.stat(files[0].path):
+        linked = os.path.realpath(file.path) != file.path if climbs else os.path.islink(file.path)
+        if linked and not _origin(file.path) and not files[0].store.stat(files[0].path):
             target = replace(file, path=os.path.realpath(file.path))
             files, added = _files(target, archive, description, options.split, storage_options)
-        catalog = _catalog(file, files, options, description["facts"], archive)
-        _check(catalog)
-        if file.size <= _LARGEST_IN_MEMORY:  # else it would read all that is mapped, at each start
+        if file.size > _LARGEST_IN_MEMORY:  # to check its runs would read them all, at each start
+            _check(catalog := _mapped_catalog(file, files, options, description["facts"]))
+        else:
+            dtypes = array_dtypes(options.column_count)
+            arrays = {name: np.frombuffer(archive.whole(name), dtypes[name]) for name in dtypes}
+            _check(catalog := Catalog(files, options, arrays, description["facts"]))
             _check_runs(catalog)
-        return Listing(catalog, dict(description["settings"]), added)
+        return TokenListing(catalog, dict(description["settings"]), added)
 
 
 def _unlisted(store: Store, folder: str, own: Sequence[str], split: str | None) -> list[str] | None:
@@ -152,45 +148,21 @@ def _unlisted(store: Store, folder: str, own: Sequence[str], split: str | None) 
     )
 
 
-def _behind_link(path: str) -> bool:
-    return not _origin(path) and os.path.realpath(path) != path
+def _changed(folder: str) -> int | None:
+    """When a local folder last gained or lost a name, unless that was only just now."""
+    with suppress(OSError):
+        changed = os.stat(f"{folder}/").st_ctime_ns
+        return changed if changed < time.time_ns() - _SETTLED else None
+    return None
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[zipfile.ZipFile]:
+def _opened(file: File) -> Iterator[ArrayZip]:
     try:
-        with zipfile.ZipFile(file.open(1 << 16)) as archive:
-            if any(one.compress_type or one.flag_bits & 1 for one in archive.infolist()):
-                raise ValueError("a member is compressed or encrypted")
+        with ArrayZip(file) as archive:
             yield archive
-    except (*MALFORMED, zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
+    except (*MALFORMED, *DAMAGE, OSError) as error:
         raise corrupt(file, f"it cannot be read as a listing ({str(error)[:200]})") from error
-
-
-def _member(file: File, archive: zipfile.ZipFile, name: str) -> bytes:
-    """As `archive.read(name)`, which would copy the bytes twice more."""
-    member = archive.getinfo(name)
-    lengths = struct.unpack("<2H", file.read(member.header_offset + 26, 4))  # of name and extras
-    data = file.read(member.header_offset + 30 + sum(lengths), member.file_size)
-    if zlib.crc32(data) != member.CRC:
-        raise ValueError(f"its member {name!r} does not match its checksum")
-    return data
-
-
-def _catalog(
-    file: File,
-    files: Sequence[File],
-    options: ReadOptions,
-    facts: Mapping[str, Any],
-    archive: zipfile.ZipFile,
-) -> Catalog:
-    if file.size <= _LARGEST_IN_MEMORY:
-        arrays = {
-            name: np.frombuffer(_member(file, archive, name), dtype)
-            for name, dtype in array_dtypes(options.column_count).items()
-        }
-        return Catalog(files, options, arrays, facts)
-    return _mapped_catalog(file, files, options, facts)
 
 
 def _mapped_catalog(
@@ -200,15 +172,11 @@ def _mapped_catalog(
 
     def unpack(writer: IndexWriter) -> None:
         with _opened(file) as archive:
-            for name, dtype in dtypes.items():
-                writer.append(name, [], dtype)
-                with archive.open(name) as member:
-                    while data := member.read(_STEP):
-                        writer.append(name, np.frombuffer(data, dtype), dtype)
+            archive.unpack(dtypes, writer)
 
     index = cached_index("listing-1", [file], None, unpack)
     reopen = partial(_mapped_catalog, file, files, options, facts)
-    return Catalog(files, options, {name: index[name] for name in dtypes}, facts, reopen)
+    return Catalog(files, options, index.arrays, facts, reopen)
 
 
 def _check(catalog: Catalog) -> None:
@@ -260,7 +228,7 @@ def _check_runs(catalog: Catalog) -> None:
 
 def _files(
     listing: File,
-    archive: zipfile.ZipFile,
+    archive: ArrayZip,
     description: Mapping[str, Any],
     split: str | None,
     options: StorageOptions | None,
@@ -277,23 +245,19 @@ def _files(
             store, whole = resolve(folder)
         prefixes.append(whole + "/")
         stores.append(deferred.setdefault(id(store), DeferredStore(store, check)))
-    read = partial(_member, listing, archive)
+    read = archive.whole
     folder_of, sizes = np.frombuffer(read("folder"), "<i4"), np.frombuffer(read("size"), "<i8")
     paths = _texts(read("name"))
-    order = np.argsort(folder_of, kind="stable")
-    names = np.split(paths[order], np.searchsorted(folder_of[order], range(1, len(prefixes))))
 
     def added_to(number: int) -> list[str]:
         before = description["unlisted"][number] if "unlisted" in description else None
-        if before is None:
+        then, folder = description.get("changed", {number: None})[number], prefixes[number][:-1]
+        if before is None or (then and then == _changed(folder)):
             return []
-        now = _unlisted(
-            stores[number].beneath, prefixes[number][:-1], names[number].tolist(), split
-        )
+        now = _unlisted(stores[number].beneath, folder, paths[folder_of == number].tolist(), split)
         return [prefixes[number] + name for name in sorted({*(now or ())} - {*before})]
 
     added = list(chain(*for_each(added_to, range(len(prefixes)))))
-    names.clear()
     np.add(objects(prefixes)[folder_of], paths, out=paths)  # in place, which frees each name
     fingerprints, stamps = _versions(read("version"))
     if not len(folder_of) == len(paths) == len(sizes) == len(fingerprints) == len(stamps):
@@ -359,8 +323,8 @@ def _absolute(folder: str, home: str) -> str:
     return origin + posixpath.normpath(f"{home.removeprefix(origin)}/{folder}").rstrip("/")
 
 
-def _joined(texts: Sequence[str]) -> np.ndarray:
-    return np.frombuffer("\0".join(texts).encode(errors="surrogateescape"), np.uint8)
+def _joined(texts: Sequence[str]) -> bytes:
+    return "\0".join(texts).encode(errors="surrogateescape")
 
 
 def _texts(joined: bytes) -> np.ndarray:

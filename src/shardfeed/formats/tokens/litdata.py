@@ -6,21 +6,19 @@ import re
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import Cells, decoded_cells, describe, parsing
 from shardfeed.formats.tokens.items import ItemContainer, ItemField, decompressed, item_edges
 from shardfeed.formats.tokens.look import Look, Manifest, TokenFormat
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.formats.tokens.runs import offsets
-from shardfeed.storage.files import File, Store
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from shardfeed.storage.files import File
 
 INDEX = "index.json"
 _TORCH = {11: "u1", 12: "i1", 13: "i2", 14: "i2", 15: "i4", 16: "i4", 17: "i8", 18: "i8", 20: "u2"}
@@ -40,7 +38,7 @@ _FRAME = struct.Struct("<IIQII")  # first item, items, offset, stored size, size
 class _ChunkIndex(NamedTuple):
     """The content of `index.json`."""
 
-    names: Mapping[str, None]  # of the chunks, in order
+    names: frozenset[str]  # of the chunks
     unpacked: frozenset[str]  # those that LitData's reader gives to chunks that it has unpacked
     config: Mapping[str, Any]
 
@@ -51,8 +49,6 @@ class LitDataContainer(ItemContainer):
     format, title = "litdata", "LitData"
 
     def __init__(self, file: File, dtype: np.dtype | None) -> None:
-        import pyarrow as pa
-
         super().__init__(file, dtype)
         index = _index_of(file.sibling(INDEX))
         if index is None:
@@ -174,7 +170,7 @@ def _index_of(file: File | None) -> _ChunkIndex | None:
         # Early versions record no loader, and give a chunk's number of tokens only for that one.
         counted = all(one.get("dim") for one in chunks)
         config.setdefault("item_loader", "TokensLoader" if counted else "PyTreeLoader")
-        names = dict.fromkeys(str(one["filename"]) for one in chunks)
+        names = frozenset(str(one["filename"]) for one in chunks)
         return _ChunkIndex(names, frozenset(map(unpacked_name, names)).difference(names), config)
 
 
@@ -195,15 +191,13 @@ def read(look: Look) -> TokenFile | None:
     return read_rows(LitDataContainer, look) if listed else None
 
 
-def indexed_files(store: Store, folder: str) -> list[str] | None:
+def _indexed_files(index: File, values: Mapping[str, Any]) -> list[str]:
     """The chunks that `index.json` lists. An unpacked copy stands in for one that is gone."""
-    index = _index_of(store.stat(f"{folder}/{INDEX}"))
-    if index is None:
-        return None
-    present = set(store.listdir(folder) or ()) if index.unpacked else set()
+    present = set(index.store.listdir(index.folder) or ())
+    names = (str(one["filename"]) for one in values["chunks"])
     return [
         unpacked_name(name) if name not in present and unpacked_name(name) in present else name
-        for name in index.names
+        for name in names
     ]
 
 
@@ -216,6 +210,6 @@ FORMAT: TokenFormat = TokenFormat(
     "litdata",
     read,
     container=LitDataContainer,
-    manifest=Manifest(INDEX, indexed_files),
+    manifest=Manifest(INDEX, ("chunks", "config"), _indexed_files),
     copies=_unpacked_twins,
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import DataError
-from shardfeed.formats.tokens.base import FIRST_KEPT, Bounds, Column, TokenFile
-from shardfeed.formats.tokens.containers import Container
+from shardfeed.formats.tokens.base import FIRST_KEPT, Bounds, TokenColumn, TokenFile
+from shardfeed.formats.tokens.containers import Container, parsing
 from shardfeed.formats.tokens.runs import Runs
-from shardfeed.storage.files import File, Store
+from shardfeed.storage.files import File
 
 MOST_INT32 = 2**31 - 1
 
@@ -89,7 +90,7 @@ class Look(NamedTuple):
                 "tokens. It is cut short, or dtype is wrong."
             )
         others = self.options.column_count - 1
-        columns = (Column(None, dtype), *[None] * others)
+        columns = (TokenColumn(None, dtype), *[None] * others)
         runs = Runs.single(count, [data_offset, *[0] * others])
         return TokenFile(self.file, format, self.fingerprint(), columns, runs, self.file, bounds)
 
@@ -159,11 +160,21 @@ class TokenWriter(ABC):
 
 
 class Manifest(NamedTuple):
-    """The file in which a format lists a folder's shards."""
+    """The JSON file in which a format lists a folder's shards."""
 
     name: str
-    shards: Callable[[Store, str], list[str] | None]  # of a folder, in order; None if it has none
+    keys: tuple[str, ...]  # by which it is told from other files of that name
+    shards: Callable[[File, Mapping[str, Any]], list[str]]  # from the file and its content
     stale: str | None = None  # a regular expression for the unlisted shards of an earlier save
+
+    def shards_in(self, file: File | None) -> list[str] | None:
+        """The names, in order; None if there is no file, or it is something else."""
+        if file is None:
+            return None
+        with parsing(file, "a list of shards"):
+            values = json.loads(file.read())
+            is_ours = isinstance(values, dict) and values.keys() >= set(self.keys)
+            return self.shards(file, values) if is_ours else None
 
 
 class TokenFormat(NamedTuple):

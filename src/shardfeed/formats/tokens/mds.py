@@ -1,19 +1,20 @@
 """Mosaic Streaming's MDS. A shard describes its columns in JSON, between offsets and samples."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.tokens.base import TokenFile
-from shardfeed.formats.tokens.containers import Cells, parsing
+from shardfeed.formats.tokens.containers import Cells
 from shardfeed.formats.tokens.headerless import wrong_width
 from shardfeed.formats.tokens.items import ItemContainer, ItemField, decompressed
 from shardfeed.formats.tokens.look import Look, Manifest, TokenFormat
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.formats.tokens.runs import concatenated
-from shardfeed.storage.files import File, Store
+from shardfeed.storage.files import File
 
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
 _INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
@@ -118,29 +119,21 @@ def read(look: Look) -> TokenFile | None:
     return read_rows(MdsContainer, look) if look.name.endswith(FORMAT.suffixes) else None
 
 
-def indexed_files(store: Store, folder: str) -> list[str] | None:
+def _indexed_files(index: File, values: Mapping[str, Any]) -> list[str]:
     """The shards that `index.json` lists, which may lie in folders below.
 
     Mosaic's own reader leaves an unpacked copy beside a compressed shard. That one is preferred.
     """
-    index = store.stat(f"{folder}/index.json")
-    if index is None:
-        return None
-    with parsing(index, "an index of shards"):
-        values = json.loads(index.read())
-        if not isinstance(values, dict) or not {"version", "shards"} <= values.keys():
-            return None
-        names = []
-        for shard in values["shards"]:
-            if shard["format"] != "mds":
-                raise DataError(
-                    f"{index} lists shards in Mosaic's {shard['format']!r} format. Write them "
-                    "with MDSWriter, or tokenize text with `shardfeed prepare text`."
-                )
-            name, packed = str(shard["raw_data"]["basename"]), shard["zip_data"]
-            unpacked = not packed or store.stat(f"{folder}/{name}")
-            names.append(name if unpacked else str(packed["basename"]))
-        return names
+    names = []
+    for shard in values["shards"]:
+        if shard["format"] != "mds":
+            raise DataError(
+                f"{index} lists shards in Mosaic's {shard['format']!r} format. Write them with "
+                "MDSWriter, or tokenize text with `shardfeed prepare text`."
+            )
+        name, packed = str(shard["raw_data"]["basename"]), shard["zip_data"]
+        names.append(name if not packed or index.sibling(name) else str(packed["basename"]))
+    return names
 
 
 def _packed_twins(names: Collection[str]) -> list[str]:
@@ -152,6 +145,6 @@ FORMAT: TokenFormat = TokenFormat(
     read,
     (".mds", *(f".mds.{suffix}" for suffix in _CODECS)),
     container=MdsContainer,
-    manifest=Manifest("index.json", indexed_files),
+    manifest=Manifest("index.json", ("version", "shards"), _indexed_files),
     copies=_packed_twins,
 )

@@ -7,10 +7,11 @@ on a damaged footer, so they are read here, from Thrift's compact protocol.
 import io
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardfeed._lazy import pa
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import (
     Cells,
@@ -22,9 +23,6 @@ from shardfeed.formats.tokens.containers import (
 from shardfeed.formats.tokens.look import Look, TokenFormat
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.storage.files import File
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 # Thrift's types, and the fields of parquet.thrift that are used.
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, spelt
-from shardfeed.formats.tokens.base import MASK, NOT_LEARNT, Column, are_flags, learnt_labels
+from shardfeed.formats.tokens.base import MASK, NOT_LEARNT, TokenColumn, are_flags, learnt_labels
 from shardfeed.formats.tokens.containers import MALFORMED, Cells, Container
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.runs import Runs, offsets
@@ -269,18 +269,18 @@ class RowGroup:
         masks = [self._learnt(name, self._unpadded(name), ids) for name in self._roles.masks]
         return [ids, np.logical_and.reduce(masks) if masks else None, *kept]
 
-    def in_place(self) -> tuple[list[Column | None], Runs] | None:
+    def in_place(self) -> tuple[list[TokenColumn | None], Runs] | None:
         """The columns as they lie in the file, and their runs; None if they must be decoded."""
         roles, skipped = self._roles, self._leading_padding()
         if skipped is None or len(roles.masks) > 1 or roles.next_mask in roles.masks:
             return None
-        columns: list[Column | None] = []
+        columns: list[TokenColumn | None] = []
         places, widths = [], []
         for name in (roles.ids, next(iter(roles.masks), None), *roles.kept):
             cells = self._cells[name] if name else None
             if cells and cells.places is None:
                 return None
-            columns.append(Column(name, cells.dtype) if cells else None)
+            columns.append(TokenColumn(name, cells.dtype) if cells else None)
             widths.append(cells.dtype.itemsize if cells else 0)
             places.append((cells.places if cells else 0) + skipped * widths[-1])
         if mask := columns[MASK]:

@@ -4,19 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed.discovery.splits import ALL, split_name
 from shardfeed.formats.tokens.base import (
     MASK,
     Bounds,
-    Column,
     DocumentColumns,
     Note,
     RowBounds,
+    TokenColumn,
     TokenFile,
     corrupt,
 )
@@ -34,9 +35,6 @@ from shardfeed.formats.tokens.runs import Runs, offsets
 from shardfeed.storage.decoded import decoded
 from shardfeed.storage.files import File
 from shardfeed.tables import SPLIT, RowSplit
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _AND = " and "  # between the names of the columns that make up one mask
 
@@ -127,7 +125,7 @@ class _Surveyed(NamedTuple):
     key: int
     tokens: int
     dtype: np.dtype
-    in_place: tuple[list[Column | None], Runs] | None = None
+    in_place: tuple[list[TokenColumn | None], Runs] | None = None
     row_length: int = 0  # of all its documents, if they have one length
 
 
@@ -192,19 +190,19 @@ def _survey(container: Container, roles: Roles, key: int) -> _Surveyed:
 
 def _decoded_columns(
     container: Container, roles: Roles, first: _Surveyed | None
-) -> tuple[list[Column | None], bool]:
+) -> tuple[list[TokenColumn | None], bool]:
     """The columns as `decode` gives them, and whether the mask is stored as labels.
 
     It checks the masks of `first`, the first group that has tokens.
     """
-    ids = Column(roles.ids, first.dtype if first else np.dtype("<i4"))
+    ids = TokenColumn(roles.ids, first.dtype if first else np.dtype("<i4"))
     if first is None or not (roles.masks or roles.kept):
         return [ids, None, *[None] * len(roles.kept)], False
     cells = container.cells(first.key, roles.all)
     group = RowGroup(cells, roles, container.file)
     group.first_learnt(roles.masks)
-    mask = Column(_AND.join(roles.masks), np.dtype("i1")) if roles.masks else None
-    kept = [Column(name, cells[name].dtype) for name in roles.kept]
+    mask = TokenColumn(_AND.join(roles.masks), np.dtype("i1")) if roles.masks else None
+    kept = [TokenColumn(name, cells[name].dtype) for name in roles.kept]
     return [ids, mask, *kept], any(map(group.holds_labels, roles.masks))
 
 

@@ -3,18 +3,18 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError, some
+from shardfeed._lazy import pa
 from shardfeed.formats.metadata import COLUMNS_SUFFIX, MASK_SUFFIX, NAME, parse_metadata
 from shardfeed.formats.tokens.base import (
     MASK,
     NOT_LEARNT,
-    Column,
     DocumentColumns,
     Note,
+    TokenColumn,
     TokenFile,
     are_flags,
     corrupt,
@@ -25,9 +25,6 @@ from shardfeed.formats.tokens.npy import header_size
 from shardfeed.formats.tokens.parquet import ParquetContainer
 from shardfeed.formats.tokens.roles import MASK_WORD
 from shardfeed.storage.files import File
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 # What `prepare` writes.
 PREPARED: tuple[Side, ...] = (
@@ -162,7 +159,7 @@ def _masked(stored: TokenFile, file: File, kind: str | None) -> TokenFile:
         cause = f"its {file.size:,} bytes are no entry for each of {stored.num_tokens:,} tokens"
         raise corrupt(file, cause)
     start, width = layout
-    mask, count = Column(kind, np.dtype(f"<i{width}"), file), min(stored.num_tokens, _CHECKED)
+    mask, count = TokenColumn(kind, np.dtype(f"<i{width}"), file), min(stored.num_tokens, _CHECKED)
     if width > 1:
         data = file.read(start, count * width)
         if not any(are_flags(np.frombuffer(data, f"<{code}{width}")) for code in "if"):

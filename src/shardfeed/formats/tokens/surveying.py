@@ -36,20 +36,8 @@ _ROWS_SEEN = 32  # of a shard, in search of padding
 _WORD = re.compile("[a-z]+|[0-9]+")
 _MASK_WORDS = {word + ending for word in MASK_WORDS for ending in ("", "s", "mask")}
 # The other words in which the names of a shard and of its mask may differ.
-_ROLE_WORDS = {
-    "input",
-    "inputs",
-    "id",
-    "ids",
-    "token",
-    "tokens",
-    "text",
-    "data",
-    "bin",
-    "npy",
-    "ds",
-}
-_ROLE_WORDS |= {"attention", "assistant", "completion", "response", "target"}
+_ROLE_WORDS = {"input", "inputs", "id", "ids", "token", "tokens", "text", "data", "bin", "npy"}
+_ROLE_WORDS |= {"ds", "attention", "assistant", "completion", "response", "target"}
 
 Append = Callable[[str, np.ndarray], None]
 
@@ -60,6 +48,12 @@ def survey(files: Sequence[File], options: ReadOptions) -> Catalog:
     if len(shards) < _WORTH_CACHING and not any(map(_may_be_container, shards)):
         return _in_memory(shards, nearby, options)
     return _cached(shards, nearby, options)
+
+
+def survey_again(catalog: Catalog, options: ReadOptions) -> Catalog:
+    """The catalog of the same shards, read in another way. A listing's files are checked first."""
+    files = catalog.files_of(slice(None), "file")
+    return survey(for_each(lambda file: file.store.actual(file), files), options)
 
 
 def shards_among(files: Sequence[File]) -> tuple[Sequence[File], Nearby]:
@@ -148,10 +142,10 @@ def _cached(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Cata
     known, dtypes = [*files, *nearby.files.values()], array_dtypes(options.column_count)
 
     def build(writer: IndexWriter) -> None:
-        surveyor = _Surveyor(
-            known, options, lambda name, new: writer.append(name, new, dtypes[name])
-        )
-        surveyor.run(files, nearby)
+        surveyor = _Surveyor(known, options, lambda key, new: writer.append(key, new, dtypes[key]))
+        with progress("Opening token files", len(files), "files") as advance:
+            for found in surveyor.run(files, nearby):
+                advance(len(found))
         writer.facts.update(surveyor.facts)
 
     try:
@@ -160,15 +154,15 @@ def _cached(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Cata
         if not isinstance(error.__cause__, OSError):
             raise
         return _in_memory(files, nearby, options)  # the cache cannot be written; windows need none
-    arrays = {name: index[name] for name in dtypes}
-    return Catalog(known, options, arrays, index.facts, partial(_cached, files, nearby, options))
+    return Catalog(
+        known, options, index.arrays, index.facts, partial(_cached, files, nearby, options)
+    )
 
 
 def _in_memory(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Catalog:
     parts: dict[str, list[np.ndarray]] = defaultdict(list)
     surveyor = _Surveyor(list(files), options, lambda name, values: parts[name].append(values))
-    stored: list[TokenFile] = []
-    surveyor.run(files, nearby, stored.extend)
+    stored = [one for found in surveyor.run(files, nearby) for one in found if one.num_tokens]
     arrays = {name: np.concatenate(some) for name, some in parts.items()}
     catalog = Catalog(surveyor.files, options, arrays, surveyor.facts)
     catalog.opened.update(enumerate(stored))
@@ -217,50 +211,33 @@ class _Surveyor:
         self._options, self._append = options, append
         self._places = {file.path: place for place, file in enumerate(files)}
         self._encodings: dict[Encoding, int] = {}
-        self._notes: dict[str, list[int]] = defaultdict(list)
-        self._empty: list[int] = []
-        self._padded: list[tuple[int, int]] = []  # a file, and the id of its padding
-        self._split = RowSplit(options.split, options.by_name)
         self._position = 0
+        # As JSON. Files are given by their places in `files`, and padded ones with their padding.
+        self.facts: dict[str, Any] = {"encodings": [], "notes": {}, "empty": [], "padded": []}
 
-    @property
-    def facts(self) -> dict[str, Any]:
-        """As JSON. Files are given by their places in `files`."""
-        return {
-            "encodings": [one.as_json() for one in self._encodings],
-            "notes": dict(self._notes),
-            "empty": self._empty,
-            "padded": self._padded,
-        }
-
-    def run(
-        self,
-        files: Sequence[File],
-        nearby: Nearby,
-        keep: Callable[[list[TokenFile]], None] = lambda stored: None,
-    ) -> None:
+    def run(self, files: Sequence[File], nearby: Nearby) -> Iterator[list[TokenFile]]:
         step = _CONTAINERS_AT_ONCE if any(map(_may_be_container, files)) else _FILES_AT_ONCE
         probed = sorted({0, len(files) // 2, len(files) - 1})
-        with progress("Opening token files", len(files), "files") as advance:
-            for first in range(0, len(files), step):
-                some = files[first : first + step]
-                # Two passes, because the checks run slower with system calls between them.
-                looks = for_each(lambda file: Look.at(file, self._options, nearby), some)
-                found = for_each(recognise, looks)
-                for one in found:
-                    for value, rows in one.splits.items():
-                        self._split.keeps(value, one.file, rows)
-                stored = [one for one in found if one.num_tokens]
-                if len(stored) < len(found):
-                    self._empty += [self._place(one.file) for one in found if one.is_empty]
-                for at in (n - first for n in probed if 0 <= n - first < len(some)):
-                    if (padding := _stored_padding(found[at], looks[at])) is not None:
-                        self._padded.append((self._place(some[at]), padding))
-                self._add(stored)
-                keep(stored)
-                advance(len(some))
-        self._split.check()
+        split = RowSplit(self._options.split, self._options.by_name)
+        for first in range(0, len(files), step):
+            some = files[first : first + step]
+            # Two passes, because the checks run slower with system calls between them.
+            looks = for_each(lambda file: Look.at(file, self._options, nearby), some)
+            found = for_each(recognise, looks)
+            for one in found:
+                for value, rows in one.splits.items():
+                    split.keeps(value, one.file, rows)
+            stored = [one for one in found if one.num_tokens]
+            if len(stored) < len(found):
+                self.facts["empty"] += [self._place(one.file) for one in found if one.is_empty]
+            for at in (n - first for n in probed if 0 <= n - first < len(some)):
+                if (padding := _stored_padding(found[at], looks[at])) is not None:
+                    self.facts["padded"].append((self._place(some[at]), padding))
+            self._add(stored)
+            yield found
+        split.check()
         self._append("position", np.array([self._position]))
+        self.facts["encodings"] = [one.as_json() for one in self._encodings]
 
     def _add(self, stored: Sequence[TokenFile]) -> None:
         columns = self._options.column_count
@@ -275,7 +252,7 @@ class _Surveyor:
         self._position += int(runs.position[-1])
         for one in stored:
             for note in one.notes:
-                self._notes[note.value].append(self._place(one.file))
+                self.facts["notes"].setdefault(note.value, []).append(self._place(one.file))
 
     def _record(self, one: TokenFile) -> tuple[object, ...]:
         """In the order of `record_dtype`."""

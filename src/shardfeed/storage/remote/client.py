@@ -159,14 +159,15 @@ class Client:
         files.pop("", None)  # the object that marks a folder
         return FolderInfo(files, [prefix[start:] for prefix in listing["common_prefixes"]], {})
 
-    def _list_all(self, key: str, most: int) -> dict[str, ObjectInfo] | None:
-        """All files below a folder, by their paths from it, or None if there are too many."""
-        start, files = len(key) + bool(key), {}
+    def _list_all(self, key: str, most: int) -> FolderInfo | None:
+        """As `_list`, but None if more than `most` files lie below the folder."""
+        start, below = len(key) + bool(key), {}
         for page in self._store.list(key or None, chunk_size=1000):
-            files.update({meta["path"][start:]: _info(meta) for meta in page})
-            if len(files) > most:
+            below.update({meta["path"][start:]: _info(meta) for meta in page})
+            if len(below) > most:
                 return None
-        return files
+        files = {name: info for name, info in below.items() if name and "/" not in name}
+        return FolderInfo(files, [path.partition("/")[0] for path in below if "/" in path], {})
 
     def _download(self, key: str, options: Mapping[str, Any]) -> Any:
         return self._store.get(key, options=options)
@@ -354,7 +355,8 @@ class HubClient(WebClient):
         return self._READ_ONLY
 
     def _failure(self, error: Exception) -> FailedRequest:
-        return hub.advised(self._hub.failure(error) or super()._failure(error))
+        failure = self._hub.failure(error) or super()._failure(error)
+        return failure._replace(remedy=hub.REFUSED) if failure.status in (401, 403) else failure
 
 
 def _info(meta: Mapping[str, Any]) -> ObjectInfo:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from shardfeed._checks import import_extra
 from shardfeed.storage.remote.failures import FailedRequest, answered
 
-_REMEDY = (
+REFUSED = (
     "Check the dataset's name. For a private or gated one, accept its terms, and set HF_TOKEN or "
     "run hf auth login."
 )
@@ -92,10 +92,6 @@ class Hub:
 def is_file(key: str) -> bool:
     """False for a dataset's own folder, and those above it."""
     return bool(_parts(key)[2])
-
-
-def advised(failure: FailedRequest) -> FailedRequest:
-    return failure._replace(remedy=_REMEDY) if failure.status in (401, 403) else failure
 
 
 def _parts(key: str) -> tuple[str, str, str]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.storage.files import File, Store, for_each
-from shardfeed.storage.remote.client import Client, ObjectInfo, Sink, connect
+from shardfeed.storage.remote.client import Client, FolderInfo, ObjectInfo, Sink, connect
 from shardfeed.storage.remote.failures import CHANGED, FailedRequest
 from shardfeed.storage.remote.options import Retries
 from shardfeed.storage.remote.urls import Origin, is_odd, key_of
@@ -68,12 +68,7 @@ class RemoteStore(Store):
         if not self._client.lists:
             return None
         if key not in self._listings and not self._is_absent(key):
-            files, folders, spellings = self._succeed("list", path, self._spellings.get(key, key))
-            self._found_any |= bool(files)
-            self._spellings |= {f"{key}/{n}".lstrip("/"): true for n, true in spellings.items()}
-            # Azure lists a folder as an empty file too.
-            kept = {name: one for name, one in files.items() if one.size or name not in folders}
-            self._listings[key] = dict.fromkeys(folders) | kept
+            self._keep(key, self._succeed("list", path, self._spellings.get(key, key)))
         return list(self._listings.get(key, ())) or None
 
     def glance(self, path: str, looks: int) -> list[str] | None:
@@ -213,13 +208,16 @@ class RemoteStore(Store):
             listed.set()
 
     def _list_if_short(self, folder: str, most: int) -> None:
-        below = self._client.request("list_all", folder, most)
-        if isinstance(below, dict):
-            listing: _Contents = {key.partition("/")[0]: None for key in below if "/" in key}
-            for name, entry in below.items():
-                if name and "/" not in name and (entry.size or name not in listing):
-                    listing[name] = entry
-            self._listings[folder] = listing
+        if isinstance(found := self._client.request("list_all", folder, most), FolderInfo):
+            self._keep(folder, found)
+
+    def _keep(self, folder: str, found: FolderInfo) -> None:
+        files, folders = found.files, dict.fromkeys(found.folders)
+        self._found_any |= bool(files)
+        self._spellings |= {f"{folder}/{n}".lstrip("/"): key for n, key in found.spellings.items()}
+        # Azure lists a folder as an empty file too.
+        kept = {name: one for name, one in files.items() if one.size or name not in folders}
+        self._listings[folder] = folders | kept
 
     def _succeed(self, verb: str, path: str, *arguments: object) -> Any:
         result, attempts = self._try(verb, *arguments)
