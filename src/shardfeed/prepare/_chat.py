@@ -195,7 +195,7 @@ class _Verdicts(NamedTuple):
         return False
 
 
-class _Encoded(NamedTuple):
+class _ChatTokens(NamedTuple):
     """A conversation with its tokens."""
 
     text: str
@@ -223,7 +223,7 @@ class _Plain(NamedTuple):
             ) from error
         return cls("none", [] if begin is None else [begin], end)
 
-    def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _Encoded:
+    def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _ChatTokens:
         if not chat.is_pair or not all(isinstance(one["content"], str) for one in chat.messages):
             raise ValueError(
                 'template="none" joins the texts of a prompt and a completion, and the row holds '
@@ -240,7 +240,7 @@ class _Plain(NamedTuple):
         offsets = np.concatenate([first, offsets + len(before), [(end, len(whole))]])
         answer = len(before + prompt.removeprefix(before)), len(whole)
         mask = _overlapping(offsets, [answer]) | (train_on == "all")
-        return _Encoded(whole, np.array([*self.begin, *ids, self.end], np.uint32), offsets, mask)
+        return _ChatTokens(whole, np.array([*self.begin, *ids, self.end], np.uint32), offsets, mask)
 
 
 class _Templated(NamedTuple):
@@ -270,7 +270,7 @@ class _Templated(NamedTuple):
         pattern = "|".join(map(re.escape, reversed(control)))  # the longer first
         return cls(name, templates, loaded.special_tokens(), pattern)
 
-    def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _Encoded:
+    def encode(self, chat: Conversation, train_on: str, tokenizer: WorkerTokenizer) -> _ChatTokens:
         """Scores the tokens that overlap the assistant's turns."""
         for_tools = chat.variables["tools"] is not None and "tool_use" in self.templates
         source = self.templates["tool_use" if for_tools else "default"]
@@ -290,7 +290,7 @@ class _Templated(NamedTuple):
             mask = ~_overlapping(offsets, rendering.spans(sorted({*answers} - {*scored})))
         else:
             mask = _overlapping(offsets, rendering.spans(scored))
-        return _Encoded(rendering.text, ids, offsets, mask, len(wanted) - len(scored))
+        return _ChatTokens(rendering.text, ids, offsets, mask, len(wanted) - len(scored))
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -374,7 +374,7 @@ class ChatEncoder(PartEncoder):
                     return _with_brackets(encoded).replace(_OPEN, "").replace(_CLOSE, "")
         return None
 
-    def _encoded(self, row: dict) -> _Encoded | None:
+    def _encoded(self, row: dict) -> _ChatTokens | None:
         if self.verdicts.rejects(row := lower_case(row)):
             return None
         try:
@@ -394,7 +394,7 @@ def _overlapping(offsets: np.ndarray, spans: Sequence[Span]) -> np.ndarray:
     return mask
 
 
-def _with_brackets(encoded: _Encoded) -> str:
+def _with_brackets(encoded: _ChatTokens) -> str:
     text, (starts, ends) = encoded.text, encoded.offsets.T
     edges = np.flatnonzero(np.diff(encoded.mask, prepend=False, append=False))
     for first, after in edges.reshape(-1, 2)[::-1]:

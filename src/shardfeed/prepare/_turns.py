@@ -171,7 +171,7 @@ class TurnLocator:
         return _TurnFrame(inner, last, header, None if writes_some else opening)
 
 
-class _Mark(NamedTuple):
+class _PlacedMarker(NamedTuple):
     """A placed marker in the text."""
 
     at: int
@@ -208,11 +208,11 @@ class Rendering:
                 raise self.omission(turn, what)
         self.without_reasoning = {turn for turn, _, _ in lost}
 
-        self._marks: list[list[_Mark]] = [[] for _ in self._roles]
+        self._marks: list[list[_PlacedMarker]] = [[] for _ in self._roles]
         for marker, at in places.items():
             message, what, is_placed = marked.markers.get(marker, (0, "", False))
             if is_placed:
-                self._marks[message].append(_Mark(at, marker, what))
+                self._marks[message].append(_PlacedMarker(at, marker, what))
         # Some templates print the text of a turn only after the results of its calls.
         self._postponed: dict[int, Span] = {}
         for turn, (own, result) in enumerate(itertools.pairwise(self._marks)):
@@ -278,7 +278,7 @@ class Rendering:
     def _start(self, turn: int, frame: _TurnFrame) -> int:
         """Where the model would begin to write, had it been prompted with the turns before."""
         before = (self._marks[n][-1] for n in reversed(range(turn)) if self._marks[n])
-        at, marker, _ = next(before, _Mark(0, "", ""))
+        at, marker, _ = next(before, _PlacedMarker(0, "", ""))
         gap = self.text[at : self._marks[turn][0].at]
         if gap == frame.opening and self._variables.keys() <= {"tools", "documents"}:
             return at + len(gap)
