@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import shardfeed as sf
-from shardfeed.storage.indexes import IndexWriter
+from shardfeed.storage import indexes
 from support.commands import error_of, run, run_json
 from support.speech import clips, write_corpus
 from support.tokens import joined, random_documents, write_bin
@@ -30,7 +30,7 @@ def folder(tmp_path):
 
 def assert_needs_no_building(config, **overrides):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(IndexWriter, "__init__", lambda *_: pytest.fail("an index is being built"))
+        patch.setattr(indexes, "IndexWriter", lambda *_: pytest.fail("an index is being built"))
         for split in ("train", "val"):
             assert sf.load(config, split=split, **overrides).batch(0)
 
