@@ -274,7 +274,7 @@ def test_audio_that_is_too_long_is_refused_not_cut():
 def test_a_segment_is_read_without_the_rest_of_its_recording(tmp_path):
     store, samples = CountingStore(), np.tile(speechlike(20), 15)
     file = stored(tmp_path / "a.tar", bytes(512) + encoded(samples, "FLAC") + b"more", store)
-    found = audio.decode(audio.Encoded(file, 512, file.size - 516), start=295, duration=2)
+    found = audio.decode(audio.AudioFile(file, 512, file.size - 516), start=295, duration=2)
     np.testing.assert_allclose(found, samples[295 * 16_000 : 297 * 16_000], atol=2**-15)
     assert store.bytes < file.size / 10
 
@@ -286,7 +286,7 @@ def test_a_failure_of_storage_is_not_blamed_on_the_audio(tmp_path, name):
     )
     file = stored(tmp_path / name, content, CountingStore(most=len(content) // 2))
     with pytest.raises(sf.DataError, match="the disk is gone"):
-        audio.decode(audio.Encoded(file), duration=40)
+        audio.decode(audio.AudioFile(file), duration=40)
 
 
 @pytest.mark.parametrize("rate", [500, 800_000_000])

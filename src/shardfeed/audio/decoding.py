@@ -11,7 +11,7 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._checks import import_extra
 from shardfeed.audio import ffmpeg
-from shardfeed.audio.encoded import Encoded, byte_reader
+from shardfeed.storage.files import File
 from shardfeed.audio.features import RATE
 
 # A `ValueError` whose text is a clause, such as "it is cut short". Callers add file and remedy.
@@ -22,7 +22,16 @@ AudioError = _native.AudioError
 DURATION_SLACK = 0.2
 
 ALL_CHANNELS = -1
+_SMALL = 1 << 20  # a file up to this size is best read in one go
 _MASK_BITS = 53  # the kernel takes a channel's code as a float64
+
+
+class AudioFile(NamedTuple):
+    """An audio file: a whole file, or a byte range of one, such as a tar's member."""
+
+    file: File
+    offset: int = 0
+    size: int | None = None  # by default, to the file's end
 
 
 class AudioInfo(NamedTuple):
@@ -48,9 +57,9 @@ def channel_code(channels: Iterable[int]) -> int:
     return min(chosen) if len(chosen) == 1 else -sum(1 << channel for channel in chosen)
 
 
-def probe(source: Encoded | bytes) -> AudioInfo:
+def probe(source: AudioFile | bytes) -> AudioInfo:
     """A file's true length: from its header if that can be trusted, and else by counting."""
-    read, size = byte_reader(source, all_needed=False)
+    read, size = _reader(source, all_needed=False)
     try:
         return AudioInfo(*libraries().probe(read, size))
     except _native.UnsupportedAudio as reason:
@@ -58,7 +67,7 @@ def probe(source: Encoded | bytes) -> AudioInfo:
 
 
 def decode(
-    source: Encoded | bytes,
+    source: AudioFile | bytes,
     rate: float = RATE,
     *,
     start: float = 0.0,
@@ -75,7 +84,7 @@ def decode(
             other, as when one is wired the other way round, the loudest is taken.
         longest: more seconds than this are an error, raised without decoding the rest.
     """
-    read, size = byte_reader(source, all_needed=duration is None)
+    read, size = _reader(source, all_needed=duration is None)
     channel = ALL_CHANNELS if channel is None else channel
     part = (start, -1 if duration is None else duration, channel)
     try:
@@ -88,6 +97,17 @@ def decode(
     if own_rate == rate:
         return samples
     return import_extra("soxr", "audio").resample(samples, own_rate, rate)
+
+
+def _reader(source: AudioFile | bytes, all_needed: bool) -> tuple[ffmpeg.ReadBytes, int]:
+    """A function that reads the audio file's bytes, and their number."""
+    if isinstance(source, bytes):
+        return lambda offset, count: source[offset : offset + count], len(source)
+    file, start, size = source
+    size = file.size - start if size is None else size
+    if all_needed and size <= _SMALL:
+        return _reader(file.read(start, size), True)
+    return lambda offset, count: file.read(start + offset, count), size
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError
 from shardfeed._native import AudioError, Mixer
-from shardfeed.audio.encoded import ReadBytes
+
+ReadBytes = Callable[[int, int], bytes]  # (offset, size) -> exactly those bytes
 
 # FFmpeg also knows playlists and other formats that name further files or URLs. None is allowed.
 _FORMATS = "aac,ac3,aiff,amr,ape,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav,wv"

@@ -14,15 +14,14 @@ from numpy.typing import DTypeLike
 from shardfeed import _native
 from shardfeed._errors import ConfigError
 from shardfeed.formats.speech.arrow import pa
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.cache import private_folder
 from shardfeed.storage.file_list import FileList
-from shardfeed.storage.files import File
+from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-CHUNK = 1 << 20  # rows that are in memory at a time
 
 _AT_ONCE = 8  # archives; each one's headers can only be read one after another
 
@@ -59,14 +58,16 @@ class IndexKey:
             ) from error
 
 
-def chunks(length: int) -> Iterator[slice]:
-    return (slice(start, min(start + CHUNK, length)) for start in range(0, length, CHUNK))
-
-
 def spread(length: int, most: int) -> np.ndarray:
     """Up to `most` places, evenly apart, with the first and the last."""
     count = min(length, most)
     return np.arange(count) * (length - 1) // max(count - 1, 1)
+
+
+def each(look: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """`for_each`, with only some results in memory at a time."""
+    for first in range(0, len(items), 4096):
+        yield from for_each(look, items[first : first + 4096])
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -82,30 +83,6 @@ def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def scratch_array(writer: IndexWriter, name: str, length: int, dtype: DTypeLike) -> np.ndarray:
-    """Zeros on disk, to be filled in any order."""
-    with open(writer.scratch / name, "wb") as out:
-        for chunk in chunks(length + 1):  # written out, so that a full disk is no SIGBUS later
-            out.write(np.zeros(chunk.stop - chunk.start, dtype).data)
-    return np.asarray(np.memmap(writer.scratch / name, dtype, "r+"))[:length]
-
-
-def group_by(writer: IndexWriter, labels: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Sort by labels below `count`, stably: label i is at `order[bounds[i] : bounds[i + 1]]`."""
-    bounds = np.zeros(count + 1, np.int64)
-    for chunk in chunks(len(labels)):
-        bounds[1:] += np.cumsum(np.bincount(labels[chunk], minlength=count))
-    order = scratch_array(writer, "order", len(labels), np.int64)
-    filled = bounds[:-1].copy()
-    for chunk in chunks(len(labels)):
-        places = np.argsort(labels[chunk], kind="stable")
-        sizes = np.bincount(labels[chunk], minlength=count)
-        shifts = np.repeat(filled - (np.cumsum(sizes) - sizes), sizes)
-        order[np.arange(len(places)) + shifts] = places + chunk.start
-        filled += sizes
-    return order, bounds
 
 
 class SparseWriter:
@@ -193,8 +170,7 @@ def hashes(strings: Any) -> np.ndarray:
 
 def flags(values: Any) -> np.ndarray:
     """Arrow booleans in NumPy, with False for null."""
-    result: np.ndarray = values.fill_null(False).to_numpy(zero_copy_only=False)
-    return result
+    return values.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def arrow_strings(ends: np.ndarray, data: np.ndarray) -> Any:

@@ -11,10 +11,9 @@ import numpy as np
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.speech.arrays import IndexKey
-from shardfeed.formats.speech.listing import Listing
+from shardfeed.formats.speech.listing import write_columns, write_rows
 from shardfeed.formats.speech.locations import Locations
 from shardfeed.formats.speech.payload import Payload, StoredAudio, StoredMels
-from shardfeed.formats.speech.sharing import copies
 from shardfeed.formats.speech.sources import Reading, SpeechSource
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.storage.cache import digest
@@ -40,15 +39,14 @@ class SpeechCorpus:
             import_extra("soundfile", "audio")
         key = _key(sources, reading)
         # A manifest of mels is quick to read again, so its other columns wait until they are used.
-        listing = Listing(sources, replace(reading, other_columns=not holds_mels), is_chosen)
-        rows = key.index("speech-rows-2", is_chosen, listing.write_rows)
-        write_columns = Listing(sources, reading, is_chosen).write_columns
-        columns = partial(key.index, "speech-columns-2", None, write_columns)
+        first = replace(reading, other_columns=not holds_mels)
+        rows = key.index("speech-rows-2", is_chosen, partial(write_rows, sources, first, is_chosen))
+        columns = partial(key.index, "speech-columns-2", None, partial(write_columns, *self._arguments))
         self.table = UtteranceTable(
             sources[0].path, rows, key, columns if holds_mels else lambda: rows, reading.language
         )
         locations = Locations(self.table, sources, reading)
-        self.payload: Payload = (StoredMels if holds_mels else StoredAudio)(locations, reading)
+        self.payload: Payload = (StoredMels if holds_mels else StoredAudio)(locations)
         self.identity = {"manifest": self.table.digest, **self.payload.identity}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,21 +64,16 @@ class SpeechCorpus:
     def split_hashes(self, rows: np.ndarray) -> np.ndarray:
         """The hashes that place rows in the parts of a split: as a rule, those of their ids.
 
-        Rows with the same audio have that of the first. The number that makes a derived id unique
+        RowBatch with the same audio have that of the first. The number that makes a derived id unique
         does not count, so that added rows move none of the others.
         """
-        later, firsts = self._copies
-        if len(later):
+        locations = self.payload.locations
+        if self.payload.bands is None and len(locations.copies[0]):  # a mel is found by its id
+            later, firsts = locations.copies
             places = np.minimum(np.searchsorted(later, rows), len(later) - 1)
             rows = np.where(later[places] == rows, firsts[places], rows)
         own = self.table.numbers["split_hash"][rows]
         return np.where(own, own, self.table.ids.hashes(rows))
-
-    @cached_property
-    def _copies(self) -> tuple[np.ndarray, np.ndarray]:
-        if self.payload.bands is not None:  # a spectrogram is found by its id
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        return copies(self.payload.locations, self._arguments[1])
 
 
 def _reopened(arguments: tuple[Any, ...], identity: Mapping[str, Any]) -> SpeechCorpus:

@@ -7,7 +7,7 @@ import numpy as np
 from shardfeed.formats.speech.arrays import flags, hashes
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, URL_SECRET
-from shardfeed.formats.speech.rows import Rows
+from shardfeed.formats.speech.rows import RowBatch
 
 _NAMELESS = "clip"
 
@@ -45,7 +45,7 @@ class UniqueIds:
         return earlier
 
 
-def complete_ids(rows: Rows, unique: UniqueIds) -> np.ndarray:
+def complete_ids(rows: RowBatch, unique: UniqueIds) -> np.ndarray:
     """Give each row that lacks an id its audio's stem, and its start in milliseconds.
 
     Returns the hashes by which the rows are split, or 0 for that of the id. The number that makes

@@ -19,7 +19,7 @@ from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.ids import UniqueIds, complete_ids, stems
 from shardfeed.formats.speech.locations import LOOSE
 from shardfeed.formats.speech.paths import URL_SECRET, public
-from shardfeed.formats.speech.rows import SPLIT_HASH, UNPLACED, Rows
+from shardfeed.formats.speech.rows import SPLIT_HASH, UNPLACED, RowBatch
 from shardfeed.formats.speech.sources import OR_SKIP_MISSING, Reading, SpeechSource
 from shardfeed.formats.speech.table import STORED_NUMBERS, UNKNOWN, plain_language
 from shardfeed.formats.speech.values import ColumnsWriter, numbered
@@ -32,56 +32,54 @@ _TRANSLATING = ("translate", "translation", "ast", "st", "s2t_translation")
 _TRANSCRIBING = ("transcribe", "transcription", "asr")
 
 
-class Listing:
-    """The rows of some sources that belong to the split, each with an id.
-
-    `is_chosen` is false if the split is in none of their names, so that a column must have it.
-    """
-
-    def __init__(self, sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool) -> None:
-        self._sources, self._reading, self._is_chosen = sources, reading, is_chosen
-
-    def write_rows(self, writer: IndexWriter) -> None:
-        rows_writer = _RowsWriter(writer, self._sources, self._reading)
-        others = ColumnsWriter(writer)
-        for source, rows in self._rows():
-            rows_writer.append(source, rows)
-            if self._reading.other_columns:
-                others.append(len(rows), rows.others)
-        rows_writer.finish()
-        others.finish()
-
-    def write_columns(self, writer: IndexWriter) -> None:
-        others = ColumnsWriter(writer)
-        for _, rows in self._rows():
+def write_rows(
+    sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool, writer: IndexWriter
+) -> None:
+    """`is_chosen` is false if the split is in no source's name, so that a column must have it."""
+    rows_writer, others = _RowsWriter(writer, sources, reading), ColumnsWriter(writer)
+    for source, rows in _listed(sources, reading, is_chosen):
+        rows_writer.append(source, rows)
+        if reading.other_columns:
             others.append(len(rows), rows.others)
-        others.finish()
+    rows_writer.finish()
+    others.finish()
 
-    def _rows(self) -> Iterator[tuple[int, Rows]]:
-        unique, rule = UniqueIds(), RowSplit(self._reading.split, self._is_chosen)
-        sizes = [sum(file.size for file in one.files) + len(one.names) for one in self._sources]
-        unlisted = {one.path: one for source in self._sources for one in source.covers}
-        with progress("Listing utterances", sum(sizes)) as advance:
-            for number, source in enumerate(self._sources):
-                for rows in source.reader.rows(source, self._reading, advance):
-                    rows.numbers["split_hash"] = complete_ids(rows, unique)
-                    if unlisted:
-                        named = _names_in(rows)
-                        unlisted = {p: one for p, one in unlisted.items() if _lacks(named, one)}
-                    if (splits := rows.split_values or rows.others.find("split")) is not None:
-                        rows = rows.filter(rule.mask(splits, source))
-                    elif len(rows.faults) < len(rows) and not rule.without_column(source):
-                        continue
-                    if len(rows):
-                        yield number, rows
-                if not source.is_manifest:
-                    advance(sizes[number])
-        rule.check()
-        for other in unlisted:
-            raise ConfigError(
-                f"{other} has utterances that {self._sources[0]} does not list. Name the "
-                "manifest to read it alone, or both in a list."
-            )
+
+def write_columns(
+    sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool, writer: IndexWriter
+) -> None:
+    others = ColumnsWriter(writer)
+    for _, rows in _listed(sources, reading, is_chosen):
+        others.append(len(rows), rows.others)
+    others.finish()
+
+
+def _listed(sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool) -> Iterator[tuple[int, RowBatch]]:
+    """The rows that belong to the split, each with an id, and the numbers of their sources."""
+    unique, rule = UniqueIds(), RowSplit(reading.split, is_chosen)
+    sizes = [sum(file.size for file in one.files) + len(one.names) for one in sources]
+    unlisted = {one.path: one for source in sources for one in source.covers}
+    with progress("Listing utterances", sum(sizes)) as advance:
+        for number, source in enumerate(sources):
+            for rows in source.reader.rows(source, reading, advance):
+                rows.numbers["split_hash"] = complete_ids(rows, unique)
+                if unlisted:
+                    named = _names_in(rows)
+                    unlisted = {p: one for p, one in unlisted.items() if _lacks(named, one)}
+                if (splits := rows.split_values or rows.others.find("split")) is not None:
+                    rows = rows.filter(rule.mask(splits, source))
+                elif len(rows.faults) < len(rows) and not rule.without_column(source):
+                    continue
+                if len(rows):
+                    yield number, rows
+            if not source.is_manifest:
+                advance(sizes[number])
+    rule.check()
+    for other in unlisted:
+        raise ConfigError(
+            f"{other} has utterances that {sources[0]} does not list. Name the "
+            "manifest to read it alone, or both in a list."
+        )
 
 
 class _RowsWriter:
@@ -105,7 +103,7 @@ class _RowsWriter:
         self._segments = hashlib.sha256()
         writer.facts.update(url=None, faults=[])
 
-    def append(self, source: int, rows: Rows) -> None:
+    def append(self, source: int, rows: RowBatch) -> None:
         self._take_faults(rows)
         self._check_urls(source, rows)
         self._find_tasks(rows)
@@ -148,7 +146,7 @@ class _RowsWriter:
             own_names=sorted(self._own_names),
         )
 
-    def _take_faults(self, rows: Rows) -> None:
+    def _take_faults(self, rows: RowBatch) -> None:
         if not rows.faults:
             return
         faulty = rows.numbers["faulty"] = np.zeros(len(rows), bool)
@@ -159,19 +157,16 @@ class _RowsWriter:
             if not self._reading.skip_missing:
                 raise DataError(f"{message} {OR_SKIP_MISSING}")
             if self._reading.single_pass:
-                self._writer.facts["faults"].append(
-                    [[self._texts["id"].count + row], "corrupt", message]
-                )
+                number = self._texts["id"].count + row
+                self._writer.facts["faults"].append([[number], "corrupt", message])
 
-    def _check_urls(self, source: int, rows: Rows) -> None:
+    def _check_urls(self, source: int, rows: RowBatch) -> None:
         """A cached index would keep the secrets of URLs, and may be published."""
         for paths in (rows.paths, *(() if rows.archives is None else [rows.archives.unique()])):
             if not len(urls := paths.filter(pc.match_substring(paths, "://"))):
                 continue
-            if (
-                not self._reading.single_pass
-                and flags(pc.match_substring_regex(urls, URL_SECRET)).any()
-            ):
+            has_secret = pc.any(pc.match_substring_regex(urls, URL_SECRET)).as_py()
+            if has_secret and not self._reading.single_pass:
                 raise DataError(
                     f"{self._sources[source]} names files by URLs with a login or a query, which "
                     "may be secret. Write plain paths there, and pass credentials in "
@@ -179,7 +174,7 @@ class _RowsWriter:
                 )
             self._writer.facts["url"] = self._writer.facts["url"] or os.fsdecode(urls[0].as_py())
 
-    def _find_tasks(self, rows: Rows) -> None:
+    def _find_tasks(self, rows: RowBatch) -> None:
         """Which rows are translations. Their language is the spoken one."""
         task, target = rows.others.find("task", "taskname"), rows.others.find("target_lang")
         if task is None and target is None:
@@ -205,10 +200,9 @@ class _RowsWriter:
             key = plain_language(spelling or UNKNOWN)
             numbers.append(self._languages.setdefault(key, len(self._languages)))
             self._spellings[key][spelling or UNKNOWN] += count
-        result: np.ndarray = np.array(numbers, np.int32)[codes]
-        return result
+        return np.take(np.array(numbers, np.int32), codes)
 
-    def _archive_numbers(self, source: int, rows: Rows) -> np.ndarray:
+    def _archive_numbers(self, source: int, rows: RowBatch) -> np.ndarray:
         def number(name: ArchiveName) -> int:
             return self._archives.setdefault(name, len(self._archives))
 
@@ -225,8 +219,7 @@ class _RowsWriter:
             for name, first in zip(names, firsts, strict=True):
                 self._first_files.setdefault(name, os.fsdecode(first) or None)
         numbers = [LOOSE if name.path is None else number(name) for name in names]
-        result: np.ndarray = np.array(numbers)[codes]
-        return result
+        return np.take(numbers, codes)
 
 
 def _task(task: str, spoken: str, target: str) -> str:
@@ -237,7 +230,7 @@ def _task(task: str, spoken: str, target: str) -> str:
     return "transcribe" if (spoken and target) or task in _TRANSCRIBING else ""
 
 
-def _names_in(rows: Rows) -> set[str]:
+def _names_in(rows: RowBatch) -> set[str]:
     """The stems of the rows' files, and the folders of their archives."""
     archives = [] if rows.archives is None else rows.archives.unique().drop_null().to_pylist()
     return {*stems(rows.paths).to_pylist(), *(part for one in archives for part in one.split("/"))}

@@ -1,6 +1,7 @@
 """From the user's paths to a corpus of stored mels or of audio."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -10,10 +11,11 @@ from shardfeed.discovery import Discovered, Folder, Kind, Source, discover, firs
 from shardfeed.discovery.splits import splits_of
 from shardfeed.formats.metadata import NAME, folder_metadata, read_metadata
 from shardfeed.formats.speech.corpus import SpeechCorpus
-from shardfeed.formats.speech.layouts import librispeech
+from shardfeed.formats.speech.layouts.librispeech import TRANSCRIPTS, LibriSpeech
 from shardfeed.formats.speech.layouts.kaldi import KaldiDirectory
 from shardfeed.formats.speech.layouts.manifests import AudioManifest, family, is_table, lists_audio
 from shardfeed.formats.speech.layouts.mels import (
+    NO_SOURCES,
     NOT_WITH_AUDIO,
     MelManifest,
     MelShards,
@@ -41,23 +43,14 @@ from shardfeed.storage.indexes import IndexWriter, cached_index
 from shardfeed.storage.paths import Paths
 from shardfeed.tables import find_name, open_table
 
-# In the order in which they may claim a folder's files.
-AUDIO_LAYOUTS = (
-    KaldiDirectory(),
-    AudioManifest(),
-    librispeech.LibriSpeech(),
-    AudioFiles(),
-    AudioTars(),
-)
-MEL_LAYOUTS = (MelManifest(), MelShards())
-
+_ANY_MELS = re.compile(r"\.npy$|^shardfeed\.json$", re.MULTILINE)
 _TAR_HEAD = 1 << 16  # bytes in which a tar's first members nearly always show its kind
 
 
 class _Speech(Kind):
     """What audio and mels have in common."""
 
-    readers: Sequence[SpeechLayout]
+    readers: Sequence[SpeechLayout]  # in the order in which they may claim a folder's files
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
@@ -65,16 +58,16 @@ class _Speech(Kind):
 
     def _claim(self, folder: Folder) -> Sequence[Source]:
         """Named files keep their order, whatever their layouts."""
-        places = {f"{folder.path}/{name}": place for place, name in enumerate(folder.names)}
+        places, start = dict(zip(folder.names, itertools.count())), len(folder.path) + 1
         sources = [one for reader in self.readers for one in reader.claim(folder, self._reading)]
-        return sorted(sources, key=lambda source: places.get(source.path, -1))
+        return sorted(sources, key=lambda source: places.get(source.path[start:], -1))
 
 
 class Audio(_Speech):
     """Audio, with or without manifests."""
 
     described = "manifest, audio or tar. Check the path"
-    readers = AUDIO_LAYOUTS
+    readers = KaldiDirectory(), AudioManifest(), LibriSpeech(), AudioFiles(), AudioTars()
     folders_last = True
 
     def _claim(self, folder: Folder) -> Sequence[Source]:
@@ -126,7 +119,13 @@ class Mels(_Speech):
     """Stored spectrograms, with or without manifests."""
 
     described = f"manifest, tar or *{MEL_SUFFIX} file. {NOT_WITH_AUDIO[:-1]}"
-    readers = MEL_LAYOUTS
+    readers = MelManifest(), MelShards()
+
+    def _claim(self, folder: Folder) -> Sequence[Source]:
+        if is_searched(folder) and not _ANY_MELS.search("\n".join(folder.names)):
+            # This may be a large folder of audio, as `kind_of` looks for mels first.
+            folder.names = {name: None for name in folder.names if not name.endswith(NO_SOURCES)}
+        return super()._claim(folder)
 
     def is_data(self, name: str) -> bool:
         return bool(TAR.search(name) or MEL_TABLE.search(name))
@@ -171,7 +170,7 @@ def _holds_mels(source: Source, reading: Reading) -> bool:
     if not source.files:
         return True
     file = source.files[0]
-    if is_audio(file.name) or file.name.endswith(("wav.scp", ".arrow", librispeech.SUFFIX)):
+    if is_audio(file.name) or file.name.endswith(("wav.scp", ".arrow", TRANSCRIPTS)):
         return False
     if file.name.endswith(".npy") or read_metadata(file):
         return True

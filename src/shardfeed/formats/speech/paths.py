@@ -18,6 +18,7 @@ AUDIO_SUFFIXES = (
 )
 # These are read only if named, or if they have a transcript and no twin among those above.
 _OTHER_SUFFIXES = (".mp4", ".mov", ".3gp", ".mka", ".mkv", ".amr", ".wv", ".ape", ".w64", ".aifc")
+_ANY_SUFFIXES = AUDIO_SUFFIXES + _OTHER_SUFFIXES
 SIDE_SUFFIXES = (".txt", ".lab", ".json")  # of the files that describe the audio of their stem
 AUDIO_FOLDERS = ("clips", "wavs")  # in which Common Voice and LJSpeech keep their manifest's audio
 TAR = re.compile(r"\.(tar(\.\w{1,4})?|tgz)$")
@@ -31,7 +32,7 @@ def is_audio(name: str) -> bool:
 
 
 def may_be_audio(name: str) -> bool:
-    return name.lower().endswith(AUDIO_SUFFIXES + _OTHER_SUFFIXES)
+    return name.lower().endswith(_ANY_SUFFIXES)
 
 
 def stem(name: str) -> str:
@@ -43,13 +44,6 @@ def public(text: str) -> str:
     while (bare := re.sub(URL_SECRET, r"\1\2", text)) != text:
         text = bare
     return text
-
-
-def no_such_audio(path: str) -> str:
-    return (
-        f"there is no audio file {public(path)!r}. Restore it, or name the folder that holds the "
-        "audio with root="
-    )
 
 
 class _Base(NamedTuple):

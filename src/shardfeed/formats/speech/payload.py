@@ -42,7 +42,7 @@ class Recorded(NamedTuple):
 class AudioClip(NamedTuple):
     """An audio file, or a segment of one. Times are in seconds."""
 
-    encoded: audio.Encoded
+    encoded: audio.AudioFile
     start: float
     duration: float | None  # of a segment; None reads to the file's end
     channel: int  # an `audio.channel_code`
@@ -86,20 +86,20 @@ class Payload(ABC):
 
     _writer: type[MelPlacesWriter | AudioPlacesWriter]
 
-    def __init__(self, locations: Locations, reading: Reading, key: object) -> None:
+    def __init__(self, locations: Locations, key: object) -> None:
         """Open the index that is true of the loose files as they are now.
 
         They are too many to be in its key, so the index records the versions of a sample of them.
         If those have changed, their new versions join the key, which names another index.
         """
-        self.locations, self._reading = locations, reading
+        self.locations, reading = locations, locations.reading
         self.archives = locations.archives  # the files that hold many rows each
         key = digest([key, locations.places.tolist(), [one is None for one in locations.found]])
         while True:
             self._index = locations.table.key.index(
                 "speech-places-2",
                 key,
-                lambda writer: self._writer(writer, locations, reading).write(),
+                lambda writer: self._writer(writer, locations).write(),
                 self.archives,
             )
             self._offsets, self._missing = self._sparse("offset"), self._sparse("missing")
@@ -118,8 +118,7 @@ class Payload(ABC):
 
     def missing(self, rows: np.ndarray) -> np.ndarray:
         """Whether `skip_missing` leaves each row out."""
-        missing: np.ndarray = self._missing[rows]
-        return missing
+        return self._missing[rows]
 
     def extents(self, rows: np.ndarray) -> Extents:
         """Each row's bytes. Its file is a place in `archives`, or `LOOSE`."""
@@ -174,12 +173,12 @@ class StoredMels(Payload):
     bands: int
     _writer = MelPlacesWriter
 
-    def __init__(self, locations: Locations, reading: Reading) -> None:
+    def __init__(self, locations: Locations) -> None:
         self.shards = locations.found  # with `skip_missing`, one that is not found is None
         folders = [shard for shard in self.shards if isinstance(shard, MelFolder)]
-        watched = folders if reading.skip_missing else []  # what is restored must change the key
+        watched = folders if locations.reading.skip_missing else []  # a restored file counts
         listings = for_each(lambda one: digest(sorted(one.store.listdir(one.path) or ())), watched)
-        super().__init__(locations, reading, listings)
+        super().__init__(locations, listings)
         self.has_loose = bool(folders)
         self.loose_stores = [*{id(folder.store): folder.store for folder in folders}.values()]
         forms = {"mel tars": self.archives, "mel folders": folders}
@@ -199,26 +198,22 @@ class StoredMels(Payload):
         }
 
     def frames(self, rows: np.ndarray) -> np.ndarray:
-        frames: np.ndarray = self._index["frames"][rows].astype(np.int64)
-        return frames
+        return self._index["frames"][rows].astype(np.int64)
 
     def seconds(self, rows: np.ndarray) -> np.ndarray:
         return self.frames(rows) / FRAMES_PER_SECOND
 
     def layouts(self, rows: np.ndarray) -> np.ndarray:
         """How each row's values are stored, as `native/speech/mel_shards.h` numbers it."""
-        layouts: np.ndarray = self._index["layout"][rows]
-        return layouts
+        return self._index["layout"][rows]
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
         widths = (self.layouts(rows) % _native.FRAME_MAJOR).astype(np.int64)
-        sizes: np.ndarray = widths * self.frames(rows) * self.bands
-        return sizes
+        return widths * self.frames(rows) * self.bands
 
     def shard_numbers(self, rows: np.ndarray) -> np.ndarray:
         """Each row's place in `shards`."""
-        numbers: np.ndarray = self.locations.numbers[rows]
-        return numbers
+        return self.locations.numbers[rows]
 
     def file(self, row: int) -> File | None:
         shard = self.shards[self.locations.numbers[row]]
@@ -262,9 +257,9 @@ class StoredAudio(Payload):
     mean_bytes_per_frame = 160  # typical of 16 kHz FLAC
     _writer = AudioPlacesWriter
 
-    def __init__(self, locations: Locations, reading: Reading) -> None:
-        super().__init__(locations, reading, None)
-        table, facts = locations.table, self._index.facts
+    def __init__(self, locations: Locations) -> None:
+        super().__init__(locations, None)
+        table, reading, facts = locations.table, locations.reading, self._index.facts
         self._sizes = self._sparse("size")
         self.format = ", ".join(dict.fromkeys(source.layout for source in locations.sources))
         self.identity = {"lengths": facts["digest"], "segments": table.index.facts["segments"]}
@@ -282,11 +277,10 @@ class StoredAudio(Payload):
             )
 
     def seconds(self, rows: np.ndarray) -> np.ndarray:
-        seconds: np.ndarray = self._index["seconds"][rows]
-        return seconds
+        return self._index["seconds"][rows]
 
     def frames(self, rows: np.ndarray) -> np.ndarray:
-        reading = self._reading
+        reading = self.locations.reading
         return audio.planned_frames(self.seconds(rows), reading.features, reading.sample_rate)
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
@@ -296,7 +290,7 @@ class StoredAudio(Payload):
         """Each row's start, its duration or -1 for all that follows, and its channels' code."""
         numbers = self.locations.table.numbers
         starts, durations = numbers["start"][rows], numbers["duration"][rows]
-        is_open = np.isnan(durations) | (np.isnan(starts) & (self._reading.durations != "cut"))
+        is_open = np.isnan(durations) | (np.isnan(starts) & (self.locations.reading.durations != "cut"))
         return np.nan_to_num(starts), np.where(is_open, -1, durations), numbers["channel"][rows]
 
     def file(self, row: int) -> File | None:
@@ -305,12 +299,11 @@ class StoredAudio(Payload):
     def path(self, row: int) -> str:
         locations = self.locations
         file = None if locations.table.numbers["faulty"][row] else self.file(row)
-        source = locations.sources[locations.source_number(row)]
-        return file.path if file else public(locations.paths[row]) or source.path
+        return file.path if file else public(locations.paths[row]) or locations.source_of(row).path
 
     def loose_files(self, rows: np.ndarray) -> list[File | LooseFile]:
         def look(row: int) -> File | LooseFile:
-            finder = self.locations.finder(self.locations.source_number(row))
+            finder = self.locations.finder_of(row)
             try:
                 return finder.remote(self.locations.paths[row]) or self._encoded(row).file
             except audio.AudioError:
@@ -334,13 +327,11 @@ class StoredAudio(Payload):
     def place(self, row: int, file: File | None = None) -> str:
         """A row's line in its manifest, its file and its member, for messages."""
         locations, line = self.locations, self.locations.table.numbers["line"][row]
-        source = locations.sources[locations.source_number(row)]
+        source = locations.source_of(row)
         unit = "row" if source.path.lower().endswith((".parquet", ".arrow")) else "line"
         listed = f"{source}, {unit} {line}: " if line else ""
         member = locations.paths[row] if self._offsets[row] >= 0 else ""
-        return f"{listed}{file or self.path(row)}" + (
-            f", member {public(member)}" if member else ""
-        )
+        return f"{listed}{file or self.path(row)}{member and f', member {public(member)}'}"
 
     @cached_property
     def sample_digest(self) -> str:
@@ -356,13 +347,13 @@ class StoredAudio(Payload):
         rows = rows[~(self.missing(rows) | self.locations.table.marked(rows))]
         return hashlib.sha256(b"".join(for_each(look, rows.tolist()))).hexdigest()[:32]
 
-    def _encoded(self, row: int) -> audio.Encoded:
+    def _encoded(self, row: int) -> audio.AudioFile:
         if (file := self.file(row)) is None:
-            raise audio.AudioError(places.why_absent(self.locations, row))
+            raise audio.AudioError(self.locations.why_absent(row))
         offset, size = int(self._offsets[row]), int(self._sizes[row])
         if offset >= 0:
-            return audio.Encoded(file, offset, size)
+            return audio.AudioFile(file, offset, size)
         if size >= 0 and size != file.size:
             self._forget()
             raise audio.AudioError("it changed after its length was indexed. Open the data again")
-        return audio.Encoded(file, 0, file.size)
+        return audio.AudioFile(file, 0, file.size)

@@ -18,18 +18,14 @@ from shardfeed.formats.speech.archives import Ark, AudioTar
 from shardfeed.formats.speech.arrays import (
     SparseWriter,
     StringsWriter,
-    chunks,
-    group_by,
+    each,
     in_threads,
-    scratch_array,
-    spread,
-)
+    spread)
 from shardfeed.formats.speech.arrow import pa
 from shardfeed.formats.speech.locations import LOOSE, Locations
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX, MelFolder, MelShard, shown
-from shardfeed.formats.speech.paths import no_such_audio, public
 from shardfeed.formats.speech.rows import UNPLACED
-from shardfeed.formats.speech.sharing import refuse_unmarked_parts
+from shardfeed.storage.arrays import chunks, group_by, scratch_array
 from shardfeed.formats.speech.sources import OR_SKIP_MISSING, Reading
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import IndexWriter
@@ -66,8 +62,8 @@ def middle(file: File, offset: int, size: int) -> bytes:
 class PlacesWriter:
     """Fills arrays on disk in any order, an archive or a block of loose files at a time."""
 
-    def __init__(self, writer: IndexWriter, locations: Locations, reading: Reading) -> None:
-        self._writer, self._locations, self._reading = writer, locations, reading
+    def __init__(self, writer: IndexWriter, locations: Locations) -> None:
+        self._writer, self._locations, self._reading = writer, locations, locations.reading
         self._table = table = locations.table
         self._arrays: dict[str, np.ndarray] = {}
         self._faults: list[Fault] = [*table.index.facts["faults"]]
@@ -94,8 +90,7 @@ class PlacesWriter:
                 yield number, rows
 
     def _is_unused(self, rows: np.ndarray) -> np.ndarray:
-        unused: np.ndarray = self._missing[rows] | self._table.marked(rows)
-        return unused
+        return self._missing[rows] | self._table.marked(rows)
 
     def _lose(self, rows: np.ndarray | int, kind: str, message: str) -> None:
         if not self._reading.skip_missing:
@@ -122,8 +117,8 @@ class PlacesWriter:
 class MelPlacesWriter(PlacesWriter):
     """Reads the header of each spectrogram."""
 
-    def __init__(self, writer: IndexWriter, locations: Locations, reading: Reading) -> None:
-        super().__init__(writer, locations, reading)
+    def __init__(self, writer: IndexWriter, locations: Locations) -> None:
+        super().__init__(writer, locations)
         self._frames, self._layouts = self._array("frames", "i4"), self._array("layout", "u1")
         self._probed = spread(len(self._table), PROBES)
         self._probes: dict[int, bytes] = {}
@@ -201,18 +196,14 @@ class MelPlacesWriter(PlacesWriter):
             if file := folder.file(name):
                 head = file.read(0, min(file.size, _native.LONGEST_MEL_HEADER))
                 headers[place], fault = _native.mel_header(head, file.size)
-                kind, cause = (
-                    "corrupt",
-                    fault and f"{fault.decode(errors='replace')}. Write it again",
-                )
+                cause = fault and f"{fault.decode(errors='replace')}. Write it again"
             else:
-                kind, cause = "missing member", "is missing. Restore it"
+                cause = "is missing. Restore it"
             if cause:
+                kind = "corrupt" if file else "missing member"
                 self._lose(rows[place], kind, f"{folder}/{name} {cause}, or remove its row.")
 
-        places = np.flatnonzero(~self._missing[rows])
-        for first in range(0, len(places), 4096):
-            for_each(look, places[first : first + 4096].tolist())
+        list(each(look, np.flatnonzero(~self._missing[rows]).tolist()))
 
     def _match(
         self, shard: MelShard, rows: np.ndarray, ids: pa.Array, keys: pa.Array
@@ -244,8 +235,8 @@ class MelPlacesWriter(PlacesWriter):
 class AudioPlacesWriter(PlacesWriter):
     """Finds the members of archives, and measures the audio whose length is not given."""
 
-    def __init__(self, writer: IndexWriter, locations: Locations, reading: Reading) -> None:
-        super().__init__(writer, locations, reading)
+    def __init__(self, writer: IndexWriter, locations: Locations) -> None:
+        super().__init__(writer, locations)
         self._sizes = self._array("size", np.int64, self._table.numbers["size"])
         self._seconds = self._array("seconds", np.float64, self._table.numbers["duration"])
         self._unreadable: list[int] = []
@@ -253,7 +244,7 @@ class AudioPlacesWriter(PlacesWriter):
     def write(self) -> None:
         table, names, seconds = self._table, self._locations.names, self._seconds
         if self._reading.transcripts and self._reading.columns.get("offset") != "":
-            refuse_unmarked_parts(self._locations, self._reading)
+            self._locations.refuse_unmarked_parts()
         if self._reading.durations == "measure":  # a table's own audio was measured as it was read
             seconds[np.isnan(table.numbers["start"]) & (self._offsets == UNPLACED)] = np.nan
         if any(name.path for name in names):
@@ -317,12 +308,11 @@ class AudioPlacesWriter(PlacesWriter):
     def _look(self, row: int) -> tuple[int, File | None]:
         locations = self._locations
         if (file := locations.audio_file(row)) is None:
-            source = locations.sources[locations.source_number(row)]
-            self._lose(row, "missing", f"{source}: {why_absent(locations, row)}.")
+            self._lose(row, "missing", f"{locations.source_of(row)}: {locations.why_absent(row)}.")
         elif np.isnan(self._seconds[row]):
             if self._offsets[row] == UNPLACED:
                 self._sizes[row] = file.size  # by which a later change is noticed
-            encoded = audio.Encoded(file, max(0, int(self._offsets[row])), int(self._sizes[row]))
+            encoded = audio.AudioFile(file, max(0, int(self._offsets[row])), int(self._sizes[row]))
             start = np.nan_to_num(self._table.numbers["start"][row])
             try:
                 self._seconds[row] = audio.probe(encoded).seconds - start
@@ -332,11 +322,3 @@ class AudioPlacesWriter(PlacesWriter):
                 self._seconds[row] = UNREADABLE_SECONDS
                 self._unreadable.append(row)
         return row, file
-
-
-def why_absent(locations: Locations, row: int) -> str:
-    """The cause and the remedy, for a row whose audio file is not found."""
-    if (number := locations.numbers[row]) == LOOSE:
-        return no_such_audio(locations.paths[row])
-    archive = public(str(locations.names[number].path))
-    return f"{archive} is missing. Restore it, or name the folder that holds it with root="

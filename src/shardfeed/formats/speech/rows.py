@@ -40,7 +40,7 @@ _RECORDS_AT_A_TIME = 1 << 13
 
 
 @dataclass(kw_only=True)
-class Rows:
+class RowBatch:
     """Some rows of one source, column by column. `rows[name]` is one of the `NUMBERS`.
 
     A row's payload lies in the source's own file, or else in the archive that it names, or else in
@@ -81,7 +81,7 @@ class Rows:
         commands = pc.or_(pc.ends_with(self.paths, "|"), pc.starts_with(self.paths, "pipe:"))
         self.add_fault(flags(commands), COMMAND)
 
-    def filter(self, keep: np.ndarray) -> Rows:
+    def filter(self, keep: np.ndarray) -> RowBatch:
         if keep.all():
             return self
         places = np.cumsum(keep) - 1
@@ -96,8 +96,8 @@ class Rows:
         )
 
 
-class Record(NamedTuple):
-    """One row, from a layout that is read record by record. See `Rows`."""
+class Row(NamedTuple):
+    """One row, from a layout that is read record by record. See `RowBatch`."""
 
     path: str = ""
     transcript: str = ""
@@ -114,14 +114,14 @@ class Record(NamedTuple):
     line: int = 0
 
 
-def batched(records: Iterable[Record]) -> Iterator[Rows]:
+def batched(records: Iterable[Row]) -> Iterator[RowBatch]:
     def texts(values: Iterable[str | None]) -> pa.Array:
         return pa.array([v and v.encode(errors="replace") for v in values], pa.string())
 
     records = iter(records)
     while some := list(islice(records, _RECORDS_AT_A_TIME)):
-        columns = dict(zip(Record._fields, zip(*some, strict=True), strict=True))
-        yield Rows(
+        columns = dict(zip(Row._fields, zip(*some, strict=True), strict=True))
+        yield RowBatch(
             ids=texts(columns["id"]),
             transcripts=texts(columns["transcript"]),
             languages=texts(columns["language"]),

@@ -2,15 +2,16 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed.discovery import Folder, Source
-from shardfeed.formats.speech.rows import Rows
+from shardfeed.formats.speech.rows import RowBatch
 from shardfeed.storage.files import File
 from shardfeed.storage.paths import Path, StorageOptions
+from shardfeed.tables.text import Advance
 
 # Our names for a manifest's columns, which `Reading.columns` maps.
 TEXT_COLUMNS = ("segment_id", "language", "transcript")
@@ -18,8 +19,6 @@ MEL_COLUMNS = (*TEXT_COLUMNS, "shard_path", "mel_path")
 AUDIO_COLUMNS = (*TEXT_COLUMNS, "audio", "offset", "end", "duration", "channel")
 
 OR_SKIP_MISSING = "Or pass skip_missing=True to leave out and count such rows."
-
-Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +74,11 @@ class SpeechSource(Source):
         """What comes before each of a folder's `names`, in its path from `base`."""
         return f"{self.path}/"[len(self.base) + 1 :] if self.names else ""
 
+    def read(self, name: str) -> bytes:
+        """One of `sides`. One that has gone is empty."""
+        file = self.store.stat(f"{self.path}/{name}") if self.sides else None
+        return file.read() if file else b""
+
 
 class SpeechLayout(ABC):
     """A way of storing utterances. To add one, write a subclass and name it in `opening.py`."""
@@ -89,13 +93,13 @@ class SpeechLayout(ABC):
         """Take the entries of a folder that are in this layout. It runs at every opening."""
 
     @abstractmethod
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
         """The utterances of a source, in order. It runs only when an index is built.
 
         A manifest tells `advance` of its bytes as it passes them.
         """
 
-    def source(self, files: Sequence[File], is_table: bool = False) -> SpeechSource:
+    def source(self, *files: File, is_table: bool = True) -> SpeechSource:
         """The source whose rows are in `files`, and which is named after the first."""
         first = files[0]
         return SpeechSource(

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError, spelt
-from shardfeed.formats.speech.arrays import IndexKey, Strings, chunks, sparse
+from shardfeed.formats.speech.arrays import IndexKey, Strings, sparse
+from shardfeed.storage.arrays import chunks
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.rows import NUMBERS
 from shardfeed.formats.speech.values import numbered, parsed, typed
@@ -53,7 +54,7 @@ class UtteranceTable:
     """What a corpus says of each utterance, apart from its payload.
 
     Args:
-        index: what `Listing.write_rows` wrote, and `key` what that depends on.
+        index: what `listing.write_rows` wrote, and `key` what that depends on.
         columns: gives the index of the other columns, when it is first needed.
         language: of the rows that give none.
     """
@@ -94,8 +95,7 @@ class UtteranceTable:
 
     def marked(self, rows: np.ndarray) -> np.ndarray:
         """Whether the manifest marks each row as one to skip."""
-        marked: np.ndarray = self.numbers["marked"][rows]
-        return marked
+        return self.numbers["marked"][rows]
 
     def languages_of(self, rows: np.ndarray) -> list[str]:
         """The language that is spoken in each row."""

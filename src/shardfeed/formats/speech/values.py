@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed.formats.speech.arrays import StringsWriter, chunks
+from shardfeed.formats.speech.arrays import StringsWriter
+from shardfeed.storage.arrays import chunks
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.storage.indexes import IndexWriter
 from shardfeed.tables import find_name
@@ -107,8 +108,7 @@ def numbered(values: pa.Array, numbers: dict[Any, int]) -> np.ndarray:
     """Number the values as they first appear, carrying on from `numbers`."""
     encoded = values.dictionary_encode(null_encoding="encode")
     own = [numbers.setdefault(value, len(numbers)) for value in encoded.dictionary.to_pylist()]
-    codes: np.ndarray = np.array(own, np.int32)[encoded.indices.to_numpy()]
-    return codes
+    return np.take(np.array(own, np.int32), encoded.indices.to_numpy())
 
 
 def as_text(values: pa.Array) -> pa.Array:

@@ -18,7 +18,7 @@ from shardfeed.formats.speech.rows import (
     LANGUAGE_KEYS,
     TRANSCRIPT_KEYS,
     UNPLACED,
-    Rows,
+    RowBatch,
 )
 from shardfeed.formats.speech.sources import Reading
 from shardfeed.formats.speech.values import NO_VALUE, OtherColumns, as_text, numbered
@@ -86,7 +86,7 @@ class AudioColumns:
         lines: np.ndarray,
         measure: Measure,
         sizes: np.ndarray | None = None,
-    ) -> Rows:
+    ) -> RowBatch:
         """`sizes` are those of the audio files, where the table holds them."""
 
         def text(key: str) -> pa.Array:
@@ -95,7 +95,7 @@ class AudioColumns:
             return pc.utf8_trim_whitespace(pc.coalesce(*texts))
 
         ids, shards, transcripts = text("segment_id"), text("shard"), text("transcript")
-        rows = Rows(
+        rows = RowBatch(
             ids=pc.if_else(pc.equal(ids, ""), None, ids),
             transcripts=transcripts.fill_null(""),
             languages=text("language").fill_null(""),
@@ -130,7 +130,7 @@ class AudioColumns:
             rows.numbers["marked"] = ~flags(pc.is_in(skips, pa.array(_NOT_SET)))
         return rows
 
-    def _fill_channels(self, rows: Rows, written: pa.Array) -> None:
+    def _fill_channels(self, rows: RowBatch, written: pa.Array) -> None:
         """A column in which no value is a channel holds something else, such as broadcasters."""
         seen: dict[str, int] = {}
         places = numbered(written.fill_null(""), seen)

@@ -18,7 +18,7 @@ from shardfeed._errors import DataError
 from shardfeed.formats.speech.arrays import flags
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.columns import USUAL_NAMES, AudioColumns
-from shardfeed.formats.speech.rows import UNPLACED, Rows
+from shardfeed.formats.speech.rows import UNPLACED, RowBatch
 from shardfeed.formats.speech.sources import Reading
 from shardfeed.storage.files import File
 from shardfeed.tables import find_name, open_table
@@ -51,12 +51,12 @@ class EmbeddedAudio:
             self.column = find_name(holding, "audio", *holding)
         self._unused = [name for name in holding if name != self.column]
 
-    def rows(self) -> Iterator[Rows]:
+    def rows(self) -> Iterator[RowBatch]:
         assert self.column
         table, named = self._table, {**self._reading.columns, "audio": self.column}
         names = [name for name in table.names if name not in self._unused]
         columns = AudioColumns(table, names, named, self._reading)
-        listed: list[Rows] = []
+        listed: list[RowBatch] = []
         sizes: list[int] = []
         places, done = [], 0
         with table.file.open(1 << 16) as raw:
@@ -80,7 +80,7 @@ class EmbeddedAudio:
 
     def _rows_of(
         self, group: pa.Table, columns: AudioColumns, before: int
-    ) -> tuple[Rows, pa.Array]:
+    ) -> tuple[RowBatch, pa.Array]:
         # Copied, or each small column would keep the memory of the group's audio alive.
         every = pa.array(np.arange(len(group)))
         names = [name for name in group.schema.names if name != self.column]

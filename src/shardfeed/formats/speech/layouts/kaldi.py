@@ -15,14 +15,9 @@ from shardfeed.formats.speech.arrays import flags
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.manifests import is_table, pass_over_audio
 from shardfeed.formats.speech.layouts.times import numbers
-from shardfeed.formats.speech.rows import Rows
-from shardfeed.formats.speech.sources import (
-    Advance,
-    Reading,
-    SpeechLayout,
-    SpeechSource,
-    is_searched,
-)
+from shardfeed.formats.speech.rows import RowBatch
+from shardfeed.tables.text import Advance
+from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.formats.speech.values import OtherColumns
 from shardfeed.storage.files import File
 from shardfeed.tables import read_blocks
@@ -44,9 +39,9 @@ class KaldiDirectory(SpeechLayout):
             pass_over_audio(folder)
             # Kaldi divides a directory for its jobs into copies called split4 and the like.
             folder.pass_over(n for n in folder.names if is_table(n) or re.match(r"split\d", n))
-        return [self.source(folder.take(_FILES))]
+        return [self.source(*folder.take(_FILES), is_table=False)]
 
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
         yield from _rows(source.files, reading.transcripts)
         advance(sum(file.size for file in source.files))
 
@@ -74,7 +69,7 @@ class _KeyedLines(NamedTuple):
         return self.values.take(pc.index_in(keys, self.keys))
 
 
-def _rows(files: Sequence[File], with_transcripts: bool) -> Iterator[Rows]:
+def _rows(files: Sequence[File], with_transcripts: bool) -> Iterator[RowBatch]:
     """`files` are those that the directory has, and the first is wav.scp."""
     folder, by_name = files[0].folder, {file.name: file for file in files}
     if with_transcripts and "text" not in by_name:
@@ -92,19 +87,13 @@ def _rows(files: Sequence[File], with_transcripts: bool) -> Iterator[Rows]:
         return
     segments = pc.extract_regex(utterances.get(ids), _SEGMENT) if listing == "segments" else None
     recording_ids = ids if segments is None else segments.flatten()[0]
-    paths, transcripts, speakers = (
-        recordings.get(recording_ids),
-        text.get(ids),
-        read("utt2spk").get(ids),
-    )
-    others = {
-        "speaker": speakers,
-        "gender": read("spk2gender").get(speakers),
-        "recording_id": recording_ids,
-    }
+    paths, transcripts = recordings.get(recording_ids), text.get(ids)
+    speakers = read("utt2spk").get(ids)
+    genders = read("spk2gender").get(speakers)
+    others = {"speaker": speakers, "gender": genders, "recording_id": recording_ids}
     durations = numbers(read("utt2dur").get(ids))
     archives, offsets = pc.extract_regex(paths, r"^(?P<ark>[^|]*\.ark):(?P<at>\d{1,18})$").flatten()
-    rows = Rows(
+    rows = RowBatch(
         ids=ids,
         transcripts=transcripts.fill_null(""),
         languages=read("utt2lang").get(ids).fill_null(""),
@@ -127,7 +116,7 @@ def _rows(files: Sequence[File], with_transcripts: bool) -> Iterator[Rows]:
     yield rows
 
 
-def _fill_segments(rows: Rows, segments: pa.StructArray) -> None:
+def _fill_segments(rows: RowBatch, segments: pa.StructArray) -> None:
     starts, ends, channels = map(numbers, segments.flatten()[1:])
     to_the_end = ends == -1
     valid = (starts >= 0) & (starts < 1e9) & (to_the_end | ((starts < ends) & (ends < 1e9)))

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardfeed import audio
-from shardfeed.formats.speech.rows import COMMAND, Record
-from shardfeed.formats.speech.sources import Advance
+from shardfeed.formats.speech.rows import COMMAND, Row
+from shardfeed.tables.text import Advance
 from shardfeed.tables import Table
 
 _SLACK = 0.01  # seconds by which a supervision may overhang its cut
@@ -40,19 +40,19 @@ class CutSet:
         self._tar = f"recording{(number and number[1]) or ''}.tar"
         self._taken: set[Hashable] = set()
 
-    def records(self, advance: Advance) -> Iterator[Record]:
+    def records(self, advance: Advance) -> Iterator[Row]:
         malformed: list[str] = []
         for line, cut in self._table.records(None, advance, malformed.append):
-            yield from (Record(fault=malformed.pop(0)) for _ in malformed[:])
+            yield from (Row(fault=malformed.pop(0)) for _ in malformed[:])
             yield from self._records_of(cut, line)
-        yield from (Record(fault=message) for message in malformed)
+        yield from (Row(fault=message) for message in malformed)
 
-    def _records_of(self, cut: _Json, line: int) -> list[Record]:
-        def record(supervision: _Json, is_alone: bool) -> Record:
+    def _records_of(self, cut: _Json, line: int) -> list[Row]:
+        def record(supervision: _Json, is_alone: bool) -> Row:
             try:
                 found = _record(cut, supervision, is_alone, self._tar, self._columns)
             except _CutError as error:
-                return Record(id=str(cut.get("id")), fault=f"{self._table.where(line)}: {error}")
+                return Row(id=str(cut.get("id")), fault=f"{self._table.where(line)}: {error}")
             return found._replace(line=line)
 
         try:
@@ -62,7 +62,7 @@ class CutSet:
             return [record(one, False) for one in supervisions if self._takes(cut, one)]
         except _MALFORMED as error:
             cause = f"it is not a Lhotse cut ({error!r}). Write it again."
-            return [Record(fault=f"{self._table.where(line)}: {cause}")]
+            return [Row(fault=f"{self._table.where(line)}: {cause}")]
 
     def _takes(self, cut: _Json, supervision: _Json) -> bool:
         key = _key(supervision)
@@ -93,7 +93,7 @@ def _is_inside(cut: _Json, supervision: _Json) -> bool:
 
 def _record(
     cut: _Json, supervision: _Json, is_alone: bool, tar: str, columns: Mapping[str, str]
-) -> Record:
+) -> Row:
     recording = _recording(cut)
     own, spoken = _listed(cut["channel"]), _listed(supervision.get("channel", cut["channel"]))
     channels = [channel for channel in spoken if channel in own] or (own if is_alone else spoken)
@@ -121,7 +121,7 @@ def _record(
     if missing := [name for name in columns.values() if name and name not in described]:
         raise _CutError(f"it has no {missing[0]!r}. Fill it in, or correct columns=.")
     own_id = cut["id"] if is_alone else supervision["id"]
-    return Record(
+    return Row(
         path=str(cut["id"] if in_shar else source["source"]),
         transcript=str(described.get(columns.get("transcript", "text")) or "").strip(),
         id=str(described[columns["segment_id"]] if columns.get("segment_id") else own_id),

@@ -30,22 +30,16 @@ from shardfeed.formats.speech.paths import (
     is_audio,
     may_be_audio,
 )
-from shardfeed.formats.speech.rows import Record, Rows, batched
-from shardfeed.formats.speech.sources import (
-    AUDIO_COLUMNS,
-    Advance,
-    Reading,
-    SpeechLayout,
-    SpeechSource,
-    is_searched,
-)
+from shardfeed.formats.speech.rows import Row, RowBatch, batched
+from shardfeed.tables.text import Advance
+from shardfeed.formats.speech.sources import AUDIO_COLUMNS, Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.storage.files import File
 from shardfeed.tables import LINE, Column, Table, find_name, open_table, read_lines, suffix_of
 
 if TYPE_CHECKING:
     from shardfeed.tables.columnar import ColumnarTable
 
-_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow")
+_TABLE = re.compile(r"\.(jsonl?|[ct]sv|parquet|arrow)(\.(gz|gzip|zstd?|xz|bz2))?$", re.IGNORECASE)
 _COMMON_VOICE = r"((in|un)?validated(_sentences)?|other|reported|clip_durations)\.tsv"
 # Manifests that are known by their names, by rank, each with the tables that belong beside it.
 _STANDARD = {
@@ -70,17 +64,17 @@ class AudioManifest(SpeechLayout):
 
     def claim(self, folder: Folder, reading: Reading) -> Sequence[SpeechSource]:
         searched = is_searched(folder)
-        names = [n for n in folder.names if is_table(n) or not (searched or _is_no_table(n))]
+        names = [*filter(is_table if searched else _may_be_table, folder.names)]
         sides = set(clips_and_sides(folder.names)[1] if names else ())
         names = [name for name in names if name not in sides]
         if not searched:
-            return [self.source([file], is_table=True) for file in folder.take(names)]
-        standard = [self.source([file], is_table=True) for file in _standard(folder, names)]
+            return [self.source(file) for file in folder.take(names)]
+        standard = [self.source(file) for file in _standard(folder, names)]
         others = _manifests(folder, names, reading, is_strict=not (standard or sides))
         if standard or others:
             pass_over_audio(folder)
         sources = [*standard]
-        for source in (self.source([file], is_table=True) for file in others):
+        for source in (self.source(file) for file in others):
             if standard and not splits_named(source.files[0].name):  # perhaps another version
                 source.names = _first_clips(source, reading)
                 standard[0].covers = [*standard[0].covers, source]
@@ -88,7 +82,7 @@ class AudioManifest(SpeechLayout):
                 sources.append(source)
         return sources
 
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
         table = _open(source.files[0], reading)
         if lhotse.is_cut_set(table):
             yield from batched(lhotse.CutSet(table, reading.columns).records(advance))
@@ -96,58 +90,51 @@ class AudioManifest(SpeechLayout):
             yield from embedded.rows()
             advance(table.file.size)
         else:
-            yield from _NamedAudio(table, source, reading).rows(advance)
+            yield from _named_audio(table, source, reading, advance)
 
 
-class _NamedAudio:
+def _named_audio(
+    headed: Table, source: SpeechSource, reading: Reading, advance: Advance
+) -> Iterator[RowBatch]:
     """The rows of a table that names its audio files."""
+    table = _without_header(headed, source, reading) or headed
+    names = [name for name in table.names if table is headed or name != "spoken"]
+    columns = AudioColumns(table, names, reading.columns, reading)
+    wanted = {
+        f".{name}": Column([name], "text" if name in columns.textual else "value", False)
+        for name in (columns.needed if table is headed else _HEADERLESS)
+    }
+    malformed: list[str] = []
+    for number, batch in enumerate(table.read(wanted, advance, malformed.append)):
+        yield from batched(Row(fault=malformed.pop(0)) for _ in malformed[:])
+        arrays = {name[1:]: batch[name] for name in wanted}
+        if table is not headed:
+            arrays["text"] = _spoken(table, arrays, check=number == 0 and reading.transcripts)
+        paths = pc.utf8_trim_whitespace(arrays[columns.textual[0]].fill_null(""))
+        finder = AudioFinder(source, reading, paths.take(spread(len(paths), ANCHORS)).to_pylist)
+        rows = columns.rows(arrays, batch[LINE].to_numpy(), partial(_measure, finder, paths))
+        if table.file.name.startswith("metadata.") and not find_name(names, "split"):
+            rows.split_values = pc.extract_regex(paths, _SPLIT_FOLDER).flatten()[0]
+        yield rows
+    yield from batched(Row(fault=message) for message in malformed)
 
-    def __init__(self, table: Table, source: SpeechSource, reading: Reading) -> None:
-        self._source, self._reading = source, reading
-        self._table = _without_header(table, source, reading) or table
-        self._has_header = self._table is table
 
-    def rows(self, advance: Advance) -> Iterator[Rows]:
-        table = self._table
-        names = [name for name in table.names if self._has_header or name != "spoken"]
-        columns = AudioColumns(table, names, self._reading.columns, self._reading)
-        wanted = {
-            f".{name}": Column([name], "text" if name in columns.textual else "value", False)
-            for name in (columns.needed if self._has_header else _HEADERLESS)
-        }
-        malformed: list[str] = []
-        for number, batch in enumerate(table.read(wanted, advance, malformed.append)):
-            yield from batched(Record(fault=malformed.pop(0)) for _ in malformed[:])
-            arrays = {name[1:]: batch[name] for name in wanted}
-            if not self._has_header:
-                arrays["text"] = self._transcripts(arrays, check=number == 0)
-            paths = pc.utf8_trim_whitespace(arrays[columns.textual[0]].fill_null(""))
-            anchors = paths.take(spread(len(paths), ANCHORS)).to_pylist
-            measure = partial(_measure, AudioFinder(self._source, self._reading, anchors), paths)
-            rows = columns.rows(arrays, batch[LINE].to_numpy(), measure)
-            if table.file.name.startswith("metadata.") and not find_name(names, "split"):
-                rows.split_values = pc.extract_regex(paths, _SPLIT_FOLDER).flatten()[0]
-            yield rows
-        yield from batched(Record(fault=message) for message in malformed)
-
-    def _transcripts(self, arrays: Mapping[str, pa.Array], check: bool) -> pa.Array:
-        """Of a table without a header: the text as it is spoken, or else as it is written."""
-        written = pc.utf8_trim_whitespace(arrays["text"].fill_null(""))
-        spoken = pc.utf8_trim_whitespace(arrays["spoken"].fill_null(""))
-        chosen = pc.if_else(pc.equal(spoken, ""), written, spoken)
-        if check and self._reading.transcripts:
-            second, third, words = (a[:_SAMPLE].to_pylist() for a in (written, spoken, chosen))
-            if not (is_spoken_form(second, third) and are_words(words)):
-                raise _needs_header(self._table.file, f" (its first row would get {words[0]!r})")
-        return chosen
+def _spoken(table: Table, arrays: Mapping[str, pa.Array], check: bool) -> pa.Array:
+    """The transcripts of a table without a header: as they are spoken, or else as written."""
+    written, spoken = (pc.utf8_trim_whitespace(arrays[n].fill_null("")) for n in _HEADERLESS[1:])
+    chosen = pc.if_else(pc.equal(spoken, ""), written, spoken)
+    second, third, words = (one[:_SAMPLE].to_pylist() for one in (written, spoken, chosen))
+    if check and not (is_spoken_form(second, third) and are_words(words)):
+        raise _needs_header(table.file, f" (its first row would get {words[0]!r})")
+    return chosen
 
 
 def is_table(name: str) -> bool:
-    return suffix_of(name) in _TABLES
+    return _TABLE.search(name) is not None
 
 
-def _is_no_table(name: str) -> bool:
-    return may_be_audio(name) or bool(TAR.search(name)) or name.endswith(librispeech.SUFFIX)
+def _may_be_table(name: str) -> bool:
+    return not (may_be_audio(name) or TAR.search(name) or name.endswith(librispeech.TRANSCRIPTS))
 
 
 def family(path: str) -> str:
@@ -218,7 +205,7 @@ def _why_not(file: File, reading: Reading) -> tuple[str, bool]:
         table = _open(file, reading)
         if lhotse.is_cut_set(table):
             return "", True
-        table = _without_header(table, AudioManifest().source([file]), reading) or table
+        table = _without_header(table, AudioManifest().source(file), reading) or table
         names = table.first_names
         has_audio = _embedded(table, reading) or find_name(
             names, *names_for("audio", reading.columns)
@@ -284,6 +271,6 @@ def _needs_header(file: File, detail: str = "") -> DataError:
 def _measure(finder: AudioFinder, paths: pa.Array, row: int) -> float:
     file = finder.file(paths[row].as_py())
     try:
-        return audio.probe(audio.Encoded(file)).seconds if file else math.nan
+        return audio.probe(audio.AudioFile(file)).seconds if file else math.nan
     except audio.AudioError:
         return math.nan

@@ -13,27 +13,20 @@ from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError, spelt
 from shardfeed.discovery import Folder
 from shardfeed.formats.metadata import NAME, folder_metadata
+from shardfeed.formats.speech.arrays import each
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX, MEL_TABLE, scan_tar, shard_stem
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, SIDE_SUFFIXES, TAR
-from shardfeed.formats.speech.rows import HEEDED_COLUMNS, Record, Rows, batched
-from shardfeed.formats.speech.sources import (
-    MEL_COLUMNS,
-    TEXT_COLUMNS,
-    Advance,
-    Reading,
-    SpeechLayout,
-    SpeechSource,
-    is_searched,
-)
+from shardfeed.formats.speech.rows import HEEDED_COLUMNS, Row, RowBatch, batched
+from shardfeed.tables.text import Advance
+from shardfeed.formats.speech.sources import MEL_COLUMNS, TEXT_COLUMNS, Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.formats.speech.values import OtherColumns
 from shardfeed.storage.files import File, for_each
 from shardfeed.tables import LINE, Column, Table, find_name, open_table
 
 NOT_WITH_AUDIO = "If it is audio, open it apart from the mels; sf.mix can join the two."
 
-_NO_SOURCES = (".npy", *SIDE_SUFFIXES, *AUDIO_SUFFIXES)
-_AT_A_TIME = 4096
+NO_SOURCES = (".npy", *SIDE_SUFFIXES, *AUDIO_SUFFIXES)
 _MOST_SUBFOLDERS = 256
 
 
@@ -49,14 +42,14 @@ class MelManifest(SpeechLayout):
             files = folder.take(name for name in folder.names if not TAR.search(name))
             indexed = {shard_stem(file.name) for file in files}
             folder.pass_over(name for name in folder.names if shard_stem(name) in indexed)
-            return [self.source([file], is_table=True) for file in files]
+            return [self.source(file) for file in files]
         tables = [name for name in folder.names if MEL_TABLE.search(name)]
-        others = (n for n in folder.names if not (n.endswith(_NO_SOURCES) or MEL_TABLE.search(n)))
+        others = (n for n in folder.names if not (n.endswith(NO_SOURCES) or MEL_TABLE.search(n)))
         shards = {*map(shard_stem, others)} if tables else set()
         whole = [name for name in tables if shard_stem(name) not in shards]
         _check_prepared(folder, bool(whole))
         files = folder.take([n for n in whole if shard_stem(n) == "manifest"] or whole or tables)
-        sources = [self.source([file], is_table=True) for file in files]
+        sources = [self.source(file) for file in files]
         if whole and sources:
             sources[0].covers = self._below(folder)
         indexed = {shard_stem(file.name) for file in files}
@@ -67,12 +60,12 @@ class MelManifest(SpeechLayout):
         """The manifests of subfolders. Where those are very many, they are extracted shards."""
         names = [name for name in folder.names if "." not in name]
         paths = [f"{name}/manifest.parquet" for name in names if len(names) <= _MOST_SUBFOLDERS]
-        sources = [self.source([file]) for file in for_each(folder.file, paths) if file]
+        sources = [self.source(file) for file in for_each(folder.file, paths) if file]
         for source in sources:
             source.names = [source.base.rpartition("/")[2]]
         return sources
 
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
         file = source.files[0]
         if file.name.endswith(".npy") or has_tar_header(file):
             raise ConfigError(
@@ -110,7 +103,7 @@ class MelManifest(SpeechLayout):
                 shards = pc.replace_substring_regex(shards, "/?[^/]*$", "", max_replacements=1)
                 if "segment_id" not in found:
                     ids = pc.replace_substring_regex(names, r"(\.mel)?\.npy$", "")
-            yield Rows(
+            yield RowBatch(
                 ids=ids,
                 transcripts=texts["transcript"],
                 languages=texts["language"],
@@ -135,10 +128,10 @@ class MelShards(SpeechLayout):
         tars = [
             n for n in names if n.endswith(".tar") or (TAR.search(n) and shard_stem(n) not in plain)
         ]
-        sources = [self.source([tar], is_table=True) for tar in folder.take(tars)]
+        sources = [self.source(tar) for tar in folder.take(tars)]
         stems = {*map(shard_stem, tars)}
         folder.pass_over(
-            n for n in names if n.endswith(_NO_SOURCES) or (stems and shard_stem(n) in stems)
+            n for n in names if n.endswith(NO_SOURCES) or (stems and shard_stem(n) in stems)
         )
         if mels := sorted(name for name in names if name.endswith(MEL_SUFFIX)):
             sides = sorted(name for name in names if name.endswith((".txt", ".json")))
@@ -146,66 +139,53 @@ class MelShards(SpeechLayout):
             sources.insert(0, SpeechSource(*place, reader=self, base=folder.path, sides=sides))
         return sources
 
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
         own_names = {name: reading.columns.get(name, name) for name in TEXT_COLUMNS}
-        for rows in batched(_DescribedShard(source, own_names).records()):
+        for rows in batched(_described(source, [*own_names.values()])):
             rows.own_names = own_names
             yield rows
 
 
-class _DescribedShard:
-    """The rows that a shard's .txt and .json files give."""
-
-    def __init__(self, source: SpeechSource, own_names: Mapping[str, str]) -> None:
-        self._source, self._theirs = source, [*own_names.values()]
-        self._sides: dict[str, bytes | None] = dict.fromkeys(source.sides)  # a tar's, with content
-
-    def records(self) -> Iterator[Record]:
-        source, sides = self._source, self._sides
-        keys = [name.removesuffix(MEL_SUFFIX) for name in source.names]
-        if source.files:
-            try:
-                members = scan_tar(source.files[0], with_sides=True)
-            except _native.BrokenTar as error:  # its rows are unknown, so it counts as one
-                name = source.files[0].name
-                yield Record(transcript=name, id=name, fault=str(error))
-                return
-            keys = [os.fsdecode(key) for key in members.keys.to_pylist()]
-            names = map(os.fsdecode, members.side_names.to_pylist())
-            sides.update(zip(names, members.side_contents.to_pylist(), strict=True))
-        described = {n[:-4] for n in sides if n.endswith(".txt") and f"{n[:-4]}.json" in sides}
-        if not (keys or described):
-            raise DataError(f"{source} holds no *{MEL_SUFFIX} file. {NOT_WITH_AUDIO}")
-        for start in range(0, len(keys), _AT_A_TIME):
-            yield from for_each(self._record, keys[start : start + _AT_A_TIME])
-        for key in sorted(described.difference(keys)):
-            yield self._record(key)._replace(
-                fault=f"{source} has {key}.txt and .json, but no {key}{MEL_SUFFIX}. Restore it, or "
-                "list the utterances to use in a manifest."
-            )
-
-    def _record(self, key: str) -> Record:
-        facts = self._side(f"{key}.json", _json_object) or {}
-        text = self._side(f"{key}.txt", lambda text: text.rstrip("\r\n"))
-        segment, language, transcript = (
-            "" if (value := facts.pop(name, None)) is None else str(value) for name in self._theirs
-        )
-        member = key if self._source.files else key + MEL_SUFFIX
-        name = segment or key.rpartition("/")[2]
-        return Record(member, text or transcript, name, language.strip(), others=facts)
-
-    def _side(self, name: str, parse: Callable[[str], Any]) -> Any:
-        if name not in self._sides:
-            return None
-        if (content := self._sides[name]) is None:
-            file = self._source.store.stat(f"{self._source.path}/{name}")
-            content = file.read() if file else b""
+def _described(source: SpeechSource, theirs: Sequence[str]) -> Iterator[Row]:
+    """The rows that a shard's .txt and .json files give. `theirs` are the names of our keys."""
+    sides: dict[str, bytes | None] = dict.fromkeys(source.sides)  # a tar's, with their content
+    keys = [name.removesuffix(MEL_SUFFIX) for name in source.names]
+    if source.files:
         try:
-            return parse(content.decode("utf-8-sig"))
+            members = scan_tar(source.files[0], with_sides=True)
+        except _native.BrokenTar as error:  # its rows are unknown, so it counts as one
+            yield Row(transcript=source.files[0].name, id=source.files[0].name, fault=str(error))
+            return
+        keys = [os.fsdecode(key) for key in members.keys.to_pylist()]
+        names = map(os.fsdecode, members.side_names.to_pylist())
+        sides.update(zip(names, members.side_contents.to_pylist(), strict=True))
+
+    def side(name: str, parse: Callable[[str], Any]) -> Any:
+        if name not in sides:
+            return None
+        try:
+            return parse((sides[name] or source.read(name)).decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
-            raise DataError(
-                f"{self._source}: cannot read {name} ({error}). Write it again."
-            ) from error
+            raise DataError(f"{source}: cannot read {name} ({error}). Write it again.") from error
+
+    def record(key: str) -> Row:
+        facts = side(f"{key}.json", _json_object) or {}
+        text = side(f"{key}.txt", lambda text: text.rstrip("\r\n"))
+        values = (facts.pop(name, None) for name in theirs)
+        segment, language, transcript = ("" if one is None else str(one) for one in values)
+        member = key if source.files else key + MEL_SUFFIX
+        name = segment or key.rpartition("/")[2]
+        return Row(member, text or transcript, name, language.strip(), others=facts)
+
+    described = {n[:-4] for n in sides if n.endswith(".txt") and f"{n[:-4]}.json" in sides}
+    if not (keys or described):
+        raise DataError(f"{source} holds no *{MEL_SUFFIX} file. {NOT_WITH_AUDIO}")
+    yield from each(record, keys)
+    for key in sorted(described.difference(keys)):
+        yield record(key)._replace(
+            fault=f"{source} has {key}.txt and .json, but no {key}{MEL_SUFFIX}. Restore it, or "
+            "list the utterances to use in a manifest."
+        )
 
 
 def has_tar_header(file: File) -> bool:

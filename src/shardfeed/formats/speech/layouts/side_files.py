@@ -9,28 +9,20 @@ from shardfeed import _native
 from shardfeed._errors import DataError
 from shardfeed.discovery import Folder
 from shardfeed.formats.speech.archives import AudioTar
+from shardfeed.formats.speech.arrays import each
 from shardfeed.formats.speech.layouts.times import UNUSUAL_SECONDS
 from shardfeed.formats.speech.layouts.transcripts import words_of_side_file
 from shardfeed.formats.speech.paths import (
-    AUDIO_SUFFIXES,
     SIDE_SUFFIXES,
     TAR,
     is_audio,
     may_be_audio,
-    stem,
-)
-from shardfeed.formats.speech.rows import LANGUAGE_KEYS, TRANSCRIPT_KEYS, Record, Rows, batched
-from shardfeed.formats.speech.sources import (
-    Advance,
-    Reading,
-    SpeechLayout,
-    SpeechSource,
-    is_searched,
-)
+    stem)
+from shardfeed.formats.speech.rows import LANGUAGE_KEYS, TRANSCRIPT_KEYS, Row, RowBatch, batched
+from shardfeed.tables.text import Advance
+from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.storage.files import for_each
 from shardfeed.tables import decode_text
-
-_AT_A_TIME = 256
 
 
 class AudioFiles(SpeechLayout):
@@ -53,17 +45,9 @@ class AudioFiles(SpeechLayout):
         sides = sides if reading.transcripts else []
         return [SpeechSource(*place, reader=self, base=folder.top, sides=sides)]
 
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
-        def read(name: str) -> bytes:
-            return file.read() if (file := source.store.stat(f"{source.path}/{name}")) else b""
-
-        sides = _Sides(f"{source.path}/", source.sides, read, reading)
-
-        def record(name: str) -> Record:
-            return sides.described(Record(source.prefix + name), name)
-
-        blocks = (source.names[n : n + _AT_A_TIME] for n in range(0, len(source.names), _AT_A_TIME))
-        return batched(one for block in blocks for one in for_each(record, block))
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
+        sides = _Sides(f"{source.path}/", source.sides, source.read, reading)
+        return batched(each(lambda n: sides.described(Row(source.prefix + n), n), source.names))
 
 
 class AudioTars(SpeechLayout):
@@ -73,28 +57,24 @@ class AudioTars(SpeechLayout):
     columns = ("transcript", "language")
 
     def claim(self, folder: Folder, reading: Reading) -> Sequence[SpeechSource]:
-        return [
-            self.source([tar], is_table=True)
-            for tar in folder.take(filter(TAR.search, folder.names))
-        ]
+        return [*map(self.source, folder.take(filter(TAR.search, folder.names)))]
 
-    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[Rows]:
+    def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
         tar = source.files[0]
         try:
             members = AudioTar(tar, with_sides=True).members
         except _native.BrokenTar as error:  # its rows are unknown, so it counts as one
-            return batched([Record(tar.name, fault=str(error))])
+            return batched([Row(tar.name, fault=str(error))])
         clips, names = clips_and_sides(members)
         if not clips:
-            listed = ", ".join(AUDIO_SUFFIXES[:5])
-            raise DataError(f"{tar} holds no audio ({listed}, ...). Leave it out.")
+            raise DataError(f"{tar} holds no audio (.wav, .flac, .mp3, ...). Leave it out.")
 
         def read(name: str) -> bytes:
             offset, size, content = members[name]
             return content or tar.read(offset, size)
 
         sides = _Sides(f"{tar}, member ", names, read, reading)
-        bare = (Record(n, offset=members[n].offset, size=members[n].size) for n in clips)
+        bare = (Row(n, offset=members[n].offset, size=members[n].size) for n in clips)
         return batched(sides.described(record, record.path) for record in bare)
 
 
@@ -136,42 +116,38 @@ class _Sides:
         self._place, self._read, self._reading = place, read, reading
         self._names = {stem(name) + name[len(stem(name)) :].lower(): name for name in names}
 
-    def described(self, record: Record, clip: str) -> Record:
+    def described(self, record: Row, clip: str) -> Row:
         """`record`, with what the files of the stem of `clip` say."""
         if not self._reading.transcripts:
             return record
         facts, text, lab = (self._names.get(stem(clip) + end) for end in (".json", ".txt", ".lab"))
         transcript, columns = None, self._reading.columns
+
+        def faulty(name: str, cause: str) -> Row:
+            return record._replace(fault=f"{self._place}{name} {cause}")
+
         if facts:
             try:
                 record, transcript = _with_json(record, json.loads(self._read(facts)), columns)
                 if self._reading.durations == "measure":
                     record = record._replace(duration=math.nan)
             except (ValueError, AttributeError, RecursionError) as error:
-                return self._faulty(
-                    record, facts, f"is not a JSON object ({error}). Fix or remove it."
-                )
+                return faulty(facts, f"is not a JSON object ({error}). Fix or remove it.")
         if (name := text or lab) and (transcript is None or "transcript" not in columns):
             try:
                 transcript = words_of_side_file(decode_text(self._read(name)), record.path)
             except UnicodeError:
-                remedy = "Convert it, for example with iconv -f cp1252 -t utf-8."
-                return self._faulty(record, name, f"is not UTF-8. {remedy}")
+                return faulty(name, "is not UTF-8. Convert it, as with iconv -f cp1252 -t utf-8.")
             except ValueError as error:
-                remedy = "Keep only the words there."
-                return self._faulty(record, name, f"is no plain transcript: {error}. {remedy}")
+                return faulty(name, f"is no plain transcript: {error}. Keep only the words there.")
         if transcript is None:
-            remedy = "Put a .txt or .lab beside it, or give a manifest."
-            return self._faulty(record, clip, f"has no transcript. {remedy}")
+            return faulty(clip, "has no transcript. Put a .txt or .lab beside it, or give a manifest.")
         return record._replace(transcript="\n".join(transcript.strip().splitlines()))
-
-    def _faulty(self, record: Record, name: str, cause: str) -> Record:
-        return record._replace(fault=f"{self._place}{name} {cause}")
 
 
 def _with_json(
-    record: Record, facts: Mapping[str, object], columns: Mapping[str, str]
-) -> tuple[Record, str | None]:
+    record: Row, facts: Mapping[str, object], columns: Mapping[str, str]
+) -> tuple[Row, str | None]:
     """`record` with the language, duration and other keys of a .json file; and its transcript."""
 
     def key_of(ours: str, usual: Sequence[str]) -> str:
@@ -183,11 +159,6 @@ def _with_json(
     f"{transcript}{language}".encode()  # lone surrogates are an error
     stated = facts.get("duration")
     known = isinstance(stated, float) and 0 < stated < UNUSUAL_SECONDS
-    record = record._replace(
-        language=language or "",
-        duration=float(str(stated)) if known else math.nan,
-        others={
-            key: value for key, value in facts.items() if key not in keys or key == "source_lang"
-        },
-    )
-    return record, transcript
+    duration = float(str(stated)) if known else math.nan
+    others = {key: one for key, one in facts.items() if key not in keys or key == "source_lang"}
+    return record._replace(language=language or "", duration=duration, others=others), transcript

@@ -13,7 +13,7 @@ from shardfeed._errors import DataError
 from shardfeed.audio.decoding import DURATION_SLACK
 from shardfeed.formats.speech.arrays import flags, hashes
 from shardfeed.formats.speech.arrow import pa, pc
-from shardfeed.formats.speech.rows import Rows
+from shardfeed.formats.speech.rows import RowBatch
 from shardfeed.formats.speech.values import NO_VALUE, as_text
 
 Measure = Callable[[int], float]  # the seconds of a row's whole file; NaN if it cannot be read
@@ -67,7 +67,7 @@ class TimeColumns:
             self._columns["start"] = []  # alone, it may be anything
         self._are_cut = False  # whether the latest files that told were cut out already
 
-    def fill(self, rows: Rows, batch: Mapping[str, pa.Array], measure: Measure) -> None:
+    def fill(self, rows: RowBatch, batch: Mapping[str, pa.Array], measure: Measure) -> None:
         """Set the starts and the durations of `rows`, and add their faults."""
         given = {
             role: [column for column in columns if _holds_times(batch[column.name], column)]
@@ -118,7 +118,7 @@ class TimeColumns:
 
     def _seconds(
         self,
-        rows: Rows,
+        rows: RowBatch,
         batch: Mapping[str, pa.Array],
         role: str,
         given: Mapping[str, Sequence[_TimeColumn]],
@@ -137,7 +137,7 @@ class TimeColumns:
             times = np.where(np.isnan(times) & ~wrong, values * column.scale, times)
         return times
 
-    def _check_durations(self, rows: Rows, given: Sequence[_TimeColumn], measure: Measure) -> None:
+    def _check_durations(self, rows: RowBatch, given: Sequence[_TimeColumn], measure: Measure) -> None:
         """A duration that only describes its file may be in any unit. Then files are measured."""
         durations = rows["duration"]
         stated = np.flatnonzero(durations > 0)
@@ -151,7 +151,7 @@ class TimeColumns:
             durations[:] = np.nan
 
     def _cut_already(
-        self, rows: Rows, segments: np.ndarray, stated: np.ndarray, measure: Measure
+        self, rows: RowBatch, segments: np.ndarray, stated: np.ndarray, measure: Measure
     ) -> np.ndarray:
         """The rows whose times only tell where their file was cut from, as in AMI.
 
@@ -175,8 +175,7 @@ class TimeColumns:
         # A stated duration is checked when the file is read.
         trusted = alike.all() & (abs(stated - lengths) <= DURATION_SLACK)
         fits = [trusted[r] or abs(measure(r) - lengths[r]) <= DURATION_SLACK for r in segments]
-        whole: np.ndarray = segments[np.array(fits, bool)]
-        return whole
+        return segments[np.array(fits, bool)]
 
     def _unclear(self, column: _TimeColumn, because: str) -> DataError:
         return DataError(
