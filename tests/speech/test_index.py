@@ -11,6 +11,7 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.formats.speech import arrays, mel_shards, places
+from shardfeed.storage import arrays as large_arrays
 from shardfeed.tables import columnar
 from support.speech import (
     assert_holds,
@@ -33,13 +34,13 @@ def test_the_size_of_the_pieces_changes_nothing(tmp_path, monkeypatch):
     write_corpus(tmp_path, some, 20)
     rows = [manifest_rows([some[n]], f"shard_{n // 20:03d}.tar")[0] for n in np.arange(60) * 7 % 60]
     whole = described(sf.utterances(write_manifest(tmp_path / "m.csv", rows)))
-    monkeypatch.setattr(arrays, "CHUNK", 7)
+    monkeypatch.setattr(large_arrays, "CHUNK", 7)
     monkeypatch.setattr(columnar, "BATCH_ROWS", 11)
     assert described(sf.utterances(write_manifest(tmp_path / "m.parquet", rows))) == whole
 
 
 def test_many_rows_take_no_python_object_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "CHUNK", 10_000)
+    monkeypatch.setattr(large_arrays, "CHUNK", 10_000)
     monkeypatch.setattr(arrays, "_AT_ONCE", 1)  # or the peak depends on how threads overlap
     some = clips([5] * 100, languages=("en", "de"))
     rows = [

@@ -11,8 +11,8 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._checks import import_extra
 from shardfeed.audio import ffmpeg
-from shardfeed.storage.files import File
 from shardfeed.audio.features import RATE
+from shardfeed.storage.files import File
 
 # A `ValueError` whose text is a clause, such as "it is cut short". Callers add file and remedy.
 AudioError = _native.AudioError

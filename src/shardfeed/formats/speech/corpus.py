@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,9 @@ class SpeechCorpus:
         # A manifest of mels is quick to read again, so its other columns wait until they are used.
         first = replace(reading, other_columns=not holds_mels)
         rows = key.index("speech-rows-2", is_chosen, partial(write_rows, sources, first, is_chosen))
-        columns = partial(key.index, "speech-columns-2", None, partial(write_columns, *self._arguments))
+        columns = partial(
+            key.index, "speech-columns-2", None, partial(write_columns, *self._arguments)
+        )
         self.table = UtteranceTable(
             sources[0].path, rows, key, columns if holds_mels else lambda: rows, reading.language
         )
@@ -64,7 +66,7 @@ class SpeechCorpus:
     def split_hashes(self, rows: np.ndarray) -> np.ndarray:
         """The hashes that place rows in the parts of a split: as a rule, those of their ids.
 
-        RowBatch with the same audio have that of the first. The number that makes a derived id unique
+        Rows with the same audio have that of the first. The number that makes a derived id unique
         does not count, so that added rows move none of the others.
         """
         locations = self.payload.locations

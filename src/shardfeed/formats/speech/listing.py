@@ -14,7 +14,7 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed._progress import progress
 from shardfeed.audio import ALL_CHANNELS
 from shardfeed.formats.speech.archives import ArchiveName
-from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter, flags
+from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.ids import UniqueIds, complete_ids, stems
 from shardfeed.formats.speech.locations import LOOSE
@@ -54,7 +54,9 @@ def write_columns(
     others.finish()
 
 
-def _listed(sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool) -> Iterator[tuple[int, RowBatch]]:
+def _listed(
+    sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool
+) -> Iterator[tuple[int, RowBatch]]:
     """The rows that belong to the split, each with an id, and the numbers of their sources."""
     unique, rule = UniqueIds(), RowSplit(reading.split, is_chosen)
     sizes = [sum(file.size for file in one.files) + len(one.names) for one in sources]

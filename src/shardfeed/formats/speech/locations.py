@@ -10,13 +10,13 @@ from shardfeed._errors import DataError, spelt
 from shardfeed.formats.speech.archives import ArchiveName
 from shardfeed.formats.speech.arrays import Strings, hashes, spread
 from shardfeed.formats.speech.arrow import pc
-from shardfeed.formats.speech.rows import UNPLACED
-from shardfeed.storage.arrays import chunks
 from shardfeed.formats.speech.layouts.embedded import decode_group
 from shardfeed.formats.speech.mel_shards import MelShard, locate_shards
 from shardfeed.formats.speech.paths import ANCHORS, AudioFinder, public
+from shardfeed.formats.speech.rows import UNPLACED
 from shardfeed.formats.speech.sources import Reading, SpeechSource
 from shardfeed.formats.speech.table import UtteranceTable
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.decoded import decoded
 from shardfeed.storage.files import File, for_each
 
@@ -92,7 +92,9 @@ class Locations:
             return [is_open & is_used, numbers["task"][rows], table.language_numbers[rows]]
 
         rows, firsts = self._repeats(key)
-        for at in np.flatnonzero(table.transcripts.hashes(rows) != table.transcripts.hashes(firsts)):
+        for at in np.flatnonzero(
+            table.transcripts.hashes(rows) != table.transcripts.hashes(firsts)
+        ):
             row, names = rows[at], table.column_names
             unread = f" Its other columns are {spelt(names)}." if names else ""
             raise DataError(
@@ -109,7 +111,9 @@ class Locations:
         faulty, starts = self.table.numbers["faulty"], self.table.numbers["start"]
         return self._repeats(lambda rows: [~faulty[rows], np.nan_to_num(starts[rows]).view("u8")])
 
-    def _repeats(self, key: Callable[[np.ndarray], list[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    def _repeats(
+        self, key: Callable[[np.ndarray], list[np.ndarray]]
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The rows that agree with an earlier one in file, channel and `key`; and those rows.
 
         `key` gives whether each row counts, and then any numbers that must agree.

@@ -1,6 +1,8 @@
 """From the user's paths to a corpus of stored mels or of audio."""
 
+import contextlib
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
@@ -11,11 +13,10 @@ from shardfeed.discovery import Discovered, Folder, Kind, Source, discover, firs
 from shardfeed.discovery.splits import splits_of
 from shardfeed.formats.metadata import NAME, folder_metadata, read_metadata
 from shardfeed.formats.speech.corpus import SpeechCorpus
-from shardfeed.formats.speech.layouts.librispeech import TRANSCRIPTS, LibriSpeech
 from shardfeed.formats.speech.layouts.kaldi import KaldiDirectory
+from shardfeed.formats.speech.layouts.librispeech import TRANSCRIPTS, LibriSpeech
 from shardfeed.formats.speech.layouts.manifests import AudioManifest, family, is_table, lists_audio
 from shardfeed.formats.speech.layouts.mels import (
-    NO_SOURCES,
     NOT_WITH_AUDIO,
     MelManifest,
     MelShards,
@@ -43,7 +44,7 @@ from shardfeed.storage.indexes import IndexWriter, cached_index
 from shardfeed.storage.paths import Paths
 from shardfeed.tables import find_name, open_table
 
-_ANY_MELS = re.compile(r"\.npy$|^shardfeed\.json$", re.MULTILINE)
+_MAY_BE_MELS = re.compile(r"\.(npy|tar|tgz|parquet|jsonl|[ct]sv)\b")
 _TAR_HEAD = 1 << 16  # bytes in which a tar's first members nearly always show its kind
 
 
@@ -121,14 +122,21 @@ class Mels(_Speech):
     described = f"manifest, tar or *{MEL_SUFFIX} file. {NOT_WITH_AUDIO[:-1]}"
     readers = MelManifest(), MelShards()
 
-    def _claim(self, folder: Folder) -> Sequence[Source]:
-        if is_searched(folder) and not _ANY_MELS.search("\n".join(folder.names)):
-            # This may be a large folder of audio, as `kind_of` looks for mels first.
-            folder.names = {name: None for name in folder.names if not name.endswith(NO_SOURCES)}
-        return super()._claim(folder)
-
     def is_data(self, name: str) -> bool:
         return bool(TAR.search(name) or MEL_TABLE.search(name))
+
+
+class _InDoubt(Exception):
+    """A folder holds more than loose audio."""
+
+
+class _LooseAudio(Audio):
+    """Audio in folders that hold nothing else. They are large, so they are searched only once."""
+
+    def _claim(self, folder: Folder) -> Sequence[Source]:
+        if _MAY_BE_MELS.search("/".join(folder.names)):
+            raise _InDoubt
+        return super()._claim(folder)
 
 
 def open_corpus(paths: Paths, reading: Reading) -> SpeechCorpus:
@@ -147,9 +155,13 @@ def find_speech(
 ) -> Discovered:
     """`discover`, for the kind of speech that the paths hold. Its sources are `SpeechSource`s."""
     paths = _reusable(paths)
-    found = discover(
-        paths, kind or kind_of(paths, reading), reading.split, reading.options, **report
-    )
+    found = None
+    if not (kind or report) and isinstance(paths, str | os.PathLike) and os.path.isdir(paths):
+        with contextlib.suppress(_InDoubt):
+            found = discover(paths, _LooseAudio(reading), reading.split)
+    if found is None:
+        kind = kind or kind_of(paths, reading)
+        found = discover(paths, kind, reading.split, reading.options, **report)
     for source in cast(Sequence[SpeechSource], found.sources if found.others else ()):
         source.covers = ()  # another split may list them
     return found

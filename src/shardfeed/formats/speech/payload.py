@@ -21,7 +21,6 @@ from shardfeed.formats.speech.locations import Locations
 from shardfeed.formats.speech.mel_shards import MelFolder
 from shardfeed.formats.speech.paths import public
 from shardfeed.formats.speech.places import AudioPlacesWriter, Fault, MelPlacesWriter
-from shardfeed.formats.speech.sources import Reading
 from shardfeed.storage.cache import digest
 from shardfeed.storage.decoded import DecodedStore
 from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile, Store, for_each
@@ -290,7 +289,9 @@ class StoredAudio(Payload):
         """Each row's start, its duration or -1 for all that follows, and its channels' code."""
         numbers = self.locations.table.numbers
         starts, durations = numbers["start"][rows], numbers["duration"][rows]
-        is_open = np.isnan(durations) | (np.isnan(starts) & (self.locations.reading.durations != "cut"))
+        is_open = np.isnan(durations) | (
+            np.isnan(starts) & (self.locations.reading.durations != "cut")
+        )
         return np.nan_to_num(starts), np.where(is_open, -1, durations), numbers["channel"][rows]
 
     def file(self, row: int) -> File | None:

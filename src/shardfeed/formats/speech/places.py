@@ -15,18 +15,13 @@ from shardfeed._errors import DataError
 from shardfeed._progress import progress
 from shardfeed.formats.speech import mel_shards
 from shardfeed.formats.speech.archives import Ark, AudioTar
-from shardfeed.formats.speech.arrays import (
-    SparseWriter,
-    StringsWriter,
-    each,
-    in_threads,
-    spread)
+from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter, each, in_threads, spread
 from shardfeed.formats.speech.arrow import pa
 from shardfeed.formats.speech.locations import LOOSE, Locations
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX, MelFolder, MelShard, shown
 from shardfeed.formats.speech.rows import UNPLACED
+from shardfeed.formats.speech.sources import OR_SKIP_MISSING
 from shardfeed.storage.arrays import chunks, group_by, scratch_array
-from shardfeed.formats.speech.sources import OR_SKIP_MISSING, Reading
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import IndexWriter
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from shardfeed._errors import ConfigError, spelt
 from shardfeed.formats.speech.arrays import IndexKey, Strings, sparse
-from shardfeed.storage.arrays import chunks
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.rows import NUMBERS
 from shardfeed.formats.speech.values import numbered, parsed, typed
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
 from shardfeed.tables import find_name
 

@@ -16,11 +16,11 @@ from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.manifests import is_table, pass_over_audio
 from shardfeed.formats.speech.layouts.times import numbers
 from shardfeed.formats.speech.rows import RowBatch
-from shardfeed.tables.text import Advance
 from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.formats.speech.values import OtherColumns
 from shardfeed.storage.files import File
 from shardfeed.tables import read_blocks
+from shardfeed.tables.text import Advance
 
 _FILES = ("wav.scp", "text", "segments", "utt2spk", "utt2dur", "utt2lang", "spk2gender")
 _SEGMENT = r"^(?P<recording>\S+)\s+(?P<start>\S+)\s+(?P<end>\S+)\s*(?P<channel>\d{0,3})$"

@@ -9,8 +9,8 @@ from typing import Any
 
 from shardfeed import audio
 from shardfeed.formats.speech.rows import COMMAND, Row
-from shardfeed.tables.text import Advance
 from shardfeed.tables import Table
+from shardfeed.tables.text import Advance
 
 _SLACK = 0.01  # seconds by which a supervision may overhang its cut
 _SAVE_AUDIO = "Write the audio out first, with CutSet.save_audios or to_shar."

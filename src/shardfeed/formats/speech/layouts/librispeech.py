@@ -7,10 +7,10 @@ from shardfeed.discovery import Folder
 from shardfeed.formats.speech.layouts.side_files import clips_and_sides
 from shardfeed.formats.speech.paths import is_audio, stem
 from shardfeed.formats.speech.rows import Row, RowBatch, batched
-from shardfeed.tables.text import Advance
 from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.storage.paths import in_natural_order
 from shardfeed.tables import read_lines
+from shardfeed.tables.text import Advance
 
 TRANSCRIPTS = ".trans.txt"
 

@@ -31,10 +31,16 @@ from shardfeed.formats.speech.paths import (
     may_be_audio,
 )
 from shardfeed.formats.speech.rows import Row, RowBatch, batched
-from shardfeed.tables.text import Advance
-from shardfeed.formats.speech.sources import AUDIO_COLUMNS, Reading, SpeechLayout, SpeechSource, is_searched
+from shardfeed.formats.speech.sources import (
+    AUDIO_COLUMNS,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
+)
 from shardfeed.storage.files import File
 from shardfeed.tables import LINE, Column, Table, find_name, open_table, read_lines, suffix_of
+from shardfeed.tables.text import Advance
 
 if TYPE_CHECKING:
     from shardfeed.tables.columnar import ColumnarTable

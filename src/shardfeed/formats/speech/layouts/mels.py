@@ -18,15 +18,22 @@ from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX, MEL_TABLE, scan_tar, shard_stem
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, SIDE_SUFFIXES, TAR
 from shardfeed.formats.speech.rows import HEEDED_COLUMNS, Row, RowBatch, batched
-from shardfeed.tables.text import Advance
-from shardfeed.formats.speech.sources import MEL_COLUMNS, TEXT_COLUMNS, Reading, SpeechLayout, SpeechSource, is_searched
+from shardfeed.formats.speech.sources import (
+    MEL_COLUMNS,
+    TEXT_COLUMNS,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
+)
 from shardfeed.formats.speech.values import OtherColumns
 from shardfeed.storage.files import File, for_each
 from shardfeed.tables import LINE, Column, Table, find_name, open_table
+from shardfeed.tables.text import Advance
 
 NOT_WITH_AUDIO = "If it is audio, open it apart from the mels; sf.mix can join the two."
 
-NO_SOURCES = (".npy", *SIDE_SUFFIXES, *AUDIO_SUFFIXES)
+_NO_SOURCES = (".npy", *SIDE_SUFFIXES, *AUDIO_SUFFIXES)
 _MOST_SUBFOLDERS = 256
 
 
@@ -44,7 +51,7 @@ class MelManifest(SpeechLayout):
             folder.pass_over(name for name in folder.names if shard_stem(name) in indexed)
             return [self.source(file) for file in files]
         tables = [name for name in folder.names if MEL_TABLE.search(name)]
-        others = (n for n in folder.names if not (n.endswith(NO_SOURCES) or MEL_TABLE.search(n)))
+        others = (n for n in folder.names if not (n.endswith(_NO_SOURCES) or MEL_TABLE.search(n)))
         shards = {*map(shard_stem, others)} if tables else set()
         whole = [name for name in tables if shard_stem(name) not in shards]
         _check_prepared(folder, bool(whole))
@@ -131,7 +138,7 @@ class MelShards(SpeechLayout):
         sources = [self.source(tar) for tar in folder.take(tars)]
         stems = {*map(shard_stem, tars)}
         folder.pass_over(
-            n for n in names if n.endswith(NO_SOURCES) or (stems and shard_stem(n) in stems)
+            n for n in names if n.endswith(_NO_SOURCES) or (stems and shard_stem(n) in stems)
         )
         if mels := sorted(name for name in names if name.endswith(MEL_SUFFIX)):
             sides = sorted(name for name in names if name.endswith((".txt", ".json")))

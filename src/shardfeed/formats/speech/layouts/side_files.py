@@ -12,17 +12,12 @@ from shardfeed.formats.speech.archives import AudioTar
 from shardfeed.formats.speech.arrays import each
 from shardfeed.formats.speech.layouts.times import UNUSUAL_SECONDS
 from shardfeed.formats.speech.layouts.transcripts import words_of_side_file
-from shardfeed.formats.speech.paths import (
-    SIDE_SUFFIXES,
-    TAR,
-    is_audio,
-    may_be_audio,
-    stem)
+from shardfeed.formats.speech.paths import SIDE_SUFFIXES, TAR, is_audio, may_be_audio, stem
 from shardfeed.formats.speech.rows import LANGUAGE_KEYS, TRANSCRIPT_KEYS, Row, RowBatch, batched
-from shardfeed.tables.text import Advance
 from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
 from shardfeed.storage.files import for_each
 from shardfeed.tables import decode_text
+from shardfeed.tables.text import Advance
 
 
 class AudioFiles(SpeechLayout):
@@ -80,13 +75,13 @@ class AudioTars(SpeechLayout):
 
 def clips_and_sides(names: Collection[str]) -> tuple[list[str], list[str]]:
     """The audio files among some names, and the files that describe them."""
-    clips = [*filter(may_be_audio, names)]
-    sides = [name for name in names if name.lower().endswith(SIDE_SUFFIXES)] if clips else []
+    sides = {name: _key(name) for name in names if name.lower().endswith(SIDE_SUFFIXES)}
+    clips = {name: _key(name) for name in names if name not in sides and may_be_audio(name)}
     if not all(map(is_audio, clips)):
-        unheard = {*map(_key, sides)} - {_key(name) for name in clips if is_audio(name)}
-        clips = [name for name in clips if is_audio(name) or _key(name) in unheard]
-    keys = {*map(_key, clips)} if sides else set()
-    return clips, [name for name in sides if _key(name) in keys]
+        unheard = {*sides.values()} - {key for name, key in clips.items() if is_audio(name)}
+        clips = {name: key for name, key in clips.items() if is_audio(name) or key in unheard}
+    keys = {*clips.values()}
+    return [*clips], [name for name, key in sides.items() if key in keys]
 
 
 def is_bare_tar(source: SpeechSource) -> bool:
@@ -141,7 +136,7 @@ class _Sides:
             except ValueError as error:
                 return faulty(name, f"is no plain transcript: {error}. Keep only the words there.")
         if transcript is None:
-            return faulty(clip, "has no transcript. Put a .txt or .lab beside it, or give a manifest.")
+            return faulty(clip, "has no transcript. Put a .txt beside it, or give a manifest.")
         return record._replace(transcript="\n".join(transcript.strip().splitlines()))
 
 

@@ -137,7 +137,9 @@ class TimeColumns:
             times = np.where(np.isnan(times) & ~wrong, values * column.scale, times)
         return times
 
-    def _check_durations(self, rows: RowBatch, given: Sequence[_TimeColumn], measure: Measure) -> None:
+    def _check_durations(
+        self, rows: RowBatch, given: Sequence[_TimeColumn], measure: Measure
+    ) -> None:
         """A duration that only describes its file may be in any unit. Then files are measured."""
         durations = rows["duration"]
         stated = np.flatnonzero(durations > 0)
