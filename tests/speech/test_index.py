@@ -12,6 +12,7 @@ import pytest
 import shardfeed as sf
 from shardfeed.formats.speech import arrays, mel_shards, places
 from shardfeed.storage import arrays as large_arrays
+from shardfeed.storage.indexes import Index
 from shardfeed.tables import columnar
 from support.speech import (
     assert_holds,
@@ -80,10 +81,9 @@ def test_ranks_that_start_together_build_once(tmp_path):
 
 def test_the_index_holds_no_path_of_this_machine(tmp_path, cache):
     sf.utterances(write_corpus(tmp_path, clips([5, 6])))
-    for folder in (cache / "indexes").glob("speech-[rp]*/"):
-        for file in folder.iterdir():
-            if file.suffix != ".json":
-                assert str(tmp_path).encode() not in file.read_bytes()
+    for folder in (cache / "indexes").glob("speech-[rp]*/*/"):
+        for array in Index(folder).arrays.values():
+            assert str(tmp_path).encode() not in array.tobytes()
     speech = sf.utterances(tmp_path)
     assert str(tmp_path) not in repr([speech._corpus.table.index.facts, speech._identity()])
 
@@ -119,7 +119,7 @@ def test_a_rewritten_loose_file_is_noticed_when_opened_or_else_when_read(tmp_pat
     monkeypatch.setattr(places, "PROBES", 1)
     write_folder(tmp_path / "a", some)
     sf.utterances(manifest)
-    write_folder(tmp_path / "a", some := clips([5, 11, 7]))
+    write_folder(tmp_path / "a", (some := clips([5, 11, 7]))[1:])
     with pytest.raises(sf.DataError, match=r"u000001\.mel\.npy was changed.*open the data again"):
         sf.utterances(manifest)[1]
     assert_holds(manifest, some)
