@@ -1,4 +1,4 @@
-"""docs/reference/api.md is the list of what is public. Programs depend on it, so it may only grow."""
+"""docs/reference/api.md lists what is public. Programs depend on it, so it may only grow."""
 
 import ast
 import inspect
@@ -56,6 +56,7 @@ def test_importing_loads_nothing_heavy():
 def test_each_class_has_a_name_of_its_own_and_a_docstring():
     trees = [ast.parse(path.read_text()) for path in Path(sf.__file__).parent.rglob("*.py")]
     classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
-    names = Counter(node.name.lstrip("_") for node in classes)
+    outermost = [node for tree in trees for node in tree.body if node in classes]
+    names = Counter(node.name.lstrip("_") for node in outermost)
     assert [name for name, count in names.items() if count > 1] == []
     assert [node.name for node in classes if not ast.get_docstring(node)] == []

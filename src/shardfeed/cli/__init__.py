@@ -14,7 +14,17 @@ from shardfeed._errors import ShardfeedError
 from shardfeed.cli.options import run_command
 from shardfeed.cli.output import complain
 
-_COMMANDS = ("demo", "prepare", "inspect", "verify", "explain", "index", "report", "bench")
+_COMMANDS = (
+    "demo",
+    "prepare",
+    "inspect",
+    "verify",
+    "explain",
+    "index",
+    "report",
+    "bench",
+    "check-gpu",
+)
 
 
 def main() -> None:
@@ -48,6 +58,7 @@ def _run(words: list[str]) -> None:
 
 def _command(name: str) -> Any:
     """Imported only when it is needed, for a quick start."""
+    name = name.replace("-", "_")
     return getattr(importlib.import_module(f"{__name__}.{name}"), name)
 
 
