@@ -30,7 +30,6 @@ from shardfeed.datasets.speech.label_audit import audit_labels
 from shardfeed.datasets.speech.verifying import check_files
 from shardfeed.discovery import Discovered
 from shardfeed.discovery.splits import ALL
-from shardfeed.formats.speech.arrays import chunks
 from shardfeed.formats.speech.layouts.columns import USUAL_NAMES
 from shardfeed.formats.speech.layouts.manifests import is_table
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX
@@ -38,6 +37,7 @@ from shardfeed.formats.speech.opening import find_speech
 from shardfeed.formats.speech.paths import TAR, is_audio
 from shardfeed.formats.speech.payload import StoredMels
 from shardfeed.formats.speech.sources import Reading
+from shardfeed.storage.arrays import chunks
 from shardfeed.tables import find_name
 
 _FRAMES_A_SECOND = 100

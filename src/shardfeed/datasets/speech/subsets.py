@@ -16,10 +16,10 @@ from shardfeed._progress import progress
 from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.selection import FILTERED, Selection
 from shardfeed.datasets.speech.labels import Labeler
-from shardfeed.formats.speech.arrays import chunks
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable, plain_language
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ import numpy as np
 from shardfeed import _native, audio
 from shardfeed._errors import DataError
 from shardfeed.datasets.audit import Audit, FileReading, Kind
-from shardfeed.formats.speech.arrays import group_by
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import find_speech
 from shardfeed.formats.speech.paths import public
 from shardfeed.formats.speech.payload import StoredAudio, StoredMels, advised
 from shardfeed.formats.speech.sources import Reading, SpeechSource
+from shardfeed.storage.arrays import group_by
 from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexWriter
