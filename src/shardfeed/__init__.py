@@ -13,6 +13,7 @@ from shardfeed.loader.loader import Loader
 
 if _typing.TYPE_CHECKING:
     from shardfeed import prepare
+    from shardfeed.prepare._cached import chats, text
 
 __all__ = [
     "ConfigError",
@@ -20,10 +21,12 @@ __all__ = [
     "Loader",
     "ShardfeedError",
     "StateError",
+    "chats",
     "dataset",
     "load",
     "mix",
     "prepare",
+    "text",
     "tokens",
     "utterances",
 ]
@@ -32,4 +35,10 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name == "prepare":  # on first use, as a training job has no need of it
         return _importlib.import_module("shardfeed.prepare")
+    if name in __all__:
+        return getattr(_importlib.import_module("shardfeed.prepare._cached"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

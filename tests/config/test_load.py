@@ -245,7 +245,7 @@ def test_a_config_at_a_url(load, data):
         (BOOKS + "splits: 98,2\nsplit: dev", "Unknown split 'dev'"),
         (BOOKS + "splits: 1,1,1,1", "expected shares"),
         (BOOKS + "split: val", "'val'"),
-        (BOOKS + "utterances: mel", "exactly one of tokens, utterances and sources"),
+        (BOOKS + "utterances: mel", "exactly one of tokens, utterances"),
         (BOOKS + "schedule: {1e1: [1], 10: [1]}", "the same number"),
         (TWO + "weights: [1, 1]", "not both"),
         (TWO.replace(", weight: 3", ""), "'b' has no weight"),

@@ -266,7 +266,7 @@ def test_json_lines_are_read_without_pyarrow(tmp_path):
     write_files(tmp_path, {"a.jsonl.gz": gzip.compress(CLEAN)})
     script = (
         "import sys; from shardfeed.prepare._records import RecordReader, TextInput;"
-        "[one] = TextInput.open(sys.argv[1], None, None, '', ['text']).slices();"
+        "[one] = TextInput.open(sys.argv[1], None, None, '', ['text']).slices;"
         "assert list(RecordReader(['text'], 99).read(one)) and 'pyarrow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)

@@ -87,8 +87,10 @@ def samples_of(opened: OpenedSource) -> Dataset:
 
 def open_whole(source: SourceConfig, paths: list[str], tokenizers: dict[str, Any]) -> Data:
     """Some of a source's paths, filtered but not yet divided by `splits`."""
-    opener, arguments = keys.OPENERS[source.kind], source.opening
-    if isinstance(name := arguments.get("tokenizer"), str):
+    opener, arguments = keys.OPENERS[source.opener], source.opening
+    if source.opener == "chats" and "tokenizer" not in arguments:
+        raise ConfigError("Chats need a tokenizer. Name one with `tokenizer: NAME`.")
+    if source.kind == "utterances" and isinstance(name := arguments.get("tokenizer"), str):
         arguments["tokenizer"] = tokenizers[name] = tokenizers.get(name) or load_tokenizer(name)
     if source.splits and "splits" not in source.settings:
         data = _open_split_paths(opener, paths, source.settings["split"], arguments)
@@ -100,6 +102,16 @@ def open_whole(source: SourceConfig, paths: list[str], tokenizers: dict[str, Any
     else:
         data = opener(paths, **arguments)
     return data.where(source.settings["where"]) if "where" in source.settings else data
+
+
+def as_stored(source: SourceConfig, paths: list[str]) -> tuple[SourceConfig, list[str]]:
+    """For the commands that look at files. Those of raw data are its shards, in the cache."""
+    if source.opener == source.kind:
+        return source, paths
+    split = next((name for name, own in source.splits.items() if own == paths), None)
+    data: Any = open_whole(source.in_split(split) if split else source, paths, {})
+    shards = source._replace(opener=source.kind, settings={}, splits={})
+    return shards, [data._stream.catalog.files[0].folder]
 
 
 def split_shares(source: SourceConfig, data: Data) -> Mapping[str, Data]:
@@ -205,7 +217,7 @@ def _check_view_keys(config: Config) -> None:
     given, used = set[str](), set[str]()
     for source in config.sources.values():
         given |= source.settings.keys()
-        used |= {*keys.OF_KIND[source.kind], *keys.VIEWS.get(source.settings.get("view", ""), ())}
+        used |= {*keys.OF_KIND[source.opener], *keys.VIEWS.get(source.settings.get("view", ""), ())}
     with located(config.path):
         for key in sorted(given - used):
             raise unsuitable(key)

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
 
+from shardfeed import prepare
 from shardfeed._checks import one_of
 from shardfeed.config import values
 from shardfeed.config.values import Reader, ValueOrigin
@@ -22,6 +23,7 @@ from shardfeed.datasets.speech.dataset import Utterances, utterances
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.opening import tokens
 from shardfeed.loader.loader import Loader
+from shardfeed.prepare import _cached
 
 
 class Key(NamedTuple):
@@ -38,12 +40,14 @@ Keys = dict[str, Key]
 # Arguments that are written in a form which their annotation does not tell.
 _WRITTEN_FORMS: dict[str, Reader] = {
     **dict.fromkeys(["features", "method", "prompt", "unit"], values.choice),
+    **dict.fromkeys(["eos", "bos"], partial(values.scalar, {int, str, bool}, values.word)),
     "batch_size": values.batch_size,
     "max_passes": values.passes,
     "normalize": values.normalize,
     "schedule": values.schedule,
     "size": values.amount,
     "storage_options": values.storage_options,
+    "template": values.template,
     "tokenizer": values.tokenizer,
     "weights": values.weights,
 }
@@ -98,9 +102,25 @@ def _augment(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     return {key: AUGMENT[key].read(one, origin) for key, one in given.items() if one is not None}
 
 
-OPENERS: dict[str, Callable[..., Any]] = {"tokens": tokens, "utterances": utterances}
-KINDS: Keys = dict.fromkeys(OPENERS, Key(values.paths))
-OPENING = {kind: keys_of(opener) for kind, opener in OPENERS.items()}
+def _options(function: Callable[..., Any]) -> Keys:
+    """Those of a `prepare` function that a source takes. `workers` are the loader's."""
+    return {n: key for n, key in keys_of(function).items() if n not in ("out", "ray", "workers")}
+
+
+# The keys that name data. Those after `KINDS` name raw data, which gives tokens.
+KINDS = ("tokens", "utterances")
+OPENERS: dict[str, Callable[..., Any]] = {
+    "tokens": tokens,
+    "utterances": utterances,
+    "text": _cached.text,
+    "chats": _cached.chats,
+}
+OPENING = {
+    "text": _options(prepare.text),
+    "chats": _options(prepare.chat),
+    "tokens": keys_of(tokens),
+    "utterances": keys_of(utterances),
+}
 VIEWS = {view: keys_of(getattr(Corpus, view), 2) for view in ("windows", "blocks", "rows", "pack")}
 AUGMENT = keys_of(Utterances.augment)
 MIX: Keys = keys_of(mix)
@@ -130,16 +150,18 @@ _OF_UTTERANCES: Keys = {"by": Key(values.word), "augment": Key(_augment)}
 
 # All that a source of each kind takes, apart from its view's own keys.
 OF_KIND: dict[str, Keys] = {
-    "tokens": OPENING["tokens"] | _OF_ANY_KIND | _OF_TOKENS,
-    "utterances": OPENING["utterances"] | _OF_ANY_KIND | _OF_UTTERANCES,
+    name: own | _OF_ANY_KIND | (_OF_UTTERANCES if name == "utterances" else _OF_TOKENS)
+    for name, own in OPENING.items()
 }
-IN_SOURCE: Keys = {
-    name: key for keys in (KINDS, *OF_KIND.values(), *VIEWS.values()) for name, key in keys.items()
+IN_SOURCE: Keys = dict.fromkeys(OPENERS, Key(values.paths)) | {
+    name: key for keys in (*OF_KIND.values(), *VIEWS.values()) for name, key in keys.items()
 }
 
 # A source's keys may also stand in a group or at the top, for all sources below.
 _SOURCES: Keys = {"sources": Key(lambda value, origin: value)}  # read source by source
-IN_GROUP = _SOURCES | {name: key for name, key in IN_SOURCE.items() if name not in KINDS} | WEIGHING
+IN_GROUP = (
+    _SOURCES | {name: key for name, key in IN_SOURCE.items() if name not in OPENERS} | WEIGHING
+)
 AT_TOP = (
     _SOURCES | {name: key for name, key in IN_SOURCE.items() if name != "weight"} | MIX | LOADER
 )

@@ -20,7 +20,8 @@ Settings = dict[str, Any]
 
 _OF_TRAINING = (*keys.MIX, "augment")  # keys that a held-out split is read without
 _OF_SHARES = {"split_by", "split_from"}
-_DATA_KEYS = {"sources", *keys.KINDS}
+_DATA_KEYS = {"sources", *keys.OPENERS}
+_NAMING = ", ".join(keys.OPENERS)
 _USUAL_MISTAKES = {
     "path": "Name the data with `tokens: PATH` or `utterances: PATH`.",
     "paths": "Name the data with `tokens: PATH` or `utterances: PATH`.",
@@ -37,7 +38,7 @@ class SourceConfig(NamedTuple):
     """A source as the config describes it. None of its data has been looked at."""
 
     name: str  # with its groups, as in "code/py"
-    kind: str  # "tokens" or "utterances"
+    opener: str  # the key that names its data, such as "tokens" or "chats"
     paths: list[str]
     additions: list[list[str]]  # the paths of each entry of `extended`
     settings: Settings
@@ -47,9 +48,14 @@ class SourceConfig(NamedTuple):
     place: str  # for messages
 
     @property
+    def kind(self) -> str:
+        """What its data is, once it is open: "tokens" or "utterances"."""
+        return self.opener if self.opener in keys.KINDS else "tokens"
+
+    @property
     def opening(self) -> Settings:
         """The opener's arguments. Where the config defines splits, `split` names one of those."""
-        arguments = self.arguments(keys.OPENING[self.kind])
+        arguments = self.arguments(keys.OPENING[self.opener])
         if self.splits:
             arguments["split"] = self.settings.get("split_from")
         return present(arguments)
@@ -126,8 +132,8 @@ def unsuitable(key: str) -> ConfigError:
         return ConfigError(f"{key} needs shares to cut by, such as `splits: 98,2`.")
     if views := [view for view, own in keys.VIEWS.items() if key in own]:
         return ConfigError(f"{key} is for the view {' or '.join(views)}. Set view, or remove it.")
-    kind = next(kind for kind, own in keys.OF_KIND.items() if key in own)
-    return ConfigError(f"{key} is for {kind} only. Remove it.")
+    kinds = [kind for kind in keys.OPENERS if key in keys.OF_KIND[kind]]
+    return ConfigError(f"{key} is for {' or '.join(kinds)} only. Remove it.")
 
 
 def present(settings: Mapping[str, Any]) -> Settings:
@@ -170,7 +176,7 @@ def _as_written(
     top = present(_Reader(origin, path, replaced).typed(document, keys.AT_TOP) | overrides)
     with located(path):
         if len(top.keys() & _DATA_KEYS) != 1:
-            raise ConfigError("Name the data with exactly one of tokens, utterances and sources.")
+            raise ConfigError(f"Name the data with exactly one of {_NAMING} and sources.")
 
     # Weights replace only the top's, as a group weighs other sources. None removes all.
     replaced = (
@@ -238,7 +244,9 @@ class _Reader(NamedTuple):
                 members[name], suitable = source
             used |= suitable
         with located(place):
-            for key in sorted(present(shared).keys() - used):
+            for key in sorted(
+                present(shared).keys() - used - (set() if prefix else {*keys.LOADER})
+            ):
                 raise unsuitable(key)
             if "extended" in shared and "sources" in own:
                 raise ConfigError("extended adds data to one source. Move it into that source.")
@@ -307,9 +315,9 @@ def _source(
 ) -> tuple[SourceConfig, set[str]]:
     """A source with the shared settings that suit it, and the keys that suit it."""
     settings = present(shared | own)
-    kinds = [kind for kind in keys.KINDS if kind in settings]
+    kinds = [kind for kind in keys.OPENERS if kind in settings]
     if len(kinds) != 1:
-        raise ConfigError("Name its data with either `tokens: PATH` or `utterances: PATH`.")
+        raise ConfigError(f"Name its data with one of {_NAMING}, as in `tokens: PATH`.")
     kind = kinds[0]
     suitable = {kind, *keys.OF_KIND[kind]} - (set() if "splits" in settings else _OF_SHARES)
     if "view" in suitable:

@@ -171,6 +171,12 @@ def tokenizer(value: Any, origin: ValueOrigin) -> Any:
     return beside if is_path else origin.expanded(value)
 
 
+def template(value: Any, origin: ValueOrigin) -> Any:
+    """A chat template's text, "none", or its path."""
+    is_text = isinstance(value, str) and (value == "none" or "{{" in value or "{%" in value)
+    return value if is_text else path(value, origin)
+
+
 def normalize(value: Any, origin: ValueOrigin) -> Any:
     """A method's name, or a mean and a standard deviation: each a number, or one for each band."""
     if isinstance(value, str) and "," in value:

@@ -2,5 +2,6 @@
 
 from shardfeed.discovery.finder import Discovered, discover, first_source
 from shardfeed.discovery.layouts import Folder, Kind, Source
+from shardfeed.discovery.memory import Inputs
 
-__all__ = ["Discovered", "Folder", "Kind", "Source", "discover", "first_source"]
+__all__ = ["Discovered", "Folder", "Inputs", "Kind", "Source", "discover", "first_source"]

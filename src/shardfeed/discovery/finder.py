@@ -13,6 +13,7 @@ from typing import NamedTuple
 from shardfeed._errors import ConfigError, DataError, some
 from shardfeed.discovery import splits
 from shardfeed.discovery.layouts import Folder, Kind, Source
+from shardfeed.discovery.memory import Inputs, on_disk
 from shardfeed.discovery.patterns import Found, Report, find, raising
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.paths import Paths, StorageOptions, in_natural_order, natural
@@ -45,7 +46,7 @@ class Discovered(NamedTuple):
 
 
 def discover(
-    paths: Paths,
+    paths: Inputs,
     kind: Kind,
     split: str | None = None,
     options: StorageOptions | None = None,
@@ -58,7 +59,7 @@ def discover(
     missing or unreadable file; if it returns, the search goes on without that file.
     """
     split = splits.checked_split(split)
-    inputs = _inputs(paths, kind, options, report)
+    inputs = _inputs(on_disk(paths, split), kind, options, report)
     held = [_held(found, kind) for found in inputs]
     everything = [source for sources in held for source in sources]
     sources: Sequence[Source] = everything

@@ -80,7 +80,7 @@ def _find(store: Store, path: str, prefix_of: str | None, report: Report) -> Fou
     if "{" in braced and next(_without_braces(braced)) != braced:
         return _in_braces(store, braced, prefix_of, report)
     if not _WILDCARD.search(path):
-        raise DataError(f"{path} does not exist. Check the path.{store.why_missing()}")
+        raise DataError(f"{path} does not exist. Check the path.{_hint(store, path)}")
     matches = in_natural_order(set(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
     files = for_each(store.stat, matches)
     folders = [match for match, file in zip(matches, files, strict=True) if file is None]
@@ -92,6 +92,14 @@ def _find(store: Store, path: str, prefix_of: str | None, report: Report) -> Fou
     if not any(files) and not folders:
         raise DataError(f"No file matches {path}. Check the pattern.{store.why_missing()}")
     return Found(path, "pattern", [file for file in files if file], folders, store)
+
+
+def _hint(store: Store, path: str) -> str:
+    """For a path that names nothing."""
+    name = re.fullmatch(r"(/.*|)/([\w-]+/[\w-]+(?:\.\d[\w-]*)*)", path)
+    if name and store.is_folder(f"{name[1]}/") and not store.is_folder(os.path.dirname(path)):
+        return f" For a dataset on the Hugging Face Hub, write hf://datasets/{name[2]}."
+    return store.why_missing()
 
 
 def _without_braces(pattern: str) -> Iterator[str]:

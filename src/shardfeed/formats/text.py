@@ -2,6 +2,7 @@
 
 import re
 
+from shardfeed._errors import DataError
 from shardfeed.discovery import Folder, Kind, Source
 from shardfeed.formats.metadata import NAME
 from shardfeed.formats.tokens.arrow import CACHED_MAP
@@ -40,6 +41,8 @@ class TextFiles(Kind):
         """Shards are no input, so that the output may lie inside the input."""
         if folder.path != folder.top and (folder.path == self._out or NAME in folder.names):
             folder.pass_over(folder.names)
+        elif NAME in folder.names and folder.is_whole:
+            raise DataError(f"{folder.path} is prepared already. Open it with sf.tokens.")
         return []
 
     def _files(self, folder: Folder) -> list[Source]:

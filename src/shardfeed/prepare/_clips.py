@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 
 from shardfeed import audio
 from shardfeed._errors import ConfigError, warn
-from shardfeed.formats.speech.arrays import chunks, hashes
+from shardfeed.formats.speech.arrays import hashes
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.ids import UniqueIds
 from shardfeed.formats.speech.paths import public
 from shardfeed.formats.speech.payload import AudioClip, StoredAudio, advised
 from shardfeed.formats.speech.rows import SPLIT_HASH
 from shardfeed.formats.speech.table import UNKNOWN
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.files import for_each
 
 _UNDETERMINED = "und"  # as in BCP 47

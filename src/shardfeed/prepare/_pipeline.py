@@ -7,6 +7,7 @@ number of workers, nor who reads an input, nor a worker's death shows in the out
 import contextlib
 import functools
 import os
+import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
@@ -24,10 +25,12 @@ from shardfeed.formats.metadata import Checksum, Metadata
 from shardfeed.prepare._output import Output, Place, Receipt, StoreFolder, deliver, open_output
 from shardfeed.prepare._workers import Pending, WorkerGroup, start_workers
 from shardfeed.storage.cache import digest
+from shardfeed.storage.entries import cache_entry, require_room
 from shardfeed.storage.local import LOCAL
 from shardfeed.storage.paths import StorageOptions
 
 SKIPPED = "skipped.log"
+CACHE: Any = object()  # as `out`: a folder of the cache that is named for the job
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,11 @@ class Conversion(ABC):
     task_weight: int
     work: Callable[[list], list]  # pickled for the workers; gives a `Result` for each part
 
+    @property
+    def whole(self) -> str:
+        """A hash of the settings and of all the inputs."""
+        return digest([self.command.job, self.marks[-1:]])
+
     def begin(self, workplace: Workplace) -> None:  # noqa: B027 - for those that adapt to it
         """Called before `parts`, and before `work` is sent."""
 
@@ -150,12 +158,37 @@ class Preparation:
     ) -> None:
         if not isinstance(ray, str | None):
             raise ConfigError(f'ray must be a cluster\'s address, "auto" or None, not {ray!r}.')
-        self.output = open_output(out, storage_options)
-        self.folder = self.output.folder
+        self.is_cached = out is CACHE
+        if not self.is_cached:
+            self.output = open_output(out, storage_options)
+        elif ray is not None:
+            raise ConfigError("Other nodes cannot write this cache. Use sf.prepare with ray=.")
+        self.folder = "" if self.is_cached else self.output.folder
         self._workers = optional_integer("workers", workers)
         self._ray = ray
         self._skip_bad = flag("skip_bad", skip_bad)
         self._started = time.perf_counter()
+
+    @contextlib.contextmanager
+    def in_cache(self, job: Conversion, versions: object, size: int) -> Iterator[None]:
+        """Let the block write to the cache, once any other process that does the job has ended.
+
+        Args:
+            versions: what tells the inputs from all others, here and now.
+            size: about how many bytes the shards will take.
+        """
+        title = f"the shards of {job.command.kind}"
+        with cache_entry("prepared", digest([job.whole, versions]), title) as folder:
+            self.folder = folder
+            try:
+                self.output = open_output(folder, None)
+                is_done = self.output.finished(job.whole) is not None
+            except ShardfeedError:  # a part of it was deleted
+                shutil.rmtree(folder, ignore_errors=True)
+                self.output, is_done = open_output(folder, None), False
+            if not is_done:
+                require_room(folder, size, title)
+            yield
 
     def reject(self, message: str) -> None:
         """Stop at a bad record, unless such are skipped."""
@@ -167,18 +200,17 @@ class Preparation:
     def complete(self, job: Conversion, inputs: Sequence[str]) -> Summary:
         """Do what is left of the job. `inputs` are the user's paths, made whole."""
         output = self.output
-        whole = digest([job.command.job, job.marks[-1:]])
         try:
-            if metadata := output.finished(whole):
+            if metadata := output.finished(job.whole):
                 reused = metadata.counts["shards"]
             else:
                 # Only a rerun on the very same paths may replace this run's shards.
-                owner = digest([job.command.job, list(inputs)])
+                owner = digest([job.command.job, [] if self.is_cached else list(inputs)])
                 output.claim(replace(job.command, job=owner), job.marks)
                 reused = sum(receipt.counts["shards"] for receipt in output.receipts)
                 self._write_shards(job)
                 counts = _conclude(job, output)
-                metadata = output.finish(replace(job.command, job=whole, counts=counts))
+                metadata = output.finish(replace(job.command, job=job.whole, counts=counts))
         except OSError as error:
             raise ShardfeedError(
                 f"Cannot write {self.folder}: {error.strerror or error}. Once that is put right, "

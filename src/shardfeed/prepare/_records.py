@@ -1,5 +1,6 @@
 """The input of `prepare text` and `prepare chat`: its tables, and their records in parts."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.discovery import Discovered, discover
+from shardfeed.discovery import Discovered, Inputs, discover
+from shardfeed.discovery.memory import in_memory, memory_rows
 from shardfeed.discovery.splits import ALL, missing_split
 from shardfeed.formats.text import TextFiles
 from shardfeed.prepare._container_rows import ContainerTable
 from shardfeed.storage.files import File, for_each
-from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.storage.paths import StorageOptions
 from shardfeed.tables import SPLIT, RowSplit, Slice, Table, find_name, open_table
 from shardfeed.tables.table import Row, record_of
 from shardfeed.tables.text import Malformed, not_text
@@ -41,7 +43,7 @@ class TextInput:
     @classmethod
     def open(
         cls,
-        inputs: Paths,
+        inputs: Inputs,
         split: str | None,
         storage_options: StorageOptions | None,
         out: object,
@@ -49,7 +51,6 @@ class TextInput:
         lines: bool = False,
     ) -> "TextInput":
         """`expected` are names that a header may hold. `#2` says that there is no header."""
-        found = discover(inputs, TextFiles(str(out), lines), split, storage_options)
         names = _NUMBERED if expected[0] in _NUMBERED else None
 
         def opened(file: File) -> Table:
@@ -57,7 +58,16 @@ class TextInput:
                 return ContainerTable(file, expected[0] if len(expected) == 1 else None)
             return open_table(file, expected, names=names, plain=True)
 
-        tables = for_each(opened, found.files)
+        tables: Sequence[Table]
+        if in_memory(inputs):
+            from shardfeed.tables.memory import MemoryTable  # imports PyArrow
+
+            datasets, is_chosen = memory_rows(inputs, split)
+            found = Discovered([], [], is_chosen, [rows.title for rows in datasets])
+            tables = list(map(MemoryTable, datasets))
+        else:
+            found = discover(inputs, TextFiles(str(out), lines), split, storage_options)
+            tables = for_each(opened, found.files)
         # The workers will say why a table has no columns at all.
         may_have_it = (table.find(SPLIT) or not table.first_names for table in tables)
         if split and not found.is_chosen and not any(may_have_it):
@@ -67,6 +77,7 @@ class TextInput:
             _show_splits(rule, tables)
         return cls(tables, found, split, rule, lines)
 
+    @functools.cached_property
     def slices(self) -> list[Slice]:
         def of(table: Table) -> list[Slice]:
             is_document = table.format == "text" and not self.lines

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from shardfeed._checks import flag, integer, one_of, optional_integer
 from shardfeed._errors import ConfigError
+from shardfeed.discovery import Inputs
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokenizers import LARGEST_ID, LoadedTokenizer, open_tokenizer
 from shardfeed.formats.tokens import WRITERS
@@ -21,11 +22,11 @@ from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
 from shardfeed.storage.paths import Path as PathLike
-from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.storage.paths import StorageOptions
 
 
 def text(
-    inputs: Paths,
+    inputs: Inputs,
     *,
     tokenizer: Any = None,
     out: PathLike,
@@ -50,6 +51,7 @@ def text(
     Args:
         inputs: files, folders, patterns or URLs of JSON, Parquet, Arrow, CSV or plain text,
             compressed with gzip, zstd, xz or bzip2 or not. A text file is one document.
+            In Python, also a `datasets.Dataset`, a `DatasetDict`, a table or a list of dicts.
         tokenizer: a name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
             of the tokenizers or transformers library. A column of ids needs none.
         out: a new or empty folder, on a disk or in a bucket.

@@ -3,9 +3,12 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from shardfeed._errors import DataError, warn
 from shardfeed.formats.engines import EngineMismatch, reference_name
@@ -25,7 +28,7 @@ from shardfeed.prepare._records import BadRecord, RecordReader, Records, TextInp
 from shardfeed.prepare._token_shards import OpenTokenShard, PieceWriter, ShardLayout, require_folder
 from shardfeed.storage.cache import digest
 from shardfeed.storage.files import File
-from shardfeed.tables import RowSplit, Slice
+from shardfeed.tables import COMPRESSED, RowSplit, Slice
 
 ENGINES = ("auto", "tokenizers")
 PART_BYTES = 1 << 18
@@ -70,7 +73,8 @@ class _TokenWork:
 
         def staged(part: Any) -> Result | list:
             if isinstance(part, Slice):
-                _require_file(part.table.file)
+                if part.table.format != "memory":
+                    _require_file(part.table.file)
                 return [staged(one) for one, _, _ in self.encoder.parts(part)]
             value, bad = self._encoded(part)
             return Result(value and writer.add(value), bad)
@@ -123,7 +127,7 @@ class TokenConversion(Conversion):
     ) -> None:
         self.command = replace(command, masked=layout.masked)
         self.counted = ["documents", "tokens", *counted, *["other_splits"] * bool(source.split)]
-        self.source, slices = source, source.slices()
+        self.source, slices = source, source.slices
         self.sizes = [one.size for one in slices]
         self.marks = list(_marks(slices))
         self._slices = slices
@@ -172,20 +176,32 @@ def tokenize(
     run: Preparation, conversion: Callable[[bool], TokenConversion], fast: bool
 ) -> Summary:
     """Complete `conversion(fast)`. If the fast engine proves wrong, redo all of it without."""
-    earlier = run.output.metadata()
-    if earlier and earlier.engine == reference_name():  # a run that has given it up stays so
-        fast = False
-    try:
-        job = conversion(fast)
-        summary = run.complete(job, job.source.found.inputs)
-    except EngineMismatch as mismatch:
-        warn(f"{mismatch} Starting again with tokenizers alone.")
-        job = conversion(False)
-        summary = run.complete(job, job.source.found.inputs)
+    job = conversion(False)  # which is quick to make, and enough to see that the work is done
+    files, inputs = [table.file for table in job.source.tables], job.source.found.inputs
+    versions = [(file.path, file.change) for file in files]
+    with run.in_cache(job, versions, _room(job)) if run.is_cached else nullcontext():
+        earlier = run.output.metadata()
+        # A run that has given up the fast engine stays so.
+        is_settled = earlier and (earlier.finished or earlier.engine == reference_name())
+        try:
+            summary = run.complete(conversion(True) if fast and not is_settled else job, inputs)
+        except EngineMismatch as mismatch:
+            warn(f"{mismatch} Starting again with tokenizers alone.")
+            summary = run.complete(job, inputs)
     _require_whole_documents(job.layout, summary.counts, summary.folder)  # of an earlier release
     if others := len(job.source.found.others):
         summary = replace(summary, counts={**summary.counts, "other_split_files": others})
     return summary
+
+
+def _room(job: TokenConversion) -> int:
+    """About how many bytes a job writes, at 4 bytes of text a token, and a packing of 3 to 1."""
+    count = 0
+    for table in job.source.tables:
+        is_packed = table.format == "parquet" or COMPRESSED.search(table.file.name)
+        count += table.file.size * (3 if is_packed else 1) // 4
+    staged = min(count, 2 * job.layout.tokens)  # tokens that are on the disk twice for a while
+    return (count + staged) * (np.dtype(job.layout.staged_dtype).itemsize + job.layout.masked)
 
 
 def _marks(slices: Sequence[Slice]) -> Iterator[str]:

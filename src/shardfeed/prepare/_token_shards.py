@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _READ_TOGETHER = 64  # pieces
+_ROW_GROUP_BYTES = 8 << 20  # of kept columns: a reader decodes a group at a time
 
 
 class TokenizedPart(NamedTuple):
@@ -218,7 +219,9 @@ def _write_columns(serialized: Sequence[bytes], path: Path) -> None:
 
     tables = [pa.ipc.open_stream(one).read_all() for one in serialized]
     try:
-        parquet.write_table(pa.concat_tables(tables, promote_options="permissive"), path)
+        table = pa.concat_tables(tables, promote_options="permissive")
+        rows = _ROW_GROUP_BYTES * len(table) // max(table.nbytes, 1)
+        parquet.write_table(table, path, row_group_size=min(max(rows, 1), 1 << 20))
     except pa.ArrowException as error:
         raise DataError(
             f"The kept columns of {path.name} cannot be stored ({error}). Keep only columns that "

@@ -19,8 +19,8 @@ from shardfeed.tables.text import Advance, Fault, ignore, suffix_of
 Batch = TypeVar("Batch", pa.RecordBatch, pa.Table)
 
 BATCH_ROWS = 1 << 15
+RECORD_ROWS = 128  # few, as rows may be whole books
 
-_RECORD_ROWS = 128  # few, as rows may be whole books
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -63,20 +63,9 @@ class ColumnarTable(Table):
     def rows(
         self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
     ) -> Rows:
-        wanted = self._names if columns is None else columns
-        found = (self.find(name, name.partition(".")[0]) for name in wanted)
-        names = [*dict.fromkeys(name for name in found if name is not None)]
         first = 1
-        for batch in self._batches(names, span, _RECORD_ROWS, advance):
-            try:
-                values = [_values(batch[name]) for name in names]
-            except (ValueError, OverflowError, RecursionError) as error:
-                raise DataError(
-                    f"{self.file}: a value from row {self.rows_before(span) + first} on cannot be "
-                    f"read ({error}). Write the file again."
-                ) from error
-            for number, *cells in zip(range(first, first + len(batch)), *values, strict=True):
-                yield number, dict(zip(names, cells, strict=True))
+        for batch in self._batches(self.found(columns), span, RECORD_ROWS, advance):
+            yield from enumerate(batch_records(self, batch, self.rows_before(span) + first), first)
             first += len(batch)
 
     def groups(
@@ -183,6 +172,18 @@ def _check_offsets(batch: pa.RecordBatch) -> None:
             column.validate(full=True)
 
 
+def batch_records(table: Table, batch: Batch, first: int) -> list[dict]:
+    """Some rows of `table`, from number `first` on, with nested values as they were written."""
+    try:
+        values = [_values(column) for column in batch.columns]
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise DataError(
+            f"{table.file}: a value from row {first} on cannot be read ({error}). Write it again."
+        ) from error
+    names, rows = batch.schema.names, zip(range(len(batch)), *values, strict=True)
+    return [dict(zip(names, cells, strict=True)) for _, *cells in rows]
+
+
 def named_labels(batch: Batch, schema: pa.Schema | None = None) -> Batch:
     """The batch, with names in place of the numbers that `datasets` stores for a `ClassLabel`."""
     metadata = (schema or batch.schema).metadata or {}
@@ -219,6 +220,8 @@ def _named(values: Any, feature: Any) -> Any:
 
 def _values(column: pa.Array) -> list[Any]:
     """Python's values, except that lists of integers are NumPy arrays."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     kind = column.type

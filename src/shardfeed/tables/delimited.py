@@ -95,8 +95,7 @@ class Delimited(Table):
     def rows(
         self, columns: Sequence[str] | None, span: range | None = None, advance: Advance = ignore
     ) -> Rows:
-        found = self._names if columns is None else map(self.find, columns)
-        names = dict.fromkeys((name for name in found if name is not None), True)
+        names = dict.fromkeys(self.found(columns), True)
         rows: dict[int, Row] = {}
 
         def note(line: int, cause: str) -> None:

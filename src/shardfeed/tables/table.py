@@ -113,6 +113,12 @@ class Table(ABC):
                 return alike[0]
         return None
 
+    def found(self, columns: Sequence[str] | None) -> list[str]:
+        """The file's spellings of those `columns` that it has, or of those that hold them."""
+        wanted = self.names if columns is None else columns
+        found = (self.find(name, name.partition(".")[0]) for name in wanted)
+        return [*dict.fromkeys(name for name in found if name is not None)]
+
     def records(
         self,
         columns: Sequence[str] | None = None,
