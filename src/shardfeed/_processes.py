@@ -86,24 +86,28 @@ class ProcessPool:
         self._setup = dumps(work), concurrent
         self._count = count
         self._lock = threading.Lock()
+        # Tasks are tried again one at a time, or a fatal one would take its neighbour down again.
+        self._retrying = threading.RLock()
         self._children: list[_Helper] = []
         self._closed = False
 
     def call(self, task: Any) -> Any:
         """Return `work(task)`, or raise what it raised."""
-        for _ in range(ATTEMPTS):
-            child = self._least_busy(task)
-            try:
-                result, failed = child.call(task)
-            except _Disconnected:
-                cause = child.end()
-                continue
-            finally:
-                with self._lock:
-                    child.tasks -= 1
-            if failed:
-                raise failed.error
-            return result
+        with contextlib.ExitStack() as held:
+            for _ in range(ATTEMPTS):
+                child = self._least_busy(task)
+                try:
+                    result, failed = child.call(task)
+                except _Disconnected:
+                    cause = child.end()
+                    held.enter_context(self._retrying)
+                    continue
+                finally:
+                    with self._lock:
+                        child.tasks -= 1
+                if failed:
+                    raise failed.error
+                return result
         raise WorkerLost(task, cause)
 
     def close(self) -> None:
