@@ -352,12 +352,18 @@ int64_t LogMel::frames(int64_t samples) const {
   return samples < kWindow ? 0 : 1 + (samples - kWindow) / kHop;
 }
 
-void LogMel::operator()(const float* samples, int64_t count, float* out) const {
-  if (frames(count) == 0) return;
+int64_t LogMel::frames_with_tail(int64_t samples) const {
+  const int64_t own = frames(samples);
+  if (tables_.style != MelStyle::whisper || own == 0) return own;
+  return std::max(own, std::min(samples + kWindow / 2 + kHop - 1, kWhisperSamples) / kHop);
+}
+
+void LogMel::operator()(const float* samples, int64_t count, int64_t frames, float* out) const {
+  if (frames == 0) return;
 #if defined(__x86_64__)
-  if (active_isa() == Isa::avx2) return compute_avx2(tables_, samples, count, frames(count), out);
+  if (active_isa() == Isa::avx2) return compute_avx2(tables_, samples, count, frames, out);
 #endif
-  compute<FourLanes>(tables_, samples, count, frames(count), out);  // SSE2 or NEON
+  compute<FourLanes>(tables_, samples, count, frames, out);  // SSE2 or NEON
 }
 
 }  // namespace shardfeed

@@ -38,8 +38,12 @@ class LogMel {
   int64_t bands() const { return tables_.filters.size(); }
   int64_t frames(int64_t samples) const;
 
-  // Writes [bands, frames(count)], not normalised. Every instruction set gives the same bits.
-  void operator()(const float* samples, int64_t count, float* out) const;
+  // For Whisper, whose extractor adds silence up to 30 s: with the frames that still hear the end.
+  int64_t frames_with_tail(int64_t samples) const;
+
+  // Writes [bands, frames], not normalised, where `frames` is one of those above. Every instruction
+  // set gives the same bits.
+  void operator()(const float* samples, int64_t count, int64_t frames, float* out) const;
 
  private:
   MelTables tables_;

@@ -93,8 +93,9 @@ Out<float> log_mel(const LogMel& self, In<float> samples) {
   std::vector<float> mel;
   {
     ReleasedGil released;
-    mel.resize(self.bands() * self.frames(length(samples)));
-    self(samples.data(), length(samples), mel.data());
+    const int64_t frames = self.frames(length(samples));
+    mel.resize(self.bands() * frames);
+    self(samples.data(), length(samples), frames, mel.data());
   }
   return to_numpy(std::move(mel));
 }

@@ -9,15 +9,6 @@
 namespace shardfeed {
 namespace {
 
-double sum_of_squares(const float* values, int64_t count) {
-  double sums[4] = {};  // several, so that each addition need not wait for the last
-  int64_t at = 0;
-  for (; at + 4 <= count; at += 4)
-    for (int i = 0; i < 4; ++i) sums[i] += double(values[at + i]) * values[at + i];
-  for (; at < count; ++at) sums[0] += double(values[at]) * values[at];
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
 // Draws stretches with the SplitMix64 generator.
 class Stretches {
  public:
@@ -74,6 +65,15 @@ void mask(const Masks& masks, Stretches stretches, bool with_mean, int64_t bands
 }
 
 }  // namespace
+
+double sum_of_squares(const float* values, int64_t count) {
+  double sums[4] = {};  // several, so that each addition need not wait for the last
+  int64_t at = 0;
+  for (; at + 4 <= count; at += 4)
+    for (int i = 0; i < 4; ++i) sums[i] += double(values[at + i]) * values[at + i];
+  for (; at < count; ++at) sums[0] += double(values[at]) * values[at];
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
 
 void add_noise(float* samples, int64_t count, const float* noise, int64_t noise_count,
                double level) {

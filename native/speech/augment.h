@@ -7,6 +7,8 @@
 
 namespace shardfeed {
 
+double sum_of_squares(const float* values, int64_t count);
+
 // Adds noise, repeated as needed, whose RMS is `level` times that of the samples.
 void add_noise(float* samples, int64_t count, const float* noise, int64_t noise_count,
                double level);

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <string>
 
 #include "audio/decode.h"
 #include "core/errors.h"
 #include "speech/mel_shards.h"
+#include "speech/room.h"
 
 namespace shardfeed {
 namespace {
@@ -29,7 +31,7 @@ int64_t decode_in_place(const SpeechRows& rows, int64_t range, const AudioPart& 
   const Ranges& ranges = *rows.ranges;
   if (ranges.is_staged(range)) throw UnsupportedAudio("only Python can read the recording");
   const int64_t file = ranges.file[range], start = ranges.offset[range];
-  const double rest = (*ranges.files)[file].size - start, stated = rows.clips[range].recording_size;
+  const double rest = (*ranges.files)[file].size - start, stated = rows.audio[range].recording_size;
   int64_t offset = 0, size = 0;
   const Ranges piece{ranges.files, 1, &file, &offset, &size};
   EncodedAudio audio(stated < 0 ? rest : std::min(stated, rest), [&](int64_t from, int64_t count) {
@@ -43,9 +45,9 @@ int64_t decode_in_place(const SpeechRows& rows, int64_t range, const AudioPart& 
   return decode_audio(*rows.libraries, audio, part, samples);
 }
 
-void decode_clip(const SpeechRows& rows, RangeReader& reader, int64_t range,
-                 std::vector<float>& samples) {
-  const ClipToDecode& clip = rows.clips[range];
+void decode_range(const SpeechRows& rows, RangeReader& reader, int64_t range,
+                  std::vector<float>& samples) {
+  const AudioToDecode& clip = rows.audio[range];
   const AudioPart part{clip.start, clip.duration, int64_t(clip.channel), clip.longest};
   int64_t rate;
   if (clip.recording_size != 0) {
@@ -62,43 +64,83 @@ void decode_clip(const SpeechRows& rows, RangeReader& reader, int64_t range,
   samples.swap(resampled);
 }
 
+// A clip's samples, with its speed, room, noise and gain.
+void decode_clip(const SpeechRows& rows, RangeReader& reader, int64_t clip,
+                 std::vector<float>& samples) {
+  const int64_t first = rows.range_of(clip);
+  const auto level = [&](SpeechRows::Range which) {
+    return which < rows.stride ? rows.audio[first + which].level : 0;
+  };
+  thread_local std::vector<float> noise, room;
+  decode_range(rows, reader, first, samples);
+  if (level(SpeechRows::kNoise)) decode_range(rows, reader, first + SpeechRows::kNoise, noise);
+  if (level(SpeechRows::kRoom)) {
+    decode_range(rows, reader, first + SpeechRows::kRoom, room);
+    add_room(samples.data(), samples.size(), room.data(), room.size());
+  }
+  if (const double noise_level = level(SpeechRows::kNoise))
+    add_noise(samples.data(), samples.size(), noise.data(), noise.size(), noise_level);
+  if (const float gain = level(SpeechRows::kPayload); gain != 1)
+    for (float& sample : samples) sample *= gain;
+}
+
 }  // namespace
 
 void SpeechRows::check() const {
-  for (int64_t i = 0; i < count; ++i) {
-    const SpeechRow& row = rows[i];
-    require(row.kept > 0, "a row keeps no frames");
-    if (row.layout == kLeftToPython) continue;
-    require(range_of(i + 1) <= ranges->count, "a row has no range");
-    require(row.treatment >= 0 && row.treatment < int64_t(treatments.size()), "no such treatment");
-    const int64_t size = value_size(row.layout), bands = treatments[row.treatment]->bands;
-    if (row.layout == kEncodedAudio) {
-      require(libraries && clips, "audio needs libraries and clips");
+  require(stride > kPayload && stride <= kRoom + 1, "a clip has one to three ranges");
+  require(
+      !starts.empty() && starts.front() == 0 && starts.back() == clip_count &&
+          std::adjacent_find(starts.begin(), starts.end(), std::greater_equal()) == starts.end(),
+      "starts must rise from 0 to the number of clips");
+  for (int64_t i = 0; i < clip_count; ++i) {
+    const SpeechClip& clip = clips[i];
+    require(clip.kept > 0 && clip.kept <= INT32_MAX, "a row keeps no frames, or too many");
+    if (clip.layout == kLeftToPython) continue;
+    require(range_of(i + 1) <= ranges->count, "a clip has no range");
+    require(clip.treatment >= 0 && clip.treatment < int64_t(treatments.size()),
+            "no such treatment");
+    const int64_t size = value_size(clip.layout), bands = treatments[clip.treatment]->bands;
+    if (clip.layout == kEncodedAudio) {
+      require(libraries && audio, "audio needs libraries and what to decode");
     } else {
-      require((size == 2 || size == 4 || size == 8) && row.layout < 2 * kFrameMajor,
+      require((size == 2 || size == 4 || size == 8) && clip.layout < 2 * kFrameMajor,
               "no such layout");
-      require(row.kept <= ranges->size[range_of(i)] / size / bands,
+      require(clip.kept <= ranges->size[range_of(i)] / size / bands,
               "a row keeps more frames than it has");
     }
   }
-  for (int64_t i = 0; clips && i < ranges->count; ++i) {
-    const ClipToDecode& clip = clips[i];
-    require(
-        clip.start >= 0 && clip.longest >= 0 && clip.rate >= 0 && std::abs(clip.channel) <= 0x1p53,
-        "a clip's numbers are out of range");
+  for (int64_t i = 0; audio && i < ranges->count; ++i) {
+    const AudioToDecode& one = audio[i];
+    require(one.start >= 0 && one.longest >= 0 && one.rate >= 0 && std::abs(one.channel) <= 0x1p53,
+            "a clip's numbers are out of range");
   }
 }
 
+SpeechClip SpeechRows::row(int64_t i) const {
+  SpeechClip whole = clips[starts[i]];
+  for (const SpeechClip* clip = clips + starts[i] + 1; clip < clips + starts[i + 1]; ++clip) {
+    whole.kept += clip->kept, whole.counted += clip->counted;
+    if (clip->layout == kLeftToPython) whole.layout = kLeftToPython;
+    require(whole.layout == kLeftToPython ||
+                (clip->treatment == whole.treatment &&
+                 (clip->layout == kEncodedAudio) == (whole.layout == kEncodedAudio)),
+            "the clips of a row differ in kind");
+  }
+  return whole;
+}
+
 SpeechJob::SpeechJob(const SpeechBatch& b) : batch_(b) {
-  require(b.begin >= 0 && b.begin < b.end && b.end <= b.rows->count, "no such rows");
+  require(b.begin >= 0 && b.begin < b.end && b.end < int64_t(b.rows->starts.size()),
+          "no such rows");
   require(b.bands > 0 && b.bands <= INT32_MAX && b.width > 0 && b.width <= INT32_MAX,
           "the shape is out of range");
   require(b.preface_size <= b.out_size, "the output is too small");
-  for (const SpeechRow* row = b.rows->rows + b.begin; row < b.rows->rows + b.end; ++row) {
-    require(row->kept <= b.width, "a row keeps more frames than fit");
-    require(row->layout == kLeftToPython || b.rows->treatments[row->treatment]->bands == b.bands,
+  for (int64_t i = b.begin; i < b.end; ++i) {
+    const SpeechClip row = b.rows->row(i);
+    require(row.kept <= b.width, "a row keeps more frames than fit");
+    require(row.layout == kLeftToPython || b.rows->treatments[row.treatment]->bands == b.bands,
             "a row has other bands than its batch");
-    used += row->counted;
+    used += row.counted;
   }
   capacity = (b.end - b.begin) * b.width;
   if (b.value_size == 0) return;
@@ -114,56 +156,86 @@ void SpeechJob::run() {
   uint8_t* out = std::copy_n(b.preface, b.preface_size, b.out);
   if (b.value_size == 0) return;
   const int64_t row_bytes = b.bands * b.width * b.value_size;
+  const int64_t first = rows.starts[b.begin], end = rows.starts[b.end];
   // Decoders are not given bytes that can change under them, and gain little from saving a copy.
-  const auto access = rows.clips ? RangeReader::Access::copied : RangeReader::Access::in_place;
-  RangeReader reader(*rows.ranges, rows.range_of(b.begin), rows.range_of(b.end), access);
+  const auto access = rows.audio ? RangeReader::Access::copied : RangeReader::Access::in_place;
+  RangeReader reader(*rows.ranges, rows.range_of(first), rows.range_of(end), access);
   for (int64_t i = b.begin; i < b.end; ++i, out += row_bytes) {
-    const SpeechRow& row = rows.rows[i];
+    const SpeechClip row = rows.row(i);
     const PaddedRow padded{out, b.value_size, b.width, row.kept};
-    int64_t length = 0;
-    if (row.layout == kEncodedAudio) {
-      length = write_audio(reader, i, padded);
-    } else if (row.layout != kLeftToPython) {
-      const int64_t range = rows.range_of(i);
-      const int64_t frames = rows.ranges->size[range] / value_size(row.layout) / b.bands;
-      const Spectrogram mel{
-          aligned(reader.read(range), rows.ranges->size[range], value_size(row.layout)), row.layout,
-          b.bands, frames};
-      length = rows.treatments[row.treatment]->write_mel(mel, row.mask_seed, padded);
-      if (length == 0) report(i);
-    }
+    const int64_t length = row.layout == kLeftToPython   ? 0
+                           : row.layout == kEncodedAudio ? write_audio(reader, i, padded)
+                                                         : write_mels(reader, i, padded);
     if (length == 0) std::fill_n(out, row_bytes, 0);
     lengths_.push_back(length);
+    clip_lengths_.resize(rows.starts[i + 1] - first);
   }
   reader.finish();  // a file that has changed is an error, and no bad row
 }
 
-int64_t SpeechJob::write_audio(RangeReader& reader, int64_t i, const PaddedRow& out) const {
+int64_t SpeechJob::write_audio(RangeReader& reader, int64_t row, const PaddedRow& out) {
   const SpeechRows& rows = *batch_.rows;
-  const int64_t range = rows.range_of(i);
-  thread_local std::vector<float> samples, noise;
+  const int64_t first = rows.starts[row];
+  thread_local std::vector<float> samples, next;
   try {
-    decode_clip(rows, reader, range, samples);
-    if (const double level = rows.noisy ? rows.clips[range + 1].level : 0) {
-      decode_clip(rows, reader, range + 1, noise);
-      add_noise(samples.data(), samples.size(), noise.data(), noise.size(), level);
+    for (int64_t clip = first; clip < rows.starts[row + 1]; ++clip) {
+      std::vector<float>& own = clip == first ? samples : next;
+      decode_clip(rows, reader, clip, own);
+      clip_lengths_.push_back(own.size());
+      if (clip > first) samples.insert(samples.end(), next.begin(), next.end());
     }
   } catch (const BadAudio&) {
     return 0;
   } catch (const UnsupportedAudio&) {
     return 0;
   }
-  const SpeechRow& row = rows.rows[i];
-  return rows.treatments[row.treatment]->write_audio(samples.data(), samples.size(), row.mask_seed,
-                                                     out);
+  const SpeechClip& lead = rows.clips[first];
+  return rows.treatments[lead.treatment]->write_audio(samples.data(), samples.size(),
+                                                      lead.mask_seed, out);
 }
 
-void SpeechJob::report(int64_t row) {
-  used -= batch_.rows->rows[row].counted;
+int64_t SpeechJob::write_mels(RangeReader& reader, int64_t row, const PaddedRow& out) {
+  const SpeechRows& rows = *batch_.rows;
+  const int64_t first = rows.starts[row], end = rows.starts[row + 1], bands = batch_.bands;
+  const auto frames_of = [&](int64_t clip) {
+    return rows.ranges->size[rows.range_of(clip)] / value_size(rows.clips[clip].layout) / bands;
+  };
+  const auto read = [&](int64_t clip) {
+    const int64_t range = rows.range_of(clip), layout = rows.clips[clip].layout;
+    const uint8_t* values =
+        aligned(reader.read(range), rows.ranges->size[range], value_size(layout));
+    clip_lengths_.push_back(frames_of(clip));
+    return Spectrogram{values, layout, bands, frames_of(clip)};
+  };
+  Spectrogram mel{nullptr, sizeof(float), bands, 0};
+  if (end - first == 1) {
+    mel = read(first);
+  } else {  // each becomes float32, whatever its layout, and is joined to the others band by band
+    thread_local std::vector<float> joined, own;
+    for (int64_t clip = first; clip < end; ++clip) mel.frames += frames_of(clip);
+    joined.resize(std::max<size_t>(joined.size(), bands * mel.frames));
+    for (int64_t clip = first, at = 0; clip < end; at += frames_of(clip++)) {
+      const int64_t frames = frames_of(clip);
+      own.resize(std::max<size_t>(own.size(), bands * frames));
+      const PaddedRow plain{reinterpret_cast<uint8_t*>(own.data()), sizeof(float), frames, frames};
+      if (!normalize(read(clip), {Normalization::none, {}, {}}, plain)) return report(row, clip), 0;
+      for (int64_t b = 0; b < bands; ++b)
+        std::copy_n(&own[b * frames], frames, &joined[b * mel.frames + at]);
+    }
+    mel.values = reinterpret_cast<const uint8_t*>(joined.data());
+  }
+  const SpeechClip& lead = rows.clips[first];
+  const int64_t length = rows.treatments[lead.treatment]->write_mel(mel, lead.mask_seed, out);
+  if (length == 0) report(row, first);
+  return length;
+}
+
+void SpeechJob::report(int64_t row, int64_t clip) {
+  used -= batch_.rows->row(row).counted;
   std::string_view names = batch_.names;
   for (int64_t i = batch_.begin; i < row; ++i) names.remove_prefix(names.find('\0') + 1);
   bad_rows.emplace_back(row - batch_.begin,
-                        batch_.rows->ranges->path(batch_.rows->range_of(row)) +
+                        batch_.rows->ranges->path(batch_.rows->range_of(clip)) +
                             ": the spectrogram of '" +
                             std::string(names.substr(0, names.find('\0'))) +
                             "' holds NaN, infinity, or a value too large for mel_dtype. Compute "

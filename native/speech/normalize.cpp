@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kAhead = 4096;  // bytes
 constexpr int kToRead = 0, kToWrite = 1;
-constexpr float kEpsilon = 1e-5f;
+constexpr float kEpsilon = 1e-5f, kVarianceEpsilon = 1e-7f;
 constexpr float kWhisperRange = 8, kWhisperSilence = -10;
 
 // Neither a mapped spectrogram nor a batch is in the caches, and processors stop at a page's end.
@@ -108,13 +108,22 @@ SHARDFEED_INLINED inline Moments differences(const In* in, int64_t count, float 
   return {mean, total(squares[0] + (squares[1] + x * x)) * share - mean * mean};
 }
 
+// What a band is divided by. Each recipe keeps it from 0 in its own way.
+SHARDFEED_INLINED inline float divisor(Normalization::Kind kind, float variance, int64_t frames) {
+  const bool unbiased = kind == Normalization::nemo || kind == Normalization::w2v_bert;
+  variance = std::max(variance, 0.0f) * (unbiased && frames > 1 ? float(frames) / (frames - 1) : 1);
+  if (kind == Normalization::per_bin) return std::max(std::sqrt(variance), kEpsilon);
+  if (kind == Normalization::nemo) return std::sqrt(variance) + kEpsilon;
+  return std::sqrt(variance + kVarianceEpsilon);
+}
+
 // One pass finds a band's mean and variance, if it sums differences from a value near the mean.
 // That also keeps a constant band exact, and so at 0.
 template <class Io, class In, class Out>
-SHARDFEED_INLINED inline bool standardize(const In* in, const Spectrogram& mel, bool nemo, Out* out,
+SHARDFEED_INLINED inline bool standardize(const In* in, const Spectrogram& mel,
+                                          Normalization::Kind kind, Out* out,
                                           const PaddedRow& row) {
   const int64_t frames = mel.frames, stride = (frames / kFloats + 2) * kFloats;
-  const float correction = nemo && frames > 1 ? float(frames) / (frames - 1) : 1;
   float* const scratch = aligned_floats(2 * stride) + kFloats;
 
   // A band is written only after the next is summed, which hides the wait for its square root.
@@ -129,9 +138,8 @@ SHARDFEED_INLINED inline bool standardize(const In* in, const Spectrogram& mel, 
       if (found.mean * found.mean > 8 * found.variance)  // an outlier: too many digits cancel
         found = differences<Io>(in, frames, middle[7] + found.mean, centred);
       if (!std::isfinite(found.variance)) return false;
-      const float deviation = std::sqrt(std::max(found.variance, 0.0f) * correction);
       shift = found.mean;
-      scale = 1 / (nemo ? deviation + kEpsilon : std::max(deviation, kEpsilon));
+      scale = 1 / divisor(kind, found.variance, frames);
     }
     if (b > 0) {
       write_band<Io>(scratch + (b - 1) % 2 * stride, out + (b - 1) * row.width, row, Out{0},
@@ -210,10 +218,10 @@ SHARDFEED_INLINED inline bool rescale(const In* in, const Spectrogram& mel, bool
 template <class Io, class In, class Out>
 SHARDFEED_INLINED inline bool apply(const In* in, const Spectrogram& mel, const Normalization& how,
                                     Out* out, const PaddedRow& row) {
-  if (how.kind == Normalization::per_bin || how.kind == Normalization::nemo)
-    return standardize<Io>(in, mel, how.kind == Normalization::nemo, out, row);
+  if (how.kind == Normalization::none || how.kind == Normalization::whisper)
+    return rescale<Io>(in, mel, how.kind == Normalization::whisper, out, row);
   if (how.kind == Normalization::global) return standardize_globally<Io>(in, mel, how, out, row);
-  return rescale<Io>(in, mel, how.kind == Normalization::whisper, out, row);
+  return standardize<Io>(in, mel, how.kind, out, row);
 }
 
 // The rarer layouts are first copied to float32, band by band.

@@ -7,7 +7,7 @@
 namespace shardfeed {
 
 struct Normalization {
-  enum Kind { none, per_bin, nemo, whisper, global };
+  enum Kind { none, per_bin, nemo, whisper, global, wav2vec2, w2v_bert, kLast = w2v_bert };
 
   Kind kind;
   std::vector<float> mean, deviation;  // of each band, for `global`

@@ -117,9 +117,10 @@ def test_a_rewritten_loose_file_is_noticed_when_opened_or_else_when_read(tmp_pat
     assert_holds(manifest, some)
 
     monkeypatch.setattr(places, "PROBES", 1)
-    write_folder(tmp_path / "a", some)
+    write_folder(tmp_path / "b", some)
+    manifest = write_manifest(tmp_path / "n.csv", manifest_rows(some, "b.tar"))
     sf.utterances(manifest)
-    write_folder(tmp_path / "a", (some := clips([5, 11, 7]))[1:])
+    write_folder(tmp_path / "b", (some := clips([5, 11, 7]))[1:])
     with pytest.raises(sf.DataError, match=r"u000001\.mel\.npy was changed.*open the data again"):
         sf.utterances(manifest)[1]
     assert_holds(manifest, some)

@@ -9,6 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardfeed import _native
+from shardfeed.audio.decoding import libraries
+from shardfeed.audio.features import kernel
+from support.audio import encoded, speechlike
 from support.speech import assert_close, reference
 
 NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")
@@ -26,7 +29,7 @@ def job(mel, normalize="none", dtype=np.float16, width=None, kept=None, layout=N
     layout = layout or mel.itemsize + frame_major * _native.FRAME_MAJOR
     table = np.array([[layout, kept or min(frames, width), 0, 0, 0]])
     treatment = _native.Treatment(bands, None, NORMALIZATIONS.index(normalize), [], [], 0, 0, 0, 0)
-    rows = _native.SpeechRows(ranges, table, False, (treatment,), None, None)
+    rows = _native.SpeechRows(ranges, table, np.arange(2), 1, (treatment,), None, None)
     out = np.full((bands, width), np.nan, dtype)
     memory = out.reshape(-1).view(np.uint8)[short:]
     return _native.SpeechJob(rows, 0, 1, bands, width, out.itemsize, b"clip", data[:0], memory), out
@@ -140,3 +143,56 @@ def test_a_value_past_float16s_range_is_refused_not_made_infinite(isa):
 def test_the_binding_checks_its_arguments(fault):
     with pytest.raises(ValueError, match=r"frames|layout|too small"):
         job(noise(2, 10).astype("f2"), **fault)
+
+
+def joined(payloads, layouts, kept, starts, treatment, shape):
+    """A finished job over rows of several clips, and its float32 output."""
+    sizes = np.array([*map(len, payloads)])
+    data, offsets = np.frombuffer(b"".join(payloads), np.uint8), np.cumsum(sizes) - sizes
+    table = _native.FileTable(["clips"], [len(data)], [0])
+    ranges = _native.Ranges(table, 0 * sizes, offsets, sizes, data, offsets)
+    clips = np.column_stack([layouts, kept, kept, 0 * sizes, 0 * sizes])
+    audio = np.tile([0, -1, -1, np.inf, 16_000, 0, 1], (len(sizes), 1))
+    rows = _native.SpeechRows(ranges, clips, np.array(starts), 1, (treatment,), libraries(), audio)
+    out = np.full((len(starts) - 1, *shape), np.nan, "f4")
+    memory = out.reshape(-1).view(np.uint8)
+    started = _native.SpeechJob(rows, 0, len(out), *shape, 4, b"a\0b", data[:0], memory)
+    started.wait()
+    return started, out
+
+
+def test_stored_clips_of_any_layouts_are_normalised_as_one():
+    mels = [noise(5, 9).astype("f2"), noise(5, 30, 1).astype("f8", order="F"), noise(5, 3, 2)]
+    mels += [noise(5, 4), np.full((5, 2), np.nan)]
+    layouts = [mel.itemsize + _native.FRAME_MAJOR * (not mel.flags.c_contiguous) for mel in mels]
+    frames, payloads = [mel.shape[1] for mel in mels], [mel.tobytes("A") for mel in mels]
+    treatment = _native.Treatment(5, None, NORMALIZATIONS.index("nemo"), [], [], 0, 0, 0, 0)
+    done, out = joined(payloads, layouts, frames, [0, 3, 5], treatment, (5, 50))
+    assert_close(out[0], reference(np.concatenate(mels[:3], 1), "nemo", 50))
+    assert (done.lengths, done.clip_lengths[:3], done.used) == ([42, 0], frames[:3], 42)
+    assert ([row for row, _ in done.bad_rows], out[1].any()) == ([1], False)
+
+
+def test_audio_clips_are_joined_whole_before_their_features():
+    clips = [speechlike(seconds, seed=n) for n, seconds in enumerate((0.2513, 0.1077, 0.3))]
+    payloads = [*(encoded(one, subtype="FLOAT") for one in clips), b"no audio"]
+    treatment = _native.Treatment(8, kernel("whisper", 8), 0, [], [], 0, 0, 0, 0)
+    done, out = joined(payloads, [0] * 4, [26, 11, 30, 5], [0, 2, 4], treatment, (8, 40))
+    expected = kernel("whisper", 8)(np.concatenate(clips[:2])).reshape(8, -1)
+    np.testing.assert_array_equal(out[0], np.pad(expected, [(0, 0), (0, 5)]))
+    assert (done.lengths, done.clip_lengths) == ([35, 0], [*map(len, clips), 0])
+
+
+@given(
+    bands=st.integers(1, 20),
+    frames=st.integers(1, 40),
+    spare=st.integers(0, 20),
+    dtype=st.sampled_from(["f2", "f4"]),
+)
+def test_frame_major_rows_are_the_transpose_with_masks_and_padding(bands, frames, spare, dtype):
+    mel, settings = noise(bands, frames).astype("f4"), (bands, None, 1, [], [], 2, 0.2, 1, 3)
+    plain, turned = np.ones((bands, frames + spare), dtype), np.ones((frames + spare, bands), dtype)
+    _native.Treatment(*settings).write(mel, 7, frames, plain)
+    _native.Treatment(*settings, frame_major=True, padding=-3).write(mel, 7, frames, turned)
+    plain[:, frames:] = -3
+    np.testing.assert_array_equal(turned, plain.T)

@@ -11,6 +11,8 @@ from shardfeed import _native
 RATE = 16_000  # of the audio that every recipe takes
 FRAMES_PER_SECOND = 100
 MOST_BANDS = 512
+# In the order of Normalization::Kind in native/speech/normalize.h.
+NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper", "global", "wav2vec2", "w2v-bert")
 
 _HOP = RATE // FRAMES_PER_SECOND
 _WINDOW = 400
@@ -31,6 +33,7 @@ FEATURES = {
     "nemo": FeatureRecipe("nemo", 80, "nemo"),
     "cohere": FeatureRecipe("nemo", 128, "nemo", dither=1e-5),
     "kaldi": FeatureRecipe("kaldi", 80, "none"),
+    "w2v-bert": FeatureRecipe("kaldi", 80, "w2v-bert"),
 }
 
 
@@ -46,7 +49,7 @@ def log_mel(
     if not mel.size:
         raise _native.AudioError("it is shorter than one frame")
     rounded = mel.astype(dtype, copy=False)
-    if FEATURES[features].normalize == "nemo" and rounded is not mel:
+    if FEATURES[features].normalize in ("nemo", "w2v-bert") and rounded is not mel:
         error = np.abs(rounded - mel).max(axis=1)
         if (error > _MOST_ROUNDING * mel.std(axis=1)).any():
             return mel
@@ -67,8 +70,9 @@ def planned_frames(seconds: np.ndarray, features: str | None, rate: int = RATE) 
 
 
 @functools.cache
-def kernel(features: str, bands: int) -> _native.LogMel:
-    style, _, _, dither = FEATURES[features]
+def kernel(features: str, bands: int, dither: float | None = None) -> _native.LogMel:
+    style, _, _, usual = FEATURES[features]
+    dither = usual if dither is None else dither
     if style == "whisper":  # Hann's window, periodic
         window, filters = np.hanning(_WINDOW + 1)[:-1], _slaney_filters(bands, _WINDOW)
     elif style == "nemo":

@@ -8,6 +8,7 @@ import numpy as np
 from shardfeed import _native, audio
 from shardfeed._errors import DataError
 from shardfeed.audio.decoding import DURATION_SLACK, libraries
+from shardfeed.datasets.speech.augmentation import Recordings
 from shardfeed.datasets.speech.rows import UtteranceRows, UtteranceSource
 from shardfeed.formats.speech.locations import LOOSE
 from shardfeed.formats.speech.payload import Payload, advised
@@ -15,21 +16,23 @@ from shardfeed.order.seeds import stream_seeds
 from shardfeed.storage.files import TO_THE_END, Extents, File, LooseFile
 from shardfeed.storage.reading import FileSet
 
-# The structs SpeechRow and ClipToDecode of native/speech/batch.h.
-_ROW_FIELDS = ("layout", "kept", "counted", "treatment", "mask_seed")
-_ROW = np.dtype([(name, np.int64) for name in _ROW_FIELDS])
-_CLIP_FIELDS = ("start", "duration", "channel", "longest", "rate", "recording_size", "level")
-_CLIP = np.dtype([(name, np.float64) for name in _CLIP_FIELDS])
+# The structs SpeechClip and AudioToDecode of native/speech/batch.h, and the ranges of a clip.
+_CLIP = np.dtype(
+    [(name, np.int64) for name in ("layout", "kept", "counted", "treatment", "mask_seed")]
+)
+_AUDIO_FIELDS = ("start", "duration", "channel", "longest", "rate", "recording_size", "level")
+_AUDIO = np.dtype([(name, np.float64) for name in _AUDIO_FIELDS])
+_NOISE, _ROOM = 1, 2
 
 _SHORT_RECORDING = 1 << 20  # bytes: a segment of a larger one is read without the rest
 
 
 class PayloadFiles:
-    """The files of a batcher's families and of their noise, as one `FileSet`."""
+    """The files of a batcher's families and of their noise and rooms, as one `FileSet`."""
 
     def __init__(self, families: Sequence[UtteranceSource]) -> None:
-        noises = [family.settings.augmentation.noise for family in families]
-        corpora = [f.corpus for f in families] + [noise.corpus for noise in noises if noise]
+        added = [one for family in families for one in _added(family).items()]
+        corpora = [f.corpus for f in families] + [recordings.corpus for _, recordings in added]
         payloads = dict.fromkeys(corpus.payload for corpus in corpora)
         files: dict[File, int] = {}
         self.numbers = {  # each ends with LOOSE, which is -1, so that this maps to itself
@@ -38,23 +41,22 @@ class PayloadFiles:
         }
         stores = {id(store): store for payload in payloads for store in payload.loose_stores}
         self.set = FileSet([*files], [*stores.values()])
-        self.noisy = any(noises)
+        self.stride = 1 + max((which for which, _ in added), default=0)  # the ranges of a clip
         self.decodes = any(family.settings.decodes for family in families)
 
 
 class RowPayloads:
-    """The payloads of some rows. Each row has one range, and a second if any source has noise."""
+    """The payloads of some clips. Each has a range, and more if any source has noise or rooms."""
 
     def __init__(self, files: PayloadFiles, utterances: UtteranceRows, read: bool) -> None:
         self._files, self.utterances = files, utterances
-        self._stride = 1 + files.noisy
-        count = len(utterances) * self._stride if read else 0
+        count = len(utterances) * files.stride if read else 0
         self._loose: list[File | LooseFile] = []
-        file, offset, size = np.zeros((3, count), np.int64)
+        # `_rows` has each range's row in its corpus.
+        file, offset, size, self._rows = np.zeros((4, count), np.int64)
         self.extents = Extents(file, offset, size, self._loose)
-        self._clips = np.zeros(count if files.decodes else 0, _CLIP)
-        self._noise_rows = np.zeros(len(utterances), np.int64)
-        self.kernel_rows = np.zeros(len(utterances), _ROW)
+        self._audio = np.zeros(count if files.decodes else 0, _AUDIO)
+        self.kernel_rows = np.zeros(len(utterances), _CLIP)
         self.kernel_rows["layout"] = _native.LEFT_TO_PYTHON
         self.kernel_rows["treatment"] = utterances.families
         for family, places, rows in utterances.groups:
@@ -66,42 +68,55 @@ class RowPayloads:
                 self._locate(family, places, rows)
 
     def for_kernel(
-        self, ranges: _native.Ranges, treatments: tuple[_native.Treatment, ...], left: np.ndarray
+        self,
+        ranges: _native.Ranges,
+        treatments: tuple[_native.Treatment, ...],
+        left: np.ndarray,
+        starts: np.ndarray | None = None,
     ) -> _native.SpeechRows:
-        """The rows as the kernel takes them. It leaves those to Python where `left` is true."""
-        rows = self.kernel_rows.copy()
-        rows["counted"] = rows["kept"] * self.utterances.rows.real
-        rows["layout"][left], rows["counted"][left] = _native.LEFT_TO_PYTHON, 0
-        clips = _as_columns(self._clips) if len(self._clips) else None
-        decoders = None if clips is None else libraries()
-        noisy = self._files.noisy and len(ranges) > 0
-        return _native.SpeechRows(ranges, _as_columns(rows), noisy, treatments, decoders, clips)
+        """The clips as the kernel takes them. It leaves those to Python where `left` is true.
+
+        Row i of the batches is the clips from `starts[i]` up to `starts[i + 1]`; by default one.
+        """
+        clips = self.kernel_rows.copy()
+        clips["counted"] = clips["kept"] * self.utterances.rows.real
+        clips["layout"][left], clips["counted"][left] = _native.LEFT_TO_PYTHON, 0
+        starts = np.arange(len(clips) + 1) if starts is None else starts
+        decoding = (libraries(), _as_columns(self._audio)) if len(self._audio) else (None, None)
+        table, stride = _as_columns(clips), self._files.stride
+        return _native.SpeechRows(ranges, table, starts, stride, treatments, *decoding)
 
     def load(self, ranges: _native.Ranges, place: int) -> np.ndarray | str:
-        """A row's stored mel, or its samples with speed and noise, as a writable float32 array.
+        """A clip's stored mel, or its augmented samples, as a writable float32 array.
 
         For bad audio it is the message, which names the file, the cause and the remedy.
         """
-        (corpus, settings, *_), row = self.utterances[place]
-        first = place * self._stride
-        if not settings.decodes:
-            return _stored_mel(
-                ranges.read(first), self.kernel_rows["layout"][place], settings.bands
-            )
+        family, first = self.utterances[place][0], place * self._files.stride
+        if not family.settings.decodes:
+            layout = self.kernel_rows["layout"][place]
+            return _stored_mel(ranges.read(first), layout, family.settings.bands)
         try:
-            samples = self._decode(ranges, first, corpus.payload, row)
+            samples = self._decode(ranges, first, family.corpus.payload)
         except audio.AudioError as error:
             return f"{self.utterances.describe(place)}: {advised(error)}"
-        if (noise := settings.augmentation.noise) and (level := self._clips["level"][first + 1]):
-            payload, row = noise.corpus.payload, int(self._noise_rows[place])
+        levels = self._audio["level"][first:]
+        for which, recordings in _added(family).items():
+            payload = recordings.corpus.payload
             try:
-                _native.add_noise(samples, self._decode(ranges, first + 1, payload, row), level)
+                if levels[which] and which == _ROOM:
+                    _native.add_room(samples, self._decode(ranges, first + which, payload))
+                elif levels[which]:
+                    noise = self._decode(ranges, first + which, payload)
+                    _native.add_noise(samples, noise, levels[which])
             except audio.AudioError as error:
-                return f"{payload.path(row)}, drawn as noise: {error}. Fix the file or its row."
+                path = payload.path(self._rows[first + which])
+                return f"{path}, drawn as {recordings.name}: {error}. Fix the file or its row."
+        samples *= np.float32(levels[0])
         return samples
 
-    def _decode(self, ranges: _native.Ranges, number: int, payload: Any, row: int) -> np.ndarray:
-        start, duration, channel, longest, rate, recording_size, _ = self._clips[number].item()
+    def _decode(self, ranges: _native.Ranges, number: int, payload: Any) -> np.ndarray:
+        start, duration, channel, longest, rate, recording_size, _ = self._audio[number].item()
+        row = int(self._rows[number])
         try:
             content = b"" if recording_size else ranges.read(number)
         except DataError:
@@ -119,27 +134,25 @@ class RowPayloads:
 
     def _locate(self, family: UtteranceSource, places: np.ndarray, rows: np.ndarray) -> None:
         payload: Any = family.corpus.payload
-        settings, numbers = family.settings, places * self._stride
+        settings, numbers = family.settings, places * self._files.stride
         self._add_ranges(numbers, payload, rows)
-        if self._files.noisy:  # an empty range, unless there is noise for it
-            self.extents.file[numbers + 1] = self.extents.file[numbers]
+        for which in range(1, self._files.stride):  # empty, unless something is drawn for it
+            self.extents.file[numbers + which] = self.extents.file[numbers]
         if not settings.decodes:
             self.kernel_rows["layout"][places] = payload.layouts(rows)
             return
         self.kernel_rows["layout"][places] = _native.ENCODED_AUDIO
-        seconds, speeds = payload.seconds(rows), self.utterances.speeds[places]
+        seeds, speeds = self.utterances.rows.seeds[places], self.utterances.speeds[places]
+        seconds, (start, duration, channel) = payload.seconds(rows), payload.parts(rows)
         rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
-        self._add_clips(numbers, payload.parts(rows), seconds + DURATION_SLACK, rate, 0)
-        if noise := settings.augmentation.noise:
-            seeds = self.utterances.rows.seeds[places]
-            drawn = noise.draw(seconds / speeds + DURATION_SLACK, seeds)
-            self._noise_rows[places] = drawn.rows
-            rows, start, duration, level = (values[drawn.level > 0] for values in drawn)
-            numbers, payload = numbers[drawn.level > 0] + 1, noise.corpus.payload
-            own_start, _, channel = payload.parts(rows)
-            self._add_ranges(numbers, payload, rows)
-            part = own_start + start, duration, channel
-            self._add_clips(numbers, part, np.inf, settings.sample_rate, level)
+        part, gains = (start, duration, channel), settings.augmentation.gains(seeds)
+        self._add_audio(numbers, part, seconds + DURATION_SLACK, rate, gains)
+        for which, recordings in _added(family).items():
+            drawn = recordings.draw(seconds / speeds + DURATION_SLACK, seeds)
+            rows, start, duration, channel, level = (one[drawn.level > 0] for one in drawn)
+            own = numbers[drawn.level > 0] + which
+            self._add_ranges(own, recordings.corpus.payload, rows)
+            self._add_audio(own, (start, duration, channel), np.inf, settings.sample_rate, level)
 
     def _add_ranges(self, numbers: np.ndarray, payload: Payload, rows: np.ndarray) -> None:
         """Make the ranges with these numbers the bytes of these rows of `payload`."""
@@ -148,9 +161,9 @@ class RowPayloads:
         if payload.has_loose and len(places := np.flatnonzero(file == LOOSE)):
             file[places] = len(self._files.set.files) + len(self._loose) + np.arange(len(places))
             self._loose += payload.loose_files(rows[places])
-        self.extents.file[numbers] = file
+        self.extents.file[numbers], self._rows[numbers] = file, rows
 
-    def _add_clips(
+    def _add_audio(
         self, numbers: np.ndarray, part: Any, longest: Any, rate: Any, level: Any
     ) -> None:
         """Say how to decode those ranges. `part` has their starts, durations and channels."""
@@ -160,8 +173,14 @@ class RowPayloads:
         recording_size = np.where(is_long & (duration >= 0), size, 0)
         self.extents.size[numbers[recording_size != 0]] = 0
         columns = *part, longest, rate, recording_size, level
-        for name, values in zip(_CLIP_FIELDS, columns, strict=True):
-            self._clips[name][numbers] = values
+        for name, values in zip(_AUDIO_FIELDS, columns, strict=True):
+            self._audio[name][numbers] = values
+
+
+def _added(family: UtteranceSource) -> dict[int, Recordings]:
+    """A family's rooms and noise, in the order in which they apply, by their ranges."""
+    both = {_ROOM: family.settings.augmentation.rooms, _NOISE: family.settings.augmentation.noise}
+    return {which: recordings for which, recordings in both.items() if recordings}
 
 
 def _as_columns(records: np.ndarray) -> np.ndarray:
