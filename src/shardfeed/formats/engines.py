@@ -36,6 +36,22 @@ TESTED_PATTERNS = {
     "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
     rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",
 }
+_DIGITS = {"type": "Digits", "individual_digits": True}  # before GPT-2's pattern, as in SmolLM2
+# SentencePiece's normalizer and pre-tokenizer, as Llama 2, Mistral and Gemma have them.
+_SPACE = "\u2581"
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_METASPACE = {"type": "Metaspace", "replacement": _SPACE, "split": False}
+_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
+_PREPEND = {"type": "Prepend", "prepend": _SPACE}
+TESTED_STEPS = {
+    "llama2": ({"type": "Sequence", "normalizers": [_PREPEND, _REPLACE]}, None),
+    "gemma": (_REPLACE, _AT_SPACES | {"invert": False}),
+    "gemma 1": (_REPLACE, None),
+    **{
+        f"metaspace {when}": (None, _METASPACE | {"prepend_scheme": when})
+        for when in ("first", "always", "never")
+    },
+}
 
 _SAMPLED = 1 / 400  # of the text, which takes about a tenth of the time
 _SAMPLE = 2048  # characters that are compared at once, at most
@@ -62,32 +78,64 @@ def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
         version = importlib.metadata.version("gigatoken")
         config = json.loads(definition)
         if version in TESTED_VERSIONS and _is_tested(config):
-            return FastEngine(definition, config, reference, f"gigatoken {version}")
+            return FastEngine(config, reference, f"gigatoken {version}")
     except Exception:  # it is missing, or refuses the tokenizer with an error of any class
         pass
     return None
 
 
 def _is_tested(config: dict[str, Any]) -> bool:
-    """Whether this is byte-level BPE that splits words as GPT-2 does, or by a tested pattern."""
-    model, splitter = config["model"], config["pre_tokenizer"] or {}
-    *splits, last = splitter.get("pretokenizers") or [splitter]
-    options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+    """Whether this is BPE, either of SentencePiece or of bytes, that splits words in a tested way."""
+    model, normalizer = config["model"], config["normalizer"]
+    if (
+        model.get("type", "BPE") != "BPE"
+        or any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
+        # The libraries give a repeated merge different ranks.
+        or len(set(map(str, model["merges"]))) < len(model["merges"])
+    ):
+        return False
+    if model.get("byte_fallback"):
+        return (
+            (normalizer, config["pre_tokenizer"]) in TESTED_STEPS.values()
+            and all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(128, 256))
+            and not model.get("ignore_merges")
+            and not (normalizer and any(token["normalized"] for token in config["added_tokens"]))
+        )
+    *splits, last = _splitters(config)
     tested_splits = [
         [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
         for pattern in TESTED_PATTERNS.values()
     ]
     return (
-        model.get("type", "BPE") == "BPE"
-        and "merges" in model
-        # The libraries give a repeated merge different ranks.
-        and len(set(map(str, model["merges"]))) == len(model["merges"])
-        and not any(map(model.get, options))
-        and config["normalizer"] in (None, {"type": "NFC"})
+        normalizer in (None, {"type": "NFC"})
         and last.get("type") == "ByteLevel"
         and not (splits and last["add_prefix_space"])  # which would put one before each word
-        and (not splits if last.get("use_regex", True) else splits in tested_splits)
+        and splits in (([], [_DIGITS]) if last.get("use_regex", True) else tested_splits)
     )
+
+
+def _splitters(config: dict[str, Any]) -> list[dict[str, Any]]:
+    splitter = config["pre_tokenizer"] or {}
+    return splitter.get("pretokenizers") or [splitter]
+
+
+def _for_the_engine(config: dict[str, Any], unused: int) -> dict[str, Any]:
+    """A byte-level tokenizer without what the engine lacks. Ids from `unused` on stand for none.
+
+    The engine is given text that has its first space, and that NFC leaves alone, as versions of
+    Unicode compose differently. Added tokens divide a text at its digits.
+    """
+    *splits, last = _splitters(config)
+    vocabulary, added = config["model"]["vocab"], config["added_tokens"]
+    absent = [letter for letter in _byte_alphabet() if letter not in vocabulary]
+    vocabulary = vocabulary | {letter: n for n, letter in enumerate(absent, unused)}
+    if splits == [_DIGITS]:
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+        added = added + [{"id": vocabulary[one], "content": one, **flags} for one in "0123456789"]
+    if splits in ([], [_DIGITS]):
+        config = config | {"pre_tokenizer": last | {"add_prefix_space": False}}
+    model = config["model"] | {"vocab": vocabulary}
+    return config | {"normalizer": None, "model": model, "added_tokens": added}
 
 
 class FastEngine:
@@ -96,38 +144,36 @@ class FastEngine:
     Threads may share it. It cannot be pickled.
     """
 
-    def __init__(self, definition: str, config: dict[str, Any], reference: Any, name: str) -> None:
+    def __init__(self, config: dict[str, Any], reference: Any, name: str) -> None:
         self.name = name
         self._reference = reference
-        self._composes = config["normalizer"] is not None
-        splitter = config["pre_tokenizer"]
-        byte_level = (splitter.get("pretokenizers") or [splitter])[-1]
-        self._adds_space: bool = byte_level["add_prefix_space"]
-        trims = '"trim_offsets": true' in json.dumps(config.get("post_processor"))
-        self.has_offsets = not (self._adds_space or trims)
-        # The engine takes neither step. It is given text that has the space and that NFC leaves
-        # alone, as Unicode versions compose differently.
-        if self._adds_space:
-            config = config | {"pre_tokenizer": byte_level | {"add_prefix_space": False}}
-        if self._composes or self._adds_space:
-            definition = json.dumps(config | {"normalizer": None})
-        self._definition = definition
+        self._composes = config["normalizer"] == {"type": "NFC"}
+        self._adds_space = bool(_splitters(config)[-1].get("add_prefix_space"))
+        self._of_bytes = not config["model"].get("byte_fallback")
+        added = config["added_tokens"]
+        ids = [reference.token_to_id(token["content"]) for token in added]
+        unused = max([*config["model"]["vocab"].values(), *ids]) + 1
+        own = _for_the_engine(config, unused) if self._of_bytes else config
+        self._definition = json.dumps(own)
         self._engine = _load(self._definition)
-        self._characters = _CharacterCheck(config, type(reference), self._composes)
+        self._characters = _CharacterCheck(config, own, type(reference)) if self._of_bytes else None
         self._lock = threading.Lock()
         self._random = random.Random(0)
         self._owed = 4.0 * _SAMPLE  # characters to compare
         self._memory = _private_bytes()
         self._cached = 0  # a bound on the cache's growth since memory was last looked at
 
-        added = config.get("added_tokens") or []
-        for token in added:
-            ids = [reference.token_to_id(token["content"])]
-            if self._engine.encode(token["content"]).tolist() != ids:
+        self._ruled = np.arange(unused + 256) >= unused  # the ids that send a text to `tokenizers`
+        for token, number in zip(added, ids, strict=True):
+            if self._engine.encode(token["content"]).tolist() != [number]:
                 raise EngineMismatch(f"{name} does not find the token {token['content']!r}.")
-        # `tokenizers` also puts the space after each added token.
-        ruled = [token for token in added if self._adds_space or _is_ruled(token)]
-        self._ruled = np.array([reference.token_to_id(token["content"]) for token in ruled])
+            # `tokenizers` also puts the space after each added token.
+            self._ruled[number] = self._adds_space or _is_ruled(token)
+
+        # Offsets follow from the tokens' lengths, unless spaces are trimmed or added in places.
+        steps = json.dumps([config.get(step) for step in ("normalizer", "pre_tokenizer")])
+        trims = '"trim_offsets": true' in json.dumps(config.get("post_processor"))
+        self.has_offsets = not (self._adds_space or trims or re.search('"Prepend"|"always"', steps))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's ids, as uint32."""
@@ -137,14 +183,17 @@ class FastEngine:
             size = sum(map(len, texts))
             self._cached += size * _CACHED
             self._owed += size * _SAMPLED
-            self._compare(texts, encoded)
+            if self._owed > 0:
+                self._compare(texts, encoded)
         return encoded
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """If it `has_offsets`, they follow from the tokens' lengths, unless text was changed."""
+        """For one that `has_offsets`. It is None if the tokens do not spell the text as it is."""
         [ids], stored = self.encode([text]), text.encode()
-        bounds = np.concatenate([[0], self._lengths[ids].cumsum()])
-        if bounds[-1] != len(stored) or self._is_composed(text):
+        bounds = np.zeros(len(ids) + 1, int)
+        self._lengths.take(ids).cumsum(out=bounds[1:])
+        is_changed = self._is_composed(text) if self._of_bytes else _SPACE in text
+        if bounds[-1] != len(stored) or is_changed or self._ruled.take(ids).any():
             return None
         starts, ends = bounds[:-1], bounds[1:]
         if len(stored) > len(text):  # a token that holds a part of a character covers all of it
@@ -154,8 +203,18 @@ class FastEngine:
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray:
-        vocabulary = self._engine.vocab
-        return np.array([len(vocabulary.get(n, b"")) for n in range(max(vocabulary) + 1)])
+        """How many bytes each id stands for."""
+        lengths = np.zeros(len(self._ruled), int)
+        for token, number in self._reference.get_vocab(with_added_tokens=False).items():
+            if not self._of_bytes:
+                token = (
+                    b"?" if re.fullmatch("<0x..>", token) else token.replace(_SPACE, " ").encode()
+                )
+            lengths[number] = len(token)
+        for number, token in self._reference.get_added_tokens_decoder().items():
+            if self._of_bytes or not lengths[number]:
+                lengths[number] = len(token.content.encode())
+        return lengths
 
     def _is_composed(self, text: str) -> bool:
         return self._composes and not unicodedata.is_normalized("NFC", text)
@@ -176,12 +235,12 @@ class FastEngine:
         encoded = list(map(self._engine.encode, stored))
         wide = [n for n, text in enumerate(texts) if not text.isascii()]
         unsafe = {n for n in wide if self._is_composed(texts[n])}
-        if disputed := self._characters.disputed(b"".join([stored[n] for n in wide])):
-            unsafe.update(n for n in wide if not disputed.isdisjoint(texts[n]))
-        if len(self._ruled) and texts:
+        if self._characters and wide:
+            disputed = self._characters.disputed(b"".join([stored[n] for n in wide]))
+            unsafe.update(n for n in wide if disputed and not disputed.isdisjoint(texts[n]))
+        if texts and (is_ruled := self._ruled.take(np.concatenate(encoded))).any():
             ends = np.cumsum([len(ids) for ids in encoded])
-            found = np.flatnonzero(np.isin(np.concatenate(encoded), self._ruled))
-            unsafe.update(np.searchsorted(ends, found, "right").tolist())
+            unsafe.update(np.searchsorted(ends, np.flatnonzero(is_ruled), "right").tolist())
         for n in unsafe:
             encoded[n] = np.array(_ids(self._reference, texts[n]), np.uint32)
         return encoded
@@ -201,9 +260,10 @@ class FastEngine:
 
 
 def _is_ruled(token: dict[str, Any]) -> bool:
-    """Whether an added token could swallow spaces, or overlap another."""
-    plain = re.fullmatch(r"<[!-;=?-~]+>", token["content"])
-    return not plain or any(map(token.get, ("lstrip", "rstrip", "single_word")))
+    """Whether an added token could swallow spaces, or overlap another but as Gemma's runs do."""
+    is_tag = re.fullmatch(r"<[!-;=?-~]+>", token["content"])
+    is_run = re.fullmatch("\n+|\t+|\u2581+", token["content"]) and not token["normalized"]
+    return not (is_tag or is_run) or any(map(token.get, ("lstrip", "rstrip", "single_word")))
 
 
 class _CharacterCheck:
@@ -213,7 +273,7 @@ class _CharacterCheck:
     encode the character between others, with a vocabulary whose merges show every word boundary.
     """
 
-    def __init__(self, config: dict[str, Any], reference_class: Any, composes: bool) -> None:
+    def __init__(self, config: dict[str, Any], own: dict[str, Any], reference_class: Any) -> None:
         alphabet = _byte_alphabet()
         pairs = [
             pair
@@ -224,10 +284,16 @@ class _CharacterCheck:
         merges = [f"{alphabet[left]} {alphabet[right]}" for left, right in pairs]
         tokens = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
         model = {"type": "BPE", "vocab": {t: n for n, t in enumerate(tokens)}, "merges": merges}
-        bare = {"normalizer": None, "post_processor": None, "truncation": None, "padding": None}
-        definition = json.dumps(config | bare | {"model": model, "added_tokens": []})
-        self._fast, self._reference = _load(definition), reference_class.from_str(definition)
-        self._composes = composes
+        bare: dict[str, Any] = {
+            "normalizer": None,
+            "post_processor": None,
+            "truncation": None,
+            "padding": None,
+        }
+        bare |= {"model": model, "added_tokens": []}
+        self._fast = _load(json.dumps(own | bare))
+        self._reference = reference_class.from_str(json.dumps(config | bare))
+        self._composes = config["normalizer"] is not None
         self._verdicts = np.full(0x110000, _UNSEEN, np.uint8)
 
     def disputed(self, text: bytes) -> set[str]:
@@ -235,7 +301,9 @@ class _CharacterCheck:
         stored = np.frombuffer(text, np.uint8)
         wide = stored[stored >= 128].tobytes().decode()
         points = np.frombuffer(wide.encode("utf-32-le"), "<u4")
-        points = np.unique(points[self._verdicts[points] != _SAME])
+        if ((verdicts := self._verdicts.take(points)) == _SAME).all():
+            return set()
+        points = np.unique(points[verdicts != _SAME])
         for point in points[self._verdicts[points] == _UNSEEN].tolist():
             self._verdicts[point] = _SAME if self._agree(chr(point)) else _DIFFERENT
         return set(map(chr, points[self._verdicts[points] == _DIFFERENT].tolist()))
