@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from pyarrow import parquet
 from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 import shardfeed as sf
@@ -72,6 +73,7 @@ def sharegpt(*turns):
         {"conversations": sharegpt(("system", "s"), ("human", "q"), ("gpt", "a")), "tools": "[]"},
         {"prompt": "q", "completion": "a", "system": "s"},
         {"prompt": [turn("system", "s"), PAIR[0]], "completion": PAIR[1:]},
+        {"prompt": json.dumps(PAIR[:1]), "completion": json.dumps(PAIR[1:]), "system": "s"},
         {"instruction": "q", "input": "", "output": "a", "system": "s"},
     ],
 )
@@ -105,6 +107,7 @@ def test_every_layout_gives_the_same_conversation(chats, suffix, row):
         ({"prompt": "q", "chosen": "b"}, {"column": "chosen"}, ["b"]),
         ({"instruction": "q", "chosen": [TWO[3]]}, {"column": "chosen"}, ["b"]),
         ({"messages": [turn(" User ", "q"), turn("Assistant ", "a")]}, {}, ["a"]),
+        ({"prompt": "q", "chosen": '[{"a": 1}] b'}, {"column": "chosen"}, ['[{"a": 1}] b']),
         ({"messages": PAIR, "images": [], "label": True}, {}, ["a"]),
         *(
             ({"messages": [TWO[0], TWO[1] | {key: off}, TWO[2], TWO[3] | {key: on}]}, {}, ["b"])
@@ -257,6 +260,16 @@ def test_rows_labelled_false_are_left_out_and_counted(chats, tmp_path, rows, opt
         assert list(map(scored_in, chats(rows, **options))) == [["0."]]
     recorded = json.loads((tmp_path / "out/shardfeed.json").read_bytes())
     assert recorded["counts"]["rows_labelled_false"] == 1
+
+
+def test_kept_columns_stay_with_their_rows(chats, tmp_path):
+    rows = [row | {"n": n} for n, row in enumerate(labelled(True, False, True))]
+    with pytest.warns(UserWarning, match="label=False"):
+        chats(rows, keep="n")
+    assert sf.tokens(tmp_path / "out").where("n == 2").num_documents == 1
+    assert len(chats(rows, keep=["n", "label"], out=tmp_path / "all")) == 3
+    stored = parquet.read_table(tmp_path / "all/shard_00000.columns.parquet").to_pydict()
+    assert stored == {"n": [0, 1, 2], "label": [True, False, True]}
 
 
 @pytest.mark.parametrize("by", ["name", "column"])
@@ -507,9 +520,10 @@ def test_no_part_of_a_prompt_is_left_out(chats, row, texts):
 def test_offsets_from_the_fast_engine_are_those_of_tokenizers(chat_tokenizer, kind):
     pytest.importorskip("gigatoken")
     reference = of_kind(chat_tokenizer, kind)
-    reference.add_special_tokens([AddedToken("<mask>", lstrip=True), "<|é|>"])
+    reference.add_special_tokens([AddedToken("<mask>", lstrip=True, normalized=False), "<|é|>"])
     fast = WorkerTokenizer.of(open_tokenizer(reference), True, offsets=True)
-    assert bool(fast.engine) == ("space" not in kind)
+    adds_spaces = kind in ("gpt2 with a space first", "llama2", "metaspace always")
+    assert bool(fast.engine) != adds_spaces
     for text in ["", "a<|é|> é\u0316 ệ\u0316\u0301b", *random_texts(300)]:
         ids, offsets = fast.encode_with_offsets(text)
         expected = reference.encode(text, add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""Turns raw text, chats and audio into shards that `sf.tokens` and `sf.utterances` open.
+"""Turns raw text, chats, preference pairs and audio into shards that `sf.tokens` and `sf.utterances` open.
 
 The output depends on the inputs and settings alone, not on the workers or on interruptions.
 """
@@ -10,10 +10,11 @@ from shardfeed.prepare._pipeline import Summary
 
 if _typing.TYPE_CHECKING:
     from shardfeed.prepare._chat import chat
+    from shardfeed.prepare._pairs import pairs
     from shardfeed.prepare._speech import speech
     from shardfeed.prepare._text import text
 
-__all__ = ["Summary", "chat", "speech", "text"]
+__all__ = ["Summary", "chat", "pairs", "speech", "text"]
 
 
 def __getattr__(name: str) -> object:

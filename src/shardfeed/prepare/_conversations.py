@@ -19,6 +19,7 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the first is transformers' own name
 
 _TURNS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", *_TURNS)  # where a column of answers has its questions
 _ANSWERS = ("completion", "response", "output")
 _MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 COLUMNS = (
@@ -53,7 +54,7 @@ class Conversation(NamedTuple):
     variables: dict[str, Any]  # `tools`, `documents` and the row's `chat_template_kwargs`
     prompt: int  # how many of the first messages are a prompt, whose answers are not learnt
     switches: dict[int, bool]  # whether a message is learnt, for those that say so
-    is_pair: bool  # whether the row is a prompt and a completion, each of them one text
+    is_plain: bool  # whether the row is a prompt and a completion, each of them one text
 
     @property
     def answers(self) -> list[int]:
@@ -97,10 +98,10 @@ def conversation_of(row: dict, column: str | None) -> Conversation:
     variables = {"tools": tools or None, "documents": json_of(row, "documents", list) or None}
     variables |= json_of(row, "chat_template_kwargs", dict) or {}
     switches = {n: on for n, one in enumerate(messages) if (on := _switch(one)) is not None}
-    is_pair = len(messages) == 2 and bool(second) and isinstance(value_of(row, first), str)
-    is_pair &= messages[-1]["role"] == "assistant" and not any(variables.values())
-    is_pair &= messages[-1].keys() == {"role", "content"}
-    return Conversation(messages, variables, prompt + len(system), switches, is_pair)
+    is_plain = len(messages) == 2 and is_text(value_of(row, first))
+    is_plain &= messages[-1]["role"] == "assistant" and not any(variables.values())
+    is_plain &= messages[-1].keys() == {"role", "content"}
+    return Conversation(messages, variables, prompt + len(system), switches, is_plain)
 
 
 def lower_case(row: dict) -> dict:
@@ -120,6 +121,17 @@ def value_of(row: dict, name: str) -> Any:
 def truth(value: Any) -> Any:
     """A CSV file holds true, false, 0 and 1 as text."""
     return _TRUTHS.get(value.strip().lower(), value) if isinstance(value, str) else value
+
+
+def is_text(value: Any) -> bool:
+    """Whether a column's value is text, and not turns, which a table may hold as JSON text."""
+    if not isinstance(value, str):
+        return False
+    if value.lstrip()[:1] in ("[", "{") and re.search('"(role|from)"', value):
+        with contextlib.suppress(ValueError, IndexError):
+            keys = json_of({"turns": value}, "turns", list)[0].keys()
+            return not (keys >= {"role", "content"} or keys >= {"from", "value"})
+    return True
 
 
 def is_parts(content: Any) -> bool:
@@ -144,17 +156,19 @@ def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
 
     If they lack the question or the last answer, those are taken from the columns beside them.
     """
-    others = (other for other in ("prompt", "instruction", *_TURNS) if other != name.lower())
+    others = (other for other in PROMPTS if other != name.lower())
     asked = (other for other in others if value_of(row, other))
     value, prompt = value_of(row, name), []
-    is_text = isinstance(value, str) and not re.match(r'\s*(\[\s*[{\]]|\{\s*"(role|from)")', value)
-    if is_text and name not in _TURNS and (question := next(asked, None)):
+    if name not in _TURNS and is_text(value) and (question := next(asked, None)):
         prompt = _prompt(row, question)
         return [*prompt, {"role": "assistant", "content": as_text(value, name)}], len(prompt)
     messages = _turns(row, name)
     roles = [message["role"] for message in messages]
     if roles and "user" not in roles and (question := next(asked, None)):
         prompt = _prompt(row, question)
+    elif roles[:1] == ["assistant"] and name not in _TURNS and (question := next(asked, None)):
+        prompt = _prompt(row, question)  # an answer of several turns, unless it repeats the prompt
+        prompt = [] if all(turn in messages for turn in prompt) else prompt
     if roles[-1:] == ["user"]:
         for other in _ANSWERS:
             if (answer := value_of(row, other)) and isinstance(answer, str | list | dict):
@@ -206,7 +220,12 @@ def _system_turn(row: dict, messages: list[Message]) -> list[Message]:
 
 def _turns_or_text(row: dict, name: str, role: str) -> list[Message]:
     value = value_of(row, name)
-    if isinstance(value, list | dict) and value and name != "instruction":
+    if (
+        isinstance(value, list | dict | str)
+        and value
+        and not is_text(value)
+        and name != "instruction"
+    ):
         return _turns(row, name)
     return [{"role": role, "content": as_text(value, name)}]
 
