@@ -85,7 +85,7 @@ def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
 
 
 def _is_tested(config: dict[str, Any]) -> bool:
-    """Whether this is BPE, either of SentencePiece or of bytes, that splits words in a tested way."""
+    """Whether this is BPE, of SentencePiece or of bytes, that splits words in a tested way."""
     model, normalizer = config["model"], config["normalizer"]
     if (
         model.get("type", "BPE") != "BPE"

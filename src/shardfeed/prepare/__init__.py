@@ -1,4 +1,4 @@
-"""Turns raw text, chats, preference pairs and audio into shards that `sf.tokens` and `sf.utterances` open.
+"""Turns raw text, chats, pairs and audio into shards that `sf.tokens` and `sf.utterances` open.
 
 The output depends on the inputs and settings alone, not on the workers or on interruptions.
 """
