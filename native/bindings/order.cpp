@@ -138,12 +138,13 @@ std::tuple<Out<int64_t>, Out<int64_t>, Out<int64_t>> draw_greedily(In<double> sh
   return {to_numpy(std::move(source)), to_numpy(std::move(drawn)), to_numpy(blend.counts())};
 }
 
-std::pair<Out<int64_t>, Out<int64_t>> batch(In<int64_t> widths, In<int64_t> identities,
-                                            int64_t budget, int64_t most_rows) {
-  require(identities.size() == widths.size(), "widths and identities differ in length");
+std::pair<Out<int64_t>, Out<int64_t>> batch(In<int64_t> widths, In<int64_t> rooms,
+                                            In<int64_t> identities) {
+  require(rooms.size() == widths.size() && identities.size() == widths.size(),
+          "widths, rooms and identities differ in length");
   Batches batches;
   unlocked(length(widths), [&] {
-    batches = batch_by_width(widths.data(), identities.data(), length(widths), budget, most_rows);
+    batches = batch_by_width(widths.data(), rooms.data(), identities.data(), length(widths));
   });
   return {to_numpy(std::move(batches.items)), to_numpy(std::move(batches.bounds))};
 }
@@ -172,7 +173,7 @@ void bind_order(nb::module_& module) {
              "The counts, raised to a total in favour of the sources that lag most.");
   module.def("draw_greedily", &draw_greedily, "shares"_a, "counts"_a, "positions"_a, "stop"_a,
              "Like draw_evenly by Megatron's rule, from counts on. Also gives the counts at stop.");
-  module.def("batch_by_width", &batch, "widths"_a, "identities"_a, "budget"_a, "most_rows"_a,
+  module.def("batch_by_width", &batch, "widths"_a, "rooms"_a, "identities"_a,
              "The items in the order of their batches, and the batches' bounds.");
 }
 

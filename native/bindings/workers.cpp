@@ -56,7 +56,7 @@ void bind_workers(nb::module_& module) {
       .def_prop_ro("bad_rows", &bad_rows, "A (row, message) for each sample that is unusable.")
       .def_ro("used", &Job::used, "The batch's tokens or frames, padding aside.")
       .def_ro("capacity", &Job::capacity, "The batch's tokens or frames, padding included.")
-      .def_ro("excluded", &Job::excluded, "The tokens or utterances that exclude() has hidden.");
+      .def_rw("excluded", &Job::excluded, "The tokens or utterances that exclude() has hidden.");
 
   nb::class_<Workers>(module, "Workers", "Threads that run jobs and never take the GIL.")
       .def(nb::init<int>(), "threads"_a)

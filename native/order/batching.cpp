@@ -61,12 +61,11 @@ std::vector<int64_t> count_copies(const int64_t* identity, int64_t count,
 
 }  // namespace
 
-Batches batch_by_width(const int64_t* width, const int64_t* identity, int64_t count, int64_t budget,
-                       int64_t most_rows) {
-  require(most_rows >= 1, "a batch must be allowed a row");
+Batches batch_by_width(const int64_t* width, const int64_t* room, const int64_t* identity,
+                       int64_t count) {
   int64_t widest = 1;
   for (int64_t item = 0; item < count; ++item) {
-    require(width[item] >= 1 && width[item] <= budget, "a width is not from 1 to the budget");
+    require(width[item] >= 1 && room[item] >= 1, "an item has no width, or is over the budget");
     widest = std::max(widest, width[item]);
   }
   std::vector<Copies> copies;
@@ -80,11 +79,13 @@ Batches batch_by_width(const int64_t* width, const int64_t* identity, int64_t co
 
   std::vector<int64_t> put_off;
   for (int64_t batch = 0, filled = 0; filled < count; ++batch) {
-    const int64_t full = filled + std::min({most_rows, budget / width[items[filled]], count});
-    for (int64_t next = filled; filled < full && next < count; ++next) {
+    for (int64_t next = filled, rows = 0, most = count; next < count; ++next) {
       const int64_t item = items[next];
+      if (rows >= std::min(most, room[item])) break;
       if (copies.empty() || entry[item] < 0 || copies[entry[item]].admit_to(batch)) {
         items[filled++] = item;
+        most = std::min(most, room[item]);
+        ++rows;
       } else {
         put_off.push_back(item);
       }

@@ -11,11 +11,11 @@ struct Batches {
   std::vector<int64_t> bounds;  // batch i has items[bounds[i]] to items[bounds[i + 1] - 1]
 };
 
-// Fills batches from the widest item down, so that rows times the widest width is at most
-// `budget`, and rows at most `most_rows`. Items of one `identity` are copies of one sample, which
-// sorting would put side by side: they are dealt to different batches. An identity of -1 says that
-// the item has no copy, which saves looking for one.
-Batches batch_by_width(const int64_t* width, const int64_t* identity, int64_t count, int64_t budget,
-                       int64_t most_rows);
+// Fills batches from the widest item down. A batch has no more rows than the `room` of any item in
+// it. Items of one `identity` are copies of one sample, which sorting would put side by side: they
+// are dealt to different batches. An identity of -1 says that the item has no copy, which saves
+// looking for one.
+Batches batch_by_width(const int64_t* width, const int64_t* room, const int64_t* identity,
+                       int64_t count);
 
 }  // namespace shardfeed

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardfeed import _native
 from shardfeed.order.batching import Budget
 
 
@@ -32,7 +31,7 @@ def reference(budget, lengths, copy_keys):
 @given(
     st.lists(st.integers(0, 40), min_size=1, max_size=120),
     st.builds(
-        Budget,
+        lambda *settings: Budget(*settings),  # the other fields keep their defaults
         st.integers(64, 900),
         st.none() | st.integers(1, 9),
         st.none() | st.just(64),
@@ -48,6 +47,28 @@ def test_the_kernel_equals_a_plain_reference_and_keeps_the_budget(copy_keys, bud
     assert all(len(batch) * widths[batch].max() <= budget.frames for batch in got)
 
 
+@given(
+    st.lists(st.tuples(st.integers(1, 60), st.integers(0, 30)), min_size=1, max_size=120),
+    st.none() | st.just(64),
+    st.none() | st.just(8),
+)
+def test_a_batch_is_cut_where_its_frames_or_its_labels_would_be_too_many(rows, pad_to, multiple):
+    lengths, labels = np.array(rows).T.copy()
+    budget = Budget(500, None, pad_to, None, 100, multiple)
+    items, bounds = budget.batches(lengths, np.full_like(lengths, -1), labels)
+
+    def fits(batch):
+        width = -(-max(1, labels[batch].max()) // (multiple or 1)) * (multiple or 1)
+        return len(batch) * (pad_to or lengths[batch].max()) <= 500 and len(batch) * width <= 100
+
+    assert sorted(items) == list(range(len(rows)))
+    for begin, end in pairwise(bounds):
+        assert fits(items[begin:end])
+        assert end == len(rows) or not fits(items[begin : end + 1])
+    if pad_to and not multiple:
+        assert (np.diff(np.maximum(labels[items], 1)) <= 0).all()
+
+
 def test_a_few_samples_with_many_copies_still_fill_batches():
     got = batches(Budget(1000, None, None, None), [10] * 3000, [0, 1, 2] * 1000)
     assert len(got) == 30
@@ -55,4 +76,4 @@ def test_a_few_samples_with_many_copies_still_fill_batches():
 
 def test_the_binding_refuses_a_width_over_the_budget():
     with pytest.raises(ValueError, match="budget"):
-        _native.batch_by_width(np.array([11]), np.array([0]), 10, 1)
+        batches(Budget(10, None, None, None), [11], [0])

@@ -7,7 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Rows, ask_each
 
 Sample = dict[str, Any]
+Costs = Callable[[np.ndarray, np.ndarray], np.ndarray]
 MapFunction = Callable[[Any, np.random.Generator], Sample]
 
 _Self = TypeVar("_Self", bound="Dataset")
@@ -110,16 +111,13 @@ class Dataset(ABC):
 class RaggedDataset(Dataset):
     """A dataset whose samples differ in length, so that a budget can batch it."""
 
-    _longest_labels: int | None = None  # the most that `_label_lengths` can give, for speech
-    _padding: tuple[int | None, int | None] = None, None  # its own `pad_to` and `pad_multiple`
-
     @abstractmethod
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Each sample's length in a batch, as int64, given its row's seed. No payload is read."""
 
     def _label_lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray | None:
         """For speech, the most labels that each sample can have."""
-        return None
+        return np.zeros_like(samples)
 
     @property
     @abstractmethod
@@ -127,8 +125,18 @@ class RaggedDataset(Dataset):
         """The most that `_lengths` can give."""
 
     @property
+    def _longest_labels(self) -> int | None:
+        """The most that `_label_lengths` can give."""
+        return 0
+
+    @property
     @abstractmethod
     def _total_length(self) -> int: ...
+
+    @property
+    def _padding(self) -> tuple[int | None, int | None]:
+        """The `pad_to` and `pad_multiple` that hold where the loader is given none."""
+        return None, None
 
 
 def checked_index(index: int, length: int) -> int:
@@ -200,6 +208,19 @@ def split_addition(utterances: Any, shares: dict[str, Any]) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if len(part)}
 
 
+def costs_in(datasets: Sequence[Dataset]) -> Costs | None:
+    """The costs of rows of these datasets, by number and sample, or None if none is packed."""
+    if all(data._costs(np.empty(0, np.int64)) is None for data in datasets):
+        return None
+    return partial(ask_each, [partial(_costs_or_whole, data) for data in datasets])
+
+
+def _costs_or_whole(data: Any, samples: np.ndarray) -> Any:
+    """A row that is not packed counts as one document that fills it."""
+    costs = data._costs(samples)
+    return np.full_like(samples, data.seq_len**2) if costs is None else costs
+
+
 def batcher_for(sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
     """A batcher over `sources`, of which any may be extended."""
     kinds = sorted(sources.values(), key=lambda source: not isinstance(source, Extended))
@@ -240,11 +261,14 @@ class Extended(Dataset):
         """All parts with `function(sample, rng)` applied, after any maps of their own."""
         return type(self)([part.map(function) for part in self._parts])
 
-    def _ask(self, method: str, samples: np.ndarray, *columns: np.ndarray) -> np.ndarray:
-        """What a method of the parts gives for samples of the whole."""
+    def _in_parts(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each sample's part, and its index there."""
         numbers = self._starts.searchsorted(samples, "right") - 1
-        methods = [getattr(part, method) for part in self._parts]
-        return ask_each(methods, numbers, samples - self._starts[numbers], *columns)
+        return numbers, samples - self._starts[numbers]
+
+    def _costs(self, samples: np.ndarray) -> np.ndarray | None:
+        costs = costs_in(self._parts)
+        return costs(*self._in_parts(samples)) if costs else None
 
     def _identity(self) -> dict[str, Any]:
         return {"parts": [part._identity() for part in self._parts]}
@@ -269,8 +293,24 @@ class ExtendedRagged(Extended, RaggedDataset):
         first, *added = self._parts
         return _joined([first.split(**shares), *(split_addition(part, shares) for part in added)])
 
+    def exclude(self, utterances: Any) -> Extended:
+        """As that of utterances. An id need be in only one of the parts."""
+        return type(self)(self._parts[0]._excluding(self._parts, utterances))
+
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return self._ask("_lengths", samples, seeds)
+        return ask_each([part._lengths for part in self._parts], *self._in_parts(samples), seeds)
+
+    def _label_lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        methods = [part._label_lengths for part in self._parts]
+        return ask_each(methods, *self._in_parts(samples), seeds)
+
+    @property
+    def _longest_labels(self) -> int:
+        return max((part._longest_labels for part in self._parts if len(part)), default=0)
+
+    @property
+    def _padding(self) -> Any:
+        return self._parts[0]._padding
 
     @property
     def _longest(self) -> int:
@@ -339,7 +379,7 @@ def _on_each(methods: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
 _OF_ALL_PARTS: dict[str, Callable[[list[Any]], Any]] = {
     **dict.fromkeys(["seq_len", "bands"], operator.itemgetter(0)),
     **dict.fromkeys(["dropped_tokens", "hours", "unscored"], sum),
-    **dict.fromkeys(["augment", "where", "by", "exclude", "pack", "crop"], _on_each),
+    **dict.fromkeys(["augment", "where", "by", "pack", "crop"], _on_each),
     "skipped": lambda counts: dict(sum(map(Counter, counts), Counter[str]())),
 }
 

@@ -62,7 +62,7 @@ def dataset(
     Args:
         items: The samples: a list, a PyTorch or Hugging Face dataset, or the like.
         lengths: Each sample's length, as a whole number in any unit. With them, a loader takes a
-            `frame_budget` in that unit.
+            `frame_budget` or a `token_budget` in that unit.
         collate: Makes a batch of a list of samples. By default, numbers and arrays are stacked,
             ragged ones are padded with 0 (`labels` and `targets` with -100), and anything else
             becomes a list.
@@ -120,7 +120,7 @@ class ForeignDataset(Dataset):
         if collate is None and (options.pad_to or options.pad_multiple):
             raise ConfigError(
                 "pad_to and pad_multiple do not say which of a sample's arrays to pad. Pad in the "
-                "collate= of sf.dataset; a frame budget then counts with them."
+                "collate= of sf.dataset; a budget then counts with them."
             )
         lengths = [one._own_lengths for one in own if isinstance(one, RaggedForeignDataset)]
         items = _Items(sources, [one._items for one in own], collate, own[0]._pad_id or 0)

@@ -85,7 +85,7 @@ def mix(
         plain and method == "even" and all(one._plan.one_pass_epochs for one in groups.values()),
     )
     try:
-        blend = Mix(named, leaves, plan, can_be_group=size is None and not schedule)
+        blend = Mix(named, leaves, rules, plan, can_be_group=size is None and not schedule)
     except UnfillableError:
         raise unfillable(plan, 0, {}) from None
     _warn_of_unused(blend)
@@ -103,12 +103,14 @@ class Mix:
         self,
         sources: Mapping[str, Any],
         leaves: Mapping[str, Any],
+        rules: WeightRules,
         plan: MixPlan,
         can_be_group: bool,
     ) -> None:
         self._sources = dict(sources)
         self._leaves = dict(leaves)
         self._datasets = list(sources.values())
+        self._rules = rules
         self._plan = plan
         self._can_be_group = can_be_group
         self._timeline = Timeline(list(leaves), plan.phases())

@@ -100,6 +100,10 @@ class WeightRules:
             )
         return Fraction(amount)
 
+    def exact(self, weights: object) -> Exact:
+        """Weights for `set_weights`, checked and tempered as the mix's own are."""
+        return self._setting(0, weights, by_size=False).weights
+
     def _setting(self, start: int, given: object, by_size: bool) -> Setting:
         what = f"schedule[{start}]" if start else "weights"
         weights = self._sizes if by_size else self._checked(given, what)

@@ -1,4 +1,4 @@
-"""Steps under a frame budget.
+"""Steps under a budget of frames or tokens.
 
 The order is cut into sort windows, and each is sorted into batches. That gives one list of batches,
 which the ranks take in turn.
@@ -14,10 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._checks import LARGEST
-from shardfeed._errors import ConfigError, StateError
+from shardfeed._errors import StateError
 from shardfeed.datasets.base import RaggedDataset, parts_of
 from shardfeed.datasets.batches import Rows, ask_each
-from shardfeed.datasets.foreign import ForeignDataset
 from shardfeed.loader.run import Mark, Run, SortWindow, check_in_range
 from shardfeed.loader.state import damaged
 from shardfeed.loader.steps import Chunk, Step, Steps
@@ -105,7 +104,7 @@ class BudgetSteps(Steps):
         return start + int(np.flatnonzero(offsets == position - start)[0])
 
     def chunk(self, mark: Mark, most_steps: int, endless: bool) -> Chunk:
-        end = None if endless else self.run.epochs.around(mark.position).stop
+        end = self._epoch_end(mark, endless)
         batches: list[_Columns] = []
         steps: list[Step] = []
         bounds = [0]
@@ -148,7 +147,7 @@ class BudgetSteps(Steps):
 
     def _has_whole_step(self, mark: Mark, end: int) -> bool:
         wanted = self.place.world_size
-        if end - mark.position >= wanted * (self.sizes.most_rows or self.sizes.frames):
+        if end - mark.position >= wanted * (self.sizes.most_rows or self.sizes.capacity):
             return True  # known without planning
         counts = (batches for _, batches in self._counted(mark, end))
         return any(left >= wanted for left in accumulate(counts))
@@ -220,18 +219,22 @@ class Sorter:
         shuffle, timeline = self._run.shuffle, self._run.timeline
         source, drawn = self._run.draw(np.arange(start, end))
         sample, seeds = shuffle.samples(source, drawn), shuffle.seeds(source, drawn)
-        lengths = ask_each([one._lengths for one in self._sources.values()], source, sample, seeds)
+        datasets, turns = self._sources.values(), [*earlier, (self._budget, LARGEST)]
+        lengths = labels = ask_each([one._lengths for one in datasets], source, sample, seeds)
+        if any(budget.bounds_labels for budget, _ in turns):
+            labels = ask_each([one._label_lengths for one in datasets], source, sample, seeds)
         repeats = shuffle.may_repeat(timeline.counts(start), timeline.counts(end))
         copy_keys = np.full_like(sample, -1)
         if repeats.any():
             copy_keys = np.where(repeats[source], self._first_ids[source] + sample, -1)
 
         offsets, gone = np.arange(end - start), 0
-        for turn, (budget, taken) in enumerate([*earlier, (self._budget, LARGEST)]):
+        for turn, (budget, taken) in enumerate(turns):
             left = np.sort(offsets[gone:]) if turn else slice(None)
-            if budget.widths(lengths[left].max(initial=0, keepdims=True))[0] > budget.frames:
-                raise damaged(ValueError("its frame budget is too small for its data"))
-            items, cuts = budget.batches(lengths[left], copy_keys[left])
+            try:
+                items, cuts = budget.batches(lengths[left], copy_keys[left], labels[left])
+            except ValueError as error:  # the loader's own budget has been checked
+                raise damaged(error) from error
             order = shuffle.permutation(len(cuts) - 1, "batches", start, turn)
             rows = np.diff(cuts)[order]
             ends = np.cumsum(rows)
@@ -249,22 +252,6 @@ class Sorter:
             if position < extension.position:
                 return _mean_length(self._sources[name], extension.old_size)
         return self._means[name]
-
-
-def check_budget(budget: Budget, sources: Mapping[str, RaggedDataset]) -> None:
-    """Refuse a budget that some sample would not fit into, even alone."""
-    for name, dataset in sources.items():
-        width = int(budget.widths(np.array([dataset._longest]))[0]) if len(dataset) else 0
-        if width > budget.frames:
-            longest = f"utterance of {name!r} takes {width:,} frames"
-            remedy = f"lower {'pad_to and ' if budget.pad_to else ''}max_frames"
-            if isinstance(parts_of(dataset)[0], ForeignDataset):
-                longest = f"sample of {name!r} takes {width:,}"
-                remedy = "leave out the samples that are too long"
-            raise ConfigError(
-                f"The longest {longest}, more than frame_budget={budget.frames:,}. Raise "
-                f"frame_budget, or {remedy}."
-            )
 
 
 def _mean_length(dataset: RaggedDataset, size: int) -> float:

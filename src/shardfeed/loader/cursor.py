@@ -7,14 +7,19 @@ from typing import Any, Literal
 from shardfeed._checks import LARGEST
 from shardfeed._errors import ConfigError, StateError, warn
 from shardfeed.datasets.batches import Batch
+from shardfeed.datasets.mix_settings import unfillable
 from shardfeed.loader.budget_steps import BudgetSteps
 from shardfeed.loader.feed import Feed
+from shardfeed.loader.fixed_steps import FixedSteps
 from shardfeed.loader.ranks import Place, Placement
 from shardfeed.loader.route import LocatedStep, Route
 from shardfeed.loader.run import History, Leg, Mark, Pace, Run
 from shardfeed.loader.steps import Steps
 from shardfeed.loader.supply import Supply
-from shardfeed.order.batching import LARGEST_WINDOW, Budget
+from shardfeed.order.batching import LARGEST_WINDOW, Budget, Ramp
+from shardfeed.order.caps import UnfillableError
+from shardfeed.order.weighting import Steering
+from shardfeed.order.weights import Exact
 
 _MOST_PASSES = 10_000_000
 
@@ -32,10 +37,12 @@ class Cursor:
         self.mark = Mark(0)
         self.jumps = 0  # so that a running loop notices one
         self.cached_steps: Steps | None = None  # what `steps()` gave last
+        self.streaming: bool | None = None  # whether the latest loop to be made is endless
         self.dropped_samples = 0  # between steps; the supply counts those that a step drops
         self.skipped_steps = 0
         self.skipped_samples = 0
         self._history = History()
+        self._before_update = History()  # the history at the start of the open update
         self._batches = 0  # kept apart from the history, as it changes at every step
         # What the next loop over an epoch, or `set_epoch`, must know of the last thing to happen:
         # - "load": a state was loaded.
@@ -70,6 +77,13 @@ class Cursor:
     def history(self) -> History:
         return self._history._replace(batches=self._batches)
 
+    @property
+    def saved(self) -> tuple[Mark, History]:
+        """What a state holds. An update's gradients are not saved, so it must begin again."""
+        if self.mark.in_update:
+            return Mark(self.mark.planned.start), self._before_update
+        return self.mark, self.history
+
     def seat(self, place: Place) -> None:
         """Take a trainer's data-parallel coordinates, unless the loader was given its own."""
         self.placement.settle(place)
@@ -91,11 +105,33 @@ class Cursor:
 
     # Looking at steps
 
-    def next_step(self, endless: bool) -> LocatedStep:
+    def next_step(self, endless: bool | None = None) -> LocatedStep:
+        """By default, as the latest loop will take it."""
+        endless = next(one for one in (endless, self.streaming, self._streams()) if one is not None)
         return LocatedStep(self.steps(), self.mark, endless).moved(0)
 
     def step_at(self, position: int, endless: bool) -> LocatedStep:
-        return LocatedStep(self.steps(), self.steps().at_position(position), endless).moved(0)
+        return LocatedStep(self.steps(), self.mark_at(position), endless).moved(0)
+
+    def mark_at(self, position: int, past_only: bool = False) -> Mark:
+        """The mark at a position: inside an update if a step of the run begins there.
+
+        With `past_only`, a position beyond the open update begins a new one.
+        """
+        steps, ahead = self.steps(), position > self.mark.planned.stop
+        if steps.sizes.total_at(position) and not (past_only and ahead):
+            step = self.step_holding(position)
+            if step and step.position == position and step.world_size == steps.place.world_size:
+                span = step.mark.planned.start, step.mark.planned.start
+                if step.steps.sizes.between(*span) == steps.sizes.between(*span):
+                    self.run.check_reachable(span[0])
+                    return step.mark
+        return steps.at_position(position)
+
+    def step_holding(self, position: int) -> LocatedStep | None:
+        """The run's last step that covers a position, or None if it was passed over."""
+        route = self._own_route(None)
+        return next(map(route.step, reversed(route.numbers_at(position))), None)
 
     def route(self, endless: bool) -> Route:
         """Steps counted from position 0, as if the present settings had always held."""
@@ -109,8 +145,9 @@ class Cursor:
         Steps that are yet to come have the present settings. Unless `endless` says otherwise, they
         are streamed or looped over as the last one was.
         """
-        if not self._history.complete:
-            return None
+        return self._own_route(endless) if self._history.complete else None
+
+    def _own_route(self, endless: bool | None) -> Route:
         pace = self._pace(self._streams() if endless is None else endless)
         legs = [*self._history.legs, Leg(self._batches, self.mark, "resize", pace)]
         return Route(legs, self.steps_of)
@@ -119,9 +156,9 @@ class Cursor:
         """The steps as a leg of the history cut them."""
         assert leg.pace is not None
         world_size, sizes, drop_last, endless, epochs = leg.pace
-        start = leg.mark.position
+        start = leg.mark.planned.start
         same = leg.pace.seen_from(start) == self._pace(endless).seen_from(start)
-        if same and start >= self.run.origin.position:
+        if same and leg.mark.position >= self.run.origin.position:
             return self.steps()
         budget = sizes if isinstance(sizes, Budget) else None
         run = replace(self.run, epochs=epochs, budget=budget, origin=leg.mark)
@@ -131,8 +168,10 @@ class Cursor:
 
     def advance(self, after: Mark, endless: bool) -> None:
         """Note that the batch at the mark is being handed over. This runs at every step."""
-        if after.position > self._capped_past:
+        if (after.window.end if after.window else after.position) > self._capped_past:
             self._check_caps(after)
+        if after.window and not self.mark.window:
+            self._before_update = self.history
         if endless is not self._endless:
             self._history = self.history.paced(self.mark, self._pace(endless))
             self._endless = endless
@@ -147,7 +186,7 @@ class Cursor:
 
     def skip(self, count: int) -> None:
         start, endless = self.position, self._streams()
-        mark = self.steps().after(self.mark, count, endless)
+        mark = self.steps().after_updates(self.mark, count, endless)
         self._history = self.history.paced(self.mark, self._pace(endless))
         self.move(mark, "skip")  # not a jump: a loop that is skipped past its end is over
         self._last_event = None
@@ -156,6 +195,7 @@ class Cursor:
 
     def move(self, mark: Mark, cause: str) -> None:
         if mark != self.mark:
+            self._before_update = self.history.moved(self.mark, Mark(mark.planned.start), cause)
             self._history = self.history.moved(self.mark, mark, cause)
             self.mark, self._endless = mark, None
 
@@ -163,6 +203,19 @@ class Cursor:
         self.run, self.mark, self._history, self._batches = run, mark, history, history.batches
         self._last_event, self._endless = "load", None
         self.jumps += 1
+
+    def set_weights(self, weights: Exact) -> None:
+        """Give the mix other weights, from the end of what has been planned."""
+        plan, timeline, start = self.feed.mix_plan, self.run.timeline, self.mark.planned.stop
+        steering, standing = Steering(start, weights), timeline.standing(start)
+        try:
+            phases = plan.phases(start, standing, steering)
+        except UnfillableError:
+            raise unfillable(plan, start, standing.counts) from None
+        present, *later = timeline.phases[timeline.index(start) :]
+        if present.quotas or phases != [present._replace(start=start), *later]:
+            self.run = self.run.steered(steering, phases, standing, self.mark)
+            self.cached_steps = None
 
     def set_epoch(self, epoch: int) -> None:
         """See `Loader.set_epoch`."""
@@ -239,6 +292,7 @@ class Loop(Iterator[Batch]):
         self._cursor = cursor
         self._supply = supply
         self._endless = endless
+        cursor.streaming = endless
         self._jumps = -1
         self._left: Mark | None = None  # where this loop left the cursor
         self._end = 0
@@ -282,9 +336,11 @@ def find(cursor: Cursor, source: int, sample: int, until: int) -> list[int]:
     """The positions before `until` of one sample, in order."""
     run, steps = cursor.run, cursor.steps()
     timeline, name = run.timeline, run.shuffle.names[source]
-    stop = max(until, timeline.start)
-    if isinstance(steps, BudgetSteps) and until:  # sorting may bring a later draw forward
+    stop = max(until, timeline.start)  # and on: a budget or balance may bring a draw forward
+    if isinstance(steps, BudgetSteps) and until:
         stop = max(stop, min(until + LARGEST_WINDOW, run.epochs.around(until - 1).stop))
+    ramps = [steps.sizes, *(leg.pace.sizes for leg in cursor.history.legs if leg.pace)]
+    stop += max((max(r.totals) for r in ramps if isinstance(r, Ramp) and r.balanced), default=0)
 
     order, given = run.shuffle.order(source), timeline.counts(stop).get(name, 0)
     if (passes := order.pass_number(given)) > _MOST_PASSES:
@@ -308,6 +364,10 @@ def _places(cursor: Cursor, positions: list[int], until: int) -> Iterator[int | 
     for position in positions:
         steps, since = _batched_by(cursor, position)
         if not isinstance(steps, BudgetSteps):
+            if isinstance(steps, FixedSteps) and steps.balances:
+                step = cursor.step_holding(position)
+                if step and isinstance(step.steps, FixedSteps):
+                    position = step.steps.place_of(position, step.mark, step.endless)
             yield position if steps else None
             continue
         try:

@@ -1,25 +1,23 @@
 """A loader's data and settings, checked: the part of it that never changes."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
-from shardfeed._checks import integer, optional_integer, plain
+from shardfeed._checks import plain
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.amounts import by_position
-from shardfeed.datasets.base import Dataset, RaggedDataset, batcher_for, seq_len_of
+from shardfeed.datasets.base import Dataset, RaggedDataset, batcher_for, costs_in, seq_len_of
 from shardfeed.datasets.batches import Batcher, BatchOptions
 from shardfeed.datasets.mix import Mix, branches, mix
-from shardfeed.loader.budget_steps import BudgetSteps, check_budget
+from shardfeed.loader.budget_steps import BudgetSteps
+from shardfeed.loader.fixed_steps import FixedSteps
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import Epochs, Run, SourceRecord
+from shardfeed.loader.sizes import Sizing, check_ranks
 from shardfeed.loader.sources import record_of
 from shardfeed.loader.state import checked_seed, checked_shuffle
-from shardfeed.loader.steps import FixedSteps, Steps
-from shardfeed.order.batching import MOST_ROWS, Budget, Ramp
+from shardfeed.loader.steps import Steps
+from shardfeed.order.batching import Budget, Ramp
 from shardfeed.order.shuffle import Shuffle
-
-_MOST_DEALT = 1 << 28  # samples in one step under shuffle="local", which may all need sorting
 
 
 class Feed:
@@ -28,8 +26,7 @@ class Feed:
     def __init__(
         self,
         data: object,
-        batch_size: object,
-        frame_budget: int | None,
+        sizing: Sizing,
         options: BatchOptions,
         seed: int,
         shuffle: object,
@@ -37,6 +34,7 @@ class Feed:
     ) -> None:
         blend = _as_mix(data)
         self.mix_plan = blend._plan
+        self.weight_rules = blend._rules if blend is data else None
         self.sources: dict[str, Any] = blend.leaves
         self.seq_len = seq_len_of(self.sources.values())
         kind, drop_last = checked_shuffle(shuffle), plain(drop_last)
@@ -44,12 +42,17 @@ class Feed:
             raise ConfigError(f"drop_last must be True, False or None, not {drop_last!r}.")
         self.drop_last = bool(kind) if drop_last is None else drop_last
 
-        self._options = options
-        self.batcher: Batcher = batcher_for(self.sources, options)
-        if frame_budget is None:
-            self.sizes: Ramp | Budget = self._ramp(batch_size)
+        self._options = options._replace(budgeted=bool(sizing.budget_name) and self.ragged)
+        self.batcher: Batcher = batcher_for(self.sources, self._options)
+        if options.pad_side != "right" and "pad_side" not in self.batcher.takes:
+            raise ConfigError("pad_side is for corpus.rows(). For this data, leave it out.")
+        if options.label_multiple and "label_multiple" not in self.batcher.takes:
+            raise ConfigError("A pair in pad_multiple is for speech. Pass one number.")
+        self._costs = costs_in([*self.sources.values()])
+        if sizing.budget_name:
+            self.sizes: Ramp | Budget = sizing.budget(self.sources, options)
         else:
-            self.sizes = self._budget(frame_budget, batch_size)
+            self.sizes = sizing.ramp(self.sources, self._costs is not None)
         if kind is True:
             self.batcher.files.expect_scattered_reads(self.batcher.row_bytes)
 
@@ -72,8 +75,8 @@ class Feed:
     @functools.cached_property
     def records(self) -> dict[str, SourceRecord]:
         """What a state holds of each source, but for its extensions."""
-        budgeted = isinstance(self.sizes, Budget)
-        return {name: record_of(source, budgeted) for name, source in self.sources.items()}
+        budget = self.first_run.budget
+        return {name: record_of(source, budget) for name, source in self.sources.items()}
 
     @functools.cached_property
     def branches(self) -> dict[str, list[str]]:
@@ -92,12 +95,8 @@ class Feed:
         common = run, place, drop_last, self.batcher.rows_per_plan
         if isinstance(sizes, Budget):
             return BudgetSteps(*common, sizes, self.sources)
-        if run.shuffle.kind == "local" and max(sizes.sizes) * place.world_size > _MOST_DEALT:
-            raise ConfigError(
-                f"Under shuffle='local' a step holds up to {_MOST_DEALT:,} samples, but batch_size "
-                f"times world_size is {max(sizes.sizes) * place.world_size:,}. Lower one."
-            )
-        return FixedSteps(*common, sizes)
+        check_ranks(sizes, place.world_size, run.shuffle.kind == "local")
+        return FixedSteps(*common, sizes, self._costs)
 
     @property
     def rows_per_sample(self) -> int:
@@ -107,36 +106,8 @@ class Feed:
 
     @property
     def ragged(self) -> bool:
-        """Whether all sources have lengths, as a frame budget needs."""
+        """Whether all sources have lengths, as a budget needs."""
         return all(isinstance(source, RaggedDataset) for source in self.sources.values())
-
-    def _ramp(self, batch_size: object) -> Ramp:
-        if batch_size is None:
-            needed = "frame_budget, batch_size or both" if self.ragged else "batch_size"
-            raise ConfigError(f"The size of a batch is not set. Pass {needed}.")
-        if not isinstance(batch_size, Mapping):
-            return Ramp((0,), (integer("batch_size", batch_size, 1, MOST_ROWS),))
-        entries = by_position("batch_size", batch_size, self.seq_len)
-        if not entries or entries[0][0]:
-            raise ConfigError("batch_size gives no size for the run's start. Add the key 0.")
-        sizes = [integer(f"batch_size[{at}]", size, 1, MOST_ROWS) for at, size in entries]
-        return Ramp(tuple(at for at, _ in entries), tuple(sizes))
-
-    def _budget(self, frames: int, batch_size: object) -> Budget:
-        if not self.ragged:
-            raise ConfigError(
-                "frame_budget is for speech, and for sf.dataset with lengths=. For this data, pass "
-                "only batch_size."
-            )
-        if isinstance(batch_size, Mapping):
-            raise ConfigError(
-                "batch_size cannot be a ramp under frame_budget. Pass one number, and change "
-                "either at a checkpoint."
-            )
-        rows, options = optional_integer("batch_size", batch_size), self._options
-        budget = Budget(integer("frame_budget", frames), rows, options.pad_to, options.pad_multiple)
-        check_budget(budget, self.sources)
-        return budget
 
 
 def _as_mix(data: Any) -> Mix:

@@ -12,14 +12,16 @@ from shardfeed.datasets.amounts import samples_in
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.batches import Batch, BatchOptions, Fields, Piece, Rows, listed_fields
 from shardfeed.datasets.mix import Mix
-from shardfeed.datasets.mix_settings import leaves_named
+from shardfeed.datasets.mix_settings import GivenWeights, leaves_named
 from shardfeed.loader import state as states
 from shardfeed.loader.cursor import Cursor, Loop, find
 from shardfeed.loader.feed import Feed
 from shardfeed.loader.ranks import Placement
 from shardfeed.loader.resume import resume
 from shardfeed.loader.run import Mark
+from shardfeed.loader.sizes import Sizing, check_ranks
 from shardfeed.loader.supply import Supply
+from shardfeed.order.batching import Ramp
 
 Position = int | str  # a number of samples, or an amount such as "10B tokens"
 
@@ -33,11 +35,19 @@ class Loader:
     Args:
         data: A view of `tokens`, `utterances`, a `dataset`, or a `mix` of one of these kinds.
         batch_size: Samples for each rank, or a ramp of them by position, as in
-            `{0: 2, "10B tokens": 8}`. With `frame_budget`, the most that a batch may have.
+            `{0: 2, "10B tokens": 8}`. With a budget, the most that a batch may have.
+        global_batch_size: The samples of one update, over all ranks and `accumulation` steps, or a
+            ramp of them. An update holds the same samples at any world size and batch size.
+        balance: Whether an update's packed rows are dealt to its steps and ranks by their attention
+            cost, so that no rank waits for another.
         frame_budget: For speech, or a `dataset` with lengths: the most that rows times the padded
             length may come to.
+        token_budget: The same for `rows` of tokens, whose batches are then as wide as their longest
+            row. For speech, beside `frame_budget`, the most that rows times labels may come to.
         pad_to: For speech, the exact width of every batch.
-        pad_multiple: For speech, what widths are rounded up to.
+        pad_multiple: For speech and `rows`, what widths are rounded up to. For speech, a pair
+            rounds the frames and the labels.
+        pad_side: For `rows`, the side on which a row is padded.
         fold_to: For windows of tokens, the length of the rows that each sample is cut into.
         fields: What a batch holds: a preset, or a tuple of presets and keys.
         seed: Decides the order. Give every rank the same.
@@ -61,9 +71,13 @@ class Loader:
         data: Dataset | Mix,
         batch_size: int | Mapping[Any, int] | None = None,
         *,
+        global_batch_size: int | Mapping[Any, int] | None = None,
+        balance: bool = True,
         frame_budget: int | None = None,
+        token_budget: int | None = None,
         pad_to: int | None = None,
-        pad_multiple: int | None = None,
+        pad_multiple: int | tuple[int, int] | None = None,
+        pad_side: Literal["right", "left"] = "right",
         fold_to: int | None = None,
         fields: Fields = None,
         seed: int = 0,
@@ -78,13 +92,19 @@ class Loader:
         skip_bad: bool = False,
     ) -> None:
         placement = Placement(rank, world_size)
+        frames, labels = _multiples(pad_multiple)
         options = BatchOptions(
             None if fields is None else listed_fields(fields),
             optional_integer("pad_to", pad_to),
-            optional_integer("pad_multiple", pad_multiple),
+            frames,
             optional_integer("fold_to", fold_to),
+            labels,
+            one_of("pad_side", pad_side, ("right", "left")),
         )
-        feed = Feed(data, batch_size, frame_budget, options, seed, shuffle, drop_last)
+        sizing = Sizing(batch_size, global_batch_size, balance, frame_budget, token_budget)
+        feed = Feed(data, sizing, options, seed, shuffle, drop_last)
+        if isinstance(feed.sizes, Ramp):  # a trainer may yet say that there are fewer ranks
+            check_ranks(feed.sizes, 1 if placement.follows else placement.now().world_size, False)
         self._feed = feed
         self._cursor = Cursor(feed, placement)
         self._supply = Supply(feed.sources, device, prefetch, threads, workers, skip_bad)
@@ -107,8 +127,21 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
-        """The samples in this rank's next batch. Under a frame budget, the most, if that is set."""
-        return self._feed.sizes.size_at(self.position)
+        """The samples in this rank's next batch. Under a budget, the most, if that is set."""
+        return self._feed.sizes.size_at(self._cursor.mark.planned.start)
+
+    @property
+    def global_batch_size(self) -> int | None:
+        """The size of the update that the next batch is in, if one is set."""
+        return self._feed.sizes.total_at(self._cursor.mark.planned.start)
+
+    @property
+    def accumulation(self) -> int:
+        """The steps of the update that the next batch is in: 1 without a `global_batch_size`.
+
+        With `drop_last=False`, an epoch's last update has only as many as its samples need.
+        """
+        return self._cursor.next_step().accumulation if self.global_batch_size else 1
 
     @property
     def rank(self) -> int:
@@ -124,7 +157,7 @@ class Loader:
         return _Sampler(self)
 
     def __len__(self) -> int:
-        """The steps of a whole epoch. Under a ramp or a frame budget, of the present one."""
+        """The steps of a whole epoch. Under a ramp or a budget, of the present one."""
         run = self._cursor.run
         epoch = run.epochs.around(self.position)
         irregular = run.budget or len(epoch) != run.epochs.size
@@ -151,18 +184,29 @@ class Loader:
 
     def seek(self, step: int | None = None, *, position: Position | None = None) -> None:
         """Move to a step of `stream()`, counted from position 0, or to a position."""
-        self._cursor.jump(self._locate(step, position))
+        self._cursor.jump(self._locate(step, position, seeking=True))
         self._supply.stop()
 
     def skip(self, steps: int) -> None:
         """Pass over the next steps without reading them. Call it on every rank.
 
         The loader ends up where taking and discarding those batches would leave it, but they do
-        not count in `batches_done`.
+        not count in `batches_done`. With a `global_batch_size`, `steps` counts whole updates, and
+        one that has begun is the first.
         """
         if count := integer("steps", steps, 0):
             self._cursor.skip(count)
             self._supply.stop()
+
+    def set_weights(self, weights: GivenWeights) -> None:
+        """Give the mix other weights, as a schedule entry here would. Call it on every rank.
+
+        They hold from the next step, or after the open update or sort window, until the schedule
+        next changes them. The state holds the change, and loads into the mix as it was written.
+        """
+        if (rules := self._feed.weight_rules) is None:
+            raise ConfigError("set_weights is for a loader over sf.mix, and this has one dataset.")
+        self._cursor.set_weights(rules.exact(weights))
 
     def batch(self, step: int | None = None, *, position: Position | None = None) -> Batch:
         """This rank's batch at a step or position, as `seek` counts. The loader stays put."""
@@ -187,8 +231,8 @@ class Loader:
     def find(self, source: str | int, sample: int, until: Position | None = None) -> list[int]:
         """The positions at which a sample is drawn before `until`, by default the epoch's end.
 
-        `source` is a name, or a value of `source_ids`. Under a frame budget, a position is the
-        sample's place when the batches are laid end to end.
+        `source` is a name, or a value of `source_ids`. Under a budget or balance, a position is
+        the sample's place when the batches are laid end to end.
         """
         names = list(self._feed.sources)
         if isinstance(source := plain(source), str):  # type: ignore[assignment]
@@ -201,10 +245,13 @@ class Loader:
         return find(self._cursor, number, sample, samples_in("until", until, self._feed.seq_len))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed over: small, JSON-safe and equal on all ranks."""
-        cursor, feed = self._cursor, self._feed
-        written = feed.mix_plan.written_before(self.position)
-        return states.encode(cursor.run, cursor.mark, cursor.history, feed.records, written)
+        """The place after the last batch handed over: small, JSON-safe and equal on all ranks.
+
+        Inside an update, it is the place where that update began.
+        """
+        (mark, history), feed = self._cursor.saved, self._feed
+        written = feed.mix_plan.written_before(mark.position)
+        return states.encode(self._cursor.run, mark, history, feed.records, written)
 
     def load_state_dict(
         self, state: Mapping[str, Any], *, remix: bool = False, changed: Iterable[str] | None = None
@@ -269,19 +316,29 @@ class Loader:
     def __repr__(self) -> str:
         return f"<Loader in epoch {self.epoch}, at position {self.position:,}>"
 
-    def _locate(self, step: int | None, position: Position | None) -> Mark:
+    def _locate(self, step: int | None, position: Position | None, seeking: bool = False) -> Mark:
         if (step is None) == (position is None):
             raise ConfigError("Pass either a step or position=, and not both.")
-        steps = self._cursor.steps()
         if step is None:
-            return steps.at_position(samples_in("position", position, self._feed.seq_len))
-        return steps.at_step(integer("step", step, 0))
+            position = samples_in("position", position, self._feed.seq_len)
+            return self._cursor.mark_at(position, past_only=seeking)
+        return self._cursor.steps().at_step(integer("step", step, 0))
 
     def _rows(self, step: int | None, position: Position | None) -> Rows:
         return self._cursor.steps().chunk(self._locate(step, position), 1, endless=True).rows
 
 
 _SETTINGS = inspect.signature(Loader).parameters.keys() - {"data"}
+
+
+def _multiples(given: object) -> tuple[int | None, int | None]:
+    """What `pad_multiple` rounds widths up to, and what it rounds labels up to."""
+    if not isinstance(given, tuple | list):
+        return optional_integer("pad_multiple", given), None
+    if len(given) != 2:
+        raise ConfigError(f"pad_multiple must be a number or (frames, labels), not {given!r}.")
+    frames, labels = (optional_integer("pad_multiple", one) for one in given)
+    return frames, labels
 
 
 def cursor_of(loader: Loader) -> Cursor:

@@ -43,7 +43,7 @@ class Placement:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         rank = optional_integer("rank", rank, 0)
         world_size = optional_integer("world_size", world_size, 1, MOST_RANKS)
-        self._follows = rank is None and world_size is None
+        self.follows = rank is None and world_size is None
         if rank is not None and world_size is not None:
             self._rank: int | None = rank
             self._world_size = world_size
@@ -55,16 +55,16 @@ class Placement:
             if rank is None and self._world_size == 1:
                 rank = 0
             self._rank = rank
-        if not self._follows:
+        if not self.follows:
             self.now()
 
     def settle(self, place: Place) -> None:
         """Take a trainer's coordinates, if none were given: it knows which ranks share a batch."""
-        if self._follows:
-            self._follows, (self._rank, self._world_size) = False, place
+        if self.follows:
+            self.follows, (self._rank, self._world_size) = False, place
 
     def now(self) -> Place:
-        if self._follows and (found := _from_torch()):
+        if self.follows and (found := _from_torch()):
             self._rank, self._world_size = found
         if self._rank is None:
             raise ConfigError(

@@ -18,6 +18,7 @@ from shardfeed.order.caps import UnfillableError
 from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffle
 from shardfeed.order.timeline import Phase, Standing, Timeline
+from shardfeed.order.weighting import Steering
 from shardfeed.order.weights import shares
 
 _REMIX = "To go on with the new mix, pass remix=True."
@@ -50,6 +51,8 @@ class _Resumption:
         self._planned_to = saved.mark.planned.stop
         self._counts, self._lags = saved.timeline.standing(self._planned_to)
         self._check_names()
+        self._steering = self._kept_steering()
+        self._one_pass = feed.mix_plan.one_pass_epochs and not self._steering
         self._shuffle = self._extended_shuffle()
         self._wanted = self._own_phases_so_far()
         self._phases = self._saved_phases()
@@ -71,6 +74,7 @@ class _Resumption:
             timeline=timeline,
             epochs=epochs,
             remixed_at=remixed_at,
+            steering=self._steering,
             origin=mark if remixed or self._past_is_out_of_reach(timeline) else saved.origin,
             retired=tuple(
                 pair for pair in saved.sources.items() if pair[0] not in self._feed.sources
@@ -95,9 +99,10 @@ class _Resumption:
                     f"{name}={now!r}, which is another order. Pass {name}={then!r}."
                 )
         if saved.mark.window and not fresh.budget:
+            kind = saved.mark.window.taken[-1][0].kind
             raise StateError(
-                "The state was saved in the middle of batches planned for a frame budget, and this "
-                "loader has none. Pass frame_budget; batch_size can still cap the rows."
+                f"The state was saved in the middle of batches planned for a {kind} budget, and "
+                f"this loader has none. Pass {kind}_budget; batch_size can still cap the rows."
             )
 
     def _check_names(self) -> None:
@@ -113,6 +118,16 @@ class _Resumption:
                     "matched by name, so it would begin again and repeat samples. Keep the old "
                     f"name, or to begin again, pass changed=[{name!r}] with remix=True."
                 )
+
+    def _kept_steering(self) -> Steering | None:
+        """The latest `set_weights`, if the loader's mix is the one that it was called on."""
+        saved, plan = self._saved, self._feed.mix_plan
+        if saved.steering is None or saved.written != plan.written_before(saved.mark.position):
+            return None
+        given, members = saved.steering.weights, plan.weighting.members
+        if any(weight and name not in members for name, weight in given.items()):
+            return None
+        return saved.steering._replace(weights={name: given.get(name, 0) for name in members})
 
     def _extended_shuffle(self) -> Shuffle:
         """The sources' orders, with their earlier extensions and any new one."""
@@ -131,7 +146,7 @@ class _Resumption:
             # A source may finish its pass before the epoch ends, which still owes its new samples.
             finished = number == open_pass + 1 and order.pass_end(open_pass) == drawn
             unextended = all(earlier.pass_number <= open_pass for earlier in extensions[name])
-            if self._feed.mix_plan.one_pass_epochs and finished and unextended:
+            if self._one_pass and finished and unextended:
                 number = open_pass
             extensions[name].append(Extension(self._planned_to, drawn, sizes[name], number))
         return fresh.extended(extensions)
@@ -140,10 +155,11 @@ class _Resumption:
         """The phases and opening of the loader's mix, for a run that changes to it at `start`."""
         plan, shuffle = self._feed.mix_plan, self._shuffle
         extended = any(one.position == start for own in shuffle.extensions.values() for one in own)
-        if extended and plan.one_pass_epochs and (rest := shuffle.rest_of_pass(standing.counts)):
+        if extended and self._one_pass and (rest := shuffle.rest_of_pass(standing.counts)):
             return plan.phases_after_extension(start, rest), standing._replace(lags={})
-        phases = plan.phases(start, standing) if start else self._feed.first_run.timeline.phases
-        return phases, standing
+        if start or self._steering:
+            return plan.phases(start, standing, self._steering), standing
+        return self._feed.first_run.timeline.phases, standing
 
     def _own_phases_so_far(self) -> list[Phase]:
         """What the saved phases are since the last remix, if the loader's mix is the same."""
@@ -177,7 +193,8 @@ class _Resumption:
         saved = self._saved
         if self._same_before(saved.mark.position, self._wanted):
             return False
-        if saved.written == self._feed.mix_plan.written_before(saved.mark.position):
+        written = self._feed.mix_plan.written_before(saved.mark.position)
+        if saved.written == written and bool(saved.steering) == bool(self._steering):
             return False
         if saved.written is None and self._version_1_was_written_the_same():
             return False
@@ -225,7 +242,7 @@ class _Resumption:
     def _timeline(self) -> tuple[Timeline, int]:
         """The past phases and the loader's own, and the position from which its own hold."""
         saved, plan, start = self._saved, self._feed.mix_plan, self._planned_to
-        catches_up = self._grown and plan.one_pass_epochs and len(self._feed.sources) > 1
+        catches_up = self._grown and self._one_pass and len(self._feed.sources) > 1
         openings, lags_from = dict(saved.openings), saved.timeline.lags_from
         if self._same_before(start, self._wanted) and not catches_up:
             start, own = saved.remixed_at, self._wanted

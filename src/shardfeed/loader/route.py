@@ -5,6 +5,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardfeed._checks import LARGEST
 from shardfeed._errors import StateError
 from shardfeed.datasets.batches import Rows
@@ -27,8 +29,7 @@ class LocatedStep:
     @property
     def end(self) -> int:
         """The position after its last sample."""
-        [step] = self.steps.chunk(self.mark, 1, self.endless).steps
-        return step.after.position - step.dropped
+        return self.steps.end_of(self.mark, self.endless)
 
     @property
     def epoch(self) -> int:
@@ -40,7 +41,20 @@ class LocatedStep:
 
     @property
     def batch_size(self) -> int | None:
-        return self.steps.sizes.size_at(self.position)
+        return self.steps.sizes.size_at(self.mark.planned.start)
+
+    @property
+    def global_batch_size(self) -> int | None:
+        return self.steps.sizes.total_at(self.mark.planned.start)
+
+    @property
+    def accumulation(self) -> int:
+        """The steps of its update."""
+        return self.steps.accumulation(self.mark, self.endless)
+
+    def costs(self) -> np.ndarray | None:
+        """For packed rows, the attention cost of each batch in its update, as [steps, ranks]."""
+        return self.steps.costs(self.mark, self.endless)
 
     def rows(self, rank: int) -> Rows:
         return self.steps.for_rank(rank).chunk(self.mark, 1, self.endless).rows

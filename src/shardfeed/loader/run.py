@@ -1,6 +1,6 @@
 """A run's order, places in it, and the history of the steps that led there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,11 @@ from shardfeed._errors import ConfigError, StateError
 from shardfeed.order.batching import Budget, Ramp
 from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffle
-from shardfeed.order.timeline import Timeline
+from shardfeed.order.timeline import Phase, Standing, Timeline
+from shardfeed.order.weighting import Steering
 
 MOST_LEGS = 2000  # the oldest are forgotten, so that a state stays small
+MOST_PAST_ENTRIES = 2048  # sources times the past phases that a state lists
 
 # Why a leg began. "drop" passes over an epoch's tail or a sort window's rest, and "rewind" is a
 # validation loop that starts again.
@@ -20,10 +22,12 @@ CAUSES = ("start", "resize", "skip", "seek", "drop", "rewind")
 
 
 class SortWindow(NamedTuple):
-    """A stretch of the order that a frame budget has sorted into batches, some of them taken.
+    """A stretch of the order that a budget has sorted into batches, some of them taken.
 
     A resume may change the budget, which then sorts only the samples that are left. So `taken` has
     an entry for each budget in turn, with the number of batches that were taken under it.
+
+    An update of several steps is such a stretch too, with no entry.
     """
 
     start: int
@@ -43,6 +47,11 @@ class Mark(NamedTuple):
         if self.window:
             return range(self.window.start, self.window.end)
         return range(self.position, self.position)
+
+    @property
+    def in_update(self) -> bool:
+        """Whether some of an update's steps have been taken, and not all."""
+        return self.window is not None and not self.window.taken
 
 
 class Epochs(NamedTuple):
@@ -87,7 +96,7 @@ class SourceRecord(NamedTuple):
 
     identity: str  # as JSON
     size: int | None  # a version 1 state does not say
-    lengths: str | None  # a hash of its samples' lengths, under a frame budget
+    lengths: str | None  # a hash of its samples' lengths, under a budget
     extensions: tuple[Extension, ...]
     facts: str | None  # each part's `Dataset._facts`, as JSON; states before version 3 have none
 
@@ -100,9 +109,10 @@ class Run:
     timeline: Timeline
     epochs: Epochs
     budget: Budget | None
-    remixed_at: int = 0  # from here on, the timeline is what the loader's own mix gives
+    remixed_at: int = 0  # from here on, the timeline is what the loader's mix and `steering` give
     origin: Mark = Mark(0)  # noqa: RUF009 (immutable). Batches before it had other settings.
     retired: tuple[tuple[str, SourceRecord], ...] = ()  # sources that a remix removed
+    steering: Steering | None = None  # the latest `set_weights`
 
     def draw(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source at each position, and how many samples it gave before."""
@@ -112,6 +122,19 @@ class Run:
             if not self.retired or source.min() >= 0:
                 return source, drawn
         raise self.unreachable(first)
+
+    def steered(
+        self, steering: Steering, phases: list[Phase], opening: Standing, mark: Mark
+    ) -> "Run":
+        """The run with these phases after `mark`. It keeps as much past as a state can hold."""
+        most = MOST_PAST_ENTRIES // (len(self.shuffle.names) + len(self.retired))
+        timeline = self.timeline.changed(phases, opening, most, mark.planned.start)
+        origin = self.origin
+        if origin.planned.start < timeline.start:  # a phase may begin inside a sort window
+            origin = Mark(mark.planned.start if self.budget else timeline.start)
+        return replace(
+            self, timeline=timeline, remixed_at=steering.start, origin=origin, steering=steering
+        )
 
     def first_mark(self, epoch: range) -> Mark:
         """Where the part of an epoch begins that has the present settings."""
@@ -126,9 +149,14 @@ class Run:
     def unreachable(self, position: int) -> StateError:
         when = f", at {self.origin.position:,}" if position < self.origin.position else ""
         return StateError(
-            f"Position {position:,} is from before the mix or the frame budget changed{when}. "
-            "Look at it with a loader that has the old settings."
+            f"Position {position:,} is from before {self.what_changed} changed{when}. Look at it "
+            "with a loader that has the old settings, or with an earlier state."
         )
+
+    @property
+    def what_changed(self) -> str:
+        """What may have put earlier batches out of reach."""
+        return f"the mix or the {self.budget.kind if self.budget else 'frame'} budget"
 
 
 def check_in_range(position: int) -> None:
@@ -175,13 +203,13 @@ class History(NamedTuple):
 
     def paced(self, mark: Mark, pace: Pace) -> "History":
         """Just before the batch at `mark` is handed over or skipped."""
-        pace = pace.seen_from(mark.position)
+        pace = pace.seen_from(mark.planned.start)
         if not self.legs:
             return self._with(Leg(self.batches, mark, "start", pace), mark)
         *earlier, last = self.legs
         if last.pace is None:
             return self._replace(legs=(*earlier, last._replace(pace=pace)))
-        if last.pace.seen_from(mark.position) == pace:
+        if last.pace.seen_from(mark.planned.start) == pace:
             return self
         return self._with(Leg(self.batches, mark, "resize", pace), mark)
 

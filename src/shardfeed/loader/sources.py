@@ -10,6 +10,7 @@ import numpy as np
 from shardfeed._errors import StateError
 from shardfeed.datasets.base import Dataset, RaggedDataset, parts_of
 from shardfeed.loader.run import SourceRecord
+from shardfeed.order.batching import Budget
 
 _HASHED_AT_ONCE = 1 << 20
 
@@ -20,7 +21,13 @@ _CONTENT_KEYS = {*_LENGTH_KEYS, "content", "manifest", "spectrograms"}
 
 # Arguments of views that an identity holds only when they differ from these values.
 _PLAIN_ARGUMENTS: dict[object, dict[str, object]] = {
-    "pack": {"too_long": "split", "document_multiple": 1, "stored_pad": None},
+    "pack": {
+        "too_long": "split",
+        "document_multiple": 1,
+        "stored_pad": None,
+        "max_documents": None,
+        "share_prompt": False,
+    },
     "rows": {"too_long": "truncate"},
 }
 
@@ -34,12 +41,12 @@ class SourceChange(NamedTuple):
     new_lengths: bool  # whether the old samples' lengths are different now
 
 
-def record_of(source: Dataset, with_lengths: bool) -> SourceRecord:
+def record_of(source: Dataset, budget: Budget | None) -> SourceRecord:
     identity, facts = (
         json.dumps(value, sort_keys=True, separators=(",", ":"))
         for value in (source._identity(), [part._facts() for part in parts_of(source)])
     )
-    lengths = _hash_of_lengths(source, len(source)) if with_lengths else None
+    lengths = _hash_of_lengths(source, len(source), budget.bounds_labels) if budget else None
     return SourceRecord(identity, len(source), lengths, (), facts)
 
 
@@ -63,18 +70,24 @@ def compare(
 
     if then.lengths is None:
         return SourceChange(size, bool(_differences(old[0], new[0]) & _LENGTH_KEYS))
-    lengths = now.lengths if now.lengths and size == now.size else _hash_of_lengths(source, size)
+    lengths, with_labels = now.lengths, "+" in then.lengths
+    if not lengths or size != now.size or with_labels != ("+" in lengths):
+        lengths = _hash_of_lengths(source, size, with_labels)
     return SourceChange(size, lengths != then.lengths)
 
 
-def _hash_of_lengths(source: Dataset, size: int) -> str | None:
+def _hash_of_lengths(source: Dataset, size: int, with_labels: bool) -> str | None:
+    """A hash of what a budget sorts by. One of the labels' lengths follows after a plus."""
     if not isinstance(source, RaggedDataset):
         return None
-    digest = hashlib.blake2b(digest_size=8)
-    for start in range(0, size, _HASHED_AT_ONCE):
-        samples = np.arange(start, min(start + _HASHED_AT_ONCE, size))
-        digest.update(source._lengths(samples, samples.astype(np.uint64)).astype("<u4").tobytes())
-    return digest.hexdigest()
+    hashes = []
+    for lengths in [source._lengths, source._label_lengths][: 1 + with_labels]:
+        digest = hashlib.blake2b(digest_size=8)
+        for start in range(0, size, _HASHED_AT_ONCE):
+            samples = np.arange(start, min(start + _HASHED_AT_ONCE, size))
+            digest.update(np.asarray(lengths(samples, samples.astype(np.uint64)), "<u4").tobytes())
+        hashes.append(digest.hexdigest())
+    return "+".join(hashes)
 
 
 def _comparable(then: SourceRecord, now: SourceRecord) -> tuple[list[_Part], list[_Part]]:
@@ -110,7 +123,7 @@ def _same_samples(old: list[_Part], new: list[_Part]) -> bool:
         if then.get("packing") is None:  # as in an older state, which has only the identity
             deciding |= {"view", "where"} if then and now else set()
             if "pack" in (then.get("view"), now.get("view")):
-                deciding |= {"seq_len", "tokens", "documents", "boundaries"}
+                deciding |= {"seq_len", "tokens", "documents", "boundaries", "pairs"}
                 deciding |= _PLAIN_ARGUMENTS["pack"].keys()
         if deciding & _differences(then, now):
             return False
@@ -138,7 +151,9 @@ def _advice(
     changes = "; ".join(f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in keys)
     arguments = [key for key in _PLAIN_ARGUMENTS.get(str(now.get("view")), {}) if key in keys]
     if arguments and "view" not in keys:
-        values = {key: False if then[key] is None else then[key] for key in arguments}
+        values = {key: then[key] for key in arguments}
+        if values.get("stored_pad", False) is None:
+            values["stored_pad"] = False
         passed = ", ".join(f"{key}={value!r}" for key, value in values.items()).replace("'", '"')
         advice = f"Pass {passed} to {now['view']}(), as the run had it. Or restore"
     elif repairable:

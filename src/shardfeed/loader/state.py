@@ -9,12 +9,14 @@ fresh loader's state, so no version may add a key. Versions append to its lists 
 - each entry of `phases` has, from version 3, the sources' lags and any quotas. From version 2, the
   first may be a hash that stands for a long stretch of the loader's own schedule;
 - `origin` is followed, from version 2, by a hash of the weights as they were written and by the
-  history, and from version 3 by `Timeline.lags_from`.
+  history, and from version 3 by `Timeline.lags_from` and the latest `set_weights`, if any;
+- a budget or a ramp has, from version 3, its fields that have defaults, if any of those is set.
 """
 
 import json
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from shardfeed._checks import LARGEST, integer, one_of, optional_integer, plain
@@ -23,6 +25,7 @@ from shardfeed.loader.ranks import MOST_RANKS
 from shardfeed.loader.run import (
     CAUSES,
     MOST_LEGS,
+    MOST_PAST_ENTRIES,
     Epochs,
     History,
     Leg,
@@ -37,11 +40,11 @@ from shardfeed.order.blends import ONE_SAMPLE
 from shardfeed.order.passes import Extension
 from shardfeed.order.shuffle import Shuffling
 from shardfeed.order.timeline import METHODS, Phase, Standing, Timeline
+from shardfeed.order.weighting import Steering
 
 VERSION = 3  # of the layout
 ORDER = 1  # of the algorithms and constants that turn a position into a sample
 
-_MOST_PAST_ENTRIES = 2048  # sources times past phases, beyond which a hash stands for the phases
 _LARGEST_LAG = ONE_SAMPLE << 24
 _HASHED = "hashed"  # in the place of a phase's method
 
@@ -64,6 +67,7 @@ class Saved(NamedTuple):
     origin: Mark
     mark: Mark
     history: History
+    steering: Steering | None
 
 
 def encode(
@@ -74,6 +78,9 @@ def encode(
     sources = sorted([*records.items(), *run.retired])
     phases, origin = _encode_phases(run, mark, [name for name, _ in sources])
     legs = [[n, *_encode_mark(at), cause, _listed(pace)] for n, at, cause, pace in history.legs]
+    past = [*_encode_mark(origin), written, [legs, *history[1:]], timeline.lags_from]
+    if steering := run.steering:
+        past.append([steering.start, [[name, str(w)] for name, w in steering.weights.items()]])
     return {
         "version": VERSION,
         "order": ORDER,
@@ -91,7 +98,7 @@ def encode(
         "remixed_at": run.remixed_at,
         "budget": _listed(run.budget),
         "window": _encode_mark(mark)[1],
-        "origin": [*_encode_mark(origin), written, [legs, *history[1:]], timeline.lags_from],
+        "origin": past,
     }
 
 
@@ -111,7 +118,7 @@ def decode(state: object) -> Saved:
         return _decode(_upgraded(state))
     except KeyError as error:
         raise StateError(f"The state lacks {error}: it is damaged. Load an earlier one.") from error
-    except (ConfigError, OverflowError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, ConfigError, RecursionError, TypeError, ValueError) as error:
         raise damaged(error) from error
 
 
@@ -123,12 +130,19 @@ def last_settings(state: object) -> dict[str, Any]:
     """The `Loader` arguments that cut the state's last batch. Empty if it records none."""
     if (pace := decode(state).history.last_pace) is None:
         return {}
-    settings: dict[str, Any] = {"world_size": pace.world_size, "drop_last": pace.drop_last}
-    if isinstance(pace.sizes, Budget):
-        names = "frame_budget", "batch_size", "pad_to", "pad_multiple"
-        return settings | dict(zip(names, pace.sizes, strict=True))
-    ramp = dict(zip(*pace.sizes, strict=True))
-    return settings | {"batch_size": ramp if len(ramp) > 1 else ramp[0], "frame_budget": None}
+    settings: dict[str, Any] = dict.fromkeys(["global_batch_size", "frame_budget", "token_budget"])
+    settings |= {"world_size": pace.world_size, "drop_last": pace.drop_last}
+    if isinstance(sizes := pace.sizes, Budget):
+        names = "frame_budget", "batch_size", "pad_to", "pad_multiple", "token_budget"
+        settings |= dict(zip(names, sizes, strict=False))
+        if sizes.label_multiple:
+            settings["pad_multiple"] = sizes.pad_multiple, sizes.label_multiple
+        return settings
+    for name, values in ("batch_size", sizes.sizes), ("global_batch_size", sizes.totals):
+        if values:
+            ramp = dict(zip(sizes.starts, values, strict=True))
+            settings[name] = ramp if len({*values}) > 1 else ramp[0]
+    return settings | ({"balance": sizes.balanced} if sizes.totals else {})
 
 
 def checked_seed(seed: object) -> int:
@@ -155,7 +169,7 @@ def _encode_phases(run: Run, mark: Mark, names: list[str]) -> tuple[list[Any], M
 
     first, entries = timeline.index(mark.planned.start), []
     own = min(first, timeline.index(run.remixed_at))
-    if first * len(names) <= _MOST_PAST_ENTRIES:
+    if first * len(names) <= MOST_PAST_ENTRIES:
         first = own = 0
     elif own < first:
         entries.append(entry(own, _HASHED, timeline.fingerprint(range(own, first))))
@@ -183,8 +197,9 @@ def _upgraded(state: Mapping[str, Any]) -> Mapping[str, Any]:
 def _decode(state: Mapping[str, Any]) -> Saved:
     """Raises whatever a wrong value leads to, which `decode` reports as damage."""
     mark = _read_mark(state["position"], state["window"])
-    origin_position, origin_window, written, history, lags_from = state["origin"]
+    origin_position, origin_window, written, history, lags_from, *steering = state["origin"]
     origin = _read_mark(origin_position, origin_window)
+    _require(not (mark.in_update or origin.in_update), "a window")
     sources: dict[str, SourceRecord] = {}
     counts: dict[str, int] = {}
     for name, count, *record in state["sources"]:
@@ -231,19 +246,31 @@ def _decode(state: Mapping[str, Any]) -> Saved:
         origin,
         mark,
         _read_history(*history),
+        _read_steering(*steering) if steering else None,
     )
 
 
 def _encode_mark(mark: Mark) -> list[Any]:
     if (window := mark.window) is None:
         return [mark.position, None]
-    turns = [[*budget, taken] for budget, taken in window.taken]
+    turns = [[*_listed(budget), taken] for budget, taken in window.taken]
     return [mark.position, [window.start, window.end, turns]]
 
 
 def _listed(value: Any) -> Any:
-    """With lists for all tuples, as JSON would give it back."""
-    return [*map(_listed, value)] if isinstance(value, tuple | list) else value
+    """With lists for tuples, as JSON gives them back. Defaults are left out if all of them hold."""
+    if not isinstance(value, tuple | list):
+        return value
+    defaults = tuple(getattr(value, "_field_defaults", {}).values())
+    unset = defaults and value[-len(defaults) :] == defaults
+    return [*map(_listed, value[: -len(defaults)] if unset else value)]
+
+
+def _read_steering(entry: Any) -> Steering:
+    start, pairs = entry
+    weights = {name: Fraction(*map(int, str(text).split("/"))) for name, text in pairs}
+    _require(min(weights.values()) >= 0 < max(weights.values()), "weights")
+    return Steering(integer("a position", start, 0), weights)
 
 
 def _read_source(
@@ -263,15 +290,19 @@ def _read_mark(position: object, window: Any) -> Mark:
         return Mark(position)
     start, end, taken = window
     start = integer("a window's start", start, 0, position - 1)
-    end = integer("a window's end", end, position + 1, min(start + LARGEST_WINDOW, LARGEST))
-    _require(1 <= len(taken) <= _MOST_BUDGETS, "a window")
+    longest = LARGEST_WINDOW if taken else MOST_ROWS
+    end = integer("a window's end", end, position + 1, min(start + longest, LARGEST))
+    _require(len(taken) <= _MOST_BUDGETS, "a window")
     turns = tuple((_read_budget(*budget), integer("batches", count, 0)) for *budget, count in taken)
     return Mark(position, SortWindow(start, end, turns))
 
 
-def _read_budget(frames: object, *optional: object) -> Budget:
-    others = (optional_integer("a budget's setting", value) for value in optional)
-    return Budget(integer("frame_budget", frames), *others)
+def _read_budget(*settings: Any) -> Budget:
+    budget = Budget(*settings)
+    for value in budget:
+        optional_integer("a budget's setting", value)
+    _require(budget.capacity > 0, "a budget")
+    return budget
 
 
 def _read_phase(
@@ -306,20 +337,23 @@ def _require(condition: bool, what: str) -> None:
 def _read_pace(world_size: object, sizes: Any, drop_last: Any, endless: Any, epochs: Any) -> Pace:
     _require(isinstance(drop_last, bool) and isinstance(endless, bool), "the history")
     size, number, start, end = (integer("an epoch", value, 0, 2 * LARGEST) for value in epochs)
-    _require(size > 0 and start < end, "the history")
+    _require(size > 0 and start < end and len(sizes) > 1, "the history")
     return Pace(
         integer("world_size", world_size, 1, MOST_RANKS),
-        _read_ramp(*sizes) if len(sizes) == len(Ramp._fields) else _read_budget(*sizes),
+        _read_ramp(*sizes) if isinstance(sizes[0], Sequence) else _read_budget(*sizes),
         drop_last,
         endless,
         Epochs(size, number, start, end),
     )
 
 
-def _read_ramp(starts: Any, sizes: Any) -> Ramp:
+def _read_ramp(starts: Any, sizes: Any, totals: Any = (), balanced: Any = False) -> Ramp:
     ramp = Ramp(
         tuple(integer("a ramp's position", start, 0) for start in starts),
         tuple(integer("batch_size", size, 1, MOST_ROWS) for size in sizes),
+        tuple(integer("global_batch_size", total, 1, MOST_ROWS) for total in totals),
+        balanced,
     )
+    _require(len(totals) in (0, len(starts)) and isinstance(balanced, bool), "a ramp")
     _require(len(starts) == len(sizes) and list(ramp.starts) == sorted({0, *starts}), "a ramp")
     return ramp

@@ -1,7 +1,7 @@
 """A run's weights over time: from a position to a source and how far that source has come."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -120,6 +120,21 @@ class Timeline:
 
     def standing(self, position: int) -> Standing:
         return self._standing(self.index(position), position)
+
+    def changed(
+        self, phases: list[Phase], opening: Standing, most_past: int, needed: int
+    ) -> "Timeline":
+        """These phases after at most so many of its own, or else from the position `needed` on."""
+        start = phases[0].start
+        stop = bisect_left(self._starts, start)
+        first = min(max(0, stop - most_past), self.index(needed))
+        self.opening(first)
+        known = self._openings
+        openings = {at: known[at] for at in self._starts[first:stop] if at in known}
+        openings[start], lags_from = opening, min(self.lags_from, start)
+        timeline = Timeline([*self._places], self.phases[first:stop] + phases, openings, lags_from)
+        timeline._blends = {n - first: one for n, one in self._blends.items() if first <= n < stop}
+        return timeline
 
     def remember(self, position: int, counts: Counts) -> None:
         """Take `counts(position)` as known, so that a sequential blend need not walk there."""

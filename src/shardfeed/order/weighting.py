@@ -35,6 +35,13 @@ class Setting(NamedTuple):
     size_temperature: Fraction | None  # the temperature, if the weights are the members' sizes
 
 
+class Steering(NamedTuple):
+    """Weights like a `Setting`'s that were set during the run. They hold until the next setting."""
+
+    start: int
+    weights: Exact
+
+
 @dataclass(frozen=True)
 class Weighting:
     """The weights of one mix, and of the groups in it."""
@@ -151,10 +158,18 @@ class MixPlan:
     caps: Counts  # the most samples that `size` may draw, for the leaves that have a limit
     one_pass_epochs: bool  # whether the weights are meant to put every sample in each epoch once
 
-    def phases(self, start: int = 0, standing: Standing = UNUSED) -> list[Phase]:
+    def phases(
+        self, start: int = 0, standing: Standing = UNUSED, steering: Steering | None = None
+    ) -> list[Phase]:
         """The leaves' phases from `start` on, where they have that standing."""
         first = bisect_right(self._uncapped, start, key=lambda phase: phase.start) - 1
         phases = [self._uncapped[first]._replace(start=start), *self._uncapped[first + 1 :]]
+        settings = self.weighting.settings
+        settings = settings[bisect_right(settings, start, key=lambda one: one.start) - 1 :]
+        if steering and settings[0].start <= steering.start:
+            settings = [settings[0]._replace(weights=steering.weights), *settings[1:]]
+            steered = self.phase(start, self.weighting.leaf_weights(steering.weights))
+            phases[:2] = _merged([steered, *phases[1:2]])
         if not self.caps or start >= self.size:
             return phases
         room = {
@@ -165,7 +180,7 @@ class MixPlan:
         }
         if self._fits(phases, room):
             return phases
-        return self._capped(start, room, standing.lags)
+        return self._capped(start, settings, room, standing.lags)
 
     def phases_after_extension(self, start: int, rest: Counts) -> list[Phase]:
         """Phases that end each leaf's pass at once, when it has `rest` left, and then go on."""
@@ -225,11 +240,11 @@ class MixPlan:
                 most[leaf] += part * (stop - start)
         return all(most[leaf] <= room[leaf] for leaf in self.caps)
 
-    def _capped(self, start: int, room: Counts, lags: Counts) -> list[Phase]:
+    def _capped(
+        self, start: int, settings: Sequence[Setting], room: Counts, lags: Counts
+    ) -> list[Phase]:
         """Phases with lowered weights, which end on counts that keep the caps exactly."""
-        settings = self.weighting.settings
-        first = bisect_right(settings, start, key=lambda setting: setting.start) - 1
-        inside = [setting for setting in settings[first:] if setting.start < self.size]
+        inside = [setting for setting in settings if setting.start < self.size]
         bounds = [start, *(setting.start for setting in inside[1:]), self.size]
         lengths = [stop - begin for begin, stop in pairwise(bounds)]
         rows = [setting.weights for setting in inside]
