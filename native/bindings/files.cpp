@@ -11,6 +11,7 @@
 #include <variant>
 
 #include "bindings.h"
+#include "storage/levels.h"
 #include "storage/pieces.h"
 
 namespace shardfeed {
@@ -115,6 +116,12 @@ Out<int64_t> copy(const std::vector<std::variant<nb::str, nb::bytes>>& sources, 
   return to_numpy(std::move(lost));
 }
 
+int64_t unpack(In<uint8_t> data, int width, int64_t skip, int64_t counted,
+               nb::ndarray<uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> out) {
+  ReleasedGil released;
+  return unpack_hybrid(data.data(), length(data), width, skip, counted, out.data(), length(out));
+}
+
 }  // namespace
 
 void bind_files(nb::module_& module) {
@@ -122,6 +129,9 @@ void bind_files(nb::module_& module) {
   module.def("copy_pieces", &copy, "sources"_a, "source"_a, "offset"_a, "size"_a,
              "out"_a.noconvert(), "target"_a,
              "Copy pieces of files and of bytes into out. Returns the files that failed.");
+  module.def("unpack_hybrid", &unpack, "data"_a, "width"_a, "skip"_a, "counted"_a,
+             "out"_a.noconvert(),
+             "Fill out with Parquet's packed values after skip. Counts those passed over.");
 
   nb::class_<FileTable>(module, "FileTable", "Files, as they were when the data was opened.")
       .def("__init__", &make_table, "paths"_a, "sizes"_a, "mtimes_ns"_a,

@@ -201,7 +201,7 @@ def test_mds_bytes_need_their_dtype(tmp_path):
         ("str", "words", "holds str"),
         ("ndarray:float32", np.ones(3, "f4"), "holds ndarray:float32"),
         ("ndarray", np.ones(3, "f2"), "holds ndarray"),
-        ("ndarray:uint16", np.ones((1, 300), "u2"), "more than one axis"),
+        ("ndarray:uint16", np.ones((1, 300), "u2"), "only flat lists"),
         ("json", ["a"], "holds json"),
     ],
 )

@@ -6,11 +6,11 @@ needed and kept in the node's cache of segments. If it is evicted, it is decoded
 
 import contextlib
 import functools
-import itertools
 import os
 import threading
 import time
 import weakref
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -43,11 +43,11 @@ def decoded(
     value that holds all else on which the bytes depend, such as a layout's name and a column.
     `decode` must be picklable, and safe to call on several threads at once.
     """
-    bounds = [0, *itertools.accumulate(map(int, sizes))]
+    bounds = np.append(0, np.cumsum(sizes, dtype=np.int64))
     inputs = [(one.name, one.size, one.version, one.change) for one in sources]
-    version = digest([settings, inputs, bounds])
-    store = DecodedStore(sources, np.array(bounds, np.int64), decode)
-    return File(sources[0].path, bounds[-1], version, store)
+    version = digest([settings, inputs, zlib.crc32(bounds.data)])
+    store = DecodedStore(sources, bounds, decode)
+    return File(sources[0].path, int(bounds[-1]), version, store)
 
 
 class DecodedStore(Overlay):

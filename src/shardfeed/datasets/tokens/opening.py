@@ -11,7 +11,7 @@ from shardfeed._checks import optional_integer
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.shards import Stream, check_storable
-from shardfeed.discovery import discover
+from shardfeed.discovery import Inputs, discover
 from shardfeed.discovery.splits import ALL, MissingSplit, in_split, split_name
 from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.formats.metadata import Metadata, read_all_metadata
@@ -22,7 +22,7 @@ from shardfeed.formats.tokens.listing import TokenListing, is_listing, load_list
 from shardfeed.formats.tokens.look import ReadOptions
 from shardfeed.formats.tokens.surveying import survey, survey_again
 from shardfeed.storage.files import File
-from shardfeed.storage.paths import Path, Paths, StorageOptions, digits_as_zeros, resolve
+from shardfeed.storage.paths import Path, StorageOptions, digits_as_zeros, resolve
 
 
 class _Vocabulary(NamedTuple):
@@ -35,7 +35,7 @@ class _Vocabulary(NamedTuple):
 
 
 def tokens(
-    paths: Paths,
+    paths: Inputs,
     *,
     split: str | None = None,
     dtype: DTypeLike | None = None,
@@ -53,7 +53,8 @@ def tokens(
 
     Args:
         paths: A file, folder, glob, brace range, Megatron prefix or URL, or a list of them; or one
-            listing. Matches sort naturally; a list keeps its order.
+            listing. Matches sort naturally; a list keeps its order. Or data in memory: a
+            `datasets.Dataset` or `DatasetDict`, a PyArrow table or a list of dicts.
         split: The split to read, such as "train" or "val", by the names of files and folders or
             by a table's `split` column. "all" reads everything.
         dtype: Of files that do not record theirs; by default uint16.
@@ -227,6 +228,12 @@ def _check_shards(catalog: Catalog) -> None:
         raise DataError(f"No tokens: {_named(catalog, empty)} is empty. Copy or write it again.")
     if empty:
         warn(f"{len(empty):,} of the files were written with no tokens: {_named(catalog, empty)}.")
+
+    if (pairs := catalog.noted(Note.PAIRS)) and (single := {*catalog.shards["file"]} - {*pairs}):
+        raise ConfigError(
+            f"{_named(catalog, pairs[:1])} holds pairs, but {_named(catalog, sorted(single))} does "
+            "not. Open them apart."
+        )
 
     column, mask = catalog.options.column, catalog.options.mask
     if column and not any(one.column for one in catalog.encodings):

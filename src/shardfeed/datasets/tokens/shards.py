@@ -1,5 +1,6 @@
 """The shards of a corpus, as one stream of tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from shardfeed._checks import LARGEST, integer
 from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.fingerprints import RecordedTokenizer
-from shardfeed.formats.tokens.base import TokenFile
+from shardfeed.formats.tokens.base import Note, TokenFile
 from shardfeed.formats.tokens.catalog import Catalog
+from shardfeed.formats.tokens.surveying import survey_again
 from shardfeed.storage.cache import digest
 from shardfeed.storage.file_list import FileList
 
@@ -75,6 +77,7 @@ class Stream:
         self.num_tokens = end - self._begin
         self.paths = catalog.paths[first:last]
         self.records = catalog.shards[first:last]  # one `SHARD` each
+        self.paired = Note.PAIRS.value in catalog.facts.get("notes", ())  # see formats/tokens/pairs
         self.masked = bool(self.records["mask_width"].any())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -149,6 +152,20 @@ class Stream:
     def between(self, begin: int, end: int) -> "Stream":
         span = (self._begin + begin, self._begin + end)
         return Stream(self.catalog, self.eos, self.bos, self.vocab_size, self.tokenizer, span)
+
+    def keeping(self, names: Sequence[str]) -> "Stream":
+        """The same tokens, with these columns of an entry a token, numbered from `FIRST_KEPT`."""
+        if not names:
+            return self
+        old = self.catalog
+        new = survey_again(old, old.options._replace(keep=tuple(names)))
+        before, now = (one.shards["mask_width"] > 0 for one in (old, new))
+        if not (np.array_equal(old.edges, new.edges) and np.array_equal(before, now)):
+            raise DataError(f"{self} changed after it was opened or listed. Open or list it again.")
+        for name in names:
+            new.kept_dtype(name)  # which checks it
+        span = (self._begin, self._begin + self.num_tokens)
+        return Stream(new, self.eos, self.bos, self.vocab_size, self.tokenizer, span)
 
     @property
     def whole(self) -> "Stream":

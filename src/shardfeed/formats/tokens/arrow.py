@@ -222,30 +222,43 @@ class ArrowContainer(Container):
         nodes = batch.nodes[node:last_node]
         rows, count = nodes[:2, 0].tolist()
         buffers = batch.buffers[buffer:end].tolist()
-        if dtype.base.kind == "b" or nodes[:, 1].any() or not rows:  # booleans are bits
+        if dtype.base.kind == "b" or nodes[:, 1].any() or not count:  # booleans are bits
             return None
-        values, size = buffers[-1]
         if rows != batch.header.number(0, "<q") or not 0 < rows <= self.file.size:
             raise ValueError("a column has other rows than its record batch")
-        if count * dtype.itemsize > size:
-            raise ValueError("a column does not fit its record batch")
-
-        if pa.types.is_fixed_size_list(type):
-            edges = np.arange(rows + 1) * type.list_size
-        elif pa.types.is_list(type) or pa.types.is_large_list(type):
-            width = 4 if pa.types.is_list(type) else 8
-            stored = self.file.read(buffers[1][0], min(buffers[1][1], (rows + 1) * width))
-            edges = np.frombuffer(stored, f"<i{width}", rows + 1).astype(np.int64)
-        else:
+        if (edges := self._edges(type, buffers, rows, count)) is None:
             return None
-        if edges[0] < 0 or edges[-1] > count or (edges[1:] < edges[:-1]).any():
-            raise ValueError("the offsets of a list are out of order")
+        values, size = buffers[-1]
+        if dtype.shape == (0,):  # the offsets of the inner lists tell if they are vectors
+            inner = self._edges(type.value_type, buffers[-4:], count, int(nodes[2, 0]))
+            if inner is None or len(sizes := np.unique(np.diff(inner))) != 1 or not sizes[0]:
+                return None
+            values += int(inner[0]) * dtype.base.itemsize
+            dtype = np.dtype((dtype.base, (int(sizes[0]),)))
+        if values + count * dtype.itemsize > buffers[-1][0] + size:
+            raise ValueError("a column does not fit its record batch")
         places = values + edges[:-1] * dtype.itemsize
 
         def first(count: int) -> np.ndarray:
             return np.frombuffer(self.file.read(int(places[0]), count * dtype.itemsize), dtype)
 
         return Cells(dtype, np.diff(edges), places, first)
+
+    def _edges(
+        self, type: "pa.DataType", buffers: list[list[int]], lists: int, entries: int
+    ) -> np.ndarray | None:
+        """The entry at which each list starts, and then the end. None for views of lists."""
+        if pa.types.is_fixed_size_list(type):
+            edges = np.arange(lists + 1) * type.list_size
+        elif pa.types.is_list(type) or pa.types.is_large_list(type):
+            width = 4 if pa.types.is_list(type) else 8
+            stored = self.file.read(buffers[1][0], min(buffers[1][1], (lists + 1) * width))
+            edges = np.frombuffer(stored, f"<i{width}", lists + 1).astype(np.int64)
+        else:
+            return None
+        if edges[0] < 0 or edges[-1] > entries or (edges[1:] < edges[:-1]).any():
+            raise ValueError("the offsets of a list are out of order")
+        return np.asarray(edges)
 
     def _stream_of(self, batch: _Message, fields: list[int]) -> np.ndarray:
         """A stream with this one batch, in which only the buffers of `fields` are filled in."""

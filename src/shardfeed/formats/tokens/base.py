@@ -76,7 +76,7 @@ class RowBounds(SeekableBounds):
 
 
 class DocumentColumns(ABC):
-    """The columns that describe a file's documents, for `Corpus.where`."""
+    """The columns that describe a file's documents, for `Corpus.where` and for fields."""
 
     file: File  # that holds them
 
@@ -84,6 +84,11 @@ class DocumentColumns(ABC):
     @abstractmethod
     def names(self) -> tuple[str, ...]:
         """The columns that hold one value a document."""
+
+    @property
+    @abstractmethod
+    def lists(self) -> dict[str, bool]:
+        """The columns of lists of numbers, and whether each has an entry for each token."""
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> Iterator["pa.Table"]:
@@ -105,6 +110,7 @@ class Note(str, Enum):
     ALL_LEARNT = "all learnt"  # its mask leaves out no token, and so is not read
     UNPADDED = "unpadded"  # a column marks its padding, which is no part of its tokens
     POSITIONS = "positions"  # `position_ids` give its documents
+    PAIRS = "pairs"  # each document is a prompt, a chosen answer and a rejected one
     SELECTED = "selected"  # some or all of its rows are of another split, and are left out
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import DataError
+from shardfeed._errors import ConfigError, DataError
 from shardfeed.formats.metadata import read_all_metadata
 from shardfeed.formats.tokens import CONTAINERS, open_tokens
 from shardfeed.formats.tokens.base import FIRST_KEPT, IDS, MASK, Note, TokenColumn, TokenFile
@@ -141,6 +141,33 @@ class Catalog:
         places = np.concatenate([self.shards[field][numbers] for field in fields])
         return self.files[places[places >= 0]]
 
+    def side_files(self, numbers: slice, column: int) -> FileList:
+        """The files in which these shards keep a column, for those that keep it apart."""
+        if column < FIRST_KEPT:
+            return self.files_of(numbers, field(column, "file"))
+        places = numbers.start + np.flatnonzero(self.shards[field(column, "file")][numbers] >= 0)
+        columns = (self.token_file(place).token_columns[column] for place in places.tolist())
+        return FileList.of([one.side_file for one in columns if one and one.side_file])
+
+    def kept_dtype(self, name: str) -> np.dtype:
+        """Of an entry in a column of `options.keep`, which all shards must store alike."""
+        place = self.options.keep.index(name)
+        kept = [one.kept[place] for one in self.encodings]
+        dtypes = [one and np.dtype((one[0], tuple(one[1]))) for one in kept]
+        for number, dtype in enumerate(dtypes):
+            path = self.paths[int((self.shards["encoding"] == number).argmax())]
+            if dtype is None:
+                raise ConfigError(
+                    f"{path} has no column {name!r} with an entry for each token. Open only shards "
+                    "that have it, or leave the field out."
+                )
+            if dtype != dtypes[0]:
+                raise DataError(
+                    f"The column {name!r} holds {dtypes[0]} in {self.paths[0]}, but {dtype} in "
+                    f"{path}. Write it with one type and size."
+                )
+        return np.dtype(dtypes[0])
+
     def contents(self, numbers: slice) -> tuple[list[int], list[str], list[str]]:
         """What identifies each shard wherever it lies: its size, dtype and fingerprint."""
         shards = self.shards[numbers]
@@ -211,7 +238,8 @@ class Catalog:
                 f"A side file of {file} was added or removed after the corpus was opened or "
                 "listed. Restore it, or open and list the data again."
             )
-        return stored._replace(token_columns=self._columns(number), runs=self._runs(number))
+        columns = self._columns(number)[:FIRST_KEPT] + stored.token_columns[FIRST_KEPT:]
+        return stored._replace(token_columns=columns, runs=self._runs(number))
 
     def _restored(self, number: int) -> TokenFile:
         shard, file = self.shards[number], self._token_files[number]

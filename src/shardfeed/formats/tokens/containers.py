@@ -29,6 +29,8 @@ MALFORMED = (
     struct.error,
 )
 
+PART = 1 << 32  # the key of a group's part n, from 1, is the group's own plus n times this
+
 
 class Cells(NamedTuple):
     """One column of a group of rows. Each cell is a list of numbers, booleans or vectors."""
@@ -88,12 +90,29 @@ class Container(ABC):
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
         """These columns of a group, which have one value a row."""
 
+    def batches(self, key: int, names: Sequence[str]) -> Iterator[dict[str, Cells]]:
+        """`cells`, for so few rows at a time that a large group needs little memory."""
+        yield self.cells(key, names)
+
+    def parts(self, key: int, names: Sequence[str]) -> Sequence[int]:
+        """The keys of a group's parts that can be decoded apart. A part may begin within a row.
+
+        All these columns have an entry for each token, and the first holds the ids.
+        """
+        return [key]
+
     def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
         """The number and type of a column's values in a group, if metadata spares decoding it.
 
         It must also show that the column `padding` holds no zero.
         """
         return None
+
+    def uneven(self, name: str) -> DataError:
+        return DataError(
+            f"{self.file}: the lists within the column {name!r} differ in length, so it holds "
+            "neither flat lists nor vectors. Write a number or a vector of one size for each token."
+        )
 
     def unreadable(self, name: str) -> DataError:
         return DataError(
@@ -147,14 +166,16 @@ def element_dtype(container: Container, field: "pa.Field") -> np.dtype:
 
 
 def _entry_dtype(type: "pa.DataType") -> np.dtype | None:
-    """None unless `type` is a list of numbers, of booleans, or of vectors of one size."""
+    """None unless `type` is a list of numbers, of booleans, or of lists of those.
+
+    The last are vectors. Their size is 0 here if the type does not fix it.
+    """
     type = storage_type(type)
     if "list" not in str(type).partition("<")[0]:
         return None
     entry = type.value_type
-    if pa.types.is_fixed_size_list(entry):
-        inner = _entry_dtype(entry)
-        return None if inner is None or inner.shape else np.dtype((inner, (entry.list_size,)))
+    if (inner := _entry_dtype(entry)) is not None:
+        return None if inner.shape else np.dtype((inner, (getattr(entry, "list_size", 0),)))
     if pa.types.is_floating(entry):
         return np.dtype(f"<f{entry.bit_width // 8}")
     is_plain = pa.types.is_integer(entry) or pa.types.is_boolean(entry)
@@ -168,7 +189,7 @@ def decoded_cells(
 
     def cells(name: str) -> Cells:
         dtype, column = element_dtype(container, table.schema.field(name)), table[name]
-        lengths, values = [np.zeros(0, np.int64)], [np.zeros(0, dtype)]
+        lengths, values = [np.zeros(0, np.int64)], []
         for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
             lists = getattr(chunk, "storage", chunk)
             lists.validate(full=True)
@@ -179,8 +200,13 @@ def decoded_cells(
                     f"{container.file}: a list in the column {name!r} holds a null. Remove it."
                 )
             lengths.append(np.asarray(lists.value_lengths().fill_null(0)))
-            values.append(numbers.to_numpy(zero_copy_only=False).reshape(-1, *dtype.shape))
-        joined = values[1] if len(values) == 2 else np.concatenate(values)
+            if len(flat):
+                sizes = flat.value_lengths().unique().to_pylist() if dtype.shape else []
+                if len(sizes) > 1 or 0 in sizes:
+                    raise container.uneven(name)
+                values.append(numbers.to_numpy(zero_copy_only=False).reshape(-1, *sizes))
+        values = values or [np.zeros((0, *(size or 1 for size in dtype.shape)), dtype.base)]
+        joined = values[0] if len(values) == 1 else np.concatenate(values)
         return Cells.of(joined, np.concatenate(lengths))
 
     return {name: cells(name) for name in names}

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardfeed._lazy import pa
 from shardfeed.formats.tokens.containers import Cells, Container
+from shardfeed.formats.tokens.runs import offsets
 
 _FEW_RANGES = 4  # which are read by themselves; for more, the whole file is
 
@@ -33,7 +34,7 @@ class ItemContainer(Container):
 
     @abstractmethod
     def _lists(self, field: ItemField, begin: np.ndarray, size: np.ndarray) -> Cells:
-        """A field whose bytes lie at these places, as lists of integers."""
+        """A field whose bytes lie at these places, as lists of numbers or of vectors."""
 
     def groups(self) -> Iterator[int]:
         yield 0
@@ -43,7 +44,10 @@ class ItemContainer(Container):
 
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
         def values(name: str) -> object:
-            scalar, stored = self._fields[name].scalar, self._read(*self._spans[name])
+            if (scalar := self._fields[name].scalar) is None:
+                cells = self.cells(key, [name])[name]
+                return pa.LargeListArray.from_arrays(offsets(cells.lengths), cells.values())
+            stored = self._read(*self._spans[name])
             if scalar == "str":
                 return pa.array([str(one, "utf-8") for one in stored], pa.string())
             return np.frombuffer(b"".join(stored), scalar, len(stored))

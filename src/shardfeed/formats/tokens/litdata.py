@@ -22,9 +22,10 @@ from shardfeed.storage.files import File
 
 INDEX = "index.json"
 _TORCH = {11: "u1", 12: "i1", 13: "i2", 14: "i2", 15: "i4", 16: "i4", 17: "i8", 18: "i8", 20: "u2"}
-_NUMPY = dict(enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")))
+_TORCH |= {0: "f4", 1: "f4", 2: "f8", 3: "f8", 8: "f2", 9: "f2", 19: "?"}
+_NUMPY = dict(enumerate(("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")))
 _ARRAYS = {
-    **{f"no_header_tensor:{code}": dtype for code, dtype in {**_TORCH, 19: "?"}.items()},
+    **{f"no_header_tensor:{code}": dtype for code, dtype in _TORCH.items()},
     **{f"no_header_numpy:{code}": dtype for code, dtype in {**_NUMPY, 13: "?"}.items()},
 }
 _SCALARS = {"int": (8, "<i8"), "float": (8, "<f8"), "bool": (1, "?"), "str": (None, "str")}

@@ -17,10 +17,13 @@ from shardfeed.formats.tokens.runs import concatenated
 from shardfeed.storage.files import File
 
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
-_INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("u", "")]
-_DTYPE_CODES = dict(zip((8, 9, 16, 17, 32, 33, 64, 65), _INTEGERS, strict=True))
-_SCALARS = {"int": "int64", "str": "str"} | {n: n for n in (*_INTEGERS, "float32", "float64")}
-_LONGEST_HEADER = 10  # of an array with one axis: its dtype, its number of axes, and its length
+_NUMBERS = {  # by the code that an array's header gives
+    bits + code: f"{kind}{bits}"
+    for bits in (8, 16, 32, 64)
+    for code, kind in enumerate(("uint", "int", "float")[: 2 + (bits > 8)])
+}
+_SCALARS = {"int": "int64", "str": "str"} | {name: name for name in _NUMBERS.values()}
+_LONGEST_HEADER = 18  # of an array with two axes: its dtype, its number of axes, and their lengths
 
 
 class MdsContainer(ItemContainer):
@@ -50,13 +53,13 @@ class MdsContainer(ItemContainer):
             return self._bytes(field, begin, size)
         if encoding == "json":
             return self._json(field, self._read(begin, size))
-        if encoding != "ndarray" or (arguments and arguments[0] not in _INTEGERS):
+        if encoding != "ndarray" or (arguments and arguments[0] not in _NUMBERS.values()):
             raise self.unreadable(field.name)
         if len(arguments) < 2:
             return self._arrays(field, begin, size, arguments[0] if arguments else None)
-        if sum(axis != "1" for axis in arguments[1].split(",")) > 1:
+        if len(axes := [int(axis) for axis in arguments[1].split(",") if axis != "1"]) > 2:
             raise self.unreadable(field.name)
-        return self._plain(np.dtype(arguments[0]), begin, size)
+        return self._plain(np.dtype((arguments[0], tuple(axes[1:]))), begin, size)
 
     def _bytes(self, field: ItemField, begin: np.ndarray, size: np.ndarray) -> Cells:
         if self.dtype is None:
@@ -100,19 +103,22 @@ class MdsContainer(ItemContainer):
                     f"{self.file}: the arrays in the column {field.name!r} have more than one "
                     'dtype. Write them with one, by an encoding such as "ndarray:int32".'
                 )
-            if (dtype := _DTYPE_CODES.get(codes.pop())) is None:
+            if (dtype := _NUMBERS.get(codes.pop())) is None:
                 raise self.unreadable(field.name)
-        if (headers[:, 0] >> 2 != 1).any():
-            raise DataError(
-                f"{self.file}: the arrays in the column {field.name!r} have more than one axis. "
-                "Write each row as a flat array."
-            )
-        digits = 1 << (headers[:, 0].astype(np.int64) & 3)
-        length = np.where(np.arange(8) < digits[:, None], headers[:, 1:9], 0).view("<i8")[:, 0]
-        if (skipped + 1 + digits + length * np.dtype(dtype).itemsize != size[rows]).any():
+        if (axes := set((headers[:, 0] >> 2).tolist())) not in ({1}, {2}):
+            raise self.unreadable(field.name)
+        digits = 1 << (headers[:, :1].astype(np.int64) & 3)
+        shape = [
+            np.where(np.arange(8) < digits, np.take_along_axis(headers, places, 1), 0).view("<i8")
+            for places in (1 + axis * digits + np.arange(8) for axis in range(axes.pop()))
+        ]
+        header = skipped + 1 + digits[:, 0] * len(shape)
+        if (header + np.prod(shape, 0)[:, 0] * np.dtype(dtype).itemsize != size[rows]).any():
             raise ValueError("the shape of an array does not match its size")
-        header = np.resize(skipped + 1 + digits, len(begin))
-        return self._plain(np.dtype(dtype), begin + header, size - header)
+        if len(vector := np.unique(shape[1:]).tolist()) > 1:
+            raise self.uneven(field.name)
+        header = np.resize(header, len(begin))
+        return self._plain(np.dtype((dtype, tuple(vector))), begin + header, size - header)
 
 
 def read(look: Look) -> TokenFile | None:

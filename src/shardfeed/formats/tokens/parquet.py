@@ -1,19 +1,18 @@
-"""Parquet. Its pages are encoded, so a row group is decoded when it is first needed.
+"""Parquet. Its pages are encoded, so a row group, or a part of a large one, is decoded when needed.
 
-The footer's statistics mostly spare that at opening. PyArrow's accessors for them abort the process
-on a damaged footer, so they are read here, from Thrift's compact protocol.
+The footer's statistics mostly spare that at opening.
 """
 
-import io
+import functools
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardfeed._lazy import pa
 from shardfeed.formats.tokens.base import TokenFile
 from shardfeed.formats.tokens.containers import (
+    PART,
     Cells,
     Container,
     decoded_cells,
@@ -21,77 +20,14 @@ from shardfeed.formats.tokens.containers import (
     element_dtype,
 )
 from shardfeed.formats.tokens.look import Look, TokenFormat
+from shardfeed.formats.tokens.parquet_pages import ColumnChunk, column_chunks
 from shardfeed.formats.tokens.rows import read_rows
 from shardfeed.storage.files import File
 
-# Thrift's types, and the fields of parquet.thrift that are used.
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
-_ROW_GROUPS, _CREATED_BY, _COLUMNS, _METADATA, _NUM_VALUES, _STATISTICS = 4, 6, 1, 3, 5, 12
-_NULL_COUNT, _MAX_VALUE, _MIN_VALUE = 3, 5, 6
-
-
-class _Statistics(NamedTuple):
-    """Of one column of lists of integers, in one row group."""
-
-    values: int
-    all_ones: bool
-
-
-class _Footer:
-    """The footer of a file that PyArrow has accepted."""
-
-    def __init__(self, file: File) -> None:
-        size = int.from_bytes(file.read(file.size - 8, 4), "little")
-        self._fields = _struct(io.BytesIO(file.read(file.size - 8 - size, size)))
-
-    def statistics(self, row_group: int, leaf: int) -> _Statistics | None:
-        """None unless the footer tells them for certain."""
-        # An empty list takes a place among a column's values, which PyArrow's writer counts as a
-        # null. Other writers differ in that.
-        if not self._fields.get(_CREATED_BY, b"").startswith(b"parquet-cpp"):
-            return None
-        chunk = self._fields[_ROW_GROUPS][row_group][_COLUMNS][leaf][_METADATA]
-        statistics = chunk.get(_STATISTICS, {})
-        if not 0 <= statistics.get(_NULL_COUNT, -1) <= chunk[_NUM_VALUES] < 1 << 40:
-            return None
-        ends = [statistics.get(field, b"").rstrip(b"\0") for field in (_MIN_VALUE, _MAX_VALUE)]
-        return _Statistics(chunk[_NUM_VALUES] - statistics[_NULL_COUNT], ends == [b"\1", b"\1"])
-
-
-def _struct(data: io.BytesIO) -> dict[int, Any]:
-    fields, number = {}, 0
-    while header := data.read(1)[0]:
-        kind = header & 15
-        number = number + (header >> 4) if header >> 4 else _value(data, _I16)
-        fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else _value(data, kind)
-    return fields
-
-
-def _value(data: io.BytesIO, kind: int) -> Any:
-    if kind in (_I16, _I32, _I64):
-        zigzag = _varint(data)
-        return zigzag >> 1 ^ -(zigzag & 1)
-    if kind == _STRUCT:
-        return _struct(data)
-    if kind == _BINARY:
-        return data.read(_varint(data))
-    if kind in (_LIST, _SET):
-        header = data.read(1)[0]
-        count = _varint(data) if header >> 4 == 15 else header >> 4
-        return [_value(data, header & 15) for _ in range(count)]
-    if kind in (_TRUE, _FALSE, _BYTE, _DOUBLE):
-        return data.read(8 if kind == _DOUBLE else 1)[0]  # no such field is used
-    raise ValueError(f"its footer has a value of the unknown type {kind}")
-
-
-def _varint(data: io.BytesIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        byte = data.read(1)[0]
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value
-    raise ValueError("its footer has an endless number")
+# In values of a column. Listings hold the keys of parts, so their size never changes.
+_PART_SIZE = 1 << 17
+_LARGEST_WHOLE = 1 << 21
+_BATCH_SIZE = 1 << 20  # PyArrow takes some 40 bytes for each
 
 
 class ParquetContainer(Container):
@@ -100,15 +36,12 @@ class ParquetContainer(Container):
     format, title = "parquet", "Parquet"
 
     def __init__(self, file: File, dtype: np.dtype | None) -> None:
-        from pyarrow import parquet
-
         super().__init__(file, dtype)
-        self._reader = parquet.ParquetFile(
-            file.open(1 << 12), pre_buffer=False, page_checksum_verification=True
-        )
+        metadata, self._chunks = _footer(file, file.change)
+        self._reader = _reader(file, metadata)
         self._schema = self._reader.schema_arrow
         describe(self, self._schema)
-        self._leaves = [self._reader.schema.column(i).path for i in range(len(self._reader.schema))]
+        self._leaves = [self._reader.schema.column(i) for i in range(len(self._reader.schema))]
 
     def groups(self) -> Iterator[int]:
         # The columns of a table without rows may have no type.
@@ -117,26 +50,96 @@ class ParquetContainer(Container):
     def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
         for name in names:  # before a column of text, say, is read in vain
             element_dtype(self, self._schema.field(name))
-        return decoded_cells(self, self.scalars(key, names), names)
+        if key < PART:
+            return decoded_cells(self, self.scalars(key, names), names)
+        return {name: self._part(key, name, self._chunk(key, names[0]).levels) for name in names}
+
+    def batches(self, key: int, names: Sequence[str]) -> Iterator[dict[str, Cells]]:
+        # Any choice of columns is cut at the same rows.
+        largest = max(chunk.levels for chunk in self._chunks[key % PART])
+        if key >= PART or largest <= _LARGEST_WHOLE:
+            yield self.cells(key, names)
+            return
+        rows = max(self._reader.metadata.row_group(key).num_rows * _BATCH_SIZE // largest, 1)
+        for batch in self._reader.iter_batches(rows, [key], list(names), use_threads=False):
+            yield decoded_cells(self, batch, names)
+
+    def parts(self, key: int, names: Sequence[str]) -> Sequence[int]:
+        """A part is a stretch of the levels of the first column, and the same tokens of others."""
+        if any(self._leaf(name) is None for name in names):
+            return [key]
+        chunks = [self._chunk(key, name) for name in names]
+        levels = chunks[0].levels
+        if levels <= _PART_SIZE or max(one.levels for one in chunks) <= _LARGEST_WHOLE:
+            return [key]
+        if any(one.levels % levels or (one.levels > levels and one.nulls) for one in chunks):
+            return [key]  # vectors, and empty rows, which have one level in each column
+        if any(not one.is_seekable for one in chunks):
+            return [key]
+        return range(key + PART, key + PART * (1 - -levels // _PART_SIZE), PART)
 
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
         return self._reader.read_row_group(key, list(names), use_threads=False)
 
     def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
-        dtype, ids = element_dtype(self, self._schema.field(name)), self._statistics(key, name)
-        if ids is None or dtype.kind not in "iu":
+        dtype = element_dtype(self, self._schema.field(name))
+        if dtype.kind not in "iu" or None in map(self._leaf, filter(None, (name, padding))):
             return None
-        if padding is not None and self._statistics(key, padding) != (ids.values, True):
+        ids, flags = self._chunk(key, name), self._chunk(key, padding or name)
+        if padding and not (
+            flags.all_ones and (flags.levels, flags.nulls) == (ids.levels, ids.nulls)
+        ):
             return None
-        return ids.values, dtype
+        if key >= PART:
+            return (len(_stretch(key, ids.levels)), dtype) if ids.nulls == 0 else None
+        return None if ids.nulls is None else (ids.levels - ids.nulls, dtype)
 
-    def _statistics(self, key: int, name: str) -> _Statistics | None:
-        leaves = [i for i, path in enumerate(self._leaves) if path.startswith(f"{name}.list.")]
-        return self._footer.statistics(key, leaves[0]) if len(leaves) == 1 else None
+    def numbers(self, key: int, name: str) -> int:
+        """How many a column of lists holds in a group."""
+        if self._leaf(name) is not None and (chunk := self._chunk(key, name)).nulls is not None:
+            return chunk.levels - chunk.nulls
+        return sum(cells[name].values().size for cells in self.batches(key, [name]))
 
-    @cached_property
-    def _footer(self) -> _Footer:
-        return _Footer(self.file)
+    def _part(self, key: int, name: str, levels: int) -> Cells:
+        chunk, stretch = self._chunk(key, name), _stretch(key, levels)
+        field = self._schema.field(name)
+        dtype, size = element_dtype(self, field), chunk.levels // levels
+        leaf = self._leaves[self._leaf(name) or 0]
+        depths = leaf.max_repetition_level, leaf.max_definition_level, int(field.nullable)
+        values, lengths = chunk.read(stretch.start * size, stretch.stop * size, depths)
+        values = values.astype(dtype.base, copy=False)
+        if not dtype.shape:
+            return Cells.of(values, lengths)
+        if (lengths % size).any():
+            raise self.uneven(name)
+        return Cells.of(values.reshape(-1, size), lengths // size)
+
+    def _leaf(self, name: str) -> int | None:
+        """The number of a column of lists among those that the file stores."""
+        found = [i for i, one in enumerate(self._leaves) if one.path.startswith(f"{name}.list.")]
+        return found[0] if len(found) == 1 else None
+
+    def _chunk(self, key: int, name: str) -> ColumnChunk:
+        return self._chunks[key % PART][self._leaf(name) or 0]
+
+
+def _stretch(key: int, levels: int) -> range:
+    start = (key // PART - 1) * _PART_SIZE
+    return range(start, min(start + _PART_SIZE, levels))
+
+
+def _reader(file: File, metadata: Any = None) -> Any:
+    from pyarrow import parquet
+
+    options = {"pre_buffer": False, "buffer_size": 1 << 20, "page_checksum_verification": True}
+    return parquet.ParquetFile(file.open(1 << 12), metadata=metadata, **options)
+
+
+@functools.lru_cache(maxsize=16)  # the file is opened again for each group or part that is decoded
+def _footer(file: File, change: int) -> tuple[Any, list[list[ColumnChunk]]]:
+    metadata = _reader(file).metadata
+    size = metadata.serialized_size
+    return metadata, column_chunks(file, file.read(file.size - 8 - size, size))
 
 
 def read(look: Look) -> TokenFile | None:

@@ -5,9 +5,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,11 @@ class Roles(NamedTuple):
         """The columns that say where documents lie."""
         names = (self.ids, self.padding, self.lengths, self.starts, self.positions)
         return [name for name in names if name]
+
+    @property
+    def per_token(self) -> list[str]:
+        """The columns that are read and have an entry for each token, the ids' first."""
+        return list(dict.fromkeys(filter(None, [self.ids, self.padding, *self.masks, *self.kept])))
 
     @property
     def all(self) -> list[str]:
@@ -91,28 +97,25 @@ def choose_masks(container: Container, roles: Roles, mask: bool | str | None) ->
     known = [roles.labels, *(name for name in flags if name not in container.scalar_names)]
     roles = roles._replace(masks=tuple(filter(None, known if any(known) else [roles.next_mask])))
     others = unknown_lists(container, roles, mask)
-    if others and (first := _first_group(container, roles)):
-        key, group = first
-        learnt = group.first_learnt(roles.masks)
-        is_all = len(learnt) == group.lengths.sum() and len([*container.groups()]) == 1
+    if others and (first := first_rows(container, roles)):
+        learnt = first.group.first_learnt(roles.masks)
+        batches = (one for key in container.groups() for one in container.batches(key, [roles.ids]))
+        is_all = len(learnt) == first.group.lengths.sum() and len([*islice(batches, 2)]) == 1
         for name in others:
-            values = _first_entries(container, key, name, group)
+            cells = first.aligned(name)
+            values = None if cells is None or cells.dtype.shape else first.group.first(cells)
             if values is not None and _may_be_mask(
                 name, values, learnt, not (is_all or roles.masks)
             ):
-                raise ConfigError(
-                    f"{container.file}: the column {name!r} looks like a loss mask. If its entry "
-                    "i is 1 or the id where token i itself is learnt, and else 0 or -100, pass "
-                    f'mask="{name}". To ignore it, pass mask={bool(roles.masks)}.'
-                )
+                raise _doubtful(container, name, values, bool(roles.masks))
     return roles
 
 
 def without_repeated_masks(container: Container, roles: Roles) -> Roles:
     """TRL makes its labels from its flags. One mask can be read in place, and two cannot."""
-    if roles.labels and len(roles.masks) > 1 and (first := _first_group(container, roles)):
-        learnt = first[1].first_learnt([roles.labels])
-        if not learnt.all() and (learnt == first[1].first_learnt(roles.masks)).all():
+    if roles.labels and len(roles.masks) > 1 and (first := first_rows(container, roles)):
+        learnt = first.group.first_learnt([roles.labels])
+        if not learnt.all() and (learnt == first.group.first_learnt(roles.masks)).all():
             return roles._replace(masks=(roles.labels,))
     return roles
 
@@ -135,10 +138,28 @@ def common_padding(tails: np.ndarray, rows: int) -> int | None:
     return int(padding) if count > max(rows // 2, 1) else None
 
 
-def _first_group(container: Container, roles: Roles) -> tuple[int, "RowGroup"] | None:
-    """The first that has tokens, with its key."""
-    groups = ((key, RowGroup.read(container, roles, key, roles.all)) for key in container.groups())
-    return next((one for one in groups if one[1].lengths.any()), None)
+class FirstRows(NamedTuple):
+    """A container's first batch of rows that has tokens, by which its columns are judged."""
+
+    container: Container
+    key: int
+    number: int  # among the batches of its group
+    group: "RowGroup"
+
+    def aligned(self, name: str) -> Cells | None:
+        """A column of these rows; None unless it has a number or a vector for each token."""
+        with suppress(ShardfeedError, *MALFORMED):
+            cells = next(islice(self.container.batches(self.key, [name]), self.number, None))[name]
+            return cells if np.array_equal(cells.lengths, self.group.ids.lengths) else None
+        return None
+
+
+def first_rows(container: Container, roles: Roles) -> FirstRows | None:
+    for key in container.groups():
+        for number, group in enumerate(RowGroup.batches(container, roles, key, roles.all)):
+            if group.lengths.any():
+                return FirstRows(container, key, number, group)
+    return None
 
 
 def _refuse_lost_mask(container: Container, roles: Roles) -> None:
@@ -155,26 +176,29 @@ def _refuse_lost_mask(container: Container, roles: Roles) -> None:
         )
 
 
-def _first_entries(
-    container: Container, key: int, name: str, group: "RowGroup"
-) -> np.ndarray | None:
-    """A column's entries for the first tokens; None if it has not a number for each token."""
-    with suppress(ShardfeedError, *MALFORMED):
-        cells = container.cells(key, [name])[name]
-        if not cells.dtype.shape and np.array_equal(cells.lengths, group.ids.lengths):
-            return group.first(cells)
-    return None
-
-
 def _may_be_mask(name: str, values: np.ndarray, learnt: np.ndarray, unseen: bool) -> bool:
     """Whether a column would leave out some of `learnt`, or by its name of `unseen` tokens."""
     named = bool(MASK_WORD.search(name))
     if (values == NOT_LEARNT).any():
         return bool((learnt & (values == NOT_LEARNT)).any())
-    if are_flags(values) or (named and values.dtype.kind == "f"):
+    flags = are_flags(values)
+    if flags or (named and values.dtype.kind == "f"):
         hides = (learnt & (values == 0)).any() and (named or values.any())
-        return bool(hides or (named and unseen))
+        return bool(hides or (named and unseen and flags))
     return False
+
+
+def _doubtful(container: Container, name: str, values: np.ndarray, masked: bool) -> ConfigError:
+    choice = (
+        "looks like a loss mask. If its entry i is 1 or the id where token i itself is learnt, and "
+        f'else 0 or -100, pass mask="{name}"'
+        if values.dtype.kind != "f" or are_flags(values)
+        else "looks like weights of the loss, some of them 0, which your own loss must apply"
+    )
+    return ConfigError(
+        f"{container.file}: the column {name!r} {choice}. To ignore it, or to have it in each "
+        f"batch as the field {name!r}, pass mask={masked}."
+    )
 
 
 def _companion(container: Container, ids: str, name: str) -> str | None:
@@ -234,7 +258,17 @@ class RowGroup:
     @classmethod
     def read(cls, container: Container, roles: Roles, key: int, names: Sequence[str]) -> "RowGroup":
         """These columns of a container's group."""
-        cells = container.cells(key, names)
+        return cls._of(container, roles, container.cells(key, names))
+
+    @classmethod
+    def batches(
+        cls, container: Container, roles: Roles, key: int, names: Sequence[str]
+    ) -> Iterator["RowGroup"]:
+        """`read`, for a few rows at a time."""
+        return (cls._of(container, roles, cells) for cells in container.batches(key, names))
+
+    @classmethod
+    def _of(cls, container: Container, roles: Roles, cells: Mapping[str, Cells]) -> "RowGroup":
         if cells[roles.ids].dtype.kind not in "iu":
             raise container.unreadable(roles.ids)
         return cls(cells, roles, container.file)
@@ -301,6 +335,9 @@ class RowGroup:
         ids = self.first(self.ids)
         own = (self._learnt(name, self.first(self._cells[name]), ids) for name in masks)
         return np.logical_and.reduce([np.ones(len(ids), bool), *own])
+
+    def column(self, name: str) -> TokenColumn:
+        return TokenColumn(name, self._cells[name].dtype)
 
     def holds_labels(self, name: str) -> bool:
         return name == self._roles.labels or not are_flags(self.first(self._cells[name]))

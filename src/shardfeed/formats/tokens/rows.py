@@ -21,17 +21,19 @@ from shardfeed.formats.tokens.base import (
     TokenFile,
     corrupt,
 )
-from shardfeed.formats.tokens.containers import Cells, Container, parsing
+from shardfeed.formats.tokens.containers import PART, Cells, Container, parsing
 from shardfeed.formats.tokens.headerless import refuse_error_page
 from shardfeed.formats.tokens.look import Look, ReadOptions
+from shardfeed.formats.tokens.pairs import PairRows, pair_columns
 from shardfeed.formats.tokens.roles import (
     Roles,
     RowGroup,
     choose_masks,
+    first_rows,
     named_roles,
     without_repeated_masks,
 )
-from shardfeed.formats.tokens.runs import Runs, offsets
+from shardfeed.formats.tokens.runs import Runs, concatenated, offsets
 from shardfeed.storage.decoded import decoded
 from shardfeed.storage.files import File
 from shardfeed.tables import SPLIT, RowSplit
@@ -47,7 +49,7 @@ class _SplitRows(Container):
         self.types, self.scalar_names = whole.types, whole.scalar_names
         self.list_names, self.unstored = whole.list_names, whole.unstored
         self.splits: Counter[Any] = Counter()  # of the groups that have been read
-        self._whole = whole
+        self.whole = whole
         # Without a split, the survey refuses held-out rows, as it sees those of all files.
         self.rule = RowSplit(options.split or ALL, options.by_name)
         self._column = next((one for one in whole.scalar_names if one.lower() == SPLIT), None)
@@ -57,25 +59,36 @@ class _SplitRows(Container):
             self.splits[None] = 0
 
     def groups(self) -> Iterator[int]:
-        return self._whole.groups() if self.is_wanted else iter(())
+        return self.whole.groups() if self.is_wanted else iter(())
 
     def cells(self, key: int, names: Sequence[str]) -> dict[str, Cells]:
-        cells, rows = self._whole.cells(key, names), self._kept(key)
+        cells, rows = self.whole.cells(key, names), self._kept(key)
         return cells if rows is None else {name: one.take(rows) for name, one in cells.items()}
 
+    def batches(self, key: int, names: Sequence[str]) -> Iterator[dict[str, Cells]]:
+        rows = self._kept(key)
+        for cells in self.whole.batches(key, names):
+            if rows is not None:
+                own, rows = np.split(rows, [len(cells[names[0]].lengths)])
+                cells = {name: one.take(own) for name, one in cells.items()}
+            yield cells
+
+    def parts(self, key: int, names: Sequence[str]) -> Sequence[int]:
+        return self.whole.parts(key, names) if self._kept(key) is None else [key]
+
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
-        table, rows = self._whole.scalars(key, names), self._kept(key)
+        table, rows = self.whole.scalars(key, names), self._kept(key)
         return table if rows is None else table.filter(rows)
 
     def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
-        return self._whole.count(key, name, padding) if self._kept(key) is None else None
+        return self.whole.count(key, name, padding) if self._kept(key) is None else None
 
     def _kept(self, key: int) -> np.ndarray | None:
         """Which of a group's rows are kept; None if all are."""
-        if self._column and key not in self._rows:
+        if self._column and key < PART and key not in self._rows:
             from shardfeed.tables.columnar import named_labels  # imports PyArrow
 
-            values = named_labels(self._whole.scalars(key, [self._column]))[self._column]
+            values = named_labels(self.whole.scalars(key, [self._column]))[self._column]
             self.splits.update(values.to_pylist())
             rows = self.rule.mask(values, self.file)
             self._rows[key] = None if rows.all() else rows
@@ -93,16 +106,24 @@ class RowReader(NamedTuple):
     @contextmanager
     def opened(self) -> Iterator[tuple[_SplitRows, Roles]]:
         with parsing(self.file, self.kind.title):
-            container = _SplitRows(self.kind(self.file, self.options.dtype), self.options)
+            whole = self.kind(self.file, self.options.dtype)
+            if self.options.column is None and (columns := pair_columns(whole)):
+                whole = PairRows(whole, columns)
+            container = _SplitRows(whole, self.options)
             masks = [self.mask] if self.mask in container.types else (self.mask or "").split(_AND)
             roles = named_roles(container, self.options)
             yield container, roles._replace(masks=tuple(filter(None, masks)))
 
     def decode(self, keys: np.ndarray, unit: int) -> bytes:
-        """A group's columns, one after another."""
+        """The columns of a group, or of a part of one, one after another."""
+        key = int(keys[unit])
         with self.opened() as (container, roles):
-            columns = RowGroup.read(container, roles, int(keys[unit]), roles.all).values()
-        return b"".join(np.ascontiguousarray(one).data for one in columns if one is not None)
+            names = roles.all if key < PART else roles.per_token
+            batches = [one.values() for one in RowGroup.batches(container, roles, key, names)]
+        pieces = (one for column in zip(*batches, strict=True) for one in column)
+        return b"".join(
+            np.ascontiguousarray(one).data for one in pieces if one is not None and len(one)
+        )
 
     def decoded_file(self, groups: np.ndarray, token_size: int) -> File:
         """The groups one after another, as `decode` gives them."""
@@ -113,14 +134,22 @@ class RowReader(NamedTuple):
     def bounds(self, groups: np.ndarray, row_length: int) -> Bounds:
         if row_length:
             return RowBounds(int(groups[:, 1].sum()) // row_length, row_length)
-        return _GroupBounds(self, groups)
+        return _GroupBounds(self, _whole_groups(groups))
 
     def columns(self, groups: np.ndarray) -> DocumentColumns:
-        return _GroupColumns(self, groups[:, 0])
+        return _GroupColumns(self, _whole_groups(groups)[:, 0])
+
+
+def _whole_groups(groups: np.ndarray) -> np.ndarray:
+    """The key and the tokens of each group, from those of groups and parts."""
+    if not (groups[:, 0] >= PART).any():
+        return groups
+    firsts = np.flatnonzero(groups[:, 0] < 2 * PART)
+    return np.column_stack([groups[firsts, 0] % PART, np.add.reduceat(groups[:, 1], firsts)])
 
 
 class _Surveyed(NamedTuple):
-    """What opening learns of one group of rows."""
+    """What opening learns of one group of rows, or of one part."""
 
     key: int
     tokens: int
@@ -134,9 +163,14 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
     refuse_error_page(look)
     with RowReader(kind, look.file, look.options).opened() as (container, roles):
         roles = without_repeated_masks(container, choose_masks(container, roles, look.options.mask))
-        surveyed = [_survey(container, roles, key) for key in container.groups()]
+        surveyed = [
+            _survey(container, roles, part)
+            for key in container.groups()
+            # A mask that is shifted back needs whole rows.
+            for part in ([key] if roles.next_mask else container.parts(key, roles.per_token))
+        ]
         filled = [one for one in surveyed if one.tokens]
-        columns, labels = _decoded_columns(container, roles, filled[0] if filled else None)
+        columns, labels = _decoded_columns(container, roles, filled[0].dtype if filled else None)
     if len({one.dtype for one in filled}) > 1:
         raise DataError(
             f"{look.file}: the rows of {roles.ids!r} differ in dtype. Write them in one."
@@ -159,6 +193,7 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
     lengths = {one.row_length for one in surveyed}
     selected = container.rule.left_out or not container.is_wanted
     notes = {Note.UNPADDED: roles.padding, Note.POSITIONS: roles.positions, Note.SELECTED: selected}
+    notes[Note.PAIRS] = isinstance(container.whole, PairRows)
     return TokenFile(
         look.file,
         kind.format,
@@ -179,31 +214,34 @@ def read_rows(kind: type[Container], look: Look) -> TokenFile:
 def _survey(container: Container, roles: Roles, key: int) -> _Surveyed:
     if counted := container.count(key, roles.ids, roles.padding):
         return _Surveyed(key, *counted)
+    if key >= PART:
+        part = RowGroup.read(container, roles, key, [roles.ids, *filter(None, [roles.padding])])
+        return _Surveyed(key, int(part.lengths.sum()), part.ids.dtype)
     # Positions are as large as the ids, so they are read only when documents are needed.
     names = [name for name in roles.all if name != roles.positions or name in roles.kept]
-    group = RowGroup.read(container, roles, key, names)
-    lengths, _ = group.documents()
+    found = []
+    for group in RowGroup.batches(container, roles, key, names):
+        found.append(group.documents()[0])
+    lengths = concatenated(found)
     alike = len(lengths) and not roles.positions and (lengths == lengths[0]).all()
     tokens, row_length = int(lengths.sum()), int(lengths[0]) if alike else 0
     return _Surveyed(key, tokens, group.ids.dtype, group.in_place(), row_length)
 
 
 def _decoded_columns(
-    container: Container, roles: Roles, first: _Surveyed | None
+    container: Container, roles: Roles, dtype: np.dtype | None
 ) -> tuple[list[TokenColumn | None], bool]:
     """The columns as `decode` gives them, and whether the mask is stored as labels.
 
-    It checks the masks of `first`, the first group that has tokens.
+    It checks the masks of the first rows. `dtype` is that of the ids, if there are any.
     """
-    ids = TokenColumn(roles.ids, first.dtype if first else np.dtype("<i4"))
-    if first is None or not (roles.masks or roles.kept):
+    ids = TokenColumn(roles.ids, np.dtype("<i4") if dtype is None else dtype)
+    if not ((roles.masks or roles.kept) and (first := first_rows(container, roles))):
         return [ids, None, *[None] * len(roles.kept)], False
-    cells = container.cells(first.key, roles.all)
-    group = RowGroup(cells, roles, container.file)
+    group = first.group
     group.first_learnt(roles.masks)
     mask = TokenColumn(_AND.join(roles.masks), np.dtype("i1")) if roles.masks else None
-    kept = [TokenColumn(name, cells[name].dtype) for name in roles.kept]
-    return [ids, mask, *kept], any(map(group.holds_labels, roles.masks))
+    return [ids, mask, *map(group.column, roles.kept)], any(map(group.holds_labels, roles.masks))
 
 
 class _GroupBounds(Bounds):
@@ -218,14 +256,15 @@ class _GroupBounds(Bounds):
         with self._reader.opened() as (container, roles):
             for number in range(max(int(np.searchsorted(edges, near)) - 1, 0), len(self._groups)):
                 key, tokens = self._groups[number].tolist()
-                starts = offsets(RowGroup.read(container, roles, key, roles.layout).documents()[0])
-                if starts[-1] != tokens:
-                    cause = (
-                        f"a group of rows has {starts[-1]:,} tokens, but {tokens:,} are recorded"
-                    )
+                done = 0
+                for group in RowGroup.batches(container, roles, key, roles.layout):
+                    starts = done + offsets(group.documents()[0])
+                    done = int(starts[-1])
+                    if len(starts) > 1 and done <= tokens:
+                        yield starts[:-1] + edges[number]
+                if done != tokens:
+                    cause = f"a group of rows has {done:,} tokens, but {tokens:,} are recorded"
                     raise corrupt(container.file, cause)
-                if len(starts) > 1:
-                    yield starts[:-1] + edges[number]
 
 
 class _GroupColumns(DocumentColumns):
@@ -240,6 +279,13 @@ class _GroupColumns(DocumentColumns):
     def names(self) -> tuple[str, ...]:
         with self._reader.opened() as (container, _):
             return container.scalar_names
+
+    @cached_property
+    def lists(self) -> dict[str, bool]:
+        with self._reader.opened() as (container, roles):
+            first = first_rows(container, roles._replace(kept=()))
+            names = (name for name in container.list_names if name != roles.ids)
+            return {name: bool(first and first.aligned(name)) for name in names}
 
     def read(self, names: Sequence[str]) -> Iterator["pa.Table"]:
         with self._reader.opened() as (container, roles):
@@ -260,4 +306,8 @@ def _documents_per_row(container: Container, roles: Roles, key: int) -> np.ndarr
     numbered = roles.padding and not container.count(key, roles.ids, roles.padding)
     if not (roles.positions or numbered):
         return None
-    return RowGroup.read(container, roles, key, roles.layout).documents()[1]
+    counts = []
+    for group in RowGroup.batches(container, roles, key, roles.layout):
+        own = group.documents()[1]
+        counts.append(np.ones_like(group.lengths) if own is None else own)
+    return concatenated(counts)

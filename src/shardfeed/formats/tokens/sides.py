@@ -10,6 +10,7 @@ from shardfeed._errors import ConfigError, DataError, some
 from shardfeed._lazy import pa
 from shardfeed.formats.metadata import COLUMNS_SUFFIX, MASK_SUFFIX, NAME, parse_metadata
 from shardfeed.formats.tokens.base import (
+    FIRST_KEPT,
     MASK,
     NOT_LEARNT,
     DocumentColumns,
@@ -24,6 +25,7 @@ from shardfeed.formats.tokens.look import Look, Side
 from shardfeed.formats.tokens.npy import header_size
 from shardfeed.formats.tokens.parquet import ParquetContainer
 from shardfeed.formats.tokens.roles import MASK_WORD
+from shardfeed.storage.decoded import decoded
 from shardfeed.storage.files import File
 
 # What `prepare` writes.
@@ -41,15 +43,42 @@ _metadata = functools.lru_cache(maxsize=16)(parse_metadata)  # all of a folder's
 
 
 class _KeptColumns(DocumentColumns):
-    """The columns that `prepare text --keep` wrote."""
+    """The columns that `prepare` kept, for a shard of so many tokens."""
 
-    def __init__(self, file: File, names: tuple[str, ...]) -> None:
-        self.file = file
-        self._names = names
+    def __init__(self, file: File, names: tuple[str, ...], num_tokens: int) -> None:
+        self.file, self._names, self._num_tokens = file, names, num_tokens
 
     @property
     def names(self) -> tuple[str, ...]:
         return self._names
+
+    @functools.cached_property
+    def lists(self) -> dict[str, bool]:
+        with parsing(self.file, "Parquet"):
+            names = ParquetContainer(self.file, None).list_names
+        return {name: self.token_column(name) is not None for name in names}
+
+    def token_column(self, name: str) -> TokenColumn | None:
+        """The column as a file of its own; None unless it has an entry for each token."""
+        with parsing(self.file, "Parquet"):
+            table = ParquetContainer(self.file, None)
+            if name not in table.list_names:
+                return None
+            batches = (
+                cells[name] for key in table.groups() for cells in table.batches(key, [name])
+            )
+            dtype = next((cells.dtype for cells in batches if cells.lengths.any()), np.dtype("u1"))
+            sizes = np.array([table.numbers(key, name) for key in table.groups()])
+        sizes *= dtype.base.itemsize
+        if sizes.sum() != self._num_tokens * dtype.itemsize:
+            return None
+        decode = functools.partial(self._decode, name)
+        return TokenColumn(name, dtype, decoded([self.file], ["column-1", name], sizes, decode))
+
+    def _decode(self, name: str, key: int) -> bytes:
+        with parsing(self.file, "Parquet"):
+            batches = ParquetContainer(self.file, None).batches(key, [name])
+            return b"".join(cells[name].values().tobytes() for cells in batches)
 
     def read(self, names: Sequence[str]) -> Iterator["pa.Table"]:
         with parsing(self.file, "Parquet"):
@@ -73,7 +102,13 @@ def with_sides(stored: TokenFile, look: Look, masks: Sequence[Side]) -> TokenFil
             f"{stored.file} was prepared with {stem}.idx, which is missing. Copy it again."
         )
     if metadata and metadata.columns and (columns := look.sibling(stem + COLUMNS_SUFFIX)):
-        stored = stored._replace(columns=_KeptColumns(columns, metadata.columns))
+        kept = _KeptColumns(columns, metadata.columns, stored.num_tokens)
+        stored = stored._replace(columns=kept)
+        for number, column in enumerate(map(kept.token_column, look.options.keep), FIRST_KEPT):
+            if column:
+                stored = stored.with_column(number, column, 0)
+    if metadata and metadata.kind == "pairs":
+        stored = stored._replace(notes=(Note.PAIRS,))
     if look.options.mask is False or not stored.num_tokens:
         return stored
 

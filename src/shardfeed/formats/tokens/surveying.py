@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -174,18 +175,19 @@ def _stored_padding(stored: TokenFile, look: Look) -> int | None:
     bounds, tokens = stored.bounds, stored.num_tokens
     if bounds is None or not tokens or Note.UNPADDED in stored.notes:
         return None
-    if stored.groups is not None:  # one group is seen, as it may have to be decoded
-        tokens = int(stored.groups[stored.groups[:, 1] > 0][0, 1])
-    elif bounds.side_file:  # the index is read only if the last document may be padded
+    if bounds.side_file:  # the index is read only if the last document may be padded
         width = stored.dtype.itemsize
         if not look.data.endswith(look.data[-width:] * SHORTEST_PADDING):
             return None
     if isinstance(bounds, RowBounds):
+        if stored.groups is not None:  # one group is seen, as it may have to be decoded
+            tokens = int(stored.groups[stored.groups[:, 1] > 0][0, 1])
         starts = _spread(tokens // bounds.length) * bounds.length
         ends = starts + bounds.length
     else:
-        edges = np.unique(np.append(next(bounds.starts()), tokens))
-        rows = _spread(len(edges) - 1)
+        first, *later = islice(bounds.starts(), 2)
+        edges = np.unique(np.append(first, later[0][0] if later else tokens))
+        rows = _spread(len(edges) - 1)[: len(edges) - 1]
         starts, ends = edges[rows], edges[rows + 1]
     long = ends - starts > SHORTEST_PADDING
     if not long.any():
@@ -257,6 +259,8 @@ class _Surveyor:
     def _record(self, one: TokenFile) -> tuple[object, ...]:
         """In the order of `record_dtype`."""
         bounds, mask, dtype = one.bounds, one.mask, one.dtype
+        # First, as a column that is decoded from this file has the same path.
+        columns_file = self._place(one.columns.file) if one.columns else -1
         mask_file, mask_width, *kept = [
             value
             for column in one.token_columns[MASK:]
@@ -272,7 +276,7 @@ class _Surveyor:
             self._place(one.file),
             self._place(bounds.side_file) if bounds else -1,
             mask_file,
-            self._place(one.columns.file) if one.columns else -1,
+            columns_file,
             one.fingerprint,
             self._encodings.setdefault(Encoding.of(one), len(self._encodings)),
             dtype.itemsize,
