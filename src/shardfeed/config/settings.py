@@ -124,7 +124,7 @@ def located(place: str) -> Iterator[None]:
     except ConfigError as error:
         if not place:
             raise
-        raise ConfigError(f"{place}: {str(error).rstrip('.')}.") from error.__cause__
+        raise type(error)(f"{place}: {str(error).rstrip('.')}.") from error.__cause__
 
 
 def unsuitable(key: str) -> ConfigError:
