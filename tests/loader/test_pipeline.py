@@ -162,7 +162,7 @@ def test_a_dropped_loader_of_decoded_files_is_freed_without_the_collector(tmp_pa
     gc.disable()
     try:
         assert len([*loader, *loader]) == 400
-        planner = loader._supply._running.pipeline._planner
+        planner = loader._supply._running.pipeline.planner
         alive = [weakref.ref(one) for one in (planner, loader._feed.batcher.files)]
         del loader, planner
         deadline = time.monotonic() + 20  # a decoding thread may still be at work

@@ -74,6 +74,20 @@ def test_a_change_at_every_step_keeps_the_shares_and_a_bounded_state(monkeypatch
     loader.close()
 
 
+def test_changes_at_every_step_waste_no_reads():
+    read = []
+    data = sf.mix([one.map(lambda item, rng: read.append(1) or item) for one in SOURCES.values()])
+    with sf.Loader(data, 2, prefetch=8) as loader:
+        stream = loader.stream()
+        next(stream)
+        for step in range(30):
+            loader.set_weights([1, 1, 1 + step])
+            next(stream)
+            if step == 0:  # the first change voids what was read ahead
+                read.clear()
+    assert len(read) == 2 * 29
+
+
 def test_inside_an_update_it_waits_for_the_next_one():
     data = sf.mix(SOURCES, [1, 0, 0])
     loaders = ranks(data, 2, 2, global_batch_size=16)

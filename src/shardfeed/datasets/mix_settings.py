@@ -74,6 +74,8 @@ class WeightRules:
             for name, own in self._frame.leaves_of.items()
         }
         self._empty = [name for name, size in self._sizes.items() if not size]
+        if len(self._empty) == len(self._sizes):
+            raise ConfigError(f"No source of the mix has any {self._unit}. Check their filters.")
 
     def weighting(self, weights: object, schedule: object, seq_len: int | None) -> Weighting:
         if schedule is None:
@@ -102,18 +104,12 @@ class WeightRules:
 
     def exact(self, weights: object) -> Exact:
         """Weights for `set_weights`, checked and tempered as the mix's own are."""
-        return self._setting(0, weights, by_size=False).weights
+        return tempered(self._checked(weights, "weights"), self.temperature)
 
     def _setting(self, start: int, given: object, by_size: bool) -> Setting:
         what = f"schedule[{start}]" if start else "weights"
         weights = self._sizes if by_size else self._checked(given, what)
         drawn = [name for name, weight in weights.items() if weight]
-        if not drawn:
-            raise ConfigError(f"Every entry of {what} is 0. Give at least one source a weight.")
-        if empty := [name for name in self._empty if weights[name]]:
-            raise ConfigError(
-                f"The source {empty[0]!r} has a weight but no {self._unit}. Leave it out."
-            )
         members = self._frame.members
         written = [
             self._unit,
@@ -143,6 +139,12 @@ class WeightRules:
                 f"{what} leaves out {missing[0]!r}. Give it 0 to draw nothing from it."
             )
         ratios = {name: _ratio(what, name, named[name]) for name in names}
+        if not any(above for above, _ in ratios.values()):
+            raise ConfigError(f"Every entry of {what} is 0. Give at least one source a weight.")
+        if empty := [name for name in self._empty if ratios[name][0]]:
+            raise ConfigError(
+                f"The source {empty[0]!r} has a weight but no {self._unit}. Leave it out."
+            )
         if self._method == "megatron":  # its floats round by the weights' scale too
             return {name: Fraction(*ratio) for name, ratio in ratios.items()}
         return scaled_to_integers(ratios)

@@ -206,7 +206,10 @@ class Loader:
         """
         if (rules := self._feed.weight_rules) is None:
             raise ConfigError("set_weights is for a loader over sf.mix, and this has one dataset.")
+        last = self._cursor.run.remixed_at
         self._cursor.set_weights(rules.exact(weights))
+        # The next change is likely to come as long after this one, and would void what lies beyond.
+        self._supply.horizon = 2 * self._cursor.run.remixed_at - last
 
     def batch(self, step: int | None = None, *, position: Position | None = None) -> Batch:
         """This rank's batch at a step or position, as `seek` counts. The loader stays put."""

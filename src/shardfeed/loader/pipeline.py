@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, cast
 
 from shardfeed import _native
 from shardfeed._buffers import BufferPool
-from shardfeed._checks import LARGEST
 from shardfeed._errors import ShardfeedError
 from shardfeed.datasets.batches import (
     BadRow,
@@ -91,22 +90,17 @@ class Pipeline:
 
     def __init__(
         self,
-        steps: Steps,
-        batcher: Batcher,
+        planner: "Planner",
         mark: Mark,
-        endless: bool,
         delivery: Delivery,
         concurrency: Concurrency,
         call: Call,
-        planning: Threads,
-        working: Threads,
+        threads: Threads,
     ) -> None:
         prefetch = concurrency.prefetch
-        self.steps = steps
+        self.planner = planner
         self.mark = mark  # where the next batch begins
-        self.endless = endless
-        self.threads = working  # for Python jobs
-        self.planning = planning
+        self.threads = threads  # for Python jobs
         self._call = call
         self.delivery = delivery
         self._first_mark = mark
@@ -115,8 +109,6 @@ class Pipeline:
         self._torch = sys.modules.get("torch")
         self._pool = BufferPool(delivery.allocate, prefetch + 2)
         self._native_workers = _native.Workers(min(concurrency.threads, prefetch))
-        self._planner = Planner(steps, batcher, mark, endless, planning)
-        self.end = self._planner.end  # the position at which it has no more to give
         self._plan: Plan
         self._chunk: Chunk
         self._unstarted = range(0)  # steps of the chunk
@@ -155,9 +147,9 @@ class Pipeline:
         self._native_workers.close()
         self._queue.clear()
         if not self.threads.forked:
-            self._planner.stop()
+            self.planner.stop()
             deadline = time.monotonic() + PATIENCE
-            self.planning.wait(deadline)
+            self.planner.threads.wait(deadline)
             self.threads.wait(deadline)
             self.delivery.close()
         self._pool.release()
@@ -221,9 +213,10 @@ class Pipeline:
             job.fail(ShardfeedError("The loader was closed."))
         else:
             job.run(self._call)
+        del job  # its error would hold this frame, and a cycle would keep the user's data alive
 
     def _next_chunk(self, wait: bool) -> bool:
-        planned = self._error or self._planner.get(wait)
+        planned = self._error or self.planner.get(wait)
         if isinstance(planned, BaseException):
             self._error = planned
             if wait:  # only once the batches before it have been handed over
@@ -256,12 +249,10 @@ class Planner:
     """
 
     def __init__(
-        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, threads: Threads
+        self, steps: Steps, batcher: Batcher, mark: Mark, endless: bool, end: int, threads: Threads
     ) -> None:
-        # A loop's next epoch may never come, so it is read ahead only where that costs nothing.
-        self.end = LARGEST
-        if not endless and batcher.files.costly:
-            self.end = steps.run.epochs.around(mark.position).stop
+        self.steps, self.endless, self.threads = steps, endless, threads
+        self.end = end  # the position at which it has no more to give
         chunks = steps.chunks(mark, endless, self.end, batcher.steps_per_plan)
         located = ((chunk, batcher.locate(chunk.rows)) for chunk in chunks)
         clustered = steps.run.shuffle.kind == "local"
@@ -269,21 +260,20 @@ class Planner:
             batcher.files, ((pair, pair[1].extents) for pair in located), clustered, endless
         )
         self._planned: SimpleQueue[Planned] = SimpleQueue()
-        self._threads = threads
         self._ended = False
         for _ in range(_CHUNKS_AHEAD * threads.count):
             threads.submit(self._plan)
 
     def get(self, wait: bool) -> Planned | None:
         """The next chunk's plan, or None if it is not ready and `wait` is false."""
-        if wait and not self._threads.count:
+        if wait and not self.threads.count:
             self._plan()
         try:
             planned = self._planned.get(wait)
         except Empty:
             return None
-        if self._threads.count:
-            self._threads.submit(self._plan)
+        if self.threads.count:
+            self.threads.submit(self._plan)
         return planned
 
     def stop(self) -> None:

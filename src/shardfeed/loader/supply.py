@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import flag, integer, optional_integer
+from shardfeed._checks import LARGEST, flag, integer, optional_integer
 from shardfeed._errors import BadSampleError, warn
 from shardfeed.datasets.base import Dataset
 from shardfeed.datasets.batches import BadRow, Batch, Batcher, Call, Rows, no_user_code
 from shardfeed.datasets.collation import unscored
 from shardfeed.datasets.user_code import stand_ins
 from shardfeed.loader.devices import checked_device, delivery_to
-from shardfeed.loader.pipeline import Concurrency, Pipeline, Restart
+from shardfeed.loader.pipeline import Concurrency, Pipeline, Planner, Restart
 from shardfeed.loader.run import Mark
 from shardfeed.loader.steps import Steps
 from shardfeed.loader.threads import Threads, UserCodeRunner
@@ -47,6 +47,7 @@ class Supply:
         self.concurrency = _checked_concurrency(prefetch, threads, workers)
         self.counters = Counters()
         self.skipped_rows: list[int] = []  # of the last batch that had bad ones
+        self.horizon = 0  # the position at which the order is expected to change, if still ahead
         self._skip_bad = flag("skip_bad", skip_bad)
         self._sizes = [(name, len(source)) for name, source in sources.items()]
         self._running = _Running()
@@ -68,10 +69,10 @@ class Supply:
                 if (
                     pipeline is None
                     or pipeline.mark != mark
-                    or pipeline.steps is not steps
-                    or pipeline.endless != endless
+                    or pipeline.planner.steps is not steps
+                    or pipeline.planner.endless != endless
                     or pipeline.threads.forked
-                    or mark.position >= pipeline.end
+                    or mark.position >= pipeline.planner.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
                 (sent, used, capacity, *excluded), step, bad = pipeline.take()
@@ -115,10 +116,15 @@ class Supply:
         self.stop()
         self.counters.since = self.counters.since or perf_counter()
         delivery, call = delivery_to(self.device), self._call(batcher)
-        own = self.concurrency
+        own, end = self.concurrency, self.horizon if mark.position < self.horizon else LARGEST
+        if not endless and batcher.files.costly:  # a loop's next epoch may never come
+            end = min(end, steps.run.epochs.around(mark.position).stop)
+        if mark.position < self.horizon <= steps.end_of(mark, endless):
+            own = own._replace(prefetch=0)  # threads would only delay a single step
         planning = self._running.take_threads("shardfeed-plan", min(own.prefetch, 1))
         working = self._running.take_threads("shardfeed-python", own.python_threads(batcher))
-        pipeline = Pipeline(steps, batcher, mark, endless, delivery, own, call, planning, working)
+        planner = Planner(steps, batcher, mark, endless, end, planning)
+        pipeline = Pipeline(planner, mark, delivery, own, call, working)
         self._running.pipeline = pipeline
         return pipeline
 
@@ -193,13 +199,15 @@ class _Running:
 
     def take_threads(self, name: str, count: int) -> Threads:
         kept = self._idle.pop(name, None)
-        return kept if kept and not (kept.closed or kept.forked) else Threads(name, count)
+        if kept and kept.count == count and not (kept.closed or kept.forked):
+            return kept
+        return Threads(name, count)
 
     def stop(self) -> None:
         pipeline, self.pipeline = self.pipeline, None
         if pipeline:  # only now, as a Ctrl-C may cut it short
             pipeline.close()
-            self._idle = {one.name: one for one in (pipeline.planning, pipeline.threads)}
+            self._idle = {one.name: one for one in (pipeline.planner.threads, pipeline.threads)}
 
     def close(self) -> None:
         runner, self.runner = self.runner, None

@@ -129,8 +129,9 @@ class Timeline:
         stop = bisect_left(self._starts, start)
         first = min(max(0, stop - most_past), self.index(needed))
         self.opening(first)
-        known = self._openings
-        openings = {at: known[at] for at in self._starts[first:stop] if at in known}
+        openings = self._openings.copy()
+        for gone in self._starts[:first] + self._starts[stop:]:
+            openings.pop(gone, None)
         openings[start], lags_from = opening, min(self.lags_from, start)
         timeline = Timeline([*self._places], self.phases[first:stop] + phases, openings, lags_from)
         timeline._blends = {n - first: one for n, one in self._blends.items() if first <= n < stop}
