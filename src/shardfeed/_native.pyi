@@ -33,6 +33,11 @@ def copy_pieces(sources: Sequence[str | bytes], source: Annotated[NDArray[numpy.
     Copy pieces of files and of bytes into out. Returns the files that failed.
     """
 
+def unpack_hybrid(data: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], width: int, skip: int, counted: int, out: Annotated[NDArray[numpy.uint32], dict(shape=(None,), order='C', device='cpu')]) -> int:
+    """
+    Fill out with Parquet's packed values after skip. Counts those passed over.
+    """
+
 class FileTable:
     """Files, as they were when the data was opened."""
 
@@ -82,6 +87,9 @@ class Job:
     @property
     def excluded(self) -> int:
         """The tokens or utterances that exclude() has hidden."""
+
+    @excluded.setter
+    def excluded(self, arg: int, /) -> None: ...
 
 class Workers:
     """Threads that run jobs and never take the GIL."""
@@ -198,7 +206,7 @@ def draw_greedily(shares: Annotated[NDArray[numpy.float64], dict(shape=(None,), 
     Like draw_evenly by Megatron's rule, from counts on. Also gives the counts at stop.
     """
 
-def batch_by_width(widths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], identities: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], budget: int, most_rows: int) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+def batch_by_width(widths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], rooms: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], identities: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
     """The items in the order of their batches, and the batches' bounds."""
 
 class BrokenTar(shardfeed.DataError):
@@ -288,6 +296,9 @@ LEFT_TO_PYTHON: int = -1
 def add_noise(samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu')], noise: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], level: float) -> None:
     """Add noise whose RMS is level times that of the samples, in place."""
 
+def add_room(samples: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu')], response: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None:
+    """Convolve with an impulse response, in place; see speech/room.h."""
+
 def narrow_lines(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], lines: int, size: int, new_size: int) -> None:
     """
     Cut each line of size bytes down to new_size, in place, and close the gaps.
@@ -296,7 +307,7 @@ def narrow_lines(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), ord
 class Treatment:
     """A source's features, normalisation and masks."""
 
-    def __init__(self, bands: int, features: LogMel | None, normalization: int, mean: Sequence[float], deviation: Sequence[float], time_masks: int, time_mask_share: float, band_masks: int, band_mask_width: int) -> None: ...
+    def __init__(self, bands: int, features: LogMel | None, normalization: int, mean: Sequence[float], deviation: Sequence[float], time_masks: int, time_mask_share: float, band_masks: int, band_mask_width: int, frame_major: bool = False, padding: float = 0.0, zero_tail: bool = False) -> None: ...
 
     def write(self, values: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], seed: int, kept: int, out: Annotated[NDArray, dict(shape=(None, None), order='C', device='cpu')]) -> int:
         """
@@ -306,7 +317,7 @@ class Treatment:
 class SpeechRows:
     """The rows of many batches; see speech/batch.h."""
 
-    def __init__(self, ranges: Ranges, rows: object, noisy: bool, treatments: tuple, libraries: AudioLibraries | None, clips: object | None) -> None: ...
+    def __init__(self, ranges: Ranges, clips: object, starts: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], stride: int, treatments: tuple, libraries: AudioLibraries | None, audio: object | None) -> None: ...
 
 class SpeechJob(Job):
     """Fills out with preface, then with rows as spectrograms or waveforms."""
@@ -316,3 +327,7 @@ class SpeechJob(Job):
     @property
     def lengths(self) -> list[int]:
         """Each row's length, or 0 if it could not be made."""
+
+    @property
+    def clip_lengths(self) -> list[int]:
+        """Each clip's samples or stored frames, or 0 if it was not read."""

@@ -25,6 +25,7 @@ _COMMANDS = (
     "bench",
     "check-gpu",
 )
+_PREPARED = ("text", "chat", "pairs", "speech")
 
 
 def main() -> None:
@@ -50,7 +51,7 @@ def _run(words: list[str]) -> None:
         from shardfeed import prepare
 
         function_of = functools.partial(getattr, prepare)
-        kind = _chosen("shardfeed prepare", ("text", "chat", "speech"), function_of, words[1:])
+        kind = _chosen("shardfeed prepare", _PREPARED, function_of, words[1:])
         _command(name)(kind, words[2:])
     else:
         run_command(name, _command(name), words[1:])

@@ -30,8 +30,8 @@ def bench(target: Target, seconds: float = 3.0, as_json: bool = False) -> None:
 
 def _show(name: str, result: dict[str, Any], units: Units) -> None:
     unit, rate = result["unit"], result[f"{result['unit']}_per_second"]
-    if result["frame_budget"]:
-        shape = f"up to {result['frame_budget']:,} frames"
+    if budget := result["frame_budget"] or result["token_budget"]:
+        shape = f"up to {budget:,} {unit}"
     else:
         width = f"x {result['seq_len']:,} tokens" if result["seq_len"] else f"{units.item}s"
         shape = f"{result['batch_size']:,} {width}"

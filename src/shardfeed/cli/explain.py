@@ -45,7 +45,7 @@ def explain(
     """List what was in some steps, or the steps that hold a document.
 
     Give it the run's settings, its world size among them, or a --state. A step is one batch on each
-    rank. Where a loss mask applies, the scored tokens are [[marked]].
+    rank, or under a global_batch_size one update. Scored tokens are [[marked]].
 
       shardfeed explain data.yaml --step 41337 --world-size 64 --tokenizer gpt2
       shardfeed explain data.yaml --state ckpt/ --steps 41200:41400 --sort repetition
@@ -104,7 +104,7 @@ def explain(
     elif numbers is not None:
         result = explainer.explain(explainer.steps.numbered(numbers), sort)
     else:
-        result = explainer.explain([explainer.steps.at(position, after)], sort)
+        result = explainer.explain(explainer.steps.at(position, after), sort)
 
     if as_json:
         show_json(result)

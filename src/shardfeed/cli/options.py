@@ -20,7 +20,8 @@ _SET_HELP = (
 )
 _USUAL = (
     *("split", "dtype", "eos", "bos", "vocab_size", "column", "mask", "where", "features", "root"),
-    *("view", "seq_len", "batch_size", "frame_budget", "world_size", "seed"),
+    *("view", "seq_len", "batch_size", "global_batch_size", "frame_budget", "token_budget"),
+    *("world_size", "seed"),
 )
 _MAPPINGS = (values.names, values.storage_options)
 _FLAGS = {"out": ["-o", "--out"], "only_list": ["--list"]}

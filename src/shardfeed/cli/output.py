@@ -97,7 +97,9 @@ def run_sentences(run: Facts, mix: Facts | None) -> list[str]:
     """The run's length, and where its batch size and its weights change."""
     total = f" ({_volume(run, ' tokens')})" if run.keys() & {"tokens", "hours"} else ""
     epoch = f"An epoch has {counted(run['epoch_samples'], 'sample')}{total * (not run['steps'])}"
-    if "epoch_steps" in run:
+    if total_size := run.get("global_batch_size"):
+        epoch += f": {counted(run['epoch_steps'], 'step')} of {total_size:,} on all ranks together"
+    elif "epoch_steps" in run:
         epoch += f": {counted(run['epoch_steps'], 'step')} at a world size of {run['world_size']:,}"
     sentences = [f"{epoch}."]
     if run["steps"]:
@@ -106,7 +108,7 @@ def run_sentences(run: Facts, mix: Facts | None) -> list[str]:
         sentences.append(f"{run['steps']:,} steps take {taken}, or {epochs:,.2f} epochs.")
     if ramp := run.get("ramp"):
         sizes = [f"{one['batch_size']:,} {phase_name(one)}" for one in ramp]
-        sentences.append(f"The batch size is {_listed(sizes)}.")
+        sentences.append(f"The {'global ' * bool(total_size)}batch size is {_listed(sizes)}.")
     if mix and (changes := mix["phases"][1:]):
         sentences.append(f"Other weights hold {_listed([*map(_change, changes)])}.")
     return sentences

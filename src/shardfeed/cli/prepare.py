@@ -1,4 +1,4 @@
-"""`shardfeed prepare text`, `chat` and `speech`, whose options are those functions' arguments."""
+"""`shardfeed prepare text`, `chat`, `pairs` and `speech`, with those functions' arguments."""
 
 import shardfeed.prepare
 from shardfeed._display import duration, shortened
@@ -10,6 +10,7 @@ from shardfeed.prepare import Summary
 _OPENINGS = {
     "text": "sf.tokens({!r})",
     "chat": "sf.tokens({!r}).pack(seq_len)",
+    "pairs": "sf.pairs({!r}).pack(seq_len)",
     "speech": "sf.utterances({!r})",
 }
 _LABELS = {
@@ -21,7 +22,7 @@ _LABELS = {
 
 
 def prepare(name: str, words: list[str]) -> None:
-    """Turn raw text, chats or audio into shards."""
+    """Turn raw text, chats, preference pairs or audio into shards."""
     function = getattr(shardfeed.prepare, name)
     options, known = Options(f"prepare {name}", function, "INPUT... "), keys_of(function, 0)
     options.add_argument("inputs", nargs="+", metavar="INPUT", help=known.pop("inputs").help)

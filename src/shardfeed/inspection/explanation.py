@@ -16,7 +16,7 @@ from shardfeed.datasets.inspector import Entry, RowTokens
 from shardfeed.inspection.contents import Contents
 from shardfeed.inspection.steps import NumberedBatch, StepCounting, StepFinder
 from shardfeed.inspection.suspects import SuspectStretch, TokenFrequencies, repetition
-from shardfeed.inspection.target import Target
+from shardfeed.inspection.target import SIZES, Target
 from shardfeed.loader.loader import cursor_of
 
 SORTS = ("repetition", "rarity")
@@ -189,7 +189,7 @@ class Explainer:
         """From the start of the run, so that a score does not depend on the steps asked about."""
         target = self._target
         wanted = -(-_COUNTED_TOKENS // (target.seq_len or _USUAL_ROW))
-        size = {"batch_size": min(wanted, len(target.data)), "frame_budget": None, "world_size": 1}
+        size = dict.fromkeys(SIZES) | {"batch_size": min(wanted, len(target.data)), "world_size": 1}
         loader = target.loader(**self._settings, **size)
         rows = self._contents.read(cursor_of(loader).next_step(True).rows(0))
         return TokenFrequencies(np.concatenate([row.ids for row in rows]))

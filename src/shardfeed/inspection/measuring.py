@@ -50,6 +50,7 @@ class Survey:
             "padding": 1 - used / capacity,
             "files_in_a_batch": float(np.mean(files)),
             "correlation_with_file_order": self._correlation(),
+            "balance": self._balance(),
         }
         self.facts["labels"] = label_findings(target)
 
@@ -66,8 +67,8 @@ class Survey:
     def width(self, lengths: Iterable[int]) -> int:
         """Of a batch whose pieces have these lengths."""
         settings = self.target.config.loader
-        multiple = settings.get("pad_multiple", 1)
-        fixed = self.target.seq_len or settings.get("pad_to")
+        multiple = np.ravel(settings.get("pad_multiple", 1))[0]
+        fixed = (not self.target.budget and self.target.seq_len) or settings.get("pad_to")
         return int(fixed or -(-max(lengths) // multiple) * multiple)
 
     def scatter(self, end: int) -> Scatter:
@@ -88,12 +89,29 @@ class Survey:
         drawn = np.linspace(0, size - 1, min(size, 100_000)).astype(np.int64)
         return float(np.corrcoef(drawn, shuffle.samples(np.full_like(drawn, main), drawn))[0, 1])
 
+    def _balance(self) -> Facts | None:
+        """How much of the time the ranks' attention is busy, if they have packed rows to share."""
+        step, costs = self._cursor.route(True).step(0), list[np.ndarray]()
+        while step.world_size > 1 and len(costs) < _MEASURED_STEPS and step.position < self.samples:
+            if (own := step.costs()) is None:
+                break
+            costs.append(own.astype(float))
+            step = step.moved(step.accumulation)
+        if not costs:
+            return None
+        work = np.array([own.sum(0).mean() for own in costs])
+        by_update = np.array([own.sum(0).max() for own in costs])
+        return {
+            "busy": work.sum() / by_update.sum(),
+            "busy_in_step": work.sum() / sum(own.max(1).sum() for own in costs),
+            "each_update": (work / by_update).tolist(),
+        }
+
     def _measure_batches(self) -> tuple[list[tuple[int, int]], list[int]]:
         """For rank 0's first steps: what each uses of its capacity, and how many files it reads."""
         run, batcher = self.facts["run"], self._cursor.feed.batcher
-        affordable = max(
-            1, _MEASURED_TOKENS // ((self.target.seq_len or 1) * (run["batch_size"] or 1))
-        )
+        size = run["token_budget"] or (self.target.seq_len or 1) * (run["batch_size"] or 1)
+        affordable = max(1, _MEASURED_TOKENS // size)
         count = min(_MEASURED_STEPS, run["steps"] or run["epoch_steps"] or 1, affordable)
         # Only reading shows how much of a row is padding that was stored with it.
         trims = any("stored_pad" in one.settings for one in self.target.config.sources.values())
@@ -143,6 +161,7 @@ def measure_speed(target: Target, seconds: float) -> Facts:
         "fields": list(first),
         "batch_size": loader.batch_size,
         "frame_budget": target.config.loader.get("frame_budget"),
+        "token_budget": target.config.loader.get("token_budget"),
         "seq_len": target.seq_len,
         "shuffle": cursor_of(loader).run.shuffle.kind,
         "device": device,

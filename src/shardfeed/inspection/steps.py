@@ -12,7 +12,7 @@ from shardfeed.config import values
 from shardfeed.datasets.amounts import samples_in
 from shardfeed.datasets.base import seq_len_of
 from shardfeed.discovery.patterns import find
-from shardfeed.inspection.target import Target
+from shardfeed.inspection.target import SIZES, Target
 from shardfeed.loader.loader import Loader, cursor_of
 from shardfeed.loader.route import LocatedStep
 from shardfeed.loader.state import last_settings
@@ -65,6 +65,11 @@ class StepFinder:
             saved = _read_saved_run(counting.state, target.storage_options)
             self.loader = _restored(target, saved, counting, settings)
         self.cursor = cursor_of(self.loader)
+        self._by_updates = self.loader.global_batch_size is not None
+        if self._by_updates and counting.accumulation > 1:
+            raise ConfigError(
+                "Under a global_batch_size, steps are numbered by update. Leave out --accumulation."
+            )
         own = self.cursor.own_route(False if counting.epochs else None) if saved else None
         self._has_history = own is not None
         self._route = own or self.cursor.route(not counting.epochs)
@@ -73,7 +78,7 @@ class StepFinder:
 
     def numbered(self, steps: range) -> Iterator[NumberedBatch]:
         """The batches of some steps."""
-        first, per_step = self._counting.first, self._counting.accumulation
+        first = self._counting.first
         if steps.start < first:
             raise StateError(
                 f"Step {steps.start:,} would be before the run's start: the first is {first}."
@@ -86,15 +91,15 @@ class StepFinder:
         changes = {leg.first for leg in self.cursor.history.legs} | {self.loader.batches_done}
         for step in steps:
             epoch = located.epoch
-            for _ in range(per_step):
+            for _ in range(self._per_step(located)):
                 yield NumberedBatch(step, located)
                 number += 1
                 located = self._route.step(number) if number in changes else located.moved(1)
                 if self._counting.epochs and located.epoch != epoch:
                     break
 
-    def at(self, place: str | None, after: int) -> NumberedBatch:
-        """The batch `after` batches on from a position or an amount, or else from the state."""
+    def at(self, place: str | None, after: int) -> list[NumberedBatch]:
+        """The step `after` steps on from a position or an amount, or else from the state."""
         endless, after = not self._counting.epochs, integer("--after", after, -LARGEST)
         position = None
         if place is not None:
@@ -103,19 +108,19 @@ class StepFinder:
             position = samples_in(
                 "--position", given, seq_len_of(self.cursor.feed.sources.values())
             )
-            if isinstance(given, str):  # an amount seldom falls between two steps
+            if isinstance(given, str) or self._by_updates:  # it may fall inside a step
                 self._require_numbers()
                 numbers = self._route.numbers_at(position)
                 if not numbers:
                     raise StateError(f"No step holds {place}: the run passed over that position.")
-                return next(self.numbered(range(numbers[-1] + after, numbers[-1] + after + 1)))
+                return self._batches_of(self._step_of(numbers[-1]) + after)
         if self._has_history and (number := self._own_number(position)) is not None:
-            return NumberedBatch(number + after, self._route.step(number + after))
+            return self._batches_of(self._step_of(number) + after)
         if position is not None:
-            return NumberedBatch(None, self.cursor.step_at(position, endless).moved(after))
+            return [NumberedBatch(None, self.cursor.step_at(position, endless).moved(after))]
         located = self.cursor.next_step(endless).moved(after)
         self._warn_of_tails(located, self.loader.position)
-        return NumberedBatch(None, located)
+        return [NumberedBatch(None, located)]
 
     def holding(self, positions: Iterable[int]) -> Iterator[list[NumberedBatch]]:
         """For each position, the batches with its sample: none if the run passed over it."""
@@ -132,30 +137,46 @@ class StepFinder:
         numbers = reversed(self._route.numbers_at(position))
         return next((n for n in numbers if self._route.step(n).position == position), None)
 
+    def _batches_of(self, step: int) -> list[NumberedBatch]:
+        return [*self.numbered(range(step, step + 1))]
+
     def _first_batch(self, step: int) -> int:
         """The number of the first batch of a step, both counted from 0."""
-        per_step, start = self._counting.accumulation, 0
-        while (end := self._epoch_end(start, start + step * per_step)) is not None:
+        start = 0
+        while True:
+            per_step = self._per_step(self._route.step(start))
+            if (end := self._stretch_end(start, start + step * per_step)) is None:
+                return start + step * per_step
             start, step = end, step - -(-(end - start) // per_step)
-        return start + step * per_step
 
     def _step_of(self, batch: int) -> int:
-        per_step, start, step = self._counting.accumulation, 0, self._counting.first
-        while (end := self._epoch_end(start, batch)) is not None:
+        start, step = 0, self._counting.first
+        while True:
+            per_step = self._per_step(self._route.step(start))
+            if (end := self._stretch_end(start, batch)) is None:
+                return step + (batch - start) // per_step
             start, step = end, step + -(-(end - start) // per_step)
-        return step + (batch - start) // per_step
 
-    def _epoch_end(self, start: int, last: int) -> int | None:
-        """The first batch up to `last` that is not in batch `start`'s epoch, if that matters.
+    def _per_step(self, located: LocatedStep) -> int:
+        return located.accumulation if self._by_updates else self._counting.accumulation
 
-        It does under accumulation: a loop over epochs ends each with a step, however short.
-        """
-        if not self._counting.epochs or self._counting.accumulation == 1:
+    def _stretch_end(self, start: int, last: int) -> int | None:
+        """The first batch up to `last` that begins a step, however short the one before it is."""
+        if self._counting.accumulation == 1 and not self._by_updates:
             return None
         batches = range(start, last + 1)
-        epoch = self._route.step(start).epoch
-        inside = bisect_right(batches, epoch, key=lambda number: self._route.step(number).epoch)
+        inside = bisect_right(batches, self._stretch_of(start), key=self._stretch_of)
         return start + inside if inside < len(batches) else None
+
+    def _stretch_of(self, batch: int) -> tuple[int, ...]:
+        """It rises with each epoch of a loop over epochs, and wherever updates may change size."""
+        located = self._route.step(batch)
+        epoch = located.epoch * self._counting.epochs
+        if not self._by_updates:
+            return (epoch,)
+        leg = sum(leg.first <= batch for leg in self.cursor.history.legs if self._has_history)
+        ramp = getattr(located.steps.sizes, "starts", ())
+        return leg, bisect_right(ramp, located.mark.planned.start), epoch
 
     def _require_numbers(self) -> None:
         if not (self._has_history or self._route.passes(self.cursor.mark)):
@@ -182,7 +203,7 @@ class StepFinder:
         if self._has_history or self._counting.epochs:
             return
         run = self.cursor.run
-        stride = (located.batch_size or 1) * located.world_size
+        stride = located.global_batch_size or (located.batch_size or 1) * located.world_size
         uneven = located.world_size > 1 if run.budget else run.epochs.size % stride
         if uneven and located.epoch != run.epochs.number_at(counted_from):
             warn(
@@ -213,7 +234,7 @@ def _restored(
         listed = ", ".join(f"{position:,}" for position in sorted(loaders)[:5])
         raise StateError(f"{saved.path} holds states at several positions ({listed}). Give one.")
     [(loader, recorded)] = loaders.values()
-    for key in ("world_size", "batch_size", "frame_budget"):
+    for key in ("world_size", *SIZES):
         now, then = target.config.loader.get(key), recorded.get(key)
         if isinstance(now, int) and then not in (now, None) and key not in target.overrides:
             warn(

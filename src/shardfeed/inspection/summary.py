@@ -43,11 +43,18 @@ def _run_facts(target: Target, steps: int | None) -> Facts:
     route = None
     if target.has_batches:
         loader = target.loader(fields="sample_ids")
+        world_size, updates = loader.world_size, target.config.loader.get("global_batch_size")
+        batch_size = loader.batch_size
+        if updates:  # they are the run's steps, and hold what these batches do
+            whole = {"batch_size": updates, "global_batch_size": None, "world_size": 1}
+            loader = target.loader(fields="sample_ids", **whole)
         cursor = cursor_of(loader)
         route = cursor.route(True)
         run |= {
-            "world_size": loader.world_size,
-            "batch_size": route.step(0).batch_size,
+            "world_size": world_size,
+            "batch_size": batch_size,
+            "global_batch_size": updates and loader.batch_size,
+            "token_budget": target.config.loader.get("token_budget"),
             "frame_budget": target.config.loader.get("frame_budget"),
             "fold_to": target.config.loader.get("fold_to"),
             "seed": cursor.run.shuffle.seed,
@@ -80,7 +87,7 @@ def _first_step_from(route: Any, position: int, end: int) -> int | None:
 
 def _ramp(target: Target, route: Any, end: int) -> list[Facts]:
     """Each batch size, with the step from which it holds."""
-    sizes = target.config.loader.get("batch_size")
+    sizes = target.config.loader.get("global_batch_size") or target.config.loader.get("batch_size")
     if not isinstance(sizes, Mapping):
         return []
     return [

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -23,10 +24,12 @@ from shardfeed.datasets.inspector import Inspector
 from shardfeed.datasets.mix import Mix
 from shardfeed.datasets.speech.inspecting import SpeechInspector
 from shardfeed.datasets.tokens.inspecting import TokenInspector
-from shardfeed.discovery.splits import is_held_out
+from shardfeed.discovery.splits import MissingSplit, is_held_out
 from shardfeed.inspection.recognition import kind_of
 from shardfeed.loader.loader import Loader
 from shardfeed.storage.paths import resolver
+
+SIZES = ("batch_size", "global_batch_size", "frame_budget", "token_budget")
 
 _CONFIG = re.compile(r"\.ya?ml$", re.IGNORECASE)
 _INSPECTORS: dict[str, type[Inspector]] = {"tokens": TokenInspector, "utterances": SpeechInspector}
@@ -116,7 +119,12 @@ class Target:
 
     @property
     def has_batches(self) -> bool:
-        return self.has_samples and bool(self.config.loader.keys() & {"batch_size", "frame_budget"})
+        return self.has_samples and bool(self.config.loader.keys() & SIZES)
+
+    @property
+    def budget(self) -> int | None:
+        """The most frames or tokens in a batch, if that sets its size."""
+        return self.config.loader.get("frame_budget") or self.config.loader.get("token_budget")
 
     @cached_property
     def data(self) -> Dataset | Mix:
@@ -160,8 +168,8 @@ class Target:
         for source in self.config.sources.values():
             others = () if self._names_a_split else source.splits.values()
             for paths in dict.fromkeys(map(tuple, [source.paths, *source.additions, *others])):
-                if paths:
-                    yield source, [*paths]
+                with suppress(MissingSplit) if source.held_out else nullcontext():
+                    yield from [building.as_stored(source, [*paths])] if paths else ()
 
     def require_batches(self, needed_by: str) -> None:
         if not self.has_batches:

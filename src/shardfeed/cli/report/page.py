@@ -90,6 +90,10 @@ class Page:
         shares = [1 - used / capacity for used, capacity in self._survey.padding]
         return Chart("step", "padding", 1.9).shares(range(len(shares) + 1), {GREY: shares})
 
+    def balance_chart(self) -> str:
+        waiting = [1 - busy for busy in self._survey.facts["measured"]["balance"]["each_update"]]
+        return Chart("update", "waiting", 1.9).shares(range(len(waiting) + 1), {GREY: waiting})
+
     def shuffle_chart(self, end: int, columns: int) -> str:
         dots = self._survey.scatter(end)
         colours = np.array([*map(self.colour, self._survey.contents.names)])[dots.source]
