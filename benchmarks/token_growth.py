@@ -27,7 +27,7 @@ def pack(what: str, paths: list[Path], cache: Path) -> float:
     seconds, read = time.perf_counter() - start, (read_from_disk() - before) / 2**20
     figure(f"{what}: time", seconds, "s")
     figure(f"{what}: read from the disk", read, "MiB")
-    figure(f"{what}: indexes in the cache", len([*cache.glob("indexes/*/index.json")]))
+    figure(f"{what}: indexes in the cache", len([*cache.glob("indexes/*/*/arrays")]))
     return read
 
 

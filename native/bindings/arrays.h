@@ -6,6 +6,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <iterator>
 
 #include "bindings.h"
 
@@ -25,8 +26,8 @@ inline void** numpy_api() {
 }
 
 // A writable, contiguous array at `data`, which keeps `owner` alive.
-inline nb::object array_over(nb::handle owner, void* data, Dtype dtype,
-                             std::initializer_list<Py_ssize_t> shape) {
+template <class Shape = std::initializer_list<Py_ssize_t>>
+nb::object array_over(nb::handle owner, void* data, Dtype dtype, const Shape& shape) {
   constexpr int kType = 2, kDescrFromType = 45, kNewFromDescr = 94, kSetBaseObject = 282;
   constexpr int kWritable = 0x400;
   using DescrFromType = PyObject* (*)(int);
@@ -37,7 +38,7 @@ inline nb::object array_over(nb::handle owner, void* data, Dtype dtype,
   void** const api = numpy_api();
   PyObject* const descr = reinterpret_cast<DescrFromType>(api[kDescrFromType])(int(dtype));
   nb::object array = nb::steal(reinterpret_cast<NewFromDescr>(api[kNewFromDescr])(
-      api[kType], descr, int(shape.size()), shape.begin(), nullptr, data, kWritable, nullptr));
+      api[kType], descr, int(shape.size()), std::data(shape), nullptr, data, kWritable, nullptr));
   const auto set_base = reinterpret_cast<SetBaseObject>(api[kSetBaseObject]);
   if (!array.is_valid() || set_base(array.ptr(), owner.inc_ref().ptr()) != 0)
     throw nb::python_error();

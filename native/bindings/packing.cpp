@@ -34,7 +34,8 @@ Arrays finish(Packer& packer) {
 
 void bind_packing(nb::module_& module) {
   nb::class_<Packer>(module, "Packer", "Packs a stream's pieces into rows. For one thread.")
-      .def(nb::init<int64_t, int64_t, int64_t>(), "seq_len"_a, "group_tokens"_a, "multiple"_a)
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t>(), "seq_len"_a, "group_tokens"_a,
+           "multiple"_a, "most_pieces"_a)
       .def("add", &add, "position"_a, "stored"_a,
            "The rows that are now final: their sizes, and their pieces' positions and lengths.")
       .def("finish", &finish, "The remaining rows.");

@@ -35,6 +35,8 @@ int64_t checked_length(const GatherPlan& plan, int64_t piece) {
     require(count * rule.type.width == size[i], "a range must hold whole tokens");
     if (rule.mask_width)
       require(++i < end && size[i] == count * rule.mask_width, "a range of ids lacks its mask");
+    for (int64_t entry_size : plan.spec->format->entry_sizes)
+      require(++i < end && size[i] == count * entry_size, "a range of ids lacks a column");
     tokens += count;
   }
   return tokens;
@@ -62,6 +64,12 @@ void GatherSpec::check() const {
     require(rule.vocab_size >= 0, "vocab_size is negative");
     require(rule.document_multiple > 0 && format->seq_len % rule.document_multiple == 0,
             "document_multiple must divide seq_len");
+    if (rule.excluded_table == -1) continue;
+    const auto table = static_cast<uint64_t>(rule.excluded_table);
+    require(table < tables.size() && table + 1 < tables.size() &&
+                tables[table + 1].end - tables[table + 1].begin > 1,
+            "a rule names no tables of excluded stretches");
+    require(rule.excluded_shift >= 0 && rule.excluded_shift < 63, "a shift is out of range");
   }
   for (const ShardRule& rule : shards) {
     require(rule.type.valid(), "a token's width must be 1, 2, 4 or 8");
@@ -79,10 +87,13 @@ void GatherPlan::check() const {
   require(rises_to(first_range, pieces, ranges->count),
           "first_range must rise to the number of ranges");
   const BatchFormat& format = *spec->format;
+  require(format.has_pairs == (parts != nullptr), "pairs, and only they, need their parts");
   for (int64_t sample = 0; sample < samples; ++sample) {
     require(static_cast<uint64_t>(source[sample]) < spec->sources.size(),
             "a sample names no source");
     const SourceRule& rule = spec->sources[source[sample]];
+    require(!format.pads_left || first_piece[sample + 1] - first_piece[sample] == 1,
+            "a sample that is padded on the left must be one piece");
     int64_t room = format.seq_len;
     for (int64_t i = first_piece[sample]; i < first_piece[sample + 1]; ++i) {
       require(start[i] >= 0, "a piece starts before its file");
@@ -97,8 +108,8 @@ void GatherPlan::check() const {
 }
 
 GatherJob::GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int64_t begin,
-                     int64_t end)
-    : TokenJob(buffer, size, *plan.spec->format, checked_count(plan, begin, end)),
+                     int64_t end, int64_t width)
+    : TokenJob(buffer, size, *plan.spec->format, checked_count(plan, begin, end), width),
       plan_(plan),
       spec_(*plan.spec),
       begin_(begin) {}
@@ -123,25 +134,81 @@ void GatherJob::gather(RangeReader& reader) {
       __builtin_prefetch(bytes, 0, 2);
       __builtin_prefetch(bytes + plan_.ranges->size[i], 0, 2);
     }
-  for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample);
+  find_excluded();
+  for (int64_t sample = 0; sample < samples(); ++sample) gather_sample(reader, sample, false);
+  if (!format().pair_halves || bad_rows.empty()) return;
+
+  // Half a pair is of no use. The loader knows a pair by its first half.
+  const int64_t pairs = samples() / 2;
+  std::vector<bool> bad(pairs);
+  for (auto& [sample, message] : bad_rows) bad[sample %= pairs] = true;
+  restart();
+  for (int64_t sample = 0; sample < samples(); ++sample)
+    gather_sample(reader, sample, bad[sample % pairs]);
 }
 
-void GatherJob::gather_sample(RangeReader& reader, int64_t sample) {
-  const int64_t at = begin_ + sample;
-  Sample out{spec_.sources[plan_.source[at]], part_of(kInputIds, sample), targets_of(sample),
-             attention_mask_of(sample)};
-  bool bad = false;
-  try {
-    for (int64_t piece = plan_.first_piece[at]; piece < plan_.first_piece[at + 1]; ++piece)
-      place_piece(reader, piece, out);
-    if (wants_documents()) cuts_.push_back(out.column);
-    pad(out, format().seq_len);
-  } catch (BadSample& fault) {
-    bad_rows.emplace_back(sample, std::move(fault.message));
-    bad = true;
+// Finds, for each piece, a place in the table of excluded stretches that is at most a few entries
+// before its own. The tables may be large, so all the job's look-ups are asked for at once.
+void GatherJob::find_excluded() {
+  const auto excludes = [&](int64_t source) { return spec_.sources[source].excluded_table >= 0; };
+  if (std::none_of(plan_.source + begin_, plan_.source + begin_ + samples(), excludes)) return;
+  const int64_t first = plan_.first_piece[begin_];
+  next_edge_.resize(plan_.first_piece[begin_ + samples()] - first);
+  const auto look_up = [&](auto find) {
+    for (int64_t at = begin_; at < begin_ + samples(); ++at) {
+      const SourceRule& rule = spec_.sources[plan_.source[at]];
+      if (rule.excluded_table < 0) continue;
+      for (int64_t piece = plan_.first_piece[at]; piece < plan_.first_piece[at + 1]; ++piece)
+        __builtin_prefetch(next_edge_[piece - first] = find(rule, piece));
+    }
+  };
+  const auto entry = [](GatherSpec::Table table, int64_t i) {
+    return table.begin + std::clamp<int64_t>(i, 0, table.end - table.begin);
+  };
+  look_up([&](const SourceRule& rule, int64_t piece) {
+    const auto [begin, end] = spec_.tables[rule.excluded_table + 1];
+    const int64_t position = rule.excluded_base + plan_.position(piece);
+    return entry({begin, end - 1}, position >> rule.excluded_shift);
+  });
+  look_up([&](const SourceRule& rule, int64_t piece) {
+    return entry(spec_.tables[rule.excluded_table], *next_edge_[piece - first]);
+  });
+}
+
+// Sets hidden_ to the excluded stretches among a piece's first `count` tokens.
+void GatherJob::list_hidden(int64_t piece, const SourceRule& rule, int64_t count) {
+  const auto [begin, end] = spec_.tables[rule.excluded_table];
+  const int64_t from = rule.excluded_base + plan_.position(piece);
+  const int64_t* edge = next_edge_[piece - plan_.first_piece[begin_]];
+  for (int64_t step = 8; edge != end && *edge <= from; step *= 2) {  // they may crowd together
+    const int64_t* const limit = edge + std::min(step, end - edge);
+    edge = limit[-1] <= from ? limit : std::upper_bound(edge, limit, from);
   }
-  complete(sample, {plan_.source_ids[at], plan_.sample_ids[at], plan_.seeds[at], out.tokens, bad},
-           cuts_);
+  for (edge -= (edge - begin) % 2; end - edge > 1 && edge[0] < from + count; edge += 2)
+    hidden_.emplace_back(std::max(edge[0], from) - from,
+                         std::clamp(edge[1], std::max(edge[0], from), from + count) - from);
+}
+
+void GatherJob::gather_sample(RangeReader& reader, int64_t sample, bool bad) {
+  const int64_t at = begin_ + sample;
+  Sample out{spec_.sources[plan_.source[at]], sample,
+             part_of(kInputIds, sample),      targets_of(sample),
+             attention_mask_of(sample),       branches_of(sample)};
+  if (!bad) try {
+      for (int64_t piece = plan_.first_piece[at]; piece < plan_.first_piece[at + 1]; ++piece)
+        place_piece(reader, piece, out);
+      if (wants_documents()) cuts_.push_back(out.column);
+      pad(out, width());
+    } catch (BadSample& fault) {
+      bad_rows.emplace_back(sample, std::move(fault.message));
+      bad = true;
+    }
+  const int64_t id = plan_.sample_ids[at];
+  if (id >= 0 && !bad) excluded += out.hidden;
+  const SampleFacts facts{
+      plan_.source_ids[at],     plan_.scores_fillers ? 0 : id, plan_.seeds[at], out.tokens, bad,
+      out.hidden && !out.tokens};
+  complete(sample, facts, cuts_);
 }
 
 void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
@@ -152,25 +219,72 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
   const int64_t placed = std::min(plan_.placed[piece], ids.count);
   if (placed == 0) return;
   ids.count = std::min(ids.count, placed + 1);
-  if (const int64_t bad = rule.vocab_size ? find_outside(ids, rule.vocab_size) : -1; bad >= 0)
-    reject(piece, bad,
-           "has the id " + std::to_string(ids[bad]) + ", but vocab_size is " +
-               std::to_string(rule.vocab_size) + ". Check vocab_size, dtype and the file.");
+  const int64_t columns = round_up(placed, rule.document_multiple);
+  require(columns <= width() - out.column, "a sample's pieces must fit in the batch's width");
+  if (format().pads_left) pad(out, width() - columns);
+  const int64_t column = out.column;
 
-  if (spec_.shards[plan_.shard[piece]].mask_width) prefetch(reader, plan_.first_range[piece] + 1);
-  if (wants_documents()) find_cuts(piece, ids.slice(0, placed), out.column);
-  if (out.attention_mask) fill(out.attention_mask + out.column, placed, 1);
+  hidden_.clear();
+  if (rule.excluded_table >= 0) list_hidden(piece, rule, ids.count);
+  if (!hidden_.empty() && hidden_[0].first == 0 && hidden_[0].second >= placed) {
+    if (wants_documents()) cuts_.push_back(column);
+    out.hidden += placed;
+    return pad(out, column + columns);
+  }
+  if (rule.vocab_size) check_ids(piece, ids, rule.vocab_size);
+
+  if (plan_.ranges_per_run(piece) > 1) prefetch(reader, plan_.first_range[piece] + 1);
+  if (wants_documents()) find_cuts(piece, ids.slice(0, placed), column);
+  if (out.attention_mask) fill(out.attention_mask + column, placed, 1);
+  if (out.branches) fill(out.branches + column, placed, plan_.parts[piece].branch);
   if (out.inputs && out.targets)
-    widen_shifted(ids, placed, out.inputs + out.column, out.targets + out.column,
+    widen_shifted(ids, placed, out.inputs + column, out.targets + column,
                   reader.address_of(plan_.first_range[piece + 1]));
   else if (out.inputs)
-    widen(ids.slice(0, placed), out.inputs + out.column);
+    widen(ids.slice(0, placed), out.inputs + column);
   else if (out.targets)
-    widen(ids.slice(1, ids.count), out.targets + out.column);
+    widen(ids.slice(1, ids.count), out.targets + column);
   if (out.targets) score(reader, piece, ids, placed, out);
+  copy_entries(reader, piece, placed, out);
   out.column += placed;
   out.tokens += placed;
-  pad(out, round_up(out.column, rule.document_multiple));
+
+  for (auto [begin, end] : hidden_) {
+    end = std::min(end, placed);
+    if (out.targets && begin > 0) out.targets[column + begin - 1] = kIgnored;
+    blank(out, column + begin, column + end);
+    out.tokens -= end - begin;
+    out.hidden += end - begin;
+  }
+  pad(out, column + columns);
+}
+
+// An excluded document may well be a damaged one, so its ids are not checked.
+void GatherJob::check_ids(int64_t piece, Tokens ids, int64_t vocab_size) const {
+  for (size_t i = 0; i <= hidden_.size(); ++i) {
+    const int64_t begin = i ? hidden_[i - 1].second : 0;
+    const int64_t end = i < hidden_.size() ? hidden_[i].first : ids.count;
+    if (const int64_t bad = find_outside(ids.slice(begin, std::max(begin, end)), vocab_size);
+        bad >= 0)
+      reject(piece, begin + bad,
+             "has the id " + std::to_string(ids[begin + bad]) + ", but vocab_size is " +
+                 std::to_string(vocab_size) + ". Check vocab_size, dtype and the file.");
+  }
+}
+
+void GatherJob::copy_entries(RangeReader& reader, int64_t piece, int64_t placed,
+                             const Sample& out) {
+  const auto& sizes = format().entry_sizes;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const int64_t stride = plan_.ranges_per_run(piece);
+    uint8_t* to = entries_of(i, out.number) + out.column * sizes[i];
+    int64_t range = plan_.first_range[piece] + stride - static_cast<int64_t>(sizes.size() - i);
+    for (int64_t left = placed * sizes[i]; left > 0; range += stride) {
+      const int64_t size = std::min(left, plan_.ranges->size[range]);
+      to = std::copy_n(reader.read(range), size, to);
+      left -= size;
+    }
+  }
 }
 
 // Turns the piece's shifted ids into its targets: applies its mask, closes it and its segments.
@@ -191,6 +305,8 @@ void GatherJob::score(RangeReader& reader, int64_t piece, Tokens ids, int64_t pl
   const auto& segments = format().segments;
   for (size_t i = segments.size(); i-- > 1;) close(segments[i] - 1);  // so from right to left
   if (!segments.empty()) fill(targets, segments.front(), kIgnored);
+  if (plan_.parts && plan_.parts[piece].prompt > 0)
+    fill(targets, std::min(plan_.parts[piece].prompt - 1, placed), kIgnored);
 }
 
 // A piece of several runs is copied together, and its mask too, as ranges are read in order.
@@ -198,15 +314,19 @@ Tokens GatherJob::read_ids(RangeReader& reader, int64_t piece) {
   const ShardRule& rule = spec_.shards[plan_.shard[piece]];
   const int64_t first = plan_.first_range[piece], end = plan_.first_range[piece + 1];
   const int64_t* const size = plan_.ranges->size;
-  if (end - first == (rule.mask_width ? 2 : 1))
+  const int64_t stride = plan_.ranges_per_run(piece);
+  if (end - first == stride)
     return aligned(reader.read(first), size[first], rule.type, joined_ids_);
 
   joined_ids_.clear();
   joined_mask_.clear();
-  for (int64_t i = first; i < end; ++i) {
-    auto& joined = rule.mask_width && (i - first) % 2 ? joined_mask_ : joined_ids_;
-    const uint8_t* const bytes = reader.read(i);
-    joined.insert(joined.end(), bytes, bytes + size[i]);
+  const auto append = [&](std::vector<uint8_t>& joined, int64_t range) {
+    const uint8_t* const bytes = reader.read(range);
+    joined.insert(joined.end(), bytes, bytes + size[range]);
+  };
+  for (int64_t i = first; i < end; i += stride) {
+    append(joined_ids_, i);
+    if (rule.mask_width) append(joined_mask_, i + 1);
   }
   return {joined_ids_.data(), rule.type.count_in(joined_ids_.size()), rule.type};
 }
@@ -215,7 +335,8 @@ Tokens GatherJob::read_ids(RangeReader& reader, int64_t piece) {
 Tokens GatherJob::read_mask(RangeReader& reader, int64_t piece, int64_t count) {
   const TokenType type{spec_.shards[plan_.shard[piece]].mask_width, true};
   const int64_t range = plan_.first_range[piece] + 1;
-  if (plan_.first_range[piece + 1] > range + 1) return {joined_mask_.data(), count, type};
+  if (plan_.first_range[piece + 1] >= range + plan_.ranges_per_run(piece))
+    return {joined_mask_.data(), count, type};
   return aligned(reader.read(range), plan_.ranges->size[range], type, joined_mask_).slice(0, count);
 }
 
@@ -255,7 +376,7 @@ void GatherJob::find_cuts(int64_t piece, Tokens tokens, int64_t column) {
       return;
     case Cuts::table:
       const auto [begin, end] = spec_.tables[rule.cut_value];
-      const int64_t from = rule.table_base + plan_.start[piece];
+      const int64_t from = plan_.position(piece);
       for (auto* start = std::upper_bound(begin, end, from);
            start != end && *start > from && *start - from < tokens.count; ++start)
         cuts_.push_back(column + (*start - from));
@@ -269,17 +390,26 @@ void GatherJob::prefetch(const RangeReader& reader, int64_t range) const {
   for (int64_t i = 0; i < size; i += 64) __builtin_prefetch(bytes + i, 0, 2);
 }
 
+// Makes padding of the sample's columns from `begin` to before `end`.
+void GatherJob::blank(const Sample& out, int64_t begin, int64_t end) const {
+  const int64_t count = end - begin;
+  if (out.inputs) fill(out.inputs + begin, count, out.rule.pad_id);
+  if (out.targets) fill(out.targets + begin, count, kIgnored);
+  if (out.attention_mask) fill(out.attention_mask + begin, count, 0);
+  if (out.branches) fill(out.branches + begin, count, kPrompt);
+  const auto& sizes = format().entry_sizes;
+  for (size_t i = 0; i < sizes.size(); ++i)
+    std::fill_n(entries_of(i, out.number) + begin * sizes[i], count * sizes[i], 0);
+}
+
 // Pads the sample up to the column `end`.
 void GatherJob::pad(Sample& out, int64_t end) const {
-  const int64_t count = end - out.column;
-  if (count == 0) return;
-  if (out.inputs) fill(out.inputs + out.column, count, out.rule.pad_id);
-  if (out.targets) fill(out.targets + out.column, count, kIgnored);
-  if (out.attention_mask) fill(out.attention_mask + out.column, count, 0);
+  if (end > out.column) blank(out, out.column, end);
   out.column = end;
 }
 
 void GatherJob::reject(int64_t piece, int64_t place, const std::string& fault) const {
+  if (plan_.parts && place >= plan_.parts[piece].prompt) place += plan_.parts[piece].gap;
   throw BadSample{spec_.paths[plan_.shard[piece]] + ": the token at offset " +
                   std::to_string(plan_.start[piece] + place) + " " + fault};
 }
@@ -288,8 +418,11 @@ GatherBundle::GatherBundle(uint8_t* buffer, int64_t size, const GatherPlan& plan
                            const std::vector<int64_t>& bounds) {
   require(bounds.size() > 1, "a bundle needs a batch");
   for (int64_t i = 1, at = 0; i < static_cast<int64_t>(bounds.size()); ++i)
-    at +=
-        batches_.emplace_back(buffer + at, size - at, plan, bounds[i - 1], bounds[i]).layout().size;
+    at += batches_
+              .emplace_back(buffer + at, size - at, plan, bounds[i - 1], bounds[i],
+                            plan.spec->format->seq_len)
+              .layout()
+              .size;
 }
 
 void GatherBundle::run() {

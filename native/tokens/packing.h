@@ -16,8 +16,9 @@ struct PackedRows {
 // next.
 class Packer {
  public:
-  // A group holds about `group_tokens`. Each piece takes up a multiple of `multiple` columns.
-  Packer(int64_t seq_len, int64_t group_tokens, int64_t multiple);
+  // A group holds about `group_tokens`. Each piece takes up a multiple of `multiple` columns, and a
+  // row holds up to `most_pieces`.
+  Packer(int64_t seq_len, int64_t group_tokens, int64_t multiple, int64_t most_pieces);
 
   // Takes the stream's next piece. A length of seq_len + 1 stands for seq_len tokens of a document
   // that goes on.
@@ -35,10 +36,12 @@ class Packer {
   };
 
   std::vector<Row> fit();
+  std::vector<uint32_t> longest_first() const;
+  std::vector<Row> place(const std::vector<uint32_t>& order, int64_t spread_over);
   std::vector<bool> choose_carried(const std::vector<Row>& rows) const;
   void close_group(bool last, PackedRows& out);
 
-  int64_t seq_len_, group_tokens_, multiple_;
+  int64_t seq_len_, group_tokens_, multiple_, most_pieces_;
   int64_t group_columns_ = 0;  // of the pieces added since the last group closed
   std::vector<Piece> pieces_;  // in the stream's order
 };

@@ -17,7 +17,7 @@ def ints(*values):
 
 
 def batch_format(seq_len=4, row_length=4, segments=(), field="input_ids"):
-    return _native.BatchFormat(seq_len, row_length, segments, {"key": field})
+    return _native.BatchFormat(seq_len, row_length, segments, {"key": field}, {})
 
 
 def plan(ranges, rules=(RULE,), source=SOURCE, tables=(), form=(), **changed):
@@ -39,7 +39,7 @@ def ranges(tmp_path):
 
 def test_a_job_keeps_alive_all_that_it_uses(ranges):
     buffer = aligned_bytes(64)
-    job = _native.GatherJob(plan(ranges), 0, 1, buffer[:])
+    job = _native.GatherJob(plan(ranges), 0, 1, buffer[:], 4)
     job.wait()
     assert buffer.view(np.int64)[:4].tolist() == [1, 2, 5, 6]
 
@@ -47,7 +47,7 @@ def test_a_job_keeps_alive_all_that_it_uses(ranges):
 def test_a_damaged_table_of_documents_cannot_break_cu_seqlens(ranges):
     rules, tables = [RULE._replace(cuts=Cuts.TABLE)], [ints(2, 2, -(2**63), 2**63 - 1, 0, 6)]
     planned = plan(ranges, rules=rules, tables=tables, form={"field": "cu_seqlens"})
-    job = _native.GatherJob(planned, 0, 1, aligned_bytes(64))
+    job = _native.GatherJob(planned, 0, 1, aligned_bytes(64), 4)
     job.wait()
     ends = job.batch()["key"]
     assert (ends[0], ends[-1]) == (0, 4)
@@ -109,15 +109,15 @@ def test_a_wrong_spec_or_plan_is_refused(ranges, settings, message):
 )
 def test_a_wrong_job_is_refused(ranges, begin, end, buffer, message):
     with pytest.raises(ValueError, match=message):
-        _native.GatherJob(plan(ranges), begin, end, buffer)
+        _native.GatherJob(plan(ranges), begin, end, buffer, 4)
     with pytest.raises(ValueError, match=message):
         _native.GatherBundle(plan(ranges), [begin, end], buffer)
 
 
 def test_arrays_of_the_wrong_shape_are_not_assembled():
     right, one = np.zeros((1, 4), np.int64), ints(0)
-    arrays = right, right, right[:, :3].copy(), right, one, one, one, one > 0
-    with pytest.raises(ValueError, match=r"not \[samples, seq_len\]"):
+    arrays = right, right, right[:, :3].copy(), right, one, one, one, one > 0, one > 0
+    with pytest.raises(ValueError, match=r"not \[samples, width\]"):
         _native.AssembleJob(batch_format(), aligned_bytes(64), *arrays)
 
 
@@ -127,7 +127,7 @@ def test_wrong_scans_and_packings_are_refused(ranges):
     with pytest.raises(ValueError, match="not done"):
         _native.ScanJob(ranges, 2, False, 1).places()
     with pytest.raises(ValueError, match="seq_len"):
-        _native.Packer(0, 10, 1)
+        _native.Packer(0, 10, 1, 4)
     for length in (0, 6):
         with pytest.raises(ValueError, match="a piece must hold"):
-            _native.Packer(4, 10, 1).add(ints(0), ints(length))
+            _native.Packer(4, 10, 1, 4).add(ints(0), ints(length))

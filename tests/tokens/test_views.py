@@ -191,7 +191,7 @@ def test_a_view_works_in_a_dataloader_with_workers(corpus):
         (lambda c: read([c.windows(4), c.windows(5)]), "same seq_len.*'s1' has 5"),
         (lambda c: read([c.blocks(4), c.blocks(4, segments=[1])]), "same segments"),
         (lambda c: read([c.windows(4), [1, 2]]), "'s1' is no token view"),
-        (lambda c: c.windows(4)._batcher({}, BatchOptions(pad_to=8)), "are for speech"),
+        (lambda c: c.windows(4)._batcher({}, BatchOptions(pad_to=8)), "is for speech"),
         (lambda c: c.windows(12), "has no sample.*longest has 12"),
         (lambda c: c.windows(0), "seq_len must be at least 1"),
         (lambda c: c.windows(4.0), "seq_len must be an integer"),

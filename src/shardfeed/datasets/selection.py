@@ -3,6 +3,8 @@
 They are kept in the index cache, so that a node's ranks share them.
 """
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +16,7 @@ from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
 
 FILTERED = -1  # in place of a part's number, for a row that a rule leaves out
+UNKNOWN = "unknown"  # the part of `by` for rows that have no value
 
 
 class Population(Protocol):
@@ -185,6 +188,36 @@ class Selection:
     def checksum(self) -> str:
         """Tells one set of rows from another. Saved states hold it."""
         return f"{self._partition.index['checksum'][self._part]:016x}"
+
+
+def plain_spelling(value: str) -> str:
+    return unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
+
+
+def usual_spellings(codes: np.ndarray, values: list[str]) -> list[str]:
+    """Each value as most rows spell it: "Male" is "male", and "pt_br" "pt-BR".
+
+    `codes` has each row's place in `values`. A slip would make a tiny group that a temperature
+    oversamples, or put one speaker in two splits.
+    """
+    plain = [*map(plain_spelling, values)]
+    if len({*plain}) == len(values):
+        return values
+    counts = np.zeros(len(values), np.int64)
+    for chunk in chunks(len(codes)):
+        counts += np.bincount(codes[chunk], minlength=len(values))
+    usual: dict[str, str] = {}
+    for number in np.argsort(-counts, kind="stable").tolist():
+        usual.setdefault(plain[number], values[number])
+    return [usual[one] for one in plain]
+
+
+def sorted_parts(values: list[str]) -> tuple[list[str], np.ndarray]:
+    """The names of the parts of `by`, in order, and each value's part."""
+    numeric = all(re.fullmatch("-?[0-9]{1,19}", value) for value in values)
+    names = sorted({*values}, key=(lambda name: (int(name), name)) if numeric else None)
+    numbers = {name: number for number, name in enumerate(names)}
+    return names, np.array([numbers[value] for value in values])
 
 
 def _checksum_terms(rows: np.ndarray) -> np.ndarray:

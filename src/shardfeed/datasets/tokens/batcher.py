@@ -1,131 +1,190 @@
 """Turns rows of token views into batches, by describing them to the native gather kernel."""
 
-import operator
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 from shardfeed import _native
 from shardfeed._buffers import Allocate
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.batches import Batcher, BatchOptions, Located, Piece, Plan, Rows, Started
+from shardfeed.datasets.base import RaggedDataset
+from shardfeed.datasets.batches import (
+    Batch,
+    Batcher,
+    BatchOptions,
+    Located,
+    Piece,
+    Plan,
+    Rows,
+    Started,
+    ask_each,
+    groups_of,
+)
+from shardfeed.datasets.tokens.columns import token_columns, token_dtype
+from shardfeed.datasets.tokens.document_fields import DocumentFields, LocatedValues
 from shardfeed.datasets.tokens.document_index import document_index, require_separator
-from shardfeed.datasets.tokens.fields import TokenFields, batch_keys
+from shardfeed.datasets.tokens.exclusion import excluded_stretches, origin_of
+from shardfeed.datasets.tokens.fields import (
+    COMPUTED,
+    NUMBERS,
+    BatchShape,
+    TokenFields,
+    needs_documents,
+)
 from shardfeed.datasets.tokens.joined import JoinedStreams
-from shardfeed.datasets.tokens.pieces import JoinedLocator, Locator, Pieces, RowRules
+from shardfeed.datasets.tokens.pieces import REJECTED, JoinedLocator, Locator, Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream
-from shardfeed.formats.tokens.base import IDS, MASK
+from shardfeed.formats.tokens.base import FIRST_KEPT
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import FileSet
 
-Views = Mapping[str, tuple[RowRules, Locator]]
-
 _BUNDLE_BYTES = 2_000_000  # of the batches that one job makes together
+
+
+class TokenSource(Protocol):
+    """What a batcher needs of a view. One of `rows` is also a `RaggedDataset`."""
+
+    _rules: RowRules
+    _locator: Locator
 
 
 class TokenBatcher(Batcher):
     """Batches of token views that have no maps. The native gather kernel makes them."""
 
     unit = "tokens"
+    takes = ("pad_side",)
     steps_per_plan = 4096  # bundled batches are so quick that each plan's fixed cost shows
 
-    def __init__(self, views: Views, options: BatchOptions) -> None:
-        self._names = list(views)
-        self._rules = [rules for rules, _ in views.values()]
-        seq_len, segments = self._shared("seq_len"), self._shared("segments")
-        keys = batch_keys(options.fields, segments)
-        self._fields = TokenFields(keys, seq_len, options.fold_to or seq_len, segments)
-        if key := self._fields.document_key:
-            for rules in self._rules:
-                rules.stream.require_documents(f"The field {key}")
+    def __init__(self, views: Mapping[str, TokenSource], options: BatchOptions) -> None:
+        rules = {name: view._rules for name, view in views.items()}
+        self._names, self._rules = list(views), list(rules.values())
+        self.shape = shape = BatchShape.of(rules, options)
+        self._lengths = [
+            cast(RaggedDataset, one)._lengths for one in views.values() if shape.multiple
+        ]
+        streams = {name: one.stream for name, one in rules.items()}
+        self.keys = shape.keys(options.fields, streams)
+        stored = [key for key in self.keys if key not in COMPUTED]
+        kept, self.columns = _with_columns(streams, [key for key in stored if key != NUMBERS])
+        described = [key for key in stored if key not in self.columns]
+        self._document_key = next(filter(needs_documents, self.keys), [*described, None][0])
+        for stream in streams.values() if self._document_key else ():
+            stream.require_documents(f"The field {self._document_key}")
+        self.documents = DocumentFields(described, shape, rules, options.continues)
+        self.computed = (
+            *(key for key in self.keys if key in COMPUTED),
+            *self.documents.helper_keys,
+        )
+        self.gathered = self._gathered()
 
         self._locator = JoinedLocator(
-            [locator for _, locator in views.values()],
-            [len(rules.stream.paths) for rules in self._rules],
+            [view._locator for view in views.values()], [len(one.paths) for one in kept]
         )
-        streams = [self._rules[source].stream for source in self._locator.order]
-        self._streams = JoinedStreams(streams, (IDS, MASK))
+        order = self._locator.order
+        columns = range(FIRST_KEPT + len(self.columns))
+        self._streams = JoinedStreams([kept[source] for source in order], columns)
         self.files = FileSet(self._streams.files)
 
         tables: list[np.ndarray] = []
         shards = [
-            _shard_rules(stream, self._finds_documents(source), tables)
-            for source, stream in zip(self._locator.order, streams, strict=True)
+            _shard_rules(kept[source], self._rules[source], self._finds_documents(source), tables)
+            for source in order
         ]
         joined = shards[0] if len(shards) == 1 else np.concatenate(shards)
-        sources = np.array([_source_rule(rules) for rules in self._rules], np.int64)
-        gathered, paths = self._gathered.format, self._streams.paths
-        self.spec = _native.GatherSpec(gathered, sources, joined, paths, tables)
-        self.row_bytes = (seq_len + 1) * int(joined[:, 0].max())  # by the widest ids
-        self.rows_per_plan = min(max((1 << 24) // seq_len, 256), 16384)
+        self._origins = joined[:, -1].copy()  # of each shard's file, as a position in its stream
+        sources = np.array([_source_rule(one, tables) for one in self._rules], np.int64)
+        paths = self._streams.paths
+        self.spec = _native.GatherSpec(self.gathered.format, sources, joined, paths, tables)
+        token_bytes = int(joined[:, 0].max()) + sum(one.itemsize for one in self.columns.values())
+        self.row_bytes = (shape.seq_len + 1) * token_bytes * (1 + shape.halves)
+        self.rows_per_plan = min(max((1 << 24) // shape.seq_len, 256), 16384)
 
     def locate(self, rows: Rows) -> Located:
-        pieces = self._locator.pieces(rows.source, rows.sample)
-        ranges = self._streams.extents(pieces.shard, pieces.start, pieces.stored)
-        return _LocatedTokens(self, rows, pieces, *ranges)
+        pieces, values, lengths = self._locator.pieces(rows.source, rows.sample), None, None
+        if self.documents.names:
+            positions = self._origins[pieces.shard] + pieces.start
+            values = self.documents.locate(rows.source, pieces, positions)
+        if self.shape.multiple:
+            lengths = np.maximum(ask_each(self._lengths, rows.source, rows.sample, rows.seeds), 1)
+        placed, pieces = self._in_halves(rows, pieces) if self.shape.halves else (rows, pieces)
+        cut, firsts = pieces.stretches() if self.shape.paired else (pieces, None)
+        extents, first_extent = self._streams.extents(cut.shard, cut.start, cut.stored)
+        first_extent = first_extent if firsts is None else first_extent[firsts]
+        return LocatedTokens(self, rows, placed, pieces, extents, first_extent, lengths, values)
 
-    def plan(self, plan: _native.GatherPlan, rows: Rows) -> Plan:
-        bounds = list(map(int, rows.bounds))
-        counts = set(map(operator.sub, bounds[1:], bounds))
-        return _NativePlan(
-            plan, bounds, {count: self._fields.buffer_size(count) for count in counts}
-        )
+    def plan(self, located: "LocatedTokens", plan: _native.GatherPlan) -> Plan:
+        bounds = list(map(int, located.placed.bounds))
+        if self.shape.multiple or self.shape.halves or located.values:
+            return _SingleSteps(located, plan)
+        counts, width = np.unique(np.diff(bounds)).tolist(), self.shape.seq_len
+        sizes = {count: self.gathered.buffer_size(count, width) for count in counts}
+        return _NativePlan(plan, bounds, sizes, width)
 
     def explain(self, rows: Rows) -> list[Piece]:
-        width, paths = self._fields.row_length, self._streams.paths
-        folds = self._fields.seq_len // width  # if above 1, a sample is one piece of seq_len
+        pieces, shape = self._locator.pieces(rows.source, rows.sample), self.shape
+        if shape.halves:
+            rows, pieces = self._in_halves(rows, pieces)
+        if shape.paired:
+            pieces = pieces.stretches()[0]
+            pieces = pieces.take(pieces.placed > 0)
+        documents = np.full(len(pieces.row), None)
+        for source, own in groups_of(rows.source[pieces.row]):
+            if self._rules[source].whole_documents:
+                positions = self._origins[pieces.shard[own]] + pieces.start[own]
+                documents[own] = self.documents.numbers(source, positions)
+        folds = shape.seq_len // shape.row_length  # if above 1, a sample is one piece of seq_len
         names = [self._names[source] for source in rows.source.tolist()]
-        samples = rows.sample_ids.tolist()
-        columns = (column.tolist() for column in self._locator.pieces(rows.source, rows.sample))
+        samples, paths = rows.sample_ids.tolist(), self._streams.paths
+        columns = (column.tolist() for column in (*pieces[:4], documents))
         return [
             Piece(
                 row * folds + fold,
                 names[row],
                 samples[row],
                 paths[shard],
-                start + fold * width,
+                start + fold * shape.row_length,
                 placed // folds,
+                document,
             )
-            for row, shard, start, placed, _ in zip(*columns, strict=True)
+            for row, shard, start, placed, document in zip(*columns, strict=True)
             for fold in range(folds)
         ]
 
-    @property
     def _gathered(self) -> TokenFields:
         """The fields that the gather kernel fills."""
-        return self._fields
+        return TokenFields(self.shape, self.computed, self.columns)
 
     def _finds_documents(self, source: int) -> bool:
         """Whether the kernel must find where documents start inside a source's pieces."""
-        return bool(self._fields.document_key) and not self._rules[source].whole_documents
+        return bool(self._document_key) and not self._rules[source].whole_documents
 
-    def _shared(self, setting: str) -> Any:
-        values = [getattr(rules, setting) for rules in self._rules]
-        for name, value in zip(self._names, values, strict=True):
-            if value != values[0]:
-                raise ConfigError(
-                    f"Sources that share a batch need the same {setting}, but {self._names[0]!r} "
-                    f"has {values[0] or None} and {name!r} has {value or None}."
-                )
-        return values[0]
+    @staticmethod
+    def _in_halves(rows: Rows, pieces: Pieces) -> tuple[Rows, Pieces]:
+        """Each step's pairs as twice as many rows: all the chosen, and then all the rejected."""
+        step = np.searchsorted(rows.bounds, pieces.row, "right")
+        pieces = pieces.take(np.argsort(2 * step + (pieces.branch == REJECTED), kind="stable"))
+        bounds = [2 * bound for bound in rows.bounds]
+        halves = Rows._make([*(column[pieces.row] for column in rows[:5]), bounds])
+        return halves, pieces._replace(row=np.arange(len(pieces.row)))
 
 
-class _LocatedTokens(NamedTuple):
+class LocatedTokens(NamedTuple):
     """The pieces of some rows, and their bytes."""
 
     batcher: TokenBatcher
     rows: Rows
+    placed: Rows  # as the kernel has them, where a pair may be two
     pieces: Pieces
     extents: Extents
     first_extent: np.ndarray  # of each piece, and then the number of extents
+    lengths: np.ndarray | None  # of the samples, if they decide their batches' widths
+    values: LocatedValues | None
 
     def plan(self, ranges: _native.Ranges) -> Plan:
-        batcher, rows, pieces = self[:3]
-        # Maps see a filler row as the sample that it repeats. It is unscored afterwards.
-        sample_ids = rows.sample if batcher.user_code else rows.sample_ids
+        batcher, rows, pieces = self.batcher, self.placed, self.pieces
         plan = _native.GatherPlan(
             batcher.spec,
             ranges,
@@ -136,23 +195,39 @@ class _LocatedTokens(NamedTuple):
             first_piece=offsets(np.bincount(pieces.row, minlength=len(rows.sample))),
             source=rows.source,
             source_ids=rows.source_ids,
-            sample_ids=sample_ids,
+            sample_ids=rows.sample_ids,
             seeds=rows.seeds_field,
+            parts=np.column_stack(pieces[-3:]) if batcher.shape.paired else None,
+            scores_fillers=batcher.user_code is not None,
         )
-        return batcher.plan(plan, rows)
+        return batcher.plan(self, plan)
+
+    def size_of(self, step: int) -> tuple[int, int]:
+        """The samples of a step as the kernel has them, and their width."""
+        shape, (begin, end) = self.batcher.shape, self.rows.bounds[step : step + 2]
+        width = shape.seq_len
+        if self.lengths is not None and shape.multiple:
+            width = -(-int(self.lengths[begin:end].max()) // shape.multiple) * shape.multiple
+        return int(end - begin) * (1 + shape.halves), width
+
+    def gather(self, plan: _native.GatherPlan, step: int, allocate: Allocate) -> _native.GatherJob:
+        begin, (count, width) = int(self.placed.bounds[step]), self.size_of(step)
+        buffer = allocate(self.batcher.gathered.buffer_size(count, width))
+        return _native.GatherJob(plan, begin, begin + count, buffer, width)
 
 
 class _NativePlan(NamedTuple):
-    """Some steps that the gather kernel makes without Python, one or a bundle to a job."""
+    """Some steps of one width that the kernel makes without Python, one or a bundle to a job."""
 
     plan: _native.GatherPlan
     bounds: list[int]
     sizes: Mapping[int, int]  # of a batch's buffer, by its number of samples
+    width: int
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        plan, bounds, sizes = self
+        plan, bounds, sizes, width = self
         begin, end = bounds[step], bounds[step + 1]
-        return Started(_native.GatherJob(plan, begin, end, allocate(sizes[end - begin])))
+        return Started(_native.GatherJob(plan, begin, end, allocate(sizes[end - begin]), width))
 
     @property
     def steps_per_bundle(self) -> int:
@@ -161,6 +236,51 @@ class _NativePlan(NamedTuple):
     def start_bundle(self, steps: range, allocate: Allocate) -> _native.GatherBundle:
         buffer = allocate(len(steps) * max(self.sizes.values()))
         return _native.GatherBundle(self.plan, self.bounds[steps.start : steps.stop + 1], buffer)
+
+
+class _SingleSteps(NamedTuple):
+    """Steps that need a job each: of their own widths, of pairs, or with documents' values."""
+
+    located: LocatedTokens
+    plan: _native.GatherPlan
+
+    def start(self, step: int, allocate: Allocate) -> Started:
+        job, values = self.located.gather(self.plan, step, allocate), self.located.values
+        return _WithValues(job, values, self.located.rows.bounds[step]) if values else Started(job)
+
+
+class _WithValues(Started):
+    """A batch that gains its documents' values once the kernel has found its sequences."""
+
+    def __init__(self, job: _native.GatherJob, values: LocatedValues, first_sample: int) -> None:
+        super().__init__(job)
+        self._values, self._first_sample = values, first_sample
+
+    def finish(self) -> Batch:
+        batch = super().finish()
+        values = self._values.of_batch(batch, self._first_sample)
+        return batch | values.as_fields()
+
+
+def _with_columns(
+    streams: Mapping[str, Stream], names: list[str]
+) -> tuple[list[Stream], dict[str, np.dtype]]:
+    """The streams with those of these columns that have an entry a token, and their types."""
+    names = [name for name in names if any(name in token_columns(one) for one in streams.values())]
+    kept = [stream.keeping(names) if names else stream for stream in streams.values()]
+    for name in names:
+        if (
+            len(
+                found := {
+                    token_dtype(one, name): source
+                    for source, one in zip(streams, kept, strict=True)
+                }
+            )
+            > 1
+        ):
+            types = " but ".join(f"{dtype} in {source!r}" for dtype, source in found.items())
+            raise ConfigError(f"The column {name!r} is {types}. Store it alike in all sources.")
+    return kept, {name: token_dtype(kept[0], name) for name in names}
 
 
 class Cuts(IntEnum):
@@ -194,9 +314,18 @@ class SourceRule(NamedTuple):
     trims: int
     stored_pad: int
     document_multiple: int
+    excluded_table: int = -1
+    excluded_shift: int = 0
+    excluded_base: int = 0
 
 
-def _source_rule(rules: RowRules) -> SourceRule:
+def _source_rule(rules: RowRules, tables: list[np.ndarray]) -> SourceRule:
+    """If the source has excluded documents, their two tables are added to `tables`."""
+    excluded: tuple[int, ...] = ()
+    if rules.selection.exclusions:
+        index = excluded_stretches(rules.selection.exclusions)
+        excluded = len(tables), index.facts["shift"], origin_of(rules.stream)
+        tables += [index["edges"], index["directory"]]
     return SourceRule(
         rules.stream.vocab_size or 0,
         rules.closing,
@@ -204,12 +333,15 @@ def _source_rule(rules: RowRules) -> SourceRule:
         0 if rules.stored_pad is None else 1 + (rules.stored_pad == rules.stream.eos),
         rules.stored_pad or 0,
         rules.document_multiple,
+        *excluded,
     )
 
 
-def _shard_rules(stream: Stream, finds_documents: bool, tables: list[np.ndarray]) -> np.ndarray:
+def _shard_rules(
+    kept: Stream, rules: RowRules, finds_documents: bool, tables: list[np.ndarray]
+) -> np.ndarray:
     """One row a shard. If any needs the stream's table of documents, that is added to `tables`."""
-    records = stream.records
+    stream, records = rules.stream, rules.stream.records
     cuts, cut_value = np.zeros((2, len(records)), np.int64)
     if finds_documents:
         if stream.separator:
@@ -221,5 +353,5 @@ def _shard_rules(stream: Stream, finds_documents: bool, tables: list[np.ndarray]
         if (listed := records["indexed"] & ~fixed).any():
             cuts[listed], cut_value[listed] = Cuts.TABLE, len(tables)
             tables.append(document_index(stream)["starts"])
-    stored = (records[name] for name in ShardRule._fields[:4])
+    stored = (kept.records[name] for name in ShardRule._fields[:4])
     return np.column_stack([*stored, cuts, cut_value, stream.edges[:-1] - stream.starts])

@@ -1,40 +1,37 @@
 """A corpus: token shards, their documents, and the ways to view them as samples."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from hashlib import sha1
+from typing import Any, Literal
 
 import numpy as np
 
 from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import checked_index
+from shardfeed.datasets.tokens.columns import columns_of
 from shardfeed.datasets.tokens.document_views import PackView, RowView
 from shardfeed.datasets.tokens.documents import Documents, read_span
-from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
+from shardfeed.datasets.tokens.exclusion import checked_numbers
+from shardfeed.datasets.tokens.filtering import DocumentSelection, Exclusion, KeptDocuments
 from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.datasets.tokens.splitting import split_stream
 from shardfeed.datasets.tokens.views import BlockView, TokenView, WindowView
-
-if TYPE_CHECKING:
-    from shardfeed.datasets.filters import Condition
 
 
 class Corpus:
     """Token shards, as `sf.tokens` opened them. Take a view of it to get samples."""
 
-    def __init__(
-        self, stream: Stream, dtype: np.dtype, conditions: tuple["Condition", ...] = ()
-    ) -> None:
-        self._stream = stream
-        self._dtype = dtype
-        self._selection = DocumentSelection(stream, conditions)
+    def __init__(self, stream: Stream, dtype: np.dtype) -> None:
+        self._dtype, self._selection = dtype, DocumentSelection(stream)
 
     def __repr__(self) -> str:
         return f"<Corpus of {self.num_tokens:,} {self.dtype} tokens in {self._selection}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self._stream, self._dtype, self._selection.conditions)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_dtype": self._dtype, "_selection": self._selection}
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -75,14 +72,53 @@ class Corpus:
         from shardfeed.datasets.filters import Condition
 
         self._stream.require_documents("where()")
-        conditions = (*self._selection.conditions, Condition(condition))
-        filtered = Corpus(self._stream, self._dtype, conditions)
+        filtered = self._with(self._selection.meeting(Condition(condition)))
         if not filtered.num_tokens and self._stream.paths:
             raise ConfigError(
                 f"There is no document in {filtered._selection}: all "
                 f"{filtered.left_out['documents']:,} are left out. Loosen the condition."
             )
         return filtered
+
+    def by(self, column: str) -> dict[str, "Corpus"]:
+        """One corpus for each value of a column. Read each with `pack` or `rows`.
+
+        Values that differ only in case or in `_` for `-` are one, and a null is "unknown".
+        """
+        self._stream.require_documents("by()")
+        if not self._stream.paths:
+            return {}
+        if not (columns := columns_of(self._stream.shard(0))):
+            raise ConfigError(
+                f"by() needs a column, and {self._stream} has none. Prepare the data with keep=."
+            )
+        groups = self._selection.groups(one_of("column", column, columns))
+        return {group.value: self._with(self._selection.meeting(group)) for group in groups}
+
+    def exclude(self, documents: Iterable[int] | str) -> "Corpus":
+        """This corpus with some documents hidden: in every view, they become unscored padding.
+
+        Nothing else moves, so the order stays, and a saved state loads into the result.
+
+        Args:
+            documents: Their numbers, as `document(i)`, `document_numbers` and `explain` have them;
+                or a condition that they meet, as for `where`.
+        """
+        self._stream.require_documents("exclude()")
+        selection = self._selection._replace(exclusions=())
+        if isinstance(documents, str):
+            from shardfeed.datasets.filters import Condition
+
+            exclusion = Exclusion(selection.meeting(Condition(documents)))
+            count = exclusion.among.documents("exclude()").count
+        else:
+            numbers = checked_numbers(documents, selection, self.num_documents)
+            exclusion, count = (
+                Exclusion(selection, numbers, sha1(numbers.data).hexdigest()),
+                len(numbers),
+            )
+        exclusions = (*self._selection.exclusions, *[exclusion] * bool(count))
+        return self._with(selection._replace(exclusions=exclusions))
 
     def split(
         self, /, *, by: Literal["document", "shard", "megatron"] = "document", **shares: float
@@ -95,8 +131,7 @@ class Corpus:
         """
         unit = one_of("value of by=", by, ("document", "shard", "megatron"))
         parts = split_stream(self._stream, shares, unit, self._kept)
-        conditions = self._selection.conditions
-        return {name: Corpus(stream, self._dtype, conditions) for name, stream in parts.items()}
+        return {name: self._with(self._selection._replace(stream=parts[name])) for name in parts}
 
     def windows(
         self, seq_len: int, *, drop_tails: bool = False, stored_pad: Literal[False] | None = None
@@ -133,8 +168,8 @@ class Corpus:
             drop_tails: Accepts that the tails of several shards hold over 10% of the tokens.
             stored_pad: False says that a run of one id at the end of stored rows is to be learnt.
         """
-        stream = self._unfiltered("blocks", stored_pad)
-        return BlockView(stream, seq_len, align, end_token, segments, drop_tails)
+        selection = self._unfiltered("blocks", stored_pad)
+        return BlockView(selection, seq_len, align, end_token, segments, drop_tails)
 
     def rows(
         self,
@@ -144,7 +179,9 @@ class Corpus:
         too_long: Literal["truncate", "skip"] | None = None,
         stored_pad: int | Literal[False] | None = None,
     ) -> TokenView:
-        """One stored row or document a sample, padded to `seq_len`.
+        """One stored row or document a sample, padded to `seq_len`. A pair takes two rows.
+
+        Under a loader's `token_budget` or `pad_multiple`, a batch is as wide as its longest row.
 
         Args:
             seq_len: The length of a row.
@@ -164,6 +201,8 @@ class Corpus:
         too_long: Literal["split", "truncate", "skip"] | None = None,
         stored_pad: int | Literal[False] | None = None,
         document_multiple: int = 1,
+        max_documents: int | None = None,
+        share_prompt: bool = False,
     ) -> TokenView:
         """Whole documents packed into rows, best-fit. The first use builds a cached plan.
 
@@ -177,11 +216,32 @@ class Corpus:
                 says that such a run is to be learnt.
             document_multiple: Pads each document to a multiple of this, which must divide
                 `seq_len`, as context parallelism needs.
+            max_documents: The most documents in a row; its padding is one more sequence. A pair
+                counts as two, unless it shares its prompt.
+            share_prompt: For pairs: holds the prompt once, for both answers to attend to.
         """
-        return PackView(self._selection, seq_len, pad_id, too_long, stored_pad, document_multiple)
+        return PackView(
+            self._selection,
+            seq_len,
+            pad_id,
+            too_long,
+            stored_pad,
+            document_multiple,
+            max_documents,
+            share_prompt,
+        )
 
-    def _unfiltered(self, view: str, stored_pad: Literal[False] | None) -> Stream:
-        """The stream, for a view that can leave nothing out."""
+    def _with(self, selection: DocumentSelection) -> "Corpus":
+        corpus = copy.copy(self)
+        corpus._selection = selection
+        return corpus
+
+    def _unfiltered(self, view: str, stored_pad: Literal[False] | None) -> DocumentSelection:
+        """The selection, for a view that can leave nothing out."""
+        if self._stream.paired:
+            raise ConfigError(
+                f"{self._stream} holds pairs, which {view}() would cut apart. Use rows() or pack()."
+            )
         if self._stream.check_stored_pad(stored_pad, view) is not None:
             raise ConfigError(
                 f"{view}() cannot leave out padding. Pass stored_pad={stored_pad} to rows or pack."
@@ -191,7 +251,11 @@ class Corpus:
                 f"{view}() cuts the shards wherever a sample ends, so it cannot leave out "
                 f"documents of {self._selection}. Use pack() or rows()."
             )
-        return self._stream
+        return self._selection
+
+    @property
+    def _stream(self) -> Stream:
+        return self._selection.stream
 
     @property
     def _kept(self) -> KeptDocuments | None:

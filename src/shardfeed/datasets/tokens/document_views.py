@@ -2,28 +2,32 @@
 
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from shardfeed._checks import integer, one_of
+from shardfeed._checks import flag, integer, one_of, optional_integer
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
+from shardfeed.datasets.base import RaggedDataset
 from shardfeed.datasets.batches import IGNORED, groups_of
 from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
+from shardfeed.datasets.tokens.pairs import PairLayout
 from shardfeed.datasets.tokens.pieces import Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream, read_tokens
 from shardfeed.datasets.tokens.views import BLOCK_TOKENS, TokenView, checked_seq_len
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.order.packing import group_tokens, pack
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
 
 _READ_AT_ONCE = 1 << 22  # tokens, roughly
+_PIECES_AT_ONCE = 1 << 20
 
 # How many packing groups' rows make one block of shuffle="local"; part of that order. A row mixes
 # documents from all over its group, and blocks do not start where groups do, so reading a block of
@@ -35,7 +39,6 @@ class DocumentView(TokenView):
     """A view in which no piece crosses from one document into the next."""
 
     _too_long_choices: tuple[str, ...]  # the first is the default for data with no loss mask
-    _trims_while_reading = False  # whether the kernel finds stored padding, or a plan has done so
 
     def __init__(
         self,
@@ -44,25 +47,30 @@ class DocumentView(TokenView):
         pad_id: int,
         too_long: str | None,
         stored_pad: int | None,
-        document_multiple: int = 1,
+        **rules: Any,
     ) -> None:
-        self._selection, stream = selection, selection.stream
+        """`rules` are those of `RowRules` that only one kind of view has."""
+        stream = selection.stream
         seq_len = checked_seq_len(stream, seq_len)
-        if seq_len % (multiple := integer("document_multiple", document_multiple)):
-            raise ConfigError(f"document_multiple={multiple} must divide seq_len={seq_len}.")
         self._pad_id = integer("pad_id", pad_id, 0)
-        self._stored_pad = stream.check_stored_pad(stored_pad, self._name)
+        if stream.paired and stored_pad is not None and stored_pad is not False:
+            raise ConfigError(f"{stream} holds pairs, which have no stored_pad. Leave it out.")
+        self._stored_pad = (
+            None if stream.paired else stream.check_stored_pad(stored_pad, self._name)
+        )
         self._rules = RowRules(
-            stream,
+            selection,
             seq_len,
             whole_documents=True,
-            closing=IGNORED if stream.bos is None else stream.bos,
+            closing=IGNORED if stream.bos is None or stream.paired else stream.bos,
             pad_id=self._pad_id,
-            stored_pad=self._stored_pad if self._trims_while_reading else None,
-            document_multiple=multiple,
+            stored_pad=self._stored_pad if rules.get("unpacked") else None,  # else a plan trims
+            **rules,
         )
+        if seq_len % (multiple := self._rules.document_multiple):
+            raise ConfigError(f"document_multiple={multiple} must divide seq_len={seq_len}.")
         if not (is_chosen := too_long is not None):  # a cut would part an answer from its prompt
-            too_long = "skip" if stream.masked else self._too_long_choices[0]
+            too_long = "skip" if stream.masked or stream.paired else self._too_long_choices[0]
         self._too_long = one_of("value of too_long=", too_long, self._too_long_choices)
         stream.require_documents(f"{self._name}()")
         self._length = self._count_samples()
@@ -87,52 +95,78 @@ class DocumentView(TokenView):
     @abstractmethod
     def _count_samples(self) -> int: ...
 
+    @cached_property
+    def _pairs(self) -> PairLayout | None:
+        return PairLayout(self._rules, self._documents) if self._rules.paired else None
+
     def _survey(
         self, title: str, stored_pad: int | None, facts: dict[str, Any]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The positions of the documents that are not empty, and their lengths less `stored_pad`.
+        """The positions of the documents that are not empty, and the columns that each needs.
 
         At the end, `facts` gains the losses, and the number of "tokens" that are left.
         """
-        tokens = long_tokens = long_ones = 0
-        with progress(title, self._documents.num_tokens, "tokens") as advance:
-            for positions, stored in self._documents.chunks():
-                positions, lengths = positions[stored > 0], stored[stored > 0]
-                if stored_pad is not None and len(lengths):
-                    parts = _unpadded(self._rules.stream, positions, lengths, stored_pad)
-                    lengths = np.concatenate(list(parts))
-                tokens += int(lengths.sum())
+        documents, rules = self._documents, self._rules
+        tokens = dropped = long_ones = 0
+        with progress(title, documents.num_tokens, "tokens") as advance:
+            for chunk in chunks(documents.filled):
+                numbers = documents.among_filled(np.arange(chunk.start, chunk.stop))
+                positions, stored = documents.spans(numbers)
+                needed = stored
+                if stored_pad is not None:
+                    needed = np.concatenate(
+                        [*_unpadded(rules.stream, positions, stored, stored_pad)]
+                    )
+                sequences = needed[:, None]
+                if self._pairs:
+                    sequences, multiple = self._pairs.lengths(numbers), rules.document_multiple
+                    packed = (-(-sequences // multiple) * multiple).sum(1)
+                    needed = sequences.max(1) if rules.unpacked else packed
+                tokens += int(sequences.sum())
                 if self._too_long != "split":
-                    long = lengths[lengths > self.seq_len]
-                    long_tokens, long_ones = long_tokens + int(long.sum()), long_ones + len(long)
-                yield positions, lengths
+                    long = sequences[needed > self.seq_len]
+                    kept = self.seq_len if self._too_long == "truncate" else 0
+                    dropped += int(np.maximum(long - kept, 0).sum())
+                    long_ones += len(long)
+                yield positions, needed
                 advance(int(stored.sum()))
-        dropped = long_tokens - (long_ones * self.seq_len if self._too_long == "truncate" else 0)
         facts.update(tokens=tokens - dropped, dropped_tokens=dropped, dropped_documents=long_ones)
 
+    def _index(self, kind: str, settings: list[Any], build: Callable[[IndexWriter], None]) -> Index:
+        """A cached index that depends on the view's documents and on `settings`."""
+        stream, texts = self._rules.stream, self._rules.selection.texts
+        settings = [self.seq_len, *settings, stream.paired]
+        key, series = [settings, self._filter_identity()], [settings, texts]
+        return stream_index(kind, stream, key, build, series, reads_columns=stream.paired)
+
     def _check_losses(self, accepted: bool) -> None:
-        what = f"{self._name}({self.seq_len}) of {self._selection}"
+        what = f"{self._name}({self.seq_len}) of {self._rules.selection}"
         if not self._length:
-            other = "" if self._rules.stream.masked else ', or pass too_long="truncate"'
+            other = (
+                "" if self._rules.stream.masked or self._pairs else ', or pass too_long="truncate"'
+            )
             raise ConfigError(
                 f"{what} has no sample: all its documents are too long. Raise seq_len{other}."
             )
         skips = self._too_long == "skip"
+        packing = "" if skips or self._pairs else ", use pack() to keep every token"
         check_loss(
             f"{what} {'skips' if skips else 'truncates'} {self._dropped_documents:,} of "
             f"{self._documents.filled:,} documents as too long, which loses "
             f"{self.dropped_tokens:,} tokens",
             self.dropped_tokens,
             self.dropped_tokens + self._real_tokens(),
-            f"Raise seq_len{'' if skips else ', use pack() to keep every token'}, or pass "
-            f'too_long="{self._too_long}" to accept the loss.',
+            f'Raise seq_len{packing}, or pass too_long="{self._too_long}" to accept the loss.',
             accepted=accepted,
         )
 
     def _identity(self) -> dict[str, Any]:
         documents, count = self._documents, self._documents.filled
-        some = documents.spans(documents.among_filled(np.arange(64) * count // 64))[0].tolist()
+        numbers = documents.among_filled(np.arange(64) * count // 64)
+        some = documents.spans(numbers)[0].tolist()
         own = {"documents": count, "boundaries": digest(some), **self._filter_identity()}
+        if self._pairs:
+            own["pairs"] = digest(self._pairs.lengths(numbers).tolist())
         return {**super()._identity(), **own}
 
     def _filter_identity(self) -> dict[str, str]:
@@ -144,12 +178,22 @@ class DocumentView(TokenView):
         return {}
 
 
-class RowView(DocumentView):
-    """One document a sample."""
+class RowView(DocumentView, RaggedDataset):
+    """One document or pair a sample."""
 
     _name = "rows"
     _too_long_choices = ("truncate", "skip")
-    _trims_while_reading = True
+
+    def __init__(
+        self,
+        selection: DocumentSelection,
+        seq_len: int,
+        pad_id: int,
+        too_long: str | None,
+        stored_pad: int | None,
+    ) -> None:
+        self._rows_per_sample = 1 + selection.stream.paired
+        super().__init__(selection, seq_len, pad_id, too_long, stored_pad, unpacked=True)
 
     def _count_samples(self) -> int:
         return self._documents.filled if self._kept is None else len(self._kept)
@@ -158,17 +202,15 @@ class RowView(DocumentView):
     def _losses(self) -> dict[str, Any]:
         # Stored padding shows only in the ids, which are read only if some row may be too long.
         lengths = self._rules.stream.records["row_length"]
-        if lengths.all() and lengths.max() <= self.seq_len:
+        if lengths.all() and lengths.max() <= self.seq_len and not self._pairs:
             return {}
-        if not self._measured(None).facts["dropped_tokens"]:
-            return {}
-        return self._measured(self._stored_pad).facts
+        return self._sizes.facts if self._measured(None).facts["dropped_tokens"] else {}
 
     @cached_property
     def _kept(self) -> np.ndarray | None:
         """Each sample's place among the documents that are not empty, if any is skipped."""
         skips = self._too_long == "skip" and self.dropped_tokens
-        return self._measured(self._stored_pad)["kept"] if skips else None
+        return self._sizes["kept"] if skips else None
 
     @property
     def _block(self) -> int:
@@ -181,9 +223,29 @@ class RowView(DocumentView):
         kept = None if self._kept is None else zlib.crc32(self._kept.data)
         return super()._facts() | {"stored_pad": self._stored_pad, "packing": kept}
 
+    def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        places = self._places(samples)
+        if self._pairs or self._stored_pad is not None:
+            return self._sizes["lengths"][places].astype(np.int64)
+        lengths = self._documents.spans(self._documents.among_filled(places))[1]
+        return np.minimum(lengths, self.seq_len)
+
+    @property
+    def _longest(self) -> int:
+        return int(self._sizes.facts["longest"])
+
+    @property
+    def _total_length(self) -> int:
+        return int(self._sizes.facts["total"])
+
+    def _places(self, samples: np.ndarray) -> np.ndarray:
+        return samples if self._kept is None else self._kept[samples]
+
     def _locator(self, samples: np.ndarray) -> Pieces:
-        places = samples if self._kept is None else self._kept[samples]
-        position, length = self._documents.spans(self._documents.among_filled(places))
+        numbers = self._documents.among_filled(self._places(samples))
+        if self._pairs:
+            return self._pairs.pieces(np.arange(len(samples)), numbers)
+        position, length = self._documents.spans(numbers)
         # Whether stored padding is trailing shows only at the document's end.
         trims = self._stored_pad is not None
         stored = length if trims else np.minimum(length, self.seq_len + 1)
@@ -193,21 +255,30 @@ class RowView(DocumentView):
         )
 
     def _real_tokens(self) -> int:
-        if self._stored_pad is None:
+        if self._stored_pad is None and not self._pairs:
             return self._documents.num_tokens - self.dropped_tokens
-        return int(self._measured(self._stored_pad).facts["tokens"])
+        return int(self._sizes.facts["tokens"])
+
+    @cached_property
+    def _sizes(self) -> Index:
+        return self._measured(self._stored_pad)
 
     def _measured(self, stored_pad: int | None) -> Index:
-        stream = self._rules.stream
-        settings = [self.seq_len, self._too_long, stored_pad, stream.eos, self._filter_identity()]
-        return stream_index("rows-2", stream, settings, partial(self._measure, stored_pad))
+        settings = [self._too_long, stored_pad, self._rules.stream.eos]
+        return self._index("rows-3", settings, partial(self._measure, stored_pad))
 
     def _measure(self, stored_pad: int | None, writer: IndexWriter) -> None:
-        first = 0
+        first = longest = total = 0
         for _, lengths in self._survey("Measuring rows", stored_pad, writer.facts):
+            widths = np.minimum(lengths, self.seq_len)
+            if self._pairs or stored_pad is not None:  # else the documents' own lengths serve
+                writer.append("lengths", widths, np.uint32)
             if self._too_long == "skip":
-                writer.append("kept", first + np.flatnonzero(lengths <= self.seq_len))
-            first += len(lengths)
+                writer.append("kept", first + np.flatnonzero(lengths == widths))
+                widths = widths[lengths == widths]
+            first, total = first + len(lengths), total + int(widths.sum())
+            longest = max(longest, int(widths.max(initial=0)))
+        writer.facts.update(longest=longest, total=total)
 
 
 class PackView(DocumentView):
@@ -217,10 +288,44 @@ class PackView(DocumentView):
         first_piece: of each row, and then the number of pieces.
         position: of each piece's first token.
         stored: each piece's length; seq_len + 1 for seq_len tokens of a document that goes on.
+            A pair is one piece here, of all the columns that it takes.
     """
 
     _name = "pack"
     _too_long_choices = ("split", "truncate", "skip")
+
+    def __init__(
+        self,
+        selection: DocumentSelection,
+        seq_len: int,
+        pad_id: int,
+        too_long: str | None,
+        stored_pad: int | None,
+        document_multiple: int,
+        max_documents: int | None,
+        share_prompt: bool,
+    ) -> None:
+        stream, share_prompt = selection.stream, flag("share_prompt", share_prompt)
+        if share_prompt and not stream.paired:
+            raise ConfigError(f"share_prompt is for sf.pairs, and {stream} holds no pairs.")
+        if stream.paired and too_long not in (None, "skip"):
+            raise ConfigError(
+                f'pack() keeps a pair whole, so too_long can only be "skip", not {too_long!r}. '
+                'rows() also takes "truncate".'
+            )
+        each = 2 if stream.paired and not share_prompt else 1  # the documents of a piece
+        self._max_documents = optional_integer("max_documents", max_documents, each)
+        self._most_pieces = self._max_documents and self._max_documents // each
+        multiple = integer("document_multiple", document_multiple)
+        super().__init__(
+            selection,
+            seq_len,
+            pad_id,
+            too_long,
+            stored_pad,
+            document_multiple=multiple,
+            share_prompt=share_prompt,
+        )
 
     def _count_samples(self) -> int:
         return len(self._plan["first_piece"]) - 1
@@ -244,10 +349,34 @@ class PackView(DocumentView):
 
     def _settings(self) -> dict[str, Any]:
         """Those that differ from the plain way to pack."""
-        plain = {"too_long": "split", "stored_pad": None, "document_multiple": 1}
-        values = self._too_long, self._stored_pad, self._rules.document_multiple
-        own = dict(zip(plain, values, strict=True))
-        return {name: value for name, value in own.items() if value != plain[name]}
+        settings = [
+            ("too_long", self._too_long, "split"),
+            ("stored_pad", self._stored_pad, None),
+            ("document_multiple", self._rules.document_multiple, 1),
+            ("max_documents", self._max_documents, None),
+            ("share_prompt", self._rules.share_prompt, False),
+        ]
+        return {name: value for name, value, plain in settings if value != plain}
+
+    def _costs(self, samples: np.ndarray) -> np.ndarray:
+        return self._row_costs[samples] if len(samples) else samples
+
+    @cached_property
+    def _row_costs(self) -> np.ndarray:
+        def build(writer: IndexWriter) -> None:
+            firsts = self._plan["first_piece"]
+            step = max(_PIECES_AT_ONCE * len(self) // int(firsts[-1]), 1)
+            for first in range(0, len(self), step):
+                own = firsts[first : first + step + 1]
+                pieces = slice(own[0], own[-1])
+                lengths = np.minimum(self._plan["stored"][pieces], self.seq_len).astype(np.int64)
+                costs = lengths**2
+                if self._pairs:
+                    numbers = self._documents.containing(self._plan["position"][pieces])
+                    costs = self._pairs.costs(numbers)
+                writer.append("costs", np.add.reduceat(costs, own[:-1] - own[0]))
+
+        return self._index("costs-1", self._plan_settings, build)["costs"]
 
     def _locator(self, samples: np.ndarray) -> Pieces:
         plan = self._plan
@@ -255,6 +384,8 @@ class PackView(DocumentView):
         sizes = plan["first_piece"][samples + 1] - first
         row = np.repeat(np.arange(len(samples)), sizes)
         piece = np.arange(len(row)) + (first - offsets(sizes)[:-1])[row]
+        if self._pairs:
+            return self._pairs.pieces(row, self._documents.containing(plan["position"][piece]))
         stored = plan["stored"][piece].astype(np.int64)
         shard, start = self._rules.stream.locate(plan["position"][piece])
         return Pieces(row, shard, start, np.minimum(stored, self.seq_len), stored)
@@ -262,23 +393,25 @@ class PackView(DocumentView):
     @property
     def _disorder(self) -> int:
         # A piece is packed with its own group or the next, so a search ends within three groups
-        # of the right rows, each of which is at least a third full.
-        return 9 * (group_tokens(self.seq_len) // self.seq_len + 1)
+        # of the right rows, each of which is at least a third full, or has its most pieces.
+        fullest = min(self._most_pieces or self.seq_len, self.seq_len)
+        return 9 * (group_tokens(self.seq_len) // fullest + 1)
+
+    @property
+    def _plan_settings(self) -> list[Any]:
+        return [self._settings(), None if self._stored_pad is None else self._rules.stream.eos]
 
     @cached_property
     def _plan(self) -> Index:
-        stream = self._rules.stream
-        own = [self.seq_len, self._settings(), None if self._stored_pad is None else stream.eos]
-        series = [*own, [one.text for one in self._selection.conditions]]
-        settings = [*own, self._filter_identity()]
-        return stream_index("pack-3", stream, settings, self._build_plan, series=series)
+        return self._index("pack-3", self._plan_settings, self._build_plan)
 
     def _build_plan(self, writer: IndexWriter) -> None:
         documents = self._survey("Packing documents", self._stored_pad, writer.facts)
         pieces = 0
         checksums = [0, 0, 0]  # one an array, so that they do not depend on how rows are chunked
         writer.append("first_piece", [0])
-        for rows in pack(documents, self.seq_len, self._too_long, self._rules.document_multiple):
+        multiple = self._rules.document_multiple
+        for rows in pack(documents, self.seq_len, self._too_long, multiple, self._most_pieces):
             writer.append("first_piece", pieces + np.cumsum(rows.sizes))
             writer.append("position", rows.position)
             writer.append("stored", rows.stored, np.uint32)

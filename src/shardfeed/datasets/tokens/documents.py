@@ -28,6 +28,10 @@ class Documents:
         """The number of the document that holds each of these tokens."""
         return np.searchsorted(self._starts, positions, "right") - 1
 
+    def in_stream(self, numbers: np.ndarray) -> np.ndarray:
+        """The numbers of these documents among all of the stream's."""
+        return numbers
+
     def span(self, number: int) -> tuple[int, int]:
         positions, lengths = self.spans(np.array([number]))
         return int(positions[0]), int(lengths[0])

@@ -1,19 +1,26 @@
 """`Corpus.where`: the selection of a corpus's documents that meet some conditions."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from shardfeed._errors import ConfigError, DataError
+from shardfeed._errors import ConfigError
+from shardfeed._lazy import pa
 from shardfeed._progress import progress
-from shardfeed.datasets.selection import FILTERED, Selection
+from shardfeed.datasets.selection import (
+    FILTERED,
+    UNKNOWN,
+    Selection,
+    plain_spelling,
+    sorted_parts,
+    usual_spellings,
+)
+from shardfeed.datasets.tokens.columns import columns_of, document_tables
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.documents import Documents, documents
-from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -23,23 +30,69 @@ if TYPE_CHECKING:
 
 # `length` counts tokens. Where a table has another column of that name, these tell the two apart.
 _LENGTH, _COUNTED, _STORED = "length", "document.length", "stored.length"
+_MOST_GROUPS = 100_000
+
+
+class Group(NamedTuple):
+    """The condition of a part of `by`."""
+
+    column: str
+    value: str
+
+    @property
+    def text(self) -> str:
+        return f"{self.column} is {self.value!r}"
+
+
+class Exclusion(NamedTuple):
+    """The documents with these numbers in a selection, or all of them."""
+
+    among: "DocumentSelection"
+    numbers: np.ndarray | None = None
+    checksum: str | None = None  # of the numbers
 
 
 class DocumentSelection(NamedTuple):
-    """Which documents a corpus has: those of the stream that meet all the conditions."""
+    """Which documents a corpus has: those of the stream that meet all the conditions.
+
+    Those of `exclusions` stay among them, and are hidden only as they are read.
+    """
 
     stream: Stream
-    conditions: tuple["Condition", ...] = ()
+    conditions: tuple["Condition | Group", ...] = ()
+    exclusions: tuple[Exclusion, ...] = ()
 
     def __str__(self) -> str:
-        texts = " and ".join(repr(condition.text) for condition in self.conditions)
+        texts = " and ".join(map(repr, self.texts))
         return f"{self.stream} where {texts}" if texts else str(self.stream)
+
+    @property
+    def texts(self) -> list[str]:
+        return [condition.text for condition in self.conditions]
+
+    def meeting(self, condition: "Condition | Group") -> "DocumentSelection":
+        return self._replace(conditions=(*self.conditions, condition))
 
     def documents(self, needed_by: str) -> Documents:
         if not self.conditions or not self.stream.paths:
             return documents(self.stream, needed_by)
+        return KeptDocuments(self._selected(needed_by))
+
+    def groups(self, column: str) -> list[Group]:
+        """Those that hold any tokens, sorted by their values."""
+        rule = _ByColumn(self.stream, column)
+        parts = zip(rule.names, self._selected("by()").divided(rule), strict=False)
+        return [Group(column, name) for name, part in parts if part.total]
+
+    def _selected(self, needed_by: str) -> Selection:
         every = _AllDocuments(self.stream, documents(self.stream, needed_by))
-        return KeptDocuments(Selection.of(every, _Where(self.conditions)))
+        conditions = [one for one in self.conditions if not isinstance(one, Group)]
+        selection = Selection.of(every, _Meets(conditions) if conditions else None)
+        for group in self.conditions:
+            if isinstance(group, Group):
+                rule = _ByColumn(self.stream, group.column)
+                selection = selection.divided(rule)[rule.part_of(group.value)]
+        return selection
 
 
 @dataclass(frozen=True)
@@ -79,6 +132,9 @@ class KeptDocuments(Documents):
     def spans(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._starts[numbers], self.tokens_before[numbers + 1] - self.tokens_before[numbers]
 
+    def in_stream(self, numbers: np.ndarray) -> np.ndarray:
+        return np.asarray(self._selection.rows[numbers])
+
     def tokens_until(self, cuts: Sequence[int] | np.ndarray) -> np.ndarray:
         """How many kept tokens precede each of these boundaries between documents."""
         return np.asarray(self.tokens_before[np.searchsorted(self._starts, cuts)])
@@ -99,8 +155,51 @@ class KeptDocuments(Documents):
         writer.facts["fingerprint"] = fingerprint.hexdigest()
 
 
+class _ByColumn:
+    """The `Rule` with a part for each value of a column, and then an empty one."""
+
+    def __init__(self, stream: Stream, column: str) -> None:
+        self._stream, self._column, self.key = stream, column, ["by", column]
+        self._index = stream_index("groups-1", stream, column, self._build, reads_columns=True)
+        spellings = usual_spellings(self._index["codes"], self._index.facts["values"])
+        self.names, self._parts = sorted_parts(spellings)
+        self.count = len(self.names) + 1
+
+    def part_of(self, value: str) -> int:
+        """A part of a split may spell a value otherwise, or lack it."""
+        return [*map(plain_spelling, self.names), plain_spelling(value)].index(
+            plain_spelling(value)
+        )
+
+    def bind(self, population: _AllDocuments) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda rows: self._parts[self._index["codes"][rows]]
+
+    def _build(self, writer: IndexWriter) -> None:
+        import pyarrow.compute as pc
+
+        values: dict[str, int] = {}
+        for shard, table in document_tables(self._stream, [self._column]):
+            try:
+                texts = pc.utf8_trim_whitespace(table[self._column].cast(pa.large_string()))
+            except pa.ArrowException:
+                raise ConfigError(
+                    f"by() cannot group by {self._column!r}, which is {table[self._column].type} "
+                    f"in {shard.path}. Name a column of text or numbers."
+                ) from None
+            encoded = texts.fill_null("").combine_chunks().dictionary_encode()
+            found = (value or UNKNOWN for value in encoded.dictionary.to_pylist())
+            codes = np.array([values.setdefault(value, len(values)) for value in found], np.int32)
+            writer.append("codes", codes[encoded.indices.to_numpy()], np.int32)
+            if len(values) > _MOST_GROUPS:
+                raise ConfigError(
+                    f"by() would make over {_MOST_GROUPS:,} corpora of {self._stream}, one for "
+                    f"each value of {self._column!r}. Name another column, or use where()."
+                )
+        writer.facts["values"] = [*values]
+
+
 @dataclass(frozen=True)
-class _Where:
+class _Meets:
     """The `Rule` that keeps the documents which meet all the conditions."""
 
     conditions: Sequence["Condition"]
@@ -112,72 +211,33 @@ class _Where:
 
     def bind(self, population: _AllDocuments) -> Callable[[np.ndarray], np.ndarray]:
         stream = population.stream
-        if self._names <= {_LENGTH, _COUNTED} and _LENGTH not in _columns_of(stream.shard(0)):
+        used = {name for condition in self.conditions for name in condition.columns}
+        stored = columns_of(stream.shard(0))
+        available = [_LENGTH, *stored, *[_STORED] * (_LENGTH in stored), _COUNTED]
+        for condition in self.conditions:
+            condition.check_columns(dict.fromkeys(available), stream.paths[0])
+        names = {name: _LENGTH if name == _STORED else name for name in used - {_LENGTH, _COUNTED}}
+        if _LENGTH in used and all(_LENGTH in columns_of(shard) for shard in stream.shards):
+            names[_STORED] = _LENGTH
+        if not names:
             return lambda rows: np.where(self._meet({}, population.lengths(rows)), 0, FILTERED)
 
         kept, done = np.zeros(len(population), bool), 0
         with progress("Filtering documents", len(kept), "documents") as advance:
-            for shard, columns, count in self._tables(stream):
-                lengths = population.lengths(np.arange(done, done + count))
-                if _LENGTH in self._names and _STORED in columns:
+            for shard, table in document_tables(stream, sorted({*names.values()})):
+                lengths = population.lengths(np.arange(done, done + len(table)))
+                columns = {name: table[column] for name, column in names.items()}
+                if _LENGTH in used and _STORED in columns:
                     _check_lengths(shard, columns[_STORED], lengths)
-                kept[done : done + count] = self._meet(columns, lengths)
-                done += count
-                advance(count)
+                kept[done : done + len(table)] = self._meet(columns, lengths)
+                done += len(table)
+                advance(len(table))
         return lambda rows: np.where(kept[rows], 0, FILTERED)
-
-    @property
-    def _names(self) -> set[str]:
-        return {name for condition in self.conditions for name in condition.columns}
 
     def _meet(self, columns: dict[str, Any], lengths: np.ndarray) -> Any:
         columns = {**columns, _LENGTH: lengths, _COUNTED: lengths}
         return np.logical_and.reduce(
             [one.evaluate(columns, len(lengths)) for one in self.conditions]
-        )
-
-    def _tables(self, stream: Stream) -> Iterator[tuple[Shard, dict[str, Any], int]]:
-        """The stored columns that the conditions need, for so many documents at a time."""
-        for shard in stream.shards:
-            stored = _columns_of(shard)
-            available = [_LENGTH, *stored, *([_STORED] if _LENGTH in stored else [])]
-            for condition in self.conditions:
-                condition.check_columns(dict.fromkeys([*available, _COUNTED]), shard.path)
-
-        # A table has a row for each document of its file, also where a split has cut the file.
-        before = int(stream.starts[0])
-        whole = stream.between(-before, int(stream.records["num_tokens"].sum()) - before)
-        with closing(DocumentFinder(whole, range(len(whole.paths)))) as finder:
-            for number, shard in enumerate(stream.shards):
-                starts = np.concatenate(list(finder.starts(number)))
-                end = shard.start + shard.num_tokens
-                inside = (starts >= shard.start) & ((starts < end) | (end == whole.lengths[number]))
-                names = {name: name for name in self._names - {_LENGTH, _COUNTED, _STORED}}
-                if _LENGTH in _columns_of(shard) and self._names & {_LENGTH, _STORED}:
-                    names[_STORED] = _LENGTH
-                if not names:
-                    yield shard, {}, int(inside.sum())
-                    continue
-                for table in _rows_inside(shard, sorted(names.values()), inside):
-                    yield shard, {name: table[column] for name, column in names.items()}, len(table)
-
-
-def _columns_of(shard: Shard) -> tuple[str, ...]:
-    return shard._stored.columns.names if shard._stored.columns else ()
-
-
-def _rows_inside(shard: Shard, names: Sequence[str], inside: np.ndarray) -> Iterator[Any]:
-    """Chunks of a file's columns, with the rows for which `inside` is true."""
-    columns, rows = shard._stored.columns, 0
-    assert columns is not None
-    for table in columns.read(names):
-        rows += len(table)
-        if rows <= len(inside):
-            yield table.filter(inside[rows - len(table) : rows])
-    if rows != len(inside):
-        raise DataError(
-            f"{columns.file} has {rows:,} rows, but {shard.path} has {len(inside):,} documents, so "
-            "they cannot be matched. Check eos and bos, or prepare the data again."
         )
 
 

@@ -78,6 +78,7 @@ class TokenInspector(Inspector):
         encodings = [encoding for stream in streams for encoding in stream.catalog.encodings]
         facts = {
             "kind": "tokens",
+            "pairs": streams[0].paired,
             "format": distinct(encoding.format for encoding in encodings),
             "dtype": distinct(corpus.dtype.name for corpus in corpora),
             "shards": sum(len(stream.paths) for stream in streams),
@@ -104,7 +105,7 @@ class TokenInspector(Inspector):
         if facts["num_documents"] is not None:
             empty, found = facts.get("empty_documents"), facts.get("boundaries")
             notes = [found and ("as stored" if found == "index" else f"by {found}")]
-            notes += [empty and f"{empty:,} empty"]
+            notes += [empty and f"{empty:,} empty", facts.get("pairs") and "each a preference pair"]
             lines["documents"] = ", ".join([f"{facts['num_documents']:,}", *filter(None, notes)])
         elif not facts.get("boundaries", True):
             lines["documents"] = "not known; give --eos or --bos"
@@ -144,14 +145,14 @@ class TokenInspector(Inspector):
     def usual_seq_len(data: Sequence[Corpus]) -> int:
         longest = min(int(corpus._stream.lengths.max()) for corpus in data)
         fitting = 1 << max(longest.bit_length() - 4, 0)  # several of them, in a shard
-        return _SEQ_LEN if data[0]._stream.masked else min(_SEQ_LEN, fitting)
+        return _SEQ_LEN if _has_prompts(data[0]._stream) else min(_SEQ_LEN, fitting)
 
     @staticmethod
     def lenient_view(data: Sequence[Corpus], view: str | None) -> Facts:
         if view in ("windows", "blocks"):
             return {"drop_tails": True}
         usual = "truncate" if view == "rows" else "split"
-        return {"too_long": "skip" if data[0]._stream.masked else usual}
+        return {"too_long": "skip" if _has_prompts(data[0]._stream) else usual}
 
     def build_indexes(self) -> None:
         for corpus in self.data:
@@ -189,9 +190,11 @@ class TokenInspector(Inspector):
         return RowTokens(read_tokens(*self._stored(entry)), read_mask(*self._stored(entry)))
 
     def tokens_in(self, batch: Batch, row: int) -> RowTokens:
-        ids, real = batch["input_ids"][row], batch["attention_mask"][row] != 0
-        scored = np.append(False, batch["targets"][row, :-1] != IGNORED)
-        return RowTokens(ids[real], scored[real] if self._streams[0].masked else None)
+        """For pairs in two rows, those of the chosen and then those of the rejected."""
+        rows = slice(row, None, len(batch["input_ids"]) // self.dataset._rows_per_sample)
+        ids, real = batch["input_ids"][rows], batch["attention_mask"][rows] != 0
+        scored = np.pad(batch["targets"][rows, :-1] != IGNORED, [(0, 0), (1, 0)])
+        return RowTokens(ids[real], scored[real] if _has_prompts(self._streams[0]) else None)
 
     def decoder(self, tokenizer: str | None) -> Any:
         return load_decoder(tokenizer) if tokenizer else self._recorded_decoder
@@ -298,6 +301,7 @@ class TokenInspector(Inspector):
         if self.dataset is None:
             return dict.fromkeys(["view", "seq_len", "samples", "dropped_tokens", "padding"])
         views, capacity = parts_of(self.dataset), len(self.dataset) * self.dataset.seq_len
+        capacity *= self.dataset._rows_per_sample
         return {
             "view": views[0]._name,
             "seq_len": self.dataset.seq_len,
@@ -349,6 +353,10 @@ def _stretches(stream: Stream, scan: bool) -> list[tuple[Shard, int, int]]:
         start = shard.start + int(place - ends[number] + counts[number]) * _STRETCH
         stretches.append((shard, start, min(start + _STRETCH, shard.start + shard.num_tokens)))
     return stretches
+
+
+def _has_prompts(stream: Stream) -> bool:
+    return stream.masked or stream.paired
 
 
 def _boundaries(stream: Stream) -> str | None:

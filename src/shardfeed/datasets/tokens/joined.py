@@ -16,7 +16,7 @@ from shardfeed.storage.files import Extents
 _LARGEST_COPIED = 1 << 15  # runs; a longer table stays mapped, and is searched apart
 
 
-class _Column(NamedTuple):
+class _JoinedColumn(NamedTuple):
     """One column of all the shards."""
 
     number: int
@@ -54,10 +54,8 @@ class JoinedStreams:
             if number != IDS:
                 beside = joined(field(number, "file")) >= 0
                 file[beside] = sum(map(len, files)) + np.arange(np.count_nonzero(beside))
-                files += [
-                    one.catalog.files_of(one.numbers, field(number, "file")) for one in streams
-                ]
-            self._columns.append(_Column(number, width, file))
+                files += [one.catalog.side_files(one.numbers, number) for one in streams]
+            self._columns.append(_JoinedColumn(number, width, file))
         self.files = FileList.joined(files)
         self._last_token = joined("num_tokens") - 1
         self._one_run_each = bool((joined("runs") == 1).all())

@@ -5,15 +5,15 @@ a second kernel derives the batch's fields from the result. All work on single s
 `TokenMaps`, as each NumPy call in the training process may have to wait for the GIL.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from shardfeed import _native
-from shardfeed._buffers import Allocate
-from shardfeed.datasets.base import Dataset, Sample
+from shardfeed._buffers import Allocate, aligned_bytes
+from shardfeed.datasets.base import Sample
 from shardfeed.datasets.batches import (
     IGNORED,
     BadRow,
@@ -27,8 +27,9 @@ from shardfeed.datasets.batches import (
     Rows,
     Started,
 )
-from shardfeed.datasets.tokens.batcher import TokenBatcher, Views
-from shardfeed.datasets.tokens.fields import TokenFields
+from shardfeed.datasets.tokens.batcher import LocatedTokens, TokenBatcher
+from shardfeed.datasets.tokens.document_fields import LocatedValues
+from shardfeed.datasets.tokens.fields import NUMBERS, BatchShape, TokenFields, stored_columns
 from shardfeed.datasets.tokens.pieces import RowRules
 from shardfeed.datasets.user_code import Mapped, Maps, WrongResult
 
@@ -38,16 +39,26 @@ _SAMPLE_KEYS = ("input_ids", "targets", "attention_mask", "document_ids")
 class _Scoring(NamedTuple):
     """What a worker needs to know of a source to compute its targets. It pickles small."""
 
-    keys: tuple[str, ...]  # those of `_SAMPLE_KEYS` that its samples have
+    keys: tuple[str, ...]  # of the int64 arrays that its samples have
+    optional: tuple[str, ...]  # the fields that a map may ask for: columns and document numbers
     masked: bool
     whole_documents: bool
+    unpacked: bool
     closing: int
     segments: tuple[int, ...]
 
     @classmethod
-    def of(cls, rules: RowRules) -> "_Scoring":
-        keys = _SAMPLE_KEYS if rules.stream.has_documents else _SAMPLE_KEYS[:-1]
-        return cls(keys, rules.stream.masked, rules.whole_documents, rules.closing, rules.segments)
+    def of(cls, rules: RowRules, is_mapped: bool) -> "_Scoring":
+        stream, keys = rules.stream, (*_SAMPLE_KEYS, "branch_ids")
+        return cls(
+            keys[: 3 + stream.has_documents + stream.paired],
+            (*stored_columns(stream), *[NUMBERS] * stream.has_documents) if is_mapped else (),
+            stream.masked or stream.paired,
+            rules.whole_documents,
+            rules.unpacked,
+            rules.closing,
+            rules.segments,
+        )
 
     def targets(self, sample: Sample, last_stored_target: int) -> np.ndarray:
         """The targets that the view would give if it had stored this sample."""
@@ -66,51 +77,124 @@ class _Scoring(NamedTuple):
         return targets
 
 
-class _TokenSample(dict[str, Any]):
-    """A sample on its way through a chain of maps."""
+class _GatheredStep(NamedTuple):
+    """One step's samples, as the gather kernel has read them."""
 
-    __slots__ = ("last_stored_target", "predicted")
+    shape: BatchShape
+    arrays: Batch  # those with an entry a token
+    values: LocatedValues | None
+    lengths: np.ndarray | None  # of the samples, if a map is not to see the batch's padding
+    bad: set[int]
+    asked: Mapping[str, Mapping[int, Any]] = {}  # other fields that maps have asked for, by row
+
+    def margins(self, row: int) -> tuple[int, int]:
+        """The columns before and after a sample."""
+        spare = 0 if self.lengths is None else self.arrays["targets"].shape[1] - self.lengths[row]
+        return (spare, 0) if self.shape.pads_left else (0, spare)
+
+    def parts(self, row: int, unpacked: bool) -> Sample:
+        """A sample's parts of the arrays and of the values; they can be written to."""
+        (rows, width), (before, after) = self.arrays["targets"].shape, self.margins(row)
+        own = slice(row, None, rows // 2) if self.shape.halves else row
+        parts = {key: one[own, before : width - after] for key, one in self.arrays.items()}
+        if self.values:
+            first, end = self.values.places.searchsorted(
+                np.array([row, row + 1]) * self.shape.seq_len
+            )
+            entries = (first, ...) if unpacked else slice(first, end)
+            parts |= {key: one[entries] for key, one in self.values.values.items()}
+        return parts
+
+
+class _Unread(BaseException):
+    """A map has asked for a field that is not read yet. It passes through the map's handlers."""
+
+
+class _TokenSample(dict[str, Any]):
+    """A sample on its way through a chain of maps.
+
+    It also answers for its source's optional fields, but reads one only once a map asks for it.
+    """
+
+    __slots__ = ("last_stored_target", "optional", "predicted", "row", "step", "stored")
+    step: _GatheredStep
+    row: int
+    optional: tuple[str, ...]
+    stored: Sample  # its parts of the step
     last_stored_target: int
     predicted: np.ndarray  # the ids as they were when a map last saw to their targets
 
+    def __missing__(self, key: str) -> Any:
+        if key not in self.optional:
+            raise KeyError(key)
+        if key not in self.step.asked:
+            raise _Unread(key)
+        return _own(self.step.asked[key][self.row])
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in self.optional
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def holding(self, values: Sample) -> "_TokenSample":
+        sample = _TokenSample(values)
+        for name in self.__slots__:
+            setattr(sample, name, getattr(self, name))
+        return sample
+
+
+def _own(value: Any) -> Any:
+    """A copy of an array, or the value itself if it is a single one."""
+    if not isinstance(value, np.ndarray):
+        return value
+    return value.tolist() if value.ndim == 0 or value.dtype == object else value.copy()
+
 
 class TokenMaps(Maps):
-    """The map stage of token views. It takes `_SAMPLE_KEYS` arrays and the bad rows' numbers."""
+    """The map stage of token views. It takes a `_GatheredStep`."""
 
-    def __init__(
-        self, sources: Mapping[str, Dataset], rules: Sequence[RowRules], uses_targets: bool
-    ) -> None:
+    def __init__(self, sources: Mapping[str, Any], uses_targets: bool) -> None:
         super().__init__(sources)
-        self._scoring = [_Scoring.of(one) for one in rules]
+        self.scoring = [_Scoring.of(one._rules, bool(one._maps)) for one in sources.values()]
         self._uses_targets = uses_targets
 
-    def _unpack(self, rows: Rows, stored: tuple[Batch, set[int]]) -> list[_TokenSample | None]:
-        arrays, bad = stored
+    def attempt(self, task: tuple[Rows, _GatheredStep]) -> Mapped | str:
+        """`run`, or else the name of a field that must be read first."""
+        try:
+            return self.run(task)
+        except _Unread as unread:
+            return str(unread)
+
+    def _unpack(self, rows: Rows, step: _GatheredStep) -> list[_TokenSample | None]:
         samples: list[_TokenSample | None] = [None] * len(rows.source)
-        last_targets = arrays["targets"][:, -1].tolist()
         for row, source in enumerate(rows.source.tolist()):
-            if self.functions[source] and row not in bad:
-                sample = _TokenSample({key: arrays[key][row] for key in self._scoring[source].keys})
-                sample.last_stored_target, sample.predicted = last_targets[row], sample["input_ids"]
-                samples[row] = sample
+            if self.functions[source] and row not in step.bad:
+                scoring = self.scoring[source]
+                stored = step.parts(row, scoring.unpacked)
+                if "document_ids" not in scoring.keys:
+                    del stored["document_ids"]
+                samples[row] = sample = _TokenSample(stored)
+                sample.step, sample.row, sample.stored = step, row, stored
+                sample.optional, sample.predicted = scoring.optional, stored["input_ids"]
+                sample.last_stored_target = stored["targets"].item(-1)
         return samples
 
     def _lend(self, sample: _TokenSample) -> Sample:
-        return {key: one.copy() if key in _SAMPLE_KEYS else one for key, one in sample.items()}
+        return sample.holding({**sample, **{key: _own(sample[key]) for key in sample.stored}})
 
     def _check(self, before: _TokenSample, after: Sample, source: int, is_last: bool) -> Sample:
-        scoring, sample = self._scoring[source], _TokenSample(after)
-        sample.last_stored_target = before.last_stored_target
+        scoring, sample = self.scoring[source], before.holding(after)
         if "input_ids" not in after:
             raise WrongResult("returned no input_ids. Return the whole sample.")
-        for key in scoring.keys:
-            array, shape = np.asarray(after.get(key, before[key])), before[key].shape
-            if array.shape != shape or array.dtype.kind not in "biu":
-                raise WrongResult(
-                    f"returned {key} as {array.dtype} of shape {array.shape}, but they must stay "
-                    f"integers of shape {shape}. Cut or pad them to that length."
-                )
-            sample[key] = array.astype(np.int64)  # a copy, as the map may use its array again
+        for key, stored in before.stored.items():
+            sample[key] = _like(key, stored, after.get(key, before[key]))
+        if is_last and any(margins := before.step.margins(before.row)):
+            for key in after.keys() - before.stored.keys():
+                sample[key] = _widened(key, after[key], sample["input_ids"].shape, margins)
 
         sample.predicted = sample["input_ids"]
         if "targets" not in after and not scoring.masked:
@@ -132,26 +216,56 @@ class TokenMaps(Maps):
                 )
         return sample
 
-    def _repack(self, rows: Rows, stored: tuple[Batch, set[int]], samples: list[Any]) -> Any:
-        """The arrays with the samples written back, and the rows that have labels of their own."""
-        arrays, labelled = stored[0], []
-        for row, source in enumerate(rows.source.tolist()):
-            if isinstance(sample := samples[row], _TokenSample):
-                for key in self._scoring[source].keys:
-                    arrays[key][row] = sample[key]
+    def _new_keys(self, given: _TokenSample, sample: Sample) -> list[str]:
+        return [key for key in sample if key not in given.stored]
+
+    def _repack(self, rows: Rows, step: _GatheredStep, samples: list[Any]) -> Any:
+        """The step with the samples written back, and the rows that have labels of their own."""
+        labelled = []
+        for row, sample in enumerate(samples):
+            if isinstance(sample, _TokenSample):
+                for key, part in sample.stored.items():
+                    part[...] = sample[key]
                 if sample.get("labels") is not None:
                     labelled.append(row)
-        return arrays, labelled
+        return step._replace(asked={}), labelled
+
+
+def _like(key: str, stored: np.ndarray, value: Any) -> np.ndarray:
+    """What a map has returned for a stored field. It is copied, as the map may use it again."""
+    if stored.dtype == object:
+        listed = [*value] if stored.ndim else [value]
+        array = np.fromiter(listed, object, len(listed)).reshape([-1] * stored.ndim)
+    else:
+        array = np.asarray(value)
+    kind, kinds = ("integers", "biu") if stored.dtype.kind in "biu" else ("values", "biufO")
+    if array.shape != stored.shape or array.dtype.kind not in kinds:
+        raise WrongResult(
+            f"returned {key} as {array.dtype} of shape {array.shape}, but they must stay {kind} "
+            f"of shape {stored.shape}. Cut or pad them to that length, or use another key."
+        )
+    return array.astype(stored.dtype)
+
+
+def _widened(key: str, value: Any, shape: tuple[int, ...], margins: tuple[int, int]) -> Any:
+    """A new key's value, padded to the batch's width if it has an entry for each token."""
+    array = np.asarray(value) if key == "labels" or hasattr(value, "__array__") else None
+    if array is None or array.shape[: len(shape)] != shape:
+        return value
+    widths = [margins if axis == len(shape) - 1 else (0, 0) for axis in range(array.ndim)]
+    if key == "labels" and array.dtype.kind in "iu":
+        return np.pad(array.astype(np.int64), widths, constant_values=IGNORED)
+    return np.pad(array, widths)
 
 
 def _is_stale(before: _TokenSample, after: Sample) -> bool:
     """Whether a target predicts a replaced id, and the map has set no target at any such id."""
-    old, targets = before.predicted, after["targets"]
-    replaced = after["input_ids"] != old
+    old, targets = before.predicted.ravel(), after["targets"].ravel()
+    replaced = after["input_ids"].ravel() != old
     if not replaced.any() or not (replaced[1:] & (targets[:-1] == old[1:])).any():
         return False
     near = replaced | np.append(replaced[1:], False)  # a masked LM's targets are not shifted
-    return not (near & (targets != before["targets"]) & (targets != IGNORED)).any()
+    return not (near & (targets != before["targets"].ravel()) & (targets != IGNORED)).any()
 
 
 class MappedTokenBatcher(TokenBatcher):
@@ -159,65 +273,110 @@ class MappedTokenBatcher(TokenBatcher):
 
     steps_per_plan = Batcher.steps_per_plan
 
-    def __init__(self, views: Views, options: BatchOptions, sources: Mapping[str, Dataset]) -> None:
-        self._mapped = [bool(source._maps) for source in sources.values()]
+    def __init__(self, views: Mapping[str, Any], options: BatchOptions) -> None:
+        self._views, self._options = views, options
+        self._mapped = [bool(view._maps) for view in views.values()]
         super().__init__(views, options)
-        uses_targets = bool({"targets", "labels", "segment_targets"} & {*self._fields.keys})
-        self.user_code = TokenMaps(sources, self._rules, uses_targets).run
+        self.assembled = TokenFields(self.shape, self.computed, {})
+        uses_targets = {"targets", "labels", "segment_targets", "completion_mask"} & {*self.keys}
+        self._maps = TokenMaps(views, bool(uses_targets))
+        self.user_code = self._maps.attempt
+        # For each other field that a map has asked for: the sources that have it, and their reader.
+        self._readers: dict[str, tuple[list[int], MappedTokenBatcher]] = {}
 
-    def plan(self, plan: _native.GatherPlan, rows: Rows) -> Plan:
-        return _MappedPlan(self, plan, rows)
+    def plan(self, located: LocatedTokens, plan: _native.GatherPlan) -> Plan:
+        return _MappedPlan(self, located, plan)
 
-    @cached_property
-    def _gathered(self) -> TokenFields:
-        seq_len = self._fields.seq_len
-        return TokenFields(_SAMPLE_KEYS, seq_len, seq_len, self._rules[0].segments)
-
-    def _finds_documents(self, source: int) -> bool:
-        rules = self._rules[source]
-        is_for_map = self._mapped[source] and rules.stream.has_documents
-        return (is_for_map and not rules.whole_documents) or super()._finds_documents(source)
-
-    def _fill(
-        self, gather: _native.GatherJob, rows: Rows, buffer: np.ndarray, call: Call
+    def fill(
+        self,
+        located: LocatedTokens,
+        step: int,
+        gather: _native.GatherJob,
+        buffer: np.ndarray,
+        call: Call,
     ) -> Filled:
-        gather.wait()
-        bad_rows = [BadRow(*bad) for bad in gather.bad_rows]
-        step: Mapped = call((rows, (gather.batch(), {bad.row for bad in bad_rows})))
-        step.check_keys({*self._fields.keys} - {"labels"})
-        arrays, labelled = step.made
-        bad_rows += step.bad_rows
+        rows, placed = located.rows.step(step), located.placed.step(step)
+        gathered, hidden = _gathered_step(located, step, gather)
+        # An excluded row is mapped as a filler row is, so that every batch has the same keys.
+        shown = rows._replace(sample_ids=np.where(hidden, -1, rows.sample_ids))
+        asked = {key: self._read(key, rows) for key in [*self._readers]}
+        while isinstance(mapped := call((shown, gathered._replace(asked=asked))), str):
+            asked[mapped] = self._read(mapped, rows)
+        mapped.check_keys({*self.keys} - {"labels"})
+        gathered, labelled = mapped.made
+        bad_rows = [*(BadRow(*bad) for bad in gather.bad_rows), *mapped.bad_rows]
+        is_bad = np.isin(range(len(hidden)), [bad.row for bad in bad_rows])
 
-        is_bad = np.zeros(len(rows.sample), bool)
-        is_bad[[bad.row for bad in bad_rows]] = True
+        arrays, halves = dict(gathered.arrays), 1 + self.shape.halves
+        columns = {key: arrays.pop(key) for key in self.columns}
         job = _native.AssembleJob(
-            self._fields.format,
+            self.assembled.format,
             buffer,
             **arrays,
-            source_ids=rows.source_ids,
-            sample_ids=rows.sample_ids,
-            seeds=rows.seeds_field,
-            bad=is_bad,
+            source_ids=placed.source_ids,
+            sample_ids=placed.sample_ids,
+            seeds=placed.seeds_field,
+            bad=np.tile(is_bad, halves),
+            hidden=np.tile(hidden, halves),
         )
         job.wait()
         batch = job.batch()
-        added = {key: self._folded(values) for key, values in step.added.items()}
+        for key, column in columns.items():
+            column[np.tile(is_bad | ~shown.real, halves)] = 0
+            batch[key] = self._folded(column)
+        if gathered.values:
+            values = gathered.values.of_batch(batch)
+            batch |= values.as_fields()
+        width = arrays["targets"].shape[1]
+        added = {key: self._in_rows(values, width) for key, values in mapped.added.items()}
         if labelled and "labels" in batch and np.shape(added["labels"]) == batch["labels"].shape:
             # Rows whose maps gave no labels keep those that follow from their targets.
-            others = np.repeat(
-                ~np.isin(range(len(is_bad)), labelled), len(batch["labels"]) // len(is_bad)
-            )
+            others = np.tile(self._folded(~np.isin(range(len(is_bad)), labelled)), halves)
             added["labels"] = np.where(others[:, None], batch["labels"], added["labels"])
         elif not labelled:
             added.pop("labels", None)
         batch |= added
         if labelled and "num_targets" in batch and "targets" not in batch:
             batch["num_targets"] = int(np.count_nonzero(np.asarray(batch["labels"]) != IGNORED))
-        return Filled(batch, job.used, job.capacity, bad_rows)
+        return Filled(batch, job.used, job.capacity, bad_rows, gather.excluded)
+
+    def _gathered(self) -> TokenFields:
+        keys = (*_SAMPLE_KEYS, *["branch_ids"] * self.shape.paired, " scored")
+        shape = self.shape._replace(row_length=self.shape.seq_len)
+        return TokenFields(shape, (*keys, *self.documents.helper_keys), self.columns)
+
+    def _finds_documents(self, source: int) -> bool:
+        rules = self._rules[source]
+        is_for_map = self._mapped[source] and rules.stream.has_documents
+        return (is_for_map and not rules.whole_documents) or super()._finds_documents(source)
+
+    def _read(self, key: str, rows: Rows) -> dict[int, Any]:
+        """A field that is not among the loader's, for each of these rows whose source has it."""
+        if key not in self._readers:
+            sources = [n for n, one in enumerate(self._maps.scoring) if key in one.optional]
+            views = {self._names[source]: self._views[self._names[source]] for source in sources}
+            self._readers[key] = sources, type(self)(views, self._options._replace(fields=key))
+        sources, reader = self._readers[key]
+        if not len(places := np.flatnonzero(np.isin(rows.source, sources))):
+            return {}
+        own = Rows._make([*(column[places] for column in rows[:5]), (0, len(places))])
+        located = reader.locate(own._replace(source=np.searchsorted(sources, own.source)))
+        _, located, plan = cast(_MappedPlan, located.plan(reader.files.stage(located.extents)))
+        step, _ = _gathered_step(located, 0, located.gather(plan, 0, aligned_bytes))
+        return {
+            row: step.parts(number, self._rules[rows.source[row]].unpacked)[key]
+            for number, row in enumerate(places.tolist())
+        }
+
+    def _in_rows(self, values: Any, width: int) -> Any:
+        """A new key's values as a batch has them, where a sample is several rows."""
+        if self.shape.halves and isinstance(values, np.ndarray) and values.shape[1:3] == (2, width):
+            return np.concatenate([values[:, 0], values[:, 1]])
+        return self._folded(values)
 
     def _folded(self, values: Any) -> Any:
-        """A new key's values, one a row: cut if they have one entry a token, else repeated."""
-        seq_len, width = self._fields.seq_len, self._fields.row_length
+        """Under `fold_to`, values are cut if they have one entry a token, and else repeated."""
+        seq_len, width = self.shape.seq_len, self.shape.row_length
         if width == seq_len:
             return values
         if not isinstance(values, np.ndarray):
@@ -227,16 +386,30 @@ class MappedTokenBatcher(TokenBatcher):
         return np.repeat(values, seq_len // width, axis=0)
 
 
+def _gathered_step(
+    located: LocatedTokens, step: int, job: _native.GatherJob
+) -> tuple[_GatheredStep, np.ndarray]:
+    """What a job gathers, and which of its samples are excluded whole."""
+    job.wait()
+    arrays, (begin, end) = job.batch(), located.rows.bounds[step : step + 2]
+    bad = {row for row, _ in job.bad_rows}
+    hidden = ~arrays[" scored"][: end - begin]
+    hidden[[*bad]] = False
+    values = located.values and located.values.of_batch(arrays, begin)
+    arrays.pop(" scored", None)
+    lengths = None if located.lengths is None else located.lengths[begin:end]
+    return _GatheredStep(located.batcher.shape, arrays, values, lengths, bad), hidden
+
+
 class _MappedPlan(NamedTuple):
     """Some steps, each of which is a Python job."""
 
     batcher: MappedTokenBatcher
+    located: LocatedTokens
     plan: _native.GatherPlan
-    rows: Rows
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        batcher, (begin, end) = self.batcher, map(int, self.rows.bounds[step : step + 2])
-        stored = allocate(batcher._gathered.buffer_size(end - begin))
-        gather = _native.GatherJob(self.plan, begin, end, stored)
-        buffer = allocate(batcher._fields.buffer_size(end - begin))
-        return Started(PythonJob(partial(batcher._fill, gather, self.rows.step(step), buffer)))
+        batcher, located, plan = self
+        gather = located.gather(plan, step, allocate)
+        buffer = allocate(batcher.assembled.buffer_size(*located.size_of(step)))
+        return Started(PythonJob(partial(batcher.fill, located, step, gather, buffer)))

@@ -1,13 +1,16 @@
 """What a view tells the batcher: which pieces of its shards make up some samples, and how."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed.datasets.batches import IGNORED, groups_of
+from shardfeed.datasets.tokens.filtering import DocumentSelection
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.runs import offsets
+
+PROMPT, CHOSEN, REJECTED = range(3)  # the values of `branch_ids`
 
 
 class Pieces(NamedTuple):
@@ -18,6 +21,24 @@ class Pieces(NamedTuple):
     start: np.ndarray  # the first token's number in its file
     placed: np.ndarray  # how many tokens go into the row
     stored: np.ndarray  # how many are read; the one after those placed is the last one's target
+    # Only pairs have these.
+    branch: Any = None
+    prompt: Any = None  # how many of its first tokens are not scored
+    gap: Any = None  # how many tokens of its file lie between those and the rest
+
+    def take(self, places: np.ndarray) -> "Pieces":
+        return Pieces(*(column[places] for column in self if column is not None))
+
+    def stretches(self) -> tuple["Pieces", np.ndarray]:
+        """The pieces cut at their gaps; and each one's first stretch, and then their number."""
+        counts = 1 + ((self.gap > 0) & (self.prompt < self.stored))
+        cut, first = self.take(np.arange(len(counts)).repeat(counts)), offsets(counts)
+        front, back = first[:-1][counts > 1], first[:-1][counts > 1] + 1
+        cut.start[back] += cut.prompt[back] + cut.gap[back]
+        for lengths in cut.placed, cut.stored:
+            lengths[front] = cut.prompt[front]
+            lengths[back] -= cut.prompt[back]
+        return cut, first
 
 
 Locator = Callable[[np.ndarray], Pieces]  # gives the pieces of the i-th sample as row i
@@ -26,7 +47,7 @@ Locator = Callable[[np.ndarray], Pieces]  # gives the pieces of the i-th sample 
 class RowRules(NamedTuple):
     """How a view's pieces become rows."""
 
-    stream: Stream
+    selection: DocumentSelection
     seq_len: int
     whole_documents: bool  # whether no piece has a document's start inside it
     closing: int = IGNORED  # the target of a piece's last token, when it was read without the next
@@ -34,6 +55,16 @@ class RowRules(NamedTuple):
     stored_pad: int | None = None
     segments: tuple[int, ...] = ()
     document_multiple: int = 1
+    unpacked: bool = False  # whether a sample is one document or pair
+    share_prompt: bool = False
+
+    @property
+    def stream(self) -> Stream:
+        return self.selection.stream
+
+    @property
+    def paired(self) -> bool:
+        return self.stream.paired
 
 
 class Grid:
@@ -93,6 +124,6 @@ class JoinedLocator:
             locator, first_shard = self._groups[group]
             part = locator(sample[rows])
             parts.append(part._replace(row=rows[part.row], shard=part.shard + first_shard))
-        columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
-        by_row = np.argsort(columns[0], kind="stable")
-        return Pieces(*(column[by_row] for column in columns))
+        columns = (column for column in zip(*parts, strict=True) if column[0] is not None)
+        joined = Pieces(*map(np.concatenate, columns))
+        return joined.take(np.argsort(joined.row, kind="stable"))

@@ -34,7 +34,6 @@ class TokenView(Dataset):
     """
 
     _name: str
-    _selection: DocumentSelection
     _rules: RowRules
     _locator: Locator
     _length: int
@@ -48,10 +47,12 @@ class TokenView(Dataset):
     def _item(self, row: Rows) -> dict[str, Any]:
         """The sample of one row, with that row's seed."""
         batch = self._own_batcher.read(row)
-        return {key: values[0] for key, values in batch.items() if key != "segment_targets"}
+        batch.pop("segment_targets", None)
+        rows = self._rows_per_sample
+        return {key: one if len(one) == rows > 1 else one[0] for key, one in batch.items()}
 
     def __repr__(self) -> str:
-        return f"<{self._name}({self.seq_len}) of {self._selection}: {len(self):,} samples>"
+        return f"<{self._name}({self.seq_len}) of {self._rules.selection}: {len(self):,} samples>"
 
     @property
     def seq_len(self) -> int:
@@ -108,10 +109,6 @@ class TokenView(Dataset):
 
     @classmethod
     def _batcher(cls, sources: Mapping[str, Dataset], options: BatchOptions) -> Batcher:
-        if options.pad_to is not None or options.pad_multiple is not None:
-            raise ConfigError(
-                "pad_to and pad_multiple are for speech. A token view's seq_len sets the width."
-            )
         views = {}
         for name, source in sources.items():
             if not isinstance(source, TokenView):
@@ -121,10 +118,10 @@ class TokenView(Dataset):
                 )
             if options.fold_to is not None:
                 _check_fold(name, source, options.fold_to)
-            views[name] = (source._rules, source._locator)
+            views[name] = source
         check_tokenizers(sources)
         if any(source._maps for source in sources.values()):
-            return MappedTokenBatcher(views, options, sources)
+            return MappedTokenBatcher(views, options)
         return TokenBatcher(views, options)
 
     @cached_property
@@ -133,7 +130,7 @@ class TokenView(Dataset):
 
     @cached_property
     def _documents(self) -> Documents:
-        return self._selection.documents(f"Finding the documents of {self._name}()")
+        return self._rules.selection.documents(f"Finding the documents of {self._name}()")
 
 
 class _GridView(TokenView):
@@ -145,7 +142,7 @@ class _GridView(TokenView):
         """Samples follow each shard's origin, and read `overlap` tokens of the next."""
         stream, seq_len = rules.stream, rules.seq_len
         counts = np.maximum(stream.starts + stream.lengths - origins - overlap, 0) // seq_len
-        self._selection, self._rules = DocumentSelection(stream), rules
+        self._rules = rules
         self._locator = Grid(seq_len, origins, counts, np.full(len(counts), seq_len + overlap))
         self._length = int(counts.sum())
         if not self._length:
@@ -178,8 +175,9 @@ class WindowView(_GridView):
 
     _name = "windows"
 
-    def __init__(self, stream: Stream, seq_len: int, drop_tails: bool) -> None:
-        rules = RowRules(stream, checked_seq_len(stream, seq_len), whole_documents=False)
+    def __init__(self, selection: DocumentSelection, seq_len: int, drop_tails: bool) -> None:
+        stream = selection.stream
+        rules = RowRules(selection, checked_seq_len(stream, seq_len), whole_documents=False)
         super().__init__(rules, stream.starts, overlap=1, drop_tails=drop_tails)
 
 
@@ -190,18 +188,19 @@ class BlockView(_GridView):
 
     def __init__(
         self,
-        stream: Stream,
+        selection: DocumentSelection,
         seq_len: int,
         align: int | None,
         end_token: int | None,
         segments: Sequence[int] | None,
         drop_tails: bool,
     ) -> None:
+        stream = selection.stream
         seq_len = checked_seq_len(stream, seq_len)
         if align is not None:
             _check_alignment(stream, seq_len, integer("align", align))
         rules = RowRules(
-            stream,
+            selection,
             seq_len,
             whole_documents=False,
             closing=IGNORED if end_token is None else integer("end_token", end_token, 0),
