@@ -132,6 +132,13 @@ class Selection:
         """The usable rows; with a rule of one part, those of them that it keeps."""
         return cls(_Partition(population, None, rule), 0)
 
+    def over(self, population: Population) -> "Selection":
+        """What the same rules select of another population with the same rows."""
+        parent, rule = self._partition._parent, self._partition._rule
+        return Selection(
+            _Partition(population, parent and parent.over(population), rule), self._part
+        )
+
     def divided(self, rule: Rule) -> list["Selection"]:
         partition = _Partition(self.population, self, rule)
         return [Selection(partition, part) for part in range(rule.count)]
