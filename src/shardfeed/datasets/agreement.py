@@ -7,6 +7,7 @@ from typing import Any
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.base import Dataset, parts_of
 from shardfeed.datasets.foreign import ForeignDataset
+from shardfeed.datasets.tokens.pieces import RowRules
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
 
 
@@ -39,6 +40,12 @@ def pad_ids(sources: Mapping[str, Dataset]) -> set[tuple[int, bool]]:
         elif (pad_id := getattr(part, "_pad_id", None)) is not None:
             found.add((pad_id, False))
     return found
+
+
+def row_rules(sources: Mapping[str, Dataset]) -> list[RowRules]:
+    """Those of the sources that are views of tokens."""
+    found = (getattr(part, "_rules", None) for _, part in _parts(sources))
+    return [rules for rules in found if isinstance(rules, RowRules)]
 
 
 def collates_with(sources: Mapping[str, Dataset], function: object) -> bool:
