@@ -13,7 +13,7 @@ from shardfeed.loader.loader import Loader
 
 if _typing.TYPE_CHECKING:
     from shardfeed import prepare
-    from shardfeed.prepare._cached import chats, text
+    from shardfeed.prepare._cached import chats, pairs, text
 
 __all__ = [
     "ConfigError",
@@ -25,6 +25,7 @@ __all__ = [
     "dataset",
     "load",
     "mix",
+    "pairs",
     "prepare",
     "text",
     "tokens",

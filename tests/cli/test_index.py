@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 import shardfeed as sf
-from shardfeed.storage import indexes
-from support.commands import error_of, run, run_json
+from shardfeed.storage import entries, indexes
+from support.commands import error_of, run, run_json, write_tokenizer
 from support.speech import clips, write_corpus
 from support.tokens import joined, random_documents, write_bin
 
@@ -59,6 +59,25 @@ def test_listing_and_clearing_keep_to_the_path(folder):
     assert covered(run_json("index", "--list")) == {"web2", "mel"}
     assert "Deleted from the cache" in run("index", "--clear").out
     assert run_json("index", "--list")["cached"] == []
+
+
+def test_raw_data_is_prepared_verified_listed_and_cleared(folder, cache):
+    write_tokenizer(folder / "tokenizer.json", ["?", "a", "</s>"])
+    (folder / "raw.jsonl").write_text('{"text": "a a a"}\n' * 20)
+    config = folder / "raw.yaml"
+    config.write_text(
+        "text: raw.jsonl\ntokenizer: tokenizer.json\nview: pack\nseq_len: 8\nbatch_size: 2"
+    )
+    assert "without PATH" in error_of("index", config, "--list")
+    assert run_json("index", config)["cached"]
+    assert run_json("verify", config)["tokens"] == 80
+    assert "80" in run("inspect", config).out
+    assert "a a a" in run("explain", config, "--step", 0).out
+    size = run_json("index", "--list")["prepared_bytes"]
+    assert (size > 160, run_json("index", "--clear")["prepared_bytes"]) == (True, 0)  # in use
+    entries._in_use.pop(next(cache.glob("prepared/*/shardfeed.json")).parent).close()
+    assert run_json("index", "--clear")["prepared_bytes"] == size
+    assert run_json("index", "--list")["prepared_bytes"] == 0
 
 
 def test_what_makes_no_sense_is_refused():

@@ -178,7 +178,7 @@ def test_idle_shards_are_deleted_unless_a_job_holds_them(cache, tokenizer):
     for mark in cache.glob("prepared/*.used"):
         os.utime(mark, (1, 1))
     sf.text(ROWS[:3], tokenizer=tokenizer)
-    assert not list(cache.glob(f"prepared/{idle.stem}*"))
+    assert not idle.with_suffix("").exists()
     assert documents(held) == ids_of(tokenizer, TEXTS[:2])
 
 

@@ -36,7 +36,8 @@ def index(
         publish: Also put them beside the data, so that no other node scans it.
         listing: Describe all token shards in this file, to open in their place.
         only_list: List PATH's indexes; without PATH, all in the cache.
-        clear: Delete PATH's indexes from the cache; without PATH, empty the whole cache.
+        clear: Delete PATH's indexes from the cache; without PATH, empty the whole cache, but
+            for prepared data that a job is using.
         unpublish: Delete the indexes that are beside PATH's data.
     """
     if publish + only_list + (listing is not None) + (clear or unpublish) > 1:
@@ -69,8 +70,9 @@ def index(
             _show(title, result[key])
     if "seconds" in result and not result["cached"]:
         say("None is needed. To index documents that the files do not mark, give --eos or --bos.")
-    if result.get("remote_bytes"):
-        say(f"{titles['cached']}: {byte_size(result['remote_bytes'])} of remote files")
+    for key, what in {"remote_bytes": "remote files", "prepared_bytes": "prepared data"}.items():
+        if result.get(key):
+            say(f"{titles['cached']}: {byte_size(result[key])} of {what}")
 
 
 def _write_listing(target: Target, path: str, as_json: bool) -> None:

@@ -41,14 +41,15 @@ Keys = dict[str, Key]
 _WRITTEN_FORMS: dict[str, Reader] = {
     **dict.fromkeys(["features", "method", "prompt", "unit"], values.choice),
     **dict.fromkeys(["eos", "bos"], partial(values.scalar, {int, str, bool}, values.word)),
-    "batch_size": values.batch_size,
+    **dict.fromkeys(["batch_size", "global_batch_size"], values.batch_size),
+    **dict.fromkeys(["processor", "tokenizer"], values.tokenizer),
     "max_passes": values.passes,
     "normalize": values.normalize,
+    "pad_multiple": values.multiples,
     "schedule": values.schedule,
     "size": values.amount,
     "storage_options": values.storage_options,
     "template": values.template,
-    "tokenizer": values.tokenizer,
     "weights": values.weights,
 }
 
@@ -114,10 +115,12 @@ OPENERS: dict[str, Callable[..., Any]] = {
     "utterances": utterances,
     "text": _cached.text,
     "chats": _cached.chats,
+    "pairs": _cached.pairs,
 }
 OPENING = {
     "text": _options(prepare.text),
     "chats": _options(prepare.chat),
+    "pairs": _options(prepare.pairs),
     "tokens": keys_of(tokens),
     "utterances": keys_of(utterances),
 }

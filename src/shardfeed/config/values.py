@@ -136,6 +136,12 @@ def listed(read: Reader, value: Any, origin: ValueOrigin) -> Any:
     return tuple(read(one, origin) for one in value) if isinstance(value, list) else value
 
 
+def multiples(value: Any, origin: ValueOrigin) -> Any:
+    """One whole number, or one for frames and one for labels."""
+    given = listed(whole_number, value, origin)
+    return given[0] if isinstance(given, tuple) and len(given) == 1 else given
+
+
 def names(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise expected("a mapping such as {transcript: sentence}", value)

@@ -36,7 +36,7 @@ class Checksum(NamedTuple):
 class Metadata:
     """One prepared folder. What does not apply to its kind is None."""
 
-    kind: str  # "text", "chat" or "speech"
+    kind: str  # "text", "chat", "pairs" or "speech"
     finished: bool
     job: str  # a hash of the inputs and settings, by which a rerun knows its own work
 

@@ -11,11 +11,14 @@ from shardfeed.config.building import open_whole
 from shardfeed.config.settings import SourceConfig, located
 from shardfeed.inspection.target import Target
 from shardfeed.storage import indexes
+from shardfeed.storage.entries import clear_entries, entries_size
 from shardfeed.storage.indexes import IndexInfo
 from shardfeed.storage.paths import resolve
 
 
 def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
+    if publish:
+        _refuse_raw_data(target)
     target.take_splits_apart()
     with indexes.recording() as used, indexes.publishing() if publish else nullcontext() as done:
         for split in target.each_split():
@@ -29,6 +32,7 @@ def build_indexes(target: Target, publish: bool) -> dict[str, Any]:
 def make_listing(target: Target, path: str) -> dict[str, Any]:
     """Describe one source's token files in a file that `sf.tokens` opens in their place."""
     target.overrides["where"] = None  # a listing is of whole files
+    _refuse_raw_data(target)
     source, *others = target.config.sources.values()
     if others or source.additions:
         raise ConfigError(
@@ -44,7 +48,8 @@ def make_listing(target: Target, path: str) -> dict[str, Any]:
 
 def list_indexes(target: Target | None) -> dict[str, Any]:
     if target is None:
-        return {"cached": indexes.list_cached(), "remote_bytes": indexes.cached_data_size()}
+        sizes = {"remote_bytes": indexes.cached_data_size(), "prepared_bytes": entries_size()}
+        return {"cached": indexes.list_cached(), **sizes}
     return {
         "cached": [*filter(_covers(target), indexes.list_cached())],
         "published": _beside(target, indexes.list_published),
@@ -53,9 +58,9 @@ def list_indexes(target: Target | None) -> dict[str, Any]:
 
 def clear_indexes(target: Target | None, clear: bool, unpublish: bool) -> dict[str, Any]:
     if target is None:
-        size = indexes.cached_data_size()
+        sizes = {"remote_bytes": indexes.cached_data_size(), "prepared_bytes": clear_entries()}
         indexes.clear_cached_data()
-        return {"cached": indexes.clear_cached(), "remote_bytes": size}
+        return {"cached": indexes.clear_cached(), **sizes}
     result = {"cached": indexes.clear_cached(_covers(target))} if clear else {}
     return result | ({"published": _beside(target, indexes.clear_published)} if unpublish else {})
 
@@ -84,7 +89,17 @@ def _beside(target: Target, act: Callable[[str, Any], list[IndexInfo]]) -> list[
 
 
 def _paths(target: Target) -> list[tuple[SourceConfig, str]]:
+    _refuse_raw_data(target)
     return [(source, path) for source, paths in target.all_paths() for path in paths]
+
+
+def _refuse_raw_data(target: Target) -> None:
+    for source in target.config.sources.values():
+        if source.opener != source.kind:
+            raise ConfigError(
+                f"The shards of `{source.opener}:` lie in this node's cache, which --list and "
+                "--clear cover without PATH. To share them, write them with `shardfeed prepare`."
+            )
 
 
 def _options(source: SourceConfig) -> Any:

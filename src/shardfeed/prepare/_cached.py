@@ -1,14 +1,19 @@
 """`sf.text`, `sf.chats` and `sf.pairs`: `prepare` into the cache, and the corpus that it makes."""
 
+import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
 from shardfeed import prepare
-from shardfeed._errors import ConfigError
+from shardfeed._errors import ConfigError, ShardfeedError
 from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.datasets.tokens.opening import tokens
 from shardfeed.discovery import Inputs
+from shardfeed.formats.metadata import NAME
+from shardfeed.formats.tokenizers import open_tokenizer
 from shardfeed.prepare._pipeline import CACHE, Summary
+from shardfeed.storage.paths import StorageOptions, resolve
 
 
 def text(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
@@ -33,6 +38,41 @@ def chats(inputs: Inputs, *, tokenizer: Any, **options: Any) -> Corpus:
         options: Those of `sf.prepare.chat`, such as `split`, `template` and `train_on`.
     """
     return _prepared(prepare.chat, inputs, tokenizer, options)
+
+
+def pairs(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
+    """As `sf.text`, for preference pairs. Each is one sample of `rows` or `pack`.
+
+    It also opens a folder from `sf.prepare.pairs` and, without a tokenizer, tables with TRL's
+    tokenized columns. Those take the options of `sf.tokens`.
+
+    Args:
+        options: Those of `sf.prepare.pairs`, such as `split`, `template` and `keep`.
+    """
+    if tokenizer is not None and not _is_prepared(inputs, options.get("storage_options")):
+        return _prepared(prepare.pairs, inputs, tokenizer, options)
+    remedy = "To tokenize pairs, pass tokenizer= and the raw data."
+    for name in sorted(options.keys() - inspect.signature(tokens).parameters.keys()):
+        raise ConfigError(f"{name}= has no effect on pairs that are tokenized already. {remedy}")
+    try:
+        corpus = tokens(inputs, **options)
+    except ShardfeedError as error:
+        error.args = (f"{error} {remedy}",)
+        raise
+    if not corpus._stream.paired:
+        raise ConfigError(f"{corpus._stream} holds tokens, but no pairs. {remedy}")
+    own = None if tokenizer is None else corpus._stream.tokenizer
+    if own and (difference := own.differs(given := open_tokenizer(tokenizer).record)):
+        raise ConfigError(f"The pairs were prepared with {own}, not {given}: {difference}.")
+    return corpus
+
+
+def _is_prepared(inputs: Any, storage_options: StorageOptions | None) -> bool:
+    first = inputs[0] if isinstance(inputs, list) and inputs else inputs
+    if not isinstance(first, str | os.PathLike):
+        return False
+    store, path = resolve(first, storage_options)
+    return store.stat(f"{path}/{NAME}") is not None
 
 
 def _prepared(

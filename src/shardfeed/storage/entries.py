@@ -11,9 +11,10 @@ from typing import BinaryIO
 
 from shardfeed._errors import ConfigError
 from shardfeed._progress import heartbeat
-from shardfeed.storage.cache import names_in, private_folder
-from shardfeed.storage.locks import is_locked, lock, unlock
+from shardfeed.storage.cache import private_folder
+from shardfeed.storage.locks import lock, unlock
 
+_KINDS = ("prepared", "memory")  # shards of raw data, and copies of data in memory
 _IDLE_LIMIT = 30 * 24 * 3600  # seconds
 _REMEDY = "Set SHARDFEED_CACHE to a folder on a local disk with room"
 
@@ -42,24 +43,42 @@ def cache_entry(kind: str, key: str, title: str) -> Iterator[Path]:
                 f"Cannot make or lock {folder}: {error.strerror}. {_REMEDY}."
             ) from error
         if not folder.exists():
-            _remove_idle(folder.parent)
+            clear_entries(_IDLE_LIMIT)
         yield folder
 
 
 def require_room(folder: Path, size: int, title: str) -> None:
     """Refuse to begin on an entry that will take `size` bytes, if the rest would not fit."""
-    missing = size - sum(path.stat().st_size for path in folder.glob("*") if path.is_file())
+    missing = size - _size(folder)
     if (free := shutil.disk_usage(folder.parent).free) < missing:
         raise ConfigError(
             f"The cache needs about {missing / 1e6:,.1f} MB for {title}, but its disk has "
-            f"{free / 1e6:,.1f} MB free. {_REMEDY}, or delete unused folders in {folder.parent}."
+            f"{free / 1e6:,.1f} MB free. {_REMEDY}, or run: shardfeed index --clear"
         )
 
 
-def _remove_idle(root: Path) -> None:
-    for mark in (root / name for name in names_in(root) if name.endswith(".used")):
+def entries_size() -> int:
+    return sum(_size(mark.with_suffix("")) for mark in _marks())
+
+
+def clear_entries(idle: float = 0) -> int:
+    """Delete the entries that no job uses, nor has opened for `idle` seconds. Gives their size."""
+    freed = 0
+    for mark in _marks():
         with suppress(OSError):
-            if time.time() > mark.stat().st_mtime + _IDLE_LIMIT and not is_locked(str(mark)):
-                shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
-                mark.with_suffix(".lock").unlink()
-                mark.unlink()
+            if not idle or time.time() > mark.stat().st_mtime + idle:
+                with lock(str(mark), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    freed += _size(mark.with_suffix(""))
+                    shutil.rmtree(mark.with_suffix(""))
+    return freed
+
+
+def _marks() -> list[Path]:
+    """Each entry's users hold a shared lock on such a file, whose time is that of its last use."""
+    return [mark for kind in _KINDS for mark in private_folder(kind).glob("*.used")]
+
+
+def _size(folder: Path) -> int:
+    with suppress(OSError):  # another job is changing it
+        return sum(path.lstat().st_size for path in folder.rglob("*"))
+    return 0
