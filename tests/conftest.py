@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from shardfeed import _native
 from support.s3 import s3_server
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers would report its making
+
 settings.register_profile(
     "seeded",
     derandomize=True,

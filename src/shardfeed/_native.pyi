@@ -101,27 +101,29 @@ class Workers:
     def close(self) -> None: ...
 
 class BatchFormat:
-    """What token batches hold. `fields` maps each key to a field's name."""
+    """
+    What token batches hold. `fields` maps each key to a field's name, and `columns` to the dtype of a stored column's entries.
+    """
 
-    def __init__(self, seq_len: int, row_length: int, segments: Sequence[int], fields: dict) -> None: ...
+    def __init__(self, seq_len: int, row_length: int, segments: Sequence[int], fields: dict, columns: dict, *, has_pairs: bool = False, pair_halves: bool = False, pads_left: bool = False) -> None: ...
 
-    def size(self, samples: int) -> int:
+    def size(self, samples: int, width: int) -> int:
         """The bytes that a batch's buffer needs."""
 
 class GatherSpec:
     """How a loader's token sources are read."""
 
-    def __init__(self, format: BatchFormat, sources: Annotated[NDArray[numpy.int64], dict(shape=(None, 6), order='C', device='cpu', writable=False)], shards: Annotated[NDArray[numpy.int64], dict(shape=(None, 7), order='C', device='cpu', writable=False)], paths: Sequence[str], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]]) -> None: ...
+    def __init__(self, format: BatchFormat, sources: Annotated[NDArray[numpy.int64], dict(shape=(None, 9), order='C', device='cpu', writable=False)], shards: Annotated[NDArray[numpy.int64], dict(shape=(None, 7), order='C', device='cpu', writable=False)], paths: Sequence[str], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]]) -> None: ...
 
 class GatherPlan:
     """The pieces that make up some batches' samples."""
 
-    def __init__(self, spec: GatherSpec, ranges: Ranges, shard: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], start: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], placed: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_range: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_piece: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
+    def __init__(self, spec: GatherSpec, ranges: Ranges, shard: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], start: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], placed: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_range: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], first_piece: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], parts: Annotated[NDArray[numpy.int64], dict(shape=(None, 3), order='C', device='cpu', writable=False)] | None = None, scores_fillers: bool = False) -> None: ...
 
 class GatherJob(Job):
     """Fills a buffer with a plan's samples."""
 
-    def __init__(self, plan: GatherPlan, begin: int, end: int, buffer: object) -> None: ...
+    def __init__(self, plan: GatherPlan, begin: int, end: int, buffer: object, width: int) -> None: ...
 
     def batch(self) -> dict[str, Any]:
         """The finished job's fields, over its buffer."""
@@ -131,15 +133,15 @@ class GatherBundle(Job):
 
     def __init__(self, plan: GatherPlan, bounds: Sequence[int], buffer: object) -> None: ...
 
-    def batches(self, wrap: object | None = None) -> list[tuple[dict[str, Any], int, int]]:
+    def batches(self, wrap: object | None = None) -> list[tuple[dict[str, Any], int, int, int]]:
         """
-        Each finished batch, with `wrap` applied to its arrays, and its `used` and `capacity`.
+        Each finished batch, with `wrap` applied to its arrays, and its `used`, `capacity` and `excluded`.
         """
 
 class AssembleJob(Job):
     """Fills a buffer with the given samples."""
 
-    def __init__(self, format: BatchFormat, buffer: object, input_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], targets: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], attention_mask: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], document_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bad: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> None: ...
+    def __init__(self, format: BatchFormat, buffer: object, input_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], targets: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], attention_mask: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], document_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bad: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)], hidden: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)], branch_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)] | None = None) -> None: ...
 
     def batch(self) -> dict[str, Any]:
         """The finished job's fields, over its buffer."""
@@ -155,7 +157,7 @@ class ScanJob(Job):
 class Packer:
     """Packs a stream's pieces into rows. For one thread."""
 
-    def __init__(self, seq_len: int, group_tokens: int, multiple: int) -> None: ...
+    def __init__(self, seq_len: int, group_tokens: int, multiple: int, most_pieces: int) -> None: ...
 
     def add(self, position: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], stored: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
         """

@@ -365,3 +365,34 @@ def test_scored_tokens_are_marked(tmp_path):
     assert "[[" not in run("explain", *options, "--step", 0, "--full", "--mask", "false").out
     run("report", *options, "--tokenizer", tokenizer, "-o", tmp_path / "report.html")
     assert "<span>a b</span><mark>c d</mark>" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("epochs", [False, True])
+def test_under_a_global_batch_size_steps_are_updates(folder, epochs):
+    config = folder / "updates.yaml"
+    config.write_text(
+        CONFIGS["tokens"].replace("batch_size: 4", "batch_size: 2\nview: pack\nworld_size: 3")
+        + "global_batch_size: {0: 6, 20: 12}\nweights: {a: 1, b: 2}"
+    )
+    batches = train(config, 16, epochs)
+    state = folder / "state.json"
+    state.write_text(json.dumps(batches[10][0]))
+    # The state does not move inside an update.
+    updates = [
+        [row for _, rows in own for row in rows] for _, own in groupby(batches, lambda one: one[0])
+    ]
+    assert [len(rows) for rows in updates] == [6] * 4 + [12] * 6
+
+    def rows_of(*options):
+        pieces = run_json("explain", config, *["--epochs"] * epochs, *options)["pieces"]
+        rows = {(one["position"], one["rank"], one["row"]): one for one in pieces}
+        return [(one["rank"], one["source"], one["sample"]) for one in rows.values()]
+
+    for number, update in enumerate(updates):
+        assert rows_of("--state", state, "--step", number) == update
+    assert rows_of("--state", state, "--after", -1) == updates[6]
+    assert rows_of("--step", 5) == updates[5]
+    alone = rows_of("--step", 5, "--world-size", 1)
+    assert sorted(row[1:] for row in alone) == sorted(row[1:] for row in updates[5])
+    assert "--accumulation" in error_of("explain", config, "--step", 1, "--accumulation", 2)
+    assert run_json("inspect", config, "--steps", 6)["run"]["samples"] == 48

@@ -130,3 +130,35 @@ def test_only_a_report_is_overwritten(tmp_path, monkeypatch):
     assert "is no report" in error_of("report", "a.bin", "-o", "a.bin")
     assert "Cannot write" in error_of("report", "a.bin", "-o", "none/a.html")
     assert (tmp_path / "a.bin").read_bytes() == data
+
+
+def test_the_ranks_balance_is_that_of_their_batches(tmp_path, report):
+    path = write_bin(tmp_path / "a.bin", joined(random_documents(300, 60, eos=99)))
+    sizes = {"batch_size": 1, "global_batch_size": 8, "world_size": 4}
+    options = [word for key, n in sizes.items() for word in ("--" + key.replace("_", "-"), n)]
+    options += ["--eos", 99, "--view", "pack", "--seq-len", 64, "--steps", 5]
+    facts, page = report(path, *options)
+
+    view = sf.tokens(path, eos=99).pack(64)
+    loaders = [sf.Loader(view, rank=rank, fields="seq_lengths", **sizes) for rank in range(4)]
+    lengths = [[one.batch(step)["seq_lengths"] for one in loaders] for step in range(10)]
+    costs = np.array([[one @ one for one in step] for step in lengths]).reshape(5, 2, 4)
+    balance = facts["measured"]["balance"]
+    assert balance["busy"] == pytest.approx(costs.sum() / 4 / costs.sum(1).max(1).sum(), abs=0.01)
+    assert balance["busy_in_step"] == pytest.approx(costs.sum() / 4 / costs.max(2).sum(), abs=0.01)
+    assert "the 4 ranks are busy" in page.text
+    assert (
+        report(path, *options, "--no-balance")[0]["measured"]["balance"]["busy"] < balance["busy"]
+    )
+
+
+def test_a_token_budget_pads_to_the_longest_row(tmp_path, report):
+    path = write_bin(tmp_path / "a.bin", joined(random_documents(300, 60, eos=99)))
+    options = ("--eos", 99, "--view", "rows", "--seq-len", 512, "--token-budget", 512)
+    facts, page = report(path, *options)
+    view = sf.tokens(path, eos=99).rows(512)
+    masks = [one["attention_mask"] for one in sf.Loader(view, token_budget=512, fields="hf")]
+    padding = 1 - sum(map(np.sum, masks)) / sum(map(np.size, masks))
+    assert facts["measured"]["padding"] == pytest.approx(padding)
+    assert "up to 512 tokens" in page.text
+    assert "up to 512 tokens" in run("bench", path, *options, "--seconds", 0.01).out

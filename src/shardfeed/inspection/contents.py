@@ -1,5 +1,6 @@
 """What the rows of a batch hold. Each source's inspector knows that for its own."""
 
+from dataclasses import replace
 from typing import Any
 
 from shardfeed._errors import warn
@@ -34,6 +35,7 @@ class Contents:
         """
         entries = []
         for piece in self._batcher.explain(rows):
+            piece = replace(piece, row=piece.row % len(rows.sample))  # a pair is shown as one row
             if wanted is None or piece.row in wanted:
                 inspector, sample = self._target.inspectors[piece.source], rows.sample[piece.row]
                 entries += inspector.entries(piece, int(sample), self._documents)

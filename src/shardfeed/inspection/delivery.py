@@ -15,7 +15,7 @@ _ROUND = 16  # steps that the host may run ahead of the device, before their bat
 _SIDE = {"cuda": 2048, "cpu": 128}  # of the matrices whose products stand in for a model
 
 
-class _Timeline:
+class _DeviceClock:
     """Marks moments in a device's own time, without making the host wait for it."""
 
     def __init__(self, torch: Any, device: Any) -> None:
@@ -37,15 +37,15 @@ class _Timeline:
 
 def check_delivery(target: Target, device_name: str, steps: int, step_seconds: float) -> Facts:
     torch, device = import_extra("torch", "torch"), checked_device(device_name)
-    timeline, side = _Timeline(torch, device), _SIDE.get(device.type, _SIDE["cpu"])
+    clock, side = _DeviceClock(torch, device), _SIDE.get(device.type, _SIDE["cpu"])
     matrix = torch.ones(side, side, device=device)
 
     def work(products: int) -> Any:
         for _ in range(products):
             matrix @ matrix
-        return timeline.mark()
+        return clock.mark()
 
-    products = max(1, round(step_seconds * 8 / timeline.seconds(work(2), work(8))))
+    products = max(1, round(step_seconds * 8 / clock.seconds(work(2), work(8))))
     target.overrides.setdefault("max_passes", None)
     target.assume_sizes()
     wrong, waited, total = list[Facts](), 0.0, 0.0
@@ -55,15 +55,15 @@ def check_delivery(target: Target, device_name: str, steps: int, step_seconds: f
         for first in range(1, steps + 1, _ROUND):
             taken, end = {}, work(products)
             for step in range(first, min(first + _ROUND, steps + 1)):
-                began, batch, ready = timeline.mark(), next(batches), timeline.mark()
+                began, batch, ready = clock.mark(), next(batches), clock.mark()
                 end = work(products)
                 # Read last, and then let go, as a step does: memory that is reused too soon shows.
                 copies = {key: one.clone() for key, one in _tensors(batch, torch.Tensor)}
                 taken[step] = began, ready, end, copies
                 del batch
             for step, (began, ready, end, copies) in taken.items():
-                waited += timeline.seconds(began, ready)
-                total += timeline.seconds(began, end)
+                waited += clock.seconds(began, ready)
+                total += clock.seconds(began, end)
                 wrong += [
                     {"step": step, "field": key}
                     for key, expected in _tensors(plain.batch(step), np.ndarray)

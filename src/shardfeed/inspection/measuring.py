@@ -2,7 +2,6 @@
 
 import resource
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from time import perf_counter
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from shardfeed.loader.loader import cursor_of, supply_of
 
 _MEASURED_STEPS = 120
 _MEASURED_TOKENS = 1 << 25
+_MEASURED_SECONDS = 4 * 3600
 _DOTS = 2500
 
 
@@ -64,12 +64,10 @@ class Survey:
                 entry["length"] = int(real[-1]) + 1 if len(real) else 0
         return entries
 
-    def width(self, lengths: Iterable[int]) -> int:
-        """Of a batch whose pieces have these lengths."""
-        settings = self.target.config.loader
-        multiple = np.ravel(settings.get("pad_multiple", 1))[0]
-        fixed = (not self.target.budget and self.target.seq_len) or settings.get("pad_to")
-        return int(fixed or -(-max(lengths) // multiple) * multiple)
+    def usage(self, step: int) -> tuple[int, int]:
+        """The length of rank 0's batch without its padding, and with it."""
+        job = self._cursor.feed.batcher.run(self._cursor.route(True).step(step).rows(0)).job
+        return job.used, job.capacity
 
     def scatter(self, end: int) -> Scatter:
         """Some positions before `end`, unevenly spaced: a stride could alias the mix's pattern."""
@@ -110,20 +108,17 @@ class Survey:
     def _measure_batches(self) -> tuple[list[tuple[int, int]], list[int]]:
         """For rank 0's first steps: what each uses of its capacity, and how many files it reads."""
         run, batcher = self.facts["run"], self._cursor.feed.batcher
-        size = run["token_budget"] or (self.target.seq_len or 1) * (run["batch_size"] or 1)
-        affordable = max(1, _MEASURED_TOKENS // size)
-        count = min(_MEASURED_STEPS, run["steps"] or run["epoch_steps"] or 1, affordable)
-        # Only reading shows how much of a row is padding that was stored with it.
-        trims = any("stored_pad" in one.settings for one in self.target.config.sources.values())
-
-        padding, files, step = [], [], self._cursor.route(True).step(0)
-        for _ in range(count):
+        count = min(_MEASURED_STEPS, run["steps"] or run["epoch_steps"] or 1)
+        per_second = self.target.kind.units.per_second
+        left = per_second * _MEASURED_SECONDS or _MEASURED_TOKENS
+        padding, files = list[tuple[int, int]](), []
+        step = self._cursor.route(True).step(0)
+        while len(padding) < count and left > 0:
             rows, step = step.rows(0), step.moved(1)
-            pieces = batcher.explain(rows)
-            lengths = np.array([piece.length for piece in pieces])
-            used = sum(len(row.ids) for row in self.contents.read(rows)) if trims else lengths.sum()
-            padding.append((int(used), len(rows.sample) * self.width(lengths)))
-            files.append(len({piece.path for piece in pieces}))
+            job = batcher.run(rows).job
+            padding.append((job.used, job.capacity))
+            files.append(len({piece.path for piece in batcher.explain(rows)}))
+            left -= job.capacity
         return padding, files
 
 

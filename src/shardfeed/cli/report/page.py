@@ -103,12 +103,13 @@ class Page:
     def batch(self, step: int) -> Facts:
         entries = self._survey.entries(step)
         rows = [[*own] for _, own in groupby(entries, lambda entry: entry["row"])]
-        width = self._survey.width(entry["length"] for entry in entries)
+        used, capacity = self._survey.usage(step)
+        width = capacity // len(rows)
         drawn = [self._bar(row, width) for row in rows[:: -(-len(rows) // _DRAWN_ROWS)]]
         return {
             "rows": len(rows),
             "width": width,
-            "padding": 1 - sum(entry["length"] for entry in entries) / (width * len(rows)),
+            "padding": 1 - used / capacity,
             "chart": Chart(self._axis, "rows", 0.8 + min(0.14 * len(drawn), 2.4)).rows(drawn),
             "quoted": _varied(rows),
         }
