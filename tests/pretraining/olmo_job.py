@@ -67,6 +67,18 @@ module = TransformerTrainModuleConfig(
     optim=AdamWConfig(lr=0.01),
     dp_config=sharded if torch.distributed.get_world_size() > 1 else None,
 ).build(model)
+forward = module.model_forward
+
+
+def forward_over_all_ranks(*args, loss_div_factor=None, **kwargs):
+    """OLMo-core averages each rank's tokens apart, which would make losses differ by layout."""
+    if loss_div_factor is not None:
+        loss_div_factor = loss_div_factor / torch.distributed.get_world_size()
+        torch.distributed.all_reduce(loss_div_factor)
+    return forward(*args, loss_div_factor=loss_div_factor, **kwargs)
+
+
+module.model_forward = forward_over_all_ranks
 place = {"sequence_length": LENGTH, "dp_process_group": module.dp_process_group}
 loader = OlmoDataLoader(config, global_batch_size=4 * LENGTH, **place)
 ramp = callbacks.BatchSizeSchedulerCallback(
