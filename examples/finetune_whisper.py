@@ -1,4 +1,4 @@
-"""Fine-tune Whisper straight from audio, giving small languages more than their share.
+"""Fine-tune Whisper on clips packed into its 30 s, giving small languages more than their share.
 
     python examples/finetune_whisper.py commonvoice/de/train.tsv commonvoice/sw/train.tsv
     python examples/finetune_whisper.py ljspeech/ --language en
@@ -11,11 +11,9 @@ import argparse
 import itertools
 
 import torch
-from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration, WhisperTokenizer
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import shardfeed as sf
-
-FRAMES = 3000  # Whisper hears exactly 30 s
 
 
 def main():
@@ -27,6 +25,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--temperature", type=float, default=5.0)
+    parser.add_argument("--timestamps", type=float, default=0.5, help="share of samples with them")
     parser.add_argument("--masks", action="store_true", help="apply SpecAugment, for long runs")
     parser.add_argument("--validation", type=float, default=10, help="percent to hold out")
     parser.add_argument("--save", metavar="DIR", help="where to put the tuned model")
@@ -35,30 +34,23 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = WhisperForConditionalGeneration.from_pretrained(args.model).float().to(device)
     # Whisper was trained on transcripts that start with a space.
-    tokenizer = WhisperTokenizer.from_pretrained(args.model, add_prefix_space=True)
+    processor = WhisperProcessor.from_pretrained(args.model, add_prefix_space=True)
 
     speech = sf.utterances(
-        args.corpus,
-        features="whisper",
-        bands=model.config.num_mel_bins,
-        tokenizer=tokenizer,
-        prompt="whisper",
-        language=args.language,
-        max_frames=FRAMES,
-        too_long="skip",
-        mel_dtype="float32",
+        args.corpus, processor=processor, prompt="whisper", language=args.language, too_long="skip"
     )
     parts = speech.split(train=100 - args.validation, val=args.validation)
     if args.masks:
         parts["train"] = parts["train"].augment(time_masks=2, band_masks=1, band_mask_width=10)
-    languages = sf.mix(parts["train"].by("language"), temperature=args.temperature)
+    packed = parts["train"].pack(30, timestamps=args.timestamps)
+    languages = sf.mix(packed.by("language"), temperature=args.temperature)
     print(languages.describe())
-    options = {"pad_to": FRAMES, "fields": ("speech", "num_targets"), "device": device}
+    options = {"fields": ("hf", "num_targets", "utterance_ids", "languages"), "device": device}
     train = sf.Loader(languages, args.batch_size, **options)
     val = sf.Loader(parts["val"], args.batch_size, shuffle=False, **options)
 
     def loss_of(batch):
-        return model(input_features=batch["mel"], labels=batch["labels"]).loss
+        return model(batch["input_features"], labels=batch["labels"]).loss
 
     @torch.no_grad()
     def validate():
@@ -78,12 +70,12 @@ def main():
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        print(f"step {step:>4}  loss {loss.item():.3f}  {' '.join(batch['languages'])}", flush=True)
+        heard = f"{sum(map(len, batch['utterance_ids']))} clips  {' '.join(batch['languages'])}"
+        print(f"step {step:>4}  loss {loss.item():.3f}  {heard}", flush=True)
     validate()
     if args.save:
         model.save_pretrained(args.save)
-        tokenizer.save_pretrained(args.save)
-        WhisperFeatureExtractor(model.config.num_mel_bins).save_pretrained(args.save)
+        processor.save_pretrained(args.save)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,7 @@ def test_different_sources_share_a_batch_each_with_its_own_settings(tmp_path, ma
         assert batch["labels"][row, 0] == [7, ord(clip.language[0])][source]
         tar = manifest.with_name(f"shard_{sample // 3:03d}.tar")
         path = [loose / f"{clip.id}.mel.npy", tar][source]
-        expected = (row, "ba"[source], sample, str(path), 0, clip.mel.shape[1])
+        expected = (row, "ba"[source], sample, str(path), 0, clip.mel.shape[1], sample)
         assert tuple(vars(piece).values()) == expected
 
 

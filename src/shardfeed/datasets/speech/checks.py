@@ -11,6 +11,7 @@ from shardfeed.datasets.speech.labels import SAMPLE, Labeler, Transcripts
 from shardfeed.datasets.speech.rows import Sources, UtteranceSource
 from shardfeed.datasets.speech.settings import SpeechSettings, check_one_recipe
 from shardfeed.formats.speech.arrays import spread
+from shardfeed.storage.cache import digest
 
 _FEWEST_LONG_ROWS = 5  # fewer in a sample say too little about the whole
 
@@ -26,6 +27,11 @@ def check_alike(sources: Sources, pad_to: int | None) -> None:
                     "share a batch. Make them alike, or give each its own loader."
                 )
         if pad_to is not None and source.longest > pad_to:
+            if source.plan is not None:
+                raise ConfigError(
+                    f"The source {name!r} has packed samples of {source.longest:,} frames, more "
+                    f"than pad_to={pad_to}. Use pack({pad_to / 100:g}), or raise pad_to."
+                )
             slowed = " once it is slowed down" if source.selection.longest <= pad_to else ""
             raise ConfigError(
                 f"The source {name!r} has an utterance of {source.longest:,} frames{slowed}, more "
@@ -62,9 +68,14 @@ def check_labels(sources: Sources) -> None:
             _check_lengths(labeler, own)
 
 
-def _form(settings: SpeechSettings) -> tuple[str, str]:
+def _form(settings: SpeechSettings) -> tuple[str, ...]:
     signal = f"{settings.bands} bands" if settings.bands else f"{settings.sample_rate} Hz waveforms"
-    return signal, f"{settings.dtype} as mel_dtype"
+    processor = "no processor"
+    if own := settings.processor:
+        extractor: object = getattr(own.extractor, "to_dict", dict)()
+        known = digest(repr([own.settings, own.input, own.label_padding, extractor]))[:6]
+        processor = f"a {own.name} (whose settings hash to {known})"
+    return processor, signal, f"{settings.dtype} as mel_dtype"
 
 
 def _sample(sources: Sources, size: int) -> tuple[Transcripts, np.ndarray]:
@@ -107,22 +118,22 @@ def _unframed(labeler: Labeler, said: Transcripts) -> Iterator[list[int]]:
 
 
 def _check_languages(labeler: Labeler, sources: Sources) -> None:
-    """Raise now for a language that Whisper's prompt lacks, and not when its first row is read."""
-    if not (whisper := labeler.whisper):
+    """Raise now for a language that the prompt lacks, and not when its first row is read."""
+    if not (prompt := labeler.prompt):
         return
     for source in sources.values():
         table, rows = source.corpus.table, source.selection.rows
-        if not (lacking := [n for n, name in enumerate(table.languages) if whisper.lacks(name)]):
+        if not (lacking := [n for n, name in enumerate(table.languages) if prompt.lacks(name)]):
             continue
         numbers, firsts = np.unique(table.language_numbers[rows], return_index=True)
         examples = rows[firsts[np.isin(numbers, lacking)]]
         # The tokenizer's own language stands in for one that is not given.
-        if len(examples) and len(failed := examples[labeler.counts(table, examples) < 0]):
+        if failed := [*labeler.unlimited(Transcripts.of(table, examples))[1]]:
+            language = table.languages_of(examples[failed])[0]
             raise ConfigError(
-                f"{table.name} has utterances in the language {table.languages_of(failed)[0]!r}, "
-                'for which Whisper has no token. It knows codes such as "en". Pass language= for '
-                "utterances that have none, name another column in columns=, or leave them out "
-                "with where()."
+                f"{table.name} has utterances in the language {language!r}, for which the prompt "
+                'has no token. It knows codes such as "en". Pass language= for utterances that '
+                "have none, name another column in columns=, or leave them out with where()."
             )
 
 

@@ -1,29 +1,43 @@
 """`sf.utterances` and the dataset that it returns."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardfeed._checks import flag, one_of, optional_integer
+from shardfeed._checks import flag, one_of, optional_integer, share
 from shardfeed._errors import ConfigError, warn
+from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.batcher import SpeechBatcher
 from shardfeed.datasets.speech.fields import TEXT_FIELDS
 from shardfeed.datasets.speech.labels import Labeler
+from shardfeed.datasets.speech.packing import ClipPlan, Packing
 from shardfeed.datasets.speech.planned import SpeechMaps
+from shardfeed.datasets.speech.processors import Processor
 from shardfeed.datasets.speech.rows import UtteranceSource
 from shardfeed.datasets.speech.settings import Normalize, SpeechSettings
-from shardfeed.datasets.speech.subsets import by_share, by_value, usable, where
+from shardfeed.datasets.speech.subsets import (
+    by_share,
+    by_value,
+    packable,
+    rows_named,
+    usable,
+    where,
+)
+from shardfeed.datasets.speech.whisper import MOST_FRAMES
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
 from shardfeed.formats.speech.sources import Reading
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
@@ -35,16 +49,17 @@ def utterances(
     manifest: Paths,
     *,
     split: str | None = None,
+    processor: Any = None,
     features: Literal["whisper", "nemo", "cohere", "kaldi"] | None = None,
     bands: int | None = None,
-    sample_rate: int = 16_000,
+    sample_rate: int | None = None,
     tokenizer: Any = None,
     prompt: Literal["whisper"] | None = None,
     normalize: Normalize = None,
-    max_frames: int = 3500,
+    max_frames: int | None = None,
     max_tokens: int | None = None,
     too_long: Literal["skip", "truncate"] | None = None,
-    mel_dtype: DTypeLike = "float16",
+    mel_dtype: DTypeLike | None = None,
     columns: Mapping[str, str] | None = None,
     root: Path | None = None,
     language: str | None = None,
@@ -60,22 +75,25 @@ def utterances(
             or Hugging Face's Parquet or Arrow files.
         split: which files, and which rows by a column called split, to read; "all" reads every
             one. By default, a folder that is wholly named by split gives its training split.
+        processor: a processor of transformers, or its model's name. It sets the features, their
+            layout and padding, the tokenizer and the prompt, so that the model takes fields="hf".
         features: for audio, "whisper", "nemo", "cohere" or "kaldi" gives log-mels, and None gives
             waveforms.
         bands: of those features, if not the recipe's usual number.
-        sample_rate: of waveforms. Audio at another rate is resampled.
+        sample_rate: of waveforms, by default 16000. Audio at another rate is resampled.
         tokenizer: an object with `encode(text)`, or a function of `(text, language)`. Labels are
             its output, but for Whisper's prompt. Without one, batches hold transcripts instead.
         prompt: "whisper" puts each row's language and task tokens before its labels.
         normalize: "per_bin", "nemo", "whisper", "none", or `(mean, std)` with a value for each
             band. By default that of `features`, or what `shardfeed prepare` recorded; else
             "per_bin" for mels and "none" for waveforms.
-        max_frames: longer utterances are left out, and counted in `skipped`.
+        max_frames: longer utterances are left out, and counted in `skipped`. By default 3500, or
+            all that the processor's model takes.
         max_tokens: an utterance with more scored labels keeps its row, but is not scored. By
             default 448 for Whisper's labels, and no limit for others.
         too_long: "skip" accepts that those limits lose over 10% of the audio, which is otherwise
             an error. "truncate" cuts frames and labels to them instead.
-        mel_dtype: "float16" or "float32", for batches.
+        mel_dtype: "float16" (the default without a processor) or "float32", for batches.
         columns: the manifest's names for ours, as in `{"transcript": "sentence"}`.
         root: the folder that holds the audio or the shards, if the manifest's paths are stale.
         language: of the utterances for which the corpus gives none.
@@ -87,12 +105,16 @@ def utterances(
     """
     if too_long is not None:
         one_of("too_long", too_long, ("skip", "truncate"))
+    model = None if processor is None else Processor(processor)
+    if model and tokenizer is None:
+        tokenizer = model.tokenizer
     if prompt is not None and one_of("prompt", prompt, ["whisper"]) and tokenizer is None:
         raise ConfigError(f"prompt={prompt!r} needs a tokenizer. Pass Whisper's as tokenizer=.")
-    max_tokens = optional_integer("max_tokens", max_tokens)
-    labeler = None if tokenizer is None else Labeler(tokenizer, bool(prompt), max_tokens, too_long)
+    max_tokens, labeler = optional_integer("max_tokens", max_tokens), None
+    if tokenizer is not None:
+        labeler = Labeler(tokenizer, bool(prompt), max_tokens, too_long, model)
     settings = SpeechSettings(
-        features, bands, sample_rate, normalize, mel_dtype, max_frames, labeler
+        features, bands, sample_rate, normalize, mel_dtype, max_frames, too_long, labeler, model
     )
     reading = Reading(
         columns={} if columns is None else columns,
@@ -113,6 +135,8 @@ def utterances(
 class Utterances(RaggedDataset):
     """A map-style dataset of utterances, in the manifest's order. Made by `sf.utterances`."""
 
+    _excluded = np.zeros(0, np.int64)  # rows of the corpus, sorted
+
     def __init__(self, selection: Selection, settings: SpeechSettings) -> None:
         self._selection = selection
         self._settings = settings
@@ -120,10 +144,11 @@ class Utterances(RaggedDataset):
 
     def __repr__(self) -> str:
         form = f"of {self.bands} bands" if self.bands else f"at {self._settings.sample_rate:,} Hz"
-        return f"Utterances({len(self):,} {form}, {self.hours:,.2f} hours)"
+        packed = f".pack({one.frames / 100:g})" if (one := self._settings.packing) else ""
+        return f"Utterances({len(self._selection.rows):,} {form}, {self.hours:,.2f} hours){packed}"
 
     def __len__(self) -> int:
-        return len(self._selection.rows)
+        return self._source.size
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """`mel` [bands, frames] or `audio`, any `labels`, the text's keys, and those of maps."""
@@ -132,7 +157,9 @@ class Utterances(RaggedDataset):
     def _item(self, row: Rows) -> dict[str, Any]:
         """The sample of one row, with that row's seed."""
         batch = self._single.read(row)
-        del batch["scored"], batch["mel_lengths" if self.bands else "audio_lengths"]
+        del batch["scored"]
+        signal = "mel" if self.bands else "audio"
+        batch[signal] = batch[signal][..., : batch.pop(f"{signal}_lengths")[0]]
         if "token_lengths" in batch:
             batch["labels"] = batch["labels"][:, : batch.pop("token_lengths")[0]]
         texts = {key: batch.pop(name)[0] for key, name in TEXT_FIELDS.items()}
@@ -151,7 +178,12 @@ class Utterances(RaggedDataset):
     @property
     def skipped(self) -> dict[str, int]:
         """How many rows are left out for each reason that occurs, such as "too_long"."""
-        return self._selection.skipped
+        skipped, selection = Counter(self._selection.skipped), self._selection
+        if packing := self._settings.packing:  # which leaves long rows out as a filter does
+            lengths = selection.population.lengths(selection.left_out("filtered"))
+            count = int(np.count_nonzero(lengths > packing.frames))
+            skipped.update(too_long=count, filtered=-count)
+        return dict(+skipped)
 
     @property
     def unscored(self) -> int:
@@ -193,12 +225,67 @@ class Utterances(RaggedDataset):
         there fails it. The others are counted in `skipped["filtered"]`.
         """
         kept = self._part(where(self._selection, condition, self._settings.labeler))
-        if len(self) and not len(kept):
+        if (count := len(self._selection.rows)) and not len(kept._selection.rows):
             warn(
-                f"None of the {len(self):,} utterances of {self._corpus.table.name} meets "
+                f"None of the {count:,} utterances of {self._corpus.table.name} meets "
                 f"{condition!r}. Check it; a row that has no value in one of its columns fails it."
             )
         return kept
+
+    def exclude(self, utterances: str | Iterable[str]) -> "Utterances":
+        """These utterances, of which those with some ids or that meet a condition are unscored.
+
+        Each keeps its place in the order as a row of zeros, and so does a packed sample that holds
+        one. A state saved without this loads with it. An id that the corpus lacks is an error.
+        """
+        return self._excluding([self], utterances)[0]
+
+    @staticmethod
+    def _excluding(parts: Sequence["Utterances"], which: Any) -> list["Utterances"]:
+        """`exclude` for datasets that extend each other."""
+        if isinstance(which, str):
+            found = [where(part._selection, which, part._settings.labeler).rows for part in parts]
+        else:
+            found = rows_named([part._corpus.table for part in parts], which)
+        parts = [*map(copy.copy, parts)]
+        for part, rows in zip(parts, found, strict=True):
+            part._excluded = np.union1d(part._excluded, rows)
+        return parts
+
+    def pack(self, seconds: float, *, by: str | None = None, timestamps: float = 0) -> "Utterances":
+        """Samples that each join whole clips of one language, so that little of them is padding.
+
+        A sample has at most `seconds` of audio at the slowest of `speeds`, and at most `max_tokens`
+        labels. `utterance_ids` and columns hold a list for each row.
+
+        Args:
+            seconds: the most audio in a sample. Longer clips are left out, and counted in
+                `skipped`.
+            by: a column. A sample's clips then have one value of it, and follow each other in the
+                manifest, as the segments of a recording do.
+            timestamps: the share of samples whose labels mark each clip's start and end, with
+                Whisper's tokens. It is drawn anew in each pass.
+        """
+        settings, labeler = self._settings, self._settings.labeler
+        frames = math.floor(share("seconds", seconds) * FRAMES_PER_SECOND)
+        packing = Packing(frames, by, float(share("timestamps", timestamps)))
+        if settings.packing:
+            raise ConfigError("These utterances are packed already. Call pack() only once.")
+        if frames < 1 or packing.timestamps > 1:
+            raise ConfigError(
+                f"pack({seconds}, timestamps={timestamps}) is out of range. Give at least 0.01 "
+                "seconds, and a share from 0 to 1."
+            )
+        if (model := settings.processor) and frames > (width := model.input.pad_to or frames):
+            raise model.contradiction(f"pack({seconds})", f"at most {width / 100:g} seconds")
+        can_time = labeler and labeler.is_whispers(self._corpus.table) and frames <= MOST_FRAMES
+        if timestamps and not can_time:
+            raise ConfigError(
+                "timestamps are Whisper's tokens for 0 to 30 s. Pass its processor= or tokenizer= "
+                "to sf.utterances and pack at most 30 seconds, or leave timestamps out."
+            )
+        kept = packable(self._selection, frames, by, accepted=settings.too_long is not None)
+        return self._part(kept, packing=packing, max_frames=min(settings.max_frames, frames))
 
     def augment(
         self,
@@ -247,15 +334,15 @@ class Utterances(RaggedDataset):
             augmentation = augmentation.with_speeds(speeds)
         if noise is not None:
             augmentation = augmentation.with_noise(noise, snr, noise_share, storage_options)
-        augmented = copy.copy(self)
-        augmented._settings = copy.copy(settings)
-        augmented._settings.augmentation = augmentation
-        return augmented
+        return self._part(self._selection, augmentation=augmentation)
 
-    def _part(self, selection: Selection) -> "Utterances":
-        """Other rows, with the same settings and maps."""
+    def _part(self, selection: Selection, **settings: Any) -> "Utterances":
+        """Other rows, with the same maps and, but for those given, settings."""
         part = copy.copy(self)
         part._selection = selection
+        if settings:
+            part._settings = copy.copy(self._settings)
+            vars(part._settings).update(settings)
         return part
 
     def _amount(self, unit: str) -> float | None:
@@ -265,24 +352,30 @@ class Utterances(RaggedDataset):
     def _single(self) -> SpeechBatcher:
         return self._batcher({"default": self}, BatchOptions(("speech", *TEXT_FIELDS.values())))
 
-    @property
+    @cached_property
     def _source(self) -> UtteranceSource:
-        return UtteranceSource(self._corpus, self._settings, bool(self._maps), self._selection)
+        settings, selection = self._settings, self._selection
+        plan = ClipPlan(selection, settings) if settings.packing else None
+        has_maps = bool(self._maps)
+        return UtteranceSource(self._corpus, settings, has_maps, selection, plan, self._excluded)
 
     def _identity(self) -> dict[str, Any]:
-        speeds = self._settings.augmentation.speeds
+        speeds, packing = self._settings.augmentation.speeds, self._settings.packing
+        packed = packing and {"pack_frames": packing.frames, "by": packing.by, "samples": len(self)}
         return {
             "kind": "utterances",
-            "utterances": len(self),
+            "utterances": len(self._selection.rows),
             "frames": self._selection.total,
             "rows": self._selection.checksum,
             **self._corpus.identity,
             **({"speeds": [*speeds]} if speeds else {}),
+            **(packed or {}),
         }
 
     def _facts(self) -> dict[str, Any]:
         settings, labeler = self._settings, self._settings.labeler
         statistics = [values.astype("<f4").tobytes().hex() for values in settings.statistics]
+        extractor = settings.processor and settings.processor.extractor
         facts = {
             "tokenizer": labeler and labeler.fingerprint(self._corpus.table),
             "audio": self._corpus.payload.sample_digest[:16],
@@ -290,6 +383,8 @@ class Utterances(RaggedDataset):
             "bands": settings.bands,
             "sample_rate": settings.sample_rate,
             "normalize": digest(statistics)[:16] if statistics else settings.normalize,
+            "extractor": None if extractor is None else type(extractor).__name__,
+            "packing": None if (plan := self._source.plan) is None else plan.checksum,
         }
         return {name: value for name, value in facts.items() if value is not None}
 
@@ -318,7 +413,24 @@ class Utterances(RaggedDataset):
         return SpeechBatcher(parts, options, SpeechMaps(sources) if has_maps else None)
 
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        return self._source.speeds_and_frames(self._selection.rows[samples], seeds)[1]
+        return self._source.frames(samples, seeds)
+
+    def _label_lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+        return self._label_bounds(samples)
+
+    @cached_property
+    def _label_bounds(self) -> Callable[[np.ndarray], np.ndarray]:
+        return self._source.label_bounds()
+
+    @cached_property
+    def _longest_labels(self) -> int:
+        bounds = (self._label_bounds(np.arange(one.start, one.stop)) for one in chunks(len(self)))
+        return max((int(some.max()) for some in bounds), default=0)
+
+    @property
+    def _padding(self) -> tuple[int | None, int | None]:
+        own = self._settings.input
+        return own.pad_to, own.pad_multiple if own.pad_multiple > 1 else None
 
     @property
     def _longest(self) -> int:

@@ -37,7 +37,8 @@ def unpacked(labels: bytes) -> Sequence[int]:
 class TranscriptEncoder:
     """Encodes many transcripts, exactly as `tokenizer` encodes each."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, behind: Any = None) -> None:
+        """`behind` is the tokenizer that a plain function is known to call."""
         if isinstance(tokenizer, str):
             raise ConfigError(
                 f"{_WANTED}, not a name. Load it first, as with "
@@ -49,6 +50,7 @@ class TranscriptEncoder:
             tokenizer = owner
         self.tokenizer = tokenizer
         self.owner = _owner(tokenizer)  # the tokenizer object, or None behind a plain function
+        self.owner = behind if self.owner is None else self.owner
         self.unknown_id = self._find_unknown_id()
         self._engine: _CheckedEngine | None = None
         self._texts_seen = 0
@@ -201,7 +203,7 @@ def _is_option(parameter: inspect.Parameter) -> bool:
 def _takes_language(function: Any) -> bool:
     """Whether a callable's second argument is the language, and not a second text or an option."""
     if hasattr(function, "tokenizer"):
-        raise ConfigError(f"{_WANTED}. Of a processor, pass processor.tokenizer.")
+        raise ConfigError(f"{_WANTED}. Pass a processor as processor=.")
     of_tokenizer = _owner(function) is not None
     if of_tokenizer and inspect.isbuiltin(_unwrapped(function)):  # its signature cannot be trusted
         return False

@@ -8,6 +8,7 @@ import numpy as np
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import IGNORED, Batch, BatchOptions, field_names
 from shardfeed.datasets.collation import collated
+from shardfeed.datasets.speech.processors import Processor
 from shardfeed.datasets.speech.rows import UtteranceRows, UtteranceSource
 from shardfeed.formats.speech.table import UtteranceTable
 
@@ -19,7 +20,14 @@ TEXT_FIELDS = {
 }
 
 _TOKENIZED = ("labels", "token_lengths", "num_targets")
-_OTHERS = (*TEXT_FIELDS.values(), "source_ids", "sample_ids", "seeds", *_TOKENIZED)
+_OTHERS = (
+    *TEXT_FIELDS.values(),
+    "attention_mask",
+    "source_ids",
+    "sample_ids",
+    "seeds",
+    *_TOKENIZED,
+)
 _NULLS = {"int": -1, "float": float("nan"), "bool": False}  # what a column's missing values become
 
 
@@ -33,18 +41,25 @@ class SpeechFields:
     def __init__(self, options: BatchOptions, families: Sequence[UtteranceSource]) -> None:
         self.settings = families[0].settings  # all agree on the signal's form
         self.bands, self.dtype = self.settings.bands or 1, self.settings.dtype
-        self.treatments = tuple(family.settings.treatment() for family in families)
-        self._pad_to, self._pad_multiple = options.pad_to, options.pad_multiple or 1
+        self._processor = processor = self.settings.processor
+        self._input = self.settings.input
+        self.pad_to, self._pad_multiple = _padding(options, processor)
+        self._label_multiple = options.label_multiple or 1
+        self.is_packed = any(family.settings.packing for family in families)
 
         signal, for_hf = (
             ("mel", "input_features") if self.settings.bands else ("audio", "input_values")
         )
+        inputs = [for_hf, *["attention_mask"] * self._input.has_mask]
+        if processor and processor.extractor is not None:  # all that it returns joins the batch
+            inputs = getattr(processor.extractor, "model_input_names", ["input_features"])[:1]
+        inputs += ["decoder_input_ids"] * bool(processor and processor.has_decoder_ids)
         self.lengths_name = f"{signal}_lengths"
         self.tokenizes = any(family.settings.labeler for family in families)
         text = ("labels", "token_lengths") if self.tokenizes else ("transcripts",)
         presets = {
             "speech": (signal, self.lengths_name, *text, "languages", "scored"),
-            "hf": (for_hf, "attention_mask", "labels"),
+            "hf": (*inputs, "labels"),
         }
         ours = [*presets, *presets["speech"], *presets["hf"], *_OTHERS]
         fields = "speech" if options.fields is None else options.fields
@@ -55,8 +70,14 @@ class SpeechFields:
         kinds = {} if all(name in ours for name in asked) else _column_kinds(families)
         self.names = field_names(asked, presets, [*_OTHERS, *kinds])
         self.columns = {name: kinds[name] for name in self.names if name not in ours}
-        self.signal_names = [name for name in (signal, for_hf) if name in self.names]
-        self.has_labels = self.wants(*_TOKENIZED, "scored")
+        self.signal_names = [name for name in (signal, inputs[0]) if name in self.names]
+        self.has_labels = self.wants(*_TOKENIZED, "scored", "decoder_input_ids")
+        self.has_texts = self.has_labels or self.wants("transcripts")
+        is_for_model = self.wants("decoder_input_ids")
+        self.label_padding = processor.label_padding if processor and is_for_model else IGNORED
+        self.extractor = processor.extractor if processor and self.wants(inputs[0]) else None
+        self.frame_major = self._input.frame_major and self.wants(for_hf)
+        self.treatments = tuple(family.settings.treatment(self.frame_major) for family in families)
 
     def wants(self, *names: str) -> bool:
         return any(name in self.names for name in names)
@@ -71,22 +92,63 @@ class SpeechFields:
 
     def width(self, longest: int) -> int:
         """The last axis of a batch whose longest row has this many frames or samples."""
-        if self._pad_to is None and self._pad_multiple == 1:
+        if self.pad_to is None and self._pad_multiple == 1:
             return longest
-        frames = self._pad_to or rounded_up(self.settings.frames_in(longest), self._pad_multiple)
+        frames = self.pad_to or rounded_up(self.settings.frames_in(longest), self._pad_multiple)
         return int(self.settings.values_in(frames))
+
+    def signal(self, memory: np.ndarray, count: int, width: int) -> np.ndarray:
+        """The start of `memory`, as the kernel fills it."""
+        shape = (width, self.bands) if self.frame_major else (self.bands, width)
+        return np.ndarray((count, *shape), self.dtype, memory)
 
     def signal_fields(self, memory: np.ndarray, count: int, width: int) -> Batch:
         """The fields that are the signal at the start of `memory`."""
-        shape = (count, self.bands, width) if self.settings.bands else (count, width)
-        return {name: np.ndarray(shape, self.dtype, memory) for name in self.signal_names}
+        if not (names := self.signal_names):
+            return {}
+        signal = self.signal(memory, count, width)
+        if not self.frame_major:
+            return dict.fromkeys(names, signal if self.settings.bands else signal[:, 0])
+        stacked = signal.reshape(count, width // self._input.stride, -1)
+        return {name: signal.swapaxes(1, 2) if name == "mel" else stacked for name in names}
+
+    def mask(
+        self, lengths: np.ndarray, real: np.ndarray, width: int, memory: np.ndarray | None
+    ) -> np.ndarray:
+        """The field `attention_mask`."""
+        # Filler rows keep it where a model may derive lengths from it, as those fail on 0.
+        attended = lengths * real if self.settings.bands and not self._processor else lengths
+        stride = self._input.stride if self.frame_major else 1
+        mask = np.ndarray((len(lengths), width // stride), np.int64, memory)
+        # One call, and so one release of the GIL.
+        np.less(np.arange(width // stride), attended[:, None] // stride, out=mask)
+        return mask
+
+    def label_fields(
+        self, labels: Sequence[object], scored: np.ndarray, languages: Sequence[str]
+    ) -> Batch:
+        """The fields for some rows' `Labels`. Those are scored that are `scored` and have ids."""
+        scored = scored & [type(ids) is bytes for ids in labels]
+        pairs = zip(labels, scored.tolist(), strict=True)
+        kept: list = [ids if keep else b"" for ids, keep in pairs]
+        counts = np.array([*map(len, kept)]) // 8
+        flat = np.frombuffer(b"".join(kept), np.int64)
+        width = rounded_up(max(1, counts.max()), self._label_multiple)
+        padded = np.full((len(counts), width), IGNORED)
+        padded[np.arange(width) < counts[:, None]] = flat
+        targets = int(np.count_nonzero(flat != IGNORED))
+        made = {"labels": padded, "token_lengths": counts, "num_targets": targets, "scored": scored}
+        if self._processor and self.wants("decoder_input_ids"):
+            made["decoder_input_ids"] = self._processor.decoder_ids(padded, languages)
+            padded[padded == IGNORED] = self.label_padding
+        return made
 
     def texts(self, utterances: UtteranceRows, has_maps: bool) -> dict[str, list]:
         """Each row's id, and its language, transcript and columns if they are needed."""
         texts = {"utterance_ids": utterances.collect(lambda table, rows: table.ids.take(rows))}
-        if has_maps or self.has_labels or self.wants("languages"):
+        if has_maps or self.has_texts or self.wants("languages"):
             texts["languages"] = utterances.collect(UtteranceTable.languages_of)
-        if has_maps or self.has_labels or self.wants("transcripts"):
+        if has_maps or self.has_texts:
             texts["transcripts"] = utterances.collect(lambda t, rows: t.transcripts.take(rows))
         return texts | {name: utterances.collect(partial(_column, name)) for name in self.columns}
 
@@ -99,16 +161,22 @@ def rounded_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def label_fields(labels: Sequence[object], scored: np.ndarray) -> Batch:
-    """The fields for some rows' `Labels`. A row is scored if `scored` says so and it has ids."""
-    scored = scored & [type(ids) is bytes for ids in labels]
-    kept: list = [ids if keep else b"" for ids, keep in zip(labels, scored.tolist(), strict=True)]
-    counts = np.array([*map(len, kept)]) // 8
-    flat = np.frombuffer(b"".join(kept), np.int64)
-    padded = np.full((len(counts), max(1, counts.max())), IGNORED)
-    padded[np.arange(padded.shape[1]) < counts[:, None]] = flat
-    targets = int(np.count_nonzero(flat != IGNORED))
-    return {"labels": padded, "token_lengths": counts, "num_targets": targets, "scored": scored}
+def _padding(options: BatchOptions, processor: Processor | None) -> tuple[int | None, int]:
+    """`pad_to` and `pad_multiple`: the loader's, or else the processor's."""
+    pad_to, multiple = options.pad_to, options.pad_multiple
+    if processor is None:
+        return pad_to, multiple or 1
+    own = processor.input
+    for name, given in ("pad_to", pad_to), ("pad_multiple", multiple):
+        if given is None:
+            continue
+        if processor.extractor is not None and given != 1:
+            raise processor.contradiction(f"{name}={given}", "the padding of its own extractor")
+        if own.pad_to and (own.pad_to % given if name == "pad_multiple" else own.pad_to != given):
+            raise processor.contradiction(f"{name}={given}", f"a width of {own.pad_to} frames")
+        if given % own.pad_multiple:
+            raise processor.contradiction(f"{name}={given}", f"a multiple of {own.pad_multiple}")
+    return pad_to or own.pad_to, multiple or own.pad_multiple
 
 
 def _column_kinds(families: Sequence[UtteranceSource]) -> dict[str, str]:

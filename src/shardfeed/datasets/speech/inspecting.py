@@ -9,7 +9,7 @@ import numpy as np
 
 from shardfeed._display import duration
 from shardfeed._errors import ConfigError
-from shardfeed.datasets.base import locate
+from shardfeed.datasets.base import locate, parts_of
 from shardfeed.datasets.batches import Batch, Piece
 from shardfeed.datasets.inspector import (
     Entry,
@@ -96,7 +96,7 @@ class SpeechInspector(Inspector):
             "bands": parts[0].bands,
             "normalize": parts[0]._settings.normalize,
             "utterances": sum(map(len, parts)),
-            "samples": sum(map(len, parts)),
+            "samples": len(self.dataset),
             "hours": sum(speech.hours for speech in parts),
             "languages": _joined(languages),
             "skipped": added(speech.skipped for speech in parts),
@@ -139,8 +139,7 @@ class SpeechInspector(Inspector):
         return [{"language": name} | SpeechInspector.columns(languages[name]) for name in languages]
 
     def entries(self, piece: Piece, sample: int, documents: bool) -> list[Entry]:
-        speech, sample = locate(self.dataset, sample)
-        table, row = speech._corpus.table, speech._selection.rows[sample]
+        table, row = locate(self.dataset, sample)[0]._corpus.table, piece.document
         language = table.languages[table.language_numbers[row]]
         own = {"utterance_id": table.ids[row], "language": language, "text": table.transcripts[row]}
         return [asdict(piece) | own]
@@ -176,11 +175,14 @@ class SpeechInspector(Inspector):
     def samples_of(self, document: str) -> tuple[str, list[int]]:
         import pyarrow.compute as pc
 
-        matches = []
-        for speech in self.data:
+        samples, first = [], 0
+        for speech in parts_of(self.dataset):
             equal = pc.equal(speech._corpus.table.ids.arrow(), document.encode(errors="replace"))
-            matches.append(equal.to_numpy(zero_copy_only=False)[speech._selection.rows])
-        if samples := np.flatnonzero(np.concatenate(matches)).tolist():
+            rows, counts = speech._source.clips(np.arange(len(speech)))
+            places = np.flatnonzero(equal.to_numpy(zero_copy_only=False)[rows])
+            samples += (first + np.cumsum(counts).searchsorted(places, "right")).tolist()
+            first += len(speech)
+        if samples:
             return document, samples
         raise ConfigError(
             f"It has no utterance with the id {document!r}. That may be in another split or "

@@ -12,13 +12,16 @@ import numpy as np
 from shardfeed._errors import ConfigError, warn
 from shardfeed.datasets.batches import IGNORED
 from shardfeed.datasets.speech.encoding import TranscriptEncoder, unpacked
+from shardfeed.datasets.speech.processors import Processor
 from shardfeed.datasets.speech.whisper import (
     MOST_LABELS,
+    PromptRule,
     WhisperPrompt,
     are_whispers,
     without_start,
 )
 from shardfeed.datasets.user_code import Failure, failure
+from shardfeed.formats.fingerprints import identify
 from shardfeed.formats.speech.arrays import spread
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.storage.cache import digest
@@ -48,16 +51,30 @@ class Labeler:
     """Makes labels, and keeps count of those that are too long to be scored."""
 
     def __init__(
-        self, tokenizer: Any, prompt: bool, max_tokens: int | None, too_long: str | None
+        self,
+        tokenizer: Any,
+        prompt: bool,
+        max_tokens: int | None,
+        too_long: str | None,
+        processor: Processor | None,
     ) -> None:
-        self.encoder = TranscriptEncoder(tokenizer)
-        self.whisper = WhisperPrompt.of(self.encoder, prompt)
-        if prompt and not self.whisper:
+        """With a processor, `tokenizer` is its own, or a function that calls that."""
+        own = processor and processor.tokenizer
+        self.encoder = TranscriptEncoder(tokenizer, own)
+        if processor and own is not None and self.encoder.owner is not own:
+            ours, theirs = identify(self.encoder.owner), identify(own)
+            if theirs and (not ours or ours.vocabulary != theirs.vocabulary):
+                raise processor.contradiction(f"tokenizer={ours or tokenizer}", str(theirs))
+        rule: PromptRule = "always" if prompt else "known" if processor else None
+        whisper = WhisperPrompt.of(self.encoder, rule)
+        if prompt and not whisper:
             raise ConfigError(
                 'prompt="whisper" needs the tokenizer of Whisper itself, which has <|transcribe|>, '
                 f"and not {repr(tokenizer)[:60]}. Pass that object, or leave prompt out."
             )
-        self.max_tokens = max_tokens or (MOST_LABELS if self.whisper else None)
+        framing = processor.framing if processor else None
+        self.prompt, self.masks_prompt = whisper or framing, bool(framing and framing.prompt_of)
+        self.max_tokens = max_tokens or (MOST_LABELS if whisper else None)
         self.too_long = too_long
         self.unscored: set[int] = set()  # rows of the corpus
         self._fingerprints: dict[str, str | None] = {}  # by the table's digest
@@ -88,7 +105,7 @@ class Labeler:
         try:
             with _TURN:
                 labels = self.encoder.encode(said.texts, said.languages, fast)
-                complete = self.whisper.completed if self.whisper else self._completed
+                complete = self.prompt.completed if self.prompt else self._completed
                 return [*map(complete, labels, *said)], {}
         except ConfigError:  # the tokenizer is at fault, and not a row
             raise
@@ -109,12 +126,16 @@ class Labeler:
             return labels
         return labels[: 8 * scored[most]] if self.too_long == "truncate" else None
 
-    def counts(self, table: UtteranceTable, rows: np.ndarray) -> np.ndarray:
-        """How many labels each row has, whatever `max_tokens`; -1 where the tokenizer fails."""
-        labels, errors = self.unlimited(Transcripts.of(table, rows), fast=True)
-        counts = np.array([*map(len, labels)], np.int64) // 8
-        counts[[*errors]] = -1
-        return counts
+    def is_whispers(self, table: UtteranceTable) -> bool:
+        """Whether the labels are Whisper's. A function shows that only by its output."""
+        if self.prompt:
+            return isinstance(self.prompt, WhisperPrompt)
+        labels = self.unlimited(Transcripts.of(table, spread(len(table), 4)))[0]
+        return any(map(are_whispers, labels))
+
+    def limit(self, table: UtteranceTable) -> int | None:
+        """The most scored labels that a row may have."""
+        return self.max_tokens or (MOST_LABELS if self.is_whispers(table) else None)
 
     def count_unknown(self, labels: bytes, said: Transcripts, number: int) -> int:
         """How often one text's labels hold the unknown token, unless the text spells it out.

@@ -6,16 +6,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardfeed import _native
-from shardfeed._checks import integer, one_of, optional_integer
+from shardfeed._checks import one_of, optional_integer
 from shardfeed._errors import ConfigError
 from shardfeed.audio import FEATURES, RATE
-from shardfeed.audio.features import FRAMES_PER_SECOND, MOST_BANDS, kernel
+from shardfeed.audio.features import FRAMES_PER_SECOND, MOST_BANDS, NORMALIZATIONS, kernel
 from shardfeed.datasets.speech.augmentation import Augmentation
 from shardfeed.datasets.speech.labels import Labeler
+from shardfeed.datasets.speech.packing import Packing
+from shardfeed.datasets.speech.processors import ModelInput, Processor
 from shardfeed.formats.speech.payload import Payload
 
-_NORMALIZATIONS = ("none", "per_bin", "nemo", "whisper")  # as the kernel numbers them
-_GLOBAL = "global"  # stands for normalize=(mean, std), and is the kernel's last
+_GLOBAL = "global"  # stands for normalize=(mean, std)
+_NORMALIZATIONS = tuple(name for name in NORMALIZATIONS if name != _GLOBAL)
+_MAX_FRAMES = 3500
 
 Normalize = str | tuple[ArrayLike, ArrayLike] | None
 
@@ -30,20 +33,37 @@ class SpeechSettings:
 
     decodes: bool  # whether the corpus holds audio
     augmentation = Augmentation()
+    packing: Packing | None = None
 
     def __init__(
         self,
         features: str | None,
         bands: int | None,
-        sample_rate: int,
+        sample_rate: int | None,
         normalize: Normalize,
-        mel_dtype: DTypeLike,
-        max_frames: int,
+        mel_dtype: DTypeLike | None,
+        max_frames: int | None,
+        too_long: str | None,
         labeler: Labeler | None,
+        processor: Processor | None,
     ) -> None:
+        self.too_long, self.labeler, self.processor = too_long, labeler, processor
+        self.input = processor.input if processor else ModelInput()
+        dtype = getattr(mel_dtype, "__name__", str(mel_dtype)).removeprefix("torch.")
+        max_frames = optional_integer("max_frames", max_frames)
+        if processor:
+            features = processor.agreed("features", features)
+            bands = processor.agreed("bands", bands)
+            sample_rate = processor.agreed("sample_rate", sample_rate)
+            normalize = processor.agreed("normalize", normalize)
+            dtype = processor.agreed("mel_dtype", None if mel_dtype is None else dtype)
+            if (width := self.input.pad_to) and (max_frames := max_frames or width) > width:
+                raise processor.contradiction(f"max_frames={max_frames}", f"at most {width}")
+        elif mel_dtype is None:
+            dtype = "float16"
         self.features = None if features is None else one_of("features", features, FEATURES)
         self.bands = optional_integer("bands", bands, 1, MOST_BANDS if features else 2**31)
-        self.sample_rate = integer("sample_rate", sample_rate, 1000, 384_000)
+        self.sample_rate = optional_integer("sample_rate", sample_rate, 1000, 384_000) or RATE
         if features and self.sample_rate != RATE:
             raise ConfigError(
                 f"features={features!r} are computed at {RATE} Hz, to which all audio is "
@@ -52,10 +72,8 @@ class SpeechSettings:
             )
         self.normalize, self.statistics = _checked_normalization(normalize)
         self.normalize_is_given = normalize is not None
-        type_name = getattr(mel_dtype, "__name__", str(mel_dtype)).removeprefix("torch.")
-        self.dtype = np.dtype(one_of("mel_dtype", type_name, ("float16", "float32")))
-        self.max_frames = integer("max_frames", max_frames)
-        self.labeler = labeler
+        self.dtype = np.dtype(one_of("mel_dtype", dtype, ("float16", "float32")))
+        self.max_frames = max_frames or _MAX_FRAMES
 
     def complete(self, payload: Payload) -> None:
         self.decodes = payload.bands is None
@@ -95,7 +113,7 @@ class SpeechSettings:
         """The inverse of `values_in`."""
         return values if self.bands else (values - 1) * FRAMES_PER_SECOND // self.sample_rate + 1
 
-    def treatment(self) -> _native.Treatment:
+    def treatment(self, frame_major: bool) -> _native.Treatment:
         """These settings as the kernel takes them."""
         bands, masks = self.bands or 1, self.augmentation
         statistics = [np.broadcast_to(values, bands).tolist() for values in self.statistics]
@@ -103,13 +121,16 @@ class SpeechSettings:
         return _native.Treatment(
             bands,
             kernel(self.features, bands) if self.decodes and self.features else None,
-            (*_NORMALIZATIONS, _GLOBAL).index(self.normalize),
+            NORMALIZATIONS.index(self.normalize),
             mean,
             deviation,
             masks.time_masks,
             masks.time_mask_share,
             masks.band_masks,
             masks.band_mask_width or min(27, -(-bands // 3)),
+            frame_major=frame_major,
+            padding=self.input.padding,
+            zero_tail=self.decodes and bool(self.input.pad_to),  # as Whisper's extractor pads
         )
 
     def _follow_stored_mels(self, payload: Payload) -> None:
@@ -117,6 +138,16 @@ class SpeechSettings:
         made_for = {one.features: file for one, file in payload.recorded.items()}
         recipes = {name: made_for[name] for name in FEATURES if name in made_for}
         check_one_recipe({file.path: name for name, file in recipes.items()})
+        made = "".join(f", made for {recipe!r}" for recipe in recipes)
+        if self.processor:
+            named = [FEATURES[name] for name in (self.features, *recipes) if name]
+            if self.bands != payload.bands or len({(one.style, one.dither) for one in named}) > 1:
+                takes = f"{self.bands} bands of {self.features!r}" if self.features else "audio"
+                raise ConfigError(
+                    f"The processor {self.processor.name} takes {takes}, but these are stored mels "
+                    f"of {payload.bands} bands{made}. Open the audio that they were made from, or "
+                    "pass the processor of the model that they were made for."
+                )
         styles = {FEATURES[name].style for name in (self.features, *recipes) if name}
         for name, asked, is_stored in (
             ("bands", self.bands, self.bands == payload.bands),
@@ -126,8 +157,7 @@ class SpeechSettings:
             if asked is not None and not is_stored:
                 raise ConfigError(
                     f"{name}={asked!r} cannot change stored mels, and these have {payload.bands} "
-                    f"bands{''.join(f', made for {recipe!r}' for recipe in recipes)}. Leave it "
-                    "out, or open the audio that they were made from."
+                    f"bands{made}. Leave it out, or open the audio that they were made from."
                 )
         self.bands = payload.bands
         self.features = self.features or next(iter(recipes), None)

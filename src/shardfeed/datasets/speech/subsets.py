@@ -1,7 +1,6 @@
 """Which utterances are usable, and the rules of `by`, `split` and `where`."""
 
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +11,13 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._checks import share
 from shardfeed._errors import ConfigError, DataError, warn
-from shardfeed._progress import progress
 from shardfeed.datasets.losses import check_loss
-from shardfeed.datasets.selection import FILTERED, Selection
+from shardfeed.datasets.selection import FILTERED, Selection, sorted_parts, usual_spellings
+from shardfeed.datasets.speech.label_counts import label_counts
 from shardfeed.datasets.speech.labels import Labeler
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.corpus import SpeechCorpus
-from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable, plain_language
+from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
 
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from shardfeed.datasets.filters import Condition
 
 _OUR_COLUMNS = ("duration", "chars_per_second", "tokens", "language", "transcript", "utterance_id")
-_TEXTS_AT_A_TIME = 4096
 
 _PartOf = Callable[[np.ndarray], np.ndarray]
 
@@ -109,11 +107,8 @@ def by_value(selection: Selection, column: str) -> dict[str, Selection]:
     """See `Utterances.by`."""
     table = selection.population.corpus.table
     _check_grouping(table, "by()", column)
-    values = _usual_spellings(table, column)
-    numeric = all(re.fullmatch("-?[0-9]{1,19}", value) for value in values)
-    names = sorted({*values}, key=(lambda name: (int(name), name)) if numeric else None)
-    numbers = {name: number for number, name in enumerate(names)}
-    rule = partial(_by_value, column, np.array([numbers[one] for one in values]))
+    names, numbers = sorted_parts(usual_spellings(*table.groups(column)))
+    rule = partial(_by_value, column, numbers)
     parts = selection.divided(_Division(["by", column], len(names), rule))
     return {name: part for name, part in zip(names, parts, strict=True) if part.total}
 
@@ -162,6 +157,48 @@ def where(selection: Selection, text: str, labeler: Labeler | None) -> Selection
     return selection.divided(_Division(key, 1, partial(_meeting, condition, labeler)))[0]
 
 
+def packable(selection: Selection, frames: int, by: str | None, accepted: bool) -> Selection:
+    """The rows that fit into a packed sample. The others are reported, or refused if many."""
+    table = selection.population.corpus.table
+    if by is not None:
+        _check_grouping(table, "pack(by=)", by)
+    if selection.longest <= frames:
+        return selection
+    [kept] = selection.divided(_Division(["at most", frames], 1, partial(_at_most, frames)))
+    check_loss(
+        f"{len(selection.rows) - len(kept.rows):,} of the {len(selection.rows):,} utterances of "
+        f"{table.name} are left out, as they are longer than pack({frames / 100:g}). That loses "
+        f"{(selection.total - kept.total) / 100:,.0f} s of the audio",
+        selection.total - kept.total,
+        selection.total,
+        'Pack more seconds, or pass too_long="skip" to sf.utterances to train without them.',
+        accepted=accepted,
+    )
+    return kept
+
+
+def rows_named(tables: Sequence[UtteranceTable], ids: Any) -> list[np.ndarray]:
+    """The rows of each table that have one of these ids. An id that none has is an error."""
+    try:
+        wanted = pa.array(ids if hasattr(ids, "dtype") else [*ids], pa.large_string())
+    except (TypeError, pa.ArrowException):
+        raise ConfigError(
+            f"exclude() takes a condition, or utterance ids as strings, not {repr(ids)[:80]}."
+        ) from None
+    wanted = unknown = wanted.cast(pa.large_binary())
+    found = []
+    for table in tables:
+        found.append(np.flatnonzero(pc.is_in(table.ids.arrow(), wanted)))
+        unknown = unknown.filter(pc.invert(pc.is_in(unknown, table.ids.arrow().take(found[-1]))))
+    if len(unknown):
+        raise ConfigError(
+            f"{tables[0].name} lacks {len(unknown):,} of the ids given to exclude(), such as "
+            f"{unknown.cast(pa.large_string())[0].as_py()!r}. Its own are like "
+            f"{tables[0].ids[0]!r}, as the field utterance_ids and explain show them."
+        )
+    return found
+
+
 @dataclass(frozen=True)
 class _Division:
     """A selection's `Rule`."""
@@ -177,6 +214,10 @@ def _by_value(column: str, parts: np.ndarray, population: LimitedCorpus) -> _Par
     return lambda rows: parts[codes[rows]]
 
 
+def _at_most(frames: int, population: LimitedCorpus) -> _PartOf:
+    return lambda rows: np.where(population.lengths(rows) <= frames, 0, FILTERED)
+
+
 def _by_hash(ends: Sequence[int], column: str | None, population: LimitedCorpus) -> _PartOf:
     """Part i takes the hashes below `ends[i]`: those of the utterances, or of a column's values."""
 
@@ -185,7 +226,7 @@ def _by_hash(ends: Sequence[int], column: str | None, population: LimitedCorpus)
 
     if column is None:
         return lambda rows: part_of(population.corpus.split_hashes(rows))
-    texts = [value.encode() for value in _usual_spellings(population.corpus.table, column)]
+    texts = [value.encode() for value in usual_spellings(*population.corpus.table.groups(column))]
     bounds, data = np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8)
     hashes = _native.hash_strings(bounds, data, np.arange(len(texts)))
     return _by_value(column, part_of(hashes), population)
@@ -194,7 +235,7 @@ def _by_hash(ends: Sequence[int], column: str | None, population: LimitedCorpus)
 def _meeting(condition: "Condition", labeler: Labeler | None, population: LimitedCorpus) -> _PartOf:
     """One part: the rows that meet a condition. `labeler` is None unless it uses `tokens`."""
     corpus, names = population.corpus, condition.columns
-    tokens = labeler and _token_counts(corpus.table, labeler)
+    tokens = labeler and label_counts(corpus.table, labeler)[0]
 
     def part_of(rows: np.ndarray) -> np.ndarray:
         columns = {name: _values(corpus, name, rows, tokens) for name in names}
@@ -219,17 +260,6 @@ def _values(corpus: SpeechCorpus, name: str, rows: np.ndarray, tokens: Any) -> A
     return table.column(name).arrow(rows)
 
 
-def _token_counts(table: UtteranceTable, labeler: Labeler) -> np.ndarray:
-    def build(writer: IndexWriter) -> None:
-        with progress("Counting tokens", len(table), "utterances") as advance:
-            for first in range(0, len(table), _TEXTS_AT_A_TIME):
-                rows = np.arange(first, min(first + _TEXTS_AT_A_TIME, len(table)))
-                writer.append("counts", labeler.counts(table, rows), np.int32)
-                advance(len(rows))
-
-    return table.derived_index("speech-tokens-2", labeler.fingerprint(table), build)["counts"]
-
-
 def _check_grouping(table: UtteranceTable, caller: str, column: str) -> None:
     if not isinstance(column, str):
         raise ConfigError(f"{caller} takes the name of a column, not {column!r}.")
@@ -238,21 +268,3 @@ def _check_grouping(table: UtteranceTable, caller: str, column: str) -> None:
             f"No utterance of {table.name} has a {column!r} to group by. Check the name, or map "
             "it with columns=."
         )
-
-
-def _usual_spellings(table: UtteranceTable, column: str) -> list[str]:
-    """Each of a column's values as most rows spell it: "Male" is "male", and "pt_br" "pt-BR".
-
-    A slip would make a tiny group that a temperature oversamples, or put one speaker in two splits.
-    """
-    codes, values = table.groups(column)
-    plain = [*map(plain_language, values)]
-    if len({*plain}) == len(values):
-        return values
-    counts = np.zeros(len(values), np.int64)
-    for chunk in chunks(len(codes)):
-        counts += np.bincount(codes[chunk], minlength=len(values))
-    usual: dict[str, str] = {}
-    for number in np.argsort(-counts, kind="stable").tolist():
-        usual.setdefault(plain[number], values[number])
-    return [usual[one] for one in plain]
