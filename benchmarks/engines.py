@@ -1,6 +1,6 @@
 """Compares the fast engine's ids with those of `tokenizers`, for every kind that may use it.
 
-    python benchmarks/engines.py [DOCUMENTS.jsonl.gz ...] [--step N] [--kind KIND]
+    python benchmarks/engines.py [DOCUMENTS.jsonl.gz ...] [--step N] [--kind KIND] [--also FILE]
 
 Every Unicode code point (or every Nth) is put between letters, digits, signs and spaces, and
 encoded with a vocabulary that shows each word boundary. So are random texts. The documents are
@@ -26,7 +26,12 @@ from support.engines import (
     texts_around,
 )
 
-REAL = ["openai-community/gpt2", "openai/whisper-tiny", "FacebookAI/roberta-base"]
+REAL = [
+    "openai-community/gpt2",
+    "openai/whisper-tiny",
+    "FacebookAI/roberta-base",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
 
 
 def documents(paths):
@@ -42,9 +47,18 @@ if __name__ == "__main__":
     parser.add_argument("documents", nargs="*", type=Path)
     parser.add_argument("--step", type=int, default=1)
     parser.add_argument("--kind", choices=KINDS, action="append", help="by default, all")
+    parser.add_argument("--also", action="append", default=[], help="another tokenizer.json")
     args = parser.parse_args()
-    revealing, real = revealing_tokenizer(), [*map(Tokenizer.from_pretrained, REAL)]
-    checks = [(name, one, documents(args.documents)) for name, one in zip(REAL, real, strict=True)]
+    revealing, real = (
+        revealing_tokenizer(),
+        {name: Tokenizer.from_pretrained(name) for name in REAL},
+    )
+    real |= {path: Tokenizer.from_file(path) for path in args.also}
+    checks = [(f"{name}, documents", one, documents(args.documents)) for name, one in real.items()]
+    checks += [
+        (f"{name}, random texts", one, random_texts(50_000 // args.step))
+        for name, one in real.items()
+    ]
     for kind in args.kind or KINDS:
         checks += [
             (
@@ -53,7 +67,7 @@ if __name__ == "__main__":
                 texts_around(range(0, 0x110000, args.step)),
             ),
             (f"{kind}, random texts", of_kind(revealing, kind), random_texts(50_000 // args.step)),
-            (f"{kind}, documents", of_kind(real[0], kind), documents(args.documents)),
+            (f"{kind}, documents", of_kind(real[REAL[0]], kind), documents(args.documents)),
         ]
     failed = False
     for name, tokenizer, texts in checks:

@@ -113,7 +113,9 @@ def text(args, scratch):
     """The contenders that are built on `tokenizers` get a twentieth of the text."""
     from tokenizers import Tokenizer
 
-    out, tokenizer = scratch / "out", Tokenizer.from_pretrained(args.tokenizer)
+    load = Tokenizer.from_file if os.path.isfile(args.tokenizer) else Tokenizer.from_pretrained
+    out, tokenizer = scratch / "out", load(args.tokenizer)
+    is_sentencepiece = getattr(tokenizer.model, "byte_fallback", False)
     tokenizer.save(str(tokenizer_file := scratch / "tokenizer.json"))
     few = list(varied_text(args.inputs[0], args.megabytes / 20))
     small = write_forms(scratch / "small", few)
@@ -134,7 +136,7 @@ def text(args, scratch):
     files = scratch / "small/gzip files"
     slow = {"encode_batch_fast, in memory": bare}
     slow["shardfeed with tokenizers, gzip files"] = ours(files, engine="tokenizers")
-    if importlib.util.find_spec("datatrove"):
+    if importlib.util.find_spec("datatrove") and not is_sentencepiece:
         slow["datatrove, gzip files"] = lambda: with_datatrove(files, tokenizer_file, out)
     fast = {f"shardfeed, {form.name}": ours(form) for form in sorted(scratch.glob("large/*"))}
     os.sync()
@@ -144,7 +146,8 @@ def text(args, scratch):
         figure(f"{small if name in slow else large:.0f} MB, {CORES} cores: {name}", speed, "MB/s")
     figure("cores that the bare tokenizer kept busy", median(busy_cores))
     for name in fast:
-        figure(f"{name} / bare", speeds[name] / next(iter(speeds.values())), at_least=10)
+        ratio = speeds[name] / next(iter(speeds.values()))
+        figure(f"{name} / bare", ratio, at_least=5 if is_sentencepiece else 10)
 
     start, busy = time.perf_counter(), time.process_time()
     ours(scratch / "large/gzip files")()
@@ -232,7 +235,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("inputs", nargs="+", type=Path)
-    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="or a tokenizer.json")
     parser.add_argument("--megabytes", type=float, default=300)
     parser.add_argument("--hours", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
