@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, processors
 
 import shardfeed as sf
 from shardfeed.formats.tokenizers import open_tokenizer
+from shardfeed.prepare._templates import ChatTemplate
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from support.chats import CHATML, CHATS, TOOLS, calls, prepared_chats, turn
 from support.engines import KINDS, of_kind, random_texts
@@ -385,6 +386,21 @@ def test_the_header_of_a_second_answer_does_not_end_the_first(chats):
     rows = [{"messages": [*PAIR, turn("assistant", "b"), PAIR[0]]}]
     with pytest.raises(sf.DataError, match="end token of turn 2"):
         chats(rows, template=template)
+
+
+def test_a_long_conversation_is_rendered_no_more_often_a_turn(chats, tmp_path, monkeypatch):
+    render, counts = ChatTemplate.render, []
+
+    def counting(self, messages, *arguments, **options):
+        counts[-1] += len(messages)
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    for rounds in (20, 200):
+        counts.append(0)
+        [found] = chats([{"messages": [USE[0], *USE[1:3] * rounds]}], out=tmp_path / str(rounds))
+        assert scored_in(found) == ['{"name": "clock", "arguments": {"place": "ARG1"}}.'] * rounds
+    assert counts[1] < 11 * counts[0]
 
 
 def test_the_date_is_fixed(chats):

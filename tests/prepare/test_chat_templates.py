@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import random
 import re
 from types import SimpleNamespace
 
@@ -10,7 +11,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import shardfeed as sf
-from shardfeed.prepare._templates import DATE
+from shardfeed.prepare._conversations import conversation_of
+from shardfeed.prepare._templates import DATE, ChatTemplate
+from shardfeed.prepare._turns import TurnLocator
 from support.chats import CHATS, TOOLS, prepared_chats, trl_templates, turn
 from support.prepare import from_hub, json_lines
 
@@ -148,6 +151,26 @@ def test_trl_s_templates_give_the_text_that_is_meant_or_a_bad_record(letters, tm
                 in_form(CHATS[kind], *form), return_assistant_tokens_mask=True, **given[kind]
             )
             assert mask == theirs["assistant_masks"], (kind, parts)
+
+
+def test_outlines_locate_plain_chats_as_markers_do():
+    """A key that no template reads sends a conversation the way of the markers."""
+    texts = ["a b", " c\n", "<b>d</b> ", "é <|im_end|> </s>", "e /no_think", "1"]
+    draw, outlined = random.Random(0), 0
+    for name, source in list(TEMPLATES.items())[::3]:
+        locator = TurnLocator(ChatTemplate(source, {"bos_token": "<s>", "eos_token": "</s>"}), [])
+        for roles in (["user", "assistant"] * 3, ["system", "user", "assistant"]):
+            plain = [turn(role, draw.choice(texts[:: draw.choice([1, 5])])) for role in roles]
+            found, others = [], draw.random() < 0.3
+            for messages in (plain, [one | {"id": 1} for one in plain]):
+                chat = conversation_of({"messages": messages}, None)
+                try:
+                    found.append(locator.locate(chat, chat.answers[-2:], others))
+                except ValueError as error:
+                    found.append(str(error))
+            assert found[0] == found[1], (name, plain)
+            outlined += locator._outline.cache_info().currsize
+    assert outlined > len(TEMPLATES) / 3
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen3"])

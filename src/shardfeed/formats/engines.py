@@ -58,6 +58,7 @@ _SAMPLE = 2048  # characters that are compared at once, at most
 _GROWTH = 256 << 20  # bytes of memory after which the engine is reloaded, to empty its word cache
 _CACHED = 10  # bytes that the cache takes for a character of text in which no word repeats
 _UNSEEN, _SAME, _DIFFERENT = range(3)
+_ASCII = bytes(range(128))
 _NEIGHBOURS = "aA1!\t"  # one of each class of character that the patterns tell apart
 
 
@@ -193,7 +194,7 @@ class FastEngine:
         bounds = np.zeros(len(ids) + 1, int)
         self._lengths.take(ids).cumsum(out=bounds[1:])
         is_changed = self._is_composed(text) if self._of_bytes else _SPACE in text
-        if bounds[-1] != len(stored) or is_changed or self._ruled.take(ids).any():
+        if bounds[-1] != len(stored) or is_changed:
             return None
         starts, ends = bounds[:-1], bounds[1:]
         if len(stored) > len(text):  # a token that holds a part of a character covers all of it
@@ -203,7 +204,7 @@ class FastEngine:
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray:
-        """How many bytes each id stands for."""
+        """How many bytes each id stands for; more than any text has, if that is uncertain."""
         lengths = np.zeros(len(self._ruled), int)
         for token, number in self._reference.get_vocab(with_added_tokens=False).items():
             if not self._of_bytes:
@@ -214,7 +215,7 @@ class FastEngine:
         for number, token in self._reference.get_added_tokens_decoder().items():
             if self._of_bytes or not lengths[number]:
                 lengths[number] = len(token.content.encode())
-        return lengths
+        return np.where(self._ruled, 1 << 40, lengths)
 
     def _is_composed(self, text: str) -> bool:
         return self._composes and not unicodedata.is_normalized("NFC", text)
@@ -238,7 +239,7 @@ class FastEngine:
         if self._characters and wide:
             disputed = self._characters.disputed(b"".join([stored[n] for n in wide]))
             unsafe.update(n for n in wide if disputed and not disputed.isdisjoint(texts[n]))
-        if texts and (is_ruled := self._ruled.take(np.concatenate(encoded))).any():
+        if texts and np.count_nonzero(is_ruled := self._ruled.take(np.concatenate(encoded))):
             ends = np.cumsum([len(ids) for ids in encoded])
             unsafe.update(np.searchsorted(ends, np.flatnonzero(is_ruled), "right").tolist())
         for n in unsafe:
@@ -298,12 +299,12 @@ class _CharacterCheck:
 
     def disputed(self, text: bytes) -> set[str]:
         """Those characters of UTF-8 text on which the libraries differ."""
-        stored = np.frombuffer(text, np.uint8)
-        wide = stored[stored >= 128].tobytes().decode()
+        wide = text.translate(None, _ASCII).decode()
         points = np.frombuffer(wide.encode("utf-32-le"), "<u4")
-        if ((verdicts := self._verdicts.take(points)) == _SAME).all():
+        points = points[self._verdicts.take(points) != _SAME]
+        if not len(points):
             return set()
-        points = np.unique(points[verdicts != _SAME])
+        points = np.unique(points)
         for point in points[self._verdicts[points] == _UNSEEN].tolist():
             self._verdicts[point] = _SAME if self._agree(chr(point)) else _DIFFERENT
         return set(map(chr, points[self._verdicts[points] == _DIFFERENT].tolist()))

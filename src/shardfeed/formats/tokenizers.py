@@ -59,9 +59,9 @@ class LoadedTokenizer:
 
     @functools.cached_property
     def record(self) -> RecordedTokenizer:
-        found = identify(self.parsed)
-        assert found is not None
-        return found._replace(name=self.name)
+        text = hashlib.sha256(self.definition.encode()).hexdigest()
+        found = _remembered(text, [], lambda: identify(self.parsed))
+        return RecordedTokenizer(*found)._replace(name=self.name)
 
     def described(self, eos: int | None = None, bos: int | None = None) -> dict[str, Any]:
         """The fields of `Metadata` for shards that it wrote with these separators."""
@@ -134,26 +134,32 @@ def open_tokenizer(tokenizer: Any) -> LoadedTokenizer:
     if os.path.isfile(source) or not importlib.util.find_spec("transformers"):
         return _read(name, source, path, find)
 
-    # Importing transformers takes some seconds, so its result is kept. A hub's files lie in a
-    # folder that is named for their revision.
+    def load() -> tuple:
+        loaded = _read(name, source, path, find)
+        if "tokenizer_class" in loaded.config or find("config.json"):
+            loaded = _through_transformers(loaded, path)
+        return astuple(loaded)
+
+    # A hub's files lie in a folder that is named for their revision.
     own = ("*.json", "*.jinja", "additional_chat_templates/*")
     files = sorted(file for pattern in own for file in Path(source).glob(pattern) if file.exists())
-    versions = [importlib.metadata.version(one) for one in ("transformers", "tokenizers")]
-    key = digest([1, versions, str(path), [(str(f), f.stat().st_ctime_ns) for f in files]])
-    kept = private_folder("tokenizers") / f"{digest(source)}.json"
-    with contextlib.suppress(OSError, ValueError, LookupError):
-        values, record = json.loads(kept.read_bytes())[key]
-        loaded = LoadedTokenizer(*values)
-        loaded.record = RecordedTokenizer(*record)
-        return loaded
-    loaded = _read(name, source, path, find)
-    if "tokenizer_class" in loaded.config or find("config.json"):
-        loaded = _through_transformers(loaded, path)
-        with contextlib.suppress(OSError):
-            draft = kept.with_suffix(f".{uuid.uuid4().hex}")
-            draft.write_text(json.dumps({key: [astuple(loaded), loaded.record]}))
-            draft.replace(kept)
-    return loaded
+    changes = [(str(file), file.stat().st_ctime_ns) for file in files]
+    version = [importlib.metadata.version("transformers"), str(path), changes]
+    return LoadedTokenizer(*_remembered(source, version, load))
+
+
+def _remembered(name: str, version: list, compute: Callable[[], Any]) -> Any:
+    """A JSON value from the cache: importing transformers and hashing a vocabulary take seconds."""
+    key = digest([2, importlib.metadata.version("tokenizers"), version])
+    kept = private_folder("tokenizers") / f"{digest(name)}.json"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads(kept.read_bytes())[key]
+    value = compute()
+    with contextlib.suppress(OSError):
+        draft = kept.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_text(json.dumps({key: value}))
+        draft.replace(kept)
+    return value
 
 
 def _through_transformers(stored: LoadedTokenizer, path: Path) -> LoadedTokenizer:

@@ -178,7 +178,7 @@ class _ChatEncoder(PartEncoder):
 
     def _encoded(self, chat: Conversation) -> ChatTokens:
         encoded = self.style.encode(chat, self.rows.train_on, self.tokenizer)
-        if not encoded.mask.any():
+        if not np.count_nonzero(encoded.mask):
             raise ValueError("the conversation has no answer to learn. Remove the row.")
         return encoded
 

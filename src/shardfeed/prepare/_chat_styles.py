@@ -12,7 +12,7 @@ from shardfeed.formats.tokenizers import LoadedTokenizer
 from shardfeed.prepare._conversations import Conversation, text_of
 from shardfeed.prepare._records import as_text
 from shardfeed.prepare._templates import ChatTemplate, Span, find_templates
-from shardfeed.prepare._turns import Rendering, TurnLocator
+from shardfeed.prepare._turns import TurnLocator
 from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 from shardfeed.storage.paths import Path as PathLike
 
@@ -112,19 +112,11 @@ class TemplateStyle(NamedTuple):
         messages, variables = list(map(locator.forms.adapted, chat.messages)), chat.variables
         if self.control:
             messages, variables = self._escaped([messages, variables])
-        rendering = Rendering(locator, chat._replace(messages=messages, variables=variables))
-        answers, wanted = chat.answers, _wanted(chat, train_on)
-        scored = [turn for turn in wanted if turn not in rendering.without_reasoning]
-        if answers[-1:] == wanted[-1:] != scored[-1:]:
-            raise rendering.omission(answers[-1], "reasoning")
-        if scored[-1:] == answers[-1:]:
-            rendering.require_end()
-        ids, offsets = self._tokens(as_text(rendering.text, ""), tokenizer)
-        if train_on == "all":
-            mask = ~_overlapping(offsets, rendering.spans(sorted({*answers} - {*scored})))
-        else:
-            mask = _overlapping(offsets, rendering.spans(scored))
-        return ChatTokens(rendering.text, ids, offsets, mask, len(wanted) - len(scored))
+        chat, whole = chat._replace(messages=messages, variables=variables), train_on == "all"
+        text, spans, dropped = locator.locate(chat, _wanted(chat, train_on), others=whole)
+        ids, offsets = self._tokens(as_text(text, ""), tokenizer)
+        mask = _overlapping(offsets, spans)
+        return ChatTokens(text, ids, offsets, ~mask if whole else mask, dropped)
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):

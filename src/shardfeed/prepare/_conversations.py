@@ -112,7 +112,9 @@ def lower_case(row: dict) -> dict:
 def value_of(row: dict, name: str) -> Any:
     """A column's value in a `lower_case` row, or None."""
     value = row.get(name.strip().lower())
-    value = field(row, name) if value is None and "." in name else value
+    if value is None and "." not in name:
+        return None
+    value = field(row, name) if value is None else value
     if isinstance(value, np.ndarray):
         return value.tolist()
     return None if value is MISSING else as_text(value, name) if isinstance(value, bytes) else value
@@ -262,8 +264,10 @@ def _message(turn: dict) -> tuple[Message, str]:
     role = message["role"] = _ROLES[speaker]
     if "value" in message and "content" not in message:
         message["content"] = message.pop("value")
-    if len(message) > 2:
-        _refuse_media(message, "a turn")
+    if len(message) == 2 and speaker not in _CALLERS and isinstance(message.get("content"), str):
+        as_text(message["content"], "content")
+        return message, speaker  # as most turns are
+    _refuse_media(message, "a turn")
     if speaker in _CALLERS and not message.get("tool_calls"):
         message["tool_calls"], message["content"] = _calls(message.get("content")), ""
     calls = json_of(message, "tool_calls", list) or []

@@ -147,7 +147,9 @@ def _compile(source: str) -> tuple[Any, str]:
             if isinstance(node, nodes.Macro) or getattr(node, "recursive", False):
                 node.body.insert(0, nodes.ExprStmt(spend(nodes.Const(""))))
         tree.set_lineno(1).set_environment(environment)
-        return environment.from_string(tree), "\0".join(literals)
+        template = environment.from_string(tree)
+        template.globals = dict(template.globals)  # a ChainMap, which each rendering would copy
+        return template, "\0".join(literals)
     except (jinja2.TemplateError, RecursionError) as error:
         raise ConfigError(f"The chat template is not valid Jinja: {error}. Fix it.") from None
 
@@ -178,6 +180,19 @@ def _environment() -> Any:
                     "template."
                 )
 
+    class Sandbox(ImmutableSandboxedEnvironment):
+        """With the same rules, whose checks would take a third of a rendering's time."""
+
+        def getattr(self, obj: Any, attribute: str) -> Any:
+            if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
+                return obj[attribute]
+            return super().getattr(obj, attribute)
+
+        def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+            if (key := (type(obj), attr)) not in verdicts:
+                verdicts[key] = super().is_safe_attribute(obj, attr, value)
+            return verdicts[key]
+
     def raise_exception(message: str) -> None:
         raise jinja2.TemplateError(message)
 
@@ -185,7 +200,8 @@ def _environment() -> Any:
         """Jinja's own escapes HTML."""
         return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
-    environment = ImmutableSandboxedEnvironment(
+    verdicts: dict[tuple[type, str], bool] = {}
+    environment = Sandbox(
         trim_blocks=True,
         lstrip_blocks=True,
         extensions=["jinja2.ext.loopcontrols"],

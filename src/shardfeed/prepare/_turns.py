@@ -6,11 +6,15 @@ same as without them.
 
 A template's `generation` tags say what the assistant writes. Without them, a turn begins after the
 header that the template would prompt the model with, and ends with the token that closes a turn.
+
+Most conversations are only roles and texts. If one's text is that of its *outline* (the same roles,
+with a placeholder for each text) once the texts are put in, then its turns lie as the outline's do.
 """
 
 import bisect
 import functools
 import itertools
+import operator
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -24,6 +28,7 @@ from shardfeed.prepare._templates import ChatTemplate, Span
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[/?[A-Z_]*)\Z")
 _PLAIN = "\u2603plain"  # begins as no template's own text does
+_NO_VARIABLES = {"tools": None, "documents": None}
 
 _MARKER = re.compile(r"(904417326058\d{7})")  # digits survive JSON's and Python's escapes
 _FIRST_MARKER = 904417326058_0000000
@@ -140,6 +145,27 @@ class _TurnFrame(NamedTuple):
     opening: str | None  # all between a question and its answer, unless the model writes some of it
 
 
+class LocatedChat(NamedTuple):
+    """A conversation's text, and what the assistant writes in some of its turns."""
+
+    text: str
+    spans: list[Span]
+    dropped_reasoning: int = 0  # turns that are not learnt, as the template leaves theirs out
+
+
+class _Outline(NamedTuple):
+    """What a template prints around the texts of a conversation, and where its spans lie."""
+
+    pieces: list[str]
+    bounds: list[tuple[int, int]]  # each span's start and end, as a piece and a place in it
+
+    def filled(self, texts: list[str]) -> LocatedChat:
+        stretches = list(map(operator.add, self.pieces, [*texts, ""]))
+        starts = [0, *itertools.accumulate(map(len, stretches))]
+        bounds = [starts[piece] + at for piece, at in self.bounds]
+        return LocatedChat("".join(stretches), list(zip(bounds[::2], bounds[1::2], strict=True)))
+
+
 class TurnLocator:
     """Finds the turns in conversations of one template. `added` are the tokenizer's tokens."""
 
@@ -148,6 +174,38 @@ class TurnLocator:
         self.swallow_spaces = tuple(token.content for token in added if token.rstrip)
         odd = [t.content for t in added if t.content.strip() and not re.fullmatch(_TAG, t.content)]
         self.tag = re.compile("|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), _TAG]))
+        self._outline = functools.lru_cache(maxsize=256)(self._locate_outline)
+
+    def locate(self, chat: Conversation, wanted: Sequence[int], others: bool) -> LocatedChat:
+        """The spans of the `wanted` answers that can be learnt, or with `others` of all the rest.
+
+        Raises:
+            ValueError: if the template fails or leaves out a part, or the spans are uncertain.
+        """
+        if chat.variables == _NO_VARIABLES and all(map(_is_ordinary, chat.messages)):
+            roles = tuple(message["role"] for message in chat.messages)
+            if outline := self._outline(roles, tuple(wanted), others):
+                filled = outline.filled([message["content"] for message in chat.messages])
+                if filled.text == self.template.render(chat.messages, chat.variables):
+                    return filled
+        return _Rendering(self, chat).located(wanted, others)
+
+    def _locate_outline(
+        self, roles: Sequence[str], wanted: Sequence[int], others: bool
+    ) -> _Outline | None:
+        messages = [{"role": role, "content": f"{_PLAIN}{n}."} for n, role in enumerate(roles)]
+        chat = Conversation(messages, _NO_VARIABLES, 0, {}, False)
+        try:
+            text, spans, _ = _Rendering(self, chat).located(wanted, others)
+        except ValueError:
+            return None
+        found = list(re.finditer(rf"{_PLAIN}\d+\.", text))
+        if [one[0] for one in found] != [message["content"] for message in messages]:
+            return None
+        starts, ends = [0, *(one.end() for one in found)], [*(one.start() for one in found), None]
+        bounds = [(bisect.bisect_right(starts, at) - 1, at) for span in spans for at in span]
+        pieces = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+        return _Outline(pieces, [(piece, at - starts[piece]) for piece, at in bounds])
 
     @functools.cached_property
     def frame(self) -> _TurnFrame | None:
@@ -179,15 +237,8 @@ class _PlacedMarker(NamedTuple):
     what: str
 
 
-class Rendering:
-    """One conversation's text, with the places of its turns.
-
-    Attributes:
-        without_reasoning: the numbers of the turns whose reasoning the template leaves out.
-
-    Raises:
-        ValueError: if the template fails, or leaves out anything else.
-    """
+class _Rendering:
+    """Finds one conversation's turns by markers. Raises `ValueError` if any is left out."""
 
     def __init__(self, locator: TurnLocator, chat: Conversation) -> None:
         self._locator, self._variables = locator, chat.variables
@@ -205,8 +256,8 @@ class Rendering:
         self._messages, self._is_exact = marked.messages, text == self.text
         for turn, what, _ in lost:
             if what != "reasoning":
-                raise self.omission(turn, what)
-        self.without_reasoning = {turn for turn, _, _ in lost}
+                raise self._omission(turn, what)
+        self._without_reasoning = {turn for turn, _, _ in lost}
 
         self._marks: list[list[_PlacedMarker]] = [[] for _ in self._roles]
         for marker, at in places.items():
@@ -219,20 +270,24 @@ class Rendering:
             if len(own) > 2 and result and own[-1].what == "text" and own[-2].at > result[-1].at:
                 self._postponed[turn] = own.pop(-2).at, own.pop().at
 
-    def omission(self, turn: int, what: str) -> ValueError:
+    def located(self, wanted: Sequence[int], others: bool) -> LocatedChat:
+        scored, last = [n for n in wanted if n not in self._without_reasoning], self._answers[-1:]
+        if list(wanted[-1:]) == last != scored[-1:]:
+            raise self._omission(last[0], "reasoning")
+        frame = self._locator.frame
+        if frame and frame.last is None and scored[-1:] == [len(self._roles) - 1]:
+            raise self._omission(scored[-1], "end token")  # the model would not learn to stop
+        turns = sorted({*self._answers} - {*scored}) if others else scored
+        return LocatedChat(self.text, self._spans(turns), len(wanted) - len(scored))
+
+    def _omission(self, turn: int, what: str) -> ValueError:
         what = what if turn < 0 else f"the {what} of turn {turn + 1} ({self._roles[turn]})"
         return ValueError(
             f"the chat template leaves out {what}. Pass a template= that prints it, or remove the "
             "row."
         )
 
-    def require_end(self) -> None:
-        """If the last turn has no end token, it does not teach the model to stop."""
-        frame = self._locator.frame
-        if frame and frame.last is None and self._roles[-1] == "assistant":
-            raise self.omission(len(self._roles) - 1, "end token")
-
-    def spans(self, turns: Sequence[int]) -> list[Span]:
+    def _spans(self, turns: Sequence[int]) -> list[Span]:
         """What the assistant writes in these turns. Raises `ValueError` if that is uncertain."""
         if not turns:
             return []
@@ -280,7 +335,7 @@ class Rendering:
         before = (self._marks[n][-1] for n in reversed(range(turn)) if self._marks[n])
         at, marker, _ = next(before, _PlacedMarker(0, "", ""))
         gap = self.text[at : self._marks[turn][0].at]
-        if gap == frame.opening and self._variables.keys() <= {"tools", "documents"}:
+        if gap == frame.opening and self._variables.keys() == _NO_VARIABLES.keys():
             return at + len(gap)
         plain = [self._locator.forms.plain(role, _PLAIN) for role in ("assistant", "user")]
         previous = self._answers[max(bisect.bisect_left(self._answers, turn) - 1, 0)]
@@ -316,7 +371,7 @@ class Rendering:
             return at + own
         if ending := endings[0] if endings else following:
             return at + ending.end()
-        raise self.omission(turn, "end token")
+        raise self._omission(turn, "end token")
 
     def _own_length(self, turn: int, marker: str, gap: str) -> int:
         """How much of what follows a call's name is printed if the conversation ends there."""
@@ -345,6 +400,15 @@ class Rendering:
             return _MARKER.sub("", text[text.index(marker) :])
         except ValueError:
             return None
+
+
+def _is_ordinary(message: Message) -> bool:
+    """Whether it is only text, and as an answer begins with no space, tag or reasoning."""
+    if len(message) > 2 or not isinstance(text := message.get("content"), str):
+        return False
+    return message["role"] != "assistant" or (
+        text[:1].strip() not in ("", "<") and "</think>" not in text
+    )
 
 
 def _length(pattern: re.Pattern, text: str) -> int:
