@@ -16,6 +16,7 @@ from shardfeed.datasets.speech.encoding import packed, unpacked
 from shardfeed.datasets.speech.whisper import language_code
 from shardfeed.datasets.user_code import Failure, failure
 
+_UNSCORED = packed([IGNORED])
 _NEMO = {"hop_length": 160, "n_fft": 512, "win_length": 400, "preemphasis": 0.97}
 
 # The extractors that the kernel stands in for, and the settings with which it does.
@@ -39,26 +40,39 @@ class ModelInput(NamedTuple):
     has_mask: bool = True
 
 
-class Framing(NamedTuple):
-    """Puts a transcript's ids between a decoder's prompt, which is not scored, and its end."""
+class Framing:
+    """Puts a transcript's ids between a decoder's prompt, which is not scored, and its end.
 
-    specials: frozenset[int]  # that the tokenizer puts around a text, and that are taken off
-    end: tuple[int, ...] = ()
-    prompt_of: Callable[[str], list[int]] | None = None  # for a language's code
+    Args:
+        specials: The ids that the tokenizer puts around a text. They are taken off.
+        prompt_of: Gives the prompt for a language's code, or raises a `ValueError`.
+    """
+
+    def __init__(
+        self,
+        specials: Sequence[int],
+        end: Sequence[int] = (),
+        prompt_of: Callable[[str], list[int]] | None = None,
+    ) -> None:
+        self._specials, self._end, self.prompt_of = {*specials, *end}, packed([*end]), prompt_of
+        self._prompts: dict[str, list[int]] = {}
 
     def completed(self, labels: bytes, text: str, language: str, task: str) -> bytes:
-        ids = [*unpacked(labels)]
-        while ids and ids[-1] in self.specials:
-            ids.pop()
-        while ids and ids[0] in self.specials:
-            del ids[0]
+        ids, first, last = unpacked(labels), 0, len(labels) // 8
+        while first < last and ids[last - 1] in self._specials:
+            last -= 1
+        while first < last and ids[first] in self._specials:
+            first += 1
         if self.prompt_of and task not in ("", "transcribe"):
             raise LookupError(f"the processor's prompt is for transcribing, and not to {task}")
         # The prompt's first token is only an input, so it has no label.
-        return packed([IGNORED] * (len(self.prompt(language)) - 1) + ids + [*self.end])
+        unscored = _UNSCORED * (len(self.prompt(language)) - 1)
+        return unscored + labels[8 * first : 8 * last] + self._end
 
     def prompt(self, language: str) -> list[int]:
-        return self.prompt_of(language_code(language)) if self.prompt_of else []
+        if self.prompt_of and language not in self._prompts:
+            self._prompts[language] = self.prompt_of(language_code(language))
+        return self._prompts.get(language, [])
 
     def lacks(self, language: str) -> bool:
         try:
@@ -75,7 +89,7 @@ class Processor:
         settings: The arguments of `sf.utterances` that it decides.
         extractor: Its feature extractor if that must be called; None if the kernel stands in.
         framing: What it puts around labels, unless it is Whisper's or takes them as they are.
-        label_padding: Transducers count their labels by this id.
+        label_padding: What pads the labels that its model gets.
     """
 
     def __init__(self, processor: Any) -> None:
@@ -95,26 +109,26 @@ class Processor:
         self.extractor = None if self.settings else extractor
         defaults = {"features": None, "bands": None, "normalize": "none", "mel_dtype": "float32"}
         self.settings = defaults | {"sample_rate": extractor.sampling_rate} | self.settings
-        if getattr(processor, "audio_kwargs", {}).get("pad_to_multiple_of"):  # Moonshine's 5 ms
+        if self.name == "MoonshineStreamingProcessor":  # its model takes whole frames of 5 ms
             self.input = self.input._replace(pad_multiple=2)
 
         tokenizer: Any = getattr(processor, "tokenizer", None)
         self.tokenizer = tokenizer
         self.framing: Framing | None = None
         self.label_padding, self._blank = IGNORED, None
-        added = [] if tokenizer is None else tokenizer.encode("")
-        if hasattr(processor, "blank_token"):  # Parakeet
-            self.framing = Framing(frozenset(added))
-            kind = processor.decoder_type
-            if kind != "ctc" and (kind or processor.blank_token in tokenizer.get_vocab()):
-                self.label_padding, self._blank = tokenizer.pad_token_id, processor.blank_token_id
-        elif type(extractor).__name__ == "CohereAsrFeatureExtractor" and tokenizer is not None:
+        if tokenizer is None:
+            return
+        added, kind = tokenizer.encode(""), type(extractor).__name__
+        if kind == "ParakeetFeatureExtractor":
+            self.framing, self.label_padding = Framing(added), tokenizer.pad_token_id
+            blank = _id_of(tokenizer, getattr(processor, "blank_token", ""))
+            self._blank = None if getattr(processor, "decoder_type", None) == "ctc" else blank
+        elif kind == "CohereAsrFeatureExtractor":
             end = _end_token(tokenizer, "<|endoftext|>")
-            self.framing = Framing(frozenset(added), end, processor.get_decoder_prompt_ids)
-        elif len(added) == 1 and added[0] in (tokenizer.bos_token_id, _id_of(tokenizer, "<s>")):
+            self.framing = Framing(added, [end], processor.get_decoder_prompt_ids)
+        elif kind == "Wav2Vec2FeatureExtractor" and added == [_id_of(tokenizer, "<s>")]:
             # Moonshine's tokenizer adds the start token, as the model does, and no end token.
-            end = _end_token(tokenizer, "</s>")
-            self.framing = Framing(frozenset([*added, *end]), end)
+            self.framing = Framing(added, [_end_token(tokenizer, "</s>")])
 
     @property
     def has_decoder_ids(self) -> bool:
@@ -142,10 +156,12 @@ class Processor:
             ids = np.insert(labels, 0, self._blank, axis=1)
         else:
             ids = np.insert(labels[:, :-1], 0, IGNORED, axis=1)
-            for row, language in zip(ids, languages, strict=True):
+            spoken = np.array(languages)
+            for language in {*languages}:
                 prompt = [] if self.framing.lacks(language) else self.framing.prompt(language)
-                head = row[: len(prompt)]
-                np.copyto(head, np.array(prompt[: len(head)], np.int64), where=head == IGNORED)
+                head = ids[:, : len(prompt)]
+                is_free = (head == IGNORED) & (spoken == language)[:, None]
+                np.copyto(head, np.array(prompt[: head.shape[1]], np.int64), where=is_free)
         return np.where(ids == IGNORED, self.tokenizer.pad_token_id or 0, ids)
 
 
@@ -213,11 +229,11 @@ def _id_of(tokenizer: Any, token: str) -> Any:
     return tokenizer.get_vocab().get(token)
 
 
-def _end_token(tokenizer: Any, usual: str) -> tuple[int]:
+def _end_token(tokenizer: Any, usual: str) -> int:
     end = _id_of(tokenizer, usual) if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     if end is None:
         raise ConfigError(
             "The processor's tokenizer has no end token, so the model could not learn to stop. "
             "Set processor.tokenizer.eos_token."
         )
-    return (end,)
+    return int(end)
