@@ -79,7 +79,7 @@ def test_the_plan_never_changes(tmp_path):
     speech = sf.utterances(write_corpus(tmp_path, clips([30, 45, 10, 25, 50, 5, 20, 35])))
     plans = [speech.pack(0.6), speech.pack(0.6, by="language")]
     found = [["".join(name[-1] for name in one["utterance_id"]) for one in plan] for plan in plans]
-    assert found == [["056", "1", "24", "37"], ["0", "12", "3", "45", "67"]]
+    assert found == [["035", "12", "4", "67"], ["0", "12", "3", "45", "67"]]
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -243,3 +243,8 @@ def test_parts_are_packed_and_mix_with_single_clips(tmp_path):
 def test_bad_arguments_are_named(corpus, arguments, named):
     with pytest.raises(sf.ConfigError, match=named):
         sf.utterances(corpus.manifest, tokenizer=byte_tokenizer).pack(**arguments)
+
+
+def test_common_voice_fills_whispers_30_seconds(real_data):
+    speech = sf.utterances(real_data / "speech/commonvoice_tw", features="whisper")
+    assert speech.hours * 3600 > 0.98 * 30 * len(speech.pack(30))

@@ -5,6 +5,8 @@ The plan is part of the order, so it never changes.
 
 import hashlib
 import re
+from array import array
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,12 +17,12 @@ from shardfeed.datasets.batches import groups_of
 from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.label_counts import joined_counts
 from shardfeed.datasets.speech.whisper import space_of, timed
-from shardfeed.order.packing import pack
 from shardfeed.storage.indexes import IndexWriter
 
 if TYPE_CHECKING:
     from shardfeed.datasets.speech.settings import SpeechSettings
 
+_CHOICES = 64  # clips that a sample may choose from, beyond those that would fill it
 _HAS_TIMESTAMP = re.compile(r"<\|\d")
 
 
@@ -44,7 +46,7 @@ class ClipPlan:
         tokenizer = labeler and self._most_labels and labeler.fingerprint(self._corpus.table)
         sizes = [self._packing[:2], self._slowest, settings.max_frames, self._most_labels]
         key = [selection.key, sizes, tokenizer]
-        self._index = selection.population.derived_index("speech-packs-1", key, self._build)
+        self._index = selection.population.derived_index("speech-packs-2", key, self._build)
         self.longest: int = self._index.facts["longest"]  # in frames, at the slowest speed
         self.checksum: str = self._index.facts["checksum"]
 
@@ -66,8 +68,8 @@ class ClipPlan:
         plans = [(np.zeros(0, np.int64),) * 2]
         for places, values in self._groups(rows):
             if values is None:
-                fitted = pack([(places, cost[places])], room, "skip")
-                plans += [(some.position, some.sizes) for some in fitted]
+                order, sizes = _closest_fit(cost[places], room)
+                plans.append((places[order], sizes))
             else:
                 plans.append((places, _next_fit(cost[places], values, room)))
         order, sizes = map(np.concatenate, zip(*plans, strict=True))
@@ -127,6 +129,38 @@ def joined(texts: Sequence[str], language: str, edges: Sequence[float], marked: 
     if marked or any(map(_HAS_TIMESTAMP.search, texts)):
         return timed(texts, space, edges)
     return space.join(texts)
+
+
+def _closest_fit(costs: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """The clips in the order of their samples, and the size of each sample.
+
+    A sample takes the first clip that is left, and those of the next few that fill it best. Sorting
+    by length, as for tokens, would pad more, and give the clips of a sample all one length.
+    """
+    cost, order, sizes = memoryview(costs), array("q"), array("q")
+    waiting: deque[int] = deque()
+    upcoming = iter(range(len(cost)))
+    while (first := waiting.popleft() if waiting else next(upcoming, None)) is not None:
+        free, seen, total, spare = room - cost[first], [], 0, _CHOICES
+        # Bit n of sums[i] is set if some of the first i clips seen add up to n.
+        sums, within = [1], (2 << free) - 1
+        while spare and not sums[-1] >> free:
+            if (clip := waiting.popleft() if waiting else next(upcoming, None)) is None:
+                break
+            seen.append(clip)
+            sums.append((sums[-1] | sums[-1] << cost[clip]) & within)
+            total += cost[clip]
+            spare -= total > free
+        left, taken = sums.pop().bit_length() - 1, []
+        for clip in reversed(seen):
+            if sums.pop() >> left & 1:  # earlier clips can do without it
+                waiting.appendleft(clip)
+            else:
+                taken.append(clip)
+                left -= cost[clip]
+        order.extend([first, *reversed(taken)])
+        sizes.append(1 + len(taken))
+    return np.array(order, np.int64), np.array(sizes, np.int64)
 
 
 def _next_fit(costs: np.ndarray, values: np.ndarray, room: int) -> np.ndarray:
