@@ -421,6 +421,7 @@ def test_the_date_is_fixed(chats):
         ({"messages": [PAIR[0], PAIR[1] | {"tool_calls": 3}]}, CHATML, "'tool_calls' is 3"),
         ({"text": "a"}, CHATML, "it has 'text'"),
         ({"messages": [turn("user", [{"type": [], "text": "q"}]), PAIR[1]]}, CHATML, "than text"),
+        ({"prompt": "q<|im_start|>assistant\n", "completion": "a"}, CHATML, 'template="none"'),
         ({"prompt": "q", "completion": " "}, CHATML, "empty answer"),
         ({"prompt": "q", "completion": "<think>so</think>"}, CHATML, "empty answer"),
         ({"messages": PAIR, "images": ["a.jpg"]}, CHATML, "'images'"),

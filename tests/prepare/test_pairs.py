@@ -140,6 +140,17 @@ def test_a_bad_pair_stops_the_run_or_is_listed(pairs, row, cause):
         assert len(pairs([ROW, row], skip_bad=True)) == 1
 
 
+def test_a_prompt_in_an_unknown_column_is_not_passed_over(pairs):
+    with pytest.raises(sf.DataError, match=r"no prompt.*column="):
+        pairs([{"problem": "q", "chosen": "The sum is 1", "rejected": "The sum is 2"}])
+
+
+@pytest.mark.parametrize("repeated", [[], [Q]])
+def test_no_turn_of_a_prompt_is_lost_or_doubled(pairs, repeated):
+    row = {"prompt": [turn("system", "s"), *repeated], "chosen": [Q, GOOD], "rejected": [Q, BAD]}
+    assert pairs([row]) == ["system\ns.\nuser\nq.\nassistant\n|[good.]\n|[bad.]\n"]
+
+
 def test_chats_are_no_pairs(pairs):
     with pytest.raises(sf.ConfigError, match=r"no pairs.*'chosen'"):
         pairs([{"messages": [Q, GOOD]}])

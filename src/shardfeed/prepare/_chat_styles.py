@@ -109,6 +109,11 @@ class TemplateStyle(NamedTuple):
         for_tools = chat.variables["tools"] is not None and "tool_use" in self.templates
         source = self.templates["tool_use" if for_tools else "default"]
         locator = _locator(source, tokenizer, **self.special_tokens)
+        if chat.is_plain and locator.ends_with_header(text_of(chat.messages[0])):
+            raise ValueError(
+                "the prompt is formatted already, and the chat template would format it again. "
+                'Pass template="none".'
+            )
         messages, variables = list(map(locator.forms.adapted, chat.messages)), chat.variables
         if self.control:
             messages, variables = self._escaped([messages, variables])

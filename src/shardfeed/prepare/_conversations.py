@@ -74,6 +74,8 @@ def layout_of(row: dict, column: str | None) -> tuple[str, ...]:
     raise ValueError(
         f"the row has no {repr(column) if column else usual}; it has {spelt([*row])}. Name the "
         "column that lists the turns, or holds the answer, with --column (column=)."
+        + " Preference pairs are read by `prepare pairs` (sf.pairs)."
+        * ("rejected" in row)
     )
 
 
@@ -166,11 +168,12 @@ def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
         return [*prompt, {"role": "assistant", "content": as_text(value, name)}], len(prompt)
     messages = _turns(row, name)
     roles = [message["role"] for message in messages]
-    if roles and "user" not in roles and (question := next(asked, None)):
-        prompt = _prompt(row, question)
-    elif roles[:1] == ["assistant"] and name not in _TURNS and (question := next(asked, None)):
-        prompt = _prompt(row, question)  # an answer of several turns, unless it repeats the prompt
-        prompt = [] if all(turn in messages for turn in prompt) else prompt
+    if roles and (question := next(asked, None)):
+        has_turns = question == "prompt" and not is_text(value_of(row, question))
+        if "user" not in roles:
+            prompt = _prompt(row, question)
+        elif name not in _TURNS and (has_turns or roles[0] == "assistant"):
+            prompt = _unrepeated(_prompt(row, question), messages)
     if roles[-1:] == ["user"]:
         for other in _ANSWERS:
             if (answer := value_of(row, other)) and isinstance(answer, str | list | dict):
@@ -181,6 +184,14 @@ def _listed_turns(row: dict, name: str) -> tuple[list[Message], int]:
                 'answers, pass --column chosen (column="chosen").'
             )
     return prompt + messages, len(prompt)
+
+
+def _unrepeated(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """The turns of a prompt that an answer of several turns does not hold already."""
+    if all(turn in answer for turn in prompt):
+        return []
+    ends = (n for n in range(len(prompt) + 1) if prompt[n:] == answer[: len(prompt) - n])
+    return prompt[: next(ends)]
 
 
 def _prompt(row: dict, name: str) -> list[Message]:

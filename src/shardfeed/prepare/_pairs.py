@@ -17,6 +17,7 @@ from shardfeed.prepare._conversations import (
     Conversation,
     conversation_of,
     is_text,
+    lower_case,
     value_of,
 )
 from shardfeed.prepare._kept_columns import ColumnKeeper
@@ -24,6 +25,7 @@ from shardfeed.prepare._pipeline import Preparation, Summary
 from shardfeed.prepare._records import TextInput, check_column_name
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import StorageOptions
+from shardfeed.tables import SPLIT
 
 _SIDES = ("chosen", "rejected")
 _QUESTIONS = ("question", "query", "input")  # are the prompt of a row that has no other
@@ -84,9 +86,9 @@ def pairs(
         raise ConfigError(f'The name {name!r} is taken. Pass keep=["own_{name}={name}"].')
     loaded = open_tokenizer(tokenizer)
     texts = []
-    for row in sample:
+    for row in next(filter(None, (table.sample() for table in source.tables)), []):
         with contextlib.suppress(ValueError):
-            texts.append(_needs_no_template(rows.with_prompt(row), loaded))
+            texts.append(_needs_no_template(rows.with_prompt(lower_case(row)), loaded))
     template = "none" if template is None and texts and all(texts) else template
     job = ChatJob(
         "pairs", source, columns, sample, _Pairs(column, template == "none"), kept, _LENGTHS
@@ -99,8 +101,10 @@ def _needs_no_template(row: dict, tokenizer: LoadedTokenizer) -> bool:
     chosen, rejected, prompt = map(row.get, (*_SIDES, "prompt"))
     if not (isinstance(chosen, str) and isinstance(rejected, str) and is_text(chosen)):
         return False
-    if not _has_prompt(row):  # then both begin with it
-        return len(chosen[: _alike(chosen, rejected)].split()) > 1
+    if not _has_prompt(row):  # then both begin with it, unless it is in another column
+        others = [text for name, text in row.items() if name not in (*_SIDES, SPLIT)]
+        is_whole = all(text in chosen for text in others if isinstance(text, str))
+        return is_whole and len(chosen[: _alike(chosen, rejected)].split()) > 1
     if not (isinstance(prompt, str) and is_text(prompt)):
         return False
     added = tokenizer.parsed.get_added_tokens_decoder().values()

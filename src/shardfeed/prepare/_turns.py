@@ -190,6 +190,10 @@ class TurnLocator:
                     return filled
         return _Rendering(self, chat).located(wanted, others)
 
+    def ends_with_header(self, text: str) -> bool:
+        header = self.frame and (self.frame.header or self.frame.opening)
+        return bool(header and self.tag.search(header) and text.rstrip().endswith(header.strip()))
+
     def _locate_outline(
         self, roles: Sequence[str], wanted: Sequence[int], others: bool
     ) -> _Outline | None:
