@@ -51,8 +51,8 @@ def measure(views: list[Any], steps: int) -> None:
 
     wall, cpu = per_step(steer, steps)
     what = f"{len(views)} sources: set_weights and the next batch"
-    figure(what, wall, "ms", at_most=2 if len(views) <= 20 else None)
-    figure("  CPU", cpu, "ms")
+    figure(f"{what}, CPU", cpu, "ms", at_most=2)
+    figure("  median wall time", wall, "ms")
     figure(f"  the state after {steps:,} changes", len(json.dumps(loader.state_dict())) / 1e3, "kB")
     per_step(steer, steps)
     figure(f"  after {2 * steps:,}", len(json.dumps(loader.state_dict())) / 1e3, "kB")

@@ -115,7 +115,7 @@ class RaggedDataset(Dataset):
     def _lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """Each sample's length in a batch, as int64, given its row's seed. No payload is read."""
 
-    def _label_lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray | None:
+    def _label_lengths(self, samples: np.ndarray, seeds: np.ndarray) -> np.ndarray:
         """For speech, the most labels that each sample can have."""
         return np.zeros_like(samples)
 
@@ -125,7 +125,7 @@ class RaggedDataset(Dataset):
         """The most that `_lengths` can give."""
 
     @property
-    def _longest_labels(self) -> int | None:
+    def _longest_labels(self) -> int:
         """The most that `_label_lengths` can give."""
         return 0
 

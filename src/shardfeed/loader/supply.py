@@ -75,7 +75,7 @@ class Supply:
                     or mark.position >= pipeline.planner.end
                 ):
                     pipeline = self._start(steps, batcher, mark, endless)
-                (sent, used, capacity, *excluded), step, bad = pipeline.take()
+                (sent, used, capacity, excluded), step, bad = pipeline.take()
                 batch = pipeline.delivery.receive(sent)
                 if bad:
                     rows, bad_rows = bad
@@ -93,7 +93,7 @@ class Supply:
         counters.dropped += step.dropped
         counters.used += used
         counters.capacity += capacity
-        counters.excluded += sum(excluded)
+        counters.excluded += excluded
         counters.waited += perf_counter() - asked
         return batch, step.after
 

@@ -26,9 +26,17 @@ def _handed_out(costs: np.ndarray, takers: int) -> np.ndarray:
     In each round, the taker that has the least so far gets the dearest.
     """
     row = np.arange(len(costs))[:, None]
-    order = np.argsort(-costs, kind="stable").reshape(len(costs), -1, takers)
+    order = _ranked(costs.max() - costs).reshape(len(costs), -1, takers)
     loads = costs[row, order[:, 0]]
     for turn in order.swapaxes(0, 1)[1:]:
-        turn[row, np.argsort(loads, kind="stable")] = turn.copy()
+        turn[row, _ranked(loads)] = turn.copy()
         loads += costs[row, turn]
     return order
+
+
+def _ranked(values: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of rows with nothing negative. A sort with the places is quicker."""
+    bits = values.shape[1].bit_length()
+    if int(values.max()).bit_length() + bits > 63:
+        return np.argsort(values, kind="stable")
+    return np.sort(values << bits | np.arange(values.shape[1])) & ((1 << bits) - 1)
