@@ -1,4 +1,4 @@
-"""The tokens that a model computes in an epoch of chats and of preference pairs. Counts are exact."""
+"""The tokens that a model computes in an epoch of chats and of preference pairs."""
 
 import argparse
 import os
@@ -47,16 +47,17 @@ def chats(path: Path, tokenizer: str, count: int, folder: Path) -> None:
 
 def pairs(path: Path, tokenizer: str) -> None:
     corpus = sf.pairs(path, tokenizer=tokenizer)
-    rows = corpus.rows(8192)
+    rows = corpus.rows(4608)
     padded = np.mean([epoch(rows, batch_size=8, pad_multiple=1, seed=n)[1] for n in range(10)])
     figure("pairs: batches of 8, as wide as their longest row", padded, "tokens")
     for name, view, settings, least in (
-        ("token_budget=8192", rows, {"token_budget": 8192}, 2.2),
-        (f"token_budget={BUDGET}", rows, {"token_budget": BUDGET}, None),
-        ("pack(8192)", corpus.pack(8192), {"batch_size": 1}, 2.2),
+        ("each in a batch of its own", rows, {"batch_size": 1, "pad_multiple": 1}, None),
+        ("token_budget=9216", rows, {"token_budget": 9216}, 2.2),
+        (f"token_budget={BUDGET}", rows, {"token_budget": BUDGET}, 2.2),
+        ("pack(9216)", corpus.pack(9216), {"batch_size": 1}, 2.2),
         (
-            "pack(8192, share_prompt=True)",
-            corpus.pack(8192, share_prompt=True),
+            "pack(9216, share_prompt=True)",
+            corpus.pack(9216, share_prompt=True),
             {"batch_size": 1},
             3,
         ),

@@ -42,6 +42,7 @@ from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import FileSet
 
 _BUNDLE_BYTES = 2_000_000  # of the batches that one job makes together
+_PLAN_BYTES = 1 << 27
 
 
 class TokenSource(Protocol):
@@ -101,6 +102,8 @@ class TokenBatcher(Batcher):
         token_bytes = int(joined[:, 0].max()) + sum(one.itemsize for one in self.columns.values())
         self.row_bytes = (shape.seq_len + 1) * token_bytes * (1 + shape.halves)
         self.rows_per_plan = min(max((1 << 24) // shape.seq_len, 256), 16384)
+        if self.columns:  # a plan may have to hold all its bytes in memory
+            self.rows_per_plan = max(min(self.rows_per_plan, _PLAN_BYTES // self.row_bytes), 1)
 
     def locate(self, rows: Rows) -> Located:
         pieces, values, lengths = self._locator.pieces(rows.source, rows.sample), None, None

@@ -16,6 +16,7 @@ import numpy as np
 
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
+from shardfeed.datasets.tokens.migration import all_starts, old_documents
 from shardfeed.datasets.tokens.scanning import DocumentFinder
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import CHUNK
@@ -83,6 +84,8 @@ def require_separator(stream: Stream) -> None:
 def _build(stream: Stream, writer: IndexWriter) -> None:
     shards = np.zeros(len(stream.paths), _SHARD)
     shards["key"] = list(_keys(stream))
+    copies = _copies(shards, writer)
+    old = old_documents(stream) if len(copies) < len(shards) else None
     held, written = [np.array([-1])], 0  # the last start that was written, and then those since
 
     def write() -> None:
@@ -93,24 +96,43 @@ def _build(stream: Stream, writer: IndexWriter) -> None:
         advance(int(starts[-1] - max(starts[0], 0)))
         held, written = [starts[-1:]], written + len(starts) - 1
 
-    copies, count, ends = _copies(shards, writer), 0, []
+    with progress("Indexing documents", stream.num_tokens, "tokens") as advance:
+        count = 0
+        for chunk in _converted(old, shards) if old else _found(stream, shards, copies):
+            held.append(chunk)
+            count += len(chunk)
+            if count >= written + _FEWEST_WRITTEN:
+                write()
+        write()
+    writer.append("shards", shards.view(np.int64))
+
+
+def _found(
+    stream: Stream, shards: np.ndarray, copies: dict[int, np.ndarray]
+) -> Iterator[np.ndarray]:
+    """The index's starts, from `copies` or else from the files. It completes `shards`."""
     unread = [number for number in range(len(shards)) if number not in copies]
-    with (
-        progress("Indexing documents", stream.num_tokens, "tokens") as advance,
-        closing(DocumentFinder(stream, unread)) as finder,
-    ):
+    count, ends = 0, []
+    with closing(DocumentFinder(stream, unread)) as finder:
         for number, position in enumerate(stream.edges[:-1].tolist()):
             for chunk in _copied(copies[number]) if number in copies else finder.starts(number):
-                held.append(chunk + position)
+                yield chunk + position
                 count += len(chunk)
-                if count >= written + _FEWEST_WRITTEN:
-                    write()
             ends.append(count)
-        held.append(stream.edges[-1:])
-        write()
     shards["first"][1:], shards["end"] = ends[:-1], ends
     shards["separators"] += finder.separators
-    writer.append("shards", shards.view(np.int64))
+    yield stream.edges[-1:]
+
+
+def _converted(old: Index, shards: np.ndarray) -> Iterator[np.ndarray]:
+    """As `_found`, from an index of the earlier layout."""
+    if "shards" in old.arrays:
+        _, separators, _, filled, empty = old["shards"].reshape(-1, 5).T
+        shards["first"], shards["end"] = (filled + empty)[:-1], (filled + empty)[1:]
+        shards["separators"] = separators[:-1]
+    else:  # so no later index can copy from this one
+        shards["key"], shards["separators"] = -1, bool(old.facts["separators"])
+    return all_starts(old)
 
 
 def _copies(shards: np.ndarray, writer: IndexWriter) -> dict[int, np.ndarray]:

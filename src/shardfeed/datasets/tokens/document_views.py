@@ -16,6 +16,7 @@ from shardfeed.datasets.batches import IGNORED, groups_of
 from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.filtering import DocumentSelection, KeptDocuments
+from shardfeed.datasets.tokens.migration import old_plan
 from shardfeed.datasets.tokens.pairs import PairLayout
 from shardfeed.datasets.tokens.pieces import Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream, read_tokens
@@ -406,12 +407,20 @@ class PackView(DocumentView):
         return self._index("pack-3", self._plan_settings, self._build_plan)
 
     def _build_plan(self, writer: IndexWriter) -> None:
-        documents = self._survey("Packing documents", self._stored_pad, writer.facts)
+        facts, rules = writer.facts, self._rules
+        plan = old_plan(
+            rules.stream, self.seq_len, self._settings() | self._filter_identity(), facts
+        )
+        facts["tokens"] = self._documents.num_tokens - facts.get("dropped_tokens", 0)
+        if plan is None:
+            documents = self._survey("Packing documents", self._stored_pad, facts)
+            plan = pack(
+                documents, self.seq_len, self._too_long, rules.document_multiple, self._most_pieces
+            )
         pieces = 0
         checksums = [0, 0, 0]  # one an array, so that they do not depend on how rows are chunked
         writer.append("first_piece", [0])
-        multiple = self._rules.document_multiple
-        for rows in pack(documents, self.seq_len, self._too_long, multiple, self._most_pieces):
+        for rows in plan:
             writer.append("first_piece", pieces + np.cumsum(rows.sizes))
             writer.append("position", rows.position)
             writer.append("stored", rows.stored, np.uint32)

@@ -1,8 +1,9 @@
 """`Corpus.where`: the selection of a corpus's documents that meet some conditions."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from shardfeed.datasets.selection import (
 from shardfeed.datasets.tokens.columns import columns_of, document_tables
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.documents import Documents, documents
+from shardfeed.datasets.tokens.migration import old_kept
 from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -41,7 +43,7 @@ class Group(NamedTuple):
 
     @property
     def text(self) -> str:
-        return f"{self.column} is {self.value!r}"
+        return f"by({self.column!r}) is {self.value!r}"
 
 
 class Exclusion(NamedTuple):
@@ -76,16 +78,17 @@ class DocumentSelection(NamedTuple):
     def documents(self, needed_by: str) -> Documents:
         if not self.conditions or not self.stream.paths:
             return documents(self.stream, needed_by)
-        return KeptDocuments(self._selected(needed_by))
+        self.stream.require_documents(needed_by)
+        return KeptDocuments(self)
 
     def groups(self, column: str) -> list[Group]:
         """Those that hold any tokens, sorted by their values."""
         rule = _ByColumn(self.stream, column)
-        parts = zip(rule.names, self._selected("by()").divided(rule), strict=False)
+        parts = zip(rule.names, self.selected().divided(rule), strict=False)
         return [Group(column, name) for name, part in parts if part.total]
 
-    def _selected(self, needed_by: str) -> Selection:
-        every = _AllDocuments(self.stream, documents(self.stream, needed_by))
+    def selected(self) -> Selection:
+        every = _AllDocuments(self.stream, documents(self.stream, "Selecting documents"))
         conditions = [one for one in self.conditions if not isinstance(one, Group)]
         selection = Selection.of(every, _Meets(conditions) if conditions else None)
         for group in self.conditions:
@@ -121,38 +124,52 @@ class _AllDocuments:
 class KeptDocuments(Documents):
     """The documents of a selection. Unlike all of a stream's, they have gaps between."""
 
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
-        index = selection.population.derived_index("kept-2", selection.key, self._build)
-        super().__init__(index["starts"], index["empty"], selection.total)
+    def __init__(self, selection: DocumentSelection) -> None:
+        self._selection, stream = selection, selection.stream
+        index = stream_index("kept-3", stream, selection.texts, self._build, reads_columns=True)
         self.tokens_before = index["tokens_before"]  # the kept tokens before each, and then all
-        self.left_out = len(selection.population) - self.count  # documents
+        super().__init__(index["starts"], index["empty"], int(self.tokens_before[-1]))
+        self.left_out: int = index.facts["left_out"]  # documents
         self.fingerprint: str = index.facts["fingerprint"]  # part of stored states
 
     def spans(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._starts[numbers], self.tokens_before[numbers + 1] - self.tokens_before[numbers]
 
     def in_stream(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(self._selection.rows[numbers])
+        return np.asarray(self._rows.rows[numbers])
 
     def tokens_until(self, cuts: Sequence[int] | np.ndarray) -> np.ndarray:
         """How many kept tokens precede each of these boundaries between documents."""
         return np.asarray(self.tokens_before[np.searchsorted(self._starts, cuts)])
 
+    @cached_property
+    def _rows(self) -> Selection:
+        return self._selection.selected()
+
     def _build(self, writer: IndexWriter) -> None:
-        population, rows = self._selection.population, self._selection.rows
-        fingerprint, tokens = hashlib.blake2b(digest_size=8), 0
+        fingerprint, count, tokens = hashlib.blake2b(digest_size=8), 0, 0
         writer.append("tokens_before", [0])
         writer.append("empty", [])
-        for chunk in chunks(len(rows)):
-            positions, lengths = population.documents.spans(rows[chunk])
+        for positions, lengths in self._published(writer.facts) or self._spans(writer.facts):
             writer.append("starts", positions)
             writer.append("tokens_before", tokens + np.cumsum(lengths))
-            writer.append("empty", chunk.start + np.flatnonzero(lengths == 0))
+            writer.append("empty", count + np.flatnonzero(lengths == 0))
             fingerprint.update(positions[lengths > 0].astype("<i8").tobytes())
-            tokens += int(lengths.sum())
-        writer.append("starts", [population.stream.num_tokens])
+            count, tokens = count + len(lengths), tokens + int(lengths.sum())
+        writer.append("starts", [self._selection.stream.num_tokens])
         writer.facts["fingerprint"] = fingerprint.hexdigest()
+
+    def _spans(self, facts: dict[str, Any]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        every, rows = self._rows.population.documents, self._rows.rows
+        facts["left_out"] = every.count - len(rows)
+        return (every.spans(rows[chunk]) for chunk in chunks(len(rows)))
+
+    def _published(self, facts: dict[str, Any]) -> Iterator[tuple[np.ndarray, np.ndarray]] | None:
+        stream, conditions, _ = self._selection
+        used = {name for one in conditions if not isinstance(one, Group) for name in one.columns}
+        if _LENGTH in used and _LENGTH in columns_of(stream.shard(0)):  # it may be refused now
+            return None
+        return old_kept(stream, self._selection.texts, bool(used - {_LENGTH}), facts)
 
 
 class _ByColumn:
