@@ -182,3 +182,18 @@ def test_wrong_weights_are_refused(weights, message):
 def test_a_bare_dataset_has_no_weights():
     with pytest.raises(sf.ConfigError, match=r"sf\.mix"):
         sf.Loader(sized(9), 4).set_weights({"default": 1})
+
+
+def test_a_long_schedule_goes_on_after_a_change_and_a_resume(monkeypatch):
+    for module in ("run", "state"):
+        monkeypatch.setattr(f"shardfeed.loader.{module}.MOST_PAST_ENTRIES", 12)
+    schedule = {at: [1 + at % 7, 2, 3 + at] for at in range(0, 600, 20)}
+    data, entries = sf.mix(SOURCES, schedule=schedule), dict(schedule)
+    loaders, seen = ranks(data, 2, 3), []
+    for steps in (22, 1, 30, 2):
+        seen += streamed(loaders, steps)
+        loaders = ranks(data, 2, 3, state=common_state(loaders))
+        entries[loaders[0].position] = [9, steps, 1]
+        steer(loaders, [9, steps, 1])
+    seen += streamed(loaders, 20)
+    assert seen == pairs(ranks(sf.mix(SOURCES, schedule=entries), 1, len(seen))[0].batch(0))
