@@ -1,6 +1,6 @@
 """Training straight from audio, beside Lhotse's loader and beside decoding alone.
 
-python benchmarks/audio.py [--quick] [flac mp3 opus segments kernel]
+python benchmarks/audio.py [--quick] [flac mp3 opus features segments crops kernel]
 
 Clips are cut from the folder of audio that --speech names, or else are synthetic.
 --quick tries only Lhotse's usual best setting, and takes under a minute for FLAC.
@@ -34,7 +34,7 @@ CLIPS, COPIES = 150, 8  # copies are hard links, so that a sampler has enough to
 CORES = len(os.sched_getaffinity(0))
 CODECS = {"flac": ("FLAC", "PCM_16"), "mp3": ("MP3", "MPEG_LAYER_III"), "opus": ("OGG", "OPUS")}
 LEADS = {"whisper": 2, "kaldi": 4, None: None}  # over Lhotse, from FLAC
-PARTS = [*CODECS, "segments", "kernel"]
+PARTS = [*CODECS, "features", "segments", "crops", "kernel"]
 
 Work = Callable[[], float]  # does some, and returns the seconds of audio
 
@@ -67,6 +67,13 @@ def write_clips(folder: Path, samples: np.ndarray, codec: str) -> list[dict]:
         rows = [*itertools.chain(*pool.map(write, range(CLIPS)))]
     (folder / "manifest.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
+
+
+def write_room(folder: Path) -> Path:
+    """An impulse response of one second."""
+    response = np.random.default_rng(0).normal(0, 0.1, RATE) * np.geomspace(1, 1e-3, RATE)
+    soundfile.write(folder / "room.wav", response, RATE)
+    return folder / "room.wav"
 
 
 def decoding_alone(rows: list[dict]) -> Work:
@@ -152,7 +159,7 @@ def throughput(folder: Path, samples: np.ndarray, codec: str, quick: bool) -> No
     for (features, lead), rate in zip(LEADS.items(), own, strict=True):
         name, aimed = f"{codec}, {features or 'waveforms'}", codec == "flac" and features
         figure(f"{name}: shardfeed", rate, "x real time")
-        figure(f"{name}: / decoding alone", rate / bare, "x", at_least=0.75 if aimed else None)
+        figure(f"{name}: / decoding alone", rate / bare, "x", at_least=0.9 if aimed else None)
         if features == "whisper" or codec == "flac":
             settings = tried if aimed else tried[:1]
             peer = {one: steady_rate(lhotses(rows, features, *one), seconds) for one in settings}
@@ -165,9 +172,60 @@ def throughput(folder: Path, samples: np.ndarray, codec: str, quick: bool) -> No
             "masks": masks,
             "masks and three speeds": masks | {"speeds": (0.9, 1, 1.1)},
             "masks and noise": masks | {"noise": folder / "manifest.jsonl"},
+            "masks, rooms and gain": masks | {"rir": write_room(folder), "gain": (-6, 6)},
         }.items():
             rate = steady_rate(ours(folder, "kaldi", **options), seconds)
             figure(f"flac, kaldi: shardfeed with {name}", rate, "x real time")
+
+
+def per_cpu_second(contenders: dict[str, Work], rounds: int) -> dict[str, np.ndarray]:
+    """Each contender's work in each round, over the CPU time of all threads. They take turns."""
+    found = np.zeros((len(contenders), rounds + 1))
+    for turn, (number, work) in itertools.product(range(rounds + 1), enumerate(contenders.values())):
+        start = time.process_time()
+        found[number, turn] = work() / (time.process_time() - start)
+    return dict(zip(contenders, found[:, 1:], strict=True))
+
+
+def cost_of_features(folder: Path, samples: np.ndarray, quick: bool) -> None:
+    """Epochs of a loader over FLAC, beside soundfile on the same files."""
+    rows = write_clips(folder, samples, "flac")[:: COPIES // 2]
+    (folder / "some.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    seconds = sum(row["duration"] for row in rows)
+
+    def decode() -> float:
+        for row in rows:
+            soundfile.read(row["audio_filepath"], dtype="float32")
+        return seconds
+
+    def epoch(features: str) -> Work:
+        speech = sf.utterances(folder / "some.jsonl", features=features, mel_dtype="float32")
+        loader = sf.Loader(speech, frame_budget=BUDGET, drop_last=False)
+        return lambda: sum(int(batch["mel_lengths"].sum()) for batch in loader) / 100
+
+    contenders = {"decoding alone": decode, "whisper": epoch("whisper"), "kaldi": epoch("kaldi")}
+    found = per_cpu_second(contenders, 3 if quick else 9)
+    for name, own in found.items():
+        figure(f"flac, {name}", np.median(own), "s a CPU-s")
+    for name in ("whisper", "kaldi"):
+        ratio = np.median(found[name] / found["decoding alone"])
+        figure(f"flac, {name} / decoding alone", ratio, "x", at_least=0.9)
+
+
+def crops(folder: Path, samples: np.ndarray) -> None:
+    """A batch of four 10 s crops of a 10-minute FLAC, beside decoding it for each."""
+    folder.mkdir()
+    soundfile.write(folder / "0.flac", np.resize(samples, 600 * RATE), RATE)
+    for copy in (1, 2, 3):
+        os.link(folder / "0.flac", folder / f"{copy}.flac")
+    loader = sf.Loader(sf.utterances(folder, transcripts=False).crop(10), 4, prefetch=0)
+
+    def whole() -> float:
+        return len([soundfile.read(path, dtype="float32")[1] for path in folder.iterdir()]) / 4
+
+    found = per_cpu_second({"crop": lambda: len([*loader]), "whole": whole}, 5)
+    figure("four crops, by decoding each recording", 1 / np.median(found["whole"]), "CPU-s")
+    figure("four crops, by crop(10)", 1 / np.median(found["crop"]), "CPU-s", at_most=0.05)
 
 
 def segments(folder: Path, samples: np.ndarray) -> None:
@@ -213,6 +271,10 @@ def main() -> None:
         for part in parts:
             if part == "kernel":
                 kernel(samples)
+            elif part == "features":
+                cost_of_features(Path(scratch, part), samples, args.quick)
+            elif part == "crops":
+                crops(Path(scratch, part), samples)
             elif part == "segments":
                 segments(Path(scratch, part), samples)
             else:

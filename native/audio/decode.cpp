@@ -13,6 +13,7 @@ namespace shardfeed {
 namespace {
 
 constexpr int kReadMode = 0x10, kSubtypeMask = 0xffff;  // from sndfile.h, as are the subtypes
+constexpr int kInt16Subtype = 2;
 constexpr int kLastIntegerSubtype = 5, kFirstMpegSubtype = 0x80, kLastMpegSubtype = 0x82;
 constexpr unsigned long kHighQuality = 4;  // from soxr.h; the default of soxr.resample in Python
 constexpr int64_t kUnknown = INT64_MAX;
@@ -69,7 +70,7 @@ class SoundFile {
     most = std::min(most, kValuesAtATime / channels);
     out.resize(before + most * channels);
     float* const block = out.data() + before;
-    const int64_t count = libraries_.sf_readf_float(handle_.get(), block, most);
+    const int64_t count = read_floats(block, most);
     check();
     mixer.mix(block, count, channels);
     out.resize(before + count);
@@ -77,6 +78,18 @@ class SoundFile {
   }
 
  private:
+  // libsndfile's own conversion of 16-bit samples gives the same bits, but takes a fifth of the time
+  // of decoding FLAC: soundfile's wheels compile it without optimisation.
+  int64_t read_floats(float* out, int64_t most) {
+    if ((info_.format & kSubtypeMask) != kInt16Subtype)
+      return libraries_.sf_readf_float(handle_.get(), out, most);
+    thread_local std::vector<int16_t> buffer(kValuesAtATime);
+    int16_t* const integers = buffer.data();
+    const int64_t count = libraries_.sf_readf_short(handle_.get(), integers, most);
+    for (int64_t i = 0, end = count * info_.channels; i < end; ++i) out[i] = integers[i] * 0x1p-15f;
+    return count;
+  }
+
   void check() const {
     if (failure_) std::rethrow_exception(failure_);
     // Why an open failed is kept in a global, which other threads overwrite.

@@ -32,6 +32,7 @@ struct AudioLibraries {
   void* (*sf_open_virtual)(SndfileCallbacks*, int mode, SndfileInfo*, void* user);
   int64_t (*sf_seek)(void* file, int64_t frames, int whence);
   int64_t (*sf_readf_float)(void* file, float* out, int64_t frames);
+  int64_t (*sf_readf_short)(void* file, int16_t* out, int64_t frames);
   int (*sf_error)(void* file);
   const char* (*sf_error_number)(int);
   int (*sf_close)(void* file);

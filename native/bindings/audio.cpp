@@ -22,6 +22,7 @@ void make_libraries(AudioLibraries* self, const nb::callable& address_of) {
   find(self->sf_open_virtual, "sf_open_virtual");
   find(self->sf_seek, "sf_seek");
   find(self->sf_readf_float, "sf_readf_float");
+  find(self->sf_readf_short, "sf_readf_short");
   find(self->sf_error, "sf_error");
   find(self->sf_error_number, "sf_error_number");
   find(self->sf_close, "sf_close");

@@ -13,8 +13,7 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._errors import ConfigError
 from shardfeed.formats.speech.arrow import pa
-from shardfeed.storage.arrays import chunks as chunks
-from shardfeed.storage.arrays import group_by as group_by
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.cache import private_folder
 from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File, for_each

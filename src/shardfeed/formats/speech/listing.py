@@ -137,7 +137,10 @@ class _RowsWriter:
             raise DataError(
                 f"{self._sources[0]} lists no utterances. Check that it is the right file."
             )
-        languages = [max(own, key=lambda n: (own[n], n)) for own in self._spellings.values()]
+        languages = [
+            max(own, key=lambda name: (own[name], name == plain, name))
+            for plain, own in self._spellings.items()
+        ]
         self._writer.append("source_ends", np.cumsum(self._counts))
         self._writer.facts.update(
             digest=digest([[one.hexdigest() for one in self._hashes], languages]),

@@ -9,7 +9,8 @@ from typing import cast
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError
-from shardfeed.discovery import Discovered, Folder, Kind, Source, discover, first_source
+from shardfeed.discovery import Discovered, Folder, Inputs, Kind, Source, discover, first_source
+from shardfeed.discovery.memory import on_disk
 from shardfeed.discovery.splits import splits_of
 from shardfeed.formats.metadata import NAME, folder_metadata, read_metadata
 from shardfeed.formats.speech.corpus import SpeechCorpus
@@ -139,7 +140,7 @@ class _LooseAudio(Audio):
         return super()._claim(folder)
 
 
-def open_corpus(paths: Paths, reading: Reading) -> SpeechCorpus:
+def open_corpus(paths: Inputs, reading: Reading) -> SpeechCorpus:
     return corpus_of(find_speech(paths, reading), reading)
 
 
@@ -148,13 +149,13 @@ def corpus_of(found: Discovered, reading: Reading) -> SpeechCorpus:
 
 
 def find_speech(
-    paths: Paths,
+    inputs: Inputs,
     reading: Reading,
     kind: Kind | None = None,
     **report: Callable[[str, DataError], None],
 ) -> Discovered:
     """`discover`, for the kind of speech that the paths hold. Its sources are `SpeechSource`s."""
-    paths = _reusable(paths)
+    paths = _reusable(on_disk(inputs, reading.split))
     found = None
     if not (kind or report) and isinstance(paths, str | os.PathLike) and os.path.isdir(paths):
         with contextlib.suppress(_InDoubt):
@@ -182,7 +183,7 @@ def _holds_mels(source: Source, reading: Reading) -> bool:
     if not source.files:
         return True
     file = source.files[0]
-    if is_audio(file.name) or file.name.endswith(("wav.scp", ".arrow", TRANSCRIPTS)):
+    if is_audio(file.name) or file.name.endswith(("wav.scp", TRANSCRIPTS)):
         return False
     if file.name.endswith(".npy") or read_metadata(file):
         return True
@@ -215,6 +216,8 @@ def _is_mel_manifest(file: File, reading: Reading) -> bool:
         return False
     if find_name(names, "shard_path", "mel_path"):
         return True
+    if file.name.endswith(".arrow"):  # no shard has such an index
+        return False
     if not (has_ids := find_name(names, ours["segment_id"])) or not lists_audio(file, reading):
         return bool(has_ids)
     # It would serve for either, so it is the index of a mel shard if one has its name.

@@ -1,7 +1,8 @@
 """Parquet and Arrow tables that hold the audio files themselves, as Hugging Face writes them.
 
 Where a file's bytes lie in the table as they are, they are read in place. Where they are
-compressed, each row group is decoded into the cache when it is first needed.
+compressed, or are arrays of samples, each row group is decoded into the cache when it is first
+needed.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 import numpy as np
 
 from shardfeed import audio
+from shardfeed._checks import import_extra
 from shardfeed._errors import DataError
 from shardfeed.formats.speech.arrays import flags
 from shardfeed.formats.speech.arrow import pa, pc
@@ -33,12 +35,13 @@ class EmbeddedAudio:
     def __init__(self, table: ColumnarTable, reading: Reading) -> None:
         self._table, self._reading = table, reading
         holding = [field.name for field in table.schema if _holds_files(field.type)]
-        arrays = [field.name for field in table.schema if _holds_samples(field.type)]
+        nested = [field.name for field in table.schema if field.type.num_fields]
         named = [reading.columns["audio"]] if "audio" in reading.columns else USUAL_NAMES["audio"]
-        if not holding and (name := find_name(table.names, *named)) in arrays:
+        if not holding and (name := find_name(table.names, *named)) in nested:
             raise DataError(
-                f"{table.file}: the column {name!r} holds arrays of samples, not audio files. Save "
-                f"the dataset again after cast_column({name!r}, datasets.Audio())."
+                f"{table.file}: the column {name!r} holds neither audio files nor paths. Give "
+                'samples as {"array": floats of one channel, "sampling_rate": rate}, or save the '
+                f"dataset again after cast_column({name!r}, datasets.Audio())."
             )
         if "audio" in reading.columns:
             self.column = find_name(holding, reading.columns["audio"])
@@ -150,13 +153,12 @@ class _RecordingStream(io.RawIOBase):
 
 
 def _holds_files(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        return True
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
-
-
-def _holds_samples(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_struct(kind) and kind.get_field_index("array") >= 0)
+    if not pa.types.is_struct(kind):
+        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    fields = {field.name: field.type for field in kind}
+    samples = getattr(fields.get("array"), "value_type", pa.null())
+    is_plain = "sampling_rate" in fields and pa.types.is_floating(samples)
+    return is_plain or "bytes" in fields or [*fields] == ["path"]
 
 
 def _cells_and_paths(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array]:
@@ -165,8 +167,23 @@ def _cells_and_paths(column: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.Array
     if not pa.types.is_struct(column.type):
         return column, pa.nulls(len(column), pa.string())
     fields = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
-    cells = nothing if pa.types.is_null(fields["bytes"].type) else fields["bytes"]
+    cells = fields.get("bytes", nothing)
+    if "bytes" not in fields and "array" in fields:
+        files = map(_as_wav, fields["array"], fields["sampling_rate"].to_pylist())
+        cells = pa.chunked_array([pa.array(files, pa.large_binary())])
+    cells = nothing if pa.types.is_null(cells.type) else cells
     return cells, fields.get("path", nothing).combine_chunks()
+
+
+def _as_wav(samples: pa.ListScalar, rate: object) -> bytes | None:
+    """Samples as a file. Without a rate it is empty, and so a bad sample."""
+    if not samples.is_valid:
+        return None
+    out, soundfile = io.BytesIO(), import_extra("soundfile", "audio")
+    if isinstance(rate, int | float) and 1 <= rate < 2**31:
+        values = samples.values.to_numpy(zero_copy_only=False).astype(np.float32)
+        soundfile.write(out, values, round(rate), "FLOAT", format="WAV")
+    return out.getvalue()
 
 
 def _find(data: bytes, value: bytes, start: int) -> int:
