@@ -17,6 +17,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -75,9 +76,18 @@ def write_audio(folder: Path, rows: int) -> Path:
     return folder / "manifest.json"
 
 
+def watch(privates: list[float]) -> None:
+    """Linux records no peak of private memory."""
+    while True:
+        privates.append(memory_mib())
+        time.sleep(0.05)
+
+
 def rank(manifest: str, state: str) -> None:
     """A fresh process, from before the import to its first batch. The first saves a state."""
     building, start = not os.path.exists(os.environ["SHARDFEED_CACHE"]), time.perf_counter()
+    privates = [0.0]
+    threading.Thread(target=watch, args=[privates], daemon=True).start()
     import shardfeed as sf
 
     features = "whisper" if manifest.endswith(".json") else None
@@ -89,7 +99,8 @@ def rank(manifest: str, state: str) -> None:
     if state != "null":
         loader.load_state_dict(json.loads(state))
     next(batches := loader.stream())
-    seconds, peak = time.perf_counter() - start, memory_mib("VmHWM")
+    seconds, peaks = time.perf_counter() - start, [memory_mib("VmHWM"), max(privates)]
+    cores = time.process_time() / seconds
     for _ in range(300):
         next(batches)
     private = memory_mib()
@@ -97,7 +108,7 @@ def rank(manifest: str, state: str) -> None:
     if building:
         loader.seek(len(loader) * 9 // 10)
         late = loader.state_dict()
-    print(json.dumps([seconds, peak, private, late]))
+    print(json.dumps([seconds, [*peaks, cores], private, late]))
 
 
 def main(sizes: list[int], audio: bool) -> None:
@@ -115,11 +126,13 @@ def main(sizes: list[int], audio: bool) -> None:
                 command = [sys.executable, __file__, "--rank", manifest, json.dumps(state)]
                 return json.loads(subprocess.check_output(command))
 
-            seconds, peak, _, state = start()
+            seconds, (peak, private, cores), _, state = start()
             per_row.append(seconds / rows)
             on_disk = sum(file.stat().st_size for file in cache.rglob("*"))
             figure(f"{rows:,} rows: first start, which builds the index", seconds, "s")
-            figure("  peak memory, mapped files included", peak, "MiB", at_most=2048)
+            figure("  cores in use", cores)
+            figure("  peak memory, mapped files included", peak, "MiB")
+            figure("  peak private memory", private, "MiB", at_most=2048)
             figure("  index on disk", on_disk / rows, "bytes a row")
             for what, given in (("second start", None), ("resume at 90% of the epoch", state)):
                 seconds, _, private, _ = start(given)

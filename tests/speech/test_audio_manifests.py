@@ -1,6 +1,7 @@
 """What a manifest's columns mean, and what is refused instead of guessed."""
 
 import collections
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -401,7 +402,8 @@ def test_a_manifest_that_serves_for_mels_too_opens_as_mels(tmp_path, opened):
 @given(st.lists(st.lists(st.sampled_from(["a", "b", "a_2", "a_2_2", "é"]), min_size=1), max_size=6))
 def test_equal_names_get_unique_ids(batches):
     unique = UniqueIds()
-    ids = [one for batch in batches for one in unique.claim(pa.array(batch)).to_pylist()]
+    with mock.patch("shardfeed.formats.speech.ids._IN_MEMORY", 6):
+        ids = [one for batch in batches for one in unique.claim(pa.array(batch)).to_pylist()]
     names = [name for batch in batches for name in batch]
     assert len(set(ids)) == len(names)
     counts = collections.Counter()

@@ -69,6 +69,15 @@ def each(look: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         yield from for_each(look, items[first : first + 4096])
 
 
+def ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items. A thread makes the next one while the caller works on the last."""
+    with ThreadPoolExecutor(1, thread_name_prefix="shardfeed-index") as pool:
+        due = pool.submit(next, items, None)
+        while (item := due.result()) is not None:
+            due = pool.submit(next, items, None)
+            yield item
+
+
 def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`Executor.map`, except that only a few results are in memory at a time."""
     pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="shardfeed-index")

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import tempfile
+
 import numpy as np
 
 from shardfeed.formats.speech.arrays import flags, hashes
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, URL_SECRET
 from shardfeed.formats.speech.rows import RowBatch
+from shardfeed.storage.cache import private_folder
 
 _NAMELESS = "clip"
+_IN_MEMORY = 1 << 22  # hashes in a run; a longer one is mapped from a file
 
 
 class UniqueIds:
@@ -37,12 +41,21 @@ class UniqueIds:
             seen = np.flatnonzero(older[np.minimum(first, len(older) - 1)] == run)
             counts[seen] += np.searchsorted(older, run[seen], "right") - first[seen]
         while self._runs and len(self._runs[-1]) <= 2 * len(run):
-            run = np.concatenate([self._runs.pop(), run])
+            run = _joined(self._runs.pop(), run)
             run.sort(kind="stable")  # a merge of the two
         self._runs.append(run)
         earlier = np.empty_like(counts)
         earlier[order] = counts
         return earlier
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    if len(first) + len(second) <= _IN_MEMORY:
+        return np.concatenate([first, second])
+    with tempfile.TemporaryFile(dir=private_folder("scratch")) as file:
+        file.writelines([first.data, second.data])
+        file.flush()
+        return np.asarray(np.memmap(file, first.dtype, "r+"))
 
 
 def complete_ids(rows: RowBatch, unique: UniqueIds) -> np.ndarray:
@@ -64,7 +77,8 @@ def complete_ids(rows: RowBatch, unique: UniqueIds) -> np.ndarray:
     ids = unique.claim(names)
     rows.ids = pc.replace_with_mask(rows.ids, pa.array(lacking), ids)
     if ids is not names or nameless.any():
-        keys = pc.if_else(nameless, rows.transcripts.filter(lacking).cast(pa.string()), names)
+        words = rows.transcripts.filter(lacking).cast(pa.string())
+        keys = pc.if_else(nameless, pc.if_else(pc.equal(words, ""), ids, words), names)
         split_hashes[lacking] = hashes(keys)
     return split_hashes
 

@@ -14,7 +14,7 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed._progress import progress
 from shardfeed.audio import ALL_CHANNELS
 from shardfeed.formats.speech.archives import ArchiveName
-from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter
+from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter, ahead
 from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.ids import UniqueIds, complete_ids, stems
 from shardfeed.formats.speech.locations import LOOSE
@@ -26,6 +26,7 @@ from shardfeed.formats.speech.values import ColumnsWriter, numbered
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import IndexWriter
 from shardfeed.tables import RowSplit
+from shardfeed.tables.text import Advance
 
 _ENGLISH = ("en", "eng", "english")
 _TRANSLATING = ("translate", "translation", "ast", "st", "s2t_translation")
@@ -57,30 +58,44 @@ def write_columns(
 def _listed(
     sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool
 ) -> Iterator[tuple[int, RowBatch]]:
-    """The rows that belong to the split, each with an id, and the numbers of their sources."""
+    """The rows that belong to the split, each with an id, and the numbers of their sources.
+
+    Reading, naming and the caller's writing each depend on the batches before, so they run side by
+    side on a thread each. Arrow and NumPy release the GIL.
+    """
     unique, rule = UniqueIds(), RowSplit(reading.split, is_chosen)
     sizes = [sum(file.size for file in one.files) + len(one.names) for one in sources]
     unlisted = {one.path: one for source in sources for one in source.covers}
-    with progress("Listing utterances", sum(sizes)) as advance:
+
+    def read(advance: Advance) -> Iterator[tuple[int, RowBatch]]:
         for number, source in enumerate(sources):
-            for rows in source.reader.rows(source, reading, advance):
-                rows.numbers["split_hash"] = complete_ids(rows, unique)
-                if unlisted:
-                    named = _names_in(rows)
-                    unlisted = {p: one for p, one in unlisted.items() if _lacks(named, one)}
-                if (splits := rows.split_values or rows.others.find("split")) is not None:
-                    rows = rows.filter(rule.mask(splits, source))
-                elif len(rows.faults) < len(rows) and not rule.without_column(source):
-                    continue
-                if len(rows):
-                    yield number, rows
+            yield from ((number, rows) for rows in source.reader.rows(source, reading, advance))
             if not source.is_manifest:
                 advance(sizes[number])
+
+    def named(advance: Advance) -> Iterator[tuple[int, RowBatch]]:
+        for number, rows in ahead(read(advance)):
+            if not reading.transcripts:
+                rows.transcripts = pa.repeat("", len(rows))
+            rows.numbers["split_hash"] = complete_ids(rows, unique)
+            yield number, rows
+
+    with progress("Listing utterances", sum(sizes)) as advance:
+        for number, rows in ahead(named(advance)):
+            if unlisted:
+                names = _names_in(rows)
+                unlisted = {path: one for path, one in unlisted.items() if _lacks(names, one)}
+            if (splits := rows.split_values or rows.others.find("split")) is not None:
+                rows = rows.filter(rule.mask(splits, sources[number]))
+            elif len(rows.faults) < len(rows) and not rule.without_column(sources[number]):
+                continue
+            if len(rows):
+                yield number, rows
     rule.check()
     for other in unlisted:
         raise ConfigError(
-            f"{other} has utterances that {sources[0]} does not list. Name the "
-            "manifest to read it alone, or both in a list."
+            f"{other} has utterances that {sources[0]} does not list. Name the manifest to read it "
+            "alone, or both in a list."
         )
 
 
@@ -126,7 +141,7 @@ class _RowsWriter:
             rows["channel"][rows["channel"] == ALL_CHANNELS] = rows.default_channel
         self._texts["path"].append(rows.paths)
         blank = pc.binary_length(pc.utf8_trim_whitespace(rows.transcripts)).to_numpy() == 0
-        self._writer.append("blank", blank, np.bool_)
+        self._writer.append("blank", blank & self._reading.transcripts, np.bool_)
         self._writer.append("language", languages, np.int32)
         self._writer.append("archive", self._archive_numbers(source, rows), np.int32)
         for name, column in self._numbers.items():

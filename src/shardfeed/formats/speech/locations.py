@@ -1,7 +1,7 @@
 """The files that the rows of an index name, as they are now."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -22,6 +22,8 @@ from shardfeed.storage.files import File, for_each
 
 LOOSE = -1  # in place of an archive's number, for a payload that is a file of its own
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+_Key = Callable[[np.ndarray], list[np.ndarray]]
 
 
 class Locations:
@@ -111,14 +113,29 @@ class Locations:
         faulty, starts = self.table.numbers["faulty"], self.table.numbers["start"]
         return self._repeats(lambda rows: [~faulty[rows], np.nan_to_num(starts[rows]).view("u8")])
 
-    def _repeats(
-        self, key: Callable[[np.ndarray], list[np.ndarray]]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _repeats(self, key: _Key) -> tuple[np.ndarray, np.ndarray]:
         """The rows that agree with an earlier one in file, channel and `key`; and those rows.
 
         `key` gives whether each row counts, and then any numbers that must agree.
         """
-        keys = np.zeros(len(self.table), np.uint64)
+        ordered = np.zeros(len(self.table), np.uint64)
+        for rows, keys in self._keys(key):
+            ordered[rows] = keys
+        ordered.sort()  # in place, and the keys are made again if needed: they may be many
+        ordered = ordered[ordered.searchsorted(np.uint64(1)) :]
+        if not len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+        found = []
+        for rows, keys in self._keys(key):
+            is_repeated = repeated.take(repeated.searchsorted(keys), mode="clip") == keys
+            found.append((rows[is_repeated], keys[is_repeated]))
+        rows, keys = map(np.concatenate, zip(*found, strict=True))
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        firsts = rows[firsts[groups]]
+        return rows[rows != firsts], firsts[rows != firsts]
+
+    def _keys(self, key: _Key) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The rows of manifests that count, a chunk at a time, and a hash of what must agree."""
         numbers, root, bases = self.table.numbers, self.reading.root, dict[str, int]()
         for number, source in enumerate(self.sources):
             own = self._rows_of(number)
@@ -133,13 +150,7 @@ class Locations:
                     mixed = hashes(pc.replace_substring_regex(paths.take(rows), leading, ""))
                 for value in (*values, self.numbers[rows], numbers["channel"][rows]):
                     mixed = (mixed * _MIXER) ^ value.astype(np.uint64)
-                keys[rows[counts]] = (mixed * _MIXER + np.uint64(base))[counts]
-        ordered = np.sort(keys)
-        repeated = ordered[1:][(ordered[1:] == ordered[:-1]) & (ordered[1:] != 0)]
-        rows = np.flatnonzero(np.isin(keys, repeated))
-        _, firsts, groups = np.unique(keys[rows], return_index=True, return_inverse=True)
-        firsts = rows[firsts[groups]]
-        return rows[rows != firsts], firsts[rows != firsts]
+                yield rows[counts], (mixed * _MIXER + np.uint64(base))[counts]
 
     def _rows_of(self, source: int) -> range:
         return range(self._ends[source - 1] if source else 0, self._ends[source])
