@@ -181,7 +181,9 @@ def throughput(folder: Path, samples: np.ndarray, codec: str, quick: bool) -> No
 def per_cpu_second(contenders: dict[str, Work], rounds: int) -> dict[str, np.ndarray]:
     """Each contender's work in each round, over the CPU time of all threads. They take turns."""
     found = np.zeros((len(contenders), rounds + 1))
-    for turn, (number, work) in itertools.product(range(rounds + 1), enumerate(contenders.values())):
+    for turn, (number, work) in itertools.product(
+        range(rounds + 1), enumerate(contenders.values())
+    ):
         start = time.process_time()
         found[number, turn] = work() / (time.process_time() - start)
     return dict(zip(contenders, found[:, 1:], strict=True))
@@ -200,7 +202,8 @@ def cost_of_features(folder: Path, samples: np.ndarray, quick: bool) -> None:
 
     def epoch(features: str) -> Work:
         speech = sf.utterances(folder / "some.jsonl", features=features, mel_dtype="float32")
-        loader = sf.Loader(speech, frame_budget=BUDGET, drop_last=False)
+        # Or it would work ahead on the next epoch, in another contender's time.
+        loader = sf.Loader(speech, frame_budget=BUDGET, drop_last=False, prefetch=0)
         return lambda: sum(int(batch["mel_lengths"].sum()) for batch in loader) / 100
 
     contenders = {"decoding alone": decode, "whisper": epoch("whisper"), "kaldi": epoch("kaldi")}

@@ -78,8 +78,8 @@ class SoundFile {
   }
 
  private:
-  // libsndfile's own conversion of 16-bit samples gives the same bits, but takes a fifth of the time
-  // of decoding FLAC: soundfile's wheels compile it without optimisation.
+  // libsndfile's own conversion of 16-bit samples gives the same bits, but takes a fifth of the
+  // time of decoding FLAC: soundfile's wheels compile it without optimisation.
   int64_t read_floats(float* out, int64_t most) {
     if ((info_.format & kSubtypeMask) != kInt16Subtype)
       return libraries_.sf_readf_float(handle_.get(), out, most);

@@ -73,11 +73,10 @@ def test_a_clip_that_its_encoder_lengthened_is_still_known_as_cut_already(tmp_pa
     assert len(sf.utterances(tmp_path / "m.csv")[0]["audio"]) == 9600
 
 
-def test_a_table_of_decoded_samples_is_refused_as_that(tmp_path):
+def test_a_table_of_decoded_samples_is_read(tmp_path):
     table = pa.table({"audio": [{"array": [0.1] * 800, "sampling_rate": 16_000}], "text": ["a"]})
     parquet.write_table(table, tmp_path / "a.parquet")
-    with pytest.raises(sf.DataError, match=r"arrays of samples.*cast_column"):
-        sf.utterances(tmp_path / "a.parquet")
+    np.testing.assert_allclose(sf.utterances(tmp_path / "a.parquet")[0]["audio"], [0.1] * 800, 1e-6)
 
 
 def test_a_file_that_cannot_be_measured_is_not_called_too_long(tmp_path):

@@ -1,4 +1,4 @@
-"""Speeds and noise, and that all augmentation is a function of the row's seed."""
+"""Speeds, rooms, noise and gain, and that all augmentation is a function of the row's seed."""
 
 import itertools
 import pickle
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
+from scipy.signal import fftconvolve
 
 import shardfeed as sf
 from support.audio import write_audio_corpus
@@ -27,6 +28,24 @@ def noise(tmp_path_factory):
     soundfile.write(folder / "long.wav", rng.uniform(-0.5, 0.5, 800_000), 16_000)
     soundfile.write(folder / "short.flac", rng.uniform(-0.01, 0.01, (1000, 2)), 8000)
     return folder
+
+
+@pytest.fixture(scope="module")
+def rooms(tmp_path_factory):
+    """Responses that are shorter and longer than the clips, each with a delay before its peak."""
+    folder, rng = tmp_path_factory.mktemp("rooms"), np.random.default_rng(1)
+    for taps, rate, delay in ((700, 16_000, 40), (20_000, 16_000, 2500), (9000, 48_000, 300)):
+        response = rng.normal(0, 0.05, (taps, 2)) * np.geomspace(1, 1e-2, taps)[:, None]
+        response[delay, 0] = -0.9
+        soundfile.write(folder / f"{taps}.wav", response, rate)
+    return folder
+
+
+def in_room(samples, path):
+    response, rate = soundfile.read(path)
+    response = response[:, 0] if rate == 16_000 else soxr.resample(response[:, 0], rate, 16_000)
+    wet = fftconvolve(samples.astype(float), response)[abs(response).argmax() :][: len(samples)]
+    return wet * np.linalg.norm(samples) / np.linalg.norm(wet)
 
 
 def rows_of(loader):
@@ -83,9 +102,38 @@ def test_noise_has_the_ratio_that_was_asked_for(corpus, noise, snr, share):
     assert len(kinds) == 2
 
 
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_a_room_is_a_convolution_that_keeps_timing_and_loudness(corpus, rooms, share):
+    speech = sf.utterances(corpus.manifest).augment(rir=rooms, rir_share=share)
+    batches, drawn = sf.Loader(speech, 8, fields=("speech", "sample_ids")).stream(), Counter()
+    for sample, found in rows_of(itertools.islice(batches, 9)):
+        dry = corpus.samples[sample]
+        choices = {path.name: in_room(dry, path) for path in rooms.iterdir()} | {"none": dry}
+        [name] = [name for name, one in choices.items() if np.allclose(found, one, 0, 1e-5)]
+        drawn[name] += 1
+    assert drawn.pop("none", 0) == pytest.approx(72 * (1 - share), abs=0 if share == 1 else 14)
+    assert len(drawn) == 3
+
+
+def test_gain_is_drawn_in_decibels(corpus):
+    speech, gains = sf.utterances(corpus.manifest).augment(gain=(-12, 20)), []
+    for sample, found in rows_of(sf.Loader(speech, 8, fields=("speech", "sample_ids"))):
+        factor = np.linalg.norm(found) / np.linalg.norm(corpus.samples[sample])
+        np.testing.assert_allclose(found, factor * corpus.samples[sample], 1e-5)
+        gains.append(20 * np.log10(factor))
+    assert -12 < min(gains) < -4 < 12 < max(gains) < 20
+
+
+def test_noise_is_added_after_the_room_and_before_the_gain(corpus, noise, rooms):
+    wet = sf.utterances(corpus.manifest).augment(rir=rooms)
+    added = wet.augment(noise=noise, snr=20, gain=(-20, -20))[3]["audio"] * 10 - wet[3]["audio"]
+    assert np.linalg.norm(added) == pytest.approx(np.linalg.norm(corpus.samples[3]) / 10, 1e-3)
+
+
 @pytest.mark.parametrize("features", [None, "whisper", "kaldi"])
-def test_a_run_resumed_at_another_world_size_gives_the_same_bits(corpus, noise, features):
+def test_a_run_resumed_at_another_world_size_gives_the_same_bits(corpus, noise, rooms, features):
     speech = sf.utterances(corpus.manifest, features=features).augment(speeds=SPEEDS, noise=noise)
+    speech = speech.augment(rir=rooms, rir_share=0.7, gain=(-6, 6))
     speech = speech.augment(time_masks=2, band_masks=2) if features else speech
 
     def run(data, world_size, state=None, steps=None):
@@ -110,10 +158,11 @@ def test_a_run_resumed_at_another_world_size_gives_the_same_bits(corpus, noise, 
     assert run(speech.map(lambda sample, rng: sample), 1)[0] == expected
 
 
-def test_bad_noise_is_named(corpus, tmp_path):
+@pytest.mark.parametrize("name", ["noise", "rir"])
+def test_a_bad_recording_is_named(corpus, tmp_path, name):
     soundfile.write(tmp_path / "nan.wav", np.full(999, np.nan), 16_000, "FLOAT")
-    with pytest.raises(sf.DataError, match=r"nan\.wav, drawn as noise: .*NaN"):
-        sf.utterances(corpus.manifest).augment(noise=tmp_path)[0]
+    with pytest.raises(sf.DataError, match=rf"nan\.wav, drawn as {name}: .*NaN"):
+        sf.utterances(corpus.manifest).augment(**{name: tmp_path})[0]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +174,9 @@ def test_bad_noise_is_named(corpus, tmp_path):
         {"speeds": ["1"]},
         {"snr": (20, 10), "noise": "."},
         {"noise_share": 2, "noise": "."},
+        {"rir_share": -1, "rir": "."},
+        {"gain": (6, -6)},
+        {"gain": "loud"},
         {"time_masks": -1},
         {"time_masks": 2},  # on waveforms
     ],

@@ -90,7 +90,7 @@ class SpeechBatcher(Batcher):
                 ((corpus, *_), row), place = clips[clip], int(clips.owners[clip])
                 source, sample = self._names[rows.source[place]], int(rows.sample_ids[place])
                 path, offset = corpus.payload.path(row), corpus.payload.first_frame(row)
-                frames = int(clips.frames[clip])
+                offset, frames = offset + int(clips.crop_starts[clip]), int(clips.frames[clip])
                 pieces.append(Piece(place - begin, source, sample, path, offset, frames, row))
         return pieces
 

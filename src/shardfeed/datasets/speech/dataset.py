@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from shardfeed._checks import flag, one_of, optional_integer, share
 from shardfeed._errors import ConfigError, warn
-from shardfeed.audio.features import FRAMES_PER_SECOND
+from shardfeed.audio.features import FRAMES_PER_SECOND, planned_frames
 from shardfeed.datasets.base import Dataset, RaggedDataset, checked_index
 from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.selection import Selection
@@ -25,6 +25,7 @@ from shardfeed.datasets.speech.processors import Processor
 from shardfeed.datasets.speech.rows import UtteranceSource
 from shardfeed.datasets.speech.settings import Normalize, SpeechSettings
 from shardfeed.datasets.speech.subsets import (
+    LimitedCorpus,
     by_share,
     by_value,
     packable,
@@ -33,6 +34,7 @@ from shardfeed.datasets.speech.subsets import (
     where,
 )
 from shardfeed.datasets.speech.whisper import MOST_FRAMES
+from shardfeed.discovery import Inputs
 from shardfeed.formats.fingerprints import RecordedTokenizer, identify
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import open_corpus
@@ -42,13 +44,15 @@ from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path, Paths, StorageOptions
 
 _FRAMES_AN_HOUR = 100 * 3600
+_ANY_FRAMES = 2**31
 _BLOCK_BYTES = 4 << 20  # part of the order under shuffle="local"
 
 
 def utterances(
-    manifest: Paths,
+    manifest: Inputs,
     *,
     split: str | None = None,
+    transcripts: bool = True,
     processor: Any = None,
     features: Literal["whisper", "nemo", "cohere", "kaldi"] | None = None,
     bands: int | None = None,
@@ -72,9 +76,12 @@ def utterances(
     Args:
         manifest: a manifest (Parquet, JSON lines, CSV or TSV), a tar, a folder, a pattern, or a
             list of these. For audio also a Lhotse CutSet or Shar, a Kaldi directory, LibriSpeech,
-            or Hugging Face's Parquet or Arrow files.
+            or Hugging Face's Parquet or Arrow files. Or the rows themselves: a `datasets.Dataset`
+            or `DatasetDict`, an Arrow table or a list of dicts.
         split: which files, and which rows by a column called split, to read; "all" reads every
             one. By default, a folder that is wholly named by split gives its training split.
+        transcripts: False opens audio alone, for `crop` or for labels that a map gives. Any text
+            is ignored, and by default no recording is too long.
         processor: a processor of transformers, or its model's name. It sets the features, their
             layout and padding, the tokenizer and the prompt, so that the model takes fields="hf".
         features: for audio, "whisper", "nemo", "cohere" or "kaldi" gives log-mels, and None gives
@@ -105,7 +112,9 @@ def utterances(
     """
     if too_long is not None:
         one_of("too_long", too_long, ("skip", "truncate"))
-    model = None if processor is None else Processor(processor)
+    if not flag("transcripts", transcripts) and tokenizer is not None:
+        raise ConfigError("With transcripts=False there is no text for tokenizer=. Leave one out.")
+    model = None if processor is None else Processor(processor, transcripts)
     if model and tokenizer is None:
         tokenizer = model.tokenizer
     if prompt is not None and one_of("prompt", prompt, ["whisper"]) and tokenizer is None:
@@ -116,7 +125,10 @@ def utterances(
     settings = SpeechSettings(
         features, bands, sample_rate, normalize, mel_dtype, max_frames, too_long, labeler, model
     )
+    if not transcripts and max_frames is None:
+        settings.max_frames = _ANY_FRAMES
     reading = Reading(
+        transcripts=transcripts,
         columns={} if columns is None else columns,
         root=root,
         options=storage_options,
@@ -145,7 +157,8 @@ class Utterances(RaggedDataset):
     def __repr__(self) -> str:
         form = f"of {self.bands} bands" if self.bands else f"at {self._settings.sample_rate:,} Hz"
         packed = f".pack({one.frames / 100:g})" if (one := self._settings.packing) else ""
-        return f"Utterances({len(self._selection.rows):,} {form}, {self.hours:,.2f} hours){packed}"
+        view = f".crop({self._settings.crop:g})" if self._settings.crop else packed
+        return f"Utterances({len(self._selection.rows):,} {form}, {self.hours:,.2f} hours){view}"
 
     def __len__(self) -> int:
         return self._source.size
@@ -160,8 +173,8 @@ class Utterances(RaggedDataset):
         del batch["scored"]
         signal = "mel" if self.bands else "audio"
         batch[signal] = batch[signal][..., : batch.pop(f"{signal}_lengths")[0]]
-        if "token_lengths" in batch:
-            batch["labels"] = batch["labels"][:, : batch.pop("token_lengths")[0]]
+        if (counts := batch.pop("token_lengths", None)) is not None and batch["labels"].ndim > 1:
+            batch["labels"] = batch["labels"][:, : counts[0]]
         texts = {key: batch.pop(name)[0] for key, name in TEXT_FIELDS.items()}
         return {name: values[0] for name, values in batch.items()} | texts
 
@@ -269,8 +282,8 @@ class Utterances(RaggedDataset):
         settings, labeler = self._settings, self._settings.labeler
         frames = math.floor(share("seconds", seconds) * FRAMES_PER_SECOND)
         packing = Packing(frames, by, float(share("timestamps", timestamps)))
-        if settings.packing:
-            raise ConfigError("These utterances are packed already. Call pack() only once.")
+        if settings.packing or settings.crop:
+            raise ConfigError("These utterances are packed or cropped already. Leave pack() out.")
         if frames < 1 or packing.timestamps > 1:
             raise ConfigError(
                 f"pack({seconds}, timestamps={timestamps}) is out of range. Give at least 0.01 "
@@ -287,6 +300,30 @@ class Utterances(RaggedDataset):
         kept = packable(self._selection, frames, by, accepted=settings.too_long is not None)
         return self._part(kept, packing=packing, max_frames=min(settings.max_frames, frames))
 
+    def crop(self, seconds: float) -> "Utterances":
+        """A random stretch of each recording, drawn anew in each pass. Only that is read.
+
+        A shorter recording is taken whole. It needs `transcripts=False`. Under `speeds` it is the
+        result that has this length.
+        """
+        settings, frames = self._settings, math.floor(share("seconds", seconds) * FRAMES_PER_SECOND)
+        if self._corpus.has_transcripts:
+            raise ConfigError(
+                "A crop would keep its whole recording's transcript. Pass transcripts=False to "
+                "sf.utterances to train on the audio alone, or list segments in the manifest."
+            )
+        if settings.packing:
+            raise ConfigError("These utterances are packed. Leave pack() or crop() out.")
+        crop = frames / FRAMES_PER_SECOND
+        most = int(planned_frames(np.array(crop), settings.features, settings.sample_rate))
+        if not 0 < most <= (limit := min(settings.max_frames, settings.input.pad_to or most)):
+            raise ConfigError(
+                f"crop({seconds}) gives {most:,} frames. It needs at least one, and no more than "
+                f"max_frames or the processor allow{f', which is {limit:,}' if most else ''}."
+            )
+        cut = self._selection.over(LimitedCorpus(self._corpus, most, truncate=True))
+        return self._part(cut, crop=crop, max_frames=most)
+
     def augment(
         self,
         *,
@@ -294,6 +331,9 @@ class Utterances(RaggedDataset):
         noise: Paths | None = None,
         snr: tuple[float, float] = (10, 20),
         noise_share: float = 1.0,
+        rir: Paths | None = None,
+        rir_share: float = 1.0,
+        gain: tuple[float, float] | None = None,
         time_masks: int = 0,
         time_mask_share: float = 0.05,
         band_masks: int = 0,
@@ -302,7 +342,7 @@ class Utterances(RaggedDataset):
     ) -> "Utterances":
         """These utterances, changed at random: anew in each pass, and alike at any world size.
 
-        Speed and noise come before any maps, and masks come last. A second call adds to the first.
+        The order is speed, room, noise, gain, any maps, and masks. A second call adds to the first.
 
         Args:
             speeds: each row is played at one of these, which changes its pitch too. A speed that
@@ -310,17 +350,21 @@ class Utterances(RaggedDataset):
             noise: a folder or manifest of audio, from which a random stretch is added.
             snr: the range of the ratio of speech to noise, in dB.
             noise_share: the share of rows that get noise.
+            rir: a folder or manifest of rooms' impulse responses, of which a random one is applied.
+                The speech keeps its length, its timing and its loudness.
+            rir_share: the share of rows that get a room.
+            gain: the range of a change of volume, in dB. Nothing is clipped.
             time_masks: how many stretches of frames to mask, as SpecAugment does.
             time_mask_share: the most of a row's frames that one takes.
             band_masks: how many runs of bands to mask.
             band_mask_width: the most bands that one takes. By default a third, and at most 27.
-            storage_options: settings for the object store of `noise`.
+            storage_options: settings for the object store of `noise` and `rir`.
         """
         settings = self._settings
-        if (speeds is not None or noise is not None) and not settings.decodes:
+        if not settings.decodes and any(one is not None for one in (speeds, noise, rir, gain)):
             raise ConfigError(
-                f"speeds and noise need audio, and {self._corpus.table.name} holds stored mels. "
-                "Open the audio with features=, or use only time_masks and band_masks."
+                f"{self._corpus.table.name} holds stored mels, but rir, gain, speeds and noise "
+                "need audio. Open the audio with features=, or use only time_masks and band_masks."
             )
         augmentation = settings.augmentation.with_masks(
             time_masks, time_mask_share, band_masks, band_mask_width
@@ -334,6 +378,10 @@ class Utterances(RaggedDataset):
             augmentation = augmentation.with_speeds(speeds)
         if noise is not None:
             augmentation = augmentation.with_noise(noise, snr, noise_share, storage_options)
+        if rir is not None:
+            augmentation = augmentation.with_rooms(rir, rir_share, storage_options)
+        if gain is not None:
+            augmentation = augmentation.with_gain(gain)
         return self._part(self._selection, augmentation=augmentation)
 
     def _part(self, selection: Selection, **settings: Any) -> "Utterances":
@@ -369,6 +417,7 @@ class Utterances(RaggedDataset):
             "rows": self._selection.checksum,
             **self._corpus.identity,
             **({"speeds": [*speeds]} if speeds else {}),
+            **({"crop": crop} if (crop := self._settings.crop) else {}),
             **(packed or {}),
         }
 

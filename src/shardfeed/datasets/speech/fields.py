@@ -1,5 +1,6 @@
 """The fields of a speech batch: which there are, their shapes, and their values."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -56,10 +57,11 @@ class SpeechFields:
         inputs += ["decoder_input_ids"] * bool(processor and processor.has_decoder_ids)
         self.lengths_name = f"{signal}_lengths"
         self.tokenizes = any(family.settings.labeler for family in families)
-        text = ("labels", "token_lengths") if self.tokenizes else ("transcripts",)
+        is_said = any(family.corpus.has_transcripts for family in families)
+        text = ("labels", "token_lengths") if self.tokenizes else ("transcripts",) * is_said
         presets = {
             "speech": (signal, self.lengths_name, *text, "languages", "scored"),
-            "hf": (*inputs, "labels"),
+            "hf": (*inputs, *["labels"] * is_said),
         }
         ours = [*presets, *presets["speech"], *presets["hf"], *_OTHERS]
         fields = "speech" if options.fields is None else options.fields
@@ -128,6 +130,8 @@ class SpeechFields:
         self, labels: Sequence[object], scored: np.ndarray, languages: Sequence[str]
     ) -> Batch:
         """The fields for some rows' `Labels`. Those are scored that are `scored` and have ids."""
+        if any(isinstance(one, np.generic) for one in labels):
+            return _number_fields(labels, scored)
         scored = scored & [type(ids) is bytes for ids in labels]
         pairs = zip(labels, scored.tolist(), strict=True)
         kept: list = [ids if keep else b"" for ids, keep in pairs]
@@ -159,6 +163,27 @@ class SpeechFields:
 
 def rounded_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def _number_fields(labels: Sequence[object], scored: np.ndarray) -> Batch:
+    """`label_fields`, where maps have returned a class or a value for each row."""
+    is_number = np.array([isinstance(one, np.generic) for one in labels])
+    if any(type(one) is bytes for one in itertools.compress(labels, scored)):
+        raise ConfigError(
+            "A map returned a number as 'labels' for some rows of a batch, but not for all. Return "
+            "a number for every row of every source, or a list of ids for each."
+        )
+    scored = scored & is_number
+    numbers = np.array([*itertools.compress(labels, is_number)])
+    values = np.full(len(labels), IGNORED, np.float32 if numbers.dtype.kind == "f" else np.int64)
+    values[scored] = numbers[scored[is_number]]
+    counts = scored.astype(np.int64)
+    return {
+        "labels": values,
+        "token_lengths": counts,
+        "num_targets": int(counts.sum()),
+        "scored": scored,
+    }
 
 
 def _padding(options: BatchOptions, processor: Processor | None) -> tuple[int | None, int]:

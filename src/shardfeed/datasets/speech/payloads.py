@@ -8,6 +8,7 @@ import numpy as np
 from shardfeed import _native, audio
 from shardfeed._errors import DataError
 from shardfeed.audio.decoding import DURATION_SLACK, libraries
+from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.datasets.speech.augmentation import Recordings
 from shardfeed.datasets.speech.rows import UtteranceRows, UtteranceSource
 from shardfeed.formats.speech.locations import LOOSE
@@ -25,6 +26,8 @@ _AUDIO = np.dtype([(name, np.float64) for name in _AUDIO_FIELDS])
 _NOISE, _ROOM = 1, 2
 
 _SHORT_RECORDING = 1 << 20  # bytes: a segment of a larger one is read without the rest
+_LONG_SECONDS = 60  # about as much, in FLAC
+_ROUNDING = 1 / 8000  # seconds: a change of speed must not leave a crop a sample short
 
 
 class PayloadFiles:
@@ -72,16 +75,15 @@ class RowPayloads:
         ranges: _native.Ranges,
         treatments: tuple[_native.Treatment, ...],
         left: np.ndarray,
-        starts: np.ndarray | None = None,
+        starts: np.ndarray,
     ) -> _native.SpeechRows:
         """The clips as the kernel takes them. It leaves those to Python where `left` is true.
 
-        Row i of the batches is the clips from `starts[i]` up to `starts[i + 1]`; by default one.
+        Row i of the batches is the clips from `starts[i]` up to `starts[i + 1]`.
         """
         clips = self.kernel_rows.copy()
         clips["counted"] = clips["kept"] * self.utterances.rows.real
         clips["layout"][left], clips["counted"][left] = _native.LEFT_TO_PYTHON, 0
-        starts = np.arange(len(clips) + 1) if starts is None else starts
         decoding = (libraries(), _as_columns(self._audio)) if len(self._audio) else (None, None)
         table, stride = _as_columns(clips), self._files.stride
         return _native.SpeechRows(ranges, table, starts, stride, treatments, *decoding)
@@ -145,8 +147,17 @@ class RowPayloads:
         seeds, speeds = self.utterances.rows.seeds[places], self.utterances.speeds[places]
         seconds, (start, duration, channel) = payload.seconds(rows), payload.parts(rows)
         rate = settings.sample_rate / speeds  # played at the sample rate, this changes the speed
+        is_long = None
+        if settings.crop:
+            wanted = settings.crop * speeds + _ROUNDING * (speeds != 1)
+            start = start + self.utterances.crop_starts[places] / FRAMES_PER_SECOND
+            duration, is_long = (
+                np.where(seconds > wanted, wanted, duration),
+                seconds > _LONG_SECONDS,
+            )
+            seconds = np.minimum(seconds, wanted)
         part, gains = (start, duration, channel), settings.augmentation.gains(seeds)
-        self._add_audio(numbers, part, seconds + DURATION_SLACK, rate, gains)
+        self._add_audio(numbers, part, seconds + DURATION_SLACK, rate, gains, is_long)
         for which, recordings in _added(family).items():
             drawn = recordings.draw(seconds / speeds + DURATION_SLACK, seeds)
             rows, start, duration, channel, level = (one[drawn.level > 0] for one in drawn)
@@ -164,12 +175,21 @@ class RowPayloads:
         self.extents.file[numbers], self._rows[numbers] = file, rows
 
     def _add_audio(
-        self, numbers: np.ndarray, part: Any, longest: Any, rate: Any, level: Any
+        self,
+        numbers: np.ndarray,
+        part: Any,
+        longest: Any,
+        rate: Any,
+        level: Any,
+        is_long: Any = None,
     ) -> None:
-        """Say how to decode those ranges. `part` has their starts, durations and channels."""
+        """Say how to decode those ranges. `part` has their starts, durations and channels.
+
+        `is_long` is a guess for files of unknown size: whether to read only what the decoder needs.
+        """
         (start, duration, _), size = part, self.extents.size[numbers]
-        # A segment that starts at 0 in a file of unknown size is usually all of it.
-        is_long = np.where(size == TO_THE_END, start > 0, size > _SHORT_RECORDING)
+        is_long = start > 0 if is_long is None else is_long  # from 0, a segment is usually all
+        is_long = np.where(size == TO_THE_END, is_long, size > _SHORT_RECORDING)
         recording_size = np.where(is_long & (duration >= 0), size, 0)
         self.extents.size[numbers[recording_size != 0]] = 0
         columns = *part, longest, rate, recording_size, level

@@ -58,7 +58,7 @@ class PlannedRows:
             self._clip_texts[clip] = moved(self._clip_texts[clip], speed=clips.speeds[clip])
         if self._is_packed.any():
             self._join_clips()
-        self._labels: list[Labels] = [b""] * len(firsts)
+        self._labels: list[Labels | np.generic] = [b""] * len(firsts)
         self.tokenize(np.flatnonzero(~is_late))  # the transcripts of the others are not final yet
         left = self.has_maps | self.excluded | [type(ids) is Failure for ids in self._labels]
         left = left[clips.owners]
@@ -188,7 +188,8 @@ class PlannedRows:
             for row in (*(one.row for one in bad), *np.flatnonzero(self.excluded[places])):
                 values[row] = 0 if isinstance(values, np.ndarray) else None
         labels, fields = self._labels[places], self.fields
-        if any(labels) and not (fields.tokenizes or fields.wants("labels")):
+        is_given = any(isinstance(one, np.generic) or one for one in labels)
+        if is_given and not (fields.tokenizes or fields.wants("labels")):
             made = fields.label_fields(labels, self.counted(places, bad), [])
             return added | {"labels": made["labels"]}
         return added
@@ -288,6 +289,12 @@ class PlannedRows:
             if labeler is None:
                 self.fields.refuse_labels("neither is there one nor did a map return 'labels'")
             return False
+        if getattr(given := sample["labels"], "ndim", None) == 0 or isinstance(given, int | float):
+            number: Any = np.asarray(given)[()]
+            if number.dtype.kind not in "biuf" or not np.isfinite(number):
+                raise self._map_error(place, f"{given!r} as 'labels'", "Return a finite number")
+            self._labels[place] = number
+            return True
         ids = without_start(packed(sample["labels"], "A map's 'labels'"))
         self._labels[place] = labeler.limited(ids) if labeler else ids
         return True

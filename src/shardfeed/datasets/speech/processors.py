@@ -92,7 +92,7 @@ class Processor:
         label_padding: What pads the labels that its model gets.
     """
 
-    def __init__(self, processor: Any) -> None:
+    def __init__(self, processor: Any, with_text: bool = True) -> None:
         if isinstance(processor, str | os.PathLike):
             processor = _load(os.fspath(processor))
         parts = (
@@ -112,7 +112,7 @@ class Processor:
         if self.name == "MoonshineStreamingProcessor":  # its model takes whole frames of 5 ms
             self.input = self.input._replace(pad_multiple=2)
 
-        tokenizer: Any = getattr(processor, "tokenizer", None)
+        tokenizer: Any = getattr(processor, "tokenizer", None) if with_text else None
         self.tokenizer = tokenizer
         self.framing: Framing | None = None
         self.label_padding, self._blank = IGNORED, None

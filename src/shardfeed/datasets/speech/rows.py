@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.audio import planned_frames
+from shardfeed.audio.features import FRAMES_PER_SECOND, planned_frames
 from shardfeed.datasets.batches import Rows, groups_of
 from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.label_counts import check_steady, joined_counts, label_counts
@@ -95,8 +95,17 @@ class UtteranceSource(NamedTuple):
         seconds, choices = payload.seconds(rows), choices or (1.0,)
         speeds = np.array(choices)[stream_seeds(seeds, "speed") % len(choices)]
         frames = planned_frames(seconds / speeds, *form)
-        speeds[(frames == 0) | (frames > most)] = 1
+        speeds[(frames == 0) | ((frames > most) & (not settings.crop))] = 1
         return speeds, np.minimum(planned_frames(seconds / speeds, *form), most)
+
+    def crop_starts(self, rows: np.ndarray, seeds: np.ndarray, speeds: np.ndarray) -> Any:
+        """The frame of each of these rows' own audio at which its crop begins."""
+        if not self.settings.crop:
+            return 0
+        spare = (self.corpus.payload.seconds(rows) - self.settings.crop * speeds).clip(0)
+        return stream_seeds(seeds, "crop") % (
+            1 + (spare * FRAMES_PER_SECOND).round(3).astype(np.int64)
+        )
 
 
 Sources = Mapping[str, UtteranceSource]
@@ -130,11 +139,13 @@ class UtteranceRows:
                 self.excluded[places] = hidden.searchsorted(own, "right") > hidden.searchsorted(own)
         self.families = families[self.rows.source]
         self.frames, self.speeds = np.empty_like(self.owners), np.ones(len(self))  # as planned
+        self.crop_starts = np.zeros_like(self.frames)
         self.groups = []
         for _, places in groups_of(self.families):
             family, own = self[places[0]][0], self._in_corpus[places]
-            drawn = family.speeds_and_frames(own, rows.seeds[self.owners[places]])
-            self.speeds[places], self.frames[places] = drawn
+            seeds = rows.seeds[self.owners[places]]
+            self.speeds[places], self.frames[places] = family.speeds_and_frames(own, seeds)
+            self.crop_starts[places] = family.crop_starts(own, seeds, self.speeds[places])
             self.groups.append((family, places, own))
 
     def __len__(self) -> int:

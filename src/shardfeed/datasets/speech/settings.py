@@ -34,6 +34,7 @@ class SpeechSettings:
     decodes: bool  # whether the corpus holds audio
     augmentation = Augmentation()
     packing: Packing | None = None
+    crop: float | None = None  # in seconds
 
     def __init__(
         self,

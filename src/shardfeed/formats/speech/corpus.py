@@ -34,7 +34,7 @@ class SpeechCorpus:
     ) -> None:
         self._arguments = sources, reading, is_chosen
         _refuse_unheeded_columns(sources, reading)
-        holds_mels = sources[0].reader.holds_mels
+        self.has_transcripts, holds_mels = reading.transcripts, sources[0].reader.holds_mels
         if not holds_mels:
             import_extra("soundfile", "audio")
         key = _key(sources, reading)

@@ -18,6 +18,7 @@ TEXT_COLUMNS = ("segment_id", "language", "transcript")
 MEL_COLUMNS = (*TEXT_COLUMNS, "shard_path", "mel_path")
 AUDIO_COLUMNS = (*TEXT_COLUMNS, "audio", "offset", "end", "duration", "channel")
 
+OR_NO_TRANSCRIPTS = "To train on audio alone, pass transcripts=False to sf.utterances."
 OR_SKIP_MISSING = "Or pass skip_missing=True to leave out and count such rows."
 
 
@@ -38,7 +39,7 @@ class Reading:
     other_columns: bool = True  # False lets a layout leave out those that nothing here interprets
     # For audio:
     durations: str = "check"  # what the stated length of a whole file means
-    transcripts: bool = True  # False accepts audio that has none, such as noise
+    transcripts: bool = True  # False reads none
     features: str | None = None  # with `sample_rate`, it decides how many frames a second makes
     sample_rate: int = 16_000
 

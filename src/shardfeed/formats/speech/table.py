@@ -90,7 +90,7 @@ class UtteranceTable:
 
     @property
     def blank(self) -> np.ndarray:
-        """Whether each transcript is empty, or only white space."""
+        """Whether each transcript is empty, or only white space, though one is needed."""
         return self.index["blank"]
 
     def marked(self, rows: np.ndarray) -> np.ndarray:

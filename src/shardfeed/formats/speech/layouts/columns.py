@@ -20,7 +20,7 @@ from shardfeed.formats.speech.rows import (
     UNPLACED,
     RowBatch,
 )
-from shardfeed.formats.speech.sources import Reading
+from shardfeed.formats.speech.sources import OR_NO_TRANSCRIPTS, Reading
 from shardfeed.formats.speech.values import NO_VALUE, OtherColumns, as_text, numbered
 from shardfeed.tables import Table, find_name
 
@@ -35,7 +35,10 @@ USUAL_NAMES = {
     "skip": ("_skipme",),  # NeMo's
 }
 
-_IF_TEXT = " If the file holds only text, tokenize it with `shardfeed prepare text`."
+_IF_ABSENT = {
+    "audio": " If the file holds only text, tokenize it with `shardfeed prepare text`.",
+    "transcript": f" {OR_NO_TRANSCRIPTS}",
+}
 _NOT_SET = (*NO_VALUE, "0", "0.0", "false", "no")
 _MEAN = (*NO_VALUE, "average", "-1")
 _SIDES = {"a": "0", "l": "0", "left": "0", "b": "1", "r": "1", "right": "1"}
@@ -60,7 +63,7 @@ class AudioColumns:
                 raise DataError(
                     f"{table.file} has no column {' or '.join(map(repr, choices))}. Its columns "
                     f'are {spelt(names)}. Name the right one with columns={{"{key}": NAME}}.'
-                    + (_IF_TEXT if key == "audio" and key not in named else "")
+                    + ("" if key in named else _IF_ABSENT[key])
                 )
         self._found: dict[str, list[str]] = {}  # a row has the first of these that it gives a value
         for key in USUAL_NAMES:

@@ -16,7 +16,13 @@ from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.manifests import is_table, pass_over_audio
 from shardfeed.formats.speech.layouts.times import numbers
 from shardfeed.formats.speech.rows import RowBatch
-from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
+from shardfeed.formats.speech.sources import (
+    OR_NO_TRANSCRIPTS,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
+)
 from shardfeed.formats.speech.values import OtherColumns
 from shardfeed.storage.files import File
 from shardfeed.tables import read_blocks
@@ -73,7 +79,9 @@ def _rows(files: Sequence[File], with_transcripts: bool) -> Iterator[RowBatch]:
     """`files` are those that the directory has, and the first is wav.scp."""
     folder, by_name = files[0].folder, {file.name: file for file in files}
     if with_transcripts and "text" not in by_name:
-        raise DataError(f"{folder} has wav.scp but no file called text. Add the transcripts.")
+        raise DataError(
+            f"{folder} has wav.scp but no file called text. Add it. {OR_NO_TRANSCRIPTS}"
+        )
 
     def read(name: str) -> _KeyedLines:
         return _KeyedLines.read(by_name.get(name))

@@ -33,6 +33,7 @@ from shardfeed.formats.speech.paths import (
 from shardfeed.formats.speech.rows import Row, RowBatch, batched
 from shardfeed.formats.speech.sources import (
     AUDIO_COLUMNS,
+    OR_NO_TRANSCRIPTS,
     Reading,
     SpeechLayout,
     SpeechSource,
@@ -223,7 +224,7 @@ def _why_not(file: File, reading: Reading) -> tuple[str, bool]:
         return "", True
     key = "transcript" if has_audio else "audio"
     cause = f'{file} has no column for the {key}. Name it with columns={{"{key}": NAME}}.'
-    return cause, bool(has_audio or has_text)
+    return f"{cause} {OR_NO_TRANSCRIPTS}" if has_audio else cause, bool(has_audio or has_text)
 
 
 def _saved_by_datasets(folder: Folder) -> list[str]:

@@ -14,7 +14,13 @@ from shardfeed.formats.speech.layouts.times import UNUSUAL_SECONDS
 from shardfeed.formats.speech.layouts.transcripts import words_of_side_file
 from shardfeed.formats.speech.paths import SIDE_SUFFIXES, TAR, is_audio, may_be_audio, stem
 from shardfeed.formats.speech.rows import LANGUAGE_KEYS, TRANSCRIPT_KEYS, Row, RowBatch, batched
-from shardfeed.formats.speech.sources import Reading, SpeechLayout, SpeechSource, is_searched
+from shardfeed.formats.speech.sources import (
+    OR_NO_TRANSCRIPTS,
+    Reading,
+    SpeechLayout,
+    SpeechSource,
+    is_searched,
+)
 from shardfeed.storage.files import for_each
 from shardfeed.tables import decode_text
 from shardfeed.tables.text import Advance
@@ -35,9 +41,9 @@ class AudioFiles(SpeechLayout):
         folder.pass_over([*clips, *sides])
         if not clips:
             return ()
-        has_columns = any(name.endswith(".json") for name in sides)
-        place = self.name, folder.path, folder.store, (), clips, has_columns
-        sides = sides if reading.transcripts else []
+        with_columns = [name for name in sides if name.lower().endswith(".json")]
+        place = self.name, folder.path, folder.store, (), clips, bool(with_columns)
+        sides = sides if reading.transcripts else with_columns
         return [SpeechSource(*place, reader=self, base=folder.top, sides=sides)]
 
     def rows(self, source: SpeechSource, reading: Reading, advance: Advance) -> Iterator[RowBatch]:
@@ -113,8 +119,6 @@ class _Sides:
 
     def described(self, record: Row, clip: str) -> Row:
         """`record`, with what the files of the stem of `clip` say."""
-        if not self._reading.transcripts:
-            return record
         facts, text, lab = (self._names.get(stem(clip) + end) for end in (".json", ".txt", ".lab"))
         transcript, columns = None, self._reading.columns
 
@@ -128,6 +132,8 @@ class _Sides:
                     record = record._replace(duration=math.nan)
             except (ValueError, AttributeError, RecursionError) as error:
                 return faulty(facts, f"is not a JSON object ({error}). Fix or remove it.")
+        if not self._reading.transcripts:
+            return record
         if (name := text or lab) and (transcript is None or "transcript" not in columns):
             try:
                 transcript = words_of_side_file(decode_text(self._read(name)), record.path)
@@ -136,7 +142,8 @@ class _Sides:
             except ValueError as error:
                 return faulty(name, f"is no plain transcript: {error}. Keep only the words there.")
         if transcript is None:
-            return faulty(clip, "has no transcript. Put a .txt beside it, or give a manifest.")
+            remedy = f"Put a .txt or .lab beside it, or give a manifest. {OR_NO_TRANSCRIPTS}"
+            return faulty(clip, f"has no transcript. {remedy}")
         return record._replace(transcript="\n".join(transcript.strip().splitlines()))
 
 
