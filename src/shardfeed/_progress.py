@@ -57,7 +57,7 @@ def _lines(title: str, total: int | None, unit: str) -> Iterator[Callable[[int],
 
     def describe() -> str:
         if not total or not done:
-            return f"{title}: {done:,} {unit}"
+            return f"{title}: {done:,} {f'of {total:,} ' if total else ''}{unit}"
         left = _clock((time.monotonic() - began) * max(0, total - done) / done)
         return f"{title}: {done:,} of {total:,} {unit} ({done / total:.0%}), about {left} left"
 

@@ -9,10 +9,12 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from shardfeed._errors import ConfigError, warn
+import numpy as np
+
+from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.config import keys
 from shardfeed.config.settings import Config, MixConfig, SourceConfig, located, unsuitable
-from shardfeed.config.values import FunctionName
+from shardfeed.config.values import FunctionName, ListFile
 from shardfeed.datasets.base import Dataset, extended, split_addition
 from shardfeed.datasets.mix import Mix, mix
 from shardfeed.datasets.speech.dataset import Utterances
@@ -20,7 +22,8 @@ from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.discovery.splits import MissingSplit
 from shardfeed.formats.tokenizers import load_tokenizer
 from shardfeed.loader.loader import Loader
-from shardfeed.storage.paths import resolve
+from shardfeed.storage.paths import StorageOptions, resolve
+from shardfeed.tables import read_lines
 
 Data = Corpus | Utterances
 
@@ -45,7 +48,8 @@ def open_sources(config: Config) -> list[OpenedSource]:
     for source in config.sources.values():
         with located(source.place):
             try:
-                opened += _divided(config, source, _open_source(source, tokenizers))
+                data = _excluded(source, _open_source(source, tokenizers))
+                opened += _divided(config, source, data)
             except MissingSplit as error:
                 if not source.held_out:
                     raise
@@ -181,8 +185,9 @@ def _open_source(source: SourceConfig, tokenizers: dict[str, Any]) -> list[Data]
             if not source.held_out:
                 raise
     if isinstance(first := wholes[0], Corpus):
-        # Windows would part answers from their prompts.
-        source.settings.setdefault("view", "pack" if first._stream.masked else "windows")
+        # Windows would part answers from their prompts, and cannot choose among documents.
+        needs_documents = first._stream.masked or first._stream.paired or "by" in source.settings
+        source.settings.setdefault("view", "pack" if needs_documents else "windows")
     if "splits" not in source.settings:
         return wholes
     divided = [split_shares(source, first), *(_split_addition(source, one) for one in wholes[1:])]
@@ -201,12 +206,52 @@ def _split_addition(source: SourceConfig, data: Data) -> Mapping[str, Data]:
         return {max(shares, key=shares.get): data}
 
 
+def _excluded(source: SourceConfig, parts: list[Any]) -> list[Data]:
+    """A source's own data and its additions, without what `exclude` names in any of them."""
+    if (which := source.settings.get("exclude")) is None:
+        return parts
+    if isinstance(which, ListFile):
+        which = _read_list(which.path, source.settings.get("storage_options"))
+    if isinstance(parts[0], Utterances):
+        return [*Utterances._excluding(parts, which)]
+    if isinstance(which, str):
+        return [part.exclude(which) for part in parts]
+    if "by" in source.settings:
+        raise ConfigError("Each part of by numbers its documents anew. Exclude a condition.")
+    try:
+        numbers = np.asarray([*map(int, which)] if _is_text(which) else which).ravel()
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"exclude takes the numbers of documents ({error}).") from None
+    excluded = []
+    for part in parts[:-1] if numbers.dtype.kind in "iu" else ():  # their numbers run on
+        is_own = numbers < part.num_documents
+        excluded.append(part.exclude(numbers[is_own]))
+        numbers = numbers[~is_own] - part.num_documents
+    return [*excluded, *(part.exclude(numbers) for part in parts[len(excluded) :])]
+
+
+def _is_text(values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(one, str) for one in values)
+
+
+def _read_list(path: str, options: StorageOptions | None) -> Any:
+    store, whole = resolve(path, options)
+    if (file := store.stat(whole)) is None:
+        raise ConfigError(f"There is no file {whole}. Check the path in exclude.")
+    if not whole.lower().endswith(".npy"):
+        return [line.strip() for _, line in read_lines(file)]
+    try:
+        return np.lib.format.read_array(file.open())
+    except (ValueError, MemoryError) as error:
+        raise DataError(f"{file} is no array of numbers or ids ({error}). Save it again.") from None
+
+
 def _divided(config: Config, source: SourceConfig, data: list[Any]) -> list[OpenedSource]:
     if "by" not in source.settings:
         return [OpenedSource(source.name, source, data, data)]
     parts: dict[str, list[Data]] = {}
-    for speech in data:
-        for value, part in speech.by(source.settings["by"]).items():
+    for whole in data:
+        for value, part in whole.by(source.settings["by"]).items():
             parts.setdefault(value, []).append(part)
     prefix = f"{source.name}/" if config.named else ""
     return [OpenedSource(prefix + value, source, own, data) for value, own in parts.items()]
@@ -226,9 +271,9 @@ def _check_view_keys(config: Config) -> None:
 def _view_of(source: SourceConfig, data: Data) -> Dataset:
     settings = source.settings
     if isinstance(data, Utterances):
-        if "augment" not in settings:
-            return data
-        return data.augment(**source.arguments({"storage_options"}) | settings["augment"])
+        if "augment" in settings:
+            data = data.augment(**source.arguments({"storage_options"}) | settings["augment"])
+        return data.pack(**settings["pack"]) if "pack" in settings else data
     if "seq_len" not in settings:
         raise ConfigError("The length of a sample is not set. Give seq_len, such as 2048.")
     arguments = source.arguments(keys.VIEWS[settings["view"]])

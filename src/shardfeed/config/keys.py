@@ -96,11 +96,15 @@ def _reader(annotation: Any) -> Reader:
     )
 
 
-def _augment(value: Any, origin: ValueOrigin) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise values.expected("a mapping such as {speeds: [0.9, 1, 1.1], time_masks: 2}", value)
-    given = {one_of("key", key, AUGMENT): one for key, one in value.items()}
-    return {key: AUGMENT[key].read(one, origin) for key, one in given.items() if one is not None}
+def _arguments(known: Keys, example: str, value: Any, origin: ValueOrigin) -> dict[str, Any]:
+    """A mapping of a method's arguments. If the first is required, its value may stand alone."""
+    first = next(iter(known))
+    is_required = known[first].default is inspect.Parameter.empty
+    value = {first: value} if is_required and not isinstance(value, Mapping) else value
+    if not isinstance(value, Mapping) or (is_required and value.get(first) is None):
+        raise values.expected(f"a mapping such as {example}", value)
+    given = {one_of("key", key, known): one for key, one in value.items()}
+    return {key: known[key].read(one, origin) for key, one in given.items() if one is not None}
 
 
 def _options(function: Callable[..., Any]) -> Keys:
@@ -137,6 +141,8 @@ _OF_ANY_KIND: Keys = {
     "splits": Key(values.shares),
     "split_by": Key(values.word),
     "split_from": Key(values.word),
+    "exclude": Key(values.exclusions),
+    "by": Key(values.word),
     "map": Key(values.functions),
     "extended": Key(values.additions),
     "weight": Key(values.number),
@@ -149,7 +155,10 @@ _OF_TOKENS: Keys = {
     ),
     "seq_len": Key(values.whole_number, "The tokens of a sample.", (int,)),
 }
-_OF_UTTERANCES: Keys = {"by": Key(values.word), "augment": Key(_augment)}
+_OF_UTTERANCES: Keys = {
+    "pack": Key(partial(_arguments, keys_of(Utterances.pack), "{seconds: 30, timestamps: 0.5}")),
+    "augment": Key(partial(_arguments, AUGMENT, "{speeds: [0.9, 1, 1.1], time_masks: 2}")),
+}
 
 # All that a source of each kind takes, apart from its view's own keys.
 OF_KIND: dict[str, Keys] = {

@@ -19,7 +19,7 @@ from shardfeed.storage.paths import Path, resolve
 Settings = dict[str, Any]
 
 # The keys that a held-out split is read without.
-_OF_TRAINING = (*keys.MIX, "augment", "global_batch_size")
+_OF_TRAINING = (*keys.MIX, "augment", "exclude", "pack", "global_batch_size")
 _OF_SHARES = {"split_by", "split_from"}
 _DATA_KEYS = {"sources", *keys.OPENERS}
 _NAMING = ", ".join(keys.OPENERS)

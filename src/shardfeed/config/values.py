@@ -142,6 +142,22 @@ def multiples(value: Any, origin: ValueOrigin) -> Any:
     return given[0] if isinstance(given, tuple) and len(given) == 1 else given
 
 
+class ListFile(NamedTuple):
+    """A `.npy` file, or text with a value on each line. It is not read until the data is open."""
+
+    path: str
+
+
+def exclusions(value: Any, origin: ValueOrigin) -> Any:
+    """A condition, a list of numbers or ids, or the path of a file that lists them."""
+    if isinstance(value, Mapping):
+        raise expected("a condition, a list, or a .npy or .txt file", value)
+    is_path = isinstance(value, str) and re.search(r"\.(npy|txt)$", value, re.IGNORECASE)
+    if is_path or isinstance(value, os.PathLike):
+        return ListFile(path(value, origin))
+    return words(value, origin) if isinstance(value, list) or is_number(value) else value
+
+
 def names(value: Any, origin: ValueOrigin) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise expected("a mapping such as {transcript: sentence}", value)
@@ -169,7 +185,7 @@ def _one_or_more(value: Any) -> list[Any]:
 
 
 def tokenizer(value: Any, origin: ValueOrigin) -> Any:
-    """A path where there is one; else a name on the hub."""
+    """Or a processor: a path where there is one, and else a name on the hub."""
     if not isinstance(value, str):
         return word(value, origin)
     beside = origin.absolute(value)
