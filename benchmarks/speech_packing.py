@@ -68,14 +68,18 @@ def usual_batches(processor, clips: list[tuple[str, str]], size: int) -> Iterato
 
 
 def epoch_seconds(batches: Iterable[dict]) -> float:
+    # On one thread, CPU time is the same and does not depend on the machine's load.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     model = WhisperForConditionalGeneration.from_pretrained(MODEL).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    start = time.perf_counter()
+    model(torch.zeros(1, 80, 3000), labels=torch.ones(1, 1, dtype=torch.long)).loss.backward()
+    optimizer.zero_grad()  # that was to warm up
+    start = clock()
     for batch in batches:
         model(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def main(folder: Path, corpus: str, quick: bool) -> None:
@@ -94,7 +98,7 @@ def main(folder: Path, corpus: str, quick: bool) -> None:
     sf.prepare.speech(manifest, features="whisper", out=folder / "mels")
     loader_rates("stored mels", sf.utterances(folder / "mels", **options), quick)
 
-    count = 8 if quick else 40
+    count = 15 if quick else 38
     items = [speech[n] for n in range(count)]
     paths = [piece.path for piece in sf.Loader(speech, count, shuffle=False).explain(0)]
     clips = [(path, item["transcript"]) for path, item in zip(paths, items, strict=True)]

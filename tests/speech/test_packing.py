@@ -135,6 +135,23 @@ def test_timestamps_lie_at_the_clips_edges(tmp_path, speeds, stated, mapped):
     assert totals == {round(1 / speed, 2) for speed in speeds}
 
 
+def test_clips_that_overrun_their_sample_are_refused_until_they_are_measured(tmp_path):
+    manifest = steps(tmp_path, [0.5] * 4, stated=-0.1)
+    with pytest.raises(sf.DataError, match=r'0\.40 s.*durations="measure"'):
+        sf.utterances(manifest).pack(2)[0]
+    [item] = sf.utterances(manifest, durations="measure").pack(2)
+    [batch] = sf.Loader(sf.utterances(manifest).pack(2), 1, pad_to=200)  # whose padding is room
+    assert len(item["audio"]) == 32_000
+    np.testing.assert_array_equal(batch["audio"][0], item["audio"])
+
+
+def test_a_bucket_gives_the_samples_that_a_disk_does(s3, corpus, tmp_path):
+    url = f"{s3.upload(tmp_path)}/{corpus.manifest.name}"
+    remote, local = sf.utterances(url, storage_options=s3.options()), sf.utterances(corpus.manifest)
+    for got, expected in zip(*(sf.Loader(one.pack(2), 2) for one in (remote, local)), strict=True):
+        assert_same_batch(got, expected)
+
+
 def test_a_share_of_samples_has_timestamps_and_a_clips_own_are_moved(tmp_path):
     manifest = steps(tmp_path, [0.5, 0.5])
     options = {"tokenizer": whisper().tokenizer}

@@ -49,7 +49,7 @@ class SpeechBatcher(Batcher):
     def __init__(self, sources: Sources, options: BatchOptions, maps: Maps | None) -> None:
         if options.fold_to is not None:
             raise ConfigError("fold_to is for windows of tokens, not for speech. Leave it out.")
-        check_alike(sources, options.pad_to)
+        check_alike(sources, options.pad_to or next(iter(sources.values())).settings.input.pad_to)
         self._names, self._sources = [*sources], [*sources.values()]
         families = {(one.settings, one.has_maps): one for one in self._sources}
         numbers = {key: number for number, key in enumerate(families)}
@@ -203,7 +203,8 @@ class PythonPlan(PlannedRows):
         if fields.is_packed:
             starts = self.clips.starts[begin : places.stop] - self.clips.starts[begin]
             made = np.split(job.clip_lengths, starts[1:])
-            self.place_clips(step, {row: made[row] for row, n in enumerate(lengths) if n} | samples)
+            samples |= {row: made[row] for row in np.flatnonzero(lengths).tolist()}
+            bad += self.place_clips(step, samples)
         added = {}
         if self.has_maps[places].any():
             mapped = self.map(step, call, signals)

@@ -257,7 +257,10 @@ class Utterances(RaggedDataset):
     def _excluding(parts: Sequence["Utterances"], which: Any) -> list["Utterances"]:
         """`exclude` for datasets that extend each other."""
         if isinstance(which, str):
-            found = [where(part._selection, which, part._settings.labeler).rows for part in parts]
+            try:
+                found = [where(one._selection, which, one._settings.labeler).rows for one in parts]
+            except ConfigError as error:
+                raise ConfigError(f"{error} To exclude() one id, put it in a list.") from None
         else:
             found = rows_named([part._corpus.table for part in parts], which)
         parts = [*map(copy.copy, parts)]

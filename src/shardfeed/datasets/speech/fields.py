@@ -75,7 +75,7 @@ class SpeechFields:
         self.signal_names = [name for name in (signal, inputs[0]) if name in self.names]
         self.has_labels = self.wants(*_TOKENIZED, "scored", "decoder_input_ids")
         self.has_texts = self.has_labels or self.wants("transcripts")
-        is_for_model = self.wants("decoder_input_ids")
+        is_for_model = self.wants(inputs[0], "decoder_input_ids")
         self.label_padding = processor.label_padding if processor and is_for_model else IGNORED
         self.extractor = processor.extractor if processor and self.wants(inputs[0]) else None
         self.frame_major = self._input.frame_major and self.wants(for_hf)
@@ -144,6 +144,7 @@ class SpeechFields:
         made = {"labels": padded, "token_lengths": counts, "num_targets": targets, "scored": scored}
         if self._processor and self.wants("decoder_input_ids"):
             made["decoder_input_ids"] = self._processor.decoder_ids(padded, languages)
+        if self.label_padding != IGNORED:
             padded[padded == IGNORED] = self.label_padding
         return made
 

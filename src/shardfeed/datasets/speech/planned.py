@@ -7,6 +7,7 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError
+from shardfeed.audio.decoding import DURATION_SLACK
 from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.datasets.base import Sample
 from shardfeed.datasets.batches import BadRow, Batch, Call
@@ -156,16 +157,31 @@ class PlannedRows:
                 for place, ids in zip(places, labels, strict=True):
                     self._labels[place] = ids
 
-    def place_clips(self, step: int, samples: Mapping[int, Any]) -> None:
-        """Finish the texts of a step's packed audio, given each row's clips' true `samples`."""
-        begin, placed = self.places(step).start, []
+    def place_clips(self, step: int, samples: Mapping[int, Any]) -> list[BadRow]:
+        """Finish the texts of a step's packed audio, given each row's clips' true `samples`.
+
+        A row is bad if more would be cut off its end than off a single clip's.
+        """
+        begin, placed, bad = self.places(step).start, [], []
         for row, counts in samples.items():
-            settings = self.source(begin + row).settings
-            if settings.packing and settings.decodes and self._clip_texts:
-                self._join_transcripts(begin + row, np.divide(counts, settings.sample_rate))
-                placed.append(begin + row)
+            place, settings = begin + row, self.source(begin + row).settings
+            if not (settings.packing and settings.decodes):
+                continue
+            kept = self.payloads.kernel_rows["kept"][self.clips.of_row(place)].sum()
+            room = settings.frames_in(kept) / FRAMES_PER_SECOND
+            ends = np.cumsum(counts) / settings.sample_rate
+            if len(ends) > 1 and (excess := ends[-1] - room) > DURATION_SLACK:
+                message = (
+                    f"{self.describe(place)}: together they are {excess:.2f} s longer than their "
+                    'stated durations allow. Pass durations="measure" to sf.utterances.'
+                )
+                bad.append(BadRow(row, message))
+            elif self._clip_texts:
+                self._join_transcripts(place, np.minimum(ends, room))
+                placed.append(place)
         if placed:
             self.tokenize(np.array(placed)[~self.has_maps[placed]])
+        return bad
 
     def map(self, step: int, call: Call, signals: dict[int, np.ndarray]) -> Mapped:
         """Run one step's maps. Their results replace its texts, labels and `signals`, by row."""
@@ -209,20 +225,18 @@ class PlannedRows:
             settings, own = self.source(place).settings, clips.of_row(place)
             assert settings.packing is not None
             if self._clip_texts:
-                self._join_transcripts(place, clips.frames[own] / FRAMES_PER_SECOND)
+                self._join_transcripts(place, clips.frames[own].cumsum() / FRAMES_PER_SECOND)
             if self.fields.pad_to and settings.decodes and own.stop - own.start > 1:
                 # Clips that are a little longer than stated may use the padding.
                 room = settings.values_in(min(self.fields.pad_to, settings.packing.frames))
                 self.payloads.kernel_rows["kept"][own.stop - 1] += room - self.lengths[place]
 
-    def _join_transcripts(self, place: int, seconds: np.ndarray) -> None:
+    def _join_transcripts(self, place: int, ends: np.ndarray) -> None:
+        """`ends` are those of the row's clips, in seconds."""
         packing = self.source(place).settings.packing
         assert packing is not None
-        edges = np.minimum(np.cumsum([0, *seconds]), packing.frames / FRAMES_PER_SECOND).tolist()
-        texts, language = (
-            self._clip_texts[self.clips.of_row(place)],
-            self._texts["languages"][place],
-        )
+        texts = self._clip_texts[self.clips.of_row(place)]
+        language, edges = self._texts["languages"][place], [0, *ends.tolist()]
         marked = self._marks[place] < packing.timestamps
         self._texts["transcripts"][place] = joined(texts, language, edges, marked)
 
