@@ -101,7 +101,7 @@ class Piece:
     path: str
     offset: int
     length: int
-    document: int | None = None  # under `rows` and `pack`, its number in the corpus
+    document: int | None = None  # under `rows` and `pack`, and for speech, its number in the corpus
 
 
 class BadRow(NamedTuple):
@@ -230,6 +230,7 @@ class Batcher(ABC):
     user_code: Callable[[Any], Any] | None = None  # pickled once for each worker process
     only_user_code: bool = False  # whether its Python jobs do nothing else: threads cannot help
     takes: tuple[str, ...] = ()  # which of the options `pad_side` and `label_multiple` it applies
+    label_padding: int = IGNORED  # a row of speech whose labels are all this is unscored
 
     @abstractmethod
     def locate(self, rows: Rows) -> Located:
