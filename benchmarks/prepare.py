@@ -131,7 +131,7 @@ def text(args, scratch):
         busy_cores.append((time.process_time() - busy) / (time.perf_counter() - start))
 
     def ours(inputs, **options):
-        return lambda: sf.prepare.text(inputs, tokenizer=tokenizer_file, out=out, **options)
+        return lambda: sf.prepare.text(inputs, tokenizer=tokenizer_file, eos=0, out=out, **options)
 
     files = scratch / "small/gzip files"
     slow = {"encode_batch_fast, in memory": bare}

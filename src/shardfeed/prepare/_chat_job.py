@@ -96,7 +96,7 @@ class ChatJob:
         one_of("engine", engine, ENGINES)
         style = PlainStyle.of(loaded) if template == "none" else TemplateStyle.of(loaded, template)
         columns = [*dict.fromkeys([*self.columns, *kept.sources])]
-        reader = RecordReader(columns, part_bytes(shard_tokens), measured=len(columns))
+        reader = RecordReader(columns, part_bytes(shard_tokens), whole_rows=True)
         reference = WorkerTokenizer.of(loaded, fast=False)
         encoder = _ChatEncoder(reader, reference, style, self.rows, kept, self.lengths)
         example = encoder.example(self.sample)

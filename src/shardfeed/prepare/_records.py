@@ -159,12 +159,12 @@ class RecordReader:
 
     Attributes:
         columns: those to read, if a file has them. A line of plain text is given as the first.
-        measured: how many of the columns, from the first, count towards a part's size.
+        whole_rows: whether all of a row counts towards a part's size, or only the first column.
     """
 
     columns: Sequence[str]
     part_bytes: int
-    measured: int = 1
+    whole_rows: bool = False
 
     def read(self, source: Slice) -> Iterator[tuple[Records, int]]:
         """Each part, and how many of the slice's bytes have been passed."""
@@ -187,8 +187,7 @@ class RecordReader:
             yield Records(path, table.unit, rows, size), source.size
 
     def _size(self, row: dict) -> int:
-        others = (_size(field(row, name)) for name in self.columns[1 : self.measured])
-        return _bytes(field(row, self.columns[0])) + sum(others)
+        return _size(row) if self.whole_rows else _bytes(field(row, self.columns[0]))
 
 
 def check_column_name(column: object) -> None:
