@@ -3,13 +3,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*/*.*)
 
-.PHONY: demo test bench lint stubs clean
+.PHONY: demo test quick bench lint stubs clean
 
 demo: .venv/built
 	$(BIN)/shardfeed demo
 
 test: .venv/built .venv/test-tools .venv/test-no-deps-tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+quick: .venv/built .venv/test-tools
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile @tests/quick.txt $(ARGS)
 
 # The peers live in an environment of their own. ARGS=--quick tries the code out.
 bench: .venv-bench/built
