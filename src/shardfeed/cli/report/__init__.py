@@ -34,13 +34,13 @@ def report(
         step: The first step whose batch is shown.
         tokenizer: Decode with this tokenizer.json or hub name, and not with the recorded one.
     """
-    from shardfeed.cli.report.page import Page  # matplotlib is slow to import
+    from shardfeed.cli.report.page import ReportPage  # matplotlib is slow to import
 
     out = Path(out)
     _check_writable(out)
     target.assume_sizes()
     survey = Survey(target, steps, tokenizer)
-    size = out.write_bytes(Page(survey).render(step).encode())
+    size = out.write_bytes(ReportPage(survey).render(step).encode())
     if as_json:
         show_json({"report": str(out.absolute()), **survey.facts})
     else:

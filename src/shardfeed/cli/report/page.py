@@ -22,7 +22,7 @@ _DRAWN_ROWS, _QUOTED_ROWS = 64, 4  # of a batch
 Row = list[Entry]
 
 
-class Page:
+class ReportPage:
     """What the template asks for, beyond the survey's own facts."""
 
     def __init__(self, survey: Survey) -> None:
