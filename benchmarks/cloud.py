@@ -198,10 +198,15 @@ def download(bench, shards, part, threads):
 
 def link(bench):
     """As `rate`, where the network is the limit and not the processor."""
-    rate(bench, "50 ms, 1 Gbit/s", 125e6, rounds=1)
+    race(bench, "50 ms, 1 Gbit/s", 125e6, rounds=1)
 
 
-def rate(bench, title="50 ms a request", bandwidth=None, shards=16, rounds=3):
+def rate(bench):
+    for shards in (4, 16):
+        race(bench, f"50 ms, {shards * SHARD // MIB:,} MiB", shards=shards)
+
+
+def race(bench, title, bandwidth=None, shards=16, rounds=3):
     data = bench.corpus(shards).windows(SEQ_LEN)
 
     def load():
@@ -214,16 +219,18 @@ def rate(bench, title="50 ms a request", bandwidth=None, shards=16, rounds=3):
         )
         for threads, part in [(16, 8), (64, 4)]
     }
-    measured = {name: [] for name in contenders}
+    measured, busy = ({name: [] for name in contenders} for _ in range(2))
     for _, (name, work) in itertools.product(range(rounds), contenders.items()):
         bench.new_node()
         bench.reads(then_delay=0.05, then_bandwidth=bandwidth)
-        start = time.perf_counter()
+        start, began = time.perf_counter(), time.process_time()
         work()
+        busy[name].append((time.process_time() - began) * 2**30 / (shards * SHARD))
         measured[name].append(shards * SHARD / MIB / (time.perf_counter() - start))
     rates = {name: median(values) for name, values in measured.items()}
     for name, value in rates.items():
         figure(f"{title}: {name}", value, "MiB/s")
+        figure("  its processor time", median(busy[name]), "s/GiB")
     share = 100 * rates.pop("loader") / max(rates.values())
     figure(f"{title}: loader over the best download", share, "%", at_least=70)
 

@@ -1,15 +1,19 @@
 #include "storage/pieces.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 
 #include "core/errors.h"
+#include "storage/mapping.h"
 
 namespace shardfeed {
 namespace {
+
+constexpr size_t kWorthMapping = 32;  // pieces of one file; a mapping then takes half the time
 
 bool read_whole(int fd, uint8_t* out, int64_t size, int64_t offset) {
   for (int64_t done = 0; done < size;) {
@@ -18,6 +22,24 @@ bool read_whole(int fd, uint8_t* out, int64_t size, int64_t offset) {
     done += std::max<ssize_t>(got, 0);
   }
   return true;
+}
+
+// Whether all these pieces of an open file could be copied.
+bool copy_from(int fd, const std::vector<int64_t>& which, const Pieces& pieces, uint8_t* out) {
+  struct stat status{};
+  const bool maps = which.size() >= kWorthMapping && Mapping::is_guarded() && !fstat(fd, &status);
+  Mapping* const mapping = maps ? Mapping::create(fd, status.st_size) : nullptr;
+  const auto copy = [&](int64_t i) {
+    const int64_t offset = pieces.offset[i], size = pieces.size[i];
+    if (!mapping) return read_whole(fd, out + pieces.target[i], size, offset);
+    if (size > status.st_size - offset) return false;
+    std::copy_n(mapping->bytes() + offset, size, out + pieces.target[i]);
+    return true;
+  };
+  const bool whole =
+      std::all_of(which.begin(), which.end(), copy) && !(mapping && mapping->damaged());
+  if (mapping) mapping->destroy();
+  return whole;
 }
 
 }  // namespace
@@ -44,11 +66,7 @@ std::vector<int64_t> copy_pieces(const std::vector<PieceSource>& sources, const 
   for (int64_t source = 0; source < count; ++source) {
     if (in_file[source].empty()) continue;
     const int fd = open(sources[source].path.c_str(), O_RDONLY | O_CLOEXEC);
-    const auto read = [&](int64_t i) {
-      return read_whole(fd, out + pieces.target[i], pieces.size[i], pieces.offset[i]);
-    };
-    if (fd < 0 || !std::all_of(in_file[source].begin(), in_file[source].end(), read))
-      lost.push_back(source);
+    if (fd < 0 || !copy_from(fd, in_file[source], pieces, out)) lost.push_back(source);
     if (fd >= 0) close(fd);
   }
   return lost;

@@ -317,6 +317,30 @@ def test_a_builder_can_copy_from_an_earlier_index_which_is_then_evicted(data, in
     assert {info.path for info in indexes.list_cached()} == {str(newest), str(other_settings)}
 
 
+def test_a_build_looks_at_no_index_of_other_files(data, index_of, monkeypatch):
+    other, listed, listdir = index_of(data / "a.bin").folder, [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listed.append(Path(path)) or listdir(path))
+    assert index_of(data / "b.bin").folder.parent in listed
+    assert not set(listed) & {other, other.parent, other.parents[1]}
+
+
+def test_an_index_takes_one_mapping_and_a_small_one_none(data):
+    def index(count):
+        def build(writer):
+            for name, dtype in (("a", "u1"), ("b", "i8"), ("c", "f2")):
+                writer.append(name, np.ones(count), dtype)
+
+        return cached_index("test-1", files_at(data), count, build)
+
+    for count, mappings in ((11, 0), (100_001, 1)):
+        opened = index(count)
+        assert all(
+            one.flags.aligned and one.tolist() == [1] * count for one in opened.arrays.values()
+        )
+        if (maps := Path("/proc/self/maps")).exists():
+            assert maps.read_text().count(opened.folder.name) == mappings
+
+
 def test_an_idle_index_is_evicted_but_not_one_that_is_mapped(data, index_of, mapped):
     idle, held = index_of(data, settings=1).folder, index_of(data, settings=2)
     for folder in (idle, held.folder):

@@ -76,6 +76,7 @@ def loaders(kind, places, options, **settings):
 @pytest.mark.parametrize(
     "kind", ["windows", "rows", "pack", "split", "mix", "speech", "tars", "loose"]
 )
+@pytest.mark.filterwarnings("ignore:rows.* truncates")
 def test_batches_and_states_equal_those_from_disk(places, s3, kind, shuffle):
     disk, bucket = loaders(kind, places, s3.options(), shuffle=shuffle)
     with disk, bucket:

@@ -3,6 +3,8 @@
 import os
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardfeed as sf
@@ -152,3 +154,21 @@ def test_opening_takes_one_small_look_at_a_shard_and_windows_none(tmp_path, monk
     corpus.windows(2048)[9], corpus.blocks(2048)[9]
     assert [sum(size for _, size in look) for look in looks] == [4096] * 3
     assert not list(cache.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["list", "table", "dataset", "dataset dict"])
+def test_data_in_memory_opens_as_its_file_does(tmp_path, kind):
+    rows = [{"input_ids": [5, 6, n], "labels": [-100, 6, n], "n": n} for n in range(7, 16)]
+    data, split = (rows if kind == "list" else pa.Table.from_pylist(rows)), None
+    if kind.startswith("dataset"):
+        datasets = pytest.importorskip("datasets")
+        data = datasets.Dataset(data).shuffle(seed=0).select(range(6))
+        rows = data.to_list()
+        if kind == "dataset dict":
+            data, split = datasets.DatasetDict(train=data.select([0]), test=data), "test"
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    found, expected = (
+        sf.Loader(corpus.where("n > 8").rows(3), 2).batch(0)
+        for corpus in (sf.tokens(data, split=split), sf.tokens(tmp_path))
+    )
+    np.testing.assert_equal(found, expected)

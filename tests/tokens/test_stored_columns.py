@@ -136,6 +136,16 @@ def test_a_document_has_a_text_a_number_or_a_vector(tmp_path):
         values("ragged", 0)
 
 
+@pytest.mark.parametrize("save", ["save_to_disk", "to_parquet"])
+def test_a_class_label_gives_its_name(tmp_path, save):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"input_ids": [[5], [6]], "label": [1, 0]})
+    getattr(rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"])), save)(
+        tmp_path / "a"
+    )
+    assert documents_of(sf.tokens(tmp_path / "a").where("label == 'no'")) == [[6]]
+
+
 def test_shards_must_agree_on_a_column(tmp_path):
     write_parquet(tmp_path / "a.parquet", {"input_ids": [[5]], "w": [[2]], "x": [[2]], "n": [1]})
     write_parquet(tmp_path / "b.parquet", {"input_ids": [[5]], "w": [[0.5]], "n": ["one"]})

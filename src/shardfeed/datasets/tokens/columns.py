@@ -134,8 +134,8 @@ def _flattened(
     values, sizes = column.flatten(), column.value_lengths().unique().to_pylist()
     if len(sizes) > 1 or not sizes[0] or values.null_count or pa.types.is_nested(values.type):
         raise DataError(
-            f"{shard.path}: the lists in the column {name!r} have neither an entry for each token "
-            "nor one length for all documents. Write them in one of those ways."
+            f"{shard.path}: the column {name!r} has neither a number, or a vector of one size, for "
+            "each token, nor a list of one length for each document. Write it as one of those."
         )
     return np.asarray(values).reshape(-1, sizes[0]), None, nulls
 

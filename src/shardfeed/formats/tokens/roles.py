@@ -227,7 +227,7 @@ def _ids(container: Container, column: str | None) -> str:
     raise ConfigError(
         f"{container.file} has no column 'input_ids' or 'tokens'; it has "
         f"{spelt(list(container.types))}. Name the one that holds token ids with column=, or "
-        "tokenize text with `shardfeed prepare text`."
+        "tokenize text with sf.text or `shardfeed prepare text`."
     )
 
 

@@ -77,18 +77,21 @@ class _SplitRows(Container):
         return self.whole.parts(key, names) if self._kept(key) is None else [key]
 
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
-        table, rows = self.whole.scalars(key, names), self._kept(key)
+        table, rows = self._named(key, names), self._kept(key)
         return table if rows is None else table.filter(rows)
 
     def count(self, key: int, name: str, padding: str | None) -> tuple[int, np.dtype] | None:
         return self.whole.count(key, name, padding) if self._kept(key) is None else None
 
+    def _named(self, key: int, names: Sequence[str]) -> "pa.Table":
+        from shardfeed.tables.columnar import named_labels  # imports PyArrow
+
+        return named_labels(self.whole.scalars(key, names))
+
     def _kept(self, key: int) -> np.ndarray | None:
         """Which of a group's rows are kept; None if all are."""
         if self._column and key < PART and key not in self._rows:
-            from shardfeed.tables.columnar import named_labels  # imports PyArrow
-
-            values = named_labels(self.whole.scalars(key, [self._column]))[self._column]
+            values = self._named(key, [self._column])[self._column]
             self.splits.update(values.to_pylist())
             rows = self.rule.mask(values, self.file)
             self._rows[key] = None if rows.all() else rows
