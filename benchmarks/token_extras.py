@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 from harness import figure, rates
-from token_data import EOS
+from token_data import EOS, write_shards
 
 import shardfeed as sf
 
@@ -46,14 +46,13 @@ def column(folder: Path, documents: int) -> None:
 
 
 def excluded(folder: Path, count: int) -> None:
-    """One document in three is excluded. They are short, so that a row has many to look up."""
-    rng, paths = np.random.default_rng(0), [folder / f"{number}.bin" for number in range(30)]
-    for path in paths:
-        ends = np.cumsum(rng.integers(8, 57, count // 10))
-        ids = rng.integers(0, EOS, ends[-1], np.uint16)
-        ids[ends - 1] = EOS
-        ids.tofile(path)
-    corpus = sf.tokens(paths, eos=EOS)
+    """One document in five is excluded. The shards are links to a few, whose pages are cached."""
+    rng, paths = np.random.default_rng(0), write_shards(folder / "real", 4, 1 << 25)
+    each = sf.tokens(paths, eos=EOS).num_documents // len(paths)
+    (folder / "links").mkdir()
+    for number in range(5 * count // each):
+        (folder / f"links/{number}.bin").hardlink_to(paths[number % len(paths)])
+    corpus = sf.tokens(folder / "links", eos=EOS)
     numbers = rng.permutation(corpus.num_documents)[:count]
     start = time.perf_counter()
     cleaned = corpus.exclude(numbers)

@@ -7,6 +7,9 @@
 namespace shardfeed {
 namespace {
 
+constexpr int64_t kNearEdges = 7;     // of excluded stretches, after the one that a directory gives
+constexpr int64_t kLongStretch = 64;  // tokens
+
 // Ends the work on one sample, which then becomes a blank row.
 struct BadSample {
   std::string message;
@@ -159,7 +162,7 @@ void GatherJob::find_excluded() {
       const SourceRule& rule = spec_.sources[plan_.source[at]];
       if (rule.excluded_table < 0) continue;
       for (int64_t piece = plan_.first_piece[at]; piece < plan_.first_piece[at + 1]; ++piece)
-        __builtin_prefetch(next_edge_[piece - first] = find(rule, piece));
+        next_edge_[piece - first] = find(rule, piece);
     }
   };
   const auto entry = [](GatherSpec::Table table, int64_t i) {
@@ -168,10 +171,16 @@ void GatherJob::find_excluded() {
   look_up([&](const SourceRule& rule, int64_t piece) {
     const auto [begin, end] = spec_.tables[rule.excluded_table + 1];
     const int64_t position = rule.excluded_base + plan_.position(piece);
-    return entry({begin, end - 1}, position >> rule.excluded_shift);
+    const int64_t* const found = entry({begin, end - 1}, position >> rule.excluded_shift);
+    __builtin_prefetch(found);
+    return found;
   });
   look_up([&](const SourceRule& rule, int64_t piece) {
-    return entry(spec_.tables[rule.excluded_table], *next_edge_[piece - first]);
+    const int64_t* const found =
+        entry(spec_.tables[rule.excluded_table], *next_edge_[piece - first]);
+    __builtin_prefetch(found);
+    __builtin_prefetch(found + kNearEdges);
+    return found;
   });
 }
 
@@ -180,9 +189,14 @@ void GatherJob::list_hidden(int64_t piece, const SourceRule& rule, int64_t count
   const auto [begin, end] = spec_.tables[rule.excluded_table];
   const int64_t from = rule.excluded_base + plan_.position(piece);
   const int64_t* edge = next_edge_[piece - plan_.first_piece[begin_]];
-  for (int64_t step = 8; edge != end && *edge <= from; step *= 2) {  // they may crowd together
-    const int64_t* const limit = edge + std::min(step, end - edge);
-    edge = limit[-1] <= from ? limit : std::upper_bound(edge, limit, from);
+  if (end - edge > kNearEdges && edge[kNearEdges] > from) {  // the usual case, with no branch
+    int64_t passed = 0;
+    for (int64_t i = 0; i < kNearEdges; ++i) passed += edge[i] <= from;
+    edge += passed;
+  } else {
+    int64_t step = kNearEdges;  // a search of all the rest would miss the cache at every step
+    for (; end - edge > step && edge[step] <= from; step *= 2) edge += step;
+    edge = std::upper_bound(edge, edge + std::min(step, end - edge), from);
   }
   for (edge -= (edge - begin) % 2; end - edge > 1 && edge[0] < from + count; edge += 2)
     hidden_.emplace_back(std::max(edge[0], from) - from,
@@ -213,20 +227,26 @@ void GatherJob::gather_sample(RangeReader& reader, int64_t sample, bool bad) {
 
 void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
   const SourceRule& rule = out.rule;
-  Tokens ids = read_ids(reader, piece);
+  hidden_.clear();
+  if (rule.excluded_table >= 0)
+    list_hidden(piece, rule, plan_.placed[piece] + !rule.whole_documents);
+  const bool is_hidden =
+      !hidden_.empty() && hidden_[0].first == 0 && hidden_[0].second >= plan_.placed[piece];
+  Tokens ids{nullptr, plan_.placed[piece], {}};
+  if (!is_hidden || rule.trims) ids = read_ids(reader, piece);
   if (rule.trims)
     ids.count = std::min(ids.count, without_trailing(ids, rule.stored_pad).count + rule.trims - 1);
   const int64_t placed = std::min(plan_.placed[piece], ids.count);
   if (placed == 0) return;
   ids.count = std::min(ids.count, placed + 1);
+  if (!hidden_.empty() && hidden_.back().first >= ids.count) hidden_.pop_back();  // not read
+
   const int64_t columns = round_up(placed, rule.document_multiple);
   require(columns <= width() - out.column, "a sample's pieces must fit in the batch's width");
   if (format().pads_left) pad(out, width() - columns);
   const int64_t column = out.column;
 
-  hidden_.clear();
-  if (rule.excluded_table >= 0) list_hidden(piece, rule, ids.count);
-  if (!hidden_.empty() && hidden_[0].first == 0 && hidden_[0].second >= placed) {
+  if (is_hidden) {
     if (wants_documents()) cuts_.push_back(column);
     out.hidden += placed;
     return pad(out, column + columns);
@@ -237,20 +257,22 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
   if (wants_documents()) find_cuts(piece, ids.slice(0, placed), column);
   if (out.attention_mask) fill(out.attention_mask + column, placed, 1);
   if (out.branches) fill(out.branches + column, placed, plan_.parts[piece].branch);
-  if (out.inputs && out.targets)
-    widen_shifted(ids, placed, out.inputs + column, out.targets + column,
-                  reader.address_of(plan_.first_range[piece + 1]));
-  else if (out.inputs)
-    widen(ids.slice(0, placed), out.inputs + column);
-  else if (out.targets)
-    widen(ids.slice(1, ids.count), out.targets + column);
+  // Excluded stretches are passed over if they are long, but a mask is applied to all the ids.
+  int64_t first = 0;
+  const bool masked = spec_.shards[plan_.shard[piece]].mask_width != 0;
+  for (const auto& [begin, end] : hidden_)
+    if (!masked && std::min(end, placed) - begin >= kLongStretch) {
+      widen_between(ids, first, std::max(first, begin), out, nullptr);
+      first = std::min(end, placed);
+    }
+  widen_between(ids, first, placed, out, reader.address_of(plan_.first_range[piece + 1]));
   if (out.targets) score(reader, piece, ids, placed, out);
   copy_entries(reader, piece, placed, out);
   out.column += placed;
   out.tokens += placed;
 
   for (auto [begin, end] : hidden_) {
-    end = std::min(end, placed);
+    begin = std::min(begin, placed), end = std::min(end, placed);
     if (out.targets && begin > 0) out.targets[column + begin - 1] = kIgnored;
     blank(out, column + begin, column + end);
     out.tokens -= end - begin;
@@ -259,11 +281,25 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
   pad(out, column + columns);
 }
 
+// Writes the inputs and the shifted ids of a piece's tokens from `begin` to before `end`.
+void GatherJob::widen_between(Tokens ids, int64_t begin, int64_t end, const Sample& out,
+                              const uint8_t* upcoming) const {
+  if (begin == end) return;
+  ids = ids.slice(begin, std::min(end + 1, ids.count));
+  const int64_t count = end - begin, column = out.column + begin;
+  if (out.inputs && out.targets)
+    widen_shifted(ids, count, out.inputs + column, out.targets + column, upcoming);
+  else if (out.inputs)
+    widen(ids.slice(0, count), out.inputs + column);
+  else if (out.targets)
+    widen(ids.slice(1, ids.count), out.targets + column);
+}
+
 // An excluded document may well be a damaged one, so its ids are not checked.
 void GatherJob::check_ids(int64_t piece, Tokens ids, int64_t vocab_size) const {
   for (size_t i = 0; i <= hidden_.size(); ++i) {
-    const int64_t begin = i ? hidden_[i - 1].second : 0;
-    const int64_t end = i < hidden_.size() ? hidden_[i].first : ids.count;
+    const int64_t begin = i ? std::min(hidden_[i - 1].second, ids.count) : 0;
+    const int64_t end = i < hidden_.size() ? std::min(hidden_[i].first, ids.count) : ids.count;
     if (const int64_t bad = find_outside(ids.slice(begin, std::max(begin, end)), vocab_size);
         bad >= 0)
       reject(piece, begin + bad,

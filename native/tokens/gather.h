@@ -43,7 +43,8 @@ struct SourceRule {
   // how many of them are at most each multiple of 2^excluded_shift.
   int64_t excluded_table;
   int64_t excluded_shift;
-  int64_t excluded_base;  // the position that it gives to the source's first token
+  int64_t excluded_base;    // the position that it gives to the source's first token
+  int64_t whole_documents;  // whether no piece reaches into the next document
 };
 
 // A piece's part in a pair. Python writes it as a row of int64s.
@@ -130,6 +131,8 @@ class GatherJob : public TokenJob {
   void find_excluded();
   void place_piece(RangeReader& reader, int64_t piece, Sample& out);
   void score(RangeReader& reader, int64_t piece, Tokens ids, int64_t placed, Sample& out);
+  void widen_between(Tokens ids, int64_t begin, int64_t end, const Sample& out,
+                     const uint8_t* upcoming) const;
   void check_ids(int64_t piece, Tokens ids, int64_t vocab_size) const;
   void copy_entries(RangeReader& reader, int64_t piece, int64_t placed, const Sample& out);
   void list_hidden(int64_t piece, const SourceRule& rule, int64_t count);

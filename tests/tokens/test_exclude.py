@@ -70,9 +70,14 @@ def test_every_view_hides_just_those_documents(tmp_path_factory, shards, view, m
 
 
 def test_crowded_and_scattered_documents_are_all_found(tmp_path):
-    corpus = numbered(tmp_path, [[1] * 3000 + [5000] * 100 + [2] * 500])
-    numbers = [*range(0, 3000, 2), 3050, *range(3101, 3600, 3)]
-    for view in (lambda one: one.windows(50), lambda one: one.pack(5000)):
+    corpus = numbered(tmp_path, [[1] * 3000 + [5000] * 50 + [100] * 50 + [2] * 500])
+    numbers = [*range(0, 3000, 2), 3020, *range(3050, 3100, 2), *range(3101, 3600, 3)]
+    for view in (
+        lambda one: one.windows(50),
+        lambda one: one.windows(999),
+        lambda one: one.blocks(999),
+        lambda one: one.pack(5000),
+    ):
         expected = hidden(read(view(corpus), KEYS), numbers)
         np.testing.assert_equal(read(view(corpus.exclude(np.array(numbers))), KEYS), expected)
 

@@ -42,7 +42,7 @@ from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import FileSet
 
 _BUNDLE_BYTES = 2_000_000  # of the batches that one job makes together
-_PLAN_BYTES = 1 << 27
+_PLAN_BYTES = 1 << 25
 
 
 class TokenSource(Protocol):
@@ -102,7 +102,7 @@ class TokenBatcher(Batcher):
         token_bytes = int(joined[:, 0].max()) + sum(one.itemsize for one in self.columns.values())
         self.row_bytes = (shape.seq_len + 1) * token_bytes * (1 + shape.halves)
         self.rows_per_plan = min(max((1 << 24) // shape.seq_len, 256), 16384)
-        if self.columns:  # a plan may have to hold all its bytes in memory
+        if self.files.costly:  # the bytes of a few plans are then held in memory
             self.rows_per_plan = max(min(self.rows_per_plan, _PLAN_BYTES // self.row_bytes), 1)
 
     def locate(self, rows: Rows) -> Located:
@@ -320,6 +320,7 @@ class SourceRule(NamedTuple):
     excluded_table: int = -1
     excluded_shift: int = 0
     excluded_base: int = 0
+    whole_documents: int = 0
 
 
 def _source_rule(rules: RowRules, tables: list[np.ndarray]) -> SourceRule:
@@ -327,7 +328,7 @@ def _source_rule(rules: RowRules, tables: list[np.ndarray]) -> SourceRule:
     excluded: tuple[int, ...] = ()
     if rules.selection.exclusions:
         index = excluded_stretches(rules.selection.exclusions)
-        excluded = len(tables), index.facts["shift"], origin_of(rules.stream)
+        excluded = len(tables), index.facts["shift"], origin_of(rules.stream), rules.whole_documents
         tables += [index["edges"], index["directory"]]
     return SourceRule(
         rules.stream.vocab_size or 0,

@@ -17,7 +17,7 @@ from shardfeed.datasets.tokens.filtering import DocumentSelection, Exclusion
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.storage.indexes import Index, IndexWriter
 
-_EDGES_PER_ENTRY = 4  # of the directory, on average
+_EDGES_PER_ENTRY = 2  # of the directory: on average, from this to twice as many
 
 
 def checked_numbers(documents: Any, selection: DocumentSelection, count: int) -> np.ndarray:
