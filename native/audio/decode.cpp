@@ -8,6 +8,7 @@
 #include <string>
 
 #include "audio/containers.h"
+#include "audio/flac.h"
 
 namespace shardfeed {
 namespace {
@@ -150,6 +151,17 @@ int64_t true_length(const SoundFile& file, EncodedAudio& audio) {
   return frames.samples;
 }
 
+// In the blocks of SoundFile::read, so that the mixer looks at the same samples.
+void mix_all(Mixer& mixer, int64_t channels, std::vector<float>& values) {
+  const int64_t count = values.size() / channels, block = kValuesAtATime / channels;
+  for (int64_t at = 0; at < count; at += block) {
+    const int64_t size = std::min(block, count - at);
+    mixer.mix(&values[at * channels], size, channels);
+    if (channels > 1) std::memmove(&values[at], &values[at * channels], size * sizeof(float));
+  }
+  values.resize(count);
+}
+
 }  // namespace
 
 void Mixer::mix(float* values, int64_t count, int64_t channels) {
@@ -224,9 +236,13 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
   if (first > 0 && !file.seek(first)) throw UnsupportedAudio("libsndfile cannot seek in it");
 
   wanted = std::min(wanted, length - first);
-  samples.clear();
   Mixer mixer(part.channel);
-  int64_t missing = wanted;
+  if (first == 0 && decode_flac(audio.whole(), channels, wanted, samples)) {
+    mix_all(mixer, channels, samples);
+  } else {
+    samples.clear();
+  }
+  int64_t missing = wanted - samples.size();
   while (missing > 0) {
     const int64_t count = file.read(missing, mixer, samples);
     if (count == 0) break;

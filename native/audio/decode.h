@@ -1,4 +1,4 @@
-// Decodes audio with libsndfile, and resamples it with soxr.
+// Decodes audio with libsndfile or flac.h, and resamples it with soxr.
 #pragma once
 
 #include <cstdint>

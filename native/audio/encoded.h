@@ -31,6 +31,8 @@ class EncodedAudio {
   EncodedAudio(int64_t size, Read read) : size_(size), read_(std::move(read)) {}
 
   int64_t size() const { return size_; }
+  // All of the file if that is in memory already, and otherwise nothing.
+  std::string_view whole() const { return int64_t(buffer_.size()) == size_ ? buffer_ : ""; }
 
   // `count` bytes from `offset`, or as many as the file has there. Valid until the next call.
   std::string_view at(int64_t offset, int64_t count) {
