@@ -36,7 +36,9 @@ class BitReader {
     const uint32_t value = peek() >> 1 >> (63 - bits);
     return skip(bits), value;
   }
-  int32_t signed_number(int bits) { return bits ? int32_t(number(bits) << (32 - bits)) >> (32 - bits) : 0; }
+  int32_t signed_number(int bits) {
+    return bits ? int32_t(number(bits) << (32 - bits)) >> (32 - bits) : 0;
+  }
 
   // The zeros before the next one.
   uint32_t unary() {
@@ -202,7 +204,8 @@ void to_left_and_right(const FlacFrame& frame, int32_t* first, int32_t* second) 
     const int32_t a = first[i], b = second[i];
     if (frame.coding == FlacFrame::kLeftAndSide) second[i] = a - b;
     if (frame.coding == FlacFrame::kSideAndRight) first[i] = a + b;
-    if (frame.coding == FlacFrame::kMidAndSide) first[i] = a + ((b + 1) >> 1), second[i] = a - (b >> 1);
+    if (frame.coding == FlacFrame::kMidAndSide)
+      first[i] = a + ((b + 1) >> 1), second[i] = a - (b >> 1);
   }
 }
 
