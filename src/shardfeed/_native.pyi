@@ -113,7 +113,7 @@ class BatchFormat:
 class GatherSpec:
     """How a loader's token sources are read."""
 
-    def __init__(self, format: BatchFormat, sources: Annotated[NDArray[numpy.int64], dict(shape=(None, 9), order='C', device='cpu', writable=False)], shards: Annotated[NDArray[numpy.int64], dict(shape=(None, 7), order='C', device='cpu', writable=False)], paths: Sequence[str], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]]) -> None: ...
+    def __init__(self, format: BatchFormat, sources: Annotated[NDArray[numpy.int64], dict(shape=(None, 10), order='C', device='cpu', writable=False)], shards: Annotated[NDArray[numpy.int64], dict(shape=(None, 7), order='C', device='cpu', writable=False)], paths: Sequence[str], tables: Sequence[Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]]) -> None: ...
 
 class GatherPlan:
     """The pieces that make up some batches' samples."""
