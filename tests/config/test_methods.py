@@ -108,18 +108,25 @@ def test_pairs_raw_prepared_and_tokenized(load, data, tokenizer):
 
 @pytest.fixture
 def clips(data):
+    loose_corpus(data / "rooms", 2, 0.05)
     return loose_corpus(data / "clips", 9)
 
 
 def test_speech_is_packed_excluded_and_augmented(load, data, clips):
     text = "utterances: clips/\nfeatures: nemo\nexclude: [clip3]\nbatch_size: 2\n"
-    text += "augment: {time_masks: 2}\n"
+    text += "augment: {rir: rooms/, rir_share: 0.5, gain: [-6, 6]}\n"
     speech = sf.utterances(clips, features="nemo").exclude(["clip3"])
-    speech = speech.augment(time_masks=2).pack(1)
+    speech = speech.augment(rir=data / "rooms", rir_share=0.5, gain=(-6, 6)).pack(1)
     for written in ("1", "{seconds: 1}"):
         assert_same(load(f"{text}pack: {written}"), sf.Loader(speech, 2))
     with pytest.raises(sf.ConfigError, match="seconds"):
         load(text + "pack: {by: speaker}")
+
+
+def test_speech_is_cropped(load, clips):
+    speech = sf.utterances(clips, transcripts=False).crop(0.1)
+    text = "utterances: clips/\ntranscripts: false\ncrop: 0.1\nbatch_size: 2"
+    assert_same(load(text), sf.Loader(speech, 2))
 
 
 def test_speech_has_two_budgets_and_two_multiples(load, data):

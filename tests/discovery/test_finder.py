@@ -9,6 +9,7 @@ import pytest
 
 import shardfeed as sf
 from shardfeed.discovery import discover
+from shardfeed.discovery.patterns import find
 from shardfeed.discovery.splits import MissingSplit
 from shardfeed.formats.metadata import NAME, Checksum, Metadata
 from shardfeed.formats.text import TextFiles
@@ -272,3 +273,11 @@ def test_a_broken_link_is_not_passed_over(fill):
     for paths in ("d", "d/*.bin"):
         with pytest.raises(sf.DataError, match=r"1\.bin is a broken link"):
             found(paths)
+
+
+def test_a_range_without_end_is_given_up(tmp_path):
+    faults = []
+    find(f"{tmp_path}/{{0..4294967296}}.bin", report=lambda path, fault: faults.append(fault))
+    assert "Check the range" in str(faults[-1])
+    with pytest.raises(sf.ConfigError, match="patterns"):
+        find(f"{tmp_path}/c*_{{4294967296..0}}.*")

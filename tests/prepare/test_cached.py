@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import UserDict
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,6 +74,16 @@ def test_other_forms_give_what_a_file_gives(tmp_path, tokenizer, monkeypatch, fo
     assert documents(sf.tokens(form(ROWS))) == [row["input_ids"] for row in ROWS]
 
 
+def test_arrays_of_two_dimensions_are_columns():
+    ids, top = np.arange(1, 7).reshape(2, 3), np.arange(12, dtype=np.float32).reshape(2, 3, 2)
+    rows = [{"input_ids": one, "top": other} for one, other in zip(ids, top, strict=True)]
+    for data in (rows, UserDict(input_ids=ids, top=top)):  # as a tokenizer's output is
+        view = sf.tokens(data).rows(3)
+        batch = sf.Loader(view, 2, fields=["input_ids", "top"], shuffle=False).batch(0)
+        assert (batch["top"].dtype, batch["top"].tolist()) == (np.float32, top.tolist())
+        assert batch["input_ids"].tolist() == ids.tolist()
+
+
 def test_a_dataset_s_own_files_are_not_copied(tmp_path, cache):
     rows = saved(datasets.Dataset.from_list(ROWS), tmp_path / "saved")
     state = sf.Loader(sf.tokens(rows).rows(4), 2).state_dict()
@@ -118,6 +129,8 @@ def test_what_cannot_be_read_rightly_is_refused(tmp_path, tokenizer, monkeypatch
     for data, options, advice in [
         (rows.with_transform(lambda batch: batch), {}, r"\.map\(\)"),
         (rows.to_iterable_dataset(), {}, "streaming"),
+        (rows.filter(lambda row: False), {}, "no rows"),
+        (["the river", "a stone"], {}, "as a column"),
         ([ROWS[0], "text"], {}, "Row 2"),
         ("teknium/OpenHermes-2.5", {}, "hf://datasets/teknium/OpenHermes-2.5"),
         ("out", {}, "sf.tokens"),

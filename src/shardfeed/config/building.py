@@ -271,6 +271,8 @@ def _check_view_keys(config: Config) -> None:
 def _view_of(source: SourceConfig, data: Data) -> Dataset:
     settings = source.settings
     if isinstance(data, Utterances):
+        if "crop" in settings:
+            data = data.crop(settings["crop"])
         if "augment" in settings:
             data = data.augment(**source.arguments({"storage_options"}) | settings["augment"])
         return data.pack(**settings["pack"]) if "pack" in settings else data

@@ -156,6 +156,7 @@ _OF_TOKENS: Keys = {
     "seq_len": Key(values.whole_number, "The tokens of a sample.", (int,)),
 }
 _OF_UTTERANCES: Keys = {
+    "crop": Key(values.number),
     "pack": Key(partial(_arguments, keys_of(Utterances.pack), "{seconds: 30, timestamps: 0.5}")),
     "augment": Key(partial(_arguments, AUGMENT, "{speeds: [0.9, 1, 1.1], time_masks: 2}")),
 }

@@ -5,10 +5,11 @@ import os
 import pickle
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import xxhash
 
 from shardfeed._errors import ConfigError, DataError, spelt
@@ -101,6 +102,8 @@ def _chosen(names: list[str], split: str | None, kind: str) -> list[str]:
 
 
 def _rows(data: Any, title: str) -> MemoryRows:
+    if isinstance(data, Sized) and not len(data):
+        raise DataError(f"There are no rows in {title}.")
     if isinstance(data, list | tuple):
         return _list_rows(data, title)
     if (datasets := sys.modules.get("datasets")) and isinstance(data, datasets.Dataset):
@@ -113,11 +116,24 @@ def _rows(data: Any, title: str) -> MemoryRows:
     import pyarrow as pa
 
     try:
-        table = pa.table(data)
+        table = pa.table(_storable(data) if isinstance(data, Mapping) else data)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot read {title} as a table: {error}") from error
     names, version = table.column_names, _content(table)
     return MemoryRows(title, names, len(table), table.nbytes, version, table.__getitem__)
+
+
+def _storable(value: Any) -> Any:
+    """Arrow takes NumPy arrays of one dimension, but no others and no tensors."""
+    if isinstance(value, Mapping):
+        return {key: _storable(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        has_arrays = any(hasattr(one, "ndim") for one in value[:1])
+        return [*map(_storable, value)] if has_arrays else value
+    if not hasattr(value, "ndim"):
+        return value
+    array = np.asarray(value)
+    return [*map(_storable, array)] if array.ndim > 1 else array[()]
 
 
 def _list_rows(records: Sequence[Any], title: str) -> MemoryRows:
@@ -207,8 +223,6 @@ def _content(table: Any) -> str:
 
 def _stored(rows: MemoryRows, name: str) -> list[Path]:
     """Links to the dataset's own files where they serve, and otherwise a copy."""
-    if not rows.length:
-        raise DataError(f"There are no rows in {rows.title}.")
     title = f"a copy of {rows.title}"
     with cache_entry("memory", digest([rows.version, name]), title) as folder:
         paths = [folder / f"{name}-{number}.arrow" for number in range(len(rows.files) or 1)]
@@ -238,8 +252,9 @@ def _write(rows: MemoryRows, path: Path) -> None:
     take = rows.take
     if isinstance(take(slice(0, 1)), list):  # all at once, as any row may settle a column's type
         try:
-            take = pa.Table.from_struct_array(pa.array(take(slice(None)))).__getitem__
-        except (pa.ArrowException, OverflowError, ValueError) as error:
+            records = pa.array([*map(_storable, take(slice(None)))])
+            take = pa.Table.from_struct_array(records).__getitem__
+        except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise DataError(
                 f"Cannot make a table of {rows.title}: {error}. Give each key one type of value."
             ) from error

@@ -13,6 +13,8 @@ from shardfeed.storage.paths import Path, Paths, StorageOptions, in_natural_orde
 
 _WILDCARD = re.compile(r"[*?[]")
 _MOST_BRACES = 12
+_MOST_PATTERNS = 1 << 16  # that braces make of one with a wildcard: each lists a folder
+_TOGETHER = 4096  # names of a range
 
 
 class Found(NamedTuple):
@@ -46,7 +48,10 @@ def find(
         if not isinstance(path, str | os.PathLike) or not path:
             # Only the type is shown, as a URL may hold a secret.
             what = "nothing" if isinstance(path, str) else f"a value of type {type(path).__name__}"
-            raise ConfigError(f"Expected a path or a list of paths, but got {what}.")
+            raise ConfigError(
+                f"Expected a path or a list of paths, but got {what}. Data in memory is a "
+                'Dataset, a table or a list of dicts, such as [{"input_ids": [5, 6]}].'
+            )
     resolved = list(map(resolver(options), listed))
     globbed = isinstance(paths, Iterator) and all(isinstance(one, os.PathLike) for one in listed)
     if globbed or isinstance(paths, set | frozenset):  # their own order may differ between ranks
@@ -114,8 +119,13 @@ def _in_braces(store: Store, pattern: str, prefix_of: str | None, report: Report
     files: dict[str, File] = {}
     folders: list[str] = []
     paths = _without_braces(pattern)  # lazily: a range that is far too long fails at its first gap
-    while some := list(islice(paths, 4096)):
-        for member in _find_each([(store, path) for path in some], prefix_of, report):
+    if _WILDCARD.search(pattern) and any(islice(_without_braces(pattern), _MOST_PATTERNS, None)):
+        raise ConfigError(f"{pattern} makes over {_MOST_PATTERNS:,} patterns. Use * for the range.")
+    while some := list(islice(paths, _TOGETHER)):
+        members = _find_each([(store, path) for path in some], prefix_of, report)
+        if not members and len(some) == _TOGETHER:  # `report` has let the gaps pass
+            raise DataError(f"{pattern} lacks {_TOGETHER:,} files in a row. Check the range.")
+        for member in members:
             files.update((file.path, file) for file in member.files)
             folders += [member.path] if member.kind == "folder" else member.folders
     return Found(pattern, "braces", [files[one] for one in in_natural_order(files)], folders, store)

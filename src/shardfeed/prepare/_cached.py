@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardfeed import prepare
@@ -14,6 +15,8 @@ from shardfeed.formats.metadata import NAME
 from shardfeed.formats.tokenizers import open_tokenizer
 from shardfeed.prepare._pipeline import CACHE, Summary
 from shardfeed.storage.paths import StorageOptions, resolve
+
+_PROSE = re.compile(r"(?=.*\s)[^/*{]+")  # no folder, URL or pattern
 
 
 def text(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
@@ -28,6 +31,9 @@ def text(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer.
         options: Those of `sf.prepare.text`, such as `split`, `column` and `keep`.
     """
+    first = next(iter(inputs), None) if isinstance(inputs, Sequence) else None
+    if isinstance(first, str) and _PROSE.fullmatch(first) and not os.path.exists(first):
+        raise ConfigError('A string is read as a path. Pass texts as a column: {"text": texts}.')
     return _prepared(prepare.text, inputs, tokenizer, options)
 
 

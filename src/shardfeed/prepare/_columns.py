@@ -140,7 +140,7 @@ def _lives_up_to_its_name(name: str, prose: Sequence[str]) -> bool:
 
 def _undecided(file: File, names: Sequence[str], advice: str = "") -> ConfigError:
     if {"messages", "conversations"} & set(names):
-        advice = "For conversations, use `shardfeed prepare chat`."
+        advice = "For conversations, use sf.chats or `shardfeed prepare chat`."
     return ConfigError(
         f"{file}: cannot tell which column holds the text. Name it with column=, or leave the file "
         f"out if it is not data; the columns are {spelt(names)}. {advice}".strip()

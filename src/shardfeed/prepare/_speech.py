@@ -12,6 +12,7 @@ import numpy as np
 
 from shardfeed import audio
 from shardfeed._checks import import_extra, integer, one_of
+from shardfeed.discovery import Inputs
 from shardfeed.formats.mel_writer import MelWriter, write_manifest
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.speech.opening import Audio, corpus_of, find_speech
@@ -28,7 +29,7 @@ from shardfeed.prepare._pipeline import (
 )
 from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path as PathLike
-from shardfeed.storage.paths import Paths, StorageOptions
+from shardfeed.storage.paths import StorageOptions
 
 MANIFEST = "manifest.parquet"
 
@@ -37,7 +38,7 @@ _BLOCK = 64  # rows that count as one input
 
 
 def speech(
-    inputs: Paths,
+    inputs: Inputs,
     *,
     features: str,
     out: PathLike,
@@ -58,7 +59,8 @@ def speech(
     """Turn audio into mel tars and `manifest.parquet`, in input order. A rerun finishes the rest.
 
     Args:
-        inputs: corpus folders, manifests, tars or audio files; patterns and URLs too.
+        inputs: corpus folders, manifests, tars or audio files; patterns and URLs too. In Python,
+            also data in memory.
         features: the log-mel recipe: "whisper", "nemo", "cohere" or "kaldi".
         out: a new or empty folder, on a disk or in a bucket.
         bands: by default 80, and 128 for "cohere". Whisper large-v3 needs 128.
