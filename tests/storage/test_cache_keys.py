@@ -72,7 +72,8 @@ def test_nothing_in_the_cache_is_open_to_other_users(tmp_path, cache):
     with sf.Loader(sf.tokens(tmp_path / "a.parquet").pack(9), 1) as loader:
         loader.batch(0)
     modes = {folder.name: stat.S_IMODE(folder.stat().st_mode) for folder in cache.iterdir()}
-    assert modes == {"indexes": 0o700, "data": 0o700}
+    assert {"indexes", "data"} <= modes.keys()
+    assert set(modes.values()) == {0o700}
 
 
 def test_users_who_share_a_cache_have_folders_of_their_own(cache, monkeypatch):
