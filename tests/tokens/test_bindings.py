@@ -16,8 +16,8 @@ def ints(*values):
     return np.array(values, np.int64)
 
 
-def batch_format(seq_len=4, row_length=4, segments=(), field="input_ids"):
-    return _native.BatchFormat(seq_len, row_length, segments, {"key": field}, {})
+def batch_format(seq_len=4, row_length=4, segments=(), field="input_ids", columns=(), **more):
+    return _native.BatchFormat(seq_len, row_length, segments, {"key": field}, dict(columns), **more)
 
 
 def plan(ranges, rules=(RULE,), source=SOURCE, tables=(), form=(), **changed):
@@ -69,6 +69,12 @@ def test_a_damaged_table_of_documents_cannot_break_cu_seqlens(ranges):
         ({"source": SOURCE._replace(vocab_size=-1)}, "negative"),
         ({"source": SOURCE._replace(document_multiple=0)}, "must divide"),
         ({"source": SOURCE._replace(document_multiple=4)}, "must fit"),
+        ({"source": SOURCE._replace(excluded_table=0), "tables": [ints(1, 2)]}, "no tables"),
+        ({"form": {"field": "pair_ids"}}, "no pairs"),
+        ({"form": {"has_pairs": True}}, "need their parts"),
+        ({"form": {"pads_left": True}}, "must be one piece"),
+        ({"form": {"columns": {"a": "f4"}}}, "lacks a column"),
+        ({"form": {"columns": {"a": "O"}}}, "must hold numbers"),
         ({"rules": [RULE._replace(width=3)]}, "token's width"),
         ({"rules": [RULE._replace(width=4)]}, "whole tokens"),
         ({"rules": [RULE._replace(mask_width=3)]}, "mask's width"),
@@ -112,6 +118,11 @@ def test_a_wrong_job_is_refused(ranges, begin, end, buffer, message):
         _native.GatherJob(plan(ranges), begin, end, buffer, 4)
     with pytest.raises(ValueError, match=message):
         _native.GatherBundle(plan(ranges), [begin, end], buffer)
+
+
+def test_a_batch_that_is_too_narrow_for_its_pieces_is_refused(ranges):
+    with pytest.raises(ValueError, match="width"):
+        _native.GatherJob(plan(ranges), 0, 1, aligned_bytes(64), 3).wait()
 
 
 def test_arrays_of_the_wrong_shape_are_not_assembled():

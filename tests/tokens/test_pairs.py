@@ -164,6 +164,21 @@ def test_a_map_sees_both_rows_of_a_pair(tmp_path):
     assert np.array_equal(batch["weights"], batch["attention_mask"] * [[0.5], [1.5], [1], [3]])
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_pairs_resume_on_other_ranks(tmp_path, packed):
+    corpus, _ = write_pairs(tmp_path, SIZES * 8)
+    view = corpus.pack(16, share_prompt=True) if packed else corpus.rows(16)
+    options = {"batch_size": 2} if packed else {"token_budget": 40}
+    with sf.Loader(view, fields="dpo", **options) as first:
+        batches = first.stream()
+        next(batches)
+        state, rest = first.state_dict(), [next(batches) for _ in range(2)]
+    for rank, expected in enumerate(rest):
+        with sf.Loader(view, fields="dpo", rank=rank, world_size=2, **options) as resumed:
+            resumed.load_state_dict(state)
+            np.testing.assert_equal(next(resumed.stream()), expected)
+
+
 def test_what_would_misread_pairs_is_refused(tmp_path):
     corpus, _ = write_pairs(tmp_path, SIZES)
     plain = sf.tokens(write_megatron(tmp_path / "a", [[1, 2]]))
