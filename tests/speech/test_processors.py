@@ -304,3 +304,17 @@ def test_a_subclass_is_called_and_its_error_is_one_bad_row(manifest):
 def test_what_is_no_processor_is_refused(manifest, processor):
     with pytest.raises(sf.ConfigError, match="processor"):
         sf.utterances(manifest, processor=processor)
+
+
+def test_the_trainer_leaves_out_unscored_rows_whose_labels_are_pad_ids(manifest, tmp_path):
+    from shardfeed.integrations.transformers import LoaderTrainer
+
+    processor, model, _ = parakeet_case([np.ones(800, np.float32)], ["a"])
+    speech = sf.utterances(manifest, processor=processor, tokenizer=lambda text, language: [7])
+    arguments = transformers.TrainingArguments(tmp_path / "out", use_cpu=True, report_to="none")
+    trainer = LoaderTrainer(model, arguments)
+    kept, hidden = (
+        trainer.evaluate(sf.Loader(data, 1, shuffle=False, fields="hf"))["eval_loss"]
+        for data in (speech.where("duration < 0.8"), speech.exclude("duration >= 0.8"))
+    )
+    assert hidden == pytest.approx(kept)
