@@ -81,7 +81,10 @@ class SpeechInspector(Inspector):
     @staticmethod
     def discover(paths: list[str], arguments: Mapping[str, Any]) -> Discovered:
         columns, options = arguments.get("columns", {}), arguments.get("storage_options")
-        reading = Reading(columns=columns, root=arguments.get("root"), options=options, split=ALL)
+        root, is_said = arguments.get("root"), arguments.get("transcripts", True)
+        reading = Reading(
+            columns=columns, root=root, options=options, split=ALL, transcripts=is_said
+        )
         return find_speech(paths, reading)
 
     def facts(self, scan: bool, tokenizer: str | None) -> tuple[Facts, LengthCounts]:

@@ -21,7 +21,8 @@ Splits = Mapping[str, Utterances]
 def audit_labels(splits: Splits, settings: Facts) -> list[LabelFinding]:
     plausible = f"{_SLOWEST} <= chars_per_second <= {_FASTEST}"
     fault = "transcripts of {} are too long or too short for their audio"
-    findings = [*_failing(splits, plausible, "speaking rate", fault, "To leave them out, set")]
+    said = {name: speech for name, speech in splits.items() if speech._corpus.has_transcripts}
+    findings = [*_failing(said, plausible, "speaking rate", fault, "To leave them out, set")]
     labeler = next(iter(splits.values()))._settings.labeler
     if most := labeler and labeler.max_tokens:
         fate = "cut" if settings.get("too_long") == "truncate" else "not scored"

@@ -35,6 +35,7 @@ def check_files(audit: Audit, paths: Sequence[str], arguments: Mapping[str, Any]
         split=arguments.get("split") or "all",
         durations=arguments.get("durations", "check"),
         skip_missing=True,
+        transcripts=arguments.get("transcripts", True),
         single_pass=True,
     )
 
