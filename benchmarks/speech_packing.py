@@ -72,8 +72,9 @@ def epoch_seconds(batches: Iterable[dict]) -> float:
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     model = WhisperForConditionalGeneration.from_pretrained(MODEL).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    model(torch.zeros(1, 80, 3000), labels=torch.ones(1, 1, dtype=torch.long)).loss.backward()
-    optimizer.zero_grad()  # that was to warm up
+    model(torch.zeros(2, 80, 3000), labels=torch.ones(2, 8, dtype=torch.long)).loss.backward()
+    optimizer.step()  # to warm up
+    optimizer.zero_grad()
     start = clock()
     for batch in batches:
         model(**batch).loss.backward()
@@ -98,12 +99,13 @@ def main(folder: Path, corpus: str, quick: bool) -> None:
     sf.prepare.speech(manifest, features="whisper", out=folder / "mels")
     loader_rates("stored mels", sf.utterances(folder / "mels", **options), quick)
 
-    count = 15 if quick else 38
-    items = [speech[n] for n in range(count)]
-    paths = [piece.path for piece in sf.Loader(speech, count, shuffle=False).explain(0)]
-    clips = [(path, item["transcript"]) for path, item in zip(paths, items, strict=True)]
-    packed = speech.where(f"utterance_id in {[item['utterance_id'] for item in items]}").pack(30)
-    ours = epoch_seconds(sf.Loader(packed, 2, fields="hf", device="cpu", drop_last=False))
+    # The clips of whole samples: in so small an epoch, a last one that is half empty would weigh.
+    samples = [some.pack(30)[n]["utterance_id"] for n in range(2 if quick else 4)]
+    chosen = some.where(f"utterance_id in {[name for names in samples for name in names]}")
+    count, packed = len(chosen), chosen.pack(30)
+    paths = [piece.path for piece in sf.Loader(chosen, count, shuffle=False).explain(0)]
+    clips = [(path, item["transcript"]) for path, item in zip(paths, chosen, strict=True)]
+    ours = epoch_seconds(sf.Loader(packed, 2, fields="hf", device="cpu"))
     usual = epoch_seconds(usual_batches(processor, clips, 2))
     figure(f"an epoch of {count} clips: the usual recipe", usual, "s")
     figure(f"  packed into {len(packed)} samples", ours, "s")
