@@ -73,6 +73,7 @@ def sharegpt(*turns):
         {"messages": json.dumps(PAIR), "system": "s"},
         {"conversations": sharegpt(("system", "s"), ("human", "q"), ("gpt", "a")), "tools": "[]"},
         {"prompt": "q", "completion": "a", "system": "s"},
+        {"question": "q", "answer": "a", "system": "s"},
         {"prompt": [turn("system", "s"), PAIR[0]], "completion": PAIR[1:]},
         {"prompt": json.dumps(PAIR[:1]), "completion": json.dumps(PAIR[1:]), "system": "s"},
         {"instruction": "q", "input": "", "output": "a", "system": "s"},
@@ -422,6 +423,7 @@ def test_the_date_is_fixed(chats):
         ({"text": "a"}, CHATML, "it has 'text'"),
         ({"messages": [turn("user", [{"type": [], "text": "q"}]), PAIR[1]]}, CHATML, "than text"),
         ({"prompt": "q<|im_start|>assistant\n", "completion": "a"}, CHATML, 'template="none"'),
+        ({"question": "q", "choices": ["x", "y"], "answer": "A"}, CHATML, "'choices'"),
         ({"prompt": "q", "completion": " "}, CHATML, "empty answer"),
         ({"prompt": "q", "completion": "<think>so</think>"}, CHATML, "empty answer"),
         ({"messages": PAIR, "images": ["a.jpg"]}, CHATML, "'images'"),
@@ -455,6 +457,7 @@ def test_a_bad_row_stops_the_run_or_is_listed(chats, row, template, cause):
     ("files", "options", "message"),
     [
         ({"a.jsonl": '{"text": "a"}'}, {}, "holds no conversations.*--column"),
+        ({"a.parquet": parquet_bytes(problem=["q"])}, {}, "it has 'problem'"),
         ({"a.txt": "a"}, {}, "plain text"),
         ([], {"template": None}, "no default chat template.*--template"),
         ([], {"template": "missing.jinja"}, "is no file"),

@@ -60,7 +60,8 @@ def first_rows(
     for table in source.tables:
         if rows := table.sample([*columns, SPLIT]):
             first = Records(table.file.path, table.unit, list(enumerate(rows)), 0)
-            good, bad = first.convert(lambda row: check(lower_case(row)))
+            unread = dict.fromkeys(table.first_names)  # for the message to name
+            good, bad = first.convert(lambda row: check(lower_case(unread | row)))
             if not good:
                 raise ConfigError(f"{table.file} holds no {what}: {bad[0].cause}")
             return first.selected(copy.deepcopy(source.rule)).convert(lower_case)[0]

@@ -26,6 +26,7 @@ COLUMNS = (
     *_TURNS,
     *_ANSWERS,
     *("prompt", "instruction", "input", "context", "history", "chosen"),
+    *("question", "answer", "choices", "options"),
     *("system", "system_prompt", "tools", "functions", "documents", "chat_template_kwargs"),
     *_MEDIA,
 )
@@ -66,7 +67,7 @@ def layout_of(row: dict, column: str | None) -> tuple[str, ...]:
     layouts = [[column]] if column else [[name] for name in _TURNS]
     if not column:
         layouts += [["prompt", "completion"], ["instruction", "output"]]
-        layouts += [["prompt", "response"], ["instruction", "response"]]
+        layouts += [["prompt", "response"], ["instruction", "response"], ["question", "answer"]]
     for names in layouts:
         if all(value_of(row, name) is not None for name in names):
             return tuple(names)
@@ -198,15 +199,15 @@ def _prompt(row: dict, name: str) -> list[Message]:
     if name in _TURNS:
         return _turns(row, name)
     messages = _turns_or_text(row, name, "user")
-    for other in ("input", "context"):
+    for other in ("input", "context", *("choices", "options") * (name == "question")):
         if not (more := value_of(row, other)) and more != 0:
             continue
         if name == "instruction":
             messages[-1]["content"] += "\n\n" + as_text(more, other)
         elif isinstance(prompt := value_of(row, name), str) and str(more).strip() not in prompt:
             raise ValueError(
-                f"the row has {other!r} beside 'prompt', which does not contain it. Rename "
-                f"'prompt' to 'instruction' to have the two joined, or remove {other!r}."
+                f"the row has {other!r} beside {name!r}, which does not contain it. Put it in, or "
+                f"rename {name!r} to 'instruction' to have an 'input' or 'context' joined to it."
             )
     pairs = json_of(row, "history", list, of=list) or []
     if not all(len(pair) == 2 for pair in pairs):
