@@ -190,7 +190,10 @@ def per_cpu_second(contenders: dict[str, Work], rounds: int) -> dict[str, np.nda
 
 
 def cost_of_features(folder: Path, samples: np.ndarray, quick: bool) -> None:
-    """Epochs of a loader over FLAC, beside soundfile on the same files."""
+    """Epochs of a loader over FLAC, beside decoding the same files with soundfile and with ours.
+
+    We keep a FLAC decoder of our own because it is about twice as fast as soundfile's.
+    """
     rows = write_clips(folder, samples, "flac")[:: COPIES // 2]
     (folder / "some.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     seconds = sum(row["duration"] for row in rows)
@@ -206,13 +209,20 @@ def cost_of_features(folder: Path, samples: np.ndarray, quick: bool) -> None:
         loader = sf.Loader(speech, frame_budget=BUDGET, drop_last=False, prefetch=0)
         return lambda: sum(int(batch["mel_lengths"].sum()) for batch in loader) / 100
 
-    contenders = {"decoding alone": decode, "whisper": epoch("whisper"), "kaldi": epoch("kaldi")}
+    def decode_ourselves() -> float:
+        for row in rows:
+            audio.decode(Path(row["audio_filepath"]).read_bytes())
+        return seconds
+
+    contenders = {"decoding alone, soundfile": decode, "decoding alone, ours": decode_ourselves}
+    contenders |= {name: epoch(name) for name in ("whisper", "kaldi")}
     found = per_cpu_second(contenders, 3 if quick else 9)
     for name, own in found.items():
         figure(f"flac, {name}", np.median(own), "s a CPU-s")
     for name in ("whisper", "kaldi"):
-        ratio = np.median(found[name] / found["decoding alone"])
-        figure(f"flac, {name} / decoding alone", ratio, "x", at_least=0.9)
+        for decoder, least in ("soundfile", 0.9), ("ours", None):
+            ratio = np.median(found[name] / found[f"decoding alone, {decoder}"])
+            figure(f"flac, {name} / decoding alone, {decoder}", ratio, "x", at_least=least)
 
 
 def crops(folder: Path, samples: np.ndarray) -> None:

@@ -9,6 +9,11 @@ namespace shardfeed {
 namespace {
 
 constexpr int kMostOrder = 32;
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION  // so that mutations reach past a frame's checksum
+constexpr bool kIsFuzzed = true;
+#else
+constexpr bool kIsFuzzed = false;
+#endif
 
 // Past the file's end it reads ones, so every loop ends. `overran` tells afterwards.
 class BitReader {
@@ -239,7 +244,8 @@ bool decode_flac(std::string_view file, int64_t channels, int64_t count, std::ve
       if (!read_subframe(in, bits + is_side, frame.count, values + c * frame.count)) return false;
     }
     in.align(), in.skip(16);
-    if (in.overran() || crc16(file.substr(start, in.byte() - start)) != 0) return false;
+    if (in.overran() || (crc16(file.substr(start, in.byte() - start)) != 0 && !kIsFuzzed))
+      return false;
     if (has_side) to_left_and_right(frame, values, values + frame.count);
 
     const int64_t kept = std::min(frame.count, count - done);
