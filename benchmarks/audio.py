@@ -192,7 +192,7 @@ def per_cpu_second(contenders: dict[str, Work], rounds: int) -> dict[str, np.nda
 def cost_of_features(folder: Path, samples: np.ndarray, quick: bool) -> None:
     """Epochs of a loader over FLAC, beside decoding the same files with soundfile and with ours.
 
-    We keep a FLAC decoder of our own because it is about twice as fast as soundfile's.
+    We keep a FLAC decoder of our own because it is about 1.7 times as fast as soundfile's.
     """
     rows = write_clips(folder, samples, "flac")[:: COPIES // 2]
     (folder / "some.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -17,6 +17,7 @@ constexpr int kReadMode = 0x10, kSubtypeMask = 0xffff;  // from sndfile.h, as ar
 constexpr int kInt16Subtype = 2;
 constexpr int kLastIntegerSubtype = 5, kFirstMpegSubtype = 0x80, kLastMpegSubtype = 0x82;
 constexpr unsigned long kHighQuality = 4;  // from soxr.h; the default of soxr.resample in Python
+constexpr int64_t kReadAtOnce = 16 << 20;  // bytes, of a file that is wanted whole
 constexpr int64_t kUnknown = INT64_MAX;
 constexpr int64_t kValuesAtATime = 1 << 16;  // headers lie, so no memory is taken on their word
 constexpr int64_t kLowestRate = 1000;        // upsampling from less would take any amount of memory
@@ -237,6 +238,7 @@ int64_t decode_audio(const AudioLibraries& libraries, EncodedAudio& audio, const
 
   wanted = std::min(wanted, length - first);
   Mixer mixer(part.channel);
+  if (first == 0 && part.duration < 0 && audio.size() <= kReadAtOnce) audio.at(0, audio.size());
   if (first == 0 && decode_flac(audio.whole(), channels, wanted, samples)) {
     mix_all(mixer, channels, samples);
   } else {

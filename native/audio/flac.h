@@ -1,6 +1,6 @@
 // Decodes sound FLAC files from their start. Anything else is left to libsndfile.
 //
-// This is about twice as fast: 6,200 seconds of 16 kHz speech a CPU-second, against 3,000. In
+// This decodes 4,900 seconds of 16 kHz speech a CPU-second, against 2,800 (benchmarks/audio.py). In
 // soundfile's wheels, libsndfile spends half of its time copying the samples that libFLAC has
 // decoded, and it does not export libFLAC. FLAC is lossless, so the bits are the same.
 #pragma once
