@@ -208,8 +208,19 @@ int64_t SpeechJob::write_mels(RangeReader& reader, int64_t row, const PaddedRow&
     return Spectrogram{values, layout, bands, frames_of(clip)};
   };
   Spectrogram mel{nullptr, sizeof(float), bands, 0};
+  thread_local std::vector<uint16_t> halves;
+  const auto is_half = [](const SpeechClip& clip) { return clip.layout == sizeof(uint16_t); };
   if (end - first == 1) {
     mel = read(first);
+  } else if (std::all_of(rows.clips + first, rows.clips + end, is_half)) {  // joined as they are
+    for (int64_t clip = first; clip < end; ++clip) mel.frames += frames_of(clip);
+    halves.resize(std::max<size_t>(halves.size(), bands * mel.frames));
+    for (int64_t clip = first, at = 0; clip < end; at += frames_of(clip++)) {
+      const Spectrogram own = read(clip);
+      for (int64_t b = 0; b < bands; ++b)
+        std::memcpy(&halves[b * mel.frames + at], own.values + 2 * b * own.frames, 2 * own.frames);
+    }
+    mel.values = reinterpret_cast<const uint8_t*>(halves.data()), mel.layout = sizeof(uint16_t);
   } else {  // each becomes float32, whatever its layout, and is joined to the others band by band
     thread_local std::vector<float> joined, own;
     for (int64_t clip = first; clip < end; ++clip) mel.frames += frames_of(clip);
@@ -226,8 +237,16 @@ int64_t SpeechJob::write_mels(RangeReader& reader, int64_t row, const PaddedRow&
   }
   const SpeechClip& lead = rows.clips[first];
   const int64_t length = rows.treatments[lead.treatment]->write_mel(mel, lead.mask_seed, out);
-  if (length == 0) report(row, first);
-  return length;
+  if (length > 0) return length;
+  int64_t culprit = first;
+  if (end - first > 1 && mel.layout == sizeof(uint16_t)) {
+    const auto is_finite = [](uint16_t bits) { return (bits & 0x7C00) != 0x7C00; };
+    const uint16_t* values = halves.data();
+    int64_t frame = (std::find_if_not(values, values + bands * mel.frames, is_finite) - values);
+    for (frame %= mel.frames; frame >= frames_of(culprit);) frame -= frames_of(culprit++);
+  }
+  report(row, culprit);
+  return 0;
 }
 
 void SpeechJob::report(int64_t row, int64_t clip) {
