@@ -22,6 +22,7 @@ def started(script, *args, processes=2, cwd=None, env=None):
     variables = {
         **os.environ,
         "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",

@@ -11,6 +11,12 @@ from support import speech, tokens
 
 VOCAB, EOS, SEQ_LEN = 64, 63, 16
 ROWS, CLIPS = 22, 30
+RAMP = {
+    0: 2,
+    2: 6,
+    14: 4,
+    26: 8,
+}  # of global_batch_size
 # Samples, batch size and bad samples, such that some step has nothing for one of two ranks.
 VALIDATIONS = [(29, 6, []), (29, 7, []), (9, 1, [0, 4, 5, 7]), (12, 2, [2, 3, 4, 6, 7, 8, 9, 10])]
 # They pack into four rows, which differ much in how many tokens are scored.

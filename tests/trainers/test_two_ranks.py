@@ -7,13 +7,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+import shardfeed as sf
 from shardfeed.integrations.lightning import LoaderDataModule
+from support import fine_tuning
 from support.launch import torchrun
 from support.trainers import (
     CHATS,
     CLIPS,
+    RAMP,
     ROWS,
     VALIDATIONS,
+    Listener,
     epochs_of,
     flat,
     hf_trainer,
@@ -21,6 +25,7 @@ from support.trainers import (
     lightning_fit,
     llama,
     speech_loader,
+    text,
     text_loader,
     weights,
 )
@@ -153,3 +158,41 @@ def test_tensor_parallel_peers_get_the_same_batch(data, ranks):
 
 def test_a_loader_made_before_the_process_group_follows_it(data, ranks):
     assert [steps(results["early"] for results in ranks)] == epochs_of(text_loader(data, 4), 1)
+
+
+@pytest.mark.parametrize("case", fine_tuning.ON_TWO_RANKS, ids=str)
+def test_trls_trainers_give_the_update_of_one_batch(ranks, tmp_path, case):
+    kind, _, lora = case
+    alone = fine_tuning.trainer(kind, tmp_path, fine_tuning.rows_for_trl(kind), lora=lora)
+    expected = fine_tuning.outcome(alone)
+    for results in ranks:
+        got = results["trl"][fine_tuning.ON_TWO_RANKS.index(case)]
+        fine_tuning.assert_same_outcome(got, expected)
+
+
+def test_a_ramp_of_global_batches_resumes_on_one_process(data, out, ranks, tmp_path):
+    loader = text_loader(data, 2, global_batch_size=RAMP)
+    trainer = hf_trainer(Listener(), tmp_path, loader, num_train_epochs=2, save_strategy="no")
+    trainer.train(str(out / "global" / "checkpoint-2"))
+    torch.testing.assert_close(weights(trainer.model), torch.tensor(ranks[0]["global"]))
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "deepspeed"])
+def test_a_sharded_model_resumes_with_the_same_losses(data, ranks, name):
+    if name not in ranks[0]:
+        pytest.skip(f"{name} is not installed")
+    model, expected = llama(), []
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    loaders = [
+        sf.Loader(text(data), 2, fields="hf", device="cpu", rank=rank, world_size=2)
+        for rank in range(2)
+    ]
+    for step in range(6):
+        losses = torch.stack([model(**loader.batch(step)).loss for loader in loaders])
+        expected.append(losses.tolist())
+        losses.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for results, own in zip(ranks, zip(*expected, strict=True), strict=True):
+        assert results[name]["unbroken"] == pytest.approx(own, rel=1e-3)
+        assert results[name]["resumed"] == results[name]["unbroken"][3:]

@@ -1,6 +1,7 @@
 """Runs every trainer in one job, as importing them takes longer than the training does."""
 
 import contextlib
+import importlib.util
 import json
 import sys
 import warnings
@@ -12,12 +13,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardfeed as sf
 from shardfeed.integrations.lightning import LoaderDataModule
-from support import trainers
+from support import fine_tuning, trainers
 from support.trainers import Listener, hf_trainer, ids, llama, speech_loader, text_loader, weights
 
 data, out = map(Path, sys.argv[1:])
@@ -230,6 +233,94 @@ def with_tensor_parallel_trainer():
     }
 
 
+def with_trl(kind, layout, lora):
+    """The ranks' batches differ in size, and some hold nothing."""
+    loader = fine_tuning.loader(data, kind, layout)
+    return fine_tuning.outcome(fine_tuning.trainer(kind, out, loader, lora=lora))
+
+
+def with_global_batch():
+    loader = text_loader(data, 1, global_batch_size=trainers.RAMP)
+    trainer = hf_trainer(Listener(), out / "global", loader, num_train_epochs=2)
+    trainer.train()
+    return weights(trainer.model).tolist()
+
+
+def sharded_losses(make):
+    """Six updates' losses; and those of a new model that goes on from a checkpoint after three.
+
+    `make(loader)` gives functions to train on a batch, to save and to load.
+    """
+
+    def run(resumes):
+        loader, losses = sf.Loader(trainers.text(data), 2, fields="hf", device="cpu"), []
+        step, save, load = make(loader)
+        if resumes:
+            load()
+        batches = loader.stream()
+        while loader.batches_done < 6:
+            losses.append(step(next(batches)).item())
+            if loader.batches_done == 3:
+                save()
+        return losses
+
+    return {"unbroken": run(False), "resumed": run(True)}
+
+
+def with_fsdp2(loader):
+    model, mesh = llama(), init_device_mesh("cpu", (2,))
+    for part in *model.model.layers, model:
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def step(batch):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def state():
+        parts = zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)
+        return {**dict(parts), "loader": loader}
+
+    def load():
+        dcp.load(saved := state(), checkpoint_id=out / "fsdp2")
+        set_state_dict(
+            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+        )
+
+    return step, lambda: dcp.save(state(), checkpoint_id=out / "fsdp2"), load
+
+
+def with_deepspeed(loader):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__.clear()  # or it compiles a kernel for shared memory
+    config = {
+        "train_micro_batch_size_per_gpu": loader.batch_size,
+        "zero_optimization": {"stage": 2},
+        "gradient_clipping": 0,
+    }
+    model = llama()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(batch):
+        loss = engine(**batch).loss
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    def save():
+        engine.save_checkpoint(out / "deepspeed", client_state={"loader": loader.state_dict()})
+
+    def load():
+        loader.load_state_dict(engine.load_checkpoint(out / "deepspeed")[1]["loader"])
+
+    return step, save, load
+
+
 results = {
     "early": [ids(batch) for batch in early],
     **{f"trainer-{kind}": with_trainer(kind) for kind in KINDS},
@@ -243,6 +334,11 @@ results = {
     "lightning-val-of-one": lightning_validation(2, 1, [0]),
     "idle": idle_rank(),
     "trainer-tp": with_tensor_parallel_trainer(),
+    "trl": [with_trl(*case) for case in fine_tuning.ON_TWO_RANKS],
+    "global": with_global_batch(),
+    "fsdp2": sharded_losses(with_fsdp2),
 }
+if importlib.util.find_spec("deepspeed"):
+    results["deepspeed"] = sharded_losses(with_deepspeed)
 (out / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
 dist.destroy_process_group()

@@ -16,10 +16,13 @@ _LENGTH = 8  # of each of the trial's three documents
 
 def shares_rows(batch: Batch, causal: bool) -> bool:
     """Whether a scored token could see a sequence that is not its own, were attention to cross."""
-    later = (batch["position_ids"][:, 1:] == 0).cumsum(1) > 0
+    starts = batch["position_ids"][:, 1:] == 0
+    if "attention_mask" in batch:  # it hides padding on the left
+        starts &= batch["attention_mask"][:, :-1].cumsum(1) > 0
+    later = starts.cumsum(1) > 0
     if causal:
         later &= batch["labels"][:, 1:] != IGNORED
-    elif "attention_mask" in batch:  # it hides the padding
+    elif "attention_mask" in batch:  # and on the right
         later &= batch["attention_mask"][:, 1:] != 0
     return bool(later.any())
 

@@ -15,6 +15,7 @@ from shardfeed.loader.devices import delivery_to
 from shardfeed.loader.loader import Loader, cursor_of, supply_of
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import History, Mark
+from shardfeed.order.batching import Ramp
 from shardfeed.order.shuffle import Shuffle
 
 
@@ -49,19 +50,59 @@ def resume(
         )
 
 
+class Accumulation(int):
+    """The batches of an update that begins after `first` batches of the trainer's epoch.
+
+    Both trainers end an update where `batches % accumulation == 0`, which under a ramp, or after a
+    resume on other ranks, is the wrong place. So this number takes remainders from `first`.
+    """
+
+    first = 0
+
+    def __rmod__(self, batches: int) -> int:
+        return (batches - self.first) % int(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:  # as checkpoints and loggers should have it
+        return int, (int(self),)
+
+
+def accumulation(loader: Loader, first: int, given: int, name: str) -> Accumulation:
+    """That of the loader's next update. `given` is the value of the trainer's argument `name`."""
+    total, step = loader.global_batch_size or 1, (loader.batch_size or 1) * loader.world_size
+    if given not in (1, total // step) and not isinstance(given, Accumulation):
+        raise ConfigError(
+            f"{name}={given}, but the loader's global_batch_size={total} makes an update of "
+            f"{total // step} batches. Leave {name} out: it is then taken from the loader."
+        )
+    result = Accumulation(cursor_of(loader).next_step(endless=False).accumulation)
+    result.first = first
+    return result
+
+
+def updates_in(loader: Loader, epoch: int, accumulated: int, whole: bool = False) -> int:
+    """The optimizer steps that are left of an epoch, or that the `whole` of it has."""
+    cursor = cursor_of(loader)
+    sizes, epochs = cursor.feed.sizes, cursor.run.epochs
+    if not (isinstance(sizes, Ramp) and sizes.totals):
+        left = len(loader) if whole and epoch == loader.epoch else cursor.steps_left(epoch)
+        return math.ceil(left / accumulated)
+    updates = cursor.feed.steps(cursor.run, Place(0, 1), Ramp(sizes.starts, sizes.totals))
+    start = max(epochs.start_of(epoch), 0 if whole else cursor.mark.planned.start)
+    return updates.count_from(Mark(start), epochs.start_of(epoch + 1))
+
+
 def updates_left(loader: Loader, epochs: float, accumulated: int, most: float = math.inf) -> int:
     """The optimizer steps until `epochs` are done. An epoch's last may take fewer batches.
 
     Counting stops once it has reached `most`.
     """
-    cursor, total = cursor_of(loader), 0
+    total = 0
     for epoch in range(loader.epoch, math.ceil(epochs)):
         if total >= most:
             break
-        left = cursor.steps_left(epoch)
-        updates = math.ceil(left / accumulated)
+        updates = updates_in(loader, epoch, accumulated)
         if epochs < epoch + 1:
-            whole = math.ceil((len(loader) if epoch == loader.epoch else left) / accumulated)
+            whole = updates_in(loader, epoch, accumulated, whole=True)
             updates -= whole - math.ceil((epochs - epoch) * whole)
         total += max(updates, 0)
     return int(min(total, most))
@@ -125,7 +166,7 @@ class ScoredBatches:
                 return [row for row, scored in enumerate(batch["scored"].tolist()) if not scored]
             labels: Any = batch.get("labels")
             if getattr(labels, "ndim", 0) == 2:
-                blank = (labels == IGNORED).all(1).tolist()
+                blank = (labels == getattr(batcher, "label_padding", IGNORED)).all(1).tolist()
                 return [row for row, is_blank in enumerate(blank) if is_blank]
         return self._supply.skipped_rows
 

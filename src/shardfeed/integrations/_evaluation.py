@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import recursively_apply
+from accelerate.utils import gather, pad_across_processes, recursively_apply
 
+from shardfeed.datasets.agreement import row_rules
 from shardfeed.datasets.batches import IGNORED, Batch
 from shardfeed.integrations._driving import FirstEpoch
 from shardfeed.loader.loader import Loader
@@ -24,7 +25,9 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
         self._accelerator = accelerator
         peers = accelerator.num_processes // place.world_size
         self._reports = accelerator.process_index % peers == 0  # of those with the same batch
-        self._sorts = bool(self._cursor.run.shuffle.kind or self._cursor.run.budget)
+        feed, run = self._cursor.feed, self._cursor.run
+        self._halves = any(rules.paired and rules.unpacked for rules in row_rules(feed.sources))
+        self._sorts = bool(run.shuffle.kind or run.budget or self._halves or feed.sizes.total_at(0))
         self._keys: list[torch.Tensor] = []  # the sample and the source of each gathered row
         self.targets = 0  # of the latest batch; a trainer that knows better may correct it
         self._loss_is_next = False  # among what Trainer gathers
@@ -41,8 +44,7 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
                 is_tensor = isinstance(labels, torch.Tensor)
                 self.targets = int((labels != IGNORED).sum()) if is_tensor else self._samples
                 if self._sorts:
-                    keys = np.column_stack([self.rows.sample_ids, self.rows.source_ids])
-                    self._keys.append(self.gather(self._tensor(keys)).cpu())
+                    self._keys.append(self.gather(self._tensor(self._row_keys())).cpu())
                 yield batch
         finally:
             self.end()
@@ -66,15 +68,14 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
         """All ranks' rows of the latest step."""
         if self._loss_is_next:  # Trainer has repeated it by a batch size of its own
             self._loss_is_next = False
-            tensors = tensors[:1].repeat(self._samples * self._cursor.feed.rows_per_sample)
-        return recursively_apply(self._gather_rows, tensors)
+            tensors = tensors[:1].repeat(len(self._row_keys()))
+        return recursively_apply(gather_rows, tensors, counts=self._reports and not self.idle)
 
     def in_order(self, outputs: Any) -> Any:
         """All steps' gathered arrays, with the rows that a shuffle or a budget has moved sorted."""
         if not self._keys:
             return outputs
-        keys = torch.cat(self._keys).repeat_interleave(self._cursor.feed.rows_per_sample, 0)
-        order = np.lexsort(keys.numpy().T)
+        order = np.lexsort(torch.cat(self._keys).numpy().T)
         return recursively_apply(
             lambda array: array[order] if len(array) == len(order) else array,
             outputs,
@@ -85,13 +86,21 @@ class Evaluation(FirstEpoch, DataLoaderStateMixin):
     def _samples(self) -> int:
         return len(self.rows.sample)
 
+    def _row_keys(self) -> np.ndarray:
+        """The sample and the source of each row of the latest batch."""
+        keys = np.column_stack([self.rows.sample_ids, self.rows.source_ids])
+        if self._halves:
+            return np.concatenate([keys, keys])
+        return keys.repeat(self._cursor.feed.rows_per_sample, 0)
+
     def _tensor(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, device=self._accelerator.device)
 
-    def _gather_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        accelerator, tensor = self._accelerator, torch.atleast_1d(tensor)
-        count = len(tensor) if self._reports and not self.idle else 0
-        counts = accelerator.gather(torch.tensor([count], device=tensor.device)).tolist()
-        padded = accelerator.pad_across_processes(tensor.contiguous(), dim=0)
-        parts = accelerator.gather(padded).split(len(padded))
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+def gather_rows(tensor: torch.Tensor, counts: bool) -> torch.Tensor:
+    """The rows of those processes whose batch `counts`, however many each has."""
+    tensor = torch.atleast_1d(tensor)
+    sizes = gather(torch.tensor([len(tensor) * counts], device=tensor.device)).tolist()
+    padded = pad_across_processes(tensor.contiguous(), dim=0)
+    parts = gather(padded).split(len(padded))
+    return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])

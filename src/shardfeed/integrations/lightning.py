@@ -138,6 +138,9 @@ class LoaderDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         if stage == "fit":
             self._start = None
+            accumulated = self.trainer and self.trainer.accumulate_grad_batches
+            if isinstance(accumulated, _driving.Accumulation):
+                self.trainer.accumulate_grad_batches = 1
         if self._train is not None:
             self._train.close()
 
@@ -155,9 +158,9 @@ class LoaderDataModule(LightningDataModule):
         )
 
     def _first_epochs(self, name: str) -> Any:
-        def first_epoch(loader: object) -> _Evaluation:
+        def first_epoch(loader: object) -> _SharedEpoch:
             strategy, predicts = self.trainer.strategy, name == "predict"
-            return _Evaluation(_checked(name, loader), self._place(), strategy, predicts)
+            return _SharedEpoch(_checked(name, loader), self._place(), strategy, predicts)
 
         loaders = self._others[name]
         if isinstance(loaders, Mapping):
@@ -187,7 +190,7 @@ class _FitStart:
         return self._totals[key]
 
 
-class _Evaluation(_driving.FirstEpoch):
+class _SharedEpoch(_driving.FirstEpoch):
     """A first epoch for the user's own losses and metrics, which cannot weigh an idle batch.
 
     Ranks that validate may meet at every step, so all must take equally many. A step that would
@@ -245,6 +248,9 @@ class _LightningEpoch:
         self._loader = loader
         self._trainer = trainer
         self._length = done + cursor_of(loader).steps_left(number)
+        # Under manual optimization, the user's step accumulates.
+        automatic = trainer.lightning_module.automatic_optimization
+        self._sets_accumulation = automatic and loader.global_batch_size is not None
         self._update_start = -1, loader  # the count of updates, and the loader, as the last began
 
     def __len__(self) -> int:
@@ -255,6 +261,8 @@ class _LightningEpoch:
         while self._loader.epoch == self.number:
             if (updates := self._updates()) != self._update_start[0]:
                 self._update_start = updates, _driving.bookmark(self._loader)
+                if self._sets_accumulation:
+                    self._set_accumulation()
             if (batch := next(batches, None)) is not None:
                 yield batch
 
@@ -263,8 +271,21 @@ class _LightningEpoch:
         updates, before = self._update_start
         return before if updates == self._updates() else self._loader
 
+    def _set_accumulation(self) -> None:
+        trainer, name = self._trainer, "accumulate_grad_batches"
+        given, first = getattr(trainer, name), trainer.fit_loop.batch_idx + 1
+        batches = _driving.accumulation(self._loader, first, given, name)
+        if not trainer.strategy.handles_gradient_accumulation:
+            trainer.accumulate_grad_batches = batches
+        elif batches != given:
+            raise ConfigError(
+                f"{type(trainer.strategy).__name__} keeps to {name}={given}, but the loader's next "
+                f"update has {batches} batches. Pass that number, with one global_batch_size and "
+                "drop_last=True."
+            )
+
     def _updates(self) -> int:
-        if self._trainer.accumulate_grad_batches > 1:
+        if self._sets_accumulation or self._trainer.accumulate_grad_batches > 1:
             return self._trainer.global_step
         return self._trainer.fit_loop.epoch_loop.batch_progress.total.processed
 

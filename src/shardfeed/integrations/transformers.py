@@ -4,10 +4,10 @@ import json
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, StateError
@@ -30,6 +30,7 @@ from shardfeed.integrations._evaluation import Evaluation  # noqa: E402
 __all__ = ["LoaderTrainer"]
 
 _STATE_NAME = "loader_state.json"
+_ACCUMULATION = "gradient_accumulation_steps"
 
 
 class LoaderTrainer(transformers.Trainer):
@@ -44,6 +45,9 @@ class LoaderTrainer(transformers.Trainer):
         changed: The sources whose data was repaired since the checkpoint, likewise.
     """
 
+    model_wrapped: Any
+    _wraps: Any = transformers.Trainer  # the class whose needs this one knows
+
     def __init__(
         self, *args: Any, remix: bool = False, changed: Iterable[str] | None = None, **kwargs: Any
     ) -> None:
@@ -52,11 +56,15 @@ class LoaderTrainer(transformers.Trainer):
                 f"LoaderTrainer does not work with transformers {transformers.__version__}. "
                 "Run: pip install 'transformers>=5.3,<6'"
             )
+        for kind in type(self).__mro__:
+            is_trls = kind.__module__.startswith("trl.")
+            if is_trls and not issubclass(self._wraps, kind):
+                refuse_trainer(kind.__name__)
         super().__init__(*args, **kwargs)
         self._remix = remix
         self._changed = changed
         self._first_states: weakref.WeakKeyDictionary[Loader, dict] = weakref.WeakKeyDictionary()
-        self._leak: str | None = None  # why attention crosses documents; "" if it does not
+        self._leaks: dict[str, str] = {}  # for each way of packing, why attention crosses, or ""
         self._other_pad_ids: set[int] = set()  # of the loaders, where the model needs its own
         self._training: _Training | None = None
         self._evaluation: Evaluation | None = None
@@ -71,6 +79,7 @@ class LoaderTrainer(transformers.Trainer):
             raise ConfigError("auto_find_batch_size cannot change a loader's batches. Turn it off.")
         _driving.seat(loader, self._place())
         self._check_agreement(loader)
+        self._forget_evaluation()
         first_state = self._first_states.setdefault(loader, loader.state_dict())
 
         folder, steps_done = resume_from_checkpoint, 0
@@ -87,11 +96,23 @@ class LoaderTrainer(transformers.Trainer):
         self._training = _Training(loader, steps_done)
         self.callback_handler.callbacks.insert(0, self._training)  # others may save or log
         try:
-            return super().train(folder or resume_from_checkpoint, *args, **kwargs)
+            with temporarily(self.args, **{_ACCUMULATION: self._accumulation(loader, 0)}):
+                return super().train(folder or resume_from_checkpoint, *args, **kwargs)
         finally:
             self.remove_callback(self._training)
             self._training = None
             loader.close()
+
+    def _forget_evaluation(self) -> None:
+        """A model that accelerate has prepared for `evaluate` would never be wrapped in DDP.
+
+        Each rank would then train a model of its own, on its share of the data.
+        """
+        ddp = torch.nn.parallel.DistributedDataParallel
+        is_wrapped = any(isinstance(module, ddp) for module in self.model_wrapped.modules())
+        if self.accelerator.distributed_type.startswith("MULTI_") and not is_wrapped:
+            self.model.__dict__.pop("_is_accelerate_prepared", None)
+            self.model_wrapped = self.model
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Loader):
@@ -123,13 +144,26 @@ class LoaderTrainer(transformers.Trainer):
         budget or a ramp, and after a resume with other batches.
         """
         if self._training is not None:
-            left = cursor_of(self._training.loader).begin_epoch()
+            loader, accumulated = self._training.loader, self.args.gradient_accumulation_steps
+            self._training.taken = 0
             kwargs.update(
-                steps_in_epoch=left,
-                num_update_steps_per_epoch=math.ceil(left / self.args.gradient_accumulation_steps),
+                steps_in_epoch=cursor_of(loader).begin_epoch(),
+                num_update_steps_per_epoch=_driving.updates_in(loader, loader.epoch, accumulated),
                 steps_trained_in_current_epoch=0,
             )
         super()._run_epoch(**kwargs)
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        if self._training is not None and self._training.loader.global_batch_size:
+            num_batches = self._accumulation(self._training.loader, self._training.taken)
+            self.args.gradient_accumulation_steps = num_batches
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _accumulation(self, loader: Loader, taken: int) -> int:
+        given = self.args.gradient_accumulation_steps
+        if loader.global_batch_size is None:
+            return given
+        return _driving.accumulation(loader, taken, given, _ACCUMULATION)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # Before all else, so that no whole checkpoint lacks it.
@@ -149,7 +183,9 @@ class LoaderTrainer(transformers.Trainer):
         def weightless(*args: Any, **kwargs: Any) -> Any:
             return compute(*args, **kwargs).nan_to_num() * 0
 
-        with _set(self, compute_loss=weightless if self._training.is_idle(inputs) else compute):
+        with temporarily(
+            self, compute_loss=weightless if self._training.is_idle(inputs) else compute
+        ):
             return super().training_step(model, inputs, *args, **kwargs)
 
     def _check_agreement(self, loader: Loader) -> None:
@@ -181,11 +217,11 @@ class LoaderTrainer(transformers.Trainer):
                 raise self._wrong_padding(pad_id)
         if "position_ids" not in batch or getattr(batch.get("labels"), "shape", 0) != ids.shape:
             return
-        if self._leak is None:  # at the first step, which all ranks reach together
-            self._leak = self._find_leak(model, self._prepare_inputs(batch))
-        if self._leak and shares_rows(batch, self._is_causal()):
+        if "packed" not in self._leaks:  # at the first step, which all ranks reach together
+            self._leaks["packed"] = self._find_leak(model, self._prepare_inputs(batch), model)
+        if (leak := self._leaks["packed"]) and shares_rows(batch, self._is_causal()):
             raise ConfigError(
-                f"{self._leak}, so a row's documents would run together. Use corpus.rows(seq_len), "
+                f"{leak}, so a row's documents would run together. Use corpus.rows(seq_len), "
                 'which has one a row, with fields=("input_ids", "labels", "attention_mask"). With '
                 "those fields, pack() and windows() train on each row as one text."
             )
@@ -197,37 +233,34 @@ class LoaderTrainer(transformers.Trainer):
             f"Pass pad_id={wanted} to sf.dataset or the view."
         )
 
-    def _stock_model(self) -> Any:
-        """The outermost model of transformers inside any wrappers, or None if it has none."""
-        modules = self.model.modules()
-        return next((one for one in modules if isinstance(one, transformers.PreTrainedModel)), None)
-
     def _models_pad_id(self) -> int | None:
-        model = self._stock_model()
+        model = stock_model(self.model)
         pad_id = model and getattr(model.config.get_text_config(), "pad_token_id", None)
         return None if pad_id is None or pad_id < 0 else pad_id
 
     def _is_causal(self) -> bool:
-        model = self._stock_model()
+        model = stock_model(self.model)
         return model is None or (model.can_generate() and not model.config.is_encoder_decoder)
 
     def _ctc_reduction(self) -> str | None:
-        model = self._stock_model()
+        model = stock_model(self.model)
         is_ctc = any(kind.__name__.endswith("ForCTC") for kind in type(model).__mro__)
         return model.config.ctc_loss_reduction if is_ctc else None
 
-    def _find_leak(self, model: Any, batch: Batch) -> str:
+    def _find_leak(self, model: Any, batch: Batch, forward: Callable[..., Any]) -> str:
         """Why attention crosses the documents of a row, or "" if it does not."""
         if self.get_cp_size() > 1:
             return "Under accelerate's context parallelism, attention crosses documents"
-        if (inner := self._stock_model()) is None:  # the user's own, whose outputs are unknown
+        if (inner := stock_model(self.model)) is None:  # the user's own, whose outputs are unknown
             return ""
         mixed = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
         name, epsilon = type(inner).__name__, torch.finfo(mixed or inner.dtype).eps
         modes = {module: module.training for module in model.modules()}
         model.eval()  # without dropout
         try:
-            crosses = crosses_documents(model, batch, epsilon, self._is_causal())
+            crosses = crosses_documents(forward, batch, epsilon, self._is_causal())
+        except ConfigError:
+            raise
         except Exception as error:
             is_users_own = not type(self.model).__module__.startswith(("transformers.", "peft."))
             failed = f"{name} cannot be shown to keep documents apart ({error!r})"
@@ -238,8 +271,8 @@ class LoaderTrainer(transformers.Trainer):
         return f"{name} lets a document see the one before it" if crosses else ""
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
-        stock_model = type(self.model).__module__.startswith("transformers.")
-        keys = inputs if stock_model and isinstance(inputs, Mapping) else ()
+        is_stock = type(self.model).__module__.startswith("transformers.")
+        keys = inputs if is_stock and isinstance(inputs, Mapping) else ()
         if "labels" not in keys and ("targets" in keys or "mel" in keys):
             raise ConfigError('A transformers model needs a loader made with fields="hf".')
         return super().compute_loss(model, inputs, *args, **kwargs)
@@ -293,9 +326,11 @@ class LoaderTrainer(transformers.Trainer):
 
         sorts = metrics is not None and not self.args.batch_eval_metrics
         with (
-            _set(self.args, average_tokens_across_devices=False),  # a loss is its batch's own mean
-            _set(self, _evaluation=evaluation, gather_function=evaluation.gather),
-            _set(self, compute_metrics=sorted_metrics if sorts else metrics),
+            temporarily(
+                self.args, average_tokens_across_devices=False
+            ),  # a loss is its batch's own mean
+            temporarily(self, _evaluation=evaluation, gather_function=evaluation.gather),
+            temporarily(self, compute_metrics=sorted_metrics if sorts else metrics),
         ):
             output = super().evaluation_loop(*arguments)
         predictions, labels = map(evaluation.in_order, (output.predictions, output.label_ids))
@@ -347,6 +382,7 @@ class _Training(transformers.TrainerCallback):
         self.steps_done = steps_done
         # Where the last update ended: Trainer fetches a whole update's batches before it begins.
         self.trained = _driving.bookmark(loader)
+        self.taken = 0  # batches, since Trainer began its present loop over an epoch
         self._idle: list[Batch] = []  # those of this update's batches that have no scored row
 
     def __len__(self) -> int:
@@ -360,6 +396,7 @@ class _Training(transformers.TrainerCallback):
                 if isinstance(batch, Mapping) and torch.is_tensor(labels := batch.get("labels")):
                     batch = {**batch, "labels": torch.full_like(labels, IGNORED)}
                 self._idle.append(batch)
+            self.taken += 1
             yield batch
 
     def is_idle(self, batch: Batch) -> bool:
@@ -374,8 +411,22 @@ class _Training(transformers.TrainerCallback):
         self._idle.clear()
 
 
+def stock_model(model: Any) -> Any:
+    """The outermost model of transformers inside any wrappers, or None if it has none."""
+    modules = model.modules()
+    return next((one for one in modules if isinstance(one, transformers.PreTrainedModel)), None)
+
+
+def refuse_trainer(name: str) -> NoReturn:
+    raise ConfigError(
+        f"TRL's {name} cannot be fed by a loader: it makes its batches in a way of its own. Give "
+        "it a datasets.Dataset, or use SFTTrainer, DPOTrainer or RewardTrainer from "
+        "shardfeed.integrations.trl."
+    )
+
+
 @contextmanager
-def _set(owner: object, **values: Any) -> Iterator[None]:
+def temporarily(owner: object, **values: Any) -> Iterator[None]:
     """Give an object these attributes for a while."""
     own = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)
