@@ -222,6 +222,14 @@ def test_explain_names_each_clip_and_one_bad_clip_spoils_its_sample(corpus):
     assert not batch["audio"][broken.row].any()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_tar_of_a_bad_spectrogram_is_named(tmp_path, dtype):
+    some = clips([10, 20, 30], dtype=dtype)
+    some[1].mel[5, 0] = np.nan
+    with pytest.raises(sf.DataError, match=r"shard_001\.tar.*NaN"):
+        sf.utterances(write_corpus(tmp_path, some, 1)).pack(1)[0]
+
+
 def test_longer_clips_are_refused_or_counted(corpus):
     with pytest.raises(sf.ConfigError, match="too_long="):
         sf.utterances(corpus.manifest).pack(1)
