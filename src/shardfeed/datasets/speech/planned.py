@@ -167,7 +167,8 @@ class PlannedRows:
             place, settings = begin + row, self.source(begin + row).settings
             if not (settings.packing and settings.decodes):
                 continue
-            kept = self.payloads.kernel_rows["kept"][self.clips.of_row(place)].sum()
+            own = self.clips.of_row(place)
+            kept = self.payloads.kernel_rows["kept"][own].sum()
             room = settings.frames_in(kept) / FRAMES_PER_SECOND
             ends = np.cumsum(counts) / settings.sample_rate
             if len(ends) > 1 and (excess := ends[-1] - room) > DURATION_SLACK:
@@ -177,7 +178,7 @@ class PlannedRows:
                 )
                 bad.append(BadRow(row, message))
             elif self._clip_texts:
-                self._join_transcripts(place, np.minimum(ends, room))
+                self._join_transcripts(place, own, np.minimum(ends, room).tolist())
                 placed.append(place)
         if placed:
             self.tokenize(np.array(placed)[~self.has_maps[placed]])
@@ -213,32 +214,34 @@ class PlannedRows:
     def _join_clips(self) -> None:
         """Turn the texts of clips into those of rows. A packed row's ids and columns are lists."""
         clips, firsts = self.clips, self.clips.starts[:-1].tolist()
+        owns = [*map(slice, firsts, clips.starts[1:].tolist())]
         self._tasks = [self._tasks[first] for first in firsts] if self._tasks else []
         for name, values in self._texts.items():
-            listed = self._is_packed & (name not in ("languages", "transcripts"))
-            self._texts[name] = [
-                values[clips.of_row(place)] if is_list else values[first]
-                for place, (first, is_list) in enumerate(zip(firsts, listed.tolist(), strict=True))
-            ]
-        self._marks = (stream_seeds(self.rows.seeds, "timestamps") >> 10) / 2**53  # from 0 up to 1
-        for place in np.flatnonzero(self._is_packed).tolist():
-            settings, own = self.source(place).settings, clips.of_row(place)
-            assert settings.packing is not None
-            if self._clip_texts:
-                self._join_transcripts(place, clips.frames[own].cumsum() / FRAMES_PER_SECOND)
-            if self.fields.pad_to and settings.decodes and own.stop - own.start > 1:
+            listed = (self._is_packed & (name not in ("languages", "transcripts"))).tolist()
+            pairs = zip(owns, listed, strict=True)
+            self._texts[name] = [values[own if is_list else own.start] for own, is_list in pairs]
+        draws = (stream_seeds(self.rows.seeds, "timestamps") >> 10) / 2**53  # from 0 up to 1
+        self._is_timed = np.zeros(len(owns), bool)
+        ends = clips.frames.cumsum()
+        ends = ((ends - (ends - clips.frames)[firsts][clips.owners]) / FRAMES_PER_SECOND).tolist()
+        for (_, settings, *_), places in self._groups:
+            if not (packing := settings.packing):
+                continue
+            self._is_timed[places] = draws[places] < packing.timestamps
+            for place in places.tolist() if self._clip_texts else ():
+                self._join_transcripts(place, owns[place], ends[owns[place]])
+            if self.fields.pad_to and settings.decodes:
                 # Clips that are a little longer than stated may use the padding.
-                room = settings.values_in(min(self.fields.pad_to, settings.packing.frames))
-                self.payloads.kernel_rows["kept"][own.stop - 1] += room - self.lengths[place]
+                room = settings.values_in(min(self.fields.pad_to, packing.frames))
+                several = places[np.diff(clips.starts)[places] > 1]
+                last = clips.starts[several + 1] - 1
+                self.payloads.kernel_rows["kept"][last] += room - self.lengths[several]
 
-    def _join_transcripts(self, place: int, ends: np.ndarray) -> None:
+    def _join_transcripts(self, place: int, clips: slice, ends: list[float]) -> None:
         """`ends` are those of the row's clips, in seconds."""
-        packing = self.source(place).settings.packing
-        assert packing is not None
-        texts = self._clip_texts[self.clips.of_row(place)]
-        language, edges = self._texts["languages"][place], [0, *ends.tolist()]
-        marked = self._marks[place] < packing.timestamps
-        self._texts["transcripts"][place] = joined(texts, language, edges, marked)
+        texts, language = self._clip_texts[clips], self._texts["languages"][place]
+        text = joined(texts, language, [0, *ends], self._is_timed[place])
+        self._texts["transcripts"][place] = text
 
     def _samples(self, step: int, signals: Mapping[int, np.ndarray]) -> Sequence[Sample | None]:
         """What a step's maps are given: None for a row that has no maps, or no signal."""

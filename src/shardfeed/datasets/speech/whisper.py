@@ -1,6 +1,7 @@
 """Whisper's labels: the prompt before a transcript, and the timestamps in it."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import re
@@ -118,6 +119,7 @@ def language_code(language: str) -> str:
     return name
 
 
+@functools.cache
 def space_of(language: str) -> str:
     """What stands between two sentences. The plan of `pack` depends on it."""
     code = re.split("[-_ ]", language.lower())[0]
