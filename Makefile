@@ -22,7 +22,7 @@ bench: .venv-bench/built
 lint: .venv/built .venv/lint-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/clang-format --dry-run --Werror $(filter native/%,$(NATIVE)) fuzz/tar.cpp
+	$(BIN)/clang-format --dry-run --Werror $(filter native/%,$(NATIVE)) $(wildcard fuzz/*.cpp)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -216,6 +216,21 @@ class Parquet(Table):
             yield containers.write_parquet(self.data / "a.parquet", columns, **options)
 
 
+class ParquetPages(Parquet):
+    """Row groups that are decoded in parts, as large ones are."""
+
+    def write_examples(self):
+        pages = {"compression": "none", "data_page_size": 32, "write_batch_size": 5}
+        for options in ({"use_dictionary": False}, {"data_page_version": "2.0"}, {}):
+            columns = {key: COLUMNS[key] for key in ("input_ids", "labels")}
+            yield containers.write_parquet(self.data / "a.parquet", columns, **pages | options)
+
+    def feed(self, data):
+        sizes = {"_PART_SIZE": 4, "_LARGEST_WHOLE": 8}
+        with mock.patch.multiple("shardfeed.formats.tokens.parquet", **sizes):
+            super().feed(data)
+
+
 class Mds(Table):
     names = ("shard.00000.mds", "index.json")
 
@@ -597,6 +612,22 @@ class Chat(Preparing):
         self.prepare(sf.prepare.chat, path, template=template)
 
 
+class Pairs(Preparing):
+    asked, (question, answer) = Chat.asked, Chat.asked
+    other = {"role": "assistant", "content": "No"}  # noqa: RUF012
+    rows = (
+        {"prompt": [question], "chosen": [answer], "rejected": [other]},
+        {"chosen": asked, "rejected": [question, other]},
+        {"instruction": "Add", "input": "1, 2", "chosen": "3", "rejected": "4"},
+    )
+    examples = tuple({"a.jsonl": json_lines([row])} for row in rows)
+
+    def read(self, path):
+        template = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}<|endoftext|>"
+        template += "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+        self.prepare(sf.prepare.pairs, path, template=template)
+
+
 SOUND = audio.speechlike(0.05)
 WAV = audio.encoded(SOUND)
 
@@ -706,6 +737,6 @@ TARGETS = {
     for target in (
         *(Npy, Llmc, Megatron, Datatrove, Dolma, Arrow, Parquet, Mds, LitData, Listing),
         *(Tar, Mel, MelManifest, Metadata, State, Config, Where, Pattern, Tables, Text, Ids, Chat),
-        *(Manifest, Kaldi, Lhotse, Transcripts, Embedded, Containers),
+        *(Manifest, Kaldi, Lhotse, Transcripts, Embedded, Containers, ParquetPages, Pairs),
     )
 }
