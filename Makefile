@@ -8,7 +8,7 @@ NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*/*.*)
 demo: .venv/built
 	$(BIN)/shardfeed demo
 
-test: .venv/built .venv/test-tools .venv/test-no-deps-tools
+test: .venv/built .venv/test-tools .venv/test-no-deps-tools .venv/deepspeed
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 quick: .venv/built .venv/test-tools
@@ -42,6 +42,11 @@ clean:
 
 .venv/%-tools: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet $(if $(findstring no-deps,$*),--no-deps) --group $*
+	touch $@
+
+# In a folder of its own, for one test: accelerate imports DeepSpeed wherever it can. Its build needs torch.
+.venv/deepspeed: pyproject.toml | .venv/test-tools
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --upgrade --no-deps --no-build-isolation --target $@ --group deepspeed
 	touch $@
 
 .venv-bench/peers: $(wildcard benchmarks/peers/requirements*.txt)

@@ -20,6 +20,8 @@ def summarize(
     sources, lengths, together = [], {}, LengthCounts()
     for name, inspector in target.inspectors.items():
         facts, lengths[name] = inspector.facts(scan, tokenizer)
+        if "token_budget" in target.config.loader and "padding" in facts:
+            facts["padding"] = None  # it depends on the batches, which `report` measures
         sources.append({"name": name, **facts, "lengths": lengths[name].summary(inspector.units)})
         together.update(lengths[name])
     return {

@@ -125,7 +125,7 @@ class TokenInspector(Inspector):
             lines["dropped"] = (
                 f"{dropped:,} tokens ({percent(dropped / facts['num_tokens'])}){cause}"
             )
-            lines["padding"] = percent(facts["padding"])
+            lines["padding"] = None if facts["padding"] is None else percent(facts["padding"])
         return lines
 
     @staticmethod
