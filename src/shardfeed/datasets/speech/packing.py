@@ -137,7 +137,7 @@ def _closest_fit(costs: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
     A sample takes the first clip that is left, and those of the next few that fill it best. Sorting
     by length, as for tokens, would pad more, and give the clips of a sample all one length.
     """
-    cost, order, sizes = memoryview(costs), array("q"), array("q")
+    cost, order, sizes = costs.data, array("q"), array("q")
     waiting: deque[int] = deque()
     upcoming = iter(range(len(cost)))
     while (first := waiting.popleft() if waiting else next(upcoming, None)) is not None:
