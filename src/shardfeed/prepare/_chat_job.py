@@ -59,9 +59,9 @@ def first_rows(
             )
     for table in source.tables:
         if rows := table.sample([*columns, SPLIT]):
-            first = Records(table.file.path, table.unit, list(enumerate(rows)), 0)
             unread = dict.fromkeys(table.first_names)  # for the message to name
-            good, bad = first.convert(lambda row: check(lower_case(unread | row)))
+            first = Records(table.file.path, table.unit, [(0, unread | row) for row in rows], 0)
+            good, bad = first.convert(lambda row: check(lower_case(row)))
             if not good:
                 raise ConfigError(f"{table.file} holds no {what}: {bad[0].cause}")
             return first.selected(copy.deepcopy(source.rule)).convert(lower_case)[0]
