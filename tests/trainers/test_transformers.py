@@ -306,7 +306,7 @@ def test_a_seek_past_a_checkpoint_is_refused_and_a_skip_in_a_callback_works(data
 
 def test_repaired_data_is_accepted_by_name(tmp_path):
     def trainer(value, steps, **extra):
-        np.save(tmp_path / "a.npy", np.resize(np.uint16([value, value, 0]), 10 * SEQ_LEN + 1))
+        np.save(tmp_path / "a.npy", np.resize(np.uint16([value, 7, 0]), 10 * SEQ_LEN + 1))
         view = sf.tokens(tmp_path / "a.npy", eos=0).windows(SEQ_LEN)
         loader = sf.Loader(view, 2, fields=("hf", "sample_ids"))
         return hf_trainer(Listener(), tmp_path / "run", loader, max_steps=steps, trainer=extra)

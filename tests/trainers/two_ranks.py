@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -338,6 +339,10 @@ results = {
     "global": with_global_batch(),
     "fsdp2": sharded_losses(with_fsdp2),
 }
+# `make test` installs it apart, as accelerate would otherwise import it in every test.
+apart = Path(sys.prefix, "deepspeed")
+sys.path.append(str(apart))
+os.environ["PATH"] += f"{os.pathsep}{apart / 'bin'}"
 if importlib.util.find_spec("deepspeed"):
     results["deepspeed"] = sharded_losses(with_deepspeed)
 (out / f"rank{dist.get_rank()}.json").write_text(json.dumps(results))

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, StateError
-from shardfeed.datasets.batches import IGNORED, Batch, Rows
+from shardfeed.datasets.batches import Batch, Rows
 from shardfeed.loader.devices import delivery_to
 from shardfeed.loader.loader import Loader, cursor_of, supply_of
 from shardfeed.loader.ranks import Place
@@ -166,7 +166,7 @@ class ScoredBatches:
                 return [row for row, scored in enumerate(batch["scored"].tolist()) if not scored]
             labels: Any = batch.get("labels")
             if getattr(labels, "ndim", 0) == 2:
-                blank = (labels == getattr(batcher, "label_padding", IGNORED)).all(1).tolist()
+                blank = (labels == batcher.label_padding).all(1).tolist()
                 return [row for row, is_blank in enumerate(blank) if is_blank]
         return self._supply.skipped_rows
 
