@@ -45,3 +45,15 @@ def test_labels_that_cannot_be_counted_ahead_are_refused(manifest):
             sf.Loader(
                 sf.utterances(manifest, tokenizer=tokenizer), frame_budget=800, token_budget=200
             )
+
+
+def test_whispers_labels_are_not_padded_beyond_its_decoder(tmp_path):
+    manifest = write_corpus(tmp_path, clips([10]))
+
+    def width(ids):
+        speech = sf.utterances(manifest, tokenizer=lambda text, language: ids)
+        return sf.Loader(speech, 1, pad_multiple=(1, 128)).batch(0)["labels"].shape[1]
+
+    assert width([50363, *range(400), 50257]) == 448  # <|notimestamps|>, a text and the end
+    assert width([50363, *range(200), 50257]) == 256
+    assert width([*range(402)]) == 512

@@ -11,6 +11,7 @@ from shardfeed.datasets.batches import IGNORED, Batch, BatchOptions, field_names
 from shardfeed.datasets.collation import collated
 from shardfeed.datasets.speech.processors import Processor
 from shardfeed.datasets.speech.rows import UtteranceRows, UtteranceSource
+from shardfeed.datasets.speech.whisper import MOST_LABELS
 from shardfeed.formats.speech.table import UtteranceTable
 
 # The keys of a sample that has its own text, and the fields that list them.
@@ -46,6 +47,10 @@ class SpeechFields:
         self._input = self.settings.input
         self.pad_to, self._pad_multiple = _padding(options, processor)
         self._label_multiple = options.label_multiple or 1
+        self._fits_whisper = self._label_multiple > 1 and any(
+            family.settings.labeler and family.settings.labeler.is_whispers(family.corpus.table)
+            for family in families
+        )
         self.is_packed = any(family.settings.packing for family in families)
 
         signal, for_hf = (
@@ -138,6 +143,8 @@ class SpeechFields:
         counts = np.array([*map(len, kept)]) // 8
         flat = np.frombuffer(b"".join(kept), np.int64)
         width = rounded_up(max(1, counts.max()), self._label_multiple)
+        if self._fits_whisper and counts.max() <= MOST_LABELS:  # its model refuses wider labels
+            width = min(width, MOST_LABELS)
         padded = np.full((len(counts), width), IGNORED)
         padded[np.arange(width) < counts[:, None]] = flat
         targets = int(np.count_nonzero(flat != IGNORED))
