@@ -12,7 +12,7 @@ import soxr
 import shardfeed as sf
 from support.audio_corpora import encoded, json_lines, noise
 from support.prepare import write_files
-from support.speech import tar_bytes
+from support.speech import clips, tar_bytes, write_corpus
 from support.web import Web
 
 SOUNDS = [noise(seconds, n) for n, seconds in enumerate((70, 3.333, 1, 0.4, 40, 1.01))]
@@ -147,6 +147,20 @@ def test_a_server_sends_little_more_than_the_crop(name):
         asked = [re.findall(r"\d+", headers.get("Range", "0 0")) for _, headers in web.log]
     np.testing.assert_array_equal(found, sound[160 * start :][:80_000])
     assert 100_000 < sum(int(last) - int(first) for first, last in asked) < len(content) / 10
+
+
+def test_short_crops_of_long_remote_recordings_are_not_told_to_shuffle_locally():
+    pytest.importorskip("obstore")
+    with Web() as web:
+        web.files = {"/all.tar": tar_bytes({"r0.flac": encoded(np.tile(SOUNDS[0], 5), "FLAC")})}
+        cropped = sf.utterances(f"{web.url}/all.tar", transcripts=False).crop(1)
+        assert sf.Loader(cropped, 1, prefetch=0).batch(0)["audio"].shape == (1, 16_000)
+
+
+def test_stored_mels_without_transcripts_are_refused_as_such(tmp_path):
+    for path in write_corpus(tmp_path, clips([10, 20])), tmp_path:
+        with pytest.raises(sf.DataError, match="seem to be stored mels"):
+            sf.utterances(path, transcripts=False)
 
 
 def test_what_cannot_be_cropped_is_refused(tmp_path, folder, recordings):

@@ -73,7 +73,7 @@ class SpeechBatcher(Batcher):
 
         # Few, as tokenizing and fetching them all delays the first batch.
         self.rows_per_plan = (128 if self._files.decodes else 512) // (4 if fields.is_packed else 1)
-        size = sum(s.selection.total * s.corpus.payload.mean_bytes_per_frame for s in self._sources)
+        size = sum(source.stored_bytes for source in self._sources)
         self.row_bytes = int(size // max(1, sum(source.size for source in self._sources)))
 
     def locate(self, rows: Rows) -> Located:

@@ -13,6 +13,7 @@ from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.label_counts import check_steady, joined_counts, label_counts
 from shardfeed.datasets.speech.packing import ClipPlan, ranges
 from shardfeed.datasets.speech.settings import SpeechSettings
+from shardfeed.formats.speech.arrays import spread
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.order.seeds import row_seeds, stream_seeds
@@ -47,6 +48,14 @@ class UtteranceSource(NamedTuple):
             # Up to three more frames' worth of samples can lie beyond the last whole frame.
             frames = math.ceil((frames + 3) / slowest)
         return min(frames, self.settings.max_frames)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Roughly what its clips take in their files. A crop counts as its whole recording."""
+        payload, rows, frames = self.corpus.payload, self.selection.rows, self.selection.total
+        if self.settings.crop and len(rows):
+            frames = int(payload.frames(rows[spread(len(rows), 256)]).mean() * len(rows))
+        return frames * payload.mean_bytes_per_frame
 
     def clips(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The corpus's rows of these samples, end to end, and how many each sample has."""

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from shardfeed import _native
@@ -141,7 +142,22 @@ class _LooseAudio(Audio):
 
 
 def open_corpus(paths: Inputs, reading: Reading) -> SpeechCorpus:
-    return corpus_of(find_speech(paths, reading), reading)
+    try:
+        return corpus_of(find_speech(paths, reading), reading)
+    except DataError as error:
+        if reading.transcripts or not _seem_mels(paths, reading):
+            raise
+        raise DataError(
+            f"{error} These seem to be stored mels, and only audio opens without transcripts: give "
+            "the audio that they were made from."
+        ) from None
+
+
+def _seem_mels(paths: Inputs, reading: Reading) -> bool:
+    with contextlib.suppress(DataError):
+        if isinstance(paths, str | os.PathLike):
+            return isinstance(kind_of(paths, replace(reading, transcripts=True)), Mels)
+    return False
 
 
 def corpus_of(found: Discovered, reading: Reading) -> SpeechCorpus:
