@@ -182,3 +182,21 @@ def test_by_gives_a_corpus_for_each_value(tmp_path):
     assert sorted(batch["input_ids"][batch["scored"], 0]) == [2, 4, 5, 7]
     with pytest.raises(sf.ConfigError, match="lang"):
         corpus.by("language")
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1, 2.5, 3], [1, 2.5, 3]),
+        ([None, 1, 2.5], [np.nan, 1, 2.5]),
+        ([2.5, None], [2.5, np.nan]),
+        ([[1, 2], [0.5, 3]], [[1, 2], [0.5, 3]]),
+    ],
+)
+def test_a_column_takes_the_widest_type_of_its_shards(tmp_path, values, expected):
+    for number, value in enumerate(values):
+        table = pa.table({"input_ids": [[5, 6, 7]], "margin": [value]})
+        pq.write_table(table, tmp_path / f"{number}.parquet")
+    view = sf.tokens(tmp_path).rows(4)
+    with sf.Loader(view, len(values), fields=("lm", "margin"), shuffle=False) as loader:
+        np.testing.assert_array_equal(loader.batch(0)["margin"], expected)

@@ -1,7 +1,7 @@
 """The columns beside a corpus's ids: those with an entry for each token, or for each document."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -86,10 +86,19 @@ class DocumentValues:
         return values.reshape(-1, *shape)[numbers]
 
 
-def document_values(stream: Stream, name: str) -> DocumentValues:
-    """Numbers keep their stored type, and a missing float is NaN. Any other value becomes text."""
+class _Wider(Exception):
+    """A column must be read again, as the type that is the argument."""
+
+
+def document_values(stream: Stream, name: str, least: Any = None) -> DocumentValues:
+    """Numbers keep their stored type, and a missing float is NaN. Any other value becomes text.
+
+    Where shards differ, as when the first has only whole numbers or nulls, all take the widest
+    type. `least` is the widest found so far.
+    """
 
     def build(writer: IndexWriter) -> None:
+        common = least
         kind, done, size = None, 0, 0
         writer.append("values", [], np.uint8)
         writer.append("nulls", [])
@@ -98,7 +107,11 @@ def document_values(stream: Stream, name: str) -> DocumentValues:
             for shard, table in document_tables(stream, [name]):
                 if not len(table):
                     continue
-                values, lengths, nulls = _flattened(shard, name, table[name].combine_chunks())
+                column = table[name].combine_chunks()
+                common = column.type if common is None else common
+                if column.type != common:
+                    column = _converted(column, common)
+                values, lengths, nulls = _flattened(shard, name, column)
                 own = None if lengths is not None else (values.dtype, values.shape[1:])
                 kind = kind if done else own
                 if own != kind and not (own and kind and own[1] == kind[1] and own[0] <= kind[0]):
@@ -114,7 +127,21 @@ def document_values(stream: Stream, name: str) -> DocumentValues:
                 advance(len(table))
         writer.facts["shape"] = kind and kind[1]
 
-    return DocumentValues(stream_index("column-1", stream, name, build, reads_columns=True), name)
+    try:
+        index = stream_index("column-1", stream, name, build, reads_columns=True)
+    except _Wider as wider:
+        return document_values(stream, name, *wider.args)
+    return DocumentValues(index, name)
+
+
+def _converted(column: "pa.Array", common: "pa.DataType") -> "pa.Array":
+    """As the type of the rows before it, if the two agree. Raises `_Wider` if it is too narrow."""
+    with suppress(pa.ArrowException):
+        schemas = [pa.schema({"": type}) for type in (common, column.type)]
+        if (wider := pa.unify_schemas(schemas, promote_options="permissive")[0].type) != common:
+            raise _Wider(wider)
+        return column.cast(common)
+    return column
 
 
 def _flattened(
