@@ -22,6 +22,7 @@ from shardfeed.datasets.tokens.corpus import Corpus
 from shardfeed.discovery.splits import MissingSplit
 from shardfeed.formats.tokenizers import load_tokenizer
 from shardfeed.loader.loader import Loader
+from shardfeed.prepare._cached import are_raw_pairs
 from shardfeed.storage.paths import StorageOptions, resolve
 from shardfeed.tables import read_lines
 
@@ -112,6 +113,9 @@ def as_stored(source: SourceConfig, paths: list[str]) -> tuple[SourceConfig, lis
     """For the commands that look at files. Those of raw data are its shards, in the cache."""
     if source.opener == source.kind:
         return source, paths
+    tokenizer, options = map(source.settings.get, ("tokenizer", "storage_options"))
+    if source.opener == "pairs" and not are_raw_pairs(paths, tokenizer, options):
+        return source._replace(opener=source.kind), paths
     split = next((name for name, own in source.splits.items() if own == paths), None)
     data: Any = open_whole(source.in_split(split) if split else source, paths, {})
     shards = source._replace(opener=source.kind, settings={}, splits={})

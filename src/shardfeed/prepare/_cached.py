@@ -55,7 +55,7 @@ def pairs(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
     Args:
         options: Those of `sf.prepare.pairs`, such as `split`, `template` and `keep`.
     """
-    if tokenizer is not None and not _is_prepared(inputs, options.get("storage_options")):
+    if are_raw_pairs(inputs, tokenizer, options.get("storage_options")):
         return _prepared(prepare.pairs, inputs, tokenizer, options)
     remedy = "To tokenize pairs, pass tokenizer= and the raw data."
     for name in sorted(options.keys() - inspect.signature(tokens).parameters.keys()):
@@ -73,12 +73,13 @@ def pairs(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
     return corpus
 
 
-def _is_prepared(inputs: Any, storage_options: StorageOptions | None) -> bool:
+def are_raw_pairs(inputs: Any, tokenizer: Any, storage_options: StorageOptions | None) -> bool:
+    """Whether `sf.pairs` prepares them, and does not open them where they lie."""
     first = inputs[0] if isinstance(inputs, list) and inputs else inputs
-    if not isinstance(first, str | os.PathLike):
-        return False
+    if tokenizer is None or not isinstance(first, str | os.PathLike):
+        return tokenizer is not None
     store, path = resolve(first, storage_options)
-    return store.stat(f"{path}/{NAME}") is not None
+    return store.stat(f"{path}/{NAME}") is None
 
 
 def _prepared(
