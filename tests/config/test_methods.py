@@ -53,6 +53,15 @@ def test_excluded_numbers_run_on_through_additions(load, data, books):
     code = sf.tokens(data / "code/text_document")
     both = books.exclude([3]).pack(64).extended(code.exclude([1]).pack(64))
     assert_same(load(BOOKS + "extended: code/\nexclude: [3, 501]"), sf.Loader(both, 2))
+    with pytest.raises(sf.ConfigError, match="document 9,000"):
+        load(BOOKS + "extended: code/\nexclude: [3, 9000]")
+
+
+def test_sources_share_an_excluded_condition_but_no_numbers(load):
+    text = "sources: {a: books/text_document, b: code/}\nview: pack\nseq_len: 64\nbatch_size: 2\n"
+    assert not next(iter(load(text + "exclude: length > 0", fields="num_targets")))["num_targets"]
+    with pytest.raises(sf.ConfigError, match="both 'a' and 'b'"):
+        load(text + "exclude: [3]")
 
 
 def test_a_held_out_split_is_read_without_the_keys_of_training(load, books):

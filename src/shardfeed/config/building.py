@@ -226,11 +226,16 @@ def _excluded(source: SourceConfig, parts: list[Any]) -> list[Data]:
         numbers = np.asarray([*map(int, which)] if _is_text(which) else which).ravel()
     except (ValueError, TypeError) as error:
         raise ConfigError(f"exclude takes the numbers of documents ({error}).") from None
-    excluded = []
+    excluded, given = [], numbers
     for part in parts[:-1] if numbers.dtype.kind in "iu" else ():  # their numbers run on
         is_own = numbers < part.num_documents
         excluded.append(part.exclude(numbers[is_own]))
         numbers = numbers[~is_own] - part.num_documents
+    if excluded and (numbers >= parts[-1].num_documents).any():
+        raise ConfigError(
+            f"exclude has the document {given.max():,}, but the source and its additions have only "
+            f"0 to {sum(part.num_documents for part in parts) - 1:,}. Give explain's numbers."
+        )
     return [*excluded, *(part.exclude(numbers) for part in parts[len(excluded) :])]
 
 

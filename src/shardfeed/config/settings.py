@@ -251,6 +251,7 @@ class _Reader(NamedTuple):
                 raise unsuitable(key)
             if "extended" in shared and "sources" in own:
                 raise ConfigError("extended adds data to one source. Move it into that source.")
+            _check_shared_exclusion(shared.get("exclude"), MixConfig(prefix, members, {}, place))
             arguments = {
                 key: value for key, value in present(own | unit).items() if key in keys.MIX
             }
@@ -288,6 +289,19 @@ def _known(key: str, known: keys.Keys) -> str:
         if (lowered := re.sub(r"[-\s]", "_", key.lower())) in known:
             raise ConfigError(f"Unknown key {key!r}. Did you mean {lowered!r}?")
     return one_of("key", key, known)
+
+
+def _check_shared_exclusion(which: Any, mix: MixConfig) -> None:
+    """A condition or an utterance's id means the same in every source. A number does not."""
+    if which is None or isinstance(which, str):
+        return
+    tokens = (source for source in mix.sources() if source.kind == "tokens")
+    names = [source.name for source in tokens if source.settings.get("exclude") is which]
+    if len(names) > 1:
+        raise ConfigError(
+            f"exclude would hide the documents with these numbers in both {names[0]!r} and "
+            f"{names[1]!r}, which each number their own. Move it into the source that is meant."
+        )
 
 
 def _own_weights(
