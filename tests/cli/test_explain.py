@@ -396,3 +396,25 @@ def test_under_a_global_batch_size_steps_are_updates(folder, epochs):
     assert sorted(row[1:] for row in alone) == sorted(row[1:] for row in updates[5])
     assert "--accumulation" in error_of("explain", config, "--step", 1, "--accumulation", 2)
     assert run_json("inspect", config, "--steps", 6)["run"]["samples"] == 48
+
+
+def test_a_config_may_leave_the_batch_size_to_its_trainer(folder):
+    config = folder / "updates.yaml"
+    config.write_text(CONFIGS["tokens"].replace("batch_size: 4", "global_batch_size: 6"))
+    batch = sf.load(config, batch_size=6, fields=FIELDS).batch(3)
+    trained = zip(*(batch[key].tolist() for key in FIELDS), strict=True)
+    pieces = run_json("explain", config, "--step", 3)["pieces"]
+    assert {("ab".index(one["source"]), one["sample"]) for one in pieces} == {*trained}
+    assert run_json("inspect", config, "--steps", 4)["run"]["samples"] == 24
+
+
+def test_recent_steps_are_found_once_the_history_has_lost_its_start(folder):
+    config, state = folder / "tokens.yaml", folder / "state.json"
+    loader = sf.load(config, rank=0, prefetch=0)
+    next(loader.stream())
+    for _ in range(2001):
+        loader.skip(1)
+    state.write_text(json.dumps(loader.state_dict()))
+    for options in [], ["--step", 1]:
+        result = run_json("explain", config, "--state", state, *options)
+        assert (result["step"], result["position"]) == (1, loader.position)

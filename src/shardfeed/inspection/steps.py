@@ -91,7 +91,7 @@ class StepFinder:
         changes = {leg.first for leg in self.cursor.history.legs} | {self.loader.batches_done}
         for step in steps:
             epoch = located.epoch
-            for _ in range(self._per_step(located)):
+            for _ in range(self._per_step(number)):
                 yield NumberedBatch(step, located)
                 number += 1
                 located = self._route.step(number) if number in changes else located.moved(1)
@@ -144,7 +144,7 @@ class StepFinder:
         """The number of the first batch of a step, both counted from 0."""
         start = 0
         while True:
-            per_step = self._per_step(self._route.step(start))
+            per_step = self._per_step(start)
             if (end := self._stretch_end(start, start + step * per_step)) is None:
                 return start + step * per_step
             start, step = end, step - -(-(end - start) // per_step)
@@ -152,13 +152,16 @@ class StepFinder:
     def _step_of(self, batch: int) -> int:
         start, step = 0, self._counting.first
         while True:
-            per_step = self._per_step(self._route.step(start))
+            per_step = self._per_step(start)
             if (end := self._stretch_end(start, batch)) is None:
                 return step + (batch - start) // per_step
             start, step = end, step + -(-(end - start) // per_step)
 
-    def _per_step(self, located: LocatedStep) -> int:
-        return located.accumulation if self._by_updates else self._counting.accumulation
+    def _per_step(self, batch: int) -> int:
+        """Only updates need the batch itself, which a long history may have forgotten."""
+        if self._by_updates:
+            return self._route.step(batch).accumulation
+        return self._counting.accumulation
 
     def _stretch_end(self, start: int, last: int) -> int | None:
         """The first batch up to `last` that begins a step, however short the one before it is."""

@@ -187,6 +187,8 @@ class Target:
     def loader(self, **overrides: Any) -> Loader:
         """A loader of NumPy arrays. Its ranks are the config's, and never the environment's."""
         placed = {"rank": 0, "world_size": self.config.loader.get("world_size", 1), "device": None}
+        if self.config.loader.keys() & SIZES == {"global_batch_size"}:  # a trainer sets the rest
+            placed["batch_size"] = 1
         return building.loader_of(self.config, self.data, **placed | overrides)
 
     @cached_property
