@@ -139,6 +139,7 @@ def test_validation_is_whole_and_goes_on_after_a_resume(provide, tmp_path):
         ({}, {"dataloader_type": "single"}, "--dataloader-type"),
         ({}, {"dataloader_inter_document_masking": False}, "--dataloader-inter-document-masking"),
         ({}, {"save": "x", "virtual_pipeline_model_parallel_size": 2}, "virtual"),
+        ({"global_batch_size": {0: 8, 16: 16}}, {}, "global_batch_size"),
         ({"seq_len": 16}, {}, "seq_len"),
         ({"global_batch_size": 16}, {}, "global_batch_size"),
     ],

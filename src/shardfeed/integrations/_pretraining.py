@@ -37,7 +37,7 @@ class TrainerData:
         for source in written.sources.values():
             if "seq_len" in source.settings:
                 _check_equal(written, "seq_len", source.settings["seq_len"], seq_len)
-        if global_batch_size and isinstance(own := written.loader.get("global_batch_size"), int):
+        if global_batch_size and (own := written.loader.get("global_batch_size")):
             _check_equal(written, "global_batch_size", own, global_batch_size)
         if written.loader.keys() & {"token_budget", "fold_to"}:
             raise ConfigError(
@@ -72,9 +72,9 @@ def document_lengths(batch: Mapping[str, Any]) -> torch.Tensor:
     return lengths.scatter_add_(1, numbers, torch.ones_like(numbers, dtype=torch.int32))
 
 
-def _check_equal(config: Config, key: str, written: int, trainers: int) -> None:
+def _check_equal(config: Config, key: str, written: object, trainers: int) -> None:
     if written != trainers:
         raise ConfigError(
-            f"{config.path} has {key}={written:,}, but the trainer's is {trainers:,}. Give both "
+            f"{config.path} has {key}={written}, but the trainer's is {trainers:,}. Give both "
             f"the same, or remove {key} from the file."
         )
