@@ -136,7 +136,7 @@ def test_help_and_errors(command, tmp_path, monkeypatch):
     assert "There is no file" in error_of(command, "none.yaml", *own)
     assert "none does not exist" in "".join(run(command, "none", *own, code=1)[1:])
     assert "Did you mean 'shuffle'" in error_of(command, ".", "--set", "shufle=no", *own)
-    assert "eos: expected a whole number" in error_of(command, ".", "--eos", "x", *own)
+    assert "seed: expected a whole number" in error_of(command, ".", "--seed", "x", *own)
 
 
 def test_advice_names_the_option(tmp_path):

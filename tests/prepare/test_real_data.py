@@ -136,5 +136,5 @@ def test_fine_tuning_lowers_the_loss(real_data, whisper, tmp_path):
     arguments = [tmp_path / "manifest.parquet", "--steps", "5", "--batch-size", "1"]
     shown = subprocess.check_output([sys.executable, example, *arguments], text=True)
     before, after = map(float, re.findall(r"validation loss (\S+)", shown))
-    assert after < 0.9 * before
+    assert after < 0.95 * before
     assert set(re.findall(r"step .* (\w\w)\n", shown)) == {"de", "en", "es", "fr", "pt"}

@@ -75,6 +75,7 @@ def test_a_failure_at_any_step_leaves_a_folder_that_a_rerun_finishes(small, tmp_
                 break
             except sf.ShardfeedError as error:
                 assert "No space left" in str(error)  # noqa: PT017
+        out.mkdir(exist_ok=True)  # the cache may have failed first
         visible = {name: data for name, data in contents(out).items() if name[0] != "."}
         if visible != expected:
             with pytest.raises(sf.DataError, match="unfinished" if visible else None):

@@ -101,6 +101,8 @@ def _run_user_code(maps: Any, extractor: Any, task: Any) -> Any:
 
 
 class _LocatedRows(NamedTuple):
+    """The bytes that some rows need, and what plans their batches once those are staged."""
+
     extents: Extents
     plan: Callable[[_native.Ranges], Plan]
 

@@ -287,10 +287,10 @@ class Utterances(RaggedDataset):
         packing = Packing(frames, by, float(share("timestamps", timestamps)))
         if settings.packing or settings.crop:
             raise ConfigError("These utterances are packed or cropped already. Leave pack() out.")
-        if frames < 1 or packing.timestamps > 1:
+        if not 1 <= frames <= 8_640_000 or packing.timestamps > 1:
             raise ConfigError(
-                f"pack({seconds}, timestamps={timestamps}) is out of range. Give at least 0.01 "
-                "seconds, and a share from 0 to 1."
+                f"pack({seconds}, timestamps={timestamps}) is out of range. Give from 0.01 "
+                "to 86,400 seconds, and a share from 0 to 1."
             )
         if (model := settings.processor) and frames > (width := model.input.pad_to or frames):
             raise model.contradiction(f"pack({seconds})", f"at most {width / 100:g} seconds")

@@ -43,7 +43,7 @@ from shardfeed.formats.speech.sources import (
 )
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexWriter, cached_index
-from shardfeed.storage.paths import Paths
+from shardfeed.storage.paths import Paths, resolve
 from shardfeed.tables import find_name, open_table
 
 _MAY_BE_MELS = re.compile(r"\.(npy|tar|tgz|parquet|jsonl|[ct]sv)\b")
@@ -173,6 +173,10 @@ def find_speech(
     """`discover`, for the kind of speech that the paths hold. Its sources are `SpeechSource`s."""
     paths = _reusable(on_disk(inputs, reading.split))
     found = None
+    if isinstance(paths, str | os.PathLike) and os.path.basename(paths) == "manifest.parquet":
+        store, path = resolve(paths, reading.options)
+        if not (report or store.stat(path)):  # `prepare` writes it last
+            folder_metadata(store, path.rpartition("/")[0])  # says if it is unfinished
     if not (kind or report) and isinstance(paths, str | os.PathLike) and os.path.isdir(paths):
         with contextlib.suppress(_InDoubt):
             found = discover(paths, _LooseAudio(reading), reading.split)

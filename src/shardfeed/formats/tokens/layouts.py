@@ -120,6 +120,8 @@ def _format_of(source: Source) -> str:
 
 
 class _Tokens(Kind):
+    """The layouts of token files, for discovery."""
+
     described = f"token files ({', '.join(SUFFIXES)}, Arrow, Parquet or MDS). Check the path"
     layouts = (_listings, indexed_tables, _prepared, _shards)
     prefix_of = ".bin"

@@ -92,7 +92,7 @@ class RemoteStore(Store):
 
     def read(self, file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         spans: list[list[int]] = []
-        for offset, length in sorted(one for one in ranges if one[1]):
+        for offset, length in sorted((start, size) for start, size in ranges if size):
             if not spans or offset > spans[-1][1] + _GAP:
                 spans.append([offset, offset])
             spans[-1][1] = max(spans[-1][1], offset + length)
