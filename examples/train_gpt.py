@@ -7,8 +7,8 @@ It goes on from its last checkpoint, with the samples that an unbroken run would
 
     torchrun --nproc-per-node 2 examples/train_gpt.py recipe.yaml --out run
 
-With a config (docs/guides/recipes.md), that sets the data, the context and the batch size, and a step is
-one batch on each process. Between two starts, fold_to may grow and sources may be extended.
+With a config (docs/guides/recipes.md), that sets the data, the context and the batch size, and a
+step is one batch on each process. Between two starts, fold_to may grow and sources may be extended.
 """
 
 import argparse

@@ -83,7 +83,9 @@ def test_the_commands_run(samples, tmp_path, monkeypatch):
         next(loader.stream())
         Path("ckpt").mkdir()
         Path("ckpt/loader_state.json").write_text(json.dumps(loader.state_dict()))
-    lines = re.findall(r"^shardfeed (.*)", (ROOT / "docs/reference/commands.md").read_text(), re.MULTILINE)
+    lines = re.findall(
+        r"^shardfeed (.*)", (ROOT / "docs/reference/commands.md").read_text(), re.MULTILINE
+    )
     assert lines
     for line in lines:
         assert run(*shlex.split(line)).out

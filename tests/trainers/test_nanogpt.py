@@ -1,4 +1,4 @@
-"""The recipe in docs/guides/migrating.md, in a loop that draws batches when nanoGPT's train.py does."""
+"""The recipe in docs/guides/migrating.md, in a loop that draws batches as nanoGPT's does."""
 
 import re
 from pathlib import Path
