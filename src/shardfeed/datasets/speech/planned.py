@@ -46,7 +46,10 @@ class PlannedRows:
         # As planned; audio may prove shorter.
         self.lengths = np.add.reduceat(payloads.kernel_rows["kept"], firsts)
         self.excluded = np.logical_or.reduceat(clips.excluded, firsts)
-        self._groups = [(one, np.unique(clips.owners[places])) for one, places, _ in clips.groups]
+        self._groups = [
+            (one, np.flatnonzero(np.bincount(clips.owners[places])))
+            for one, places, _ in clips.groups
+        ]
         self.has_maps, self._is_packed, is_late = np.zeros((3, len(firsts)), bool)
         self._texts = fields.texts(clips, any(family.has_maps for family, _ in self._groups))
         self._tasks = clips.collect(UtteranceTable.tasks) if fields.has_labels else []

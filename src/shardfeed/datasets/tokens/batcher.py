@@ -122,7 +122,8 @@ class TokenBatcher(Batcher):
         bounds = list(map(int, located.placed.bounds))
         if self.shape.multiple or self.shape.halves or located.values:
             return _SingleSteps(located, plan)
-        counts, width = np.unique(np.diff(bounds)).tolist(), self.shape.seq_len
+        # Not np.unique, whose first call imports numpy.ma and so doubles the start-up.
+        counts, width = sorted({*np.diff(bounds).tolist()}), self.shape.seq_len
         sizes = {count: self.gathered.buffer_size(count, width) for count in counts}
         return _NativePlan(plan, bounds, sizes, width)
 
