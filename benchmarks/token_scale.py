@@ -29,7 +29,9 @@ def first_batch(folder: Path, progress: float) -> tuple[float, float]:
     """Seconds from the path to a batch, and MiB by which the peak of memory rose."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     memory, start = memory_mib("VmRSS"), time.perf_counter()
-    loader = sf.Loader(sf.tokens(folder, eos=EOS).windows(2048), 32, fields="packed")
+    loader = sf.Loader(
+        sf.tokens(folder, dtype="uint16", eos=EOS).windows(2048), 32, fields="packed"
+    )
     loader.seek(int(progress * len(loader)))
     batches = iter(loader)
     next(batches)
@@ -43,6 +45,7 @@ def start_up(folder: Path) -> None:
     folder.mkdir()
     for number in range(10_000):
         with open(folder / f"{number}.bin", "wb") as shard:
+            shard.write(EOS.to_bytes(2, "little"))
             shard.truncate(2 * 10**8)
     for progress in (0, 0.9):
         runs = [in_new_process(first_batch, folder, progress) for _ in range(3)]
@@ -96,7 +99,10 @@ def indexing(folder: Path) -> None:
         figure(f"reading the files, {cache}", bare, "GB/s")
         figure(f"index / reading, {cache}", ours / bare, "x", at_least=0.5)
     for repeats in (1, 10):
-        rate, memory = in_new_process(pack, paths * repeats)
+        links = [folder / f"{repeats}-{number}.bin" for number in range(len(paths) * repeats)]
+        for link, path in zip(links, paths * repeats, strict=True):
+            link.hardlink_to(path)
+        rate, memory = in_new_process(pack, links)
         figure(f"peak memory of indexing {repeats} GiB", memory, "MiB more")
     figure("packing", rate / 1e6, "M documents/s")
 
