@@ -19,6 +19,7 @@ from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.storage.files import File, Store, for_each
 
 NAME = "shardfeed.json"
+MANIFEST = "manifest.parquet"  # of prepared speech; it is written last
 VERSION = 2
 
 MASK_SUFFIX = ".mask"  # after a shard's stem: one byte a token, 1 if that token is learnt

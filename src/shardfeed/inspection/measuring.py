@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed import _native
+from shardfeed.datasets.batches import Rows
 from shardfeed.datasets.inspector import Entry, Facts
 from shardfeed.inspection.contents import Contents
 from shardfeed.inspection.summary import summarize
@@ -66,7 +67,10 @@ class Survey:
 
     def usage(self, step: int) -> tuple[int, int]:
         """The length of rank 0's batch without its padding, and with it."""
-        job = self._cursor.feed.batcher.run(self._cursor.route(True).step(step).rows(0)).job
+        return self._usage_of(self._cursor.route(True).step(step).rows(0))
+
+    def _usage_of(self, rows: Rows) -> tuple[int, int]:
+        job = self._cursor.feed.batcher.run(rows).job
         return job.used, job.capacity
 
     def scatter(self, end: int) -> Scatter:
@@ -115,10 +119,10 @@ class Survey:
         step = self._cursor.route(True).step(0)
         while len(padding) < count and left > 0:
             rows, step = step.rows(0), step.moved(1)
-            job = batcher.run(rows).job
-            padding.append((job.used, job.capacity))
+            used, capacity = self._usage_of(rows)
+            padding.append((used, capacity))
             files.append(len({piece.path for piece in batcher.explain(rows)}))
-            left -= job.capacity
+            left -= capacity
         return padding, files
 
 

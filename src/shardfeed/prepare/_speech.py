@@ -14,7 +14,7 @@ from shardfeed import audio
 from shardfeed._checks import import_extra, integer, one_of
 from shardfeed.discovery import Inputs
 from shardfeed.formats.mel_writer import MelWriter, write_manifest
-from shardfeed.formats.metadata import Metadata
+from shardfeed.formats.metadata import MANIFEST, Metadata
 from shardfeed.formats.speech.opening import Audio, corpus_of, find_speech
 from shardfeed.formats.speech.payload import advised
 from shardfeed.formats.speech.sources import Reading
@@ -30,8 +30,6 @@ from shardfeed.prepare._pipeline import (
 from shardfeed.storage.cache import digest
 from shardfeed.storage.paths import Path as PathLike
 from shardfeed.storage.paths import StorageOptions
-
-MANIFEST = "manifest.parquet"
 
 _REVISION = 2  # of the features, so that a rerun never mixes shards of two
 _BLOCK = 64  # rows that count as one input

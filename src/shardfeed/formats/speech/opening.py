@@ -13,7 +13,7 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed.discovery import Discovered, Folder, Inputs, Kind, Source, discover, first_source
 from shardfeed.discovery.memory import on_disk
 from shardfeed.discovery.splits import splits_of
-from shardfeed.formats.metadata import NAME, folder_metadata, read_metadata
+from shardfeed.formats.metadata import MANIFEST, NAME, folder_metadata, read_metadata
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.layouts.kaldi import KaldiDirectory
 from shardfeed.formats.speech.layouts.librispeech import TRANSCRIPTS, LibriSpeech
@@ -173,9 +173,9 @@ def find_speech(
     """`discover`, for the kind of speech that the paths hold. Its sources are `SpeechSource`s."""
     paths = _reusable(on_disk(inputs, reading.split))
     found = None
-    if isinstance(paths, str | os.PathLike) and os.path.basename(paths) == "manifest.parquet":
+    if isinstance(paths, str | os.PathLike) and os.path.basename(paths) == MANIFEST:
         store, path = resolve(paths, reading.options)
-        if not (report or store.stat(path)):  # `prepare` writes it last
+        if not (report or store.stat(path)):
             folder_metadata(store, path.rpartition("/")[0])  # says if it is unfinished
     if not (kind or report) and isinstance(paths, str | os.PathLike) and os.path.isdir(paths):
         with contextlib.suppress(_InDoubt):
