@@ -1,4 +1,6 @@
+import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from shardfeed import _native
 from support.s3 import s3_server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each of TRL's trainers would report its making
+os.environ["OMP_NUM_THREADS"] = "1"  # the cores are taken, and torch's threads spin as they wait
 
 settings.register_profile(
     "seeded",
@@ -20,6 +23,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and the trainers: a million objects, and next to no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_runtest_logstart():
+    """Hides what outlives a test from the collector, which trainers call at every turn."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_make_parametrize_id(val, argname):
     """Parallel workers must agree on names, and gzip's output, for one, holds the time."""
     return argname if isinstance(val, bytes) else None
@@ -28,9 +47,11 @@ def pytest_make_parametrize_id(val, argname):
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):
     """Keeps fixtures of any scope out of the user's cache."""
+    folder = tmp_path_factory.mktemp("caches") / "session"
+    folder.mkdir()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDFEED_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
+        patch.setenv("SHARDFEED_CACHE", str(folder))
+        yield folder
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -44,10 +65,19 @@ def no_real_cloud():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """Only a power cut would show the difference. Child processes still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also refuses a closed file
+        yield
+
+
 @pytest.fixture(autouse=True)
-def cache(tmp_path_factory, monkeypatch):
+def cache(session_cache, monkeypatch):
     """An empty cache folder, which child processes inherit."""
-    folder = tmp_path_factory.mktemp("cache")
+    # pytest's own mktemp lists all earlier folders to number the next.
+    folder = Path(tempfile.mkdtemp(dir=session_cache.parent))
     monkeypatch.setenv("SHARDFEED_CACHE", str(folder))
     return folder
 

@@ -43,7 +43,7 @@ def test_a_killed_job_resumes_on_one_process_as_if_unbroken(tmp_path):
         assert any(line.startswith("step 13 ") for line in job.stdout)
         kill(job)
     before = logged(tmp_path / "broken")
-    torchrun(SCRIPT, *args, "--out", tmp_path / "broken", processes=1)
+    torchrun(SCRIPT, *args, "--out", tmp_path / "broken", processes=1, forked=False)
     after = logged(tmp_path / "broken")
 
     assert min(after) > 10

@@ -54,7 +54,6 @@ def test_a_failure_at_any_step_leaves_a_folder_that_a_rerun_finishes(small, tmp_
     whole = small("whole")
     assert whole.counts["shards"] > 2
     expected, reused = contents(whole.folder), set()
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     for failing in itertools.count():
         calls = itertools.count()
 

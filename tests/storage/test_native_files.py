@@ -91,7 +91,7 @@ def test_a_local_shuffle_reads_a_cold_disk_in_long_stretches(tmp_path):
     data = sf.tokens(path).windows(2048)
     for shuffle in (True, "local") * 3:  # the count is the process's, so the least is taken
         with open(path, "rb") as file:
-            os.fsync(file.fileno())
+            os.fdatasync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         before = bytes_from_disk()
         with sf.Loader(data, 16, shuffle=shuffle, prefetch=0) as loader:

@@ -26,6 +26,7 @@ from support.fine_tuning import (
     rows_for_trl,
     tokenizer,
     trainer,
+    write_data,
 )
 from support.trainers import VOCAB, weights
 
@@ -38,6 +39,12 @@ CASES = [
 ]
 SMALL = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 GROUPED = {"num_key_value_heads": 2, "intermediate_size": 16, "initializer_range": 0.5}
+
+
+@pytest.fixture(scope="module")
+def data(data):
+    write_data(data)
+    return data
 
 
 @pytest.fixture(scope="module")

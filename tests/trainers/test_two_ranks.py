@@ -33,6 +33,7 @@ from support.trainers import (
 
 @pytest.fixture(scope="module")
 def out(data, tmp_path_factory):
+    fine_tuning.write_data(data)
     folder = tmp_path_factory.mktemp("job")
     torchrun(Path(__file__).with_name("two_ranks.py"), data, folder)
     return folder
