@@ -418,3 +418,32 @@ def test_recent_steps_are_found_once_the_history_has_lost_its_start(folder):
     for options in [], ["--step", 1]:
         result = run_json("explain", config, "--state", state, *options)
         assert (result["step"], result["position"]) == (1, loader.position)
+
+
+@pytest.mark.parametrize("epochs", [False, True])
+def test_updates_keep_their_numbers_once_the_history_has_lost_its_start(
+    folder, monkeypatch, epochs
+):
+    monkeypatch.setattr("shardfeed.loader.cursor.MOST_LEGS", 5)
+    config, state = folder / "updates.yaml", folder / "state.json"
+    config.write_text(CONFIGS["tokens"] + "global_batch_size: {0: 8, 90: 12}\ndrop_last: false")
+    loader, starts = sf.load(config, prefetch=0), []
+    for update in range(30):
+        loop = iter(loader) if epochs else loader.stream()
+        starts.append(loader.position)
+        next(loop)
+        while loader.state_dict()["position"] != loader.position and update != 26:
+            next(loop)
+        if update % 3 == 2:
+            loader.skip(1)
+            state.write_text(json.dumps(loader.state_dict()))
+            loader = sf.load(config, prefetch=0, batch_size=[2, 4][update % 2])
+            loader.load_state_dict(json.loads(state.read_text()))
+
+    options = "explain", config, "--state", state, *["--epochs"] * epochs
+    for update in range(24, 30):
+        assert run_json(*options, "--step", update)["position"] == starts[update]
+        assert run_json(*options, "--position", starts[update])["step"] == update
+    assert run_json(*options, "--step", 26)["batches"] == 1  # the skip has cut it short
+    assert run_json(*options)["step"] == 30
+    assert "earlier state" in error_of(*options, "--step", 3)

@@ -143,3 +143,18 @@ def test_an_older_state_whose_data_now_has_other_samples_can_begin_it_again(tabl
         after(state, table().rows(12))
     renamed = sf.mix({"corrected": table().rows(12)})
     assert after(state, renamed, remix=True) == streamed(ranks(renamed, 1, 2), 3)
+
+
+def test_a_new_dataset_is_not_taken_for_a_renamed_one_by_its_length_alone():
+    def mix(name, version):
+        return sf.mix({name: sf.dataset([{"x": 1}] * 9, version=version)})
+
+    for version in "", "2026":
+        old, new = (sf.Loader(mix(name, version), 2) for name in ("old", "new"))
+        old.skip(1)
+        if version:
+            with pytest.raises(sf.StateError, match="is the data of 'old'"):
+                new.load_state_dict(old.state_dict(), remix=True)
+        else:
+            new.load_state_dict(old.state_dict(), remix=True)
+            assert new.position == 2

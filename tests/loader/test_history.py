@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardfeed as sf
-from shardfeed.loader import run
 from shardfeed.loader.loader import cursor_of
 from shardfeed.loader.state import last_settings
 from shardfeed.order import batching
@@ -148,7 +147,7 @@ def test_epochs_and_plain_resumes_add_nothing_to_a_state(sizes):
 
 
 def test_only_the_latest_legs_are_kept(monkeypatch):
-    monkeypatch.setattr(run, "MOST_LEGS", 5)
+    monkeypatch.setattr("shardfeed.loader.cursor.MOST_LEGS", 5)
     [loader] = ranks(DATA, 1, 2)
     for _ in range(20):
         loader.skip(1)

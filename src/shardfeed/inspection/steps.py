@@ -91,7 +91,7 @@ class StepFinder:
         changes = {leg.first for leg in self.cursor.history.legs} | {self.loader.batches_done}
         for step in steps:
             epoch = located.epoch
-            for _ in range(self._per_step(number)):
+            for _ in range(self._size_of(step - first, number)):
                 yield NumberedBatch(step, located)
                 number += 1
                 located = self._route.step(number) if number in changes else located.moved(1)
@@ -142,44 +142,34 @@ class StepFinder:
 
     def _first_batch(self, step: int) -> int:
         """The number of the first batch of a step, both counted from 0."""
-        start = 0
-        while True:
-            per_step = self._per_step(start)
-            if (end := self._stretch_end(start, start + step * per_step)) is None:
-                return start + step * per_step
-            start, step = end, step - -(-(end - start) // per_step)
+        if self._by_updates:
+            return self._route.first_of(step)
+        start, size = 0, self._counting.accumulation
+        while end := self._next_epoch(start, start + step * size):
+            start, step = end, step - -(-(end - start) // size)
+        return start + step * size
 
     def _step_of(self, batch: int) -> int:
-        start, step = 0, self._counting.first
-        while True:
-            per_step = self._per_step(start)
-            if (end := self._stretch_end(start, batch)) is None:
-                return step + (batch - start) // per_step
-            start, step = end, step + -(-(end - start) // per_step)
-
-    def _per_step(self, batch: int) -> int:
-        """Only updates need the batch itself, which a long history may have forgotten."""
+        start, step, size = 0, self._counting.first, self._counting.accumulation
         if self._by_updates:
-            return self._route.step(batch).accumulation
+            return step + self._route.update_of(batch)
+        while end := self._next_epoch(start, batch):
+            start, step = end, step + -(-(end - start) // size)
+        return step + (batch - start) // size
+
+    def _size_of(self, step: int, first_batch: int) -> int:
+        """The batches of a step, unless an epoch's end cuts it short."""
+        if self._by_updates:
+            return self._route.first_of(step + 1) - first_batch
         return self._counting.accumulation
 
-    def _stretch_end(self, start: int, last: int) -> int | None:
-        """The first batch up to `last` that begins a step, however short the one before it is."""
-        if self._counting.accumulation == 1 and not self._by_updates:
+    def _next_epoch(self, start: int, last: int) -> int | None:
+        """The first batch after `start`, up to `last`, at which an epoch begins a step anew."""
+        if self._counting.accumulation == 1 or not self._counting.epochs:
             return None
-        batches = range(start, last + 1)
-        inside = bisect_right(batches, self._stretch_of(start), key=self._stretch_of)
+        batches, epoch = range(start, last + 1), self._route.step(start).epoch
+        inside = bisect_right(batches, epoch, key=lambda batch: self._route.step(batch).epoch)
         return start + inside if inside < len(batches) else None
-
-    def _stretch_of(self, batch: int) -> tuple[int, ...]:
-        """It rises with each epoch of a loop over epochs, and wherever updates may change size."""
-        located = self._route.step(batch)
-        epoch = located.epoch * self._counting.epochs
-        if not self._by_updates:
-            return (epoch,)
-        leg = sum(leg.first <= batch for leg in self.cursor.history.legs if self._has_history)
-        ramp = getattr(located.steps.sizes, "starts", ())
-        return leg, bisect_right(ramp, located.mark.planned.start), epoch
 
     def _require_numbers(self) -> None:
         if not (self._has_history or self._route.passes(self.cursor.mark)):

@@ -21,7 +21,7 @@ from shardfeed.order.shuffle import Shuffle
 
 def seat(loader: Loader, place: Place) -> None:
     """Give the loader the trainer's data-parallel coordinates, unless it was given its own."""
-    cursor_of(loader).seat(place)
+    cursor_of(loader).placement.settle(place)
     if (loader.rank, loader.world_size) != place:
         raise ConfigError(
             f"The loader was made as rank {loader.rank} of {loader.world_size}, but the trainer's "

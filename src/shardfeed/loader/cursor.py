@@ -12,8 +12,8 @@ from shardfeed.loader.budget_steps import BudgetSteps
 from shardfeed.loader.feed import Feed
 from shardfeed.loader.fixed_steps import FixedSteps
 from shardfeed.loader.ranks import Place, Placement
-from shardfeed.loader.route import LocatedStep, Route
-from shardfeed.loader.run import History, Leg, Mark, Pace, Run
+from shardfeed.loader.route import LocatedStep, Route, without_oldest
+from shardfeed.loader.run import MOST_LEGS, History, Leg, Mark, Pace, Run
 from shardfeed.loader.steps import Steps
 from shardfeed.loader.supply import Supply
 from shardfeed.order.batching import LARGEST_WINDOW, Budget, Ramp
@@ -84,10 +84,6 @@ class Cursor:
             return Mark(self.mark.planned.start), self._before_update
         return self.mark, self.history
 
-    def seat(self, place: Place) -> None:
-        """Take a trainer's data-parallel coordinates, unless the loader was given its own."""
-        self.placement.settle(place)
-
     def steps(self) -> Steps:
         """The steps under the present settings. They follow a process group that is made later."""
         steps, place = self.cached_steps, self.placement.now()
@@ -137,7 +133,7 @@ class Cursor:
         """Steps counted from position 0, as if the present settings had always held."""
         steps = self.steps()
         steps.check_countable(endless)
-        return Route([Leg(0, Mark(0), "start", self._pace(endless))], lambda leg: steps)
+        return Route(History((Leg(0, Mark(0), "start", self._pace(endless)),)), lambda leg: steps)
 
     def own_route(self, endless: bool | None = None) -> Route | None:
         """The run's own steps, or None if it has gone on from a version 1 state.
@@ -149,8 +145,8 @@ class Cursor:
 
     def _own_route(self, endless: bool | None) -> Route:
         pace = self._pace(self._streams() if endless is None else endless)
-        legs = [*self._history.legs, Leg(self._batches, self.mark, "resize", pace)]
-        return Route(legs, self.steps_of)
+        legs = (*self._history.legs, Leg(self._batches, self.mark, "resize", pace))
+        return Route(self._history._replace(legs=legs), self.steps_of)
 
     def steps_of(self, leg: Leg) -> Steps:
         """The steps as a leg of the history cut them."""
@@ -173,7 +169,7 @@ class Cursor:
         if after.window and not self.mark.window:
             self._before_update = self.history
         if endless is not self._endless:
-            self._history = self.history.paced(self.mark, self._pace(endless))
+            self._begin_pace(endless)
             self._endless = endless
         self.mark, self._batches = after, self._batches + 1
         self._last_event = None if endless else "loop"
@@ -187,7 +183,7 @@ class Cursor:
     def skip(self, count: int) -> None:
         start, endless = self.position, self._streams()
         mark = self.steps().after_updates(self.mark, count, endless)
-        self._history = self.history.paced(self.mark, self._pace(endless))
+        self._begin_pace(endless)
         self.move(mark, "skip")  # not a jump: a loop that is skipped past its end is over
         self._last_event = None
         self.skipped_steps += count
@@ -195,12 +191,15 @@ class Cursor:
 
     def move(self, mark: Mark, cause: str) -> None:
         if mark != self.mark:
-            self._before_update = self.history.moved(self.mark, Mark(mark.planned.start), cause)
-            self._history = self.history.moved(self.mark, mark, cause)
+            self._before_update, self._history = (
+                self._bounded(self.history.moved(self.mark, to, cause))
+                for to in (Mark(mark.planned.start), mark)
+            )
             self.mark, self._endless = mark, None
 
     def load(self, run: Run, mark: Mark, history: History) -> None:
-        self.run, self.mark, self._history, self._batches = run, mark, history, history.batches
+        self.run, self.mark, self._batches = run, mark, history.batches
+        self._history = self._bounded(history)
         self._last_event, self._endless = "load", None
         self.jumps += 1
 
@@ -263,6 +262,12 @@ class Cursor:
             mark = self.steps().without_tail(self.mark, end)
             self.dropped_samples += mark.position - self.position
             self.move(mark, "drop")
+
+    def _begin_pace(self, endless: bool) -> None:
+        self._history = self._bounded(self.history.paced(self.mark, self._pace(endless)))
+
+    def _bounded(self, history: History) -> History:
+        return without_oldest(history, len(history.legs) - MOST_LEGS, self.run)
 
     def _pace(self, endless: bool) -> Pace:
         feed, world_size = self.feed, self.steps().place.world_size

@@ -11,6 +11,7 @@ from dataclasses import replace
 from shardfeed._errors import StateError, warn
 from shardfeed.datasets.mix_settings import unfillable
 from shardfeed.loader.feed import Feed
+from shardfeed.loader.route import without_oldest
 from shardfeed.loader.run import History, Mark, Run
 from shardfeed.loader.sources import compare
 from shardfeed.loader.state import Saved, damaged
@@ -82,7 +83,7 @@ class _Resumption:
         )
         history = saved.history
         if self._new_lengths or not self._feed.ragged:
-            history = history.without_budgets()
+            history = without_oldest(history, history.budgeted_legs, run)
         if mark != saved.mark:
             history = history.moved(saved.mark, mark, "drop")
         return run, mark, history
@@ -112,7 +113,7 @@ class _Resumption:
         for name in sorted(records.keys() - saved.keys() - {*self._changed}):
             # Of an `sf.dataset` without a version, only the length is known.
             identity = records[name].identity
-            if identity in gone and json.loads(identity).get("version", "") is not None:
+            if identity in gone and json.loads(identity).get("version") != "":
                 raise StateError(
                     f"The new source {name!r} is the data of {gone[identity]!r}. Sources are "
                     "matched by name, so it would begin again and repeat samples. Keep the old "

@@ -196,6 +196,7 @@ class History(NamedTuple):
     legs: tuple[Leg, ...] = ()
     batches: int = 0
     complete: bool = True  # if not, batches are counted from the loading of a version 1 state
+    continued: int = 0  # of the batches before the first leg, those that began no update
 
     def moved(self, start: Mark, mark: Mark, cause: str) -> "History":
         """After a move from `start` to `mark` that took no batch."""
@@ -213,11 +214,11 @@ class History(NamedTuple):
             return self
         return self._with(Leg(self.batches, mark, "resize", pace), mark)
 
-    def without_budgets(self) -> "History":
-        """For when lengths have changed or gone, so that old sort windows cannot be planned."""
+    @property
+    def budgeted_legs(self) -> int:
+        """How many legs there are up to the last one under a budget."""
         budgeted = (isinstance(leg.pace and leg.pace.sizes, Budget) for leg in self.legs)
-        kept = max((index + 1 for index, lost in enumerate(budgeted) if lost), default=0)
-        return self._replace(legs=self.legs[kept:])
+        return max((count for count, found in enumerate(budgeted, 1) if found), default=0)
 
     @property
     def last_pace(self) -> Pace | None:
@@ -225,7 +226,7 @@ class History(NamedTuple):
 
     def _with(self, leg: Leg, reached: Mark) -> "History":
         """Begin a leg. The one before has ended at `reached`, and needs no more of its ramp."""
-        legs = list(self.legs[1 - MOST_LEGS :])
+        legs = list(self.legs)
         if legs and (pace := legs[-1].pace):
             sizes = pace.sizes.between(0, reached.position)
             legs[-1] = legs[-1]._replace(pace=pace._replace(sizes=sizes))

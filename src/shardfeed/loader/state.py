@@ -10,6 +10,7 @@ fresh loader's state, so no version may add a key. Versions append to its lists 
   first may be a hash that stands for a long stretch of the loader's own schedule;
 - `origin` is followed, from version 2, by a hash of the weights as they were written and by the
   history, and from version 3 by `Timeline.lags_from` and the latest `set_weights`, if any;
+- the history ends, from version 3, with `History.continued`, unless that is 0;
 - a budget or a ramp has, from version 3, its fields that have defaults, if any of those is set.
 """
 
@@ -78,7 +79,8 @@ def encode(
     sources = sorted([*records.items(), *run.retired])
     phases, origin = _encode_phases(run, mark, [name for name, _ in sources])
     legs = [[n, *_encode_mark(at), cause, _listed(pace)] for n, at, cause, pace in history.legs]
-    past = [*_encode_mark(origin), written, [legs, *history[1:]], timeline.lags_from]
+    counted = history[1:] if history.continued else history[1:3]
+    past = [*_encode_mark(origin), written, [legs, *counted], timeline.lags_from]
     if steering := run.steering:
         past.append([steering.start, [[name, str(w)] for name, w in steering.weights.items()]])
     return {
@@ -319,14 +321,17 @@ def _read_phase(
     return Phase(start, method, weights, quotas)
 
 
-def _read_history(entries: Any, batches: object, complete: object) -> History:
-    batches, legs, first = integer("batches", batches, 0), [], 0
+def _read_history(
+    entries: Any, batches: object, complete: object, continued: object = 0
+) -> History:
+    batches, legs = integer("batches", batches, 0), []
     _require(isinstance(complete, bool) and len(entries) <= MOST_LEGS, "the history")
+    continued = first = integer("a number of batches", continued, 0, batches)
     for number, position, window, cause, pace in entries:
         first = integer("a batch's number", number, first, batches)
         mark, pace = _read_mark(position, window), None if pace is None else _read_pace(*pace)
         legs.append(Leg(first, mark, one_of("cause", cause, CAUSES), pace))
-    return History(tuple(legs), batches, bool(complete))
+    return History(tuple(legs), batches, bool(complete), continued)
 
 
 def _require(condition: bool, what: str) -> None:
