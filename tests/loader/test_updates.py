@@ -303,3 +303,13 @@ def test_a_models_gradient_is_the_same_with_and_without_balance(blend):
 
     for layout in (4, 1, True), (2, 3, True), (1, 24, False):
         torch.testing.assert_close(gradient(*layout), gradient(4, 1, False), rtol=1e-10, atol=1e-12)
+
+
+def test_find_follows_the_lanes_of_a_short_last_update(views):
+    data = sf.mix({"a": views["a"]}, size=27)
+    loaders = ranks(data, 2, 4, global_batch_size=16, shuffle="local", drop_last=False)
+    batches = flat(flat([next_update(loaders, endless=False) for _ in range(2)]))
+    samples = [sample for _, sample in pairs(*batches) if sample >= 0]
+    assert [loaders[0].find("a", sample, until=27) for sample in samples] == [
+        [n] for n in range(27)
+    ]

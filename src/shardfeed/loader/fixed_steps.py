@@ -87,9 +87,9 @@ class FixedSteps(Steps):
 
     def place_of(self, position: int, mark: Mark, endless: bool) -> int:
         """Where balance puts a position of the update at `mark`, with batches end to end."""
-        update = self._update(mark, self._epoch_end(mark, endless))
-        if not self.balances or len(update) < self._measures(update.start)[1]:
+        if not self.balances:
             return position
+        update = self._update(mark, self._epoch_end(mark, endless))
         dealt = self._dealt(update, range(self.place.world_size))
         return update.start + int(np.flatnonzero(dealt == position)[0])
 
