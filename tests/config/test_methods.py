@@ -88,6 +88,12 @@ def test_by_divides_tokens(load, data, tokenizer):
     assert_same(load(text), sf.Loader(sf.mix({n: one.pack(256) for n, one in parts.items()}), 2))
     with pytest.raises(sf.ConfigError, match="condition"):
         load(text, exclude=[1])
+    parts["no"] = parts["no"].exclude([1, 30])
+    excluded = load(text + "\nexclude: {no: [1, 30]}")
+    assert_same(excluded, sf.Loader(sf.mix({n: one.pack(256) for n, one in parts.items()}), 2))
+    assert excluded.stats()["excluded"] == sum(len(parts["no"].document(n)) for n in (1, 30))
+    with pytest.raises(sf.ConfigError, match="exclude: 'sv'"):
+        load(text, exclude={"sv": [1]})
 
 
 def test_pairs_raw_prepared_and_tokenized(load, data, tokenizer):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardfeed._checks import one_of
 from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.config import keys
 from shardfeed.config.settings import Config, MixConfig, SourceConfig, located, unsuitable
@@ -49,8 +50,7 @@ def open_sources(config: Config) -> list[OpenedSource]:
     for source in config.sources.values():
         with located(source.place):
             try:
-                data = _excluded(source, _open_source(source, tokenizers))
-                opened += _divided(config, source, data)
+                opened += _divided(config, source, _open_source(source, tokenizers))
             except MissingSplit as error:
                 if not source.held_out:
                     raise
@@ -210,9 +210,9 @@ def _split_addition(source: SourceConfig, data: Data) -> Mapping[str, Data]:
         return {max(shares, key=shares.get): data}
 
 
-def _excluded(source: SourceConfig, parts: list[Any]) -> list[Data]:
-    """A source's own data and its additions, without what `exclude` names in any of them."""
-    if (which := source.settings.get("exclude")) is None:
+def _excluded(source: SourceConfig, parts: list[Any], which: Any) -> list[Data]:
+    """Some data and its additions, without what an `exclude` names in any of them."""
+    if which is None:
         return parts
     if isinstance(which, ListFile):
         which = _read_list(which.path, source.settings.get("storage_options"))
@@ -220,8 +220,11 @@ def _excluded(source: SourceConfig, parts: list[Any]) -> list[Data]:
         return [*Utterances._excluding(parts, which)]
     if isinstance(which, str):
         return [part.exclude(which) for part in parts]
-    if "by" in source.settings:
-        raise ConfigError("Each part of by numbers its documents anew. Exclude a condition.")
+    if "by" in source.settings and not isinstance(source.settings["exclude"], dict):
+        raise ConfigError(
+            "Each part of by numbers its own documents. Name the part, as in "
+            "`exclude: {en: [714]}`, or exclude a condition."
+        )
     try:
         numbers = np.asarray([*map(int, which)] if _is_text(which) else which).ravel()
     except (ValueError, TypeError) as error:
@@ -256,12 +259,20 @@ def _read_list(path: str, options: StorageOptions | None) -> Any:
 
 
 def _divided(config: Config, source: SourceConfig, data: list[Any]) -> list[OpenedSource]:
+    """The source, or its parts by `by`. A mapping in `exclude` has an entry for some parts."""
+    which = source.settings.get("exclude")
+    by_part, which = (which, None) if isinstance(which, dict) else ({}, which)
+    data = _excluded(source, data, which)
     if "by" not in source.settings:
+        if by_part:
+            raise ConfigError("exclude takes a mapping only beside by. Give a list or a condition.")
         return [OpenedSource(source.name, source, data, data)]
     parts: dict[str, list[Data]] = {}
     for whole in data:
         for value, part in whole.by(source.settings["by"]).items():
             parts.setdefault(value, []).append(part)
+    for value, which in by_part.items():
+        parts[value] = _excluded(source, parts[one_of("part in exclude:", value, parts)], which)
     prefix = f"{source.name}/" if config.named else ""
     return [OpenedSource(prefix + value, source, own, data) for value, own in parts.items()]
 

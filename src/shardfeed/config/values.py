@@ -149,13 +149,16 @@ class ListFile(NamedTuple):
 
 
 def exclusions(value: Any, origin: ValueOrigin) -> Any:
-    """A condition, a list of numbers or ids, or the path of a file that lists them."""
+    """A condition, a list of numbers or ids, or a file that lists them; or one for each part."""
     if isinstance(value, Mapping):
-        raise expected("a condition, a list, or a .npy or .txt file", value)
+        if any(isinstance(one, Mapping | None) for one in value.values()):
+            raise expected("a condition, a list or a file for each part of by", value)
+        return {str(part): exclusions(one, origin) for part, one in value.items()}
     is_path = isinstance(value, str) and re.search(r"\.(npy|txt)$", value, re.IGNORECASE)
     if is_path or isinstance(value, os.PathLike):
         return ListFile(path(value, origin))
-    return words(value, origin) if isinstance(value, list) or is_number(value) else value
+    is_listed = isinstance(value, str) and all(map(is_number, _items(value)))
+    return words(value, origin) if is_listed or isinstance(value, list) else value
 
 
 def names(value: Any, origin: ValueOrigin) -> dict[str, Any]:
