@@ -133,3 +133,16 @@ def test_a_record_that_cannot_be_read_is_a_problem(tmp_path):
     [problem] = run_json("verify", manifest, code=1)["problems"]
     assert (problem["kind"], problem["path"]) == ("corrupt", str(manifest))
     assert "line 4" in run("inspect", manifest, code=1).err
+
+
+def test_a_report_measures_padding_without_decoding(tmp_path):
+    """A clip that is decoded and found broken would count as padding."""
+    manifest = write_clips(tmp_path, "all", [{"duration": 0.5}] * 12)
+    options = manifest, "--pack", 2, "--batch-size", 3, "--pad-to", 250, "--max-frames", 250
+    with sf.Loader(sf.utterances(manifest, max_frames=250).pack(2), 3, pad_to=250) as loader:
+        next(iter(loader))
+        padding = loader.stats()["padding"]
+    for clip in tmp_path.glob("*.flac"):
+        clip.write_bytes(b"broken")
+    facts = run_json("report", *options, "--out", tmp_path / "report.html")
+    assert facts["measured"]["padding"] == pytest.approx(padding) == 0.2

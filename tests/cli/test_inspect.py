@@ -306,3 +306,12 @@ def test_a_config_is_refused_as_by_a_loader_and_an_option_settles_it(tmp_path):
     ):
         [facts] = run_json("inspect", tmp_path / arguments[0], *arguments[1:])["sources"]
         assert facts["dropped_tokens"] == 80
+
+
+def test_a_shard_that_the_parts_of_by_share_counts_once(tmp_path):
+    rows = [{"input_ids": [1, 2, 3], "lang": "abc"[n % 3], "n": n} for n in range(30)]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    whole = run_json("inspect", tmp_path, "--where", "n < 24")
+    parts = run_json("inspect", tmp_path, "--where", "n < 24", "--by", "lang")
+    assert (parts["shards"], parts["bytes"], parts["num_tokens"]) == (1, whole["bytes"], 72)
+    assert [one["left_out"]["documents"] for one in parts["sources"]] == [6] * 3

@@ -37,9 +37,10 @@ class Survey:
     def __init__(self, target: Target, steps: int | None, tokenizer: str | None) -> None:
         self.target = target
         self.facts, self.lengths = summarize(target, steps, tokenizer)
-        loader = target.loader(**Contents.settings(target))
-        self._cursor = cursor_of(loader)
-        self.contents = Contents(target, loader, tokenizer)
+        self.contents = Contents(target, target.loader(**Contents.settings(target)), tokenizer)
+        # With no other field, a batch of speech has its size from the lengths, and is not decoded.
+        self._cursor = cursor_of(target.loader(fields="sample_ids", fold_to=None))
+        self._route = self._cursor.route(True)
         self.samples: int = self.facts["run"]["samples"]
 
         drawn = self._cursor.run.timeline.counts(self.samples)
@@ -57,7 +58,7 @@ class Survey:
 
     def entries(self, step: int) -> list[Entry]:
         """What rank 0's batch holds, without any padding that was stored with it."""
-        entries = self.contents.entries(self._cursor.route(True).step(step).rows(0))
+        entries = self.contents.entries(self._rows(step))
         for entry in entries:
             pad = self.target.sources[entry["source"]].source.settings.get("stored_pad", False)
             if pad is not False:
@@ -67,7 +68,11 @@ class Survey:
 
     def usage(self, step: int) -> tuple[int, int]:
         """The length of rank 0's batch without its padding, and with it."""
-        return self._usage_of(self._cursor.route(True).step(step).rows(0))
+        return self._usage_of(self._rows(step))
+
+    def _rows(self, step: int) -> Rows:
+        """Under a `global_batch_size`, those of an update's first batch."""
+        return self._route.step(self._route.first_of(step)).rows(0)
 
     def _usage_of(self, rows: Rows) -> tuple[int, int]:
         job = self._cursor.feed.batcher.run(rows).job
@@ -93,7 +98,7 @@ class Survey:
 
     def _balance(self) -> Facts | None:
         """How much of the time the ranks' attention is busy, if they have packed rows to share."""
-        step, costs = self._cursor.route(True).step(0), list[np.ndarray]()
+        step, costs = self._route.step(0), list[np.ndarray]()
         while step.world_size > 1 and len(costs) < _MEASURED_STEPS and step.position < self.samples:
             if (own := step.costs()) is None:
                 break
@@ -116,7 +121,7 @@ class Survey:
         per_second = self.target.kind.units.per_second
         left = per_second * _MEASURED_SECONDS or _MEASURED_TOKENS
         padding, files = list[tuple[int, int]](), []
-        step = self._cursor.route(True).step(0)
+        step = self._route.step(0)
         while len(padding) < count and left > 0:
             rows, step = step.rows(0), step.moved(1)
             used, capacity = self._usage_of(rows)

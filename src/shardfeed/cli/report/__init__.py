@@ -3,6 +3,7 @@
 from os import PathLike
 from pathlib import Path
 
+from shardfeed._checks import integer
 from shardfeed._display import byte_size
 from shardfeed._errors import ConfigError
 from shardfeed.cli.output import say, show_json
@@ -36,7 +37,7 @@ def report(
     """
     from shardfeed.cli.report.page import ReportPage  # matplotlib is slow to import
 
-    out = Path(out)
+    out, step = Path(out), integer("--step", step, 0)
     _check_writable(out)
     target.assume_sizes()
     survey = Survey(target, steps, tokenizer)

@@ -52,7 +52,7 @@ class TokenInspector(Inspector):
     fields = ("input_ids", "targets", "attention_mask")
     usual_batch: ClassVar = {"batch_size": 32}
     own_loader_keys = ("fold_to",)
-    summed = ("shards", "bytes", "num_tokens", "num_documents")
+    summed = ("num_tokens", "num_documents")
     check_files = staticmethod(check_files)
 
     @staticmethod
@@ -81,23 +81,25 @@ class TokenInspector(Inspector):
             "pairs": streams[0].paired,
             "format": distinct(encoding.format for encoding in encodings),
             "dtype": distinct(corpus.dtype.name for corpus in corpora),
-            "shards": sum(len(stream.paths) for stream in streams),
-            "bytes": sum(
-                int(one.lengths @ one.records["width"].astype(np.int64)) for one in streams
-            ),
+            **_stored_size(streams),
             "num_tokens": sum(corpus.num_tokens for corpus in corpora),
             "num_documents": sum(corpus.num_documents for corpus in corpora) if known else None,
             "empty_documents": sum(len(one._documents.empty) for one in corpora) if known else None,
             "boundaries": _boundaries(streams[0]),
             "column": distinct(encoding.column for encoding in encodings) or None,
             "mask": distinct(encoding.mask for encoding in encodings) or None,
-            "left_out": added(corpus.left_out for corpus in corpora),
+            "left_out": added(corpus.left_out for corpus in self.undivided),
             "tokenizer": streams[0].tokenizer and streams[0].tokenizer.name,
             "vocab_size": streams[0].vocab_size,
         }
         if any(stream.masked for stream in streams):
             facts |= self._mask_facts(scan, tokenizer)
         return facts | self._view_facts(), lengths
+
+    @classmethod
+    def totals(cls, inspectors: Sequence[Any], facts: Sequence[Facts]) -> Facts:
+        streams = [stream for one in inspectors for stream in one._streams]
+        return super().totals(inspectors, facts) | _stored_size(streams)
 
     @staticmethod
     def lines(facts: Facts) -> Shown:
@@ -340,6 +342,15 @@ class TokenInspector(Inspector):
         (shard,), (start,) = (one.tolist() for one in stream.locate(np.array([position])))
         path = stream.paths[shard]
         return self.tokens_of({"path": path, "offset": start, "length": min(length, _EXAMPLE)})
+
+
+def _stored_size(streams: Sequence[Stream]) -> Facts:
+    """A shard that several share, as the parts of `by` do, counts once."""
+    sizes: dict[tuple[str, int], int] = {}
+    for stream in {id(one): one for one in streams}.values():
+        places = zip(stream.paths, stream.starts.tolist(), strict=True)
+        sizes.update(zip(places, (stream.lengths * stream.records["width"]).tolist(), strict=True))
+    return {"shards": len({path for path, _ in sizes}), "bytes": sum(sizes.values())}
 
 
 def _stretches(stream: Stream, scan: bool) -> list[tuple[Shard, int, int]]:
