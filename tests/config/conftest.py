@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -13,9 +15,9 @@ def documents(count, salt):
     return [[*((np.arange(n) * 7 + i + salt) % 95 + 4), 99] for i, n in enumerate(lengths)]
 
 
-@pytest.fixture
-def data(tmp_path):
-    folder = tmp_path / "data"
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
     for name in ("web", "books", "code"):
         (folder / name).mkdir(parents=True)
     for salt, name in enumerate(["val_0", "train_1", "train_2"]):
@@ -25,6 +27,11 @@ def data(tmp_path):
     write_corpus(folder / "mel", clips(np.arange(90) * 13 % 80 + 5, 4, ("en", "no", "de")), 45)
     write_tokenizer(folder / "tokenizer.json", ["?", "clip", "en", "no", "de", "é"])
     return folder
+
+
+@pytest.fixture
+def data(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "data")
 
 
 @pytest.fixture

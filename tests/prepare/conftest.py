@@ -1,9 +1,11 @@
+import functools
 import pickle
 from concurrent.futures import Future
 
 import pytest
 
 import shardfeed as sf
+from shardfeed.formats import engines
 from shardfeed.prepare import _pipeline, _workers
 from support.prepare import byte_level_tokenizer, documents, write_files
 
@@ -54,8 +56,12 @@ class InProcess(_workers.WorkerGroup):
         pass
 
 
+load_once = functools.lru_cache(maxsize=6)(engines._load)
+
+
 @pytest.fixture
 def in_process(monkeypatch):
-    """Saves the start of worker processes, in tests that are not about them."""
+    """Saves the start of worker processes and of their engines, in tests not about them."""
+    monkeypatch.setattr(engines, "_load", load_once)
     monkeypatch.setattr(_pipeline, "start_workers", InProcess)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
