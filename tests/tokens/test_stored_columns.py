@@ -192,11 +192,24 @@ def test_tokenized_pairs_are_one_document_each(tmp_path, write, roles, suffix):
     assert not sf.tokens(tmp_path / "a", column=f"chosen{suffix}")._stream.paired
 
 
-@pytest.mark.parametrize(("rejected", "fault"), [([4], "equal answers"), ([], "lacks an answer")])
-def test_a_pair_needs_two_answers(tmp_path, rejected, fault):
-    stored = {"prompt_ids": [[1], [2]], "chosen_ids": [[3], [4]], "rejected_ids": [[5], rejected]}
-    with pytest.raises(sf.DataError, match=rf"\[2, 4.*{fault}"):
-        sf.tokens(write_arrow(tmp_path / "a.arrow", stored))
+@pytest.mark.parametrize(("chosen", "rejected"), [([4], [4]), ([4], []), (None, [4]), ([], [])])
+@pytest.mark.parametrize("write", [write_arrow, write_parquet])
+def test_a_pair_without_two_answers_stops_the_run_or_is_skipped(tmp_path, write, chosen, rejected):
+    suffix = write.__name__.removeprefix("write_")
+    good, bad = ([1], [3], [5]), ([2], chosen, rejected)
+    for name, rows in {"a": [good], "b": [bad, bad, ([6], [7], [8]), bad]}.items():
+        stored = dict(zip(PAIRS, map(list, zip(*rows, strict=True)), strict=True))
+        stored = {f"{role}_ids": cells for role, cells in stored.items()}
+        write(tmp_path / f"{name}.{suffix}", stored | {"n": [*range(len(rows))]}, rows=2)
+    with pytest.raises(sf.DataError, match=rf"3 of 5 pairs.* 1, in .*b\.{suffix}.*skip_bad"):
+        sf.pairs(tmp_path)
+    with pytest.warns(UserWarning, match="3 of 5 pairs"):
+        corpus = sf.pairs(tmp_path, skip_bad=True)
+    batch = sf.Loader(corpus.rows(2), 2, shuffle=False, fields=("dpo", "n")).batch(0)
+    assert batch["input_ids"].tolist() == [[1, 3], [6, 7], [1, 5], [6, 8]]
+    assert batch["n"].tolist() == [0, 2]
+    packed = [sample["input_ids"].tolist() for sample in corpus.pack(4)]
+    assert sorted(packed) == [[1, 3, 1, 5], [6, 7, 6, 8]]
 
 
 def test_pairs_and_documents_are_not_one_corpus(tmp_path):

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from shardfeed import prepare
@@ -34,7 +35,7 @@ def text(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
     first = next(iter(inputs), None) if isinstance(inputs, Sequence) else None
     if isinstance(first, str) and _PROSE.fullmatch(first) and not os.path.exists(first):
         raise ConfigError('A string is read as a path. Pass texts as a column: {"text": texts}.')
-    return _prepared(prepare.text, inputs, tokenizer, options)
+    return tokens(_prepared(prepare.text, inputs, tokenizer, options))
 
 
 def chats(inputs: Inputs, *, tokenizer: Any, **options: Any) -> Corpus:
@@ -43,27 +44,30 @@ def chats(inputs: Inputs, *, tokenizer: Any, **options: Any) -> Corpus:
     Args:
         options: Those of `sf.prepare.chat`, such as `split`, `template` and `train_on`.
     """
-    return _prepared(prepare.chat, inputs, tokenizer, options)
+    return tokens(_prepared(prepare.chat, inputs, tokenizer, options))
 
 
-def pairs(inputs: Inputs, *, tokenizer: Any = None, **options: Any) -> Corpus:
+def pairs(
+    inputs: Inputs, *, tokenizer: Any = None, vocab_size: int | None = None, **options: Any
+) -> Corpus:
     """As `sf.text`, for preference pairs. Each is one sample of `rows` or `pack`.
 
     It also opens a folder from `sf.prepare.pairs` and, without a tokenizer, tables with TRL's
     tokenized columns. Those take the options of `sf.tokens`.
 
     Args:
+        vocab_size: Makes an id outside `range(vocab_size)` an error when it is read.
         options: Those of `sf.prepare.pairs`, such as `split`, `template` and `keep`.
     """
     if are_raw_pairs(inputs, tokenizer, options.get("storage_options")):
-        return _prepared(prepare.pairs, inputs, tokenizer, options)
+        return tokens(_prepared(prepare.pairs, inputs, tokenizer, options), vocab_size=vocab_size)
     remedy = "To tokenize pairs, pass tokenizer= and the raw data."
     for name in sorted(options.keys() - inspect.signature(tokens).parameters.keys()):
         raise ConfigError(f"{name}= has no effect on pairs that are tokenized already. {remedy}")
     try:
-        corpus = tokens(inputs, **options)
+        corpus = tokens(inputs, vocab_size=vocab_size, **options)
     except ShardfeedError as error:
-        error.args = (f"{error} {remedy}",)
+        error.args = (f"{error} If these pairs are text, pass tokenizer=.",)
         raise
     if not corpus._stream.paired:
         raise ConfigError(f"{corpus._stream} holds tokens, but no pairs. {remedy}")
@@ -84,7 +88,7 @@ def are_raw_pairs(inputs: Any, tokenizer: Any, storage_options: StorageOptions |
 
 def _prepared(
     convert: Callable[..., Summary], inputs: Inputs, tokenizer: Any, options: dict[str, Any]
-) -> Corpus:
+) -> Path | str:
     if "out" in options:
         raise ConfigError(f"To write shards into a folder, use sf.prepare.{convert.__name__}.")
-    return tokens(convert(inputs, tokenizer=tokenizer, out=CACHE, **options).folder)
+    return convert(inputs, tokenizer=tokenizer, out=CACHE, **options).folder

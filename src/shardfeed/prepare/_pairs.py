@@ -9,6 +9,7 @@ import numpy as np
 from shardfeed._errors import ConfigError, spelt
 from shardfeed.discovery import Inputs
 from shardfeed.formats.tokenizers import LoadedTokenizer, open_tokenizer
+from shardfeed.formats.tokens.pairs import LENGTHS
 from shardfeed.prepare._chat_job import ChatJob, first_rows
 from shardfeed.prepare._chat_styles import ChatTokens
 from shardfeed.prepare._conversations import (
@@ -29,7 +30,6 @@ from shardfeed.tables import SPLIT
 
 _SIDES = ("chosen", "rejected")
 _QUESTIONS = ("question", "query", "input")  # are the prompt of a row that has no other
-_LENGTHS = ("prompt_length", "chosen_length")
 _EQUAL = "'chosen' and 'rejected' are equal, so there is no preference to learn. Remove the row."
 
 
@@ -82,7 +82,7 @@ def pairs(
     rows = _Pairs(column)
     sample = first_rows(source, columns, "pairs", rows.with_prompt)
     kept = ColumnKeeper.of(keep, source.tables)
-    if name := next((name for name in kept.names if name in _LENGTHS), None):
+    if name := next((name for name in kept.names if name in LENGTHS), None):
         raise ConfigError(f'The name {name!r} is taken. Pass keep=["own_{name}={name}"].')
     loaded = open_tokenizer(tokenizer)
     texts = []
@@ -90,9 +90,8 @@ def pairs(
         with contextlib.suppress(ValueError):
             texts.append(_needs_no_template(rows.with_prompt(lower_case(row)), loaded))
     template = "none" if template is None and texts and all(texts) else template
-    job = ChatJob(
-        "pairs", source, columns, sample, _Pairs(column, template == "none"), kept, _LENGTHS
-    )
+    rows = rows._replace(plain=template == "none")
+    job = ChatJob("pairs", source, columns, sample, rows, kept, LENGTHS)
     return job.complete(run, loaded, template, shard_tokens, engine)
 
 

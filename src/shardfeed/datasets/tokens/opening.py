@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shardfeed._checks import optional_integer
+from shardfeed._checks import flag, optional_integer
 from shardfeed._errors import ConfigError, DataError, some, warn
 from shardfeed.datasets.tokens.corpus import Corpus
+from shardfeed.datasets.tokens.pairs import check_pairs
 from shardfeed.datasets.tokens.shards import Stream, check_storable
 from shardfeed.discovery import Inputs, discover
 from shardfeed.discovery.splits import ALL, MissingSplit, in_split, split_name
@@ -44,6 +45,7 @@ def tokens(
     eos: int | None = None,
     bos: int | None = None,
     vocab_size: int | None = None,
+    skip_bad: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> Corpus:
     """Open token shards where they lie.
@@ -65,9 +67,10 @@ def tokens(
         eos: The id that ends each document, in files without an index of documents.
         bos: The id that begins each. In `rows` and `pack` it is also a document's last target.
         vocab_size: Makes an id outside `range(vocab_size)` an error when it is read.
+        skip_bad: Count and skip preference pairs that lack an answer or have two equal ones.
         storage_options: Settings for an object store.
     """
-    options = read_options(dtype, column, mask)
+    options, skip_bad = read_options(dtype, column, mask), flag("skip_bad", skip_bad)
     given = _Vocabulary(
         optional_integer("eos", eos, 0),
         optional_integer("bos", bos, 0),
@@ -89,6 +92,8 @@ def tokens(
 
     stream = Stream(catalog, *vocabulary)
     _check_ids(stream)
+    if stream.paired:
+        check_pairs(stream, skip_bad)
     return Corpus(stream, catalog.dtype)
 
 

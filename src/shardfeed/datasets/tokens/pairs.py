@@ -2,10 +2,31 @@
 
 import numpy as np
 
-from shardfeed._errors import DataError
-from shardfeed.datasets.tokens.columns import document_values
-from shardfeed.datasets.tokens.documents import Documents
+from shardfeed._errors import DataError, warn
+from shardfeed.datasets.tokens.columns import document_tables, document_values
+from shardfeed.datasets.tokens.documents import Documents, documents
 from shardfeed.datasets.tokens.pieces import CHOSEN, PROMPT, REJECTED, Pieces, RowRules
+from shardfeed.datasets.tokens.shards import Stream
+from shardfeed.formats.tokens.pairs import LENGTHS
+
+
+def check_pairs(stream: Stream, skip_bad: bool) -> None:
+    """Refuse or count the bad pairs of tables, which are read as empty documents."""
+    if not any(encoding.column for encoding in stream.catalog.encodings):
+        return  # `prepare` has seen to them
+    every = documents(stream, "Reading pairs")
+    if not len(every.empty):
+        return
+    fault = f"{len(every.empty):,} of {every.count:,} pairs lack an answer or have two equal ones"
+    if skip_bad:
+        warn(f"In {stream}, {fault}. They are skipped.")
+        return
+    tables = document_tables(stream, LENGTHS)
+    path = next(shard.path for shard, table in tables if 0 in table[LENGTHS[1]].to_numpy())
+    raise DataError(
+        f"{fault}. The first is pair {every.empty[0]:,}, in {path}. Remove those rows. Or pass "
+        "--skip-bad (skip_bad=True) to count and skip them."
+    )
 
 
 class PairLayout:
@@ -13,8 +34,7 @@ class PairLayout:
 
     def __init__(self, rules: RowRules, documents: Documents) -> None:
         self._rules, self._documents = rules, documents
-        self._prompt = document_values(rules.stream, "prompt_length")
-        self._chosen = document_values(rules.stream, "chosen_length")
+        self._prompt, self._chosen = (document_values(rules.stream, name) for name in LENGTHS)
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
         """A row for each of these pairs, with the lengths of its sequences."""

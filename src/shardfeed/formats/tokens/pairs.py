@@ -1,20 +1,19 @@
 """Preference pairs in TRL's tokenized columns, as `prepare pairs` would store them.
 
-A pair is one document: its prompt, its chosen answer and its rejected one, end to end.
+A pair is one document: its prompt, its chosen answer and its rejected one, end to end. A
+bad pair, whose answers are equal or which lacks one, is an empty document.
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shardfeed._errors import DataError
 from shardfeed._lazy import pa
 from shardfeed.formats.tokens.containers import Cells, Container
 from shardfeed.formats.tokens.roles import ID_COLUMNS, MASK_WORD
-from shardfeed.formats.tokens.runs import offsets
 
 _ROLES = ("prompt", "chosen", "rejected")
-_LENGTHS = ("prompt_length", "chosen_length")
+LENGTHS = ("prompt_length", "chosen_length")
 
 
 def pair_columns(container: Container) -> list[str] | None:
@@ -38,9 +37,9 @@ class PairRows(Container):
         super().__init__(whole.file, whole.dtype)
         self._whole, self._columns = whole, columns
         self.list_names = ID_COLUMNS[:1]
-        self.scalar_names = tuple(dict.fromkeys([*whole.scalar_names, *_LENGTHS]))
+        self.scalar_names = tuple(dict.fromkeys([*whole.scalar_names, *LENGTHS]))
         others = {name: type for name, type in whole.types.items() if name not in whole.list_names}
-        self.types = {**others, **dict.fromkeys([*self.list_names, *_LENGTHS], "int64")}
+        self.types = {**others, **dict.fromkeys([*self.list_names, *LENGTHS], "int64")}
 
     def groups(self) -> Iterator[int]:
         return self._whole.groups()
@@ -52,44 +51,36 @@ class PairRows(Container):
         return (self._joined(cells, names) for cells in self._whole.batches(key, self._columns))
 
     def scalars(self, key: int, names: Sequence[str]) -> "pa.Table":
-        stored = [name for name in names if name not in _LENGTHS]
+        stored = [name for name in names if name not in LENGTHS]
         table = self._whole.scalars(key, stored) if stored else pa.table({})
         columns = dict(zip(table.column_names, table.columns, strict=True))
         if len(stored) < len(names):
             batches = self._whole.batches(key, self._columns)
-            lengths = np.hstack([_lengths([cells[n] for n in self._columns]) for cells in batches])
-            columns |= dict(zip(_LENGTHS, lengths, strict=False))
+            lengths = np.hstack([self._pairs(cells)[1] for cells in batches])
+            columns |= dict(zip(LENGTHS, lengths, strict=False))
         return pa.table(columns, metadata=table.schema.metadata)
 
     def _joined(self, cells: dict[str, Cells], names: Sequence[str]) -> dict[str, Cells]:
         for name in {*names} - {*self.list_names}:
             raise self.unreadable(name)
+        ids, lengths = self._pairs(cells)
+        return {self.list_names[0]: Cells.of(ids, lengths.sum(0))}
+
+    def _pairs(self, cells: dict[str, Cells]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and three rows of lengths: of the prompts, the chosen and the rejected."""
         for name in (name for name in self._columns if cells[name].dtype.kind not in "iu"):
             raise self._whole.unreadable(name)
         parts = [cells[name] for name in self._columns]
-        lengths = _lengths(parts)
+        lengths = np.zeros((3, len(parts[0].lengths)), np.int64)
+        lengths[-len(parts) :] = [part.lengths for part in parts]
         role = np.repeat(np.tile(np.arange(3, dtype=np.uint8), lengths.shape[1]), lengths.T.ravel())
         dtype = np.result_type(*(part.dtype for part in parts))
         ids = np.empty(len(role), dtype if dtype.kind in "iu" else np.int64)
         for number, part in enumerate(parts, 3 - len(parts)):
             ids[role == number] = part.values()
 
-        ends = offsets(lengths.sum(0))[1:]
-        for row in np.flatnonzero((lengths[1] == lengths[2]) | ~lengths[1:].all(0)).tolist():
-            chosen, rejected = lengths[1:, row]
-            first, second = np.split(ids[ends[row] - chosen - rejected : ends[row]], [chosen])
-            if chosen != rejected or np.array_equal(first, second):
-                fault = "has two equal answers" if chosen and rejected else "lacks an answer"
-                start = ids[ends[row] - lengths[:, row].sum() : ends[row]][:8].tolist()
-                raise DataError(
-                    f"{self.file}: the pair that starts with the ids {start} {fault}. Remove such "
-                    f"rows: keep those where {' and '.join(self._columns[-2:])} differ and are "
-                    "not empty."
-                )
-        return {self.list_names[0]: Cells.of(ids, lengths.sum(0))}
-
-
-def _lengths(parts: Sequence[Cells]) -> np.ndarray:
-    """Three rows: of the prompts, of the chosen answers and of the rejected ones."""
-    none = [np.zeros_like(parts[0].lengths)] * (3 - len(parts))
-    return np.stack([*none, *(part.lengths for part in parts)])
+        is_good, ends = lengths[1:].min(0) > 0, lengths.sum(0).cumsum()
+        for row in np.flatnonzero(lengths[1] == lengths[2]):
+            chosen, rejected = np.split(ids[ends[row] - 2 * lengths[1, row] : ends[row]], 2)
+            is_good[row] = not np.array_equal(chosen, rejected)
+        return ids[is_good.repeat(lengths.sum(0))], lengths * is_good
