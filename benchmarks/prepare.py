@@ -1,6 +1,7 @@
 """`shardfeed prepare` beside the bare tokenizer, datatrove and Lhotse, and its peak memory.
 
     python benchmarks/prepare.py text DOCUMENTS.jsonl.gz      (with datatrove, if it is installed)
+    python benchmarks/prepare.py tokenizer DOCUMENTS.jsonl.gz --tokenizer T [--megabytes N N]
     python benchmarks/prepare.py speech AUDIO_FOLDER...      (needs lhotse and librosa)
     python benchmarks/prepare.py memory DOCUMENTS.jsonl.gz AUDIO_FOLDER
 
@@ -22,6 +23,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -115,11 +117,10 @@ def text(args, scratch):
 
     load = Tokenizer.from_file if os.path.isfile(args.tokenizer) else Tokenizer.from_pretrained
     out, tokenizer = scratch / "out", load(args.tokenizer)
-    is_sentencepiece = getattr(tokenizer.model, "byte_fallback", False)
     tokenizer.save(str(tokenizer_file := scratch / "tokenizer.json"))
-    few = list(varied_text(args.inputs[0], args.megabytes / 20))
+    few = list(varied_text(args.inputs[0], args.megabytes[0] / 20))
     small = write_forms(scratch / "small", few)
-    large = write_forms(scratch / "large", varied_text(args.inputs[0], args.megabytes))
+    large = write_forms(scratch / "large", varied_text(args.inputs[0], args.megabytes[0]))
     tokenizer.encode_batch_fast(few[0])
 
     busy_cores = []
@@ -136,7 +137,7 @@ def text(args, scratch):
     files = scratch / "small/gzip files"
     slow = {"encode_batch_fast, in memory": bare}
     slow["shardfeed with tokenizers, gzip files"] = ours(files, engine="tokenizers")
-    if importlib.util.find_spec("datatrove") and not is_sentencepiece:
+    if importlib.util.find_spec("datatrove"):
         slow["datatrove, gzip files"] = lambda: with_datatrove(files, tokenizer_file, out)
     fast = {f"shardfeed, {form.name}": ours(form) for form in sorted(scratch.glob("large/*"))}
     os.sync()
@@ -147,12 +148,36 @@ def text(args, scratch):
     figure("cores that the bare tokenizer kept busy", median(busy_cores))
     for name in fast:
         ratio = speeds[name] / next(iter(speeds.values()))
-        figure(f"{name} / bare", ratio, at_least=5 if is_sentencepiece else 10)
+        figure(f"{name} / bare", ratio, at_least=10)
 
     start, busy = time.perf_counter(), time.process_time()
     ours(scratch / "large/gzip files")()
     share = (time.process_time() - busy) / (time.perf_counter() - start)
     figure("the share of a core that the driver takes, with its start", share)
+
+
+def one_tokenizer(args, scratch):
+    """A tokenizer.json at each size, on gzip files. The time to load it counts only for ours."""
+    from tokenizers import Tokenizer
+
+    tokenizer, few = Tokenizer.from_file(args.tokenizer), list(varied_text(args.inputs[0], 9))
+    tokenizer.encode_batch_fast(few.pop())
+    sizes = {"bare": sum(len(one.encode()) for texts in few for one in texts) / 1e6}
+    contenders = {"bare": lambda: [tokenizer.encode_batch_fast(texts) for texts in few]}
+    options = {"tokenizer": args.tokenizer, "eos": 0, "out": scratch / "out"}
+    for megabytes in args.megabytes:
+        folder = (args.data or scratch) / f"{megabytes:.0f}"
+        if not folder.exists():
+            size = write_forms(folder, varied_text(args.inputs[0], megabytes))
+            (folder / "megabytes").write_text(str(size))
+        sizes[megabytes] = float((folder / "megabytes").read_text())
+        contenders[megabytes] = partial(sf.prepare.text, folder / "gzip files", **options)
+    taken = seconds(contenders, scratch / "out", args.rounds)
+    figure("encode_batch_fast, in memory", bare := sizes["bare"] / taken["bare"], "MB/s")
+    for megabytes in args.megabytes:
+        speed = sizes[megabytes] / taken[megabytes]
+        figure(f"{sizes[megabytes]:.0f} MB, {CORES} cores: shardfeed", speed, "MB/s")
+        figure("  beside the bare tokenizer", speed / bare, "times", at_least=5)
 
 
 def speech(args, scratch):
@@ -216,7 +241,7 @@ def memory(args, scratch):
     documents, audio = args.inputs
     peaks = {"JSON lines": [], "one text file": [], "speech": []}
     for scale in (0.1, 1):
-        texts = repeated_text(documents, args.megabytes * scale, scratch / "in.jsonl.gz")
+        texts = repeated_text(documents, args.megabytes[0] * scale, scratch / "in.jsonl.gz")
         (scratch / "in.txt").write_text("\n".join(texts))
         repeated_audio(audio, 10 * args.hours * scale, scratch / "in.json")
         for name, inputs in (("JSON lines", "in.jsonl.gz"), ("one text file", "in.txt")):
@@ -229,14 +254,15 @@ def memory(args, scratch):
 
 
 if __name__ == "__main__":
-    parts = {"text": text, "speech": speech, "memory": memory}
+    parts = {"text": text, "tokenizer": one_tokenizer, "speech": speech, "memory": memory}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("inputs", nargs="+", type=Path)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="or a tokenizer.json")
-    parser.add_argument("--megabytes", type=float, default=300)
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[300])
+    parser.add_argument("--data", type=Path, help="keeps the text of `tokenizer` for later runs")
     parser.add_argument("--hours", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

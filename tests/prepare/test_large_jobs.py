@@ -135,6 +135,14 @@ def test_a_late_difference_has_all_the_work_redone(run, tmp_path, tokenizer, mon
     assert documents(sf.tokens(summary.folder)) == ids_of(tokenizer, TEXTS * 3)
 
 
+def test_an_engine_that_workers_cannot_load_is_done_without(run, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("gigatoken").Tokenizer, "from_json")
+    with pytest.warns(UserWarning, match="cannot load.*Starting again"):
+        summary = run(tmp_path / "out")
+    assert engine_of(summary) == "tokenizers"
+    assert documents(sf.tokens(summary.folder)) == ids_of(tokenizer, TEXTS * 3)
+
+
 def test_tokenizers_are_told_apart_by_their_vocabulary(run, tmp_path, tokenizer, tokenizer_file):
     other = json.loads(tokenizer.to_str())
     vocabulary = other["model"]["vocab"]

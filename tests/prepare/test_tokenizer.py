@@ -24,7 +24,7 @@ def end_id(given, eos=None):
 
 
 def load_encoder(given):
-    return WorkerTokenizer("", open_tokenizer(given).definition, fast=True)
+    return WorkerTokenizer.of(open_tokenizer(given), fast=True)
 
 
 @pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])

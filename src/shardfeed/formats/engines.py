@@ -17,7 +17,7 @@ import re
 import threading
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -63,36 +63,83 @@ _NEIGHBOURS = "aA1!\t"  # one of each class of character that the patterns tell 
 
 
 class EngineMismatch(ShardfeedError):
-    """The fast engine gave other ids than `tokenizers`. Nothing that it encoded can be trusted."""
+    """The fast engine fails, or gave other ids than `tokenizers`. Its ids cannot be trusted."""
 
 
 def reference_name() -> str:
     return f"tokenizers {importlib.metadata.version('tokenizers')}"
 
 
-def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
-    """The fast engine for a `tokenizer.json`, or None if it is not installed or not safe for it.
+class EngineSetup(NamedTuple):
+    """All that the engine needs of a tokenizer. Workers get this, as making it may take seconds."""
+
+    name: str
+    definition: bytes  # the tokenizer.json that the engine loads
+    probes: tuple[str, str] | None  # of `_CharacterCheck`, if the tokenizer is byte-level
+    added: dict[str, int]  # the ids of the added tokens
+    ruled: np.ndarray  # for each id, whether it sends a text to `tokenizers`
+    composes: bool
+    adds_space: bool
+    has_offsets: bool
+
+
+def engine_setup(definition: bytes, reference: Any) -> EngineSetup | None:
+    """None if the fast engine is not installed, or is not safe for this `tokenizer.json`.
 
     `reference` is the `tokenizers.Tokenizer` of the same definition, with no truncation or padding.
     """
     try:
-        version = importlib.metadata.version("gigatoken")
-        config = json.loads(definition)
-        if version in TESTED_VERSIONS and _is_tested(config):
-            return FastEngine(config, reference, f"gigatoken {version}")
-    except Exception:  # it is missing, or refuses the tokenizer with an error of any class
-        pass
-    return None
+        name, config = _engine_name(), json.loads(definition)
+        return _setup(name, definition, config, reference) if _is_tested(config) else None
+    except (ImportError, LookupError):  # the second, for a definition that leaves out a part
+        return None
+
+
+def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
+    """The engine of `engine_setup`, or None if there is none or it refuses the tokenizer."""
+    try:
+        setup = engine_setup(definition.encode(), reference)
+        return FastEngine(setup, reference) if setup else None
+    except EngineMismatch:
+        return None
+
+
+def _engine_name() -> str:
+    if (version := importlib.metadata.version("gigatoken")) not in TESTED_VERSIONS:
+        raise ImportError(f"version {version} is not tested")
+    return f"gigatoken {version}"
+
+
+def _setup(name: str, definition: bytes, config: dict[str, Any], reference: Any) -> EngineSetup:
+    tokens, probes = config["added_tokens"], None
+    added = {token["content"]: reference.token_to_id(token["content"]) for token in tokens}
+    unused = max([*config["model"]["vocab"].values(), *added.values()]) + 1
+    if not config["model"].get("byte_fallback"):
+        own = _for_the_engine(config, unused)
+        definition, probes = json.dumps(own).encode(), (_probe(own), _probe(config))
+
+    adds_space = bool(_splitters(config)[-1].get("add_prefix_space"))
+    ruled = np.arange(unused + 256) >= unused
+    for token in tokens:  # `tokenizers` also puts the space after each added token
+        ruled[added[token["content"]]] = adds_space or _is_ruled(token)
+
+    # Offsets follow from the tokens' lengths, unless spaces are trimmed or added in places.
+    steps = json.dumps([config.get(step) for step in ("normalizer", "pre_tokenizer")])
+    trims = '"trim_offsets": true' in json.dumps(config.get("post_processor"))
+    has_offsets = not (adds_space or trims or re.search('"Prepend"|"always"', steps))
+    composes = config["normalizer"] == {"type": "NFC"}
+    return EngineSetup(name, definition, probes, added, ruled, composes, adds_space, has_offsets)
 
 
 def _is_tested(config: dict[str, Any]) -> bool:
     """Whether this is BPE, of SentencePiece or of bytes, that splits words in a tested way."""
     model, normalizer = config["model"], config["normalizer"]
+    merges = model.get("merges", ())
     if (
         model.get("type", "BPE") != "BPE"
         or any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
         # The libraries give a repeated merge different ranks.
-        or len(set(map(str, model["merges"]))) < len(model["merges"])
+        or len({one if isinstance(one, str) else " ".join(one) for one in merges}) < len(merges)
     ):
         return False
     if model.get("byte_fallback"):
@@ -140,41 +187,24 @@ def _for_the_engine(config: dict[str, Any], unused: int) -> dict[str, Any]:
 
 
 class FastEngine:
-    """Encodes as `reference.encode(text, add_special_tokens=False)` does. Make it by `fast_engine`.
+    """Encodes as `reference.encode(text, add_special_tokens=False)` does.
 
     Threads may share it. It cannot be pickled.
     """
 
-    def __init__(self, config: dict[str, Any], reference: Any, name: str) -> None:
-        self.name = name
-        self._reference = reference
-        self._composes = config["normalizer"] == {"type": "NFC"}
-        self._adds_space = bool(_splitters(config)[-1].get("add_prefix_space"))
-        self._of_bytes = not config["model"].get("byte_fallback")
-        added = config["added_tokens"]
-        ids = [reference.token_to_id(token["content"]) for token in added]
-        unused = max([*config["model"]["vocab"].values(), *ids]) + 1
-        own = _for_the_engine(config, unused) if self._of_bytes else config
-        self._definition = json.dumps(own)
-        self._engine = _load(self._definition)
-        self._characters = _CharacterCheck(config, own, type(reference)) if self._of_bytes else None
+    def __init__(self, setup: EngineSetup, reference: Any) -> None:
+        self._setup, self._reference = setup, reference
+        self._engine = _load(setup.definition)
+        for token, number in setup.added.items():
+            if self._engine.encode(token).tolist() != [number]:
+                raise EngineMismatch(f"{setup.name} does not find the token {token!r}.")
+        probes, self._of_bytes = setup.probes, setup.probes is not None
+        self._characters = probes and _CharacterCheck(probes, setup.composes, type(reference))
         self._lock = threading.Lock()
         self._random = random.Random(0)
         self._owed = 4.0 * _SAMPLE  # characters to compare
         self._memory = _private_bytes()
         self._cached = 0  # a bound on the cache's growth since memory was last looked at
-
-        self._ruled = np.arange(unused + 256) >= unused  # the ids that send a text to `tokenizers`
-        for token, number in zip(added, ids, strict=True):
-            if self._engine.encode(token["content"]).tolist() != [number]:
-                raise EngineMismatch(f"{name} does not find the token {token['content']!r}.")
-            # `tokenizers` also puts the space after each added token.
-            self._ruled[number] = self._adds_space or _is_ruled(token)
-
-        # Offsets follow from the tokens' lengths, unless spaces are trimmed or added in places.
-        steps = json.dumps([config.get(step) for step in ("normalizer", "pre_tokenizer")])
-        trims = '"trim_offsets": true' in json.dumps(config.get("post_processor"))
-        self.has_offsets = not (self._adds_space or trims or re.search('"Prepend"|"always"', steps))
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each text's ids, as uint32."""
@@ -189,7 +219,7 @@ class FastEngine:
         return encoded
 
     def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """For one that `has_offsets`. It is None if the tokens do not spell the text as it is."""
+        """If the setup `has_offsets`. It is None if the tokens do not spell the text as it is."""
         [ids], stored = self.encode([text]), text.encode()
         bounds = np.zeros(len(ids) + 1, int)
         self._lengths.take(ids).cumsum(out=bounds[1:])
@@ -205,7 +235,7 @@ class FastEngine:
     @functools.cached_property
     def _lengths(self) -> np.ndarray:
         """How many bytes each id stands for; more than any text has, if that is uncertain."""
-        lengths = np.zeros(len(self._ruled), int)
+        lengths = np.zeros(len(self._setup.ruled), int)
         for token, number in self._reference.get_vocab(with_added_tokens=False).items():
             if not self._of_bytes:
                 token = (
@@ -215,10 +245,10 @@ class FastEngine:
         for number, token in self._reference.get_added_tokens_decoder().items():
             if self._of_bytes or not lengths[number]:
                 lengths[number] = len(token.content.encode())
-        return np.where(self._ruled, 1 << 40, lengths)
+        return np.where(self._setup.ruled, 1 << 40, lengths)
 
     def _is_composed(self, text: str) -> bool:
-        return self._composes and not unicodedata.is_normalized("NFC", text)
+        return self._setup.composes and not unicodedata.is_normalized("NFC", text)
 
     def _limit_memory(self) -> None:
         if self._cached < (_GROWTH // 4 if self._memory else _GROWTH):
@@ -226,12 +256,12 @@ class FastEngine:
         self._cached = 0
         if not self._memory or _private_bytes() - self._memory > _GROWTH:
             del self._engine
-            self._engine = _load(self._definition)
+            self._engine = _load(self._setup.definition)
             self._memory = _private_bytes()
 
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         stored = [text.encode() for text in texts]
-        if self._adds_space:
+        if self._setup.adds_space:
             stored = [text if text[:1] in (b"", b" ") else b" " + text for text in stored]
         encoded = list(map(self._engine.encode, stored))
         wide = [n for n, text in enumerate(texts) if not text.isascii()]
@@ -239,7 +269,7 @@ class FastEngine:
         if self._characters and wide:
             disputed = self._characters.disputed(b"".join([stored[n] for n in wide]))
             unsafe.update(n for n in wide if disputed and not disputed.isdisjoint(texts[n]))
-        if texts and np.count_nonzero(is_ruled := self._ruled.take(np.concatenate(encoded))):
+        if texts and (is_ruled := self._setup.ruled.take(np.concatenate(encoded))).any():
             ends = np.cumsum([len(ids) for ids in encoded])
             unsafe.update(np.searchsorted(ends, np.flatnonzero(is_ruled), "right").tolist())
         for n in unsafe:
@@ -256,7 +286,7 @@ class FastEngine:
                 text = text[start : start + _SAMPLE]
                 [ids] = self._encode([text])
             if ids.tolist() != _ids(self._reference, text):
-                raise EngineMismatch(f"{self.name} and tokenizers differ on {text[:60]!r}.")
+                raise EngineMismatch(f"{self._setup.name} and tokenizers differ on {text[:60]!r}.")
             self._owed -= len(text) + 16
 
 
@@ -274,27 +304,10 @@ class _CharacterCheck:
     encode the character between others, with a vocabulary whose merges show every word boundary.
     """
 
-    def __init__(self, config: dict[str, Any], own: dict[str, Any], reference_class: Any) -> None:
-        alphabet = _byte_alphabet()
-        pairs = [
-            pair
-            for neighbour in _NEIGHBOURS.encode()
-            for byte in range(128, 256)
-            for pair in [(byte, neighbour) if byte < 192 else (neighbour, byte)]
-        ]
-        merges = [f"{alphabet[left]} {alphabet[right]}" for left, right in pairs]
-        tokens = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
-        model = {"type": "BPE", "vocab": {t: n for n, t in enumerate(tokens)}, "merges": merges}
-        bare: dict[str, Any] = {
-            "normalizer": None,
-            "post_processor": None,
-            "truncation": None,
-            "padding": None,
-        }
-        bare |= {"model": model, "added_tokens": []}
-        self._fast = _load(json.dumps(own | bare))
-        self._reference = reference_class.from_str(json.dumps(config | bare))
-        self._composes = config["normalizer"] is not None
+    def __init__(self, probes: tuple[str, str], composes: bool, reference_class: Any) -> None:
+        self._fast = _load(probes[0].encode())
+        self._reference = reference_class.from_str(probes[1])
+        self._composes = composes
         self._verdicts = np.full(0x110000, _UNSEEN, np.uint8)
 
     def disputed(self, text: bytes) -> set[str]:
@@ -316,6 +329,21 @@ class _CharacterCheck:
         return bool(self._fast.encode(probe).tolist() == _ids(self._reference, probe))
 
 
+def _probe(config: dict[str, Any]) -> str:
+    """A tokenizer that splits words as this one does, with the vocabulary of `_CharacterCheck`."""
+    alphabet = _byte_alphabet()
+    pairs = [
+        (byte, neighbour) if byte < 192 else (neighbour, byte)
+        for neighbour in _NEIGHBOURS.encode()
+        for byte in range(128, 256)
+    ]
+    merges = [f"{alphabet[left]} {alphabet[right]}" for left, right in pairs]
+    tokens = [*alphabet, *(merge.replace(" ", "") for merge in merges)]
+    model = {"type": "BPE", "vocab": {t: n for n, t in enumerate(tokens)}, "merges": merges}
+    unset = dict.fromkeys(["normalizer", "post_processor", "truncation", "padding"])
+    return json.dumps(config | unset | {"model": model, "added_tokens": []})
+
+
 def _byte_alphabet() -> list[str]:
     """The character that stands for each byte in a byte-level vocabulary."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -333,10 +361,14 @@ def _private_bytes() -> int:
         return 0
 
 
-def _load(definition: str) -> Any:
-    import gigatoken
+def _load(definition: bytes) -> Any:
+    try:
+        _engine_name()  # on another node, it may be another version
+        import gigatoken
 
-    return gigatoken.Tokenizer.from_json(definition)
+        return gigatoken.Tokenizer.from_json(definition)
+    except Exception as error:  # it refuses a tokenizer with an error of any class
+        raise EngineMismatch(f"gigatoken cannot load the tokenizer ({error}).") from None
 
 
 def _ids(reference: Any, text: str) -> list[int]:

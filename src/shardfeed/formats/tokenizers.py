@@ -55,7 +55,7 @@ class LoadedTokenizer:
     @functools.cached_property
     def parsed(self) -> Any:
         """Its `tokenizers.Tokenizer`."""
-        return parse_tokenizer(self.definition)
+        return parse_tokenizer(self.definition.encode())
 
     @functools.cached_property
     def record(self) -> RecordedTokenizer:
@@ -191,8 +191,8 @@ def load_decoder(given: str) -> Any:
     return _read(*_locate(given)).parsed
 
 
-def parse_tokenizer(definition: str) -> Any:
-    tokenizer = import_extra("tokenizers", "text").Tokenizer.from_str(definition)
+def parse_tokenizer(definition: bytes) -> Any:
+    tokenizer = import_extra("tokenizers", "text").Tokenizer.from_buffer(definition)
     # A tokenizer.json may be set up for fine-tuning: it would cut documents, or draw at random.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -228,7 +228,7 @@ def _read(name: str, source: str, path: Path, find: FindFile) -> LoadedTokenizer
         config["chat_template"] = {k: v.read_text("utf-8-sig") for k, v in files.items() if v}
     try:
         loaded = LoadedTokenizer(name, source, path.read_text("utf-8-sig"), config)
-        loaded.parsed = parse_tokenizer(loaded.definition)
+        loaded.parsed = parse_tokenizer(loaded.definition.encode())
     except Exception as error:  # the library raises no narrower class
         raise ConfigError(
             f"{path} is not a tokenizer.json of the tokenizers library ({error}). A "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardfeed._errors import ConfigError
-from shardfeed.formats.engines import FastEngine, fast_engine, reference_name
+from shardfeed.formats.engines import EngineSetup, FastEngine, engine_setup, reference_name
 from shardfeed.formats.tokenizers import LoadedTokenizer, parse_tokenizer
 
 _CONTEXT = 1024  # characters that are looked at on each side of a cut
@@ -34,20 +34,21 @@ class WorkerTokenizer:
     """A tokenizer that is pickled as its definition, and loaded when it is first used."""
 
     name: str
-    definition: str  # the content of a tokenizer.json
-    fast: bool = False
+    definition: bytes  # the content of a tokenizer.json
+    setup: EngineSetup | None = None
 
     @classmethod
     def of(cls, loaded: LoadedTokenizer, fast: bool, offsets: bool = False) -> "WorkerTokenizer":
         """With the fast engine if `fast` allows it, and it can give what is asked of it."""
-        tokenizer = cls(loaded.name, loaded.definition, fast)
+        tokenizer = cls(loaded.name, loaded.definition.encode())
         tokenizer.reference = loaded.parsed
-        if tokenizer.engine is None or (offsets and not tokenizer.engine.has_offsets):
-            tokenizer.fast, tokenizer.engine = False, None
+        setup = engine_setup(tokenizer.definition, loaded.parsed) if fast else None
+        if setup and (setup.has_offsets or not offsets):
+            tokenizer.setup = setup
         return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _in_worker, (self.name, self.definition, self.fast)
+        return _in_worker, (self.name, self.definition, self.setup)
 
     @functools.cached_property
     def reference(self) -> Any:
@@ -55,11 +56,11 @@ class WorkerTokenizer:
 
     @functools.cached_property
     def engine(self) -> FastEngine | None:
-        return fast_engine(self.definition, self.reference) if self.fast else None
+        return FastEngine(self.setup, self.reference) if self.setup else None
 
     @property
     def engine_name(self) -> str:
-        return self.engine.name if self.engine else reference_name()
+        return self.setup.name if self.setup else reference_name()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self.engine:
@@ -94,9 +95,7 @@ class WorkerTokenizer:
         return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, int).reshape(-1, 2)
 
     def _encodings(self, texts: Sequence[str], offsets: bool) -> list[Any]:
-        """The `Encoding`s of `tokenizers`, which from release 0.20 can leave the offsets out."""
-        encode = self.reference.encode_batch
-        encode = encode if offsets else getattr(self.reference, "encode_batch_fast", encode)
+        encode = self.reference.encode_batch if offsets else self.reference.encode_batch_fast
         try:
             return encode(texts, add_special_tokens=False)
         except Exception as error:  # the library raises no narrower class
@@ -133,9 +132,9 @@ class WorkerTokenizer:
         return None
 
 
-def _in_worker(name: str, definition: str, fast: bool) -> WorkerTokenizer:
+def _in_worker(name: str, definition: bytes, setup: EngineSetup | None) -> WorkerTokenizer:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each worker has one core
-    return WorkerTokenizer(name, definition, fast)
+    return WorkerTokenizer(name, definition, setup)
 
 
 def _context(text: str, start: int, cut: int, before: str) -> str:
