@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from pyarrow import parquet
 from tokenizers import AddedToken, Tokenizer, decoders, processors
@@ -154,7 +155,29 @@ def test_parquet_adds_no_keys_of_other_rows_to_a_call(chats, tmp_path):
     other = [{"type": "function", "function": {"name": "add", "arguments": {"n": 1}}}]
     rows = [[PAIR[0], turn("assistant", "", tool_calls=c)] for c in (calls((1, "clock")), other)]
     found = chats({"a.parquet": parquet_bytes(messages=rows)})
-    assert '[[{"name": "add", "arguments": {"n": 1}}.]]' in found[1]
+    assert json.loads(scored_in(found[1])[0][:-1]) == other[0]["function"]
+
+
+@pytest.mark.parametrize("form", ["records", "columns", "jsonl", "json", "struct", "JSON text"])
+@pytest.mark.parametrize("keys", ["za", "az"])
+def test_a_call_s_arguments_keep_their_stored_order(tmp_path, chat_tokenizer, form, keys):
+    """The struct's type is given, as older versions of PyArrow sort the keys when they infer it."""
+    function = {"name": "f", "arguments": dict.fromkeys(keys, 1)}
+    turns = [PAIR[0], turn("assistant", "", tool_calls=[{"function": function}])]
+    arguments = pa.struct(dict.fromkeys(keys, pa.int64()))
+    call = pa.struct({"function": pa.struct({"name": pa.string(), "arguments": arguments})})
+    kind = pa.struct({"role": pa.string(), "content": pa.string(), "tool_calls": pa.list_(call)})
+    rows = [{"messages": turns}]
+    files = {
+        "jsonl": {"a.jsonl": json_lines(rows)},
+        "json": {"a.json": json.dumps(rows)},
+        "struct": {"a.parquet": parquet_bytes(messages=pa.array([turns], pa.list_(kind)))},
+        "JSON text": {"a.parquet": parquet_bytes(messages=[json.dumps(turns)])},
+    }
+    in_memory = {"records": rows, "columns": {"messages": [turns]}}
+    inputs = write_files(tmp_path / "in", files[form]) if form in files else in_memory[form]
+    summary = sf.prepare.chat(inputs, tokenizer=chat_tokenizer, template=CHATML, out=tmp_path / "o")
+    assert json.dumps(function) in summary.example
 
 
 def test_text_that_spells_the_template_s_tokens_does_not_move_the_turns(chats):
@@ -228,6 +251,7 @@ def test_a_token_that_the_tokenizer_does_not_define_is_refused(chats, printed):
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{% set s = 'a' * 9999 %}{% for a in s %}{% for b in s %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}",
+        "{{ 9 ** (9 ** 99) }}",
     ],
 )
 def test_a_template_that_never_ends_is_refused(chats, loop, monkeypatch):

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
-from shardfeed._checks import import_extra
 from shardfeed._errors import ConfigError, spelt
 from shardfeed.formats.tokenizers import LoadedTokenizer
 
@@ -103,10 +102,7 @@ class ChatTemplate:
             nonlocal steps
             items = items if isinstance(items, Sized) else list(items)
             if (steps := steps - len(items) - 1) < 0:
-                raise ConfigError(
-                    f"The chat template takes over {_STEPS:,} steps for one conversation. Fix its "
-                    "loops, or pass another as template=."
-                )
+                raise _endless()
             return items
 
         given = {"messages": messages, "add_generation_prompt": prompt, _NOTE: note, _SPEND: spend}
@@ -127,11 +123,19 @@ class ChatTemplate:
         return text
 
 
+def _endless() -> ConfigError:
+    return ConfigError(
+        f"The chat template takes over {_STEPS:,} steps for one conversation. Fix its loops and "
+        "powers, or pass another as template=."
+    )
+
+
 @functools.lru_cache(maxsize=4)
 def _compile(source: str) -> tuple[Any, str]:
     """The template, whose loops and macros count their steps, and all of its literal text."""
-    jinja2, environment = import_extra("jinja2", "text"), _environment()
-    nodes = jinja2.nodes
+    from jinja2 import TemplateError, nodes
+
+    environment = _environment()
 
     def spend(items: Any) -> Any:
         return nodes.Filter(items, _SPEND, [], [], None, None)
@@ -150,16 +154,17 @@ def _compile(source: str) -> tuple[Any, str]:
         template = environment.from_string(tree)
         template.globals = dict(template.globals)  # a ChainMap, which each rendering would copy
         return template, "\0".join(literals)
-    except (jinja2.TemplateError, RecursionError) as error:
+    except (TemplateError, RecursionError) as error:
         raise ConfigError(f"The chat template is not valid Jinja: {error}. Fix it.") from None
 
 
 @functools.cache
 def _environment() -> Any:
-    jinja2 = import_extra("jinja2", "text")
+    import jinja2
+    from jinja2.compiler import CodeGenerator
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    class Undefined(jinja2.Undefined):  # type: ignore[name-defined]
+    class Undefined(jinja2.Undefined):
         """Jinja prints nothing for an undefined name, which would leave a special token out."""
 
         def __str__(self) -> str:
@@ -180,13 +185,27 @@ def _environment() -> Any:
                     "template."
                 )
 
+    class Generator(CodeGenerator):
+        """Looks up `message.role` in place. A call for each is most of a loop over the messages."""
+
+        def visit_Getattr(self, node: Any, frame: Any) -> None:
+            if hasattr(dict, node.attr):
+                return super().visit_Getattr(node, frame)
+            value, key = self.temporary_identifier(), repr(node.attr)
+            self.write(f"({value}[{key}] if type({value} := ")
+            self.visit(node.node, frame)
+            self.write(f") is dict and {key} in {value} else environment.getattr({value}, {key}))")
+
     class Sandbox(ImmutableSandboxedEnvironment):
         """With the same rules, whose checks would take a third of a rendering's time."""
 
-        def getattr(self, obj: Any, attribute: str) -> Any:
-            if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
-                return obj[attribute]
-            return super().getattr(obj, attribute)
+        code_generator_class = Generator
+        intercepted_binops = frozenset(["**"])  # Jinja bounds `range`, but not a power
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            if isinstance(left, int) and abs(left) > 1 and left.bit_length() * right > _STEPS:
+                raise _endless()
+            return left**right
 
         def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
             if (key := (type(obj), attr)) not in verdicts:
