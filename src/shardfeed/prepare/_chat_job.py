@@ -11,6 +11,7 @@ import numpy as np
 
 from shardfeed._checks import integer, one_of
 from shardfeed._errors import ConfigError, warn
+from shardfeed._lazy import pa
 from shardfeed.formats.metadata import Metadata
 from shardfeed.formats.tokenizers import LoadedTokenizer
 from shardfeed.prepare._chat_styles import ChatTokens, PlainStyle, TemplateStyle
@@ -155,11 +156,8 @@ class _ChatEncoder(PartEncoder):
         }
         columns = self.kept.table([values for one, values in good if one], part.path)
         if self.lengths and documents:
-            import pyarrow as pa
-
-            own = dict(
-                zip(self.lengths, np.array([one.lengths for one in documents]).T, strict=True)
-            )
+            lengths = np.array([one.lengths for one in documents]).T
+            own = dict(zip(self.lengths, lengths, strict=True))
             columns = pa.table({name: columns[name] for name in self.kept.names} | own)
         return Result(TokenizedPart(tokens, ends, counts, mask, columns), bad)
 

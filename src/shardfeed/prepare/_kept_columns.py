@@ -1,4 +1,4 @@
-"""The columns that `prepare text --keep` stores beside the shards."""
+"""The columns that `prepare --keep` stores beside the shards."""
 
 import itertools
 import re
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardfeed._errors import ConfigError, DataError
+from shardfeed._lazy import pa
 from shardfeed.prepare._columns import LABEL_NAME, leaf_names, require_column, values_of
 from shardfeed.prepare._records import MISSING, field
 from shardfeed.tables import Table, find_name
@@ -109,8 +110,6 @@ class ColumnKeeper:
         """The Arrow table of the rows' `values`, or None if nothing is kept."""
         if not self.columns or not rows:
             return None
-        import pyarrow as pa
-
         columns = {}
         for name, values in zip(self.names, zip(*rows, strict=True), strict=True):
             try:

@@ -1,4 +1,4 @@
-"""The input of `prepare text` and `prepare chat`: its tables, and their records in parts."""
+"""The input of `prepare text`, `chat` and `pairs`: its tables, and their records in parts."""
 
 import functools
 import json

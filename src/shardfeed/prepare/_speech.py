@@ -59,7 +59,7 @@ def speech(
     Args:
         inputs: corpus folders, manifests, tars or audio files; patterns and URLs too. In Python,
             also data in memory.
-        features: the log-mel recipe: "whisper", "nemo", "cohere" or "kaldi".
+        features: the log-mel recipe: "whisper", "nemo", "cohere", "kaldi" or "w2v-bert".
         out: a new or empty folder, on a disk or in a bucket.
         bands: by default 80, and 128 for "cohere". Whisper large-v3 needs 128.
         mel_dtype: "float16" is used for each utterance that it holds accurately. "float32" takes

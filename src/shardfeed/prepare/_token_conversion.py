@@ -1,4 +1,4 @@
-"""What `prepare text` and `prepare chat` share: from slices of files to token shards."""
+"""What `prepare text`, `chat` and `pairs` share: from slices of files to token shards."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -127,12 +127,9 @@ class TokenConversion(Conversion):
     ) -> None:
         self.command = replace(command, masked=layout.masked)
         self.counted = ["documents", "tokens", *counted, *["other_splits"] * bool(source.split)]
-        self.source, slices = source, source.slices
-        self.sizes = [one.size for one in slices]
-        self.marks = list(_marks(slices))
-        self._slices = slices
-        self._encoder = encoder
-        self.layout = layout
+        self.source, self.layout, self._encoder = source, layout, encoder
+        self.sizes = [one.size for one in source.slices]
+        self.marks = list(_marks(source.slices))
 
     def begin(self, workplace: Workplace) -> None:
         staging = workplace.staging if workplace.shared else None
@@ -145,7 +142,7 @@ class TokenConversion(Conversion):
     def parts(self, start: int) -> Iterator[Iterable[InputPart]]:
         """A worker reads a slice, unless that would leave others idle: then its parts are dealt."""
         largest = min(sum(self.sizes[start:]) // self._workplace.workers, _LARGEST_SLICE)
-        for source in self._slices[start:]:
+        for source in self.source.slices[start:]:
             if self._workplace.shared and source.size <= largest:
                 yield [InputPart(source, source.size + 4096, source.size, whole=True)]
             else:
@@ -163,7 +160,7 @@ class TokenConversion(Conversion):
     def describe(self, number: int, bad: BadRecord | str) -> str:
         if isinstance(bad, str):
             return bad
-        table, _, span = self._slices[number]
+        table, _, span = self.source.slices[number]
         return str(bad._replace(number=table.rows_before(span) + bad.number))
 
     def conclude(self, stems: Sequence[Path], scratch: Path) -> list[str]:

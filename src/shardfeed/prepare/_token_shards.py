@@ -14,18 +14,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed.formats.metadata import COLUMNS_SUFFIX, MASK_SUFFIX, Checksum
 from shardfeed.formats.tokens import WRITERS
 from shardfeed.prepare._output import PIECE, StoreFolder, deliver, remove_all
 from shardfeed.prepare._pipeline import OpenShard, Unreachable, Workplace
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 _READ_TOGETHER = 64  # pieces
 _ROW_GROUP_BYTES = 8 << 20  # of kept columns: a reader decodes a group at a time
@@ -205,8 +203,6 @@ class ShardAssembly:
 
 
 def _serialized(columns: "pa.Table") -> bytes:
-    import pyarrow as pa
-
     sink = io.BytesIO()
     with pa.ipc.new_stream(sink, columns.schema) as writer:
         writer.write_table(columns)
@@ -214,7 +210,6 @@ def _serialized(columns: "pa.Table") -> bytes:
 
 
 def _write_columns(serialized: Sequence[bytes], path: Path) -> None:
-    import pyarrow as pa
     from pyarrow import parquet
 
     tables = [pa.ipc.open_stream(one).read_all() for one in serialized]
