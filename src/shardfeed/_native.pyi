@@ -154,18 +154,28 @@ class ScanJob(Job):
     def places(self) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
         """Where the id is, in the ranges laid end to end."""
 
-class Packer:
-    """Packs a stream's pieces into rows. For one thread."""
+class PackingRules:
+    """How documents are cut and packed into rows."""
 
-    def __init__(self, seq_len: int, group_tokens: int, multiple: int, most_pieces: int) -> None: ...
+    def __init__(self, seq_len: int, group_tokens: int, multiple: int, most_pieces: int, splits: bool) -> None: ...
 
-    def add(self, position: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], stored: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+    def group_start(self, positions: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], lengths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], enough: int) -> tuple[int, int, int]:
         """
-        The rows that are now final: their sizes, and their pieces' positions and lengths.
+        The first group with enough pieces before it, or the last: those, its document and its token in that.
         """
 
-    def finish(self) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
-        """The remaining rows."""
+class PackingGroups:
+    """Consecutive groups. For one thread."""
+
+    def __init__(self, rules: PackingRules, positions: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], lengths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], pieces: int) -> None: ...
+
+    def fit(self, positions: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], lengths: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+        """
+        Takes the pieces carried into the first group, and gives those out of the last.
+        """
+
+    def rows(self) -> tuple[Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))], Annotated[NDArray[numpy.int64], dict(shape=(None,))]]:
+        """The rows' sizes, and their pieces' positions and lengths."""
 
 LANES: int = 64
 

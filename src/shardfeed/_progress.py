@@ -6,31 +6,27 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 _FIRST_LINE = 5.0  # seconds; each pause is twice the last
 _LONGEST_PAUSE = 60.0
 
+_under_way: dict[Callable[[], str], int] = {}  # what describes each job, and the job's thread
+
 
 @contextmanager
-def heartbeat(describe: Callable[[], str], on_terminal: bool = True) -> Iterator[None]:
-    """While the block lasts, write what `describe` says to stderr now and then."""
+def repeating(act: Callable[[float], object], pause: float, longest: float = 0) -> Iterator[None]:
+    """While the block lasts, a thread calls `act(seconds)`. The pauses double up to `longest`."""
     ended, began = threading.Event(), time.monotonic()
 
-    def speak() -> None:
-        pause = _FIRST_LINE
+    def repeat(pause: float) -> None:
         while not ended.wait(pause):
-            who, taken = f"{socket.gethostname()}:{os.getpid()}", _clock(time.monotonic() - began)
-            with suppress(OSError, ValueError):  # stderr is closed
-                sys.stderr.write(f"shardfeed [{who}, {taken}]: {describe()}\n")
-                sys.stderr.flush()
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            with suppress(OSError, ValueError):  # the file that it writes is closed or full
+                act(time.monotonic() - began)
+            pause = max(pause, min(2 * pause, longest))
 
-    if sys.stderr is None or (sys.stderr.isatty() and not on_terminal):
-        yield
-        return
-    thread = threading.Thread(target=speak, name="shardfeed-progress", daemon=True)
+    thread = threading.Thread(target=repeat, args=[pause], name="shardfeed-progress", daemon=True)
     thread.start()
     try:
         yield
@@ -39,30 +35,53 @@ def heartbeat(describe: Callable[[], str], on_terminal: bool = True) -> Iterator
         thread.join()
 
 
-@contextmanager
-def progress(title: str, total: int | None, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
-    """Show rate and time left on stderr. Yields `advance(amount)`."""
-    show = _bar if sys.stderr is not None and sys.stderr.isatty() else _lines
-    with show(title, total, unit) as advance:
-        yield advance
+def heartbeat(
+    describe: Callable[[], str], on_terminal: bool = True
+) -> AbstractContextManager[None]:
+    """While the block lasts, write what `describe` says to stderr now and then."""
+
+    def speak(seconds: float) -> None:
+        who = f"{socket.gethostname()}:{os.getpid()}"
+        sys.stderr.write(f"shardfeed [{who}, {_clock(seconds)}]: {describe()}\n")
+        sys.stderr.flush()
+
+    if sys.stderr is None or (sys.stderr.isatty() and not on_terminal):
+        return nullcontext()
+    return repeating(speak, _FIRST_LINE, _LONGEST_PAUSE)
 
 
 @contextmanager
-def _lines(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
-    done, began = 0, time.monotonic()
+def progress(
+    title: str, total: int | None, unit: str = "bytes", earlier: int = 0
+) -> Iterator[Callable[[int], None]]:
+    """Show rate and time left on stderr. Yields `advance(amount)`. A stopped run did `earlier`."""
+    done, began = earlier, time.monotonic()
+
+    def describe() -> str:
+        if not total or done == earlier:
+            return f"{title}: {done:,} {f'of {total:,} ' if total else ''}{unit}"
+        left = _clock((time.monotonic() - began) * max(0, total - done) / (done - earlier))
+        return f"{title}: {done:,} of {total:,} {unit} ({done / total:.0%}), about {left} left"
 
     def advance(amount: int) -> None:
         nonlocal done
         done += amount
+        if advance_bar:
+            advance_bar(amount)
 
-    def describe() -> str:
-        if not total or not done:
-            return f"{title}: {done:,} {f'of {total:,} ' if total else ''}{unit}"
-        left = _clock((time.monotonic() - began) * max(0, total - done) / done)
-        return f"{title}: {done:,} of {total:,} {unit} ({done / total:.0%}), about {left} left"
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    with _bar(title, total, unit, earlier) if on_terminal else heartbeat(describe) as advance_bar:
+        _under_way[describe] = threading.get_ident()
+        try:
+            yield advance
+        finally:
+            del _under_way[describe]
 
-    with heartbeat(describe):
-        yield advance
+
+def progress_of(thread: int) -> str:
+    """How far a thread is with its latest job, if it has one."""
+    jobs = [describe for describe, owner in _under_way.copy().items() if owner == thread]
+    return jobs[-1]() if jobs else ""
 
 
 def _clock(seconds: float) -> str:
@@ -70,7 +89,7 @@ def _clock(seconds: float) -> str:
 
 
 @contextmanager
-def _bar(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+def _bar(title: str, total: int | None, unit: str, done: int) -> Iterator[Callable[[int], None]]:
     from rich import progress as bars
     from rich.console import Console
 
@@ -88,5 +107,5 @@ def _bar(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], N
         bars.TimeRemainingColumn(),
     )
     with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(title, total=total)
+        task = bar.add_task(title, total=total, completed=done)
         yield lambda amount: bar.advance(task, amount)

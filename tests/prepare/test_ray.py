@@ -10,9 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
+import shardfeed as sf
+from shardfeed.storage import indexes
 from support.chats import CHATML
 from support.prepare import (
     command,
@@ -37,6 +40,14 @@ cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboa
 second = cluster.add_node(**node)
 print("up", cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
 sys.stdin.read()
+"""
+
+INDEX = """
+from shardfeed import cli
+from shardfeed.datasets.tokens import document_index, document_views, scanning
+document_index._USUAL_PART, document_views._DOCUMENTS_AT_ONCE = 5000, 100
+scanning.FileSet = document_views.read_tokens = None  # this process may read no tokens
+cli.main()
 """
 
 
@@ -87,8 +98,26 @@ def cluster():
                 kill_with_children(psutil.Process(owner.pid))
 
 
+def check_indexing(address, env, folder):
+    ids = np.random.default_rng(0).integers(0, 40, 30_000, np.uint16)
+    np.save(folder / "ids.npy", ids)
+    view = ["--eos", "9", "--view", "pack", "--seq-len", "64", "--stored-pad", "9"]
+    index = [sys.executable, "-c", INDEX, "index", folder / "ids.npy", *view, "--ray", address]
+    subprocess.run(index, env=env, check=True)
+
+    def cached():
+        return {one.kind: Path(one.path, "arrays").read_bytes() for one in indexes.list_cached()}
+
+    on_ray = cached()
+    indexes.clear_cached()
+    sf.tokens(folder / "ids.npy", eos=9).pack(64, stored_pad=9)
+    assert cached() == on_ray
+
+
 def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, tokenizer_file):
     address, env, second = cluster
+    check_indexing(address, env, tmp_path)
+
     speech = ["speech", loose_corpus(tmp_path / "clips", 99), "--features", "cohere"]
     run(*speech, "--out", tmp_path / "mel", check=True)
     run(*speech, "--out", tmp_path / "ray-mel", "--ray", address, env=env, check=True)

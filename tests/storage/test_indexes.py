@@ -279,12 +279,14 @@ def test_a_pickled_index_whose_folder_is_gone_says_so(data, index_of, mapped):
 
 def test_a_builder_and_a_waiter_both_write_to_the_log(data, monkeypatch, capsys):
     monkeypatch.setattr(_progress, "_FIRST_LINE", 0.01)
+    monkeypatch.setattr(index_cache, "_PULSE", 0.01)
     files, log = files_at(data), ""
     waiter = threading.Thread(target=cached_index, args=["test-1", files, None, None])
     expected = [
         f"]: building the index test-1 of {data}/a.bin and 1 more",
+        "]: Counting: 1 of 4 rows (25%), about 0:00:",
         f":{os.getpid()}, which is building the index test-1",
-        "Counting: 1 of 4 rows (25%), about 0:00:",
+        "and 1 more. Counting: 1 of 4 rows",
     ]
 
     def build(writer):

@@ -138,7 +138,12 @@ def test_wrong_scans_and_packings_are_refused(ranges):
     with pytest.raises(ValueError, match="not done"):
         _native.ScanJob(ranges, 2, False, 1).places()
     with pytest.raises(ValueError, match="seq_len"):
-        _native.Packer(0, 10, 1, 4)
+        _native.PackingRules(0, 10, 1, 4, True)
+    rules = _native.PackingRules(4, 10, 1, 4, True)
+    with pytest.raises(ValueError, match="differ"):
+        rules.group_start(ints(0), ints(), 1)
+    with pytest.raises(ValueError, match="not fitted"):
+        _native.PackingGroups(rules, ints(0), ints(1), -1).rows()
     for length in (0, 6):
         with pytest.raises(ValueError, match="a piece must hold"):
-            _native.Packer(4, 10, 1, 4).add(ints(0), ints(length))
+            _native.PackingGroups(rules, ints(0), ints(1), -1).fit(ints(0), ints(length))

@@ -74,13 +74,13 @@ def test_after_a_shard_is_added_only_that_one_is_read(tmp_path, cache, monkeypat
     sf.tokens(folder, eos=EOS).pack(32)
     write_bin(folder / added, joined(random_documents(7)))
 
-    starts, asked = scanning.DocumentFinder.starts, []
+    find, asked = scanning.DocumentFinder.find, []
     monkeypatch.setattr(
-        scanning.DocumentFinder, "starts", lambda self, n: asked.append(n) or starts(self, n)
+        scanning.DocumentFinder, "find", lambda self, part: asked.extend(part) or find(self, part)
     )
     corpus = sf.tokens(folder, eos=EOS)
     found = documents_of(corpus), read(corpus.pack(32), "packed")
-    assert [corpus.shards[number].path for number in asked] == [str(folder / added)]
+    assert [corpus.shards[one.shard].path for one in asked] == [str(folder / added)]
     assert [len(list(cache.glob(f"indexes/{kind}*/"))) for kind in ("doc", "pack")] == [1, 1]
 
     monkeypatch.setenv("SHARDFEED_CACHE", str(tmp_path / "empty cache"))

@@ -34,7 +34,7 @@ def test_they_give_what_a_scan_would_and_serve_a_grown_corpus(tmp_path, monkeypa
     (old / "indexes").rename(old / ".shardfeed")
     with monkeypatch.context() as patch:
         patch.setattr(document_index, "DocumentFinder", pytest.fail)
-        patch.setattr(document_views, "pack", pytest.fail)
+        patch.setattr(document_views, "Packer", pytest.fail)
         patch.setattr(filtering, "document_tables", pytest.fail)
         np.testing.assert_equal(results(old), expected)
 

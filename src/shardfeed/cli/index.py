@@ -1,11 +1,13 @@
 """`shardfeed index`: builds, publishes, lists and clears indexes."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
 from shardfeed._display import byte_size, counted
 from shardfeed._errors import ConfigError
+from shardfeed._workers import using_cluster
 from shardfeed.cli.output import say, show_json, show_table
 from shardfeed.inspection.indexing import build_indexes, clear_indexes, list_indexes, make_listing
 from shardfeed.inspection.target import Target
@@ -16,6 +18,7 @@ from shardfeed.storage.indexes import IndexInfo
 def index(
     target: Target | None = None,
     publish: bool = False,
+    ray: str | None = None,
     listing: str | None = None,
     only_list: bool = False,
     clear: bool = False,
@@ -25,7 +28,8 @@ def index(
     """Build indexes before a job starts; or list or clear them.
 
     It builds what a loader with the same settings needs, for every split unless --split names
-    one. The cache is the folder SHARDFEED_CACHE, by default in your user's cache.
+    one. The cache is the folder SHARDFEED_CACHE, by default in your user's cache. If it is
+    stopped, the same command goes on from there.
 
       shardfeed index data.yaml
       shardfeed index s3://bucket/web/ --eos 0 --view pack --seq-len 2048 --publish
@@ -34,6 +38,8 @@ def index(
 
     Args:
         publish: Also put them beside the data, so that no other node scans it.
+        ray: Read token files on the Ray cluster at this address, or "auto". Every node needs this
+            release, and the data at the same path or URL. Only this machine needs the cache.
         listing: Describe all token shards in this file, to open in their place.
         only_list: List PATH's indexes; without PATH, all in the cache.
         clear: Delete PATH's indexes from the cache; without PATH, empty the whole cache, but
@@ -46,13 +52,16 @@ def index(
         )
     if target is None and (unpublish or not (only_list or clear)):
         raise ConfigError("Give the PATH of the data or of a config; or --list or --clear.")
+    if ray is not None and (only_list or clear or unpublish or listing is not None):
+        raise ConfigError("--ray is for building indexes. Give it alone or with --publish.")
     if target and listing is not None:
         _write_listing(target, listing, as_json)
         return
     began = perf_counter()
     result: dict[str, Any] = {"cache": str(cache_folder())}
     if target and not (only_list or clear or unpublish):
-        result |= build_indexes(target, publish) | {"seconds": perf_counter() - began}
+        with nullcontext() if ray is None else using_cluster(ray):
+            result |= build_indexes(target, publish) | {"seconds": perf_counter() - began}
         titles = {"cached": "Ready in the cache", "published": "Published"}
     elif only_list:
         result |= list_indexes(target)

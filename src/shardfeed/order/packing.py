@@ -1,16 +1,21 @@
-"""Best-fit packing of documents into rows. The result is part of the order, so it never changes."""
+"""Best-fit packing of documents into rows. The result is part of the order, so it never changes.
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+Each packing group takes over some pieces from the one before, so the groups are fitted one after
+another. A guess at those pieces does not help: on ordinary text at 8,192 tokens, a run that starts
+without them still differs hundreds of groups later. All else is done for many parts at once.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed import _native
 
-_PIECES_AT_ONCE = 1 << 16
-_MOST_AHEAD = 8  # chunks of that size
+_PIECES_AT_ONCE = 1 << 19
+
+_Spans = tuple[np.ndarray, np.ndarray]  # positions and lengths
 
 
 class PackedRows(NamedTuple):
@@ -26,45 +31,74 @@ def group_tokens(seq_len: int) -> int:
     return max(1 << 20, 64 * seq_len)
 
 
-def pack(
-    documents: Iterable[tuple[np.ndarray, np.ndarray]],
-    seq_len: int,
-    too_long: str = "split",
-    multiple: int = 1,
-    most_pieces: int | None = None,
-) -> Iterator[PackedRows]:
-    """Pack documents that come as chunks of positions and lengths, however they are chunked.
+class PackingPart(NamedTuple):
+    """Some whole packing groups."""
 
-    One that is longer than `seq_len` is "split" into pieces, cut off ("truncate") or left out
-    ("skip"). Each piece takes up a multiple of `multiple` columns, and a row holds up to
+    rules: _native.PackingRules
+    documents: _Spans
+    pieces: int  # how many of theirs it has; -1 for all, if they are the stream's last
+    waiting: _Spans  # the documents after it that the packer had been given
+    carried_in: "Future[_Spans]"
+    carried_out: "Future[_Spans]"
+
+    def pack(self) -> PackedRows:
+        """It waits for the part before, so that one must have begun, on any thread."""
+        try:
+            groups = _native.PackingGroups(self.rules, *self.documents, self.pieces)
+            self.carried_out.set_result(groups.fit(*self.carried_in.result()))
+        except BaseException as error:
+            self.carried_out.set_exception(error)
+            raise
+        return PackedRows(*groups.rows())
+
+    def state(self) -> list[list[int]]:
+        """Once it is packed, a JSON value from which a `Packer` goes on."""
+        return [array.tolist() for array in (*self.waiting, *self.carried_out.result())]
+
+
+class Packer:
+    """Divides documents into parts. The rows are the same however the documents are chunked.
+
+    A document that is longer than `seq_len` is "split" into pieces, cut off ("truncate") or left
+    out ("skip"). Each piece takes up a multiple of `multiple` columns, and a row holds up to
     `most_pieces`.
     """
-    packer = _native.Packer(seq_len, group_tokens(seq_len), multiple, most_pieces or seq_len)
-    # Each group takes over pieces from the one before, so only one thread can pack. It does so
-    # while this one cuts the next pieces, and the caller stores the last rows.
-    with ThreadPoolExecutor(1, "shardfeed-pack") as thread:
-        packing: deque[Future[Any]] = deque()
-        for positions, lengths in documents:
-            counts = -(-lengths // seq_len)
-            if too_long != "split":
-                counts[counts > 1] = too_long == "truncate"
-            for pieces in _cut(positions, lengths, counts, seq_len):
-                packing.append(thread.submit(packer.add, *pieces))
-                if len(packing) > _MOST_AHEAD:
-                    yield PackedRows(*packing.popleft().result())
-        yield from (PackedRows(*future.result()) for future in packing)
-    yield PackedRows(*packer.finish())
 
+    def __init__(
+        self,
+        seq_len: int,
+        too_long: str = "split",
+        multiple: int = 1,
+        most_pieces: int | None = None,
+        state: Any = None,
+    ) -> None:
+        self._longest = seq_len if too_long == "skip" else np.iinfo(np.int64).max
+        self._rules = _native.PackingRules(
+            seq_len, group_tokens(seq_len), multiple, most_pieces or seq_len, too_long == "split"
+        )
+        arrays = [np.array(values, np.int64) for values in state or [[]] * 4]
+        self._waiting = arrays[0], arrays[1]
+        self._carried: Future[_Spans] = Future()
+        self._carried.set_result((arrays[2], arrays[3]))
 
-def _cut(
-    positions: np.ndarray, lengths: np.ndarray, counts: np.ndarray, seq_len: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The first `counts` pieces of each document. All but a document's last hold `seq_len`."""
-    ends, total = np.cumsum(counts), int(counts.sum())
-    for first in range(0, total, _PIECES_AT_ONCE):
-        piece = np.arange(first, min(first + _PIECES_AT_ONCE, total))
-        low, high = np.searchsorted(ends, piece[[0, -1]], "right")
-        own = np.diff(np.minimum(ends[low : high + 1], first + len(piece)), prepend=first)
-        document = np.arange(low, high + 1).repeat(own)
-        taken = (piece - ends[document] + counts[document]) * seq_len
-        yield positions[document] + taken, np.minimum(lengths[document] - taken, seq_len + 1)
+    def add(self, positions: np.ndarray, lengths: np.ndarray, last: bool) -> Iterator[PackingPart]:
+        """The parts that these documents complete."""
+        if not (kept := (lengths > 0) & (lengths <= self._longest)).all():
+            positions, lengths = positions[kept], lengths[kept]
+        self._waiting = np.append(self._waiting[0], positions), np.append(self._waiting[1], lengths)
+        while True:
+            documents = self._waiting
+            pieces, document, token = self._rules.group_start(*documents, _PIECES_AT_ONCE)
+            if not pieces or (last and pieces < _PIECES_AT_ONCE):
+                break
+            positions, lengths = (array[document:].copy() for array in documents)
+            positions[0] += token  # what is left of a document is cut as a whole one would be
+            lengths[0] -= token
+            yield self._part(pieces, (positions, lengths))
+        if last:
+            yield self._part(-1, (positions[:0], lengths[:0]))
+
+    def _part(self, pieces: int, waiting: _Spans) -> PackingPart:
+        part = PackingPart(self._rules, self._waiting, pieces, waiting, self._carried, Future())
+        self._waiting, self._carried = waiting, part.carried_out
+        return part

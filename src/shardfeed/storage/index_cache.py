@@ -5,6 +5,9 @@ through the indexes of other files, of which a mix may have tens of thousands.
 
 A lock only saves work. Every builder has a folder of its own, which it renames when it is done, so
 builders whose locks do not reach each other all end with a whole index.
+
+The builder writes its progress into the lock file, where those who wait can read it. If it dies,
+the next one takes over its folder, provided that has a checkpoint.
 """
 
 import fcntl
@@ -13,6 +16,7 @@ import re
 import secrets
 import shutil
 import socket
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -21,10 +25,10 @@ from pathlib import Path
 
 import numpy as np
 
-from shardfeed._progress import heartbeat
+from shardfeed._progress import heartbeat, progress_of, repeating
 from shardfeed.storage.cache import digest, names_in, private_folder
 from shardfeed.storage.file_list import FileList
-from shardfeed.storage.index_files import ARRAYS, Index, open_if_sound
+from shardfeed.storage.index_files import ARRAYS, CHECKPOINT, Index, open_if_sound
 from shardfeed.storage.locks import is_locked, unlock
 
 _COVERS = "covers"  # hashes of the series and of each file's path
@@ -32,6 +36,10 @@ _UNFINISHED = re.compile(r".*@(?P<host>.*)@(?P<process>[0-9]{1,9})@\w+\.unfinish
 _FEW_FILES = 256  # for more, one listing of the cache is quicker than a look for each
 _DAY = 24 * 3600
 _IDLE_LIMIT = 30 * _DAY
+_RESUMABLE_LIMIT = 7 * _DAY
+_PULSE = 0.5  # seconds between a builder's reports
+_SILENT_PULSES = 6  # after which a builder on another host counts as dead
+_REPORT_SIZE = 400  # bytes
 _TRIES = 5  # to build an index in a cache that keeps being deleted
 
 _swept: dict[Path, float] = {}  # when this process last looked through each cache
@@ -55,15 +63,16 @@ class IndexSlot:
         """Open the index. If it is absent or damaged, `make` first writes it to a new folder."""
         index = open_if_sound(self.folder)
         if index is None:
-            with self._turn_to_build():
-                index = open_if_sound(self.folder) or self._build(make)
+            with self._turn_to_build() as lock:
+                index = open_if_sound(self.folder) or self._build(make, lock)
         with suppress(OSError):
             os.utime(self.folder)  # its last use
         return index
 
     def earlier(self) -> Iterator[Index]:
         """The other sound indexes of this kind that start with one of these files, latest first."""
-        folders = sorted(self._relatives(), key=_last_use, reverse=True)
+        finished = (folder for folder in self._relatives() if not folder.suffix)
+        folders = sorted(finished, key=_last_use, reverse=True)
         return filter(None, map(open_if_sound, folders))
 
     @property
@@ -72,35 +81,57 @@ class IndexSlot:
         return f"the index {self._kind} of {self._files[0]}{more}"
 
     @contextmanager
-    def _turn_to_build(self) -> Iterator[None]:
-        """Wait for any other builder that the lock reaches."""
+    def _turn_to_build(self) -> Iterator[int]:
+        """Wait for any other builder that the lock reaches. Yields the lock file's descriptor."""
         self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         path = self.folder.with_suffix(".lock")
         lock = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
 
         def waiting() -> str:
-            builder = os.pread(lock.fileno(), 200, 0).decode(errors="replace").strip()
-            return f"waiting for {builder or 'another process'}, which is building {self._title}"
+            builder, _, progress = self._report().partition("\n")[2].strip().partition("\n")
+            who = f"{builder or 'another process'}, which is building {self._title}"
+            return f"waiting for {who}. {progress}".removesuffix(". ")
 
         try:
-            with heartbeat(waiting), suppress(OSError):  # some file systems have no locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            os.pwrite(lock.fileno(), f"{socket.gethostname()}:{os.getpid()}".encode().ljust(200), 0)
-            yield
+            with suppress(OSError):  # some file systems have no locks
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    with heartbeat(waiting):
+                        fcntl.flock(lock, fcntl.LOCK_EX)
+            yield lock.fileno()
         finally:
             unlock(lock)
 
-    def _build(self, make: Callable[[Path], None]) -> Index:
+    def _report(self) -> str:
+        """Three lines: how long the last builder had worked, who it is, and its progress."""
+        try:
+            return self.folder.with_suffix(".lock").read_text(errors="replace")
+        except OSError:
+            return ""
+
+    def _build(self, make: Callable[[Path], None], lock: int) -> Index:
         sweep(self.folder.parent)
         texts = [digest(self._series), *self._files.paths]
         covers = np.array([zlib.crc32(ascii(text).encode()) for text in texts], "<u4")
+        stopped, thread = self._stopped_build(), threading.get_ident()
+
+        def report(seconds: float) -> None:
+            text = f"{seconds}\n{socket.gethostname()}:{os.getpid()}\n{progress_of(thread)}"
+            os.pwrite(lock, text.encode(errors="replace").ljust(_REPORT_SIZE)[:_REPORT_SIZE], 0)
+
+        report(0)
         for tries_left in reversed(range(_TRIES)):
             unfinished = _unfinished(self.folder)
             try:
-                unfinished.mkdir(0o700, parents=True)
-                with heartbeat(lambda: f"building {self._title}", on_terminal=False):
-                    make(unfinished)
+                if stopped:
+                    with suppress(OSError):  # another builder was quicker
+                        stopped.rename(unfinished)
+                unfinished.mkdir(0o700, parents=True, exist_ok=True)
                 covers.tofile(unfinished / _COVERS)
+                building = heartbeat(lambda: f"building {self._title}", on_terminal=False)
+                with building, repeating(report, _PULSE):
+                    make(unfinished)
                 if (built := open_if_sound(unfinished)) is None:
                     raise FileNotFoundError("a part of it was deleted or damaged as it was written")
                 index = self._install(built)
@@ -109,10 +140,24 @@ class IndexSlot:
                 cleared = isinstance(error, FileNotFoundError) or not unfinished.exists()
                 if not tries_left or not cleared:
                     raise
+                discard(unfinished)
             finally:
-                shutil.rmtree(unfinished, ignore_errors=True)
+                if not (unfinished / CHECKPOINT).exists():
+                    shutil.rmtree(unfinished, ignore_errors=True)
         self._evict_superseded(covers)
         return index
+
+    def _stopped_build(self) -> Path | None:
+        """The folder of an earlier builder of this very index, if one can go on with it."""
+        home, start = self.folder.parent, f"{self.folder.name}@"
+        found = [home / name for name in names_in(home) if name.startswith(start)]
+        found = [folder for folder in found if (folder / CHECKPOINT).exists()]
+        latest = max(found, key=lambda folder: _last_use(folder / CHECKPOINT), default=None)
+        if latest and not _is_abandoned(latest):  # the lock may not reach its builder
+            before = self._report()
+            time.sleep(_SILENT_PULSES * _PULSE)
+            return latest if self._report() == before else None
+        return latest
 
     def _install(self, built: Index) -> Index:
         """Move an index into place, unless another builder's is there."""
@@ -131,7 +176,7 @@ class IndexSlot:
         if len(homes) > _FEW_FILES:
             homes.intersection_update(names_in(root))
         found = (root / home / name for home in homes for name in names_in(f"{root}/{home}"))
-        return [folder for folder in found if not folder.suffix and folder != self.folder]
+        return [folder for folder in found if folder.suffix != ".lock" and folder != self.folder]
 
     def _evict_superseded(self, covers: np.ndarray) -> None:
         """Remove what was built in the same series before files were added or rewritten."""
@@ -139,7 +184,10 @@ class IndexSlot:
             with suppress(OSError, IndexError):
                 theirs = np.fromfile(folder / _COVERS, "<u4")
                 if theirs[0] == covers[0] and np.isin(theirs, covers).all():
-                    _evict(folder)
+                    if not folder.suffix:
+                        _evict(folder)
+                    elif _is_abandoned(folder):
+                        shutil.rmtree(folder)
 
 
 def _unfinished(folder: Path) -> Path:
@@ -156,7 +204,7 @@ def discard(folder: Path) -> None:
     shutil.rmtree(gone, ignore_errors=True)
 
 
-def sweep(home: Path | None = None) -> None:
+def sweep(home: Path | None = None, keep_resumable: bool = True) -> None:
     """Remove what killed builders have left, and the indexes that have been idle for long.
 
     A builder names its `home`, and looks at the others only once an hour.
@@ -169,7 +217,9 @@ def sweep(home: Path | None = None) -> None:
             shutil.rmtree(folder, ignore_errors=True)
         for path in map(folder.joinpath, names_in(folder)):
             if path.suffix == ".unfinished" and _is_abandoned(path):
-                shutil.rmtree(path, ignore_errors=True)
+                resumable = (saved := path / CHECKPOINT).exists() and keep_resumable
+                if not resumable or now > _last_use(saved) + _RESUMABLE_LIMIT:
+                    shutil.rmtree(path, ignore_errors=True)
             elif not path.suffix and now > _last_use(path) + _IDLE_LIMIT:
                 _evict(path)
 

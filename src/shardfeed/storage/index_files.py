@@ -7,31 +7,46 @@ time it is opened. A large one is checked again only when its file has changed, 
 """
 
 import errno
+import itertools
 import json
 import os
 import shutil
 import struct
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError
+from shardfeed._progress import progress
 from shardfeed.storage.files import File
 
 ARRAYS = "arrays"
+CHECKPOINT = "scratch/checkpoint"  # of an unfinished index that another builder can go on with
 _CHECKED = "checked"  # the state of that file when it last matched its checksums
 _END = struct.Struct("<QI")  # the description's size and checksum
 
 _LARGEST_READ = 1 << 16  # bytes
 _ALWAYS_CHECKED = 16 << 20
 _CHECK_AGAIN_AFTER = 7 * 24 * 3600  # seconds
+_CHECKPOINT_EVERY = 1.0
+_COPIED_AT_ONCE = 1 << 20  # bytes
+
+
+class _Written(NamedTuple):
+    """What an array's file holds so far."""
+
+    number: int  # of the file
+    dtype: str = ""
+    size: int = 0
+    checksum: int = 0
 
 
 class IndexWriter:
@@ -39,52 +54,120 @@ class IndexWriter:
 
     `earlier()` yields other cached indexes of this kind that start with one of its files, the most
     recently used first, from which a builder may copy what has not changed.
+
+    If `folder` is as a stopped builder left it, the arrays and facts are those of its last
+    `checkpoint`, and `resumed` is the state that it gave.
     """
 
     def __init__(self, folder: Path, earlier: Callable[[], Iterable["Index"]] = tuple) -> None:
         self.scratch = folder / "scratch"  # for the builder's own files; removed afterwards
         self.facts: dict[str, Any] = {}  # small JSON values to keep with the arrays
-        self.earlier = earlier
-        self._arrays: dict[str, tuple[Path, str, int, int]] = {}  # file, dtype, bytes, checksum
-        self.scratch.mkdir(parents=True)
+        self.earlier, self.resumed = earlier, dict[str, Any]()
+        self._folder, self._arrays = folder, dict[str, _Written]()
+        self._saver: threading.Thread | None = None
+        self._saved_at = time.monotonic()
+        if self.scratch.exists():
+            try:
+                self._resume()
+            except (OSError, ValueError, struct.error):
+                shutil.rmtree(self.scratch)
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        self._numbers = itertools.count(len(self._arrays))
 
     def append(self, name: str, values: Any, dtype: DTypeLike = np.int64) -> None:
-        """Add to the one-dimensional array `name`."""
+        """Add to the one-dimensional array `name`. Threads may add to different arrays at once."""
         array = np.ascontiguousarray(values, dtype).reshape(-1)
-        new = self.scratch / f"array-{len(self._arrays)}", "", 0, 0
-        path, _, size, checksum = self._arrays.get(name, new)
-        with open(path, "ab") as out:
+        number, _, size, checksum = self._arrays.get(name) or _Written(next(self._numbers))
+        with open(self._file(number), "r+b" if size else "wb") as out:
+            out.seek(size)
             out.write(array.data)
         checksum = zlib.crc32(array.data, checksum)
-        self._arrays[name] = path, array.dtype.str, size + array.nbytes, checksum
+        self._arrays[name] = _Written(number, array.dtype.str, size + array.nbytes, checksum)
+
+    def clear(self) -> None:
+        """Drop all that was added, to start again."""
+        while self._arrays:
+            self._file(self._arrays.popitem()[1].number).unlink()
+        self.facts.clear()
+        self._numbers = itertools.count()
+
+    def require_room(self, *sizes: float) -> None:
+        """Refuse to go on if arrays that will have so many bytes do not fit on the disk."""
+        peak = 2 * sum(sizes) - max(sizes)  # `finish` copies all but the largest
+        needed = int(peak) - sum(one.size for one in self._arrays.values())
+        if (free := shutil.disk_usage(self.scratch).free) < needed:
+            cause = f"it needs about {needed:,} bytes, and the disk has {free:,} free"
+            raise OSError(errno.ENOSPC, cause)
+
+    def checkpoint(self, state: Callable[[], dict[str, Any]]) -> None:
+        """Say that a builder could go on from here with `state()`. Now and then that is saved."""
+        is_busy = self._saver and self._saver.is_alive()
+        if not is_busy and time.monotonic() >= self._saved_at + _CHECKPOINT_EVERY:
+            latest = state()  # first, as it may write what it still holds
+            saved = _described([self._arrays, self.facts, latest])
+            self._saver = threading.Thread(
+                target=self._save, args=[[*self._arrays.values()], saved]
+            )
+            self._saver.start()
+            self._saved_at = time.monotonic()
 
     def finish(self, kind: str, files: Sequence[File]) -> None:
         """Complete the folder, so that `Index` can open it. The largest array is not copied."""
-        whole, places = self.scratch.with_name(ARRAYS), dict[str, object]()
-        by_size = sorted(self._arrays.items(), key=lambda one: -one[1][2])
-        if by_size:
-            by_size[0][1][0].rename(whole)
-        with open(whole, "ab") as out:
-            for name, (path, dtype, size, checksum) in by_size:
+        by_size = sorted(self._arrays.items(), key=lambda one: -one[1].size)
+        places: dict[str, object] = {}
+        # The others are added to its file, which leaves the last checkpoint true until the end.
+        largest = self._file(by_size[0][1].number if by_size else 0)
+        with open(largest, "ab") as out:
+            for name, (number, dtype, size, checksum) in by_size:
                 start = -(-out.tell() // 64) * 64 if places else 0
                 if places:
                     out.write(bytes(start - out.tell()))
-                    with open(path, "rb") as part:
-                        shutil.copyfileobj(part, out)
-                    path.unlink()
+                    with open(self._file(number), "rb") as part:
+                        shutil.copyfileobj(part, out, min(size + 1, _COPIED_AT_ONCE))
                 if out.tell() != start + size:
                     raise FileNotFoundError("a part of it was deleted as it was written")
                 places[name] = dtype, start, size, checksum
-            text = json.dumps([kind, files[0].path, places, self.facts]).encode()
-            out.write(text + _END.pack(len(text), zlib.crc32(text)))
+            out.write(_described([kind, files[0].path, places, self.facts]))
             if is_large := out.tell() > _ALWAYS_CHECKED:
                 out.flush()
                 os.fsync(out.fileno())  # a crash must not leave a finished name on holes
+        if self._saver:
+            self._saver.join()
+        whole = largest.rename(self._folder / ARRAYS)
         shutil.rmtree(self.scratch)
         if is_large:
             with suppress(OSError):  # so that even a write within the same tick of the clock shows
                 os.utime(whole, (time.time() - 10,) * 2)
             whole.with_name(_CHECKED).write_text(_state(whole.stat()))
+
+    def _file(self, number: int) -> Path:
+        return self.scratch / f"array-{number}"
+
+    def _save(self, arrays: Sequence[_Written], saved: bytes) -> None:
+        """On a thread of its own, as it waits for the disk. If it fails, the last one stays."""
+        draft = self.scratch / "draft"
+        with suppress(OSError):
+            draft.write_bytes(saved)
+            for path in [*(self._file(one.number) for one in arrays), draft]:
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+            draft.replace(self._folder / CHECKPOINT)
+
+    def _resume(self) -> None:
+        saved, facts, state = describe(np.fromfile(self._folder / CHECKPOINT, np.uint8))
+        arrays = {name: _Written(*one) for name, one in saved.items()}
+        total = sum(one.size for one in arrays.values())
+        with progress("Checking the parts that are built", total) as advance:
+            for number, _, size, expected in arrays.values():
+                checksum = 0
+                with open(self._file(number), "r+b") as kept:
+                    kept.truncate(size)
+                    while data := kept.read(_COPIED_AT_ONCE):
+                        checksum = zlib.crc32(data, checksum)
+                        advance(len(data))
+                if checksum != expected:
+                    raise ValueError("an array does not match its checksum")
+        self._arrays, self.facts, self.resumed = arrays, facts, state
 
 
 class Index:
@@ -124,6 +207,12 @@ def describe(data: np.ndarray) -> list[Any]:
     if zlib.crc32(text) != checksum:
         raise ValueError("the description does not match its checksum")
     return list(json.loads(text))
+
+
+def _described(values: list[Any]) -> bytes:
+    """The end of a file, from which `describe` gives back `values`."""
+    text = json.dumps(values).encode()
+    return text + _END.pack(len(text), zlib.crc32(text))
 
 
 def open_if_sound(folder: Path) -> Index | None:

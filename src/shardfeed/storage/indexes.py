@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from errno import ENOSPC
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,8 @@ def cached_index(
     `settings` is a JSON value that holds all else on which the result depends. Neither it nor the
     index should hold a whole path, or a published index will not serve where the path differs.
 
+    A long `build` calls `writer.checkpoint`, and after a kill goes on from `writer.resumed`.
+
     A new index supersedes older ones of its `series`, by default its `settings`, that cover no
     other files. They are evicted unless a process is using them.
     """
@@ -66,9 +69,11 @@ def cached_index(
     try:
         index = slot.obtain(make)
     except OSError as error:
+        freeing = ", or free some with: shardfeed index --clear" if error.errno == ENOSPC else "."
         raise ConfigError(
             f"Cannot write the index of {files[0]} to {slot.folder.parents[1]}: "
-            f"{error.strerror or error}. Set SHARDFEED_CACHE to a writable folder with room."
+            f"{error.strerror or error}. Set SHARDFEED_CACHE to a writable folder with room"
+            + freeing
         ) from error
     for used in _lists_of_used:
         used[slot.folder] = _Use(index, published.path_of(kind, covered, settings), covered)
@@ -134,7 +139,7 @@ def clear_cached(only: Callable[[IndexInfo], bool] | None = None) -> list[IndexI
     for folder in [Path(info.path) for info in found] if only else indexes_folder().glob("*/*"):
         if not folder.suffix:
             discard(folder)
-    sweep()
+    sweep(keep_resumable=bool(only))
     return found
 
 

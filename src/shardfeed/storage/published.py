@@ -9,14 +9,13 @@ times: on a disk, the zip file's comment tells the two apart.
 import json
 import os
 import posixpath
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from shardfeed._errors import ConfigError, warn
 from shardfeed.storage.cache import digest
 from shardfeed.storage.file_list import FileList
-from shardfeed.storage.index_files import Index, IndexWriter
+from shardfeed.storage.index_files import CHECKPOINT, Index, IndexWriter
 from shardfeed.storage.zips import DAMAGE, ArrayZip, write_zip
 
 FOLDER, SUFFIX = ".shardfeed", ".index"
@@ -57,12 +56,13 @@ def fetch(path: str, files: FileList, folder: Path) -> IndexWriter | None:
         if then[:1] == now[:1] and then != now:
             fault = "is older than a change to its files"
         elif {_DESCRIPTION, *description["arrays"]} == set(archive.namelist()):
+            (folder / CHECKPOINT).unlink(missing_ok=True)  # that of a stopped builder
             writer = IndexWriter(folder)
+            writer.require_room(*(member.file_size for member in archive.infolist()))
             archive.unpack({name: one[0] for name, one in description["arrays"].items()}, writer)
             writer.facts.update(description["facts"])
             return writer
     warn(f"{file} {fault}, so the index is built here. Publish it again.")
-    shutil.rmtree(folder, ignore_errors=True)
     return None
 
 

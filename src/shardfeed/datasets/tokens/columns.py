@@ -1,7 +1,7 @@
 """The columns beside a corpus's ids: those with an entry for each token, or for each document."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from shardfeed._errors import ConfigError, DataError, spelt
 from shardfeed._lazy import pa
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.document_index import stream_index
-from shardfeed.datasets.tokens.scanning import DocumentFinder
+from shardfeed.datasets.tokens.scanning import DocumentFinder, Stretch
 from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -43,26 +43,27 @@ def document_tables(stream: Stream, names: Sequence[str]) -> Iterator[tuple[Shar
     # A table has a row for each document of its file, also where a split has cut the file.
     before = int(stream.starts[0])
     whole = stream.between(-before, int(stream.records["num_tokens"].sum()) - before)
-    with closing(DocumentFinder(whole, range(len(whole.paths)))) as finder:
-        for number, shard in enumerate(stream.shards):
-            columns, known, rows = shard._stored.columns, columns_of(shard), 0
-            absent = [name for name in names if name not in known and name not in _lists(shard)]
-            if absent or columns is None:
-                raise ConfigError(
-                    f"{shard.path} has no column {spelt(absent)}. Open only shards that have it."
-                )
-            starts, end = np.concatenate([*finder.starts(number)]), shard.start + shard.num_tokens
-            inside = (starts >= shard.start) & ((starts < end) | (end == whole.lengths[number]))
-            for table in columns.read(names):
-                rows += len(table)
-                if rows <= len(inside):
-                    yield shard, table.filter(inside[rows - len(table) : rows])
-            if rows != len(inside):
-                raise DataError(
-                    f"{columns.file} has {rows:,} rows, but {shard.path} has {len(inside):,} "
-                    "documents, so they cannot be matched. Check eos and bos, or prepare the data "
-                    "again."
-                )
+    finder = DocumentFinder(whole)
+    for number, shard in enumerate(stream.shards):
+        columns, known, rows = shard._stored.columns, columns_of(shard), 0
+        absent = [name for name in names if name not in known and name not in _lists(shard)]
+        if absent or columns is None:
+            raise ConfigError(
+                f"{shard.path} has no column {spelt(absent)}. Open only shards that have it."
+            )
+        [found] = finder.find([Stretch(number, 0, int(whole.lengths[number]))])
+        starts, end = found.starts - whole.edges[number], shard.start + shard.num_tokens
+        inside = (starts >= shard.start) & ((starts < end) | (end == whole.lengths[number]))
+        for table in columns.read(names):
+            rows += len(table)
+            if rows <= len(inside):
+                yield shard, table.filter(inside[rows - len(table) : rows])
+        if rows != len(inside):
+            raise DataError(
+                f"{columns.file} has {rows:,} rows, but {shard.path} has {len(inside):,} "
+                "documents, so they cannot be matched. Check eos and bos, or prepare the data "
+                "again."
+            )
 
 
 class DocumentValues:

@@ -4,13 +4,14 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._checks import flag, integer, one_of, optional_integer
 from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
+from shardfeed._workers import run_parts
 from shardfeed.datasets.base import RaggedDataset
 from shardfeed.datasets.batches import IGNORED, groups_of
 from shardfeed.datasets.losses import check_loss
@@ -22,18 +23,29 @@ from shardfeed.datasets.tokens.pieces import Pieces, RowRules
 from shardfeed.datasets.tokens.shards import Stream, read_tokens
 from shardfeed.datasets.tokens.views import BLOCK_TOKENS, TokenView, checked_seq_len
 from shardfeed.formats.tokens.runs import offsets
-from shardfeed.order.packing import group_tokens, pack
-from shardfeed.storage.arrays import chunks
+from shardfeed.order.packing import PackedRows, Packer, PackingPart, group_tokens
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
 
 _READ_AT_ONCE = 1 << 22  # tokens, roughly
 _PIECES_AT_ONCE = 1 << 20
+_DOCUMENTS_AT_ONCE = 1 << 18
+_SAMPLED = 4096  # documents, to estimate a plan's size
+_PACKING_THREADS = 8  # more would only wait for the one that is fitting, and hold memory
 
 # How many packing groups' rows make one block of shuffle="local"; part of that order. A row mixes
 # documents from all over its group, and blocks do not start where groups do, so reading a block of
 # n groups fetches n + 1 of them. Four keep that overhead at 25%.
 _GROUPS_PER_BLOCK = 4
+
+
+class _Surveyed(NamedTuple):
+    """Some documents that are not empty."""
+
+    positions: np.ndarray
+    columns: np.ndarray  # that each needs
+    end: int  # how many have been surveyed, with these
+    facts: dict[str, int]  # of all those: the losses, and the number of "tokens" that are left
 
 
 class DocumentView(TokenView):
@@ -101,37 +113,31 @@ class DocumentView(TokenView):
         return PairLayout(self._rules, self._documents) if self._rules.paired else None
 
     def _survey(
-        self, title: str, stored_pad: int | None, facts: dict[str, Any]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The positions of the documents that are not empty, and the columns that each needs.
-
-        At the end, `facts` gains the losses, and the number of "tokens" that are left.
-        """
-        documents, rules = self._documents, self._rules
-        tokens = dropped = long_ones = 0
-        with progress(title, documents.num_tokens, "tokens") as advance:
-            for chunk in chunks(documents.filled):
-                numbers = documents.among_filled(np.arange(chunk.start, chunk.stop))
-                positions, stored = documents.spans(numbers)
-                needed = stored
-                if stored_pad is not None:
-                    needed = np.concatenate(
-                        [*_unpadded(rules.stream, positions, stored, stored_pad)]
-                    )
-                sequences = needed[:, None]
-                if self._pairs:
-                    sequences, multiple = self._pairs.lengths(numbers), rules.document_multiple
-                    packed = (-(-sequences // multiple) * multiple).sum(1)
-                    needed = sequences.max(1) if rules.unpacked else packed
-                tokens += int(sequences.sum())
-                if self._too_long != "split":
-                    long = sequences[needed > self.seq_len]
-                    kept = self.seq_len if self._too_long == "truncate" else 0
-                    dropped += int(np.maximum(long - kept, 0).sum())
-                    long_ones += len(long)
-                yield positions, needed
-                advance(int(stored.sum()))
-        facts.update(tokens=tokens - dropped, dropped_tokens=dropped, dropped_documents=long_ones)
+        self, stored_pad: int | None, first: int = 0, facts: dict[str, int] | None = None
+    ) -> Iterator[_Surveyed]:
+        """At least one chunk, from `first` on. `facts` are those of the documents before."""
+        documents, rules, filled = self._documents, self._rules, self._documents.filled
+        facts = facts or {"tokens": 0, "dropped_tokens": 0, "dropped_documents": 0}
+        firsts = range(first, max(filled, first + 1), _DOCUMENTS_AT_ONCE)
+        spans = (documents.filled_spans(one, min(one + firsts.step, filled)) for one in firsts)
+        if stored_pad is not None:
+            parts = run_parts(partial(_unpadded, rules.stream, stored_pad), spans)
+            spans = ((positions, lengths) for (positions, _), lengths in parts)
+        for begin, (positions, needed) in zip(firsts, spans, strict=True):
+            end, sequences = begin + len(needed), needed[:, None]
+            if self._pairs:
+                sequences = self._pairs.lengths(documents.among_filled(np.arange(begin, end)))
+                packed = (-(-sequences // rules.document_multiple) * rules.document_multiple).sum(1)
+                needed = sequences.max(1) if rules.unpacked else packed
+            long = sequences[:0] if self._too_long == "split" else sequences[needed > self.seq_len]
+            kept = self.seq_len if self._too_long == "truncate" else 0
+            dropped = int(np.maximum(long - kept, 0).sum())
+            facts = {
+                "tokens": facts["tokens"] + int(sequences.sum()) - dropped,
+                "dropped_tokens": facts["dropped_tokens"] + dropped,
+                "dropped_documents": facts["dropped_documents"] + len(long),
+            }
+            yield _Surveyed(positions, needed, end, facts)
 
     def _index(self, kind: str, settings: list[Any], build: Callable[[IndexWriter], None]) -> Index:
         """A cached index that depends on the view's documents and on `settings`."""
@@ -269,17 +275,18 @@ class RowView(DocumentView, RaggedDataset):
         return self._index("rows-3", settings, partial(self._measure, stored_pad))
 
     def _measure(self, stored_pad: int | None, writer: IndexWriter) -> None:
-        first = longest = total = 0
-        for _, lengths in self._survey("Measuring rows", stored_pad, writer.facts):
-            widths = np.minimum(lengths, self.seq_len)
-            if self._pairs or stored_pad is not None:  # else the documents' own lengths serve
-                writer.append("lengths", widths, np.uint32)
-            if self._too_long == "skip":
-                writer.append("kept", first + np.flatnonzero(lengths == widths))
-                widths = widths[lengths == widths]
-            first, total = first + len(lengths), total + int(widths.sum())
-            longest = max(longest, int(widths.max(initial=0)))
-        writer.facts.update(longest=longest, total=total)
+        longest = total = 0
+        with progress("Measuring rows", self._documents.filled, "documents") as advance:
+            for _, lengths, end, facts in self._survey(stored_pad):
+                widths = np.minimum(lengths, self.seq_len)
+                if self._pairs or stored_pad is not None:  # else the documents' own lengths serve
+                    writer.append("lengths", widths, np.uint32)
+                if self._too_long == "skip":
+                    writer.append("kept", end - len(lengths) + np.flatnonzero(lengths == widths))
+                    widths = widths[lengths == widths]
+                longest, total = max(longest, int(widths.max(initial=0))), total + int(widths.sum())
+                writer.facts.update(facts, longest=longest, total=total)
+                advance(len(lengths))
 
 
 class PackView(DocumentView):
@@ -407,40 +414,88 @@ class PackView(DocumentView):
         return self._index("pack-3", self._plan_settings, self._build_plan)
 
     def _build_plan(self, writer: IndexWriter) -> None:
-        facts, rules = writer.facts, self._rules
-        plan = old_plan(
-            rules.stream, self.seq_len, self._settings() | self._filter_identity(), facts
+        facts, plan = writer.facts, _PlanWriter(writer)
+        writer.require_room(*self._plan_sizes())
+        settings = self._settings() | self._filter_identity()
+        if not writer.resumed and (
+            old := old_plan(self._rules.stream, self.seq_len, settings, facts)
+        ):
+            facts["tokens"] = self._documents.num_tokens - facts.get("dropped_tokens", 0)
+            for rows in old:
+                plan.add(rows)
+        else:
+            self._pack(writer, plan)
+        facts["checksum"] = digest(plan.checksums)  # states hold it
+
+    def _plan_sizes(self) -> tuple[float, float, float]:
+        """About how many bytes each of the plan's arrays will have."""
+        documents, filled = self._documents, self._documents.filled
+        places = np.arange(0, filled, filled // _SAMPLED + 1)
+        lengths = documents.spans(documents.among_filled(places))[1]
+        counts = -(-lengths // self.seq_len)
+        if self._too_long != "split":
+            counts[counts > 1] = self._too_long == "truncate"
+        share, columns = filled / max(len(places), 1), np.minimum(lengths, counts * self.seq_len)
+        pieces, tokens = share * counts.sum(), share * columns.sum()
+        rows = max(tokens / self.seq_len, pieces / (self._most_pieces or self.seq_len))
+        return 8 * rows, 8 * pieces, 4 * pieces
+
+    def _pack(self, writer: IndexWriter, plan: "_PlanWriter") -> None:
+        resumed, filled = writer.resumed, self._documents.filled
+        done, multiple = resumed.get("surveyed", 0), self._rules.document_multiple
+        packer = Packer(
+            self.seq_len, self._too_long, multiple, self._most_pieces, resumed.get("packer")
         )
-        facts["tokens"] = self._documents.num_tokens - facts.get("dropped_tokens", 0)
-        if plan is None:
-            documents = self._survey("Packing documents", self._stored_pad, facts)
-            plan = pack(
-                documents, self.seq_len, self._too_long, rules.document_multiple, self._most_pieces
-            )
-        pieces = 0
-        checksums = [0, 0, 0]  # one an array, so that they do not depend on how rows are chunked
-        writer.append("first_piece", [0])
-        for rows in plan:
-            writer.append("first_piece", pieces + np.cumsum(rows.sizes))
-            writer.append("position", rows.position)
-            writer.append("stored", rows.stored, np.uint32)
-            for i, array in enumerate(rows):
-                checksums[i] = zlib.crc32(array.astype("<i8", copy=False).data, checksums[i])
-            pieces += len(rows.position)
-        writer.facts["checksum"] = digest(checksums)  # states hold it
+        parts = (
+            (chunk, part)
+            for chunk in self._survey(self._stored_pad, done, writer.facts.copy())
+            for part in packer.add(chunk.positions, chunk.columns, last=chunk.end == filled)
+        )
+
+        def state(surveyed: int, part: PackingPart) -> dict[str, Any]:
+            written = {"pieces": plan.pieces, "checksums": plan.checksums}
+            return {"surveyed": surveyed, "packer": part.state(), **written}
+
+        with progress("Packing documents", filled, "documents", done) as advance:
+            for (chunk, part), rows in run_parts(
+                lambda one: one[1].pack(), parts, _PACKING_THREADS
+            ):
+                plan.add(rows)
+                writer.facts.update(chunk.facts)
+                writer.checkpoint(partial(state, chunk.end, part))
+                advance(chunk.end - done)
+                done = chunk.end
 
 
-def _unpadded(
-    stream: Stream, positions: np.ndarray, lengths: np.ndarray, pad: int
-) -> Iterator[np.ndarray]:
-    """The lengths of these documents without their trailing runs of `pad`, a few at a time.
+class _PlanWriter:
+    """Writes the arrays of a `PackView`'s plan."""
+
+    def __init__(self, writer: IndexWriter) -> None:
+        self._writer, self.pieces = writer, writer.resumed.get("pieces", 0)
+        # One for each array, so that they do not depend on how rows are chunked.
+        self.checksums = writer.resumed.get("checksums", [0, 0, 0])
+        writer.append("first_piece", [] if writer.resumed else [0])
+
+    def add(self, rows: PackedRows) -> None:
+        self._writer.append("first_piece", self.pieces + np.cumsum(rows.sizes))
+        self._writer.append("position", rows.position)
+        self._writer.append("stored", rows.stored, np.uint32)
+        for i, array in enumerate(rows):
+            self.checksums[i] = zlib.crc32(array.astype("<i8", copy=False).data, self.checksums[i])
+        self.pieces += len(rows.position)
+
+
+def _unpadded(stream: Stream, pad: int, spans: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """The lengths of these documents without their trailing runs of `pad`.
 
     If `pad` is also the end token, the first of a run stays: a model learns from it to stop.
     """
+    positions, lengths = spans[0], spans[1].copy()
     shards, starts = stream.locate(positions)
-    for _, some in groups_of(shards + positions // _READ_AT_ONCE):
+    for _, some in groups_of(shards + positions // _READ_AT_ONCE) if len(positions) else ():
         begins, ends = starts[some], starts[some] + lengths[some]
         ids = read_tokens(stream.shard(int(shards[some[0]])), int(begins[0]), int(ends[-1]))
         real_ends = np.append(0, begins[0] + 1 + np.flatnonzero(ids != pad))
         own_ends = np.maximum(real_ends[np.searchsorted(real_ends, ends, "right") - 1], begins)
-        yield np.minimum(own_ends + (pad == stream.eos), ends) - begins
+        lengths[some] = np.minimum(own_ends + (pad == stream.eos), ends) - begins
+    return lengths

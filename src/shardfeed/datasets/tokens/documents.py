@@ -28,6 +28,13 @@ class Documents:
         """The number of the document that holds each of these tokens."""
         return np.searchsorted(self._starts, positions, "right") - 1
 
+    def filled_spans(self, first: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The `spans` of those with these places among the documents that are not empty."""
+        if type(self) is Documents and not len(self.empty):  # far quicker
+            starts = self._starts[first : end + 1]
+            return starts[:-1], np.diff(starts)
+        return self.spans(self.among_filled(np.arange(first, end)))
+
     def in_stream(self, numbers: np.ndarray) -> np.ndarray:
         """The numbers of these documents among all of the stream's."""
         return numbers

@@ -1,107 +1,109 @@
 """Finds where a shard's documents start: in its format's own record, or by its separators."""
 
-import os
-from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed import _native
 from shardfeed.datasets.tokens.joined import JoinedStreams
-from shardfeed.datasets.tokens.shards import Shard, Stream
+from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import IDS
-from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.files import Extents
 from shardfeed.storage.reading import ExtentReader, FileSet
 
 _READ = 1 << 18  # bytes; they are still in the core's cache when they are searched
 _READS_PER_JOB = 16
-_JOBS_LOCATED_TOGETHER = 64
+
+
+class Stretch(NamedTuple):
+    """Tokens of one shard, counted from the shard's own start."""
+
+    shard: int
+    begin: int
+    end: int
+
+
+class Found(NamedTuple):
+    """The documents that begin in a stretch, or after one of its separators."""
+
+    starts: np.ndarray  # positions in the stream; an empty document repeats one
+    separators: int = 0
 
 
 class DocumentFinder:
-    """Finds the documents of the stream's shards with these numbers, which rise.
+    """Any thread may use it, and so may another machine that has the files."""
 
-    Separators are searched for on threads that run ahead, so ask for each shard in turn.
-    """
-
-    def __init__(self, stream: Stream, numbers: Sequence[int]) -> None:
-        self.separators = np.zeros(len(stream.paths), np.int64)  # found so far, in each shard
+    def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._indexed, self._widths = stream.records["indexed"], stream.records["width"]
-        self._signed = stream.records["signed"]
-        self._scanned = [number for number in numbers if not self._indexed[number]]
-        self._id, self._shift = stream.separator or (0, 0)
-        self._threads = min(os.cpu_count() or 1, 8) if self._scanned else 0
-        self._workers = _native.Workers(self._threads)
-        self._ids = JoinedStreams([stream], [IDS]) if self._scanned else None
-        files = FileSet(self._ids.files if self._ids else [])
-        self._reader = ExtentReader(files, self._reads())
-        self._jobs: deque[_native.ScanJob] = deque()
 
-    def starts(self, number: int) -> Iterator[np.ndarray]:
-        """Chunks of documents' starts, counted from the shard's own. An empty one repeats."""
-        if self._indexed[number]:
-            return _recorded_starts(self._stream.shard(number))
-        return self._scanned_starts(number)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DocumentFinder, (self._stream,)
 
-    def close(self) -> None:
-        self._workers.close()
-        self._reader.close()
+    def find(self, stretches: Sequence[Stretch]) -> list[Found]:
+        """A shard whose format records its documents must be one stretch."""
+        indexed = self._stream.records["indexed"]
+        scanned = iter(self._scanned([one for one in stretches if not indexed[one.shard]]))
+        return [
+            Found(np.concatenate([*self.recorded(shard)])) if indexed[shard] else next(scanned)
+            for shard, _, _ in stretches
+        ]
 
-    def _scanned_starts(self, number: int) -> Iterator[np.ndarray]:
-        yield np.zeros(1, np.int64)
-        length = self._stream.lengths[number]
-        for first in range(0, length, _READS_PER_JOB * self._tokens_per_read(number)):
-            places = self._next_places()
-            self.separators[number] += len(places)
-            starts = places + (first + self._shift)
-            if len(starts) and not (starts[0] > 0 and starts[-1] < length):
-                starts = starts[(starts > 0) & (starts < length)]
-            yield starts
+    def recorded(self, number: int) -> Iterator[np.ndarray]:
+        """Chunks of the starts of such a shard."""
+        shard = self._stream.shard(number)
+        assert shard._stored.bounds is not None
+        end, origin = shard.start + shard.num_tokens, self._stream.edges[number] - shard.start
+        limit = end + 1 if end == shard._stored.num_tokens else end  # a file may end on empty ones
+        for starts in shard._stored.bounds.starts(near=shard.start):
+            yield starts[(starts >= shard.start) & (starts < limit)] + origin
+            if starts[-1] >= limit:
+                return
 
-    def _next_places(self) -> np.ndarray:
-        while len(self._jobs) <= 2 * self._threads and (read := next(self._reader, None)):
-            width, signed = int(self._widths[read[0]]), bool(self._signed[read[0]])
-            job = _native.ScanJob(read[1], width, signed, self._id)
-            self._workers.submit(job)
-            self._jobs.append(job)
-        job = self._jobs.popleft()
-        job.wait()
-        return np.asarray(job.places())
+    def _scanned(self, stretches: Sequence[Stretch]) -> list[Found]:
+        if not stretches:
+            return []
+        stream, found = self._stream, []
+        separator, shift = stream.separator or (0, 0)
+        firsts = [self._cut(one, _READS_PER_JOB) for one in stretches]  # of each job
+        with closing(ExtentReader(self._files, self._reads(stretches))) as reader:
+            for (shard, begin, _), own in zip(stretches, firsts, strict=True):
+                width, signed = (stream.records[name].item(shard) for name in ("width", "signed"))
+                edge, end = stream.edges[shard : shard + 2]
+                chunks, separators = [np.full(int(begin == 0), edge)], 0
+                for first, (_, ranges) in zip(own, islice(reader, len(own)), strict=True):
+                    job = _native.ScanJob(ranges, width, signed, separator)
+                    job.wait()  # which runs it on this thread
+                    starts = np.asarray(job.places()) + (edge + first + shift)
+                    chunks.append(starts[slice(*starts.searchsorted([edge + 1, end]))])
+                    separators += len(starts)
+                found.append(Found(np.concatenate(chunks), separators))
+        return found
 
-    def _reads(self) -> Iterator[tuple[int, Extents]]:
-        """Each job's shard and bytes."""
-        jobs = self._stretches()
-        while self._ids and (some := list(islice(jobs, _JOBS_LOCATED_TOGETHER))):
-            pieces = [
-                (number, start, min(starts.step, starts.stop - start))
-                for number, starts in some
-                for start in starts
-            ]
-            extents, first = self._ids.extents(*np.array(pieces, np.int64).T.copy())
-            edges = first[offsets([len(starts) for _, starts in some])].tolist()
-            for (number, _), own in zip(some, map(slice, edges, edges[1:]), strict=True):
-                yield number, Extents(extents.file[own], extents.offset[own], extents.size[own])
+    def _reads(self, stretches: Sequence[Stretch]) -> Iterator[tuple[None, Extents]]:
+        """Each job's bytes."""
+        pieces, jobs = list[tuple[int, int, int]](), list[int]()
+        for one in stretches:
+            firsts = self._cut(one, 1)
+            jobs += range(len(pieces), len(pieces) + len(firsts), _READS_PER_JOB)
+            pieces += [(one.shard, first, min(firsts.step, one.end - first)) for first in firsts]
+        shard, start, count = np.array(pieces, np.int64).T.copy()
+        extents, first = self._ids.extents(shard, start + self._stream.starts[shard], count)
+        edges = first[[*jobs, len(pieces)]].tolist()
+        for own in map(slice, edges, edges[1:]):
+            yield None, Extents(extents.file[own], extents.offset[own], extents.size[own])
 
-    def _stretches(self) -> Iterator[tuple[int, range]]:
-        """Each job's shard, and the tokens of its file at which the job's reads start."""
-        for number in self._scanned:
-            step, begin = self._tokens_per_read(number), int(self._stream.starts[number])
-            end = begin + int(self._stream.lengths[number])
-            for first in range(begin, end, step * _READS_PER_JOB):
-                yield number, range(first, min(first + step * _READS_PER_JOB, end), step)
+    def _cut(self, stretch: Stretch, reads: int) -> range:
+        width = self._stream.records["width"].item(stretch.shard)
+        return range(stretch.begin, stretch.end, reads * (_READ // width))
 
-    def _tokens_per_read(self, number: int) -> int:
-        return _READ // int(self._widths[number])
+    @cached_property
+    def _ids(self) -> JoinedStreams:
+        return JoinedStreams([self._stream], [IDS])
 
-
-def _recorded_starts(shard: Shard) -> Iterator[np.ndarray]:
-    assert shard._stored.bounds is not None
-    end = shard.start + shard.num_tokens
-    limit = end + 1 if end == shard._stored.num_tokens else end  # a file may end on empty ones
-    for starts in shard._stored.bounds.starts(near=shard.start):
-        yield starts[(starts >= shard.start) & (starts < limit)] - shard.start
-        if starts[-1] >= limit:
-            return
+    @cached_property
+    def _files(self) -> FileSet:
+        return FileSet(self._ids.files)
