@@ -11,6 +11,7 @@ import numpy as np
 from shardfeed import _native
 from shardfeed._buffers import aligned_bytes
 from shardfeed._checks import import_extra
+from shardfeed._display import byte_size
 from shardfeed._errors import ConfigError
 from shardfeed.datasets.batches import Batch
 
@@ -23,7 +24,13 @@ class Delivery:
     copies_ahead = False
 
     def allocate(self, size: int) -> np.ndarray:
-        return aligned_bytes(size)
+        try:
+            return aligned_bytes(size)
+        except MemoryError:
+            raise ConfigError(
+                f"There is no memory for another batch of {byte_size(size)}. Make batches smaller "
+                "or narrower, lower prefetch, or keep fewer of them alive."
+            ) from None
 
     def send(self, batch: Batch) -> Any:
         return batch

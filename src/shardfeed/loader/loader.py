@@ -25,6 +25,8 @@ from shardfeed.order.batching import Ramp
 
 Position = int | str  # a number of samples, or an amount such as "10B tokens"
 
+_WIDEST = 1 << 24  # tokens or frames that a row is padded to
+
 
 class Loader:
     """Batches of a dataset or a mix, each a function of the data, the seed and a position.
@@ -95,7 +97,7 @@ class Loader:
         frames, labels = _multiples(pad_multiple)
         options = BatchOptions(
             None if fields is None else listed_fields(fields),
-            optional_integer("pad_to", pad_to),
+            optional_integer("pad_to", pad_to, high=_WIDEST),
             frames,
             optional_integer("fold_to", fold_to),
             labels,
@@ -337,10 +339,10 @@ _SETTINGS = inspect.signature(Loader).parameters.keys() - {"data"}
 def _multiples(given: object) -> tuple[int | None, int | None]:
     """What `pad_multiple` rounds widths up to, and what it rounds labels up to."""
     if not isinstance(given, tuple | list):
-        return optional_integer("pad_multiple", given), None
+        return optional_integer("pad_multiple", given, high=_WIDEST), None
     if len(given) != 2:
         raise ConfigError(f"pad_multiple must be a number or (frames, labels), not {given!r}.")
-    frames, labels = (optional_integer("pad_multiple", one) for one in given)
+    frames, labels = (optional_integer("pad_multiple", one, high=_WIDEST) for one in given)
     return frames, labels
 
 
