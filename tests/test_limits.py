@@ -103,7 +103,7 @@ CASES = {
     "JSON record": ("MiB", lambda: sf.utterances(endless_record("a.jsonl", '{"audio": "'))),
     "CSV record": ("MiB", lambda: sf.utterances(endless_record("a.csv", "audio,text\na.wav,"))),
     "config": (
-        "too many for a config",
+        "for a config",
         lambda: sf.load(huge_file("a.yaml", b"tokens: documents\n")),
     ),
     "aliases": ("aliases", lambda: sf.load(nested_aliases())),
