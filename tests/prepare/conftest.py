@@ -5,8 +5,9 @@ from concurrent.futures import Future
 import pytest
 
 import shardfeed as sf
+from shardfeed import _workers
 from shardfeed.formats import engines
-from shardfeed.prepare import _pipeline, _workers
+from shardfeed.prepare import _pipeline
 from support.prepare import byte_level_tokenizer, documents, write_files
 
 

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 import shardfeed as sf
-from shardfeed.prepare._workers import WorkerLost, start_workers
+from shardfeed._processes import WorkerLost
+from shardfeed._workers import start_workers
 from support.prepare import (
     command,
     contents,
