@@ -315,3 +315,12 @@ def test_a_shard_that_the_parts_of_by_share_counts_once(tmp_path):
     parts = run_json("inspect", tmp_path, "--where", "n < 24", "--by", "lang")
     assert (parts["shards"], parts["bytes"], parts["num_tokens"]) == (1, whole["bytes"], 72)
     assert [one["left_out"]["documents"] for one in parts["sources"]] == [6] * 3
+
+
+def test_a_ramp_of_updates_is_counted_in_updates(tmp_path):
+    write_bin(tmp_path / "a.bin", np.arange(45 * 8 + 1))
+    options = "--dtype", "uint16", "--seq-len", 8, "--batch-size", 2, "--steps", 5
+    shown = run("inspect", tmp_path, *options, "--global-batch-size", "0: 4, 9: 8").out
+    assert "45 samples: 7 steps." in shown
+    assert "5 steps take 28 samples" in shown
+    assert "4 from step 0, 8 from step 3" in shown

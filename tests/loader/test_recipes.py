@@ -83,7 +83,7 @@ def test_tables_and_stats_show_groups(nested):
         ["code/py", "30", "12.50%", "100", "3.33"],
         ["code/js", "10", "12.50%", "100", "10.00"],
     ]
-    assert [one.name for one in tally(nested, 1600) if one.repeated] == ["web", "code/js"]
+    assert [one.passes for one in tally(nested, 1600)][:2] == [12, 10]
     [loader] = ranks(nested, 1, 8)
     streamed([loader], 3)
     shares = {key: value for key, value in loader.stats().items() if key.startswith("share/")}

@@ -90,23 +90,28 @@ def mix_table(mix: Facts) -> list[Shown]:
 
 
 def phase_name(phase: Facts) -> str:
-    return f"from {phase['start']:,}" if phase["step"] is None else f"from step {phase['step']:,}"
+    if phase["step"] is None:
+        return f"from sample {phase['start']:,}"
+    return f"from step {phase['step']:,}"
 
 
 def run_sentences(run: Facts, mix: Facts | None) -> list[str]:
     """The run's length, and where its batch size and its weights change."""
     total = f" ({_volume(run, ' tokens')})" if run.keys() & {"tokens", "hours"} else ""
     epoch = f"An epoch has {counted(run['epoch_samples'], 'sample')}{total * (not run['steps'])}"
-    if total_size := run.get("global_batch_size"):
-        epoch += f": {counted(run['epoch_steps'], 'step')} of {total_size:,} on all ranks together"
-    elif "epoch_steps" in run:
-        epoch += f": {counted(run['epoch_steps'], 'step')} at a world size of {run['world_size']:,}"
+    total_size, ramp = run.get("global_batch_size"), run.get("ramp")
+    if "epoch_steps" in run:
+        epoch += f": {counted(run['epoch_steps'], 'step')}"
+        if not total_size:
+            epoch += f" at a world size of {run['world_size']:,}"
+        elif not ramp:
+            epoch += f" of {total_size:,} on all ranks together"
     sentences = [f"{epoch}."]
     if run["steps"]:
         epochs = run["samples"] / run["epoch_samples"]
         taken = f"{run['samples']:,} samples{total}"
         sentences.append(f"{run['steps']:,} steps take {taken}, or {epochs:,.2f} epochs.")
-    if ramp := run.get("ramp"):
+    if ramp:
         sizes = [f"{one['batch_size']:,} {phase_name(one)}" for one in ramp]
         sentences.append(f"The {'global ' * bool(total_size)}batch size is {_listed(sizes)}.")
     if mix and (changes := mix["phases"][1:]):

@@ -21,4 +21,5 @@ def load(config: Path, /, **overrides: Any) -> Loader:
     """
     from shardfeed.config import building, settings  # a job without a config need not wait
 
-    return building.build_loader(settings.read_config(config, overrides))
+    read = settings.read_config(config, overrides)
+    return building.loader_of(read, building.blend(read, building.open_sources(read)))

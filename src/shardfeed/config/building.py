@@ -16,7 +16,7 @@ from shardfeed._errors import ConfigError, DataError, warn
 from shardfeed.config import keys
 from shardfeed.config.settings import Config, MixConfig, SourceConfig, located, unsuitable
 from shardfeed.config.values import FunctionName, ListFile
-from shardfeed.datasets.base import Dataset, extended, split_addition
+from shardfeed.datasets.base import Dataset, split_addition
 from shardfeed.datasets.mix import Mix, mix
 from shardfeed.datasets.speech.dataset import Utterances
 from shardfeed.datasets.tokens.corpus import Corpus
@@ -37,10 +37,6 @@ class OpenedSource(NamedTuple):
     source: SourceConfig
     data: list[Data]  # its own, and then each addition's
     undivided: list[Data]  # the same before `by`
-
-
-def build_loader(config: Config) -> Loader:
-    return loader_of(config, blend(config, open_sources(config)))
 
 
 def open_sources(config: Config) -> list[OpenedSource]:
@@ -87,7 +83,7 @@ def samples_of(opened: OpenedSource) -> Dataset:
         datasets: list[Any] = [_view_of(opened.source, data) for data in opened.data]
         for function in map(imported, opened.source.settings.get("map", ())):
             datasets = [dataset.map(function) for dataset in datasets]
-        return reduce(extended, datasets)
+        return reduce(Dataset.extended, datasets)
 
 
 def open_whole(source: SourceConfig, paths: list[str], tokenizers: dict[str, Any]) -> Data:
@@ -120,11 +116,6 @@ def as_stored(source: SourceConfig, paths: list[str]) -> tuple[SourceConfig, lis
     data: Any = open_whole(source.in_split(split) if split else source, paths, {})
     shards = source._replace(opener=source.kind, settings={}, splits={})
     return shards, [data._stream.catalog.files[0].folder]
-
-
-def split_shares(source: SourceConfig, data: Data) -> Mapping[str, Data]:
-    """All the parts that the source's `splits` make of some data."""
-    return data.split(**source.shares)
 
 
 def imported(function: FunctionName | Callable[..., Any]) -> Callable[..., Any]:
@@ -194,17 +185,17 @@ def _open_source(source: SourceConfig, tokenizers: dict[str, Any]) -> list[Data]
         source.settings.setdefault("view", "pack" if needs_documents else "windows")
     if "splits" not in source.settings:
         return wholes
-    divided = [split_shares(source, first), *(_split_addition(source, one) for one in wholes[1:])]
+    divided = [first.split(**source.shares), *(_split_addition(source, one) for one in wholes[1:])]
     split = source.settings["split"]
     return [parts[split] for parts in divided if split in parts]
 
 
 def _split_addition(source: SourceConfig, data: Data) -> Mapping[str, Data]:
-    """As `split_shares`, for added data, which may be too little to give each part some."""
+    """The splits of added data, which may be too little to give each some."""
     if isinstance(data, Utterances):
         return split_addition(data, source.shares)
     try:
-        return split_shares(source, data)
+        return data.split(**source.shares)
     except ConfigError:  # the shares suited the source's own data, so a part is empty
         shares = source.settings["splits"]
         return {max(shares, key=shares.get): data}

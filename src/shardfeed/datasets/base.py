@@ -71,7 +71,29 @@ class Dataset(ABC):
         A state saved with this dataset loads with the result. The rest of that pass gives each
         unread old sample and each new one once, evenly interleaved, and later passes cover all.
         """
-        return extended(self, more)
+        if not isinstance(more, Dataset):
+            raise ConfigError(
+                f"extended() takes a dataset, not a {type(more).__name__}. Open the new data as "
+                "the old was opened, as in old.pack(2048).extended(new.pack(2048))."
+            )
+        parts = (*parts_of(self), *parts_of(more))
+        first, last = parts[0], parts[-1]
+        if _kind(first) != _kind(last):
+            raise ConfigError(
+                f"{first!r} cannot be extended by {last!r}, which is of another kind. Open the "
+                "new data as the old was opened."
+            )
+        ragged = {isinstance(part, RaggedDataset) for part in parts}
+        old, new = seq_len_of([first]), seq_len_of([last])
+        if len(ragged) > 1 and old is None:
+            raise ConfigError(
+                "Give lengths= to both the data and its extension, or to neither."
+            )
+        if old != new:
+            raise ConfigError(
+                f"The data has seq_len={old}, and its extension {new}. Give both the same."
+            )
+        return ExtendedRagged(parts) if all(ragged) else Extended(parts)
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
@@ -157,31 +179,6 @@ def _check_map(function: Any) -> None:
         ) from None
     except ValueError:  # a built-in that has no signature
         pass
-
-
-def extended(data: Dataset, more: object) -> "Extended":
-    """`data` followed by `more`, which must be of the same kind."""
-    if not isinstance(more, Dataset):
-        raise ConfigError(
-            f"extended() takes a dataset, not a {type(more).__name__}. Open the new data as the "
-            "old was opened, as in old.pack(2048).extended(new.pack(2048))."
-        )
-    parts = (*parts_of(data), *parts_of(more))
-    first, last = parts[0], parts[-1]
-    if _kind(first) != _kind(last):
-        raise ConfigError(
-            f"{first!r} cannot be extended by {last!r}, which is of another kind. Open the new "
-            "data as the old was opened."
-        )
-    ragged = {isinstance(part, RaggedDataset) for part in parts}
-    if len(ragged) > 1 and seq_len_of([first]) is None:
-        raise ConfigError("Only one of the data and its extension has lengths=. Give them to both.")
-    if seq_len_of([first]) != seq_len_of([last]):
-        raise ConfigError(
-            f"The data has seq_len={seq_len_of([first])}, and its extension {seq_len_of([last])}. "
-            "Give both the same."
-        )
-    return ExtendedRagged(parts) if all(ragged) else Extended(parts)
 
 
 def parts_of(data: Dataset) -> tuple[Any, ...]:
@@ -361,7 +358,7 @@ def _joined(groups: Sequence[Mapping[str, Dataset]]) -> dict[str, Dataset]:
     joined: dict[str, Dataset] = {}
     for group in groups:
         for name, part in group.items():
-            joined[name] = extended(joined[name], part) if name in joined else part
+            joined[name] = joined[name].extended(part) if name in joined else part
     return joined
 
 
@@ -370,7 +367,7 @@ def _on_each(methods: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
 
     def method(*arguments: Any, **settings: Any) -> Any:
         made = [own(*arguments, **settings) for own in methods]
-        return _joined(made) if isinstance(made[0], dict) else reduce(extended, made)
+        return _joined(made) if isinstance(made[0], dict) else reduce(Dataset.extended, made)
 
     return method
 

@@ -87,8 +87,12 @@ class Rows(NamedTuple):
 
     def step(self, number: int) -> "Rows":
         """The rows of one step alone."""
-        begin, end = self.bounds[number], self.bounds[number + 1]
-        return Rows._make([*(array[begin:end] for array in self[:5]), (0, end - begin)])
+        return self.take(slice(self.bounds[number], self.bounds[number + 1]))
+
+    def take(self, which: np.ndarray | slice) -> "Rows":
+        """Some of the rows, as one step."""
+        arrays = [array[which] for array in self[:5]]
+        return Rows._make([*arrays, (0, len(arrays[0]))])
 
 
 @dataclass(frozen=True)
@@ -223,7 +227,7 @@ class Batcher(ABC):
     """Turns rows of some datasets of one kind into batches."""
 
     files: FileSet
-    unit: str  # what lengths count: "tokens", "frames" or "units"
+    unit: str  # what lengths count: "tokens", "frames" or "samples"
     rows_per_plan: int  # how many rows are best planned in one go
     steps_per_plan: int = 256  # at most, as each planned row takes memory until its step is due
     row_bytes: int  # roughly what is read for one row

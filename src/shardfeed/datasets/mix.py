@@ -24,8 +24,6 @@ from shardfeed.order.timeline import METHODS, Timeline
 from shardfeed.order.weighting import MixPlan, Weighting
 from shardfeed.order.weights import shares
 
-MANY_PASSES = 10  # beyond which a source counts as repeated very often
-
 
 def mix(
     sources: Mapping[Any, MapStyle] | Iterable[MapStyle],
@@ -179,11 +177,6 @@ class Tally(NamedTuple):
     passes: float
     tokens: float | None  # drawn, without padding
     hours: float | None
-
-    @property
-    def repeated(self) -> bool:
-        """Whether it is a source that is drawn so often that the user should be told."""
-        return not self.is_group and self.passes > MANY_PASSES
 
 
 def tally(blend: Mix, samples: int | None = None) -> list[Tally]:

@@ -19,8 +19,6 @@ from shardfeed.inspection.suspects import SuspectStretch, TokenFrequencies, repe
 from shardfeed.inspection.target import SIZES, Target
 from shardfeed.loader.loader import cursor_of
 
-SORTS = ("repetition", "rarity")
-
 _COUNTED_TOKENS = 1 << 21  # from which the frequencies of ids are estimated
 _USUAL_ROW = 100  # tokens, where rows differ in length
 
@@ -67,7 +65,7 @@ class Explainer:
         if sort is None:
             listed = {"pieces": self._first_rows(counted())}
         else:
-            listed = self._suspects(counted(), one_of("--sort", sort, SORTS))
+            listed = self._suspects(counted(), one_of("--sort", sort, ("repetition", "rarity")))
         names, first = self._contents.names, batches[0].located
         return {
             "step": batches[0].step,

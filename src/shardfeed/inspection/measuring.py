@@ -124,10 +124,9 @@ class Survey:
         step = self._route.step(0)
         while len(padding) < count and left > 0:
             rows, step = step.rows(0), step.moved(1)
-            used, capacity = self._usage_of(rows)
-            padding.append((used, capacity))
+            padding.append(self._usage_of(rows))
             files.append(len({piece.path for piece in batcher.explain(rows)}))
-            left -= capacity
+            left -= padding[-1][1]
         return padding, files
 
 

@@ -1,16 +1,19 @@
 """The facts about some data and its run that `inspect` prints and `report` draws."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from shardfeed._checks import integer
 from shardfeed._errors import some, warn
 from shardfeed.datasets.amounts import by_position
 from shardfeed.datasets.inspector import Facts, LengthCounts
-from shardfeed.datasets.mix import MANY_PASSES, Mix, tally
+from shardfeed.datasets.mix import Mix, tally
 from shardfeed.inspection.target import Target
 from shardfeed.loader.loader import cursor_of
+from shardfeed.loader.route import Route
+from shardfeed.loader.run import Mark
 from shardfeed.order.weights import shares
+
+_MANY_PASSES = 10  # over a source, beyond which there is a warning
 
 
 def summarize(
@@ -45,25 +48,20 @@ def _run_facts(target: Target, steps: int | None) -> Facts:
     route = None
     if target.has_batches:
         loader = target.loader(fields="sample_ids")
-        world_size, updates = loader.world_size, target.config.loader.get("global_batch_size")
-        batch_size = loader.batch_size
-        if updates:  # they are the run's steps, and hold what these batches do
-            whole = {"batch_size": updates, "global_batch_size": None, "world_size": 1}
-            loader = target.loader(fields="sample_ids", **whole)
         cursor = cursor_of(loader)
         route = cursor.route(True)
         run |= {
-            "world_size": world_size,
-            "batch_size": batch_size,
-            "global_batch_size": updates and loader.batch_size,
+            "world_size": loader.world_size,
+            "batch_size": loader.batch_size,
+            "global_batch_size": loader.global_batch_size,
             "token_budget": target.config.loader.get("token_budget"),
             "frame_budget": target.config.loader.get("frame_budget"),
             "fold_to": target.config.loader.get("fold_to"),
             "seed": cursor.run.shuffle.seed,
             "shuffle": cursor.run.shuffle.kind,
-            "epoch_steps": len(loader),
+            "epoch_steps": cursor.steps().by_update().count_from(Mark(0), len(data)),
         }
-        run["samples"] = len(data) if steps is None else route.step(steps).position
+        run["samples"] = len(data) if steps is None else route.step(route.first_of(steps)).position
         run["ramp"] = _ramp(target, route, run["samples"])
 
     mix = _mix(target, data, run, route) if isinstance(data, Mix) else None
@@ -79,15 +77,15 @@ def _run_facts(target: Target, steps: int | None) -> Facts:
     return {"run": run, "mix": mix}
 
 
-def _first_step_from(route: Any, position: int, end: int) -> int | None:
-    """The number of the first step that begins at or after `position`, if it is before `end`."""
+def _first_step_from(route: Route | None, position: int, end: int) -> int | None:
+    """The number of the first update that begins at or after `position`, if it is before `end`."""
     if route is None or position >= end:
         return None
-    [number] = route.numbers_at(position)
-    return number + (route.step(number).position < position)
+    number = route.update_of(*route.numbers_at(position))
+    return number + (route.step(route.first_of(number)).position < position)
 
 
-def _ramp(target: Target, route: Any, end: int) -> list[Facts]:
+def _ramp(target: Target, route: Route, end: int) -> list[Facts]:
     """Each batch size, with the step from which it holds."""
     sizes = target.config.loader.get("global_batch_size") or target.config.loader.get("batch_size")
     if not isinstance(sizes, Mapping):
@@ -98,7 +96,7 @@ def _ramp(target: Target, route: Any, end: int) -> list[Facts]:
     ]
 
 
-def _mix(target: Target, mix: Mix, run: Facts, route: Any) -> Facts:
+def _mix(target: Target, mix: Mix, run: Facts, route: Route | None) -> Facts:
     steps = run["steps"] or run.get("epoch_steps")
     recipe = [
         one._asdict() | {"steps": steps and one.share * steps} for one in tally(mix, run["samples"])
@@ -125,7 +123,7 @@ def _mix(target: Target, mix: Mix, run: Facts, route: Any) -> Facts:
 def _repeats(passes: Mapping[str, float]) -> str | None:
     """A warning, if some source is repeated very often."""
     often = [
-        name for name in sorted(passes, key=lambda n: -passes[n]) if passes[name] > MANY_PASSES
+        name for name in sorted(passes, key=lambda n: -passes[n]) if passes[name] > _MANY_PASSES
     ]
     if not often:
         return None

@@ -71,7 +71,7 @@ def _open_splits(target: Target, source: SourceConfig, tokenizers: dict[str, Any
     added = [path for paths in source.additions for path in paths]
     if "splits" in source.settings and source.splits:
         paths = [*next(iter(source.splits.values())), *added]
-        parts = building.split_shares(source, building.open_whole(source, paths, tokenizers))
+        parts = building.open_whole(source, paths, tokenizers).split(**source.shares)
         return {name: parts[name] for name in source.splits}
     paths = [*source.paths, *added]
     names = [*source.splits] or [name or TRAIN for name in target.splits_at(source, paths)]

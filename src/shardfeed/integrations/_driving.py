@@ -15,7 +15,6 @@ from shardfeed.loader.devices import delivery_to
 from shardfeed.loader.loader import Loader, cursor_of, supply_of
 from shardfeed.loader.ranks import Place
 from shardfeed.loader.run import History, Mark
-from shardfeed.order.batching import Ramp
 from shardfeed.order.shuffle import Shuffle
 
 
@@ -82,13 +81,12 @@ def accumulation(loader: Loader, first: int, given: int, name: str) -> Accumulat
 def updates_in(loader: Loader, epoch: int, accumulated: int, whole: bool = False) -> int:
     """The optimizer steps that are left of an epoch, or that the `whole` of it has."""
     cursor = cursor_of(loader)
-    sizes, epochs = cursor.feed.sizes, cursor.run.epochs
-    if not (isinstance(sizes, Ramp) and sizes.totals):
+    if loader.global_batch_size is None:
         left = len(loader) if whole and epoch == loader.epoch else cursor.steps_left(epoch)
         return math.ceil(left / accumulated)
-    updates = cursor.feed.steps(cursor.run, Place(0, 1), Ramp(sizes.starts, sizes.totals))
-    start = max(epochs.start_of(epoch), 0 if whole else cursor.mark.planned.start)
-    return updates.count_from(Mark(start), epochs.start_of(epoch + 1))
+    first, end = map(cursor.run.epochs.start_of, (epoch, epoch + 1))
+    start = first if whole else max(first, cursor.mark.planned.start)
+    return cursor.steps().by_update().count_from(Mark(start), end)
 
 
 def updates_left(loader: Loader, epochs: float, accumulated: int, most: float = math.inf) -> int:
@@ -156,7 +154,7 @@ class ScoredBatches:
             kept[unscored] = False
             self.idle = not kept.any()
             if not (self.idle or kept.all()):
-                return self._read(some_rows(self.rows, kept))
+                return self._read(self.rows.take(kept))
         return self._as_tensors(batch)
 
     def _unscored(self, batch: Batch) -> list[int]:
@@ -204,11 +202,6 @@ class FirstEpoch(ScoredBatches):
         with self.loader:
             self.loader.seek(position=0)
             yield from super().__iter__()
-
-
-def some_rows(rows: Rows, which: np.ndarray) -> Rows:
-    arrays = [array[which] for array in rows[:-1]]
-    return Rows._make([*arrays, (0, len(arrays[0]))])
 
 
 def joined_rows(parts: Sequence[Rows]) -> Rows:

@@ -236,7 +236,7 @@ class _SharedEpoch(_driving.FirstEpoch):
     def _own_share(self, parts: Sequence[Rows]) -> Rows:
         rows = _driving.joined_rows(parts)
         shares = np.array_split(np.arange(len(rows.sample)), self.loader.world_size)
-        return _driving.some_rows(rows, shares[self.loader.rank])
+        return rows.take(shares[self.loader.rank])
 
 
 class _LightningEpoch:

@@ -116,6 +116,7 @@ def _as_mix(data: Any) -> Mix:
         if isinstance(source, Dataset):
             continue
         what = f"the source {name!r}" if isinstance(data, Mix) else "data"
+        first = source[0] if isinstance(source, list) and source else None
         if isinstance(source, Mix):
             advice = (
                 "A mix inside a mix can have no size, schedule or method of its own. Give those to "
@@ -123,7 +124,7 @@ def _as_mix(data: Any) -> Mix:
             )
         elif hasattr(source, "windows"):
             advice = "Choose a view of it, such as corpus.windows(2048) or corpus.pack(2048)."
-        elif isinstance(source, dict) or _lists_datasets(source):
+        elif isinstance(source, dict) or isinstance(first, Dataset | Mix):
             advice = "Pick one of its datasets, or blend them with sf.mix."
         else:
             advice = (
@@ -134,7 +135,3 @@ def _as_mix(data: Any) -> Mix:
     if len(data) == 0:
         raise ConfigError("The dataset has no samples. Check its paths, seq_len and filters.")
     return data if isinstance(data, Mix) else mix({"default": data})
-
-
-def _lists_datasets(data: object) -> bool:
-    return isinstance(data, list) and any(isinstance(item, Dataset | Mix) for item in data[:1])

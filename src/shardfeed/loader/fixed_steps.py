@@ -79,11 +79,10 @@ class FixedSteps(Steps):
         costs: np.ndarray = self._costs_at(self._dealt(update, range(self.place.world_size)))
         return costs.sum(axis=2)
 
-    def after_updates(self, mark: Mark, count: int, endless: bool) -> Mark:
+    def by_update(self) -> Steps:
         if not self.sizes.totals:
-            return self.after(mark, count, endless)
-        whole = replace(self, place=Place(0, 1), sizes=Ramp(self.sizes.starts, self.sizes.totals))
-        return whole.after(Mark(mark.planned.stop), count - bool(mark.window), endless)
+            return self
+        return replace(self, place=Place(0, 1), sizes=Ramp(self.sizes.starts, self.sizes.totals))
 
     def place_of(self, position: int, mark: Mark, endless: bool) -> int:
         """Where balance puts a position of the update at `mark`, with batches end to end."""

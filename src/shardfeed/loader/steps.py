@@ -74,9 +74,15 @@ class Steps(ABC):
         """For packed rows, the attention cost of each batch in that update, as [steps, ranks]."""
         return None
 
+    def by_update(self) -> "Steps":
+        """Steps of which each is a whole update."""
+        return self
+
     def after_updates(self, mark: Mark, count: int, endless: bool) -> Mark:
         """As `after`, but counting updates. One that has begun is the first."""
-        return self.after(mark, count, endless)
+        if mark.in_update:
+            mark, count = Mark(mark.planned.stop), count - 1
+        return self.by_update().after(mark, count, endless)
 
     def for_rank(self, rank: int) -> "Steps":
         """The same steps for another rank. They share what has been planned."""

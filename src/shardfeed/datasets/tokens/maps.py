@@ -359,7 +359,7 @@ class MappedTokenBatcher(TokenBatcher):
         sources, reader = self._readers[key]
         if not len(places := np.flatnonzero(np.isin(rows.source, sources))):
             return {}
-        own = Rows._make([*(column[places] for column in rows[:5]), (0, len(places))])
+        own = rows.take(places)
         located = reader.locate(own._replace(source=np.searchsorted(sources, own.source)))
         _, located, plan = cast(_MappedPlan, located.plan(reader.files.stage(located.extents)))
         step, _ = _gathered_step(located, 0, located.gather(plan, 0, aligned_bytes))
