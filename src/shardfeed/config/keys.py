@@ -124,7 +124,7 @@ OPENERS: dict[str, Callable[..., Any]] = {
 OPENING = {
     "text": _options(prepare.text),
     "chats": _options(prepare.chat),
-    "pairs": _options(prepare.pairs),
+    "pairs": _options(prepare.pairs) | {"vocab_size": keys_of(tokens)["vocab_size"]},
     "tokens": keys_of(tokens),
     "utterances": keys_of(utterances),
 }

@@ -86,9 +86,7 @@ class Dataset(ABC):
         ragged = {isinstance(part, RaggedDataset) for part in parts}
         old, new = seq_len_of([first]), seq_len_of([last])
         if len(ragged) > 1 and old is None:
-            raise ConfigError(
-                "Give lengths= to both the data and its extension, or to neither."
-            )
+            raise ConfigError("Give lengths= to both the data and its extension, or to neither.")
         if old != new:
             raise ConfigError(
                 f"The data has seq_len={old}, and its extension {new}. Give both the same."
