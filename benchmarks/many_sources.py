@@ -1,10 +1,12 @@
 """Opening thousands of packed sources from one folder, with an empty cache, and then a first batch.
 
 The files are links to one. It has so many documents that both indexes of a source are mapped.
+The process may hold 1,024 open files.
 """
 
 import argparse
 import os
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -49,10 +51,11 @@ def measure(folder: Path, count: int, documents: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sources", type=int, nargs="+", default=[500, 5000])
+    parser.add_argument("--sources", type=int, nargs="+", default=[5000, 20_000])
     parser.add_argument("--documents", type=int, default=9000, help="in each")
     parser.add_argument("--quick", action="store_true")
     given = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     for count in [100] if given.quick else given.sources:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["SHARDFEED_CACHE"] = f"{scratch}/cache"

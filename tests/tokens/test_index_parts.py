@@ -119,7 +119,7 @@ def test_a_build_that_is_stopped_after_every_part_gets_to_the_end(data, monkeypa
     assert not [*indexes.indexes_folder().rglob("*.unfinished")]
 
 
-@pytest.mark.parametrize("file", ["array-0", "array-1", "checkpoint"])
+@pytest.mark.parametrize("file", ["array-0", "checkpoint"])
 @pytest.mark.parametrize("fault", ["flipped", "cut short", "gone"])
 def test_damaged_parts_are_built_again(data, cache, monkeypatch, file, fault):
     expected = built(data)
@@ -231,7 +231,7 @@ def test_a_disk_without_room_is_refused_first(tmp_path, cache, monkeypatch, kind
     needed = int(str(refusal.value).split("needs about ")[1].split()[0].replace(",", ""))
     corpus.pack(64)
     [size] = [one.size for one in indexes.list_cached() if one.kind == kind]
-    assert 0.9 * size < needed < 1.6 * size
+    assert 0.9 * size < needed < 1.1 * size
 
 
 def sparse(path, tokens, separators):

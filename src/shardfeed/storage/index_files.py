@@ -15,10 +15,10 @@ import struct
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,15 +36,16 @@ _END = struct.Struct("<QI")  # the description's size and checksum
 _LARGEST_READ = 1 << 16  # bytes
 _ALWAYS_CHECKED = 16 << 20
 _CHECK_AGAIN_AFTER = 7 * 24 * 3600  # seconds
-_CHECKPOINT_EVERY = 1.0
-_COPIED_AT_ONCE = 1 << 20  # bytes
+_CHECKPOINT_EVERY = 0.25  # or less often, if its state takes long to make
+_READ_AT_ONCE = 1 << 20  # bytes
 
 
 class _Written(NamedTuple):
-    """What an array's file holds so far."""
+    """What has been written of an array, and where."""
 
     number: int  # of the file
     dtype: str = ""
+    start: int = 0
     size: int = 0
     checksum: int = 0
 
@@ -65,7 +66,7 @@ class IndexWriter:
         self.earlier, self.resumed = earlier, dict[str, Any]()
         self._folder, self._arrays = folder, dict[str, _Written]()
         self._saver: threading.Thread | None = None
-        self._saved_at = time.monotonic()
+        self._due = time.monotonic() + _CHECKPOINT_EVERY
         if self.scratch.exists():
             try:
                 self._resume()
@@ -77,24 +78,31 @@ class IndexWriter:
     def append(self, name: str, values: Any, dtype: DTypeLike = np.int64) -> None:
         """Add to the one-dimensional array `name`. Threads may add to different arrays at once."""
         array = np.ascontiguousarray(values, dtype).reshape(-1)
-        number, _, size, checksum = self._arrays.get(name) or _Written(next(self._numbers))
-        with open(self._file(number), "r+b" if size else "wb") as out:
-            out.seek(size)
+        known = self._arrays.get(name) or _Written(next(self._numbers))
+        number, _, start, size, checksum = known
+        with self._open(known) as out:
+            out.seek(start + size)
             out.write(array.data)
-        checksum = zlib.crc32(array.data, checksum)
-        self._arrays[name] = _Written(number, array.dtype.str, size + array.nbytes, checksum)
+        size, checksum = size + array.nbytes, zlib.crc32(array.data, checksum)
+        self._arrays[name] = _Written(number, array.dtype.str, start, size, checksum)
+
+    def reserve(self, **most_bytes: int) -> None:
+        """Write these arrays straight into one file, with holes between, to spare copying them."""
+        if not self.resumed:
+            number, start = next(self._numbers), 0
+            for name, size in most_bytes.items():
+                self._arrays[name], start = _Written(number, start=start), _aligned(start + size)
 
     def clear(self) -> None:
         """Drop all that was added, to start again."""
         while self._arrays:
-            self._file(self._arrays.popitem()[1].number).unlink()
+            self._file(self._arrays.popitem()[1].number).unlink(missing_ok=True)
         self.facts.clear()
         self._numbers = itertools.count()
 
-    def require_room(self, *sizes: float) -> None:
-        """Refuse to go on if arrays that will have so many bytes do not fit on the disk."""
-        peak = 2 * sum(sizes) - max(sizes)  # `finish` copies all but the largest
-        needed = int(peak) - sum(one.size for one in self._arrays.values())
+    def require_room(self, size: float) -> None:
+        """Refuse to go on if an index of so many bytes does not fit on the disk."""
+        needed = int(size) - sum(one.size for one in self._arrays.values())
         if (free := shutil.disk_usage(self.scratch).free) < needed:
             cause = f"it needs about {needed:,} bytes, and the disk has {free:,} free"
             raise OSError(errno.ENOSPC, cause)
@@ -102,38 +110,38 @@ class IndexWriter:
     def checkpoint(self, state: Callable[[], dict[str, Any]]) -> None:
         """Say that a builder could go on from here with `state()`. Now and then that is saved."""
         is_busy = self._saver and self._saver.is_alive()
-        if not is_busy and time.monotonic() >= self._saved_at + _CHECKPOINT_EVERY:
+        if not is_busy and (now := time.monotonic()) >= self._due:
             latest = state()  # first, as it may write what it still holds
             saved = _described([self._arrays, self.facts, latest])
-            self._saver = threading.Thread(
-                target=self._save, args=[[*self._arrays.values()], saved]
-            )
+            files = {self._file(one.number) for one in self._arrays.values()}
+            self._saver = threading.Thread(target=self._save, args=[files, saved])
             self._saver.start()
-            self._saved_at = time.monotonic()
+            self._due = now + _CHECKPOINT_EVERY * (1 + 100 * (time.monotonic() - now))
 
     def finish(self, kind: str, files: Sequence[File]) -> None:
         """Complete the folder, so that `Index` can open it. The largest array is not copied."""
-        by_size = sorted(self._arrays.items(), key=lambda one: -one[1].size)
-        places: dict[str, object] = {}
+        arrays = dict(self._arrays)
+        largest = max(arrays.values(), key=lambda one: one.size, default=_Written(0))
+        base = largest.number
+        end = max(
+            (one.start + one.size for one in arrays.values() if one.number == base), default=0
+        )
         # The others are added to its file, which leaves the last checkpoint true until the end.
-        largest = self._file(by_size[0][1].number if by_size else 0)
-        with open(largest, "ab") as out:
-            for name, (number, dtype, size, checksum) in by_size:
-                start = -(-out.tell() // 64) * 64 if places else 0
-                if places:
-                    out.write(bytes(start - out.tell()))
-                    with open(self._file(number), "rb") as part:
-                        shutil.copyfileobj(part, out, min(size + 1, _COPIED_AT_ONCE))
-                if out.tell() != start + size:
-                    raise FileNotFoundError("a part of it was deleted as it was written")
-                places[name] = dtype, start, size, checksum
+        with self._open(largest) as out:
+            for name, one in self._arrays.items():
+                if one.number != base:
+                    arrays[name] = one._replace(start=out.seek(_aligned(end)))
+                    out.writelines(self._read(one))
+                    end = out.tell()
+            places = {name: one[1:] for name, one in arrays.items()}
+            out.truncate(out.seek(end))
             out.write(_described([kind, files[0].path, places, self.facts]))
             if is_large := out.tell() > _ALWAYS_CHECKED:
                 out.flush()
                 os.fsync(out.fileno())  # a crash must not leave a finished name on holes
         if self._saver:
             self._saver.join()
-        whole = largest.rename(self._folder / ARRAYS)
+        whole = self._file(base).rename(self._folder / ARRAYS)
         shutil.rmtree(self.scratch)
         if is_large:
             with suppress(OSError):  # so that even a write within the same tick of the clock shows
@@ -143,12 +151,24 @@ class IndexWriter:
     def _file(self, number: int) -> Path:
         return self.scratch / f"array-{number}"
 
-    def _save(self, arrays: Sequence[_Written], saved: bytes) -> None:
+    def _open(self, array: _Written) -> BinaryIO:
+        path = self._file(array.number)
+        if array.size and path.stat().st_size < array.start + array.size:
+            raise FileNotFoundError("a part of it was deleted as it was written")
+        return open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
+
+    def _read(self, array: _Written) -> Iterator[bytes]:
+        with self._open(array) as file:
+            file.seek(array.start)
+            for left in range(array.size, 0, -_READ_AT_ONCE):
+                yield file.read(min(left, _READ_AT_ONCE))
+
+    def _save(self, files: Iterable[Path], saved: bytes) -> None:
         """On a thread of its own, as it waits for the disk. If it fails, the last one stays."""
         draft = self.scratch / "draft"
         with suppress(OSError):
             draft.write_bytes(saved)
-            for path in [*(self._file(one.number) for one in arrays), draft]:
+            for path in [*files, draft]:
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
             draft.replace(self._folder / CHECKPOINT)
@@ -158,14 +178,12 @@ class IndexWriter:
         arrays = {name: _Written(*one) for name, one in saved.items()}
         total = sum(one.size for one in arrays.values())
         with progress("Checking the parts that are built", total) as advance:
-            for number, _, size, expected in arrays.values():
+            for array in arrays.values():
                 checksum = 0
-                with open(self._file(number), "r+b") as kept:
-                    kept.truncate(size)
-                    while data := kept.read(_COPIED_AT_ONCE):
-                        checksum = zlib.crc32(data, checksum)
-                        advance(len(data))
-                if checksum != expected:
+                for data in self._read(array):
+                    checksum = zlib.crc32(data, checksum)
+                    advance(len(data))
+                if checksum != array.checksum:
                     raise ValueError("an array does not match its checksum")
         self._arrays, self.facts, self.resumed = arrays, facts, state
 
@@ -207,6 +225,10 @@ def describe(data: np.ndarray) -> list[Any]:
     if zlib.crc32(text) != checksum:
         raise ValueError("the description does not match its checksum")
     return list(json.loads(text))
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // 64) * 64
 
 
 def _described(values: list[Any]) -> bytes:

@@ -128,8 +128,9 @@ def list_cached() -> list[IndexInfo]:
         with suppress(OSError, ValueError, struct.error):  # damaged, or removed meanwhile
             data, folder = _native.map_file(str(path)), path.parent
             if not folder.suffix:
-                kind, first_file, *_ = describe(data)
-                found.append(IndexInfo(kind, str(folder), len(data), first_file))
+                kind, first_file, places, _ = describe(data)
+                size = sum(size for _, _, size, _ in places.values())  # the file may have holes
+                found.append(IndexInfo(kind, str(folder), size, first_file))
     return found
 
 

@@ -56,10 +56,11 @@ def fetch(path: str, files: FileList, folder: Path) -> IndexWriter | None:
         if then[:1] == now[:1] and then != now:
             fault = "is older than a change to its files"
         elif {_DESCRIPTION, *description["arrays"]} == set(archive.namelist()):
+            dtypes = {name: one[0] for name, one in description["arrays"].items()}
             (folder / CHECKPOINT).unlink(missing_ok=True)  # that of a stopped builder
             writer = IndexWriter(folder)
-            writer.require_room(*(member.file_size for member in archive.infolist()))
-            archive.unpack({name: one[0] for name, one in description["arrays"].items()}, writer)
+            writer.require_room(file.size)
+            archive.unpack(dtypes, writer)
             writer.facts.update(description["facts"])
             return writer
     warn(f"{file} {fault}, so the index is built here. Publish it again.")

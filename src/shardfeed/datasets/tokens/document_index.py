@@ -21,7 +21,7 @@ from shardfeed.datasets.tokens.migration import all_starts, old_documents
 from shardfeed.datasets.tokens.scanning import DocumentFinder, Stretch
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import CHUNK
-from shardfeed.formats.tokens.runs import concatenated, offsets
+from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 
 # A shard's documents are those from `first` to before `end`.
@@ -36,7 +36,7 @@ _WORTH_A_SAMPLE = 1 << 30
 _PROBE = 1 << 18
 
 _PROBES = 64  # in a sample
-_DOCUMENTS_IN_A_PART = 1 << 19
+_DOCUMENTS_IN_A_PART = 1 << 18
 _MOST_STRETCHES = 256  # in a part
 
 
@@ -143,7 +143,7 @@ class _StartWriter:
 
     def flush(self) -> None:
         if self._size:
-            starts = concatenated(self._held)
+            starts = np.concatenate(self._held) if self._held[1:] else self._held[0]
             repeats = np.append(starts[0] == self.last, starts[1:] == starts[:-1])
             self._writer.append("starts", starts)
             self._writer.append("empty", self._count - 1 + np.flatnonzero(repeats))
@@ -175,8 +175,8 @@ class _Builder:
         with progress("Indexing documents", stream.num_tokens, "tokens", self._position) as advance:
             for stretches, found in run_parts(self._finder.find, parts):
                 self._pass_on(stretches[0].shard, advance)
-                self._starts.add(concatenated([one.starts for one in found]))
                 for stretch, (starts, separators) in zip(stretches, found, strict=True):
+                    self._starts.add(starts)
                     self._counts[stretch.shard] += len(starts)
                     self._shards["separators"][stretch.shard] += separators
                 self._reach(int(stream.edges[stretches[-1].shard]) + stretches[-1].end, advance)
@@ -209,7 +209,7 @@ class _Builder:
             # Without the densest, as one run of padding must not refuse a build that would fit.
             count += int(lengths.sum() * np.mean(rising[: max(len(rising) * 15 // 16, 1)]))
             size = int(_DOCUMENTS_IN_A_PART / max(rising[-1], _DOCUMENTS_IN_A_PART / _LARGEST_PART))
-        self._writer.require_room(8 * count, self._shards.nbytes)
+        self._writer.require_room(8 * count + self._shards.nbytes)
         return size
 
     def _density(self, probe: Stretch) -> float:

@@ -414,8 +414,10 @@ class PackView(DocumentView):
         return self._index("pack-3", self._plan_settings, self._build_plan)
 
     def _build_plan(self, writer: IndexWriter) -> None:
+        writer.require_room(self._plan_size())
+        most = self._documents.filled + self._documents.num_tokens // self.seq_len  # pieces
+        writer.reserve(position=8 * most, stored=4 * most, first_piece=8 * most + 8)
         facts, plan = writer.facts, _PlanWriter(writer)
-        writer.require_room(*self._plan_sizes())
         settings = self._settings() | self._filter_identity()
         if not writer.resumed and (
             old := old_plan(self._rules.stream, self.seq_len, settings, facts)
@@ -427,8 +429,8 @@ class PackView(DocumentView):
             self._pack(writer, plan)
         facts["checksum"] = digest(plan.checksums)  # states hold it
 
-    def _plan_sizes(self) -> tuple[float, float, float]:
-        """About how many bytes each of the plan's arrays will have."""
+    def _plan_size(self) -> float:
+        """About how many bytes the plan will have."""
         documents, filled = self._documents, self._documents.filled
         places = np.arange(0, filled, filled // _SAMPLED + 1)
         lengths = documents.spans(documents.among_filled(places))[1]
@@ -438,7 +440,7 @@ class PackView(DocumentView):
         share, columns = filled / max(len(places), 1), np.minimum(lengths, counts * self.seq_len)
         pieces, tokens = share * counts.sum(), share * columns.sum()
         rows = max(tokens / self.seq_len, pieces / (self._most_pieces or self.seq_len))
-        return 8 * rows, 8 * pieces, 4 * pieces
+        return float(8 * rows + 12 * pieces)
 
     def _pack(self, writer: IndexWriter, plan: "_PlanWriter") -> None:
         resumed, filled = writer.resumed, self._documents.filled

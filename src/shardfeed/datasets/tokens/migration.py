@@ -77,6 +77,8 @@ def _fetched(kind: str, stream: Stream, settings: object, *more_files: str) -> I
     files = stream.catalog.files_of(stream.numbers, "file", "index_file", *more_files)
     separator = None if stream.records["indexed"].all() else stream.separator
     path = published.path_of(kind, files, [stream.identity, separator, settings])
+    if files[0].store.stat(path) is None:  # as it nearly always is
+        return None
     with tempfile.TemporaryDirectory(dir=private_folder("scratch")) as scratch:
         writer = published.fetch(path, files, folder := Path(scratch) / kind)
         if writer is None:
