@@ -34,11 +34,10 @@ from shardfeed.storage.locks import is_locked, unlock
 _COVERS = "covers"  # hashes of the series and of each file's path
 _UNFINISHED = re.compile(r".*@(?P<host>.*)@(?P<process>[0-9]{1,9})@\w+\.unfinished")
 _FEW_FILES = 256  # for more, one listing of the cache is quicker than a look for each
-_DAY = 24 * 3600
-_IDLE_LIMIT = 30 * _DAY
-_RESUMABLE_LIMIT = 7 * _DAY
+_IDLE_LIMIT, _RESUMABLE_LIMIT = 30 * 24 * 3600, 7 * 24 * 3600
 _PULSE = 0.5  # seconds between a builder's reports
-_SILENT_PULSES = 6  # after which a builder on another host counts as dead
+_SILENT_PULSES = 6  # after which the parts of a builder on another host are taken over
+_SILENCE_LIMIT = 600  # seconds, after which they may be deleted
 _REPORT_SIZE = 400  # bytes
 _TRIES = 5  # to build an index in a cache that keeps being deleted
 
@@ -119,8 +118,8 @@ class IndexSlot:
         def report(seconds: float) -> None:
             text = f"{seconds}\n{socket.gethostname()}:{os.getpid()}\n{progress_of(thread)}"
             os.pwrite(lock, text.encode(errors="replace").ljust(_REPORT_SIZE)[:_REPORT_SIZE], 0)
+            os.utime(unfinished)
 
-        report(0)
         for tries_left in reversed(range(_TRIES)):
             unfinished = _unfinished(self.folder)
             try:
@@ -129,6 +128,7 @@ class IndexSlot:
                         stopped.rename(unfinished)
                 unfinished.mkdir(0o700, parents=True, exist_ok=True)
                 covers.tofile(unfinished / _COVERS)
+                report(0)
                 building = heartbeat(lambda: f"building {self._title}", on_terminal=False)
                 with building, repeating(report, _PULSE):
                     make(unfinished)
@@ -207,6 +207,7 @@ def discard(folder: Path) -> None:
 def sweep(home: Path | None = None, keep_resumable: bool = True) -> None:
     """Remove what killed builders have left, and the indexes that have been idle for long.
 
+    What another can go on with stays for a week, if `keep_resumable`.
     A builder names its `home`, and looks at the others only once an hour.
     """
     root, now = indexes_folder(), time.time()
@@ -239,8 +240,7 @@ def _is_abandoned(unfinished: Path) -> bool:
             os.kill(int(owner["process"]), 0)
         except OSError as error:
             return isinstance(error, ProcessLookupError)
-    written = max(map(_last_use, [unfinished, *unfinished.rglob("*")]))
-    return time.time() > written + _DAY
+    return time.time() > _last_use(unfinished) + _SILENCE_LIMIT
 
 
 def _home(kind: str, path: str) -> str:

@@ -414,8 +414,8 @@ class PackView(DocumentView):
         return self._index("pack-3", self._plan_settings, self._build_plan)
 
     def _build_plan(self, writer: IndexWriter) -> None:
-        writer.require_room(self._plan_size())
         most = self._documents.filled + self._documents.num_tokens // self.seq_len  # pieces
+        writer.require_room(self._plan_size(most))
         writer.reserve(position=8 * most, stored=4 * most, first_piece=8 * most + 8)
         facts, plan = writer.facts, _PlanWriter(writer)
         settings = self._settings() | self._filter_identity()
@@ -429,7 +429,7 @@ class PackView(DocumentView):
             self._pack(writer, plan)
         facts["checksum"] = digest(plan.checksums)  # states hold it
 
-    def _plan_size(self) -> float:
+    def _plan_size(self, most_pieces: int) -> float:
         """About how many bytes the plan will have."""
         documents, filled = self._documents, self._documents.filled
         places = np.arange(0, filled, filled // _SAMPLED + 1)
@@ -438,7 +438,8 @@ class PackView(DocumentView):
         if self._too_long != "split":
             counts[counts > 1] = self._too_long == "truncate"
         share, columns = filled / max(len(places), 1), np.minimum(lengths, counts * self.seq_len)
-        pieces, tokens = share * counts.sum(), share * columns.sum()
+        pieces = min(share * counts.sum(), most_pieces)  # the sample may hold a giant
+        tokens = min(share * columns.sum(), documents.num_tokens)
         rows = max(tokens / self.seq_len, pieces / (self._most_pieces or self.seq_len))
         return float(8 * rows + 12 * pieces)
 
