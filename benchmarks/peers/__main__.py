@@ -3,18 +3,15 @@
 import argparse
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from speech import make_clips, make_tokenizer
 from token_data import write_shards
 
 from peers import Contender, Job, contest, report, speech, tokens
 from peers.contest import Effort
 from peers.trials import Host
-from support.speech import write_corpus
 
 ROOT = Path(__file__).parents[2]
 SHAPES = [(32, 2048), (4, 1024), (1, 131072)]
@@ -33,33 +30,24 @@ def hosting(contenders: list[Contender]) -> Iterator[list[Host]]:
         yield [stack.enter_context(contextlib.closing(Host(one))) for one in contenders]
 
 
-def run_tokens(
-    folder: Path, contenders: list[Contender], quick: bool, results: report.Results
-) -> None:
+def run_tokens(folder: Path, hosts: list[Host], quick: bool, runs: int) -> report.Results:
     write_shards(folder / "shards", 8, 1 << 20 if quick else 1 << 25)
-    effort = Effort(0.1, 0.1, 3, 1) if quick else Effort(0.25, 0.4, 8, 3)
-    with hosting(contenders) as hosts:
-        for rows, seq_len in SHAPES:
-            print(label := f"{rows} x {seq_len:,}", flush=True)
-            main = (rows, seq_len) == SHAPES[0]
-            own = [h for h in hosts if main or h.contender not in tokens.ON_THEIR_FILES.values()]
-            job = Job(folder / "shards", folder / "converted", rows, seq_len)
-            contest.run(own, job, effort, results.setdefault(label, {}), thorough=main)
-    shutil.rmtree(folder / "shards")
+    effort = Effort(0.1, 0.1, 3, 1, runs) if quick else Effort(0.25, 0.4, 8, 3, runs)
+    results = {}
+    for rows, seq_len in SHAPES:
+        print(label := f"{rows} x {seq_len:,}", flush=True)
+        main = (rows, seq_len) == SHAPES[0]
+        own = [h for h in hosts if main or h.contender not in tokens.ON_THEIR_FILES.values()]
+        job = Job(folder / "shards", folder / "converted", rows, seq_len)
+        results[label] = contest.run(own, job, effort, thorough=main)
+    return results
 
 
-def run_speech(
-    folder: Path, contenders: list[Contender], quick: bool, results: report.Results
-) -> None:
-    if not (folder / "tars").exists():
-        clips = make_clips()[: 800 if quick else None]
-        write_corpus(folder / "tars", clips, len(clips) // 8)
-        make_tokenizer(clips).save(str(folder / "tars" / "tokenizer.json"))
-    effort = Effort(0.2, 0.2, 1, 1) if quick else Effort(0.8, 1.0, 1, 3)
+def run_speech(folder: Path, hosts: list[Host], quick: bool, runs: int) -> report.Results:
+    job = Job(speech.write_tars(folder / "tars", 800 if quick else None), folder / "converted")
+    effort = Effort(0.2, 0.2, 1, 1, runs) if quick else Effort(0.8, 1.0, 1, 3, runs)
     print(report.SPEECH, flush=True)
-    with hosting(contenders) as hosts:
-        job = Job(folder / "tars", folder / "converted")
-        contest.run(hosts, job, effort, results.setdefault(report.SPEECH, {}), thorough=True)
+    return {report.SPEECH: contest.run(hosts, job, effort, thorough=True)}
 
 
 def chosen(contenders: list[Contender], words: list[str] | None) -> list[Contender]:
@@ -77,19 +65,17 @@ def main() -> None:
     os.environ.update(ENVIRONMENT)
 
     results: report.Results = {}
-    page = ROOT / "docs" / "performance" / "peers.md"
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SHARDFEED_CACHE"] = f"{scratch}/cache"
-        for _ in range(arguments.runs):
-            for kind, run in ((tokens, run_tokens), (speech, run_speech)):
-                if contenders := chosen(kind.CONTENDERS, arguments.only):
-                    run(Path(scratch), contenders, arguments.quick, results)
+    for kind, run in (tokens, run_tokens), (speech, run_speech):
+        if contenders := chosen(kind.CONTENDERS, arguments.only):
+            with tempfile.TemporaryDirectory() as scratch:
+                os.environ["SHARDFEED_CACHE"] = f"{scratch}/cache"
+                with hosting(contenders) as hosts:
+                    results |= run(Path(scratch), hosts, arguments.quick, arguments.runs)
             print(report.table(results), report.their_files(results), sep="\n\n", flush=True)
-            if not arguments.only:  # after each run, so that stopping early loses little
-                report.print_targets(results)
-                report.write(
-                    results, page, ROOT / "build/bench" if arguments.quick else page.parent
-                )
+    if not arguments.only:
+        report.print_targets(results)
+        page = ROOT / "docs" / "performance" / "peers.md"
+        report.write(results, page, ROOT / "build/bench" if arguments.quick else page.parent)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ class Effort(NamedTuple):
     tuning: float  # seconds for each of a contender's settings
     timing: float  # seconds for the best of them, in each round
     slices: int
-    rounds: int
+    rounds: int  # of a run
+    runs: int
 
 
 @dataclass
@@ -39,13 +40,8 @@ class Result:
         return median(self.rates)
 
 
-def run(
-    hosts: Sequence[Host], job: Job, effort: Effort, results: dict[str, Result], thorough: bool
-) -> None:
-    """Add one run to `results`. The first also tunes and checks each contender.
-
-    If `thorough`, it measures their start-up, resume and shuffle too.
-    """
+def run(hosts: Sequence[Host], job: Job, effort: Effort, thorough: bool) -> dict[str, Result]:
+    """Each contender's result. If `thorough`, it has their start-up, resume and shuffle too."""
     entries, conversions = [], {}
     for host in hosts:
         module = host.contender.files_of or host.contender.module
@@ -53,30 +49,29 @@ def run(
         if module not in conversions:
             own.folder.mkdir(parents=True)
             conversions[module] = host.run(trials.convert, own)
-        entries.append(
-            (host, own, results.setdefault(host.contender.name, Result(conversions[module])))
-        )
+        entries.append((host, own, Result(conversions[module])))
 
     for host, own, result in entries:
-        if not result.tried:
-            _tune(host, own, result, effort)
-            if host.contender.package and thorough:
-                _examine(host, own, result, effort.rounds)
-            elif host.contender.package:
-                host.run(trials.check, own, result.settings)
+        _tune(host, own, result, effort)
+        if host.contender.package and thorough:
+            _examine(host, own, result, effort.rounds)
+        elif host.contender.package:
+            host.run(trials.check, own, result.settings)
 
-    # In turns, so that a busy moment of the machine hits all alike.
-    rounds = [
-        [
-            host.run(trials.speed, own, result.settings, effort.timing, effort.slices)
-            for host, own, result in entries
+    for _ in range(effort.runs):
+        # In turns, so that a busy moment of the machine hits all alike.
+        rounds = [
+            [
+                host.run(trials.speed, own, result.settings, effort.timing, effort.slices)
+                for host, own, result in entries
+            ]
+            for _ in range(effort.rounds)
         ]
-        for _ in range(effort.rounds)
-    ]
-    for (_, _, result), measured in zip(entries, zip(*rounds, strict=True), strict=True):
-        result.rates.append(median(rate for rate, _ in measured))
-        result.memory += [memory for _, memory in measured]
+        for (_, _, result), measured in zip(entries, zip(*rounds, strict=True), strict=True):
+            result.rates.append(median(rate for rate, _ in measured))
+            result.memory += [memory for _, memory in measured]
     shutil.rmtree(job.folder)
+    return {host.contender.name: result for host, _, result in entries}
 
 
 def _tune(host: Host, job: Job, result: Result, effort: Effort) -> None:

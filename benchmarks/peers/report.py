@@ -51,7 +51,7 @@ def write(results: Results, page: Path, folder: Path) -> None:
 
 def print_targets(results: Results) -> None:
     for what, ratios, target in _ratios(results):
-        figure(what, median(ratios), "x", at_least=target)
+        figure(f"{what}, lowest", min(ratios), "x", at_least=target)
     own = next(iter(results.values()))
     for peer, target in _LEAD_ON_THEIR_FILES.items():
         ours = tokens.ON_THEIR_FILES[peer]
@@ -122,6 +122,8 @@ def _ratios(results: Results) -> Iterator[tuple[str, list[float], float]]:
     yield f'"packed" / Megatron-Core with position ids, {_times(main)}', packed, 30
     for job in others:
         yield f'"lm" / the fastest peer, {_times(job)}', lead(job, tokens.OURS, tokens.PEERS), 1.5
+    for job in main, *others:
+        yield f'"packed" / "lm", {_times(job)}', lead(job, tokens.OURS_PACKED, [tokens.OURS]), 0.75
     yield "Speech / the faster peer", lead(SPEECH, speech.OURS, speech.PEERS), 10
     yield "Speech / reading the bytes", lead(SPEECH, speech.OURS, [speech.BARE_READ]), 0.5
 

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 import torch
+from speech import make_clips, make_tokenizer
 
 from peers import Batch, Contender, Job
+from support.speech import write_corpus
 
 OURS = Contender("shardfeed", "speech.shardfeed", "shardfeed")
 BARE_READ = Contender("Reading the bytes, no more", "speech.bare_read", None)
@@ -23,6 +26,13 @@ class Utterance(NamedTuple):
     id: str
     mel: np.ndarray  # bands by frames
     transcript: str
+
+
+def write_tars(folder: Path, utterances: int | None = None) -> Path:
+    clips = make_clips()[:utterances]
+    write_corpus(folder, clips, len(clips) // 8)
+    make_tokenizer(clips).save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def load_tokenizer(job: Job) -> tokenizers.Tokenizer:

@@ -16,11 +16,11 @@ def convert(job: Job) -> None:
     next(start(job, None).batches)
 
 
-def start(job: Job, state: dict | None) -> Loop:
+def start(job: Job, state: dict | None, budget: int = BUDGET) -> Loop:
     os.environ["SHARDFEED_CACHE"] = str(job.folder)
     speech = sf.utterances(job.corpus / "manifest.parquet", tokenizer=load_tokenizer(job))
     fields = ("mel", "mel_lengths", "labels", "utterance_ids")
-    loader = sf.Loader(speech, frame_budget=BUDGET, fields=fields, device="cpu")
+    loader = sf.Loader(speech, frame_budget=budget, fields=fields, device="cpu")
     if state:
         loader.load_state_dict(state)
     return Loop(loader.stream(), lambda taken: loader.state_dict())

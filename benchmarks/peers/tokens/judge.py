@@ -36,8 +36,10 @@ class Judge:
         self.needs_positions = settings.get("positions") or settings.get("fields") == "packed"
         self.corpus = np.concatenate(shards(job))
         keys = self.corpus.view(np.uint64)[:: STRIDE // 4]
-        self.order = np.argsort(keys)
-        self.keys = keys[self.order]
+        saved = job.corpus.with_suffix(".npy")  # each check has a process of its own
+        if not saved.exists():
+            np.save(saved, [order := np.argsort(keys).astype(np.uint64), keys[order]])
+        self.order, self.keys = np.load(saved)
 
     def places(self, batch: Batch) -> list[float]:
         """Where each row lies in the corpus, from 0 to 1. Raises if anything is wrong."""
