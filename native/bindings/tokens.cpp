@@ -7,6 +7,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "buffers.h"
 #include "tokens/gather.h"
 #include "tokens/scan.h"
 
@@ -49,23 +50,19 @@ struct OwnedPlan : GatherPlan {
   std::optional<Rules<PairPart>> pair_parts;
 };
 
-// The memory of a Python buffer. The buffer protocol costs a fraction of what nb::ndarray does.
-struct WritableBytes {
-  explicit WritableBytes(nb::handle buffer) {
-    if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_WRITABLE) != 0) throw nb::python_error();
-  }
-  WritableBytes(const WritableBytes&) = delete;
-  ~WritableBytes() { PyBuffer_Release(&view); }
-
-  Py_buffer view;
-};
-
-// A token job that writes to a Python buffer.
+// A token job that writes to a borrowed buffer.
 template <class Kernel>
-struct Buffered : WritableBytes, Kernel {
+struct Buffered : Kernel {
   template <class... Args>
-  explicit Buffered(nb::handle buffer, const Args&... args)
-      : WritableBytes(buffer), Kernel(static_cast<uint8_t*>(view.buf), view.len, args...) {}
+  explicit Buffered(nb::handle allocate, const Args&... args)
+      : Kernel(args...), lent(borrow(allocate, this->size())) {}
+
+  void run() override {
+    this->write_to(lent.loan->claim());
+    Kernel::run();
+  }
+
+  OwnedLoan lent;
 };
 
 using BoundBundle = Owning<Buffered<GatherBundle>>;
@@ -162,7 +159,7 @@ Batch fields_of(const TokenJob& job, nb::handle owner, nb::handle wrap) {
 template <class Bound>
 Batch batch_of(const Bound& job) {
   require(job.done(), "the job is not done");
-  return fields_of(job, job.view.obj, nb::none());
+  return fields_of(job, job.lent.owner, nb::none());
 }
 
 using Batches = nb::typed<nb::list, nb::typed<nb::tuple, Batch, int64_t, int64_t, int64_t>>;
@@ -171,7 +168,7 @@ Batches batches_of(const BoundBundle& bundle, nb::handle wrap) {
   require(bundle.done(), "the job is not done");
   nb::list batches;
   for (const GatherJob& job : bundle.batches())
-    batches.append(nb::make_tuple(fields_of(job, bundle.view.obj, wrap), job.used, job.capacity,
+    batches.append(nb::make_tuple(fields_of(job, bundle.lent.owner, wrap), job.used, job.capacity,
                                   job.excluded));
   return batches;
 }
@@ -225,16 +222,16 @@ void make_plan(OwnedPlan* self, const OwnedSpec& spec, const OwnedRanges& ranges
 }
 
 void make_gather(BoundGather* self, nb::pointer_and_handle<OwnedPlan> plan, int64_t begin,
-                 int64_t end, nb::handle buffer, int64_t width) {
-  new (self) BoundGather(nb::borrow(plan.h), buffer, *plan.p, begin, end, width);
+                 int64_t end, nb::callable allocate, int64_t width) {
+  new (self) BoundGather(nb::borrow(plan.h), allocate, *plan.p, begin, end, width);
 }
 
 void make_bundle(BoundBundle* self, nb::pointer_and_handle<OwnedPlan> plan,
-                 const std::vector<int64_t>& bounds, nb::handle buffer) {
-  new (self) BoundBundle(nb::borrow(plan.h), buffer, *plan.p, bounds);
+                 const std::vector<int64_t>& bounds, nb::callable allocate) {
+  new (self) BoundBundle(nb::borrow(plan.h), allocate, *plan.p, bounds);
 }
 
-void make_assemble(BoundAssemble* self, const NamedFormat& format, nb::handle buffer,
+void make_assemble(BoundAssemble* self, const NamedFormat& format, nb::callable allocate,
                    Matrix input_ids, Matrix targets, Matrix attention_mask, Matrix document_ids,
                    In<int64_t> source_ids, In<int64_t> sample_ids, In<int64_t> seeds, In<bool> bad,
                    In<bool> hidden, std::optional<Matrix> branch_ids) {
@@ -262,7 +259,7 @@ void make_assemble(BoundAssemble* self, const NamedFormat& format, nb::handle bu
       nb::find(format), input_ids, targets, attention_mask, document_ids, branches, source_ids,
       sample_ids, seeds, bad, hidden);
   const auto width = static_cast<int64_t>(input_ids.shape(1));
-  new (self) BoundAssemble(owners, buffer, format, samples, width, inputs);
+  new (self) BoundAssemble(owners, allocate, format, samples, width, inputs);
 }
 
 void make_scan(Owning<ScanJob>* self, const OwnedRanges& ranges, int64_t width, bool is_signed,
@@ -300,17 +297,17 @@ void bind_tokens(nb::module_& module) {
            "parts"_a = nb::none(), "scores_fillers"_a = false);
 
   nb::class_<BoundGather, Job>(module, "GatherJob", "Fills a buffer with a plan's samples.")
-      .def("__init__", &make_gather, "plan"_a, "begin"_a, "end"_a, "buffer"_a, "width"_a)
+      .def("__init__", &make_gather, "plan"_a, "begin"_a, "end"_a, "allocate"_a, "width"_a)
       .def("batch", &batch_of<BoundGather>, "The finished job's fields, over its buffer.");
 
   nb::class_<BoundBundle, Job>(module, "GatherBundle", "Fills a buffer with several batches.")
-      .def("__init__", &make_bundle, "plan"_a, "bounds"_a, "buffer"_a)
+      .def("__init__", &make_bundle, "plan"_a, "bounds"_a, "allocate"_a)
       .def("batches", &batches_of, "wrap"_a = nb::none(),
            "Each finished batch, with `wrap` applied to its arrays, and its `used`, `capacity` "
            "and `excluded`.");
 
   nb::class_<BoundAssemble, Job>(module, "AssembleJob", "Fills a buffer with the given samples.")
-      .def("__init__", &make_assemble, "format"_a, "buffer"_a, "input_ids"_a, "targets"_a,
+      .def("__init__", &make_assemble, "format"_a, "allocate"_a, "input_ids"_a, "targets"_a,
            "attention_mask"_a, "document_ids"_a, "source_ids"_a, "sample_ids"_a, "seeds"_a, "bad"_a,
            "hidden"_a, "branch_ids"_a = nb::none())
       .def("batch", &batch_of<BoundAssemble>, "The finished job's fields, over its buffer.");

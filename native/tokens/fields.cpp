@@ -68,20 +68,20 @@ Layout BatchFormat::layout(int64_t samples, int64_t width) const {
   return layout;
 }
 
-TokenJob::TokenJob(uint8_t* buffer, int64_t size, const BatchFormat& format, int64_t samples,
-                   int64_t width)
+TokenJob::TokenJob(const BatchFormat& format, int64_t samples, int64_t width)
     : format_(format),
       samples_(samples),
       width_(width),
       row_length_(width / format.rows_per_sample()),
-      buffer_(buffer),
       layout_(format.layout(samples, width)) {
-  require(size >= layout_.size, "the buffer is too small");
-  require(reinterpret_cast<uintptr_t>(buffer) % 8 == 0, "the buffer is not aligned");
   const auto& wanted = format.wanted;
   wants_documents_ = wanted[kPositionIds] || wanted[kDocumentIds] || wanted[kCuSeqlens] ||
                      wanted[kSeqLengths] || format.has_pairs;
   capacity = samples * width;
+}
+
+void TokenJob::write_to(uint8_t* buffer) {
+  buffer_ = buffer;
   if (auto* ends = array<int32_t>(kCuSeqlens)) ends[0] = 0;
 }
 

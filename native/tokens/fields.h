@@ -85,6 +85,10 @@ class TokenJob : public Job {
   int64_t width() const { return width_; }  // of a sample
   int64_t row_length() const { return row_length_; }
 
+  // Before it runs, the job needs a buffer of size() bytes that is aligned for int64.
+  int64_t size() const { return layout_.size; }
+  void write_to(uint8_t* buffer);
+
   // Where a stored column's entries begin, from a sample's first token on.
   uint8_t* entries_of(size_t column, int64_t sample) const;
 
@@ -93,8 +97,7 @@ class TokenJob : public Job {
   int64_t num_targets = 0;
 
  protected:
-  TokenJob(uint8_t* buffer, int64_t size, const BatchFormat& format, int64_t samples,
-           int64_t width);
+  TokenJob(const BatchFormat& format, int64_t samples, int64_t width);
 
   // Forgets the samples that are complete, so that they can be written again.
   void restart();
@@ -128,7 +131,7 @@ class TokenJob : public Job {
   const BatchFormat& format_;
   int64_t samples_, width_, row_length_;
   int64_t num_pairs_ = 0;
-  uint8_t* buffer_;
+  uint8_t* buffer_ = nullptr;
   Layout layout_;
   bool wants_documents_;
   std::vector<int64_t> spare_targets_, spare_mask_, spare_branches_;
@@ -144,9 +147,8 @@ class AssembleJob : public TokenJob {
     const bool *bad, *hidden;
   };
 
-  AssembleJob(uint8_t* buffer, int64_t size, const BatchFormat& format, int64_t samples,
-              int64_t width, Inputs inputs)
-      : TokenJob(buffer, size, format, samples, width), inputs_(inputs) {}
+  AssembleJob(const BatchFormat& format, int64_t samples, int64_t width, Inputs inputs)
+      : TokenJob(format, samples, width), inputs_(inputs) {}
 
  protected:
   void run() override;

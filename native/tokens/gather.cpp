@@ -110,9 +110,8 @@ void GatherPlan::check() const {
   }
 }
 
-GatherJob::GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int64_t begin,
-                     int64_t end, int64_t width)
-    : TokenJob(buffer, size, *plan.spec->format, checked_count(plan, begin, end), width),
+GatherJob::GatherJob(const GatherPlan& plan, int64_t begin, int64_t end, int64_t width)
+    : TokenJob(*plan.spec->format, checked_count(plan, begin, end), width),
       plan_(plan),
       spec_(*plan.spec),
       begin_(begin) {}
@@ -254,7 +253,6 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
   if (rule.vocab_size) check_ids(piece, ids, rule.vocab_size);
 
   if (plan_.ranges_per_run(piece) > 1) prefetch(reader, plan_.first_range[piece] + 1);
-  if (wants_documents()) find_cuts(piece, ids.slice(0, placed), column);
   if (out.attention_mask) fill(out.attention_mask + column, placed, 1);
   if (out.branches) fill(out.branches + column, placed, plan_.parts[piece].branch);
   // Excluded stretches are passed over if they are long, but a mask is applied to all the ids.
@@ -266,6 +264,7 @@ void GatherJob::place_piece(RangeReader& reader, int64_t piece, Sample& out) {
       first = std::min(end, placed);
     }
   widen_between(ids, first, placed, out, reader.address_of(plan_.first_range[piece + 1]));
+  if (wants_documents()) find_cuts(piece, ids.slice(0, placed), column);  // they are cached now
   if (out.targets) score(reader, piece, ids, placed, out);
   copy_entries(reader, piece, placed, out);
   out.column += placed;
@@ -450,15 +449,18 @@ void GatherJob::reject(int64_t piece, int64_t place, const std::string& fault) c
                   std::to_string(plan_.start[piece] + place) + " " + fault};
 }
 
-GatherBundle::GatherBundle(uint8_t* buffer, int64_t size, const GatherPlan& plan,
-                           const std::vector<int64_t>& bounds) {
+GatherBundle::GatherBundle(const GatherPlan& plan, const std::vector<int64_t>& bounds) {
   require(bounds.size() > 1, "a bundle needs a batch");
-  for (int64_t i = 1, at = 0; i < static_cast<int64_t>(bounds.size()); ++i)
-    at += batches_
-              .emplace_back(buffer + at, size - at, plan, bounds[i - 1], bounds[i],
-                            plan.spec->format->seq_len)
-              .layout()
-              .size;
+  for (size_t i = 1; i < bounds.size(); ++i)
+    size_ +=
+        batches_.emplace_back(plan, bounds[i - 1], bounds[i], plan.spec->format->seq_len).size();
+}
+
+void GatherBundle::write_to(uint8_t* buffer) {
+  for (GatherJob& batch : batches_) {
+    batch.write_to(buffer);
+    buffer += batch.size();
+  }
 }
 
 void GatherBundle::run() {

@@ -105,9 +105,8 @@ struct GatherPlan {
 
 class GatherJob : public TokenJob {
  public:
-  // Will write the plan's samples [begin, end) to `buffer`, as the format lays them out.
-  GatherJob(uint8_t* buffer, int64_t size, const GatherPlan& plan, int64_t begin, int64_t end,
-            int64_t width);
+  // Will write the plan's samples [begin, end), as the format lays them out.
+  GatherJob(const GatherPlan& plan, int64_t begin, int64_t end, int64_t width);
 
  protected:
   void run() override;
@@ -158,17 +157,21 @@ class GatherJob : public TokenJob {
 // thread, and checking each file. If it fails, none of them can be trusted.
 class GatherBundle : public Job {
  public:
-  // Will write the plan's samples between each two `bounds` to `buffer`, batch after batch.
-  GatherBundle(uint8_t* buffer, int64_t size, const GatherPlan& plan,
-               const std::vector<int64_t>& bounds);
+  // Will write the plan's samples between each two `bounds`, batch after batch.
+  GatherBundle(const GatherPlan& plan, const std::vector<int64_t>& bounds);
 
   const std::deque<GatherJob>& batches() const { return batches_; }
+
+  // As a TokenJob's.
+  int64_t size() const { return size_; }
+  void write_to(uint8_t* buffer);
 
  protected:
   void run() override;
 
  private:
   std::deque<GatherJob> batches_;
+  int64_t size_ = 0;
 };
 
 }  // namespace shardfeed

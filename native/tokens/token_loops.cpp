@@ -36,13 +36,15 @@ auto vectorised(Loop loop, Args... args) {
 
 // Asks for the cache line that will be written soon after `out`. A batch outgrows a core's cache,
 // and the processor by itself fetches too few lines ahead of its stores.
-void prefetch_output(int64_t* out) { __builtin_prefetch(out + 192, 1); }
+void prefetch_output(int64_t* out) { __builtin_prefetch(out + 96, 1); }
 
 // Sets each out[i] to value(i).
 template <class Value>
 void generate(int64_t* __restrict out, int64_t count, Value value) {
   constexpr int64_t kBlock = 32, kLine = 8;
   int64_t i = 0;
+  // A vector that straddles two cache lines takes two stores.
+  for (; i < count && reinterpret_cast<uintptr_t>(out + i) % 32; ++i) out[i] = value(i);
   for (; i + kBlock <= count; i += kBlock) {
     for (int64_t j = 0; j < kBlock; j += kLine) prefetch_output(out + i + j);
     for (int64_t j = 0; j < kBlock; ++j) out[i + j] = value(i + j);
@@ -106,23 +108,40 @@ SHARDFEED_AVX2 int64_t widen_eights(const T* in, int64_t count, int64_t* inputs,
   }
   return i;
 }
+
+// Does find_all's work for as many blocks of 64 bytes as `count` holds, and returns their tokens.
+template <class T>
+SHARDFEED_AVX2 int64_t find_in_blocks(const T* in, int64_t count, T id, int64_t shift,
+                                      std::vector<int64_t>& places) {
+  typedef T Vector __attribute__((vector_size(32)));
+  constexpr int64_t kHalf = sizeof(Vector) / sizeof(T);
+  constexpr uint64_t kFirstBytes = ~uint64_t{0} / ((1 << sizeof(T)) - 1);  // a bit for each token
+  int64_t i = 0;
+  for (; i + 2 * kHalf <= count; i += 2 * kHalf) {
+    uint64_t hits = 0;
+    for (int half = 0; half < 2; ++half) {
+      Vector tokens;
+      std::memcpy(&tokens, in + i + half * kHalf, sizeof tokens);
+      hits |= uint64_t{uint32_t(_mm256_movemask_epi8(__m256i(tokens == id)))} << 32 * half;
+    }
+    if (__builtin_expect(hits != 0, 0))
+      for (hits &= kFirstBytes; hits; hits &= hits - 1)
+        places.push_back(shift + i + __builtin_ctzll(hits) / sizeof(T));
+  }
+  return i;
+}
 #endif
 
 // The place of the first token from `at` on that equals `id`, or `count`.
 template <class T>
 int64_t find_next(const T* tokens, int64_t at, int64_t count, T id) {
   // A loop that may stop anywhere is not vectorised, so whole blocks are ruled out first.
-  constexpr auto skip_blocks = [](const T* in, int64_t i, int64_t n, T wanted) {
-    constexpr int64_t kBlock = 64;
-    for (; i + kBlock <= n; i += kBlock) {
-      T hits = 0;
-      for (int64_t j = 0; j < kBlock; ++j) hits |= in[i + j] == wanted ? T(-1) : T(0);
-      if (hits) break;
-    }
-    return i;
-  };
-  return std::find(tokens + vectorised(skip_blocks, tokens, at, count, id), tokens + count, id) -
-         tokens;
+  for (constexpr int64_t kBlock = 64; at + kBlock <= count; at += kBlock) {
+    T hits = 0;
+    for (int64_t j = 0; j < kBlock; ++j) hits |= tokens[at + j] == id ? T(-1) : T(0);
+    if (hits) break;
+  }
+  return std::find(tokens + at, tokens + count, id) - tokens;
 }
 
 }  // namespace
@@ -162,7 +181,11 @@ void find_all(Tokens tokens, int64_t id, int64_t shift, std::vector<int64_t>& pl
   typed(tokens, [&](auto* in) {
     const auto narrow = static_cast<Stored<decltype(in)>>(id);
     if (narrow != id) return;
-    for (int64_t i = 0; (i = find_next(in, i, tokens.count, narrow)) < tokens.count; ++i)
+    int64_t i = 0;
+#if defined(SHARDFEED_AVX2)
+    if (active_isa() == Isa::avx2) i = find_in_blocks(in, tokens.count, narrow, shift, places);
+#endif
+    for (; (i = find_next(in, i, tokens.count, narrow)) < tokens.count; ++i)
       places.push_back(shift + i);
   });
 }

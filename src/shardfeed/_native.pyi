@@ -123,7 +123,7 @@ class GatherPlan:
 class GatherJob(Job):
     """Fills a buffer with a plan's samples."""
 
-    def __init__(self, plan: GatherPlan, begin: int, end: int, buffer: object, width: int) -> None: ...
+    def __init__(self, plan: GatherPlan, begin: int, end: int, allocate: Callable, width: int) -> None: ...
 
     def batch(self) -> dict[str, Any]:
         """The finished job's fields, over its buffer."""
@@ -131,7 +131,7 @@ class GatherJob(Job):
 class GatherBundle(Job):
     """Fills a buffer with several batches."""
 
-    def __init__(self, plan: GatherPlan, bounds: Sequence[int], buffer: object) -> None: ...
+    def __init__(self, plan: GatherPlan, bounds: Sequence[int], allocate: Callable) -> None: ...
 
     def batches(self, wrap: object | None = None) -> list[tuple[dict[str, Any], int, int, int]]:
         """
@@ -141,7 +141,7 @@ class GatherBundle(Job):
 class AssembleJob(Job):
     """Fills a buffer with the given samples."""
 
-    def __init__(self, format: BatchFormat, buffer: object, input_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], targets: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], attention_mask: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], document_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bad: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)], hidden: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)], branch_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)] | None = None) -> None: ...
+    def __init__(self, format: BatchFormat, allocate: Callable, input_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], targets: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], attention_mask: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], document_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)], source_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], sample_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], seeds: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], bad: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)], hidden: Annotated[NDArray[numpy.bool_], dict(shape=(None,), order='C', device='cpu', writable=False)], branch_ids: Annotated[NDArray[numpy.int64], dict(shape=(None, None), order='C', device='cpu', writable=False)] | None = None) -> None: ...
 
     def batch(self) -> dict[str, Any]:
         """The finished job's fields, over its buffer."""

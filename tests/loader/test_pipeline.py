@@ -3,6 +3,7 @@ import pickle
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -11,6 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardfeed as sf
+from shardfeed._buffers import BufferPool, aligned_bytes
+from shardfeed.datasets.batches import BatchOptions, Rows
 from shardfeed.datasets.tokens.batcher import TokenBatcher
 from support.loader import IDS, assert_same_batch, counting, pairs
 from support.speech import byte_tokenizer, clips, write_corpus
@@ -206,3 +209,23 @@ def test_jobs_that_a_dropped_loader_cuts_short_do_not_keep_its_data_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_job_writes_the_free_buffer_that_its_own_thread_wrote_last(view):
+    batcher = view._batcher({"a": view}, BatchOptions())
+    located = batcher.locate(Rows.single(0))
+    plan, pool = located.plan(batcher.files.stage(located.extents)), BufferPool(aligned_bytes, 4)
+
+    def address(started):
+        started.job.wait()
+        return started.finish()["input_ids"].ctypes.data
+
+    with ThreadPoolExecutor(1) as other:
+        seen = set()
+        for order in (0, 1), (1, 0), (0, 1), (0, 1), (1, 0):
+            jobs = [plan.start(0, pool) for _ in order]
+            seen.add((address(jobs[order[0]]), other.submit(address, jobs[order[1]]).result()))
+            other.submit(int).result()  # so that it has dropped its job
+            del jobs
+    [(ours, theirs)] = seen
+    assert ours != theirs

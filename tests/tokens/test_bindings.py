@@ -39,7 +39,7 @@ def ranges(tmp_path):
 
 def test_a_job_keeps_alive_all_that_it_uses(ranges):
     buffer = aligned_bytes(64)
-    job = _native.GatherJob(plan(ranges), 0, 1, buffer[:], 4)
+    job = _native.GatherJob(plan(ranges), 0, 1, lambda size: buffer[:], 4)
     job.wait()
     assert buffer.view(np.int64)[:4].tolist() == [1, 2, 5, 6]
 
@@ -47,7 +47,7 @@ def test_a_job_keeps_alive_all_that_it_uses(ranges):
 def test_a_damaged_table_of_documents_cannot_break_cu_seqlens(ranges):
     rules, tables = [RULE._replace(cuts=Cuts.TABLE)], [ints(2, 2, -(2**63), 2**63 - 1, 0, 6)]
     planned = plan(ranges, rules=rules, tables=tables, form={"field": "cu_seqlens"})
-    job = _native.GatherJob(planned, 0, 1, aligned_bytes(64), 4)
+    job = _native.GatherJob(planned, 0, 1, aligned_bytes, 4)
     job.wait()
     ends = job.batch()["key"]
     assert (ends[0], ends[-1]) == (0, 4)
@@ -109,27 +109,27 @@ def test_a_wrong_spec_or_plan_is_refused(ranges, settings, message):
         (0, 1, aligned_bytes(63), "too small"),
         (0, 1, aligned_bytes(640)[1:], "not aligned"),
         (0, 1, aligned_bytes(640)[::2], "contiguous"),
-        (0, 1, np.frombuffer(bytes(640), np.uint8), "read-only"),
+        (0, 1, np.frombuffer(bytes(640), np.uint8), "writable"),
     ],
     ids=range(6),
 )
 def test_a_wrong_job_is_refused(ranges, begin, end, buffer, message):
     with pytest.raises(ValueError, match=message):
-        _native.GatherJob(plan(ranges), begin, end, buffer, 4)
+        _native.GatherJob(plan(ranges), begin, end, lambda size: buffer, 4)
     with pytest.raises(ValueError, match=message):
-        _native.GatherBundle(plan(ranges), [begin, end], buffer)
+        _native.GatherBundle(plan(ranges), [begin, end], lambda size: buffer)
 
 
 def test_a_batch_that_is_too_narrow_for_its_pieces_is_refused(ranges):
     with pytest.raises(ValueError, match="width"):
-        _native.GatherJob(plan(ranges), 0, 1, aligned_bytes(64), 3).wait()
+        _native.GatherJob(plan(ranges), 0, 1, aligned_bytes, 3).wait()
 
 
 def test_arrays_of_the_wrong_shape_are_not_assembled():
     right, one = np.zeros((1, 4), np.int64), ints(0)
     arrays = right, right, right[:, :3].copy(), right, one, one, one, one > 0, one > 0
     with pytest.raises(ValueError, match=r"not \[samples, width\]"):
-        _native.AssembleJob(batch_format(), aligned_bytes(64), *arrays)
+        _native.AssembleJob(batch_format(), aligned_bytes, *arrays)
 
 
 def test_wrong_scans_and_packings_are_refused(ranges):

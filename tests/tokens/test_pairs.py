@@ -191,7 +191,7 @@ def test_what_would_misread_pairs_is_refused(tmp_path):
         "cu_seq_lens_q cannot": lambda: sf.Loader(shared, 1, fields="hf"),
         "holds pairs": lambda: sf.Loader(sf.mix([plain.rows(32), corpus.rows(32)]), 1),
         "are packed": lambda: sf.Loader(sf.mix([corpus.pack(32), corpus.rows(32)]), 1),
-        "same share_prompt": lambda: sf.Loader(sf.mix([corpus.pack(32), shared]), 1),
+        "share_prompt.*False.*True": lambda: sf.Loader(sf.mix([corpus.pack(32), shared]), 1),
     }
     for message, attempt in refusals.items():
         with pytest.raises(sf.ConfigError, match=message):

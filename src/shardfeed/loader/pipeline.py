@@ -195,13 +195,13 @@ class Pipeline:
         if len(steps) == 1:
             self._queue.append(self._submit(self._plan, self._chunk, steps.start))
         else:
-            job = cast(BundlingPlan, self._plan).start_bundle(steps, self._pool.take)
+            job = cast(BundlingPlan, self._plan).start_bundle(steps, self._pool)
             self._native_workers.submit(job)
             self._queue.append(_Bundle(job, self._plan, self._chunk, steps))
         return True
 
     def _submit(self, plan: Plan, chunk: Chunk, step: int) -> _Single:
-        started = plan.start(step, self._pool.take)
+        started = plan.start(step, self._pool)
         if isinstance(started.job, PythonJob):
             self.threads.submit(partial(self._run, started.job))
         else:

@@ -22,7 +22,7 @@ from shardfeed.datasets.batches import (
     ask_each,
     groups_of,
 )
-from shardfeed.datasets.tokens.columns import token_columns, token_dtype
+from shardfeed.datasets.tokens.columns import token_columns
 from shardfeed.datasets.tokens.document_fields import DocumentFields, LocatedValues
 from shardfeed.datasets.tokens.document_index import document_index, require_separator
 from shardfeed.datasets.tokens.exclusion import excluded_stretches, origin_of
@@ -101,7 +101,10 @@ class TokenBatcher(Batcher):
         self.spec = _native.GatherSpec(self.gathered.format, sources, joined, paths, tables)
         token_bytes = int(joined[:, 0].max()) + sum(one.itemsize for one in self.columns.values())
         self.row_bytes = (shape.seq_len + 1) * token_bytes * (1 + shape.halves)
-        self.rows_per_plan = min(max((1 << 24) // shape.seq_len, 256), 16384)
+        # A plan's size goes by its extents, of which a long row may have one or hundreds.
+        uncut = self._streams.one_run_each and not any(one.whole_documents for one in self._rules)
+        fewest = 2048 if uncut and not self.documents.names else 256
+        self.rows_per_plan = min(max((1 << 24) // shape.seq_len, fewest), 16384)
         if self.files.costly:  # the bytes of a few plans are then held in memory
             self.rows_per_plan = max(min(self.rows_per_plan, _PLAN_BYTES // self.row_bytes), 1)
 
@@ -122,10 +125,9 @@ class TokenBatcher(Batcher):
         bounds = list(map(int, located.placed.bounds))
         if self.shape.multiple or self.shape.halves or located.values:
             return _SingleSteps(located, plan)
-        # Not np.unique, whose first call imports numpy.ma and so doubles the start-up.
-        counts, width = sorted({*np.diff(bounds).tolist()}), self.shape.seq_len
-        sizes = {count: self.gathered.buffer_size(count, width) for count in counts}
-        return _NativePlan(plan, bounds, sizes, width)
+        width = self.shape.seq_len
+        largest = self.gathered.buffer_size(int(np.diff(bounds).max()), width)
+        return _NativePlan(plan, bounds, width, _BUNDLE_BYTES // max(1, largest))
 
     def explain(self, rows: Rows) -> list[Piece]:
         pieces, shape = self._locator.pieces(rows.source, rows.sample), self.shape
@@ -216,8 +218,8 @@ class LocatedTokens(NamedTuple):
 
     def gather(self, plan: _native.GatherPlan, step: int, allocate: Allocate) -> _native.GatherJob:
         begin, (count, width) = int(self.placed.bounds[step]), self.size_of(step)
-        buffer = allocate(self.batcher.gathered.buffer_size(count, width))
-        return _native.GatherJob(plan, begin, begin + count, buffer, width)
+        self.batcher.gathered.buffer_size(count, width)  # refuses a batch that is too large
+        return _native.GatherJob(plan, begin, begin + count, allocate, width)
 
 
 class _NativePlan(NamedTuple):
@@ -225,21 +227,15 @@ class _NativePlan(NamedTuple):
 
     plan: _native.GatherPlan
     bounds: list[int]
-    sizes: Mapping[int, int]  # of a batch's buffer, by its number of samples
     width: int
+    steps_per_bundle: int
 
     def start(self, step: int, allocate: Allocate) -> Started:
-        plan, bounds, sizes, width = self
-        begin, end = bounds[step], bounds[step + 1]
-        return Started(_native.GatherJob(plan, begin, end, allocate(sizes[end - begin]), width))
-
-    @property
-    def steps_per_bundle(self) -> int:
-        return _BUNDLE_BYTES // max(1, *self.sizes.values())
+        plan, bounds, width, _ = self
+        return Started(_native.GatherJob(plan, bounds[step], bounds[step + 1], allocate, width))
 
     def start_bundle(self, steps: range, allocate: Allocate) -> _native.GatherBundle:
-        buffer = allocate(len(steps) * max(self.sizes.values()))
-        return _native.GatherBundle(self.plan, self.bounds[steps.start : steps.stop + 1], buffer)
+        return _native.GatherBundle(self.plan, self.bounds[steps.start : steps.stop + 1], allocate)
 
 
 class _SingleSteps(NamedTuple):
@@ -273,18 +269,11 @@ def _with_columns(
     names = [name for name in names if any(name in token_columns(one) for one in streams.values())]
     kept = [stream.keeping(names) if names else stream for stream in streams.values()]
     for name in names:
-        if (
-            len(
-                found := {
-                    token_dtype(one, name): source
-                    for source, one in zip(streams, kept, strict=True)
-                }
-            )
-            > 1
-        ):
+        dtypes = (one.catalog.kept_dtype(name) for one in kept)
+        if len(found := dict(zip(dtypes, streams, strict=True))) > 1:
             types = " but ".join(f"{dtype} in {source!r}" for dtype, source in found.items())
             raise ConfigError(f"The column {name!r} is {types}. Store it alike in all sources.")
-    return kept, {name: token_dtype(kept[0], name) for name in names}
+    return kept, {name: kept[0].catalog.kept_dtype(name) for name in names}
 
 
 class Cuts(IntEnum):

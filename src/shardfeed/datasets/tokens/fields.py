@@ -187,6 +187,7 @@ def _shared(views: Mapping[str, RowRules], setting: str) -> Any:
         if other != value:
             raise ConfigError(
                 f"Sources that share a batch need the same {setting}, but {first!r} has "
-                f"{value or None} and {name!r} has {other or None}."
+                f"{None if value == () else value} and {name!r} has "
+                f"{None if other == () else other}."
             )
     return value

@@ -58,7 +58,7 @@ class JoinedStreams:
             self._columns.append(_JoinedColumn(number, width, file))
         self.files = FileList.joined(files)
         self._last_token = joined("num_tokens") - 1
-        self._one_run_each = bool((joined("runs") == 1).all())
+        self.one_run_each = bool((joined("runs") == 1).all())
         self._join_tables(streams)
 
     def extents(
@@ -112,7 +112,7 @@ class JoinedStreams:
         self._table, self._origin = concatenated(tables) % len(self._tables), concatenated(origins)
 
     def _cut(self, runs: Runs, shard: np.ndarray, start: np.ndarray, count: np.ndarray) -> _Cut:
-        if self._one_run_each:
+        if self.one_run_each:
             parts = RunParts(None, shard, start, count)
         else:
             origin = self._origin[shard]

@@ -311,7 +311,7 @@ class MappedTokenBatcher(TokenBatcher):
         columns = {key: arrays.pop(key) for key in self.columns}
         job = _native.AssembleJob(
             self.assembled.format,
-            buffer,
+            lambda size: buffer,
             **arrays,
             source_ids=placed.source_ids,
             sample_ids=placed.sample_ids,
