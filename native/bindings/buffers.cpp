@@ -69,6 +69,7 @@ Loan::~Loan() {
 }
 
 uint8_t* Loan::claim() {
+  if (buffer_) return buffer_->memory.data();  // a forked child runs an unfinished job again
   const auto self = std::this_thread::get_id();
   std::lock_guard lock(shelves);
   auto& free = shelf_->free;

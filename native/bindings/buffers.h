@@ -27,7 +27,7 @@ class Loan {
   Loan(const Loan&) = delete;
   ~Loan();
 
-  // Chooses the buffer, for the calling thread to write. Call it once.
+  // Chooses the buffer, for the calling thread to write.
   uint8_t* claim();
 
  private:
