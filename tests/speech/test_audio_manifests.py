@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 import shardfeed as sf
 from shardfeed.formats.speech.ids import UniqueIds
@@ -398,11 +399,35 @@ def test_a_manifest_that_serves_for_mels_too_opens_as_mels(tmp_path, opened):
     assert opened(manifest, "both.csv")[0]["mel"].shape == (4, 9)
 
 
+@pytest.mark.parametrize("late", [{}, {"mood": "glad"}, {"lang": "de"}, {"_skipme": True}])
+def test_json_lines_give_what_parquet_does_wherever_a_key_first_appears(
+    tmp_path, monkeypatch, late
+):
+    monkeypatch.setattr("shardfeed.tables.text.BLOCK", 500)
+    monkeypatch.setattr("shardfeed._threads._PIECE", 16)
+    monkeypatch.setattr("shardfeed.formats.speech.arrays._IN_MEMORY", 16)
+    rows = [{"audio": f"{n % 70}.wav", "text": f"w{n % 70}", "duration": 1} for n in range(200)]
+    rows[150] |= {"duration": 1.5, **late}
+    (tmp_path / "m.jsonl").write_text(json_lines(rows))
+    parquet.write_table(pa.Table.from_struct_array(pa.array(rows)), tmp_path / "m.parquet")
+    one, other = (sf.utterances(tmp_path / name) for name in ("m.jsonl", "m.parquet"))
+    assert one._identity() == other._identity()
+    assert len(one) == 200 - ("_skipme" in late)
+    if "mood" in late:
+        assert len(one.where("mood == 'glad'")) == 1
+    for part in one.split(a=1, b=1).values():  # a file's rows stay together
+        held = {*part._selection.rows.tolist()}
+        assert all(n - 70 in held for n in held if n >= 70)
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(st.lists(st.sampled_from(["a", "b", "a_2", "a_2_2", "é"]), min_size=1), max_size=6))
 def test_equal_names_get_unique_ids(batches):
     unique = UniqueIds()
-    with mock.patch("shardfeed.formats.speech.ids._IN_MEMORY", 6):
+    with (
+        mock.patch("shardfeed.formats.speech.arrays._IN_MEMORY", 6),
+        mock.patch.multiple("shardfeed.formats.speech.ids", CHUNK=3, _WORTH_THREADS=2),
+    ):
         ids = [one for batch in batches for one in unique.claim(pa.array(batch)).to_pylist()]
     names = [name for batch in batches for name in batch]
     assert len(set(ids)) == len(names)

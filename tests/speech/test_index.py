@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shardfeed as sf
-from shardfeed.formats.speech import arrays, mel_shards, places
+from shardfeed import _threads
+from shardfeed.formats.speech import mel_shards, places
 from shardfeed.storage import arrays as large_arrays
 from shardfeed.storage.indexes import Index
 from shardfeed.tables import columnar
@@ -36,13 +37,16 @@ def test_the_size_of_the_pieces_changes_nothing(tmp_path, monkeypatch):
     rows = [manifest_rows([some[n]], f"shard_{n // 20:03d}.tar")[0] for n in np.arange(60) * 7 % 60]
     whole = described(sf.utterances(write_manifest(tmp_path / "m.csv", rows)))
     monkeypatch.setattr(large_arrays, "CHUNK", 7)
+    monkeypatch.setattr(_threads, "_PIECE", 5)
     monkeypatch.setattr(columnar, "BATCH_ROWS", 11)
     assert described(sf.utterances(write_manifest(tmp_path / "m.parquet", rows))) == whole
 
 
 def test_many_rows_take_no_python_object_each(tmp_path, monkeypatch):
     monkeypatch.setattr(large_arrays, "CHUNK", 10_000)
-    monkeypatch.setattr(arrays, "_AT_ONCE", 1)  # or the peak depends on how threads overlap
+    monkeypatch.setattr(_threads, "_PIECE", 5000)
+    monkeypatch.setattr(_threads, "_MOST_THREADS", 1)  # or the peak depends on how threads overlap
+    monkeypatch.setattr(places, "_READERS", 1)
     some = clips([5] * 100, languages=("en", "de"))
     rows = [
         row for n in range(4) for row in manifest_rows(some, write_tar(tmp_path / f"{n}.tar", some))

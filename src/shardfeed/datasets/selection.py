@@ -4,16 +4,18 @@ They are kept in the index cache, so that a node's ranks share them.
 """
 
 import re
-import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, Protocol
 
 import numpy as np
 
+from shardfeed._threads import in_threads, pieces
 from shardfeed.storage.arrays import chunks, group_by, scratch_array
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import Index, IndexWriter
+from shardfeed.tables import plain_spelling
 
 FILTERED = -1  # in place of a part's number, for a row that a rule leaves out
 UNKNOWN = "unknown"  # the part of `by` for rows that have no value
@@ -54,7 +56,8 @@ class Rule(Protocol):
     def bind(self, population: Any) -> Callable[[np.ndarray], np.ndarray]:
         """The function from some rows to the part of each, or `FILTERED`.
 
-        It is called only when the result is not in the cache, so it may do slow work.
+        It is called only when the result is not in the cache, so it may do slow work. Several
+        threads call the function at once.
         """
 
 
@@ -84,13 +87,24 @@ class _Partition:
         labels = scratch_array(writer, "labels", length, np.int32)
         totals, longest = np.zeros((2, self.count), np.int64)
         checksums = np.zeros(self.count, np.uint64)
-        for chunk, rows, parts, sections in self._classified(length):
-            labels[chunk] = parts * self.sections + sections
+        part_of = self._rule.bind(self.population) if self._rule else np.zeros_like
+
+        def classify(piece: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            """Fills in labels. Gives the part, length and checksum term of each row in use."""
+            rows, sections = self._sections(piece)
+            parts = part_of(rows)
+            sections[(parts == FILTERED) & (sections == 0)] = self.sections - 1
+            labels[piece] = np.maximum(parts, 0) * self.sections + sections
             rows, parts = rows[sections == 0], parts[sections == 0]
-            lengths = self.population.lengths(rows)
+            return parts, self.population.lengths(rows), _checksum_terms(rows)
+
+        rest = pieces(length)  # the first runs alone, as it may open what the others share
+        for parts, lengths, terms in chain(
+            map(classify, islice(rest, 1)), in_threads(classify, rest)
+        ):
             np.add.at(totals, parts, lengths)
             np.maximum.at(longest, parts, lengths)
-            np.add.at(checksums, parts, _checksum_terms(rows))
+            np.add.at(checksums, parts, terms)
         order, bounds = group_by(writer, labels, self.count * self.sections)
         writer.append("rows", [])
         for chunk in chunks(length):
@@ -100,24 +114,16 @@ class _Partition:
         writer.append("longest", longest)
         writer.append("checksum", checksums, np.uint64)
 
-    def _classified(
-        self, length: int
-    ) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
-        """Each chunk of the parent, with its rows and the part and section of each."""
-        part_of = self._rule.bind(self.population) if self._rule else np.zeros_like
-        for chunk in chunks(length):
-            places = np.arange(chunk.start, chunk.stop)
-            if self._parent is None:
-                rows, sections = places, np.zeros_like(places)
-                for reason, applies in self.population.unusable(rows).items():
-                    sections[applies & (sections == 0)] = 1 + self.reasons.index(reason)
-            else:
-                first, *ends = self._parent.bounds
-                rows = self._parent.all_rows[chunk]
-                sections = np.searchsorted(ends, places + first, "right")
-            parts = part_of(rows)
-            sections[(parts == FILTERED) & (sections == 0)] = self.sections - 1
-            yield chunk, rows, np.maximum(parts, 0), sections
+    def _sections(self, piece: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Some of the parent's rows, and the section that each has there."""
+        places = np.arange(piece.start, piece.stop)
+        if self._parent is not None:
+            first, *ends = self._parent.bounds
+            return self._parent.all_rows[piece], np.searchsorted(ends, places + first, "right")
+        sections = np.zeros_like(places)
+        for reason, applies in self.population.unusable(places).items():
+            sections[applies & (sections == 0)] = 1 + self.reasons.index(reason)
+        return places, sections
 
 
 @dataclass(frozen=True)
@@ -195,10 +201,6 @@ class Selection:
     def checksum(self) -> str:
         """Tells one set of rows from another. Saved states hold it."""
         return f"{self._partition.index['checksum'][self._part]:016x}"
-
-
-def plain_spelling(value: str) -> str:
-    return unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
 
 
 def usual_spellings(codes: np.ndarray, values: list[str]) -> list[str]:

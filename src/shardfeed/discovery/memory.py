@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 
 from shardfeed._errors import ConfigError, DataError, spelt
+from shardfeed._lazy import pa
 from shardfeed._progress import progress
 from shardfeed.discovery.splits import ALL, TRAIN, MissingSplit, checked_split, has_word, split_name
 from shardfeed.storage.cache import digest
@@ -106,6 +107,9 @@ def _rows(data: Any, title: str) -> MemoryRows:
         raise DataError(f"There are no rows in {title}.")
     if isinstance(data, list | tuple):
         return _list_rows(data, title)
+    if isinstance(data, Mapping) and _holds_turns([*data.values()]):
+        rows = zip(*data.values(), strict=True)
+        return _list_rows([dict(zip(data, row, strict=True)) for row in rows], title)
     if (datasets := sys.modules.get("datasets")) and isinstance(data, datasets.Dataset):
         return _dataset_rows(data, title)
     if datasets and isinstance(data, datasets.IterableDataset):
@@ -113,14 +117,19 @@ def _rows(data: Any, title: str) -> MemoryRows:
             "An IterableDataset has no fixed order to resume in. Load it without streaming=True, "
             "or name its files, as in hf://datasets/owner/name."
         )
-    import pyarrow as pa
-
     try:
         table = pa.table(_storable(data) if isinstance(data, Mapping) else data)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot read {title} as a table: {error}") from error
     names, version = table.column_names, _content(table)
     return MemoryRows(title, names, len(table), table.nbytes, version, table.__getitem__)
+
+
+def _holds_turns(columns: list[Any]) -> bool:
+    """Whether any lists dicts. Arrow would give their keys one order, which varies by version."""
+    if not all(isinstance(one, list) and len(one) == len(columns[0]) for one in columns):
+        return False
+    return any(isinstance(cell, list) and in_memory(cell) for one in columns for cell in one[:1])
 
 
 def _storable(value: Any) -> Any:
@@ -182,13 +191,11 @@ def _dataset_rows(dataset: Any, title: str) -> MemoryRows:
 
 def _is_as_stored(dataset: Any, blocks: Sequence[Any], names: Sequence[str]) -> bool:
     """Whether the files' columns are the dataset's. `cast_column` may only have set a rate."""
-    import pyarrow as pa
-
     changes = {change for block in blocks for change, *_ in block.replays}
     if changes - {"replace_schema_metadata", "cast"} or [*names] != dataset.column_names:
         return False
 
-    def meaning(schema: pa.Schema) -> Any:
+    def meaning(schema: "pa.Schema") -> Any:
         features = type(dataset.features).from_arrow_schema(schema)
         return schema.types, [one for one in features.values() if "ClassLabel" in repr(one)]
 
@@ -214,8 +221,6 @@ class _Hash(io.RawIOBase):
 
 
 def _content(table: Any) -> str:
-    import pyarrow as pa
-
     with pa.ipc.new_stream(content := _Hash(), table.schema) as writer:
         writer.write_table(table)
     return content.state.hexdigest()
@@ -247,8 +252,6 @@ def _stored(rows: MemoryRows, name: str) -> list[Path]:
 
 
 def _write(rows: MemoryRows, path: Path) -> None:
-    import pyarrow as pa
-
     take = rows.take
     if isinstance(take(slice(0, 1)), list):  # all at once, as any row may settle a column's type
         try:

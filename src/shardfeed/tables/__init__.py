@@ -6,7 +6,7 @@ plain text: each worker process would pay for the import.
 
 from shardfeed.tables.opening import open_table
 from shardfeed.tables.splits import SPLIT, RowSplit
-from shardfeed.tables.table import LINE, Column, Slice, Table, find_name
+from shardfeed.tables.table import LINE, Column, Slice, Table, find_name, plain_spelling
 from shardfeed.tables.text import COMPRESSED, decode_text, read_blocks, read_lines, suffix_of
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "decode_text",
     "find_name",
     "open_table",
+    "plain_spelling",
     "read_blocks",
     "read_lines",
     "suffix_of",

@@ -6,11 +6,13 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
+from shardfeed._threads import ahead, in_threads
 from shardfeed.storage.files import File
 from shardfeed.tables import text
 from shardfeed.tables.table import Arrays, LineTable, Row, Rows, Table, record_of, valid_records
@@ -30,6 +32,14 @@ class _Decimal(float):
 _decode_as_spelt = json.JSONDecoder(
     parse_float=_Decimal, parse_constant=lambda _: None, strict=False
 ).decode
+
+
+class _Block(NamedTuple):
+    """Whole lines, and the faults that were met in reading them."""
+
+    line: int
+    data: bytes
+    faults: list[tuple[int, str]]
 
 
 class _JsonTable(Table):
@@ -91,12 +101,18 @@ class JsonDocument(_JsonTable):
 class JsonLines(LineTable, _JsonTable):
     """One record a line. Arrow parses the blocks that are like those before; Python the others."""
 
+    def __init__(self, file: File, late_keys: bool = True) -> None:
+        super().__init__(file)
+        self._late_keys = late_keys
+
     @functools.cached_property
     def names(self) -> list[str]:
+        if not self._late_keys:
+            return self.first_names
         examples = self.sample()
         names = {name for record in examples for name in record}
         for line, block in text.read_blocks(self.file, fault=ignore, checked=False):
-            if examples and _fits(block, examples):
+            if _parsed_strictly(block, examples, {}) is not None:
                 continue
             for number, record in enumerate(valid_records(_lines_of(block, line))):
                 if (number < 16 and len(examples) < 256) or not record.keys() <= names:
@@ -110,21 +126,43 @@ class JsonLines(LineTable, _JsonTable):
         return text.numbered_lines(self.file, span, advance)
 
     def _arrays(self, names: Mapping[str, bool], advance: Advance, fault: Fault) -> Arrays:
-        import pyarrow as pa
-
-        first = itertools.islice(self.rows(None), 64)
+        first, examples = itertools.islice(self.rows(None), 64), self.sample()
         types = _types(self._parsed(first, dict.fromkeys(names, False), ignore)[0], names)
-        for line, block in text.read_blocks(self.file, advance, fault):
-            ends = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n"))
-            lines = line + np.flatnonzero(np.diff(ends, prepend=-1) > 1)
-            rows = _parsed_by_arrow(block, pa.schema(types), "ignore")
+
+        def by_arrow(block: _Block) -> tuple[_Block, dict[str, Any], Any, np.ndarray]:
+            """The block, the types that were assumed, its table if they suit, and its lines."""
+            assumed, data = types, block.data
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            lines = block.line + np.flatnonzero(np.diff(ends, prepend=-1) > 1)
+            rows = None if self._late_keys else _parsed_strictly(data, examples, assumed)
+            if rows is None:
+                self._refuse_late_keys(block)
+                rows = _parsed_by_arrow(data, pa.schema(assumed), "ignore")
+            return block, assumed, rows, lines
+
+        for block, assumed, rows, lines in in_threads(by_arrow, ahead(self._blocks(advance))):
+            for earlier in block.faults:
+                fault(*earlier)
+            if assumed != types:
+                _, _, rows, lines = by_arrow(block)
             if rows is not None and len(rows) == len(lines):
                 yield {name: rows[name] for name in names}, lines
                 continue
             # The types have changed, or there is a fault whose line Arrow does not tell.
-            arrays, lines = self._parsed(_lines_of(block, line), names, fault)
+            arrays, lines = self._parsed(_lines_of(block.data, block.line), names, fault)
             types = _types(arrays, names)
             yield arrays, lines
+
+    def _blocks(self, advance: Advance) -> Iterator[_Block]:
+        faults: list[tuple[int, str]] = []
+        for line, data in text.read_blocks(self.file, advance, lambda *one: faults.append(one)):
+            yield _Block(line, data, [*faults])
+            faults.clear()
+
+    def _refuse_late_keys(self, block: _Block) -> None:
+        records = () if self._late_keys else valid_records(_lines_of(block.data, block.line))
+        if late := [key for key in _keys(records) if key not in self.first_names]:
+            raise DataError(f"{self.file} has the key {late[0]!r}, which its first lines lack.")
 
 
 def _keys(records: Iterable[dict]) -> list[str]:
@@ -138,18 +176,17 @@ def _lines_of(block: bytes, first: int) -> Iterator[tuple[int, Row]]:
     return ((number, line) for number, line in lines if line.strip())
 
 
-def _fits(block: bytes, examples: list[dict]) -> bool:
-    """Whether a block's records surely have no keys but those of the examples."""
-    import pyarrow as pa
-
+def _parsed_strictly(block: bytes, examples: list[dict], types: Mapping[str, Any]) -> Any:
+    """A table, if the block surely has no keys but those of the examples. `types` count first."""
     with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
-        return _parsed_by_arrow(block, pa.schema(pa.infer_type(examples)), "error") is not None
-    return False
+        rest = [{key: one[key] for key in one if key not in types} for one in [{}, *examples]]
+        inferred = {field.name: field.type for field in pa.infer_type(rest)}
+        return _parsed_by_arrow(block, pa.schema({**inferred, **types}), "error")
+    return None
 
 
 def _parsed_by_arrow(block: bytes, schema: Any, other_keys: str) -> Any:
     """A table, or None if the lines do not suit the schema."""
-    import pyarrow as pa
     from pyarrow import json as arrow_json
 
     own = pa.BufferOutputStream()  # Arrow's threads would need the GIL to release Python's bytes
@@ -171,8 +208,6 @@ def _types(arrays: Mapping[str, Any], textual: Mapping[str, bool]) -> dict[str, 
 
 def _array(values: list[Any], textual: bool) -> Any:
     """Numbers, truth values and lists keep their type if all share it. All else becomes text."""
-    import pyarrow as pa
-
     seen = set(map(type, values)) - {type(None)}
     if not textual and seen and (seen <= {int, _Decimal} or seen in ({bool}, {list})):
         with contextlib.suppress(pa.ArrowException, OverflowError, ValueError):

@@ -29,6 +29,7 @@ def open_table(
     separator: str | None = None,
     quoted: bool | None = None,
     plain: bool = False,
+    late_keys: bool = True,
 ) -> Table:
     """Open Parquet, Arrow, JSON, CSV or TSV. Text may be packed with gzip, zstd, xz or bzip2.
 
@@ -40,6 +41,8 @@ def open_table(
             and between tabs and bars only if it is used as CSV writers use it.
         plain: whether the file may be plain text. It then is, unless its name says otherwise, it
             holds JSON records, or its first line is a header with one of the `expected` names.
+        late_keys: False takes the keys of the first JSON lines for all `names`, which saves a pass
+            over the file. `read` then raises a `DataError` when it meets another.
     """
     suffix, expected = suffix_of(file.name), list(expected)
     if suffix in _PACKED:
@@ -61,7 +64,7 @@ def open_table(
             return PlainText(file) if may_be_plain else JsonLines(file)
         raise DataError(f"{file} is empty. Copy or write it again.")
     if suffix in _JSON or (not names and _holds_json(head, suffix, may_be_plain)):
-        table = JsonDocument(file) if _DOCUMENT.match(head) else JsonLines(file)
+        table = JsonDocument(file) if _DOCUMENT.match(head) else JsonLines(file, late_keys)
         if not (plain or table.first_names):
             next(table.records(), None)  # says why it has no columns
         return table

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError, spelt
+from shardfeed._lazy import pa, pc
 from shardfeed.discovery.splits import ALL, TRAIN, MissingSplit, has_word, split_name, splits_named
 
 SPLIT = "split"  # the column
@@ -42,9 +43,6 @@ class RowSplit:
 
     def mask(self, values: Any, where: object) -> np.ndarray:
         """`keeps` for each of some Arrow values."""
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         texts = pa.nulls(len(values), "string") if values.type.num_fields else values.cast("string")
         counted = [one.values() for one in pc.value_counts(texts).to_pylist()]
         kept = [value for value, rows in counted if self.keeps(value, where, rows)]

@@ -5,19 +5,18 @@ import functools
 import itertools
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from shardfeed._errors import DataError, spelt
+from shardfeed._lazy import pa, pc
 from shardfeed.storage.files import File
 from shardfeed.tables import text
 from shardfeed.tables.text import Advance, Fault, Malformed, ignore
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 LINE = "line"  # the column that `Table.read` adds, for `Table.where`
 
@@ -145,8 +144,6 @@ class Table(ABC):
         self, columns: Mapping[str, Column], advance: Advance = ignore, skip: Skip | None = None
     ) -> Iterator["pa.RecordBatch"]:
         """Batches of a few MiB, none empty, with the keys of `columns` and `LINE` as names."""
-        import pyarrow as pa
-
         found = {key: self.find(*column.names) for key, column in columns.items()}
         for key, column in columns.items():
             if found[key] is None and column.required:
@@ -176,9 +173,6 @@ class Table(ABC):
         skip(f"{self.where(number)}: {cause}")
 
     def _converted(self, values: Any, name: str, kind: str) -> "pa.Array":
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         if isinstance(values, pa.ChunkedArray):
             values = values.combine_chunks()
         if kind == "value":
@@ -267,6 +261,11 @@ def find_name(names: Iterable[str], *wanted: str) -> str | None:
             if _plain(name) == plain:
                 return name
     return None
+
+
+def plain_spelling(value: str) -> str:
+    """A value to group by, without the differences of spelling that do not matter."""
+    return unicodedata.normalize("NFKC", value).casefold().replace("_", "-").rstrip(".")
 
 
 @functools.lru_cache(maxsize=1024)

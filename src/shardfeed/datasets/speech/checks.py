@@ -11,6 +11,7 @@ from shardfeed.datasets.speech.labels import SAMPLE, Labeler, Transcripts
 from shardfeed.datasets.speech.rows import Sources, UtteranceSource
 from shardfeed.datasets.speech.settings import SpeechSettings, check_one_recipe
 from shardfeed.formats.speech.arrays import spread
+from shardfeed.storage.arrays import chunks
 from shardfeed.storage.cache import digest
 
 _FEWEST_LONG_ROWS = 5  # fewer in a sample say too little about the whole
@@ -125,8 +126,11 @@ def _check_languages(labeler: Labeler, sources: Sources) -> None:
         table, rows = source.corpus.table, source.selection.rows
         if not (lacking := [n for n, name in enumerate(table.languages) if prompt.lacks(name)]):
             continue
-        numbers, firsts = np.unique(table.language_numbers[rows], return_index=True)
-        examples = rows[firsts[np.isin(numbers, lacking)]]
+        firsts: dict[int, int] = {}  # a row of each language
+        for own in (rows[chunk] for chunk in chunks(len(rows))):
+            numbers, places = np.unique(table.language_numbers[own], return_index=True)
+            firsts = dict(zip(numbers.tolist(), own[places].tolist(), strict=True)) | firsts
+        examples = np.array([firsts[number] for number in lacking if number in firsts], np.int64)
         # The tokenizer's own language stands in for one that is not given.
         if failed := [*labeler.unlimited(Transcripts.of(table, examples))[1]]:
             language = table.languages_of(examples[failed])[0]

@@ -9,6 +9,8 @@ import numpy as np
 
 from shardfeed._display import duration
 from shardfeed._errors import ConfigError
+from shardfeed._lazy import pa, pc
+from shardfeed.audio.features import FRAMES_PER_SECOND
 from shardfeed.datasets.base import locate, parts_of
 from shardfeed.datasets.batches import Batch, Piece
 from shardfeed.datasets.inspector import (
@@ -40,14 +42,13 @@ from shardfeed.formats.speech.sources import Reading
 from shardfeed.storage.arrays import chunks
 from shardfeed.tables import find_name
 
-_FRAMES_A_SECOND = 100
 _FFT = 256  # samples
 
 
 class SpeechInspector(Inspector):
     """Looks into utterances."""
 
-    units = Units("frames", "utterance", "hours", "utterance", _FRAMES_A_SECOND)
+    units = Units("frames", "utterance", "hours", "utterance", FRAMES_PER_SECOND)
     fields = ("transcripts",)
     usual_batch: ClassVar = {"frame_budget": 120_000}
     lenient_opening: ClassVar = {"too_long": "skip"}
@@ -56,20 +57,19 @@ class SpeechInspector(Inspector):
     has_labels = True
     audit_labels = staticmethod(audit_labels)
     check_files = staticmethod(check_files)
+    _drawn: tuple[int, np.ndarray] | None = None  # the last sample, and its picture
 
     @staticmethod
     def sign(name: str, schema: Any) -> Sign:
         if schema is not None:
-            from pyarrow import types
-
             if {"mel_path", "shard_path"} & set(schema.names):
                 return Sign.CERTAIN
-            structs = filter(types.is_struct, schema.types)
+            structs = filter(pa.types.is_struct, schema.types)
             is_embedded = any(one.get_field_index("bytes") >= 0 for one in structs)
             if is_embedded or {"audio", "audio_filepath", "file_name", "wav"} & set(schema.names):
                 return Sign.STRONG
             # A table of text has neither, and the error of tokens says how to prepare it.
-            has_bytes = any(types.is_binary(t) or types.is_large_binary(t) for t in schema.types)
+            has_bytes = any(one in (pa.binary(), pa.large_binary()) for one in schema.types)
             has_names = find_name(schema.names, *USUAL_NAMES["audio"], "segment_id")
             return Sign.WEAK if has_bytes or has_names else Sign.NONE
         if name.endswith(MEL_SUFFIX):
@@ -168,7 +168,16 @@ class SpeechInspector(Inspector):
 
     def picture(self, entry: Entry) -> np.ndarray:
         """Its mels; or where batches hold waveforms, its log spectrum."""
-        sample = self.dataset[entry["sample"]]
+        if self._drawn is None or self._drawn[0] != entry["sample"]:  # packed clips share one
+            self._drawn = entry["sample"], self._spectrum(self.dataset[entry["sample"]])
+        speech, sample = locate(self.dataset, entry["sample"])
+        rows, whole = speech._source.clips(np.array([sample]))[0], self._drawn[1]
+        ends = np.cumsum(speech._corpus.payload.frames(rows))
+        clips = np.split(whole, ends[:-1] * whole.shape[1] // ends[-1], axis=1)
+        return clips[rows.tolist().index(entry["document"])]
+
+    @staticmethod
+    def _spectrum(sample: Mapping[str, Any]) -> np.ndarray:
         if "mel" in sample:
             return np.asarray(sample["mel"])
         audio = np.pad(sample["audio"], (0, _FFT))
@@ -176,8 +185,6 @@ class SpeechInspector(Inspector):
         return np.log(np.abs(np.fft.rfft(frames * np.hanning(_FFT))).T + 1e-3)
 
     def samples_of(self, document: str) -> tuple[str, list[int]]:
-        import pyarrow.compute as pc
-
         samples, first = [], 0
         for speech in parts_of(self.dataset):
             equal = pc.equal(speech._corpus.table.ids.arrow(), document.encode(errors="replace"))
@@ -227,7 +234,7 @@ def _measure(
             totals["bytes"] += round(int(stored.sum()) * payload.mean_bytes_per_frame)
     totals["shards"] += len(shards) if isinstance(payload, StoredMels) else len(payload.archives)
     return {
-        name: {"utterances": int(count), "hours": float(length) / _FRAMES_A_SECOND / 3600}
+        name: {"utterances": int(count), "hours": float(length) / FRAMES_PER_SECOND / 3600}
         for name, count, length in zip(table.languages, counts, frames, strict=True)
         if count
     }

@@ -5,24 +5,27 @@ The plan is part of the order, so it never changes.
 
 import hashlib
 import re
-from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from shardfeed._progress import progress
 from shardfeed.audio import planned_frames
-from shardfeed.datasets.batches import groups_of
 from shardfeed.datasets.selection import Selection
 from shardfeed.datasets.speech.label_counts import joined_counts
 from shardfeed.datasets.speech.whisper import space_of, timed
+from shardfeed.formats.speech.arrays import gathered
+from shardfeed.storage.arrays import chunks, group_by
 from shardfeed.storage.indexes import IndexWriter
 
 if TYPE_CHECKING:
     from shardfeed.datasets.speech.settings import SpeechSettings
 
 _CHOICES = 64  # clips that a sample may choose from, beyond those that would fill it
+_AT_A_TIME = 1 << 14  # samples
 _HAS_TIMESTAMP = re.compile(r"<\|\d")
 
 
@@ -63,23 +66,48 @@ class ClipPlan:
         return self._index["rows"][ranges(first, counts)], counts
 
     def _build(self, writer: IndexWriter) -> None:
-        rows, room = self._selection.rows, self._packing.frames
-        frames, cost = self._sizes(rows)
-        plans = [(np.zeros(0, np.int64),) * 2]
-        for places, values in self._groups(rows):
-            if values is None:
-                order, sizes = _closest_fit(cost[places], room)
-                plans.append((places[order], sizes))
-            else:
-                plans.append((places, _next_fit(cost[places], values, room)))
-        order, sizes = map(np.concatenate, zip(*plans, strict=True))
-        starts = np.concatenate([[0], np.cumsum(sizes)])
-        writer.append("rows", rows[order])
-        writer.append("starts", starts)
-        filled = np.diff(np.concatenate([[0], np.cumsum(frames[order])])[starts])
-        writer.facts["longest"] = int(filled.max(initial=0))
-        content = np.concatenate([rows[order], starts]).astype("<i8")
-        writer.facts["checksum"] = hashlib.sha256(content.data).hexdigest()[:16]
+        checksum, longest = hashlib.sha256(), 0
+
+        def starts() -> Iterator[np.ndarray]:
+            """Writes the rows as it goes."""
+            nonlocal longest
+            yield (ends := np.zeros(1, np.int64))
+            for rows, sizes in self._samples(writer):
+                writer.append("rows", rows)
+                checksum.update(rows.astype("<i8").data)
+                filled = np.add.reduceat(self._sizes(rows)[0], np.cumsum(sizes) - sizes)
+                longest = max(longest, int(filled.max()))
+                yield (ends := ends[-1] + np.cumsum(sizes))
+
+        writer.append("rows", [])
+        writer.append("starts", all_starts := gathered(starts(), np.int64))
+        checksum.update(all_starts.astype("<i8", copy=False).data)
+        writer.facts.update(longest=longest, checksum=checksum.hexdigest()[:16])
+
+    def _samples(self, writer: IndexWriter) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some samples at a time: their rows end to end, and how many each has."""
+        table, (room, by, _), rows = self._corpus.table, self._packing, self._selection.rows
+        if by is not None:
+            values, names = table.groups(by)
+            rows, _ = _grouped(writer, rows, values.__getitem__, len(names))
+        (codes, languages), tasks = table.groups("language"), len(table.index.facts["tasks"])
+        rows, bounds = _grouped(
+            writer,
+            rows,
+            lambda some: codes[some] * tasks + table.numbers["task"][some],
+            len(languages) * tasks,
+        )
+        with progress("Packing clips", len(rows), "clips") as advance:
+            for own in np.split(rows, bounds[1:-1]):
+                costs = _looked_up(lambda some: self._sizes(some)[1], own)
+                if by is None:
+                    samples = _closest_fit(costs, room)
+                else:
+                    samples = _next_fit(costs, _looked_up(values.__getitem__, own), room)
+                while planned := list(islice(samples, _AT_A_TIME)):
+                    places = [place for sample in planned for place in sample]
+                    yield own[places], np.array([*map(len, planned)])
+                    advance(len(places))
 
     def _sizes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The most frames that each clip takes, and its cost in a sample of `room` frames.
@@ -100,17 +128,17 @@ class ClipPlan:
             cost = np.clip(shares, cost, room)
         return np.minimum(frames, settings.max_frames), cost
 
-    def _groups(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """The places of the rows of each language and task. With `by`, in order of its values."""
-        table, by = self._corpus.table, self._packing.by
-        languages = table.groups("language")[0][rows].astype(np.int64)
-        for _, places in groups_of(languages << 32 | table.numbers["task"][rows]):
-            if by is None:
-                yield places, None
-            else:
-                values = table.groups(by)[0][rows[places]]
-                order = np.argsort(values, kind="stable")
-                yield places[order], values[order]
+
+def _looked_up(look: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    return gathered((look(rows[one]).astype(np.int64) for one in chunks(len(rows))), np.int64)
+
+
+def _grouped(
+    writer: IndexWriter, rows: np.ndarray, label: Callable[[np.ndarray], np.ndarray], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in order of their labels, which are below `count`; and the bounds of each label."""
+    order, bounds = group_by(writer, _looked_up(label, rows), count)
+    return _looked_up(rows.__getitem__, order), bounds
 
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -128,17 +156,16 @@ def joined(texts: Sequence[str], language: str, edges: Sequence[float], marked: 
     space, texts = space_of(language), [text.strip() for text in texts]
     if marked or any(map(_HAS_TIMESTAMP.search, texts)):
         return timed(texts, space, edges)
-    return space.join(texts)
+    return space.join(filter(None, texts))
 
 
-def _closest_fit(costs: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
-    """The clips in the order of their samples, and the size of each sample.
+def _closest_fit(costs: np.ndarray, room: int) -> Iterator[Sequence[int]]:
+    """The clips of each sample.
 
     A sample takes the first clip that is left, and those of the next few that fill it best. Sorting
     by length, as for tokens, would pad more, and give the clips of a sample all one length.
     """
-    cost, order, sizes = costs.data, array("q"), array("q")
-    waiting: deque[int] = deque()
+    cost, waiting = costs.data, deque[int]()
     upcoming = iter(range(len(cost)))
     while (first := waiting.popleft() if waiting else next(upcoming, None)) is not None:
         free, seen, total, spare = room - cost[first], [], 0, _CHOICES
@@ -158,18 +185,16 @@ def _closest_fit(costs: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
             else:
                 taken.append(clip)
                 left -= cost[clip]
-        order.extend([first, *reversed(taken)])
-        sizes.append(1 + len(taken))
-    return np.array(order, np.int64), np.array(sizes, np.int64)
+        yield [first, *reversed(taken)]
 
 
-def _next_fit(costs: np.ndarray, values: np.ndarray, room: int) -> np.ndarray:
-    """The sizes of samples that take clips in order, while they fit and have the same value."""
-    ends = np.cumsum(costs)
-    reach = np.minimum(
-        ends.searchsorted(ends - costs + room, "right"), values.searchsorted(values, "right")
-    )
-    starts = [0]
-    while starts[-1] < len(costs):
-        starts.append(int(reach[starts[-1]]))
-    return np.diff(starts)
+def _next_fit(costs: np.ndarray, values: np.ndarray, room: int) -> Iterator[Sequence[int]]:
+    """Samples that take clips in order, while they fit and have the same value."""
+    first = used = last = 0
+    for clip, (cost, value) in enumerate(zip(costs.data, values.data, strict=True)):
+        if clip and (used + cost > room or value != last):
+            yield range(first, clip)
+            first, used = clip, 0
+        used, last = used + cost, value
+    if len(costs):
+        yield range(first, len(costs))

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardfeed import _native
 from shardfeed._checks import share
 from shardfeed._errors import ConfigError, DataError, warn
+from shardfeed._lazy import pa, pc
 from shardfeed.datasets.losses import check_loss
 from shardfeed.datasets.selection import FILTERED, Selection, sorted_parts, usual_spellings
 from shardfeed.datasets.speech.label_counts import label_counts
 from shardfeed.datasets.speech.labels import Labeler
-from shardfeed.formats.speech.arrow import pa, pc
+from shardfeed.formats.speech.arrays import hashes
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.table import UNKNOWN, UtteranceTable
 from shardfeed.storage.arrays import chunks
@@ -221,15 +221,13 @@ def _at_most(frames: int, population: LimitedCorpus) -> _PartOf:
 def _by_hash(ends: Sequence[int], column: str | None, population: LimitedCorpus) -> _PartOf:
     """Part i takes the hashes below `ends[i]`: those of the utterances, or of a column's values."""
 
-    def part_of(hashes: np.ndarray) -> np.ndarray:
-        return np.searchsorted(np.array(ends, np.uint64), hashes >> np.uint64(1), "right")
+    def part_of(keys: np.ndarray) -> np.ndarray:
+        return np.searchsorted(np.array(ends, np.uint64), keys >> np.uint64(1), "right")
 
     if column is None:
         return lambda rows: part_of(population.corpus.split_hashes(rows))
-    texts = [value.encode() for value in usual_spellings(*population.corpus.table.groups(column))]
-    bounds, data = np.cumsum([0, *map(len, texts)]), np.frombuffer(b"".join(texts), np.uint8)
-    hashes = _native.hash_strings(bounds, data, np.arange(len(texts)))
-    return _by_value(column, part_of(hashes), population)
+    values = pa.array(usual_spellings(*population.corpus.table.groups(column)), pa.large_string())
+    return _by_value(column, part_of(hashes(values)), population)
 
 
 def _meeting(condition: "Condition", labeler: Labeler | None, population: LimitedCorpus) -> _PartOf:

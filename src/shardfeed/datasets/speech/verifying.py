@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import numpy as np
@@ -11,13 +9,13 @@ import numpy as np
 from shardfeed import _native, audio
 from shardfeed._errors import DataError
 from shardfeed.datasets.audit import Audit, FileReading, Kind
+from shardfeed.formats.speech.arrays import scratch_folder
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.opening import find_speech
 from shardfeed.formats.speech.paths import public
 from shardfeed.formats.speech.payload import StoredAudio, StoredMels, advised
 from shardfeed.formats.speech.sources import Reading, SpeechSource
 from shardfeed.storage.arrays import group_by
-from shardfeed.storage.cache import cache_folder
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexWriter
 
@@ -75,11 +73,8 @@ def _queue(audit: Audit, sources: Sequence[SpeechSource], reading: Reading, chos
     assert isinstance(payload, StoredMels)
     for file in (source.files[0] for source in sources if source.is_manifest):
         audit.queue(file, file.path, file.size, FileReading(audit, file).finish)
-    # A manifest may have 10^8 rows, so they are sorted in a file, whose mapping outlasts it. It is
-    # in the cache, as /tmp may be memory.
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as scratch:
-        writer = IndexWriter(Path(scratch))
+    with scratch_folder() as scratch:  # a manifest may have 10^8 rows, so they are sorted in a file
+        writer = IndexWriter(scratch)
         order, bounds = group_by(writer, payload.locations.numbers, len(payload.shards))
     for shard, begin, end in zip(payload.shards, bounds, bounds[1:], strict=False):
         if shard is not None:

@@ -11,14 +11,7 @@ import numpy as np
 from shardfeed._errors import ConfigError
 from shardfeed._lazy import pa
 from shardfeed._progress import progress
-from shardfeed.datasets.selection import (
-    FILTERED,
-    UNKNOWN,
-    Selection,
-    plain_spelling,
-    sorted_parts,
-    usual_spellings,
-)
+from shardfeed.datasets.selection import FILTERED, UNKNOWN, Selection, sorted_parts, usual_spellings
 from shardfeed.datasets.tokens.columns import columns_of, document_tables
 from shardfeed.datasets.tokens.document_index import stream_index
 from shardfeed.datasets.tokens.documents import Documents, documents
@@ -26,6 +19,7 @@ from shardfeed.datasets.tokens.migration import old_kept
 from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
+from shardfeed.tables import plain_spelling
 
 if TYPE_CHECKING:
     from shardfeed.datasets.filters import Condition

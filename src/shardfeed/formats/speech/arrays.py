@@ -1,18 +1,19 @@
 """Building blocks for indexes that are larger than memory."""
 
+import contextlib
+import itertools
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError
-from shardfeed.formats.speech.arrow import pa
+from shardfeed._lazy import pa
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.cache import private_folder
 from shardfeed.storage.file_list import FileList
@@ -22,7 +23,7 @@ from shardfeed.storage.indexes import Index, IndexWriter, cached_index
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AT_ONCE = 8  # archives; each one's headers can only be read one after another
+_IN_MEMORY = 1 << 22  # values of a `gathered` array; a longer one is mapped from a file
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,10 @@ class IndexKey:
         covered = FileList.joined([self.files, FileList.of(files)])
         if not self.is_temporary:
             return cached_index(kind, covered, [self.settings, settings], build)
-        scratch = private_folder("scratch")  # not /tmp, which may be memory
-        try:
-            with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
-                build(writer := IndexWriter(Path(folder)))
-                writer.finish(kind, covered)
-                return Index(Path(folder))  # it is mapped, and so outlives its folder
-        except OSError as error:
-            raise ConfigError(
-                f"Cannot write the list of utterances to {scratch}: {error.strerror or error}. Set "
-                "SHARDFEED_CACHE to a writable folder with room."
-            ) from error
+        with scratch_folder() as folder:
+            build(writer := IndexWriter(folder))
+            writer.finish(kind, covered)
+            return Index(folder)
 
 
 def spread(length: int, most: int) -> np.ndarray:
@@ -69,28 +63,31 @@ def each(look: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         yield from for_each(look, items[first : first + 4096])
 
 
-def ahead(items: Iterator[T]) -> Iterator[T]:
-    """The same items. A thread makes the next one while the caller works on the last."""
-    with ThreadPoolExecutor(1, thread_name_prefix="shardfeed-index") as pool:
-        due = pool.submit(next, items, None)
-        while (item := due.result()) is not None:
-            due = pool.submit(next, items, None)
-            yield item
+def gathered(parts: Iterable[np.ndarray], dtype: DTypeLike) -> np.ndarray:
+    """The parts end to end. A long result is mapped from a file, and is writable too."""
+    parts, held, count = iter(parts), [np.zeros(0, dtype)], 0
+    for part in parts:
+        held.append(part)
+        if (count := count + len(part)) > _IN_MEMORY:
+            with scratch_folder() as folder, open(folder / "values", "w+b") as file:
+                file.writelines(one.data for one in itertools.chain(held, parts))
+                file.flush()
+                return np.asarray(np.memmap(file, dtype, "r+"))
+    return np.concatenate(held)
 
 
-def in_threads(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`Executor.map`, except that only a few results are in memory at a time."""
-    pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="shardfeed-index")
-    running: deque[Future[R]] = deque()
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for the length of a block. Files that are mapped outlive it."""
+    folder = private_folder("scratch")  # not /tmp, which may be memory
     try:
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) > _AT_ONCE:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as own:
+            yield Path(own)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write the list of utterances to {folder}: {error.strerror or error}. Set "
+            "SHARDFEED_CACHE to a writable folder with room."
+        ) from error
 
 
 class SparseWriter:

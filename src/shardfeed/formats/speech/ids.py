@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import tempfile
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from shardfeed.formats.speech.arrays import flags, hashes
-from shardfeed.formats.speech.arrow import pa, pc
+from shardfeed._lazy import pa, pc
+from shardfeed._threads import in_threads
+from shardfeed.formats.speech.arrays import flags, gathered, hashes
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, URL_SECRET
 from shardfeed.formats.speech.rows import RowBatch
-from shardfeed.storage.cache import private_folder
+from shardfeed.storage.arrays import CHUNK
 
 _NAMELESS = "clip"
-_IN_MEMORY = 1 << 22  # hashes in a run; a longer one is mapped from a file
+_WORTH_THREADS = 4096  # ids that are looked up together
 
 
 class UniqueIds:
@@ -23,7 +26,7 @@ class UniqueIds:
         self._runs: list[np.ndarray] = []  # sorted hashes; each run is over twice the next
 
     def claim(self, ids: pa.Array) -> pa.Array:
-        earlier = self._count_and_add(ids)
+        earlier = self._count_and_add(ids) if len(ids) else np.zeros(0, np.int64)
         if not (taken := earlier > 0).any():
             return ids
         numbers = pa.array(earlier[taken] + 1).cast(pa.string())
@@ -35,52 +38,68 @@ class UniqueIds:
         run = hashes(ids)
         order = np.argsort(run, kind="stable")
         run = run[order]
-        counts = np.arange(len(run)) - np.searchsorted(run, run)
-        for older in self._runs:
-            first = np.searchsorted(older, run)
-            seen = np.flatnonzero(older[np.minimum(first, len(older) - 1)] == run)
-            counts[seen] += np.searchsorted(older, run[seen], "right") - first[seen]
+        firsts = np.flatnonzero(np.append(True, run[1:] != run[:-1]))
+        sizes = np.diff(firsts, append=len(run))
+        mapped = in_threads if len(firsts) >= _WORTH_THREADS else map
+        before = sum(mapped(partial(_occurrences, run[firsts]), self._runs))
+        earlier = np.empty_like(order)
+        earlier[order] = np.arange(len(run)) + np.repeat(before - firsts, sizes)
         while self._runs and len(self._runs[-1]) <= 2 * len(run):
-            run = _joined(self._runs.pop(), run)
-            run.sort(kind="stable")  # a merge of the two
+            run = gathered(_merged(self._runs.pop(), run), np.uint64)
         self._runs.append(run)
-        earlier = np.empty_like(counts)
-        earlier[order] = counts
         return earlier
 
 
-def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    if len(first) + len(second) <= _IN_MEMORY:
-        return np.concatenate([first, second])
-    with tempfile.TemporaryFile(dir=private_folder("scratch")) as file:
-        file.writelines([first.data, second.data])
-        file.flush()
-        return np.asarray(np.memmap(file, first.dtype, "r+"))
+def _occurrences(keys: np.ndarray, run: np.ndarray) -> np.ndarray:
+    first, counts = run.searchsorted(keys), np.zeros(len(keys), np.int64)
+    seen = np.flatnonzero(run.take(first, mode="clip") == keys)
+    counts[seen] = run.searchsorted(keys[seen], "right") - first[seen]
+    return counts
 
 
-def complete_ids(rows: RowBatch, unique: UniqueIds) -> np.ndarray:
-    """Give each row that lacks an id its audio's stem, and its start in milliseconds.
+def _merged(*runs: np.ndarray) -> Iterator[np.ndarray]:
+    """Sorted runs as one, in pieces of at most a chunk from each, unless values repeat."""
+    cuts = np.sort(np.concatenate([run[CHUNK::CHUNK] for run in runs]))
+    for pieces in zip(*(np.split(run, run.searchsorted(cuts)) for run in runs), strict=True):
+        (merged := np.concatenate(pieces)).sort(kind="stable")  # which finds the runs
+        yield merged
 
-    Returns the hashes by which the rows are split, or 0 for that of the id. The number that makes
-    an id unique depends on the other rows, so it is no part of the hash.
-    """
-    rows.ids, split_hashes = rows.ids.cast(pa.string()), np.zeros(len(rows), np.uint64)
-    if not rows.ids.null_count:
-        return split_hashes
-    lacking = flags(rows.ids.is_null())
-    names = stems(rows.paths.filter(lacking))
-    nameless = flags(pc.equal(names, _NAMELESS))
-    starts = np.nan_to_num(rows["start"][lacking])
-    if starts.any():
-        milliseconds = pa.array(np.rint(starts * 1000).astype(np.int64)).cast(pa.string())
-        names = pc.if_else(starts > 0, pc.binary_join_element_wise(names, milliseconds, "_"), names)
-    ids = unique.claim(names)
-    rows.ids = pc.replace_with_mask(rows.ids, pa.array(lacking), ids)
-    if ids is not names or nameless.any():
-        words = rows.transcripts.filter(lacking).cast(pa.string())
-        keys = pc.if_else(nameless, pc.if_else(pc.equal(words, ""), ids, words), names)
-        split_hashes[lacking] = hashes(keys)
-    return split_hashes
+
+class AudioNames(NamedTuple):
+    """For the rows that lack an id: their audio's stem, and its start in milliseconds."""
+
+    lacking: np.ndarray
+    names: pa.Array
+    nameless: np.ndarray  # of those, the ones whose audio has no name
+
+    @classmethod
+    def of(cls, rows: RowBatch) -> AudioNames | None:
+        if not rows.ids.null_count:
+            return None
+        lacking = flags(rows.ids.is_null())
+        names = stems(rows.paths.filter(lacking))
+        nameless = flags(pc.equal(names, _NAMELESS))
+        starts = np.nan_to_num(rows["start"][lacking])
+        if starts.any():
+            milliseconds = pa.array(np.rint(starts * 1000).astype(np.int64)).cast(pa.string())
+            timed = pc.binary_join_element_wise(names, milliseconds, "_")
+            names = pc.if_else(starts > 0, timed, names)
+        return cls(lacking, names, nameless)
+
+    def give(self, rows: RowBatch, unique: UniqueIds) -> None:
+        """Make the names the rows' ids.
+
+        The number that makes one unique depends on the other rows, so the row gets a hash without
+        it, by which it is split.
+        """
+        ids = unique.claim(self.names)
+        rows.ids = pc.replace_with_mask(rows.ids.cast(pa.string()), pa.array(self.lacking), ids)
+        if ids is not self.names or self.nameless.any():
+            words = rows.transcripts.filter(self.lacking).cast(pa.string())
+            words = pc.if_else(pc.equal(words, ""), ids, words)
+            keys = pc.if_else(self.nameless, words, self.names)
+            rows.numbers["split_hash"] = np.zeros(len(rows), np.uint64)
+            rows.numbers["split_hash"][self.lacking] = hashes(keys)
 
 
 def _readable(paths: pa.Array) -> pa.Array:

@@ -6,26 +6,30 @@ import hashlib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from shardfeed._errors import ConfigError, DataError
+from shardfeed._lazy import pa, pc
 from shardfeed._progress import progress
+from shardfeed._threads import ahead, in_threads, thread_pool
 from shardfeed.audio import ALL_CHANNELS
 from shardfeed.formats.speech.archives import ArchiveName
-from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter, ahead
-from shardfeed.formats.speech.arrow import pa, pc
-from shardfeed.formats.speech.ids import UniqueIds, complete_ids, stems
+from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter
+from shardfeed.formats.speech.ids import AudioNames, UniqueIds, stems
 from shardfeed.formats.speech.locations import LOOSE
 from shardfeed.formats.speech.paths import URL_SECRET, public
 from shardfeed.formats.speech.rows import SPLIT_HASH, UNPLACED, RowBatch
 from shardfeed.formats.speech.sources import OR_SKIP_MISSING, Reading, SpeechSource
-from shardfeed.formats.speech.table import STORED_NUMBERS, UNKNOWN, plain_language
+from shardfeed.formats.speech.table import STORED_NUMBERS, UNKNOWN
 from shardfeed.formats.speech.values import ColumnsWriter, numbered
 from shardfeed.storage.cache import digest
 from shardfeed.storage.indexes import IndexWriter
-from shardfeed.tables import RowSplit
+from shardfeed.tables import RowSplit, plain_spelling, suffix_of
 from shardfeed.tables.text import Advance
 
 _ENGLISH = ("en", "eng", "english")
@@ -33,51 +37,80 @@ _TRANSLATING = ("translate", "translation", "ast", "st", "s2t_translation")
 _TRANSCRIBING = ("transcribe", "transcription", "asr")
 
 
+_Listed = Generator[tuple[int, RowBatch], None, None]  # with the numbers of their sources
+
+
 def write_rows(
     sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool, writer: IndexWriter
 ) -> None:
     """`is_chosen` is false if the split is in no source's name, so that a column must have it."""
-    rows_writer, others = _RowsWriter(writer, sources, reading), ColumnsWriter(writer)
-    for source, rows in _listed(sources, reading, is_chosen):
-        rows_writer.append(source, rows)
-        if reading.other_columns:
-            others.append(len(rows), rows.others)
-    rows_writer.finish()
-    others.finish()
+
+    def write(listed: _Listed) -> None:
+        rows_writer = _RowsWriter(writer, sources, reading)
+        with thread_pool(5) as pool:
+            for source, rows in listed:
+                for job in [*map(pool.submit, rows_writer.jobs(source, rows))]:
+                    job.result()
+        rows_writer.finish()
+
+    _write_listed(sources, reading, is_chosen, writer, write)
 
 
 def write_columns(
     sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool, writer: IndexWriter
 ) -> None:
-    others = ColumnsWriter(writer)
-    for _, rows in _listed(sources, reading, is_chosen):
-        others.append(len(rows), rows.others)
-    others.finish()
+    def write(listed: _Listed) -> None:
+        others = ColumnsWriter(writer)
+        for _, rows in listed:
+            others.append(len(rows), rows.others)
+        others.finish()
+
+    _write_listed(sources, reading, is_chosen, writer, write)
 
 
-def _listed(
-    sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool
-) -> Iterator[tuple[int, RowBatch]]:
-    """The rows that belong to the split, each with an id, and the numbers of their sources.
+def _write_listed(
+    sources: Sequence[SpeechSource],
+    reading: Reading,
+    is_chosen: bool,
+    writer: IndexWriter,
+    write: Callable[[_Listed], None],
+) -> None:
+    """A key that first appears late in JSON lines may change what the rows before it mean.
 
-    Reading, naming and the caller's writing each depend on the batches before, so they run side by
-    side on a thread each. Arrow and NumPy release the GIL.
+    That is rare, so the pass that finds all keys is made only if reading fails without it.
+    """
+    if any(one.is_manifest and suffix_of(one.path) in (".json", ".jsonl") for one in sources):
+        try:
+            with closing(_listed(sources, replace(reading, late_keys=False), is_chosen)) as listed:
+                return write(listed)
+        except DataError:
+            writer.clear()
+    return write(_listed(sources, reading, is_chosen))
+
+
+def _listed(sources: Sequence[SpeechSource], reading: Reading, is_chosen: bool) -> _Listed:
+    """The rows that belong to the split, each with an id.
+
+    Reading, making ids unique and the caller's writing each depend on the batches before, so they
+    run side by side on a thread each. What needs one batch alone runs on all cores.
     """
     unique, rule = UniqueIds(), RowSplit(reading.split, is_chosen)
     sizes = [sum(file.size for file in one.files) + len(one.names) for one in sources]
     unlisted = {one.path: one for source in sources for one in source.covers}
 
-    def read(advance: Advance) -> Iterator[tuple[int, RowBatch]]:
+    def read(advance: Advance) -> _Listed:
         for number, source in enumerate(sources):
             yield from ((number, rows) for rows in source.reader.rows(source, reading, advance))
             if not source.is_manifest:
                 advance(sizes[number])
 
-    def named(advance: Advance) -> Iterator[tuple[int, RowBatch]]:
-        for number, rows in ahead(read(advance)):
+    def named(advance: Advance) -> _Listed:
+        batches = ahead(read(advance))
+        for (number, rows), names in in_threads(lambda one: (one, AudioNames.of(one[1])), batches):
             if not reading.transcripts:
                 rows.transcripts = pa.repeat("", len(rows))
-            rows.numbers["split_hash"] = complete_ids(rows, unique)
+            if names:
+                names.give(rows, unique)
             yield number, rows
 
     with progress("Listing utterances", sum(sizes)) as advance:
@@ -108,21 +141,40 @@ class _RowsWriter:
         self._writer, self._sources, self._reading = writer, sources, reading
         self._texts = {name: StringsWriter(writer, name) for name in ("id", "transcript", "path")}
         self._numbers = {n: SparseWriter(writer, n, value) for n, value in STORED_NUMBERS.items()}
+        self._others = ColumnsWriter(writer)
         self._counts = np.zeros(len(sources), np.int64)
         self._archives: dict[ArchiveName, int] = {}
         self._first_files: dict[ArchiveName, str | None] = {}
-        self._languages: dict[str, int] = {}  # by `plain_language`
+        self._languages: dict[str, int] = {}  # by `plain_spelling`
         self._spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._tasks = {"": 0}
         self._own_names: set[tuple[str, str]] = set()
         # Saved states hold these: one for each array of the table, and one of starts and channels.
-        self._hashes = [hashlib.sha256() for _ in range(5)]
+        self._hashes = {name: (hashlib.sha256(), hashlib.sha256()) for name in ("id", "transcript")}
+        self._language_hash = hashlib.sha256()
         self._segments = hashlib.sha256()
         writer.facts.update(url=None, faults=[])
 
-    def append(self, source: int, rows: RowBatch) -> None:
+    def jobs(self, source: int, rows: RowBatch) -> Iterator[Callable[[], None]]:
+        """Together they append the rows. Each has arrays of its own, so they may run at once."""
         self._take_faults(rows)
+        yield partial(self._append_hashed, "id", rows.ids)
+        yield partial(self._append_hashed, "transcript", rows.transcripts)
+        yield partial(self._append_paths, source, rows)
+        yield partial(self._append_numbers, source, rows)
+        if self._reading.other_columns:
+            yield partial(self._others.append, len(rows), rows.others)
+
+    def _append_hashed(self, name: str, texts: pa.Array) -> None:
+        for running, array in zip(self._hashes[name], self._texts[name].append(texts), strict=True):
+            running.update(array.data)
+
+    def _append_paths(self, source: int, rows: RowBatch) -> None:
         self._check_urls(source, rows)
+        self._texts["path"].append(rows.paths)
+        self._writer.append("archive", self._archive_numbers(source, rows), np.int32)
+
+    def _append_numbers(self, source: int, rows: RowBatch) -> None:
         self._find_tasks(rows)
         if (recorded := rows.others.find(SPLIT_HASH)) is not None:
             digits = pc.if_else(pc.match_substring_regex(recorded, r"^\d{1,19}$"), recorded, "0")
@@ -131,19 +183,14 @@ class _RowsWriter:
         self._counts[source] += len(rows)
 
         languages = self._language_numbers(rows.languages)
-        ids = self._texts["id"].append(rows.ids)
-        arrays = (*ids, *self._texts["transcript"].append(rows.transcripts), languages)
-        for running, array in zip(self._hashes, arrays, strict=True):
-            running.update(array.data)
+        self._language_hash.update(languages.data)
         if not self._sources[source].reader.holds_mels:
             parts = np.column_stack([np.nan_to_num(rows["start"]), rows["channel"]])
             self._segments.update(parts.data)
             rows["channel"][rows["channel"] == ALL_CHANNELS] = rows.default_channel
-        self._texts["path"].append(rows.paths)
         blank = pc.binary_length(pc.utf8_trim_whitespace(rows.transcripts)).to_numpy() == 0
         self._writer.append("blank", blank & self._reading.transcripts, np.bool_)
         self._writer.append("language", languages, np.int32)
-        self._writer.append("archive", self._archive_numbers(source, rows), np.int32)
         for name, column in self._numbers.items():
             column.append(rows.numbers.get(name, np.broadcast_to(STORED_NUMBERS[name], len(rows))))
 
@@ -156,9 +203,11 @@ class _RowsWriter:
             max(own, key=lambda name: (own[name], name == plain, name))
             for plain, own in self._spellings.items()
         ]
+        hashes = *self._hashes["id"], *self._hashes["transcript"], self._language_hash
+        self._others.finish()
         self._writer.append("source_ends", np.cumsum(self._counts))
         self._writer.facts.update(
-            digest=digest([[one.hexdigest() for one in self._hashes], languages]),
+            digest=digest([[one.hexdigest() for one in hashes], languages]),
             segments=self._segments.hexdigest()[:32],
             languages=languages,
             tasks=[*self._tasks],
@@ -217,7 +266,7 @@ class _RowsWriter:
         codes = numbered(languages, seen)
         numbers = []
         for spelling, count in zip(seen, np.bincount(codes).tolist(), strict=True):
-            key = plain_language(spelling or UNKNOWN)
+            key = plain_spelling(spelling or UNKNOWN)
             numbers.append(self._languages.setdefault(key, len(self._languages)))
             self._spellings[key][spelling or UNKNOWN] += count
         return np.take(np.array(numbers, np.int32), codes)

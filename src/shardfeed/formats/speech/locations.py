@@ -7,9 +7,10 @@ from functools import cached_property, partial
 import numpy as np
 
 from shardfeed._errors import DataError, spelt
+from shardfeed._lazy import pc
+from shardfeed._threads import in_threads, pieces
 from shardfeed.formats.speech.archives import ArchiveName
-from shardfeed.formats.speech.arrays import Strings, hashes, spread
-from shardfeed.formats.speech.arrow import pc
+from shardfeed.formats.speech.arrays import Strings, gathered, hashes, spread
 from shardfeed.formats.speech.layouts.embedded import decode_group
 from shardfeed.formats.speech.mel_shards import MelShard, locate_shards
 from shardfeed.formats.speech.paths import ANCHORS, AudioFinder, public
@@ -93,14 +94,14 @@ class Locations:
             is_used = ~(numbers["faulty"][rows] | numbers["marked"][rows] | table.blank[rows])
             return [is_open & is_used, numbers["task"][rows], table.language_numbers[rows]]
 
-        rows, firsts = self._repeats(key)
-        for at in np.flatnonzero(
-            table.transcripts.hashes(rows) != table.transcripts.hashes(firsts)
-        ):
-            row, names = rows[at], table.column_names
+        for rows, firsts in self._repeats(key):
+            differ = table.transcripts.hashes(rows) != table.transcripts.hashes(firsts)
+            if not differ.any():
+                continue
+            row, first, names = rows[differ][0], firsts[differ][0], table.column_names
             unread = f" Its other columns are {spelt(names)}." if names else ""
             raise DataError(
-                f"{self.source_of(row)}: {table.ids[firsts[at]]!r} and {table.ids[row]!r} have "
+                f"{self.source_of(row)}: {table.ids[first]!r} and {table.ids[row]!r} have "
                 f"different transcripts, but both would get all of {public(self.paths[row])}, or "
                 f"all that follows their offset.{unread} Name those that hold their times with "
                 'columns={"offset": NAME, "end": NAME}, or pass columns={"offset": ""} if each '
@@ -111,46 +112,52 @@ class Locations:
     def copies(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows that have the very audio of an earlier row, and those earlier rows."""
         faulty, starts = self.table.numbers["faulty"], self.table.numbers["start"]
-        return self._repeats(lambda rows: [~faulty[rows], np.nan_to_num(starts[rows]).view("u8")])
+        found = self._repeats(lambda rows: [~faulty[rows], np.nan_to_num(starts[rows]).view("u8")])
+        pairs = gathered((np.column_stack(both).ravel() for both in found), np.int64)
+        later = gathered((pairs[::2][one].copy() for one in chunks(len(pairs) // 2)), np.int64)
+        return later, pairs[1::2]  # the first is searched, which would copy a strided one
 
-    def _repeats(self, key: _Key) -> tuple[np.ndarray, np.ndarray]:
+    def _repeats(self, key: _Key) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The rows that agree with an earlier one in file, channel and `key`; and those rows.
 
         `key` gives whether each row counts, and then any numbers that must agree.
         """
-        ordered = np.zeros(len(self.table), np.uint64)
-        for rows, keys in self._keys(key):
-            ordered[rows] = keys
+        ordered = gathered((keys for _, keys in self._keys(key)), np.uint64)
         ordered.sort()  # in place, and the keys are made again if needed: they may be many
-        ordered = ordered[ordered.searchsorted(np.uint64(1)) :]
-        if not len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        found = []
+        before, after = ordered[:-1], ordered[1:]
+        twice = (after[one][after[one] == before[one]] for one in chunks(len(after)))
+        if not len(repeated := gathered(twice, np.uint64)):
+            return
+        none = (np.full(one.stop - one.start, len(self.table)) for one in chunks(len(repeated)))
+        firsts = gathered(none, np.int64)
         for rows, keys in self._keys(key):
-            is_repeated = repeated.take(repeated.searchsorted(keys), mode="clip") == keys
-            found.append((rows[is_repeated], keys[is_repeated]))
-        rows, keys = map(np.concatenate, zip(*found, strict=True))
-        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
-        firsts = rows[firsts[groups]]
-        return rows[rows != firsts], firsts[rows != firsts]
+            places = repeated.searchsorted(keys)
+            is_repeated = repeated.take(places, mode="clip") == keys
+            rows, places = rows[is_repeated], places[is_repeated]
+            np.minimum.at(firsts, places, rows)
+            is_later = firsts[places] < rows
+            yield rows[is_later], firsts[places[is_later]]
 
     def _keys(self, key: _Key) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The rows of manifests that count, a chunk at a time, and a hash of what must agree."""
-        numbers, root, bases = self.table.numbers, self.reading.root, dict[str, int]()
-        for number, source in enumerate(self.sources):
-            own = self._rows_of(number)
-            base = bases.setdefault("" if root else source.base, len(bases))
-            for chunk in chunks(len(own) if source.is_manifest else 0):
-                rows = np.arange(chunk.start, chunk.stop) + own.start
-                counts, *values = key(rows)
-                counts &= numbers["offset"][rows] == UNPLACED
-                mixed = self.paths.hashes(rows)
-                if root and (dropped := self._finder(number).base.dropped):
-                    paths, leading = self.paths.arrow(), rf"^/?([^/\\]+[/\\]+){{0,{dropped}}}"
-                    mixed = hashes(pc.replace_substring_regex(paths.take(rows), leading, ""))
-                for value in (*values, self.numbers[rows], numbers["channel"][rows]):
-                    mixed = (mixed * _MIXER) ^ value.astype(np.uint64)
-                yield rows[counts], (mixed * _MIXER + np.uint64(base))[counts]
+        """The rows of manifests that count, some at a time, and a hash of what must agree."""
+        numbers, root = self.table.numbers, self.reading.root
+        bases = {source.base: 0 if root else n for n, source in enumerate(self.sources)}
+
+        def keys(piece: tuple[int, range]) -> tuple[np.ndarray, np.ndarray]:
+            source, rows = piece[0], np.arange(piece[1].start, piece[1].stop)
+            counts, *values = key(rows)
+            counts &= numbers["offset"][rows] == UNPLACED
+            mixed = self.paths.hashes(rows)
+            if root and (dropped := self._finder(source).base.dropped):
+                paths, leading = self.paths.arrow(), rf"^/?([^/\\]+[/\\]+){{0,{dropped}}}"
+                mixed = hashes(pc.replace_substring_regex(paths.take(rows), leading, ""))
+            for value in (*values, self.numbers[rows], numbers["channel"][rows]):
+                mixed = (mixed * _MIXER) ^ value.astype(np.uint64)
+            base = np.uint64(bases[self.sources[source].base])
+            return rows[counts], (mixed * _MIXER + base)[counts]
+
+        owns = [(n, self._rows_of(n)) for n, one in enumerate(self.sources) if one.is_manifest]
+        return in_threads(keys, ((n, own[one]) for n, own in owns for one in pieces(len(own))))
 
     def _rows_of(self, source: int) -> range:
         return range(self._ends[source - 1] if source else 0, self._ends[source])

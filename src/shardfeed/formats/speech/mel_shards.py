@@ -11,9 +11,9 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError
+from shardfeed._lazy import pa, pc
 from shardfeed.formats.speech.archives import ArchiveName, scanned
 from shardfeed.formats.speech.arrays import arrow_strings
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, TAR, joined
 from shardfeed.formats.speech.sources import OR_SKIP_MISSING, Reading, SpeechSource
 from shardfeed.storage.files import File, Store, for_each

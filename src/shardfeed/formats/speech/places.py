@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,12 @@ from numpy.typing import DTypeLike
 
 from shardfeed import _native, audio
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa
 from shardfeed._progress import progress
+from shardfeed._threads import in_threads
 from shardfeed.formats.speech import mel_shards
 from shardfeed.formats.speech.archives import Ark, AudioTar
-from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter, each, in_threads, spread
-from shardfeed.formats.speech.arrow import pa
+from shardfeed.formats.speech.arrays import SparseWriter, StringsWriter, each, spread
 from shardfeed.formats.speech.locations import LOOSE, Locations
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX, MelFolder, MelShard, shown
 from shardfeed.formats.speech.rows import UNPLACED
@@ -32,6 +34,7 @@ PLACES = {"offset": np.int64(UNPLACED), "size": np.int64(UNPLACED), "missing": n
 PROBES = 256  # spectrograms of which saved states hold a hash, and loose files that are watched
 _PROBE_BYTES = 128
 _WATCHED_FAULTY = 4096
+_READERS = 8  # threads at least, as they wait for one header after another
 _BLOCK = 256  # files that one thread looks at in one go
 
 
@@ -124,7 +127,7 @@ class MelPlacesWriter(PlacesWriter):
         if any(isinstance(shard, MelFolder) for shard in self._locations.found):
             self._array("name_number", np.int64)
         with progress("Indexing shards", len(self._table), "utterances") as advance:
-            for shard, rows, headers, files in in_threads(self._look, self._by_archive()):
+            for shard, rows, headers, files in in_threads(self._look, self._by_archive(), _READERS):
                 self._check_bands(shard, rows, headers)
                 self._offsets[rows], _, self._frames[rows], self._layouts[rows] = headers.T
                 if files is not None:
@@ -240,11 +243,13 @@ class AudioPlacesWriter(PlacesWriter):
         table, names, seconds = self._table, self._locations.names, self._seconds
         if self._reading.transcripts and self._reading.columns.get("offset") != "":
             self._locations.refuse_unmarked_parts()
-        if self._reading.durations == "measure":  # a table's own audio was measured as it was read
-            seconds[np.isnan(table.numbers["start"]) & (self._offsets == UNPLACED)] = np.nan
+        for chunk in chunks(len(table) if self._reading.durations == "measure" else 0):
+            is_whole = np.isnan(table.numbers["start"][chunk])
+            # A table's own audio was measured as it was read.
+            seconds[chunk][is_whole & (self._offsets[chunk] == UNPLACED)] = np.nan
         if any(name.path for name in names):
             with progress("Indexing archives", len(table), "utterances") as advance:
-                for done in in_threads(self._find_members, self._by_archive()):
+                for done in in_threads(self._find_members, self._by_archive(), _READERS):
                     advance(done)
         if not self._reading.single_pass:
             self._measure_all()
@@ -280,9 +285,10 @@ class AudioPlacesWriter(PlacesWriter):
     def _measure_all(self) -> None:
         total = sum(map(len, self._to_look_at()))
         step, seen = max(1, total // PROBES), 0
-        blocks = (r[i : i + _BLOCK] for r in self._to_look_at() for i in range(0, len(r), _BLOCK))
+        wanted = self._to_look_at()
+        blocks = (r[i : i + _BLOCK].tolist() for r in wanted for i in range(0, len(r), _BLOCK))
         with progress("Measuring audio", total, "files") as advance:
-            for looks in in_threads(lambda rows: for_each(self._look, rows.tolist()), blocks):
+            for looks in in_threads(partial(for_each, self._look), blocks, _READERS):
                 for row, file in looks:
                     is_faulty = not file or self._seconds[row] == UNREADABLE_SECONDS
                     is_watched = is_faulty and len(self._watched) < _WATCHED_FAULTY

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardfeed._lazy import pa, pc
 from shardfeed.audio import ALL_CHANNELS
 from shardfeed.formats.speech.arrays import flags
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.values import OtherColumns, columns_of
 
 TRANSCRIPT_KEYS = ("transcript", "transcription", "text", "sentence", "normalized_text")

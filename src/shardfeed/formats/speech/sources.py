@@ -37,6 +37,7 @@ class Reading:
     # no audio is measured, and `Payload.faults` says why each missing row is so.
     single_pass: bool = False
     other_columns: bool = True  # False lets a layout leave out those that nothing here interprets
+    late_keys: bool = True  # see `open_table`
     # For audio:
     durations: str = "check"  # what the stated length of a whole file means
     transcripts: bool = True  # False reads none

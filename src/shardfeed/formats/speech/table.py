@@ -1,6 +1,5 @@
 """The table of utterances: ids, transcripts, languages and other columns, as mapped arrays."""
 
-import unicodedata
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from shardfeed._errors import ConfigError, spelt
+from shardfeed._lazy import pa, pc
 from shardfeed.formats.speech.arrays import IndexKey, Strings, sparse
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.rows import NUMBERS
 from shardfeed.formats.speech.values import numbered, parsed, typed
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import Index, IndexWriter
-from shardfeed.tables import find_name
+from shardfeed.tables import find_name, plain_spelling
 
 UNKNOWN = "unknown"  # stands for a language, or another value to group by, that is not given
 
@@ -72,8 +71,8 @@ class UtteranceTable:
         self.ids, self.transcripts = Strings(index, "id"), Strings(index, "transcript")
         self.numbers = {n: sparse(index[n], v, len(self)) for n, v in STORED_NUMBERS.items()}
         self.digest: str = index.facts["digest"]
-        spellings = {plain_language(name): name for name in index.facts["languages"]}
-        default = spellings.get(plain_language(language), language) if language else UNKNOWN
+        spellings = {plain_spelling(name): name for name in index.facts["languages"]}
+        default = spellings.get(plain_spelling(language), language) if language else UNKNOWN
         self.languages: list[str] = [default if n == UNKNOWN else n for n in spellings.values()]
         self._open_columns = columns
         self._aliases: dict[str, str] = {theirs: ours for ours, theirs in index.facts["own_names"]}
@@ -166,8 +165,3 @@ class UtteranceTable:
     @cached_property
     def _columns(self) -> Index:
         return self._open_columns()
-
-
-def plain_language(name: str) -> str:
-    """A language's name or code, without the differences of spelling that do not matter."""
-    return unicodedata.normalize("NFKC", name).casefold().replace("_", "-").rstrip(".")

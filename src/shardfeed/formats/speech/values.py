@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardfeed._lazy import pa, pc
 from shardfeed.formats.speech.arrays import StringsWriter
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.indexes import IndexWriter
 from shardfeed.tables import find_name

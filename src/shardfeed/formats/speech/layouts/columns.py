@@ -9,8 +9,8 @@ import numpy as np
 
 from shardfeed import audio
 from shardfeed._errors import DataError, spelt
+from shardfeed._lazy import pa, pc
 from shardfeed.formats.speech.arrays import flags
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.times import Measure, TimeColumns
 from shardfeed.formats.speech.layouts.transcripts import are_file_names
 from shardfeed.formats.speech.rows import (

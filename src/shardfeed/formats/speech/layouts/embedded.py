@@ -17,8 +17,8 @@ import numpy as np
 from shardfeed import audio
 from shardfeed._checks import import_extra
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa, pc
 from shardfeed.formats.speech.arrays import flags
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.columns import USUAL_NAMES, AudioColumns
 from shardfeed.formats.speech.rows import UNPLACED, RowBatch
 from shardfeed.formats.speech.sources import Reading

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa, pc
 from shardfeed.audio import ALL_CHANNELS
 from shardfeed.discovery import Folder
 from shardfeed.formats.speech.arrays import flags
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts.manifests import is_table, pass_over_audio
 from shardfeed.formats.speech.layouts.times import numbers
 from shardfeed.formats.speech.rows import RowBatch

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, cast
 
 from shardfeed import audio
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa, pc
 from shardfeed.discovery import Folder
 from shardfeed.discovery.splits import splits_named
 from shardfeed.formats.speech.arrays import spread
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.layouts import lhotse, librispeech
 from shardfeed.formats.speech.layouts.columns import USUAL_NAMES, AudioColumns, names_for
 from shardfeed.formats.speech.layouts.embedded import EmbeddedAudio
@@ -163,7 +163,7 @@ def lists_audio(file: File, reading: Reading) -> bool:
 
 def _open(file: File, reading: Reading) -> Table:
     usual = itertools.chain(*USUAL_NAMES.values(), ROLES)
-    return open_table(file, [*reading.columns.values(), *usual])
+    return open_table(file, [*reading.columns.values(), *usual], late_keys=reading.late_keys)
 
 
 def _embedded(table: Table, reading: Reading) -> EmbeddedAudio | None:

@@ -11,10 +11,10 @@ import numpy as np
 
 from shardfeed import _native
 from shardfeed._errors import ConfigError, DataError, spelt
+from shardfeed._lazy import pa, pc
 from shardfeed.discovery import Folder
 from shardfeed.formats.metadata import NAME, folder_metadata
 from shardfeed.formats.speech.arrays import each
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.mel_shards import MEL_SUFFIX, MEL_TABLE, scan_tar, shard_stem
 from shardfeed.formats.speech.paths import AUDIO_SUFFIXES, SIDE_SUFFIXES, TAR
 from shardfeed.formats.speech.rows import HEEDED_COLUMNS, Row, RowBatch, batched
@@ -80,7 +80,7 @@ class MelManifest(SpeechLayout):
                 "spectrograms by their folder."
             )
         theirs = {name: reading.columns.get(name, name) for name in MEL_COLUMNS}
-        table = open_table(file, theirs.values())
+        table = open_table(file, theirs.values(), late_keys=reading.late_keys)
         found = {name: own for name in theirs if theirs[name] and (own := table.find(theirs[name]))}
         place = next((name for name in ("shard_path", "mel_path") if name in found), None)
         needed = ["transcript", *["segment_id"] * (place != "mel_path")]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardfeed._errors import DataError
+from shardfeed._lazy import pa, pc
 from shardfeed.audio.decoding import DURATION_SLACK
 from shardfeed.formats.speech.arrays import flags, hashes
-from shardfeed.formats.speech.arrow import pa, pc
 from shardfeed.formats.speech.rows import RowBatch
 from shardfeed.formats.speech.values import NO_VALUE, as_text
 
