@@ -253,6 +253,9 @@ def test_prepare_sets_the_default_normalisation_and_must_have_finished(tmp_path,
         sf.utterances([whisper, record("b", "nemo")])
     with pytest.raises(sf.DataError, match="unfinished"):
         sf.utterances(record("c", "nemo", finished=False))
+    for opener, name in (sf.utterances, "later.parquet"), (sf.tokens, "*.bin"):
+        with pytest.raises(sf.DataError, match="unfinished"):
+            opener(tmp_path / "c" / name)
 
 
 @pytest.mark.parametrize(

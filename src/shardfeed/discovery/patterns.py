@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Literal, NamedTuple, cast
 
 from shardfeed._errors import ConfigError, DataError
+from shardfeed.discovery.prepared import why_absent
 from shardfeed.storage.files import File, Store, for_each
 from shardfeed.storage.paths import Path, Paths, StorageOptions, in_natural_order, natural, resolver
 
@@ -85,7 +86,7 @@ def _find(store: Store, path: str, prefix_of: str | None, report: Report) -> Fou
     if "{" in braced and next(_without_braces(braced)) != braced:
         return _in_braces(store, braced, prefix_of, report)
     if not _WILDCARD.search(path):
-        raise DataError(f"{path} does not exist. Check the path.{_hint(store, path)}")
+        raise why_absent(store, path, f"{path} does not exist. Check the path.{_hint(store, path)}")
     matches = in_natural_order(set(_glob(store, re.sub(r"(/\*\*)+(?=/|$)", "/**", path))))
     files = for_each(store.stat, matches)
     folders = [match for match, file in zip(matches, files, strict=True) if file is None]
@@ -95,7 +96,9 @@ def _find(store: Store, path: str, prefix_of: str | None, report: Report) -> Fou
     if re.search(r"\*\*(/\*)?$", path):  # it matches the files in those folders too
         folders = []
     if not any(files) and not folders:
-        raise DataError(f"No file matches {path}. Check the pattern.{store.why_missing()}")
+        raise why_absent(
+            store, path, f"No file matches {path}. Check the pattern.{store.why_missing()}"
+        )
     return Found(path, "pattern", [file for file in files if file], folders, store)
 
 

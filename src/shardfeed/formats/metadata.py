@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 from shardfeed._checks import LARGEST
 from shardfeed._errors import DataError
+from shardfeed.discovery.prepared import NAME as NAME
+from shardfeed.discovery.prepared import unfinished
 from shardfeed.formats.fingerprints import RecordedTokenizer
 from shardfeed.storage.files import File, Store, for_each
 
-NAME = "shardfeed.json"
 MANIFEST = "manifest.parquet"  # of prepared speech; it is written last
 VERSION = 2
 
@@ -103,10 +104,7 @@ def folder_metadata(store: Store, folder: str) -> Metadata | None:
         return None
     metadata = parse_metadata(file)
     if not metadata.finished:
-        raise DataError(
-            f"{folder} is unfinished: `shardfeed prepare {metadata.kind}` is still writing it, or "
-            "was stopped. Run the same command again to finish the rest."
-        )
+        raise unfinished(folder, metadata.kind)
     return metadata
 
 

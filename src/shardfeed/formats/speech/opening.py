@@ -13,7 +13,7 @@ from shardfeed._errors import ConfigError, DataError
 from shardfeed.discovery import Discovered, Folder, Inputs, Kind, Source, discover, first_source
 from shardfeed.discovery.memory import on_disk
 from shardfeed.discovery.splits import splits_of
-from shardfeed.formats.metadata import MANIFEST, NAME, folder_metadata, read_metadata
+from shardfeed.formats.metadata import NAME, folder_metadata, read_metadata
 from shardfeed.formats.speech.corpus import SpeechCorpus
 from shardfeed.formats.speech.layouts.kaldi import KaldiDirectory
 from shardfeed.formats.speech.layouts.librispeech import TRANSCRIPTS, LibriSpeech
@@ -43,7 +43,7 @@ from shardfeed.formats.speech.sources import (
 )
 from shardfeed.storage.files import File
 from shardfeed.storage.indexes import IndexWriter, cached_index
-from shardfeed.storage.paths import Paths, resolve
+from shardfeed.storage.paths import Paths
 from shardfeed.tables import find_name, open_table
 
 _MAY_BE_MELS = re.compile(r"\.(npy|tar|tgz|parquet|jsonl|[ct]sv)\b")
@@ -173,10 +173,6 @@ def find_speech(
     """`discover`, for the kind of speech that the paths hold. Its sources are `SpeechSource`s."""
     paths = _reusable(on_disk(inputs, reading.split))
     found = None
-    if isinstance(paths, str | os.PathLike) and os.path.basename(paths) == MANIFEST:
-        store, path = resolve(paths, reading.options)
-        if not (report or store.stat(path)):
-            folder_metadata(store, path.rpartition("/")[0])  # says if it is unfinished
     if not (kind or report) and isinstance(paths, str | os.PathLike) and os.path.isdir(paths):
         with contextlib.suppress(_InDoubt):
             found = discover(paths, _LooseAudio(reading), reading.split)
