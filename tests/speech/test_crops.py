@@ -165,11 +165,15 @@ def test_stored_mels_without_transcripts_are_refused_as_such(tmp_path):
 
 def test_what_cannot_be_cropped_is_refused(tmp_path, folder, recordings):
     said = sf.utterances(write_files(tmp_path, {"a.flac": FILES["r2.flac"], "a.txt": "one"}))
+    alone = tmp_path / "a.flac"
+    (tmp_path / "mels").mkdir()
+    stored = sf.utterances(write_corpus(tmp_path / "mels", clips([200])))
     for cause, attempt in {
+        "stored mels": lambda: stored.crop(1),
         "transcripts=False": lambda: said.crop(1),
         "tokenizer": lambda: sf.utterances(folder, transcripts=False, tokenizer=lambda t, _: [1]),
         "at least one": lambda: recordings.crop(0.001),
-        "which is 100": lambda: sf.utterances(tmp_path, transcripts=False, max_frames=100).crop(2),
+        "which is 100": lambda: sf.utterances(alone, transcripts=False, max_frames=100).crop(2),
         "pack": lambda: recordings.crop(1).pack(30),
         "packed": lambda: recordings.pack(80).crop(1),
     }.items():

@@ -75,7 +75,10 @@ def test_each_clip_is_in_one_sample_within_the_limits(tmp_path_factory, sizes, b
             assert own == [n for n in range(own[0], own[-1] + 1) if key[n] == key[own[0]]]
 
 
-def test_the_plan_never_changes(tmp_path):
+@pytest.mark.parametrize("most_in_memory", [2, 1000])
+def test_the_plan_never_changes(tmp_path, monkeypatch, most_in_memory):
+    monkeypatch.setattr("shardfeed.formats.speech.arrays._IN_MEMORY", most_in_memory)
+    monkeypatch.setattr("shardfeed.datasets.speech.packing._AT_A_TIME", most_in_memory)
     speech = sf.utterances(write_corpus(tmp_path, clips([30, 45, 10, 25, 50, 5, 20, 35])))
     plans = [speech.pack(0.6), speech.pack(0.6, by="language")]
     found = [["".join(name[-1] for name in one["utterance_id"]) for one in plan] for plan in plans]
@@ -164,6 +167,44 @@ def test_a_share_of_samples_has_timestamps_and_a_clips_own_are_moved(tmp_path):
     manifest.write_text(manifest.read_text().replace("n1", "<|0.10|> n1<|0.40|>"))
     [item] = sf.utterances(manifest, **options).pack(1)
     assert item["transcript"] == "<|0.00|> n0<|0.50|><|0.60|> n1<|0.90|>"
+
+
+def without_punctuation(sample, rng):
+    return sample | {"transcript": re.sub(r"[^\w\s]", "", sample["transcript"])}
+
+
+def without_timestamps(sample, rng):
+    return sample | {"transcript": re.sub(r"<.*?>", "", sample["transcript"])}
+
+
+def upper_between_timestamps(sample, rng):
+    parts = re.split(r"(<\|.*?\|>)", sample["transcript"])
+    parts[::2] = map(str.upper, parts[::2])
+    return sample | {"transcript": "".join(parts)}
+
+
+def test_a_map_cannot_spoil_timestamps(tmp_path):
+    manifest, options = steps(tmp_path, [0.5, 0.5]), {"tokenizer": whisper().tokenizer}
+    speech = sf.utterances(manifest, **options)
+    timed = speech.pack(1, timestamps=1)
+    [item] = timed.map(upper_between_timestamps)
+    assert item["transcript"] == "<|0.00|> N0<|0.50|><|0.50|> N1<|1.00|>"
+    assert speech.pack(1).map(without_punctuation)[0]["transcript"] == "n0 n1"
+    manifest.write_text(manifest.read_text().replace("n0", "<|0.10|>n0<|0.40|>"))
+    own = sf.utterances(manifest, **options)
+    assert own.map(without_timestamps)[0]["transcript"] == "n0"
+    for data in (
+        *map(timed.map, [without_punctuation, without_timestamps]),
+        own.map(without_punctuation),
+    ):
+        with pytest.raises(sf.ConfigError, match="lost timestamps"):
+            data[0]
+
+
+def test_packed_audio_without_transcripts_has_none(corpus):
+    items = list(sf.utterances(corpus.manifest, transcripts=False).pack(2))
+    assert len(items[0]["utterance_id"]) > 1
+    assert {item["transcript"] for item in items} == {""}
 
 
 def test_whisper_hears_the_clips_in_the_order_of_their_labels(real_data):

@@ -89,7 +89,7 @@ def utterances(
         bands: of those features, if not the recipe's usual number.
         sample_rate: of waveforms, by default 16000. Audio at another rate is resampled.
         tokenizer: an object with `encode(text)`, or a function of `(text, language)`. Labels are
-            its output, but for Whisper's prompt. Without one, batches hold transcripts instead.
+            its output, plus Whisper's prompt. Without one, batches hold transcripts instead.
         prompt: "whisper" puts each row's language and task tokens before its labels.
         normalize: "per_bin", "nemo", "whisper", "none", or `(mean, std)` with a value for each
             band. By default that of `features`, or what `shardfeed prepare` recorded; else
@@ -306,10 +306,15 @@ class Utterances(RaggedDataset):
     def crop(self, seconds: float) -> "Utterances":
         """A random stretch of each recording, drawn anew in each pass. Only that is read.
 
-        A shorter recording is taken whole. It needs `transcripts=False`. Under `speeds` it is the
-        result that has this length.
+        A shorter recording is taken whole. It needs audio and `transcripts=False`. Under `speeds`
+        it is the result that has this length.
         """
         settings, frames = self._settings, math.floor(share("seconds", seconds) * FRAMES_PER_SECOND)
+        if not settings.decodes:
+            raise ConfigError(
+                f"{self._corpus.table.name} holds stored mels, and crop() needs audio. Open the "
+                "audio that they were made from, with transcripts=False and features=."
+            )
         if self._corpus.has_transcripts:
             raise ConfigError(
                 "A crop would keep its whole recording's transcript. Pass transcripts=False to "

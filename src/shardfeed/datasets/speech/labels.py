@@ -27,6 +27,7 @@ from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.storage.cache import digest
 
 SAMPLE = 256  # transcripts by which a tokenizer is known and checked
+_REPEATED = 4000  # characters of them that are tokenized twice, to see whether the labels vary
 
 _SPELT_UNKNOWN = re.compile(r"<unk>|\[unk\]", re.IGNORECASE)
 _PROBES = ["", "THE the", "\U0001d011", "\U00013012\U00013013"]  # the last two are in no vocabulary
@@ -152,8 +153,10 @@ class Labeler:
         """A digest of the labels of a sample of rows; None if they vary, as under BPE dropout."""
         if table.digest not in self._fingerprints:
             said = Transcripts.of(table, spread(len(table), SAMPLE))
-            labels, again = (self.unlimited(said)[0] for _ in range(2))
-            known = digest([ids.hex() for ids in labels])[:16] if labels == again else None
+            few = int(np.cumsum([*map(len, said.texts)]).searchsorted(_REPEATED)) + 1
+            first = Transcripts._make(column[:few] for column in said)
+            labels, again = self.unlimited(said)[0], self.unlimited(first)[0]
+            known = digest([ids.hex() for ids in labels])[:16] if labels[:few] == again else None
             self._fingerprints[table.digest] = known
         return self._fingerprints[table.digest]
 

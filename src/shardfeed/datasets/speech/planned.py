@@ -17,7 +17,7 @@ from shardfeed.datasets.speech.labels import Labels, Transcripts
 from shardfeed.datasets.speech.packing import joined
 from shardfeed.datasets.speech.payloads import RowPayloads
 from shardfeed.datasets.speech.rows import UtteranceSource
-from shardfeed.datasets.speech.whisper import moved, without_start
+from shardfeed.datasets.speech.whisper import moved, spoils_timestamps, without_start
 from shardfeed.datasets.user_code import Failure, Mapped, Maps
 from shardfeed.formats.speech.table import UtteranceTable
 from shardfeed.order.seeds import stream_seeds
@@ -50,7 +50,7 @@ class PlannedRows:
             (one, np.flatnonzero(np.bincount(clips.owners[places])))
             for one, places, _ in clips.groups
         ]
-        self.has_maps, self._is_packed, is_late = np.zeros((3, len(firsts)), bool)
+        self.has_maps, self._is_packed, self._is_timed, is_late = np.zeros((4, len(firsts)), bool)
         self._texts = fields.texts(clips, any(family.has_maps for family, _ in self._groups))
         self._tasks = clips.collect(UtteranceTable.tasks) if fields.has_labels else []
         for family, places in self._groups:
@@ -196,6 +196,7 @@ class PlannedRows:
         for row, sample in enumerate(mapped.made):
             if sample is not None:
                 signals[row] = self._mapped_signal(begin + row, sample, signals[row])
+                self._check_timestamps(begin + row, sample)
                 self._take_texts(begin + row, sample)
                 if not self._take_labels(begin + row, sample):
                     unlabeled.append(begin + row)
@@ -224,7 +225,6 @@ class PlannedRows:
             pairs = zip(owns, listed, strict=True)
             self._texts[name] = [values[own if is_list else own.start] for own, is_list in pairs]
         draws = (stream_seeds(self.rows.seeds, "timestamps") >> 10) / 2**53  # from 0 up to 1
-        self._is_timed = np.zeros(len(owns), bool)
         ends = clips.frames.cumsum()
         ends = ((ends - (ends - clips.frames)[firsts][clips.owners]) / FRAMES_PER_SECOND).tolist()
         for (_, settings, *_), places in self._groups:
@@ -290,6 +290,18 @@ class PlannedRows:
             )
         with np.errstate(over="ignore"):  # the kernel reports what is too large
             return np.ascontiguousarray(signal, np.float32)
+
+    def _check_timestamps(self, place: int, sample: Sample) -> None:
+        before, after = self._texts["transcripts"][place], sample.get("transcript")
+        if not isinstance(after, str) or sample.get("labels") is not None:
+            return
+        if spoils_timestamps(before, after, self._is_timed[place]):
+            raise self._map_error(
+                place,
+                f"the transcript {after[:60]!r}, which has lost timestamps of {before[:60]!r}",
+                'Change only the text between them: re.split(r"(<\\|.*?\\|>)", transcript) gives '
+                "that at its even places",
+            )
 
     def _take_texts(self, place: int, sample: Sample) -> None:
         for key, name in TEXT_FIELDS.items():

@@ -141,6 +141,12 @@ def timed(texts: Sequence[str], space: str, edges: Sequence[float]) -> str:
     )
 
 
+def spoils_timestamps(before: str, after: str, are_needed: bool) -> bool:
+    """Whether a change to a transcript loses timestamps that are needed, or leaves their digits."""
+    (old, had), (new, has) = (_TIMESTAMP.subn("", text) for text in (before, after))
+    return has < had and (are_needed or sum(map(str.isdigit, new)) > sum(map(str.isdigit, old)))
+
+
 def _timestamp(seconds: float) -> str:
     return f"<|{round(seconds * 50) / 50:.2f}|>"
 
