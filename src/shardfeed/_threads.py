@@ -9,7 +9,7 @@ from shardfeed._workers import run_parts
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 16  # each holds an item, and more would only wait for the stages that run in order
+_MOST_THREADS = 8  # each holds some items, and more would wait for the stages that run in order
 _PIECE = 1 << 17
 
 
@@ -32,5 +32,5 @@ def ahead(items: Iterator[T]) -> Iterator[T]:
 
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], least: int = 1) -> Iterator[R]:
-    """`map` on a thread for each core, and on at least `least`, with few results in memory."""
+    """`map` on a thread for each core up to 8, or on `least`, with few results in memory."""
     return (result for _, result in run_parts(work, items, _MOST_THREADS, least))

@@ -34,7 +34,7 @@ PLACES = {"offset": np.int64(UNPLACED), "size": np.int64(UNPLACED), "missing": n
 PROBES = 256  # spectrograms of which saved states hold a hash, and loose files that are watched
 _PROBE_BYTES = 128
 _WATCHED_FAULTY = 4096
-_READERS = 8  # threads at least, as they wait for one header after another
+_READERS = 16  # threads, however few the cores: each waits for one header after another
 _BLOCK = 256  # files that one thread looks at in one go
 
 
