@@ -31,7 +31,7 @@ def hosting(contenders: list[Contender]) -> Iterator[list[Host]]:
 
 
 def run_tokens(folder: Path, hosts: list[Host], quick: bool, runs: int) -> report.Results:
-    write_shards(folder / "shards", 8, 1 << 20 if quick else 1 << 25)
+    write_shards(folder / "shards", 8, (1 << 20) + 1 if quick else 1 << 25)  # with a last target
     effort = Effort(0.1, 0.1, 3, 1, runs) if quick else Effort(0.25, 0.4, 8, 3, runs)
     results = {}
     for rows, seq_len in SHAPES:
