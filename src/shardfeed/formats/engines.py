@@ -134,12 +134,11 @@ def _setup(name: str, definition: bytes, config: dict[str, Any], reference: Any)
 def _is_tested(config: dict[str, Any]) -> bool:
     """Whether this is BPE, of SentencePiece or of bytes, that splits words in a tested way."""
     model, normalizer = config["model"], config["normalizer"]
-    merges = model.get("merges", ())
     if (
         model.get("type", "BPE") != "BPE"
         or any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")))
         # The libraries give a repeated merge different ranks.
-        or len({one if isinstance(one, str) else " ".join(one) for one in merges}) < len(merges)
+        or len(set(map(" ".join, model["merges"]))) < len(model["merges"])
     ):
         return False
     if model.get("byte_fallback"):

@@ -1,5 +1,6 @@
 """Loads a tokenizer, so that its name gives the same ids in every command."""
 
+import codecs
 import contextlib
 import functools
 import hashlib
@@ -10,7 +11,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,21 +46,21 @@ class LoadedTokenizer:
 
     name: str
     source: str | None
-    definition: str = field(repr=False)
+    definition: bytes = field(repr=False)
     config: Mapping[str, Any] = field(repr=False)
     digest: str = ""
 
     def __post_init__(self) -> None:
-        self.digest = self.digest or hashlib.sha256(self.definition.encode()).hexdigest()
+        self.digest = self.digest or hashlib.sha256(self.definition).hexdigest()
 
     @functools.cached_property
     def parsed(self) -> Any:
         """Its `tokenizers.Tokenizer`."""
-        return parse_tokenizer(self.definition.encode())
+        return parse_tokenizer(self.definition)
 
     @functools.cached_property
     def record(self) -> RecordedTokenizer:
-        text = hashlib.sha256(self.definition.encode()).hexdigest()
+        text = hashlib.sha256(self.definition).hexdigest()
         found = _remembered(text, [], lambda: identify(self.parsed))
         return RecordedTokenizer(*found)._replace(name=self.name)
 
@@ -138,19 +139,20 @@ def open_tokenizer(tokenizer: Any) -> LoadedTokenizer:
         loaded = _read(name, source, path, find)
         if "tokenizer_class" in loaded.config or find("config.json"):
             loaded = _through_transformers(loaded, path)
-        return astuple(loaded)
+        return loaded.definition.decode(), loaded.config, loaded.digest
 
     # A hub's files lie in a folder that is named for their revision.
     own = ("*.json", "*.jinja", "additional_chat_templates/*")
     files = sorted(file for pattern in own for file in Path(source).glob(pattern) if file.exists())
     changes = [(str(file), file.stat().st_ctime_ns) for file in files]
     version = [importlib.metadata.version("transformers"), str(path), changes]
-    return LoadedTokenizer(*_remembered(source, version, load))
+    definition, config, hashed = _remembered(source, version, load)
+    return LoadedTokenizer(name, source, definition.encode(), config, hashed)
 
 
 def _remembered(name: str, version: list, compute: Callable[[], Any]) -> Any:
     """A JSON value from the cache: importing transformers and hashing a vocabulary take seconds."""
-    key = digest([2, importlib.metadata.version("tokenizers"), version])
+    key = digest([3, importlib.metadata.version("tokenizers"), version])
     kept = private_folder("tokenizers") / f"{digest(name)}.json"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads(kept.read_bytes())[key]
@@ -212,7 +214,7 @@ def _of_object(tokenizer: Any) -> LoadedTokenizer:
     config |= getattr(tokenizer, "special_tokens_map", {})
     name = os.fspath(getattr(tokenizer, "name_or_path", ""))
     source = os.path.abspath(name) if os.path.exists(name) else name or None
-    return LoadedTokenizer(name or "unnamed", source, backend.to_str(), config)
+    return LoadedTokenizer(name or "unnamed", source, backend.to_str().encode(), config)
 
 
 def _read(name: str, source: str, path: Path, find: FindFile) -> LoadedTokenizer:
@@ -227,8 +229,9 @@ def _read(name: str, source: str, path: Path, find: FindFile) -> LoadedTokenizer
         files = {role: find(file) for role, file in _TEMPLATES.items()}
         config["chat_template"] = {k: v.read_text("utf-8-sig") for k, v in files.items() if v}
     try:
-        loaded = LoadedTokenizer(name, source, path.read_text("utf-8-sig"), config)
-        loaded.parsed = parse_tokenizer(loaded.definition.encode())
+        definition = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        loaded = LoadedTokenizer(name, source, definition, config)
+        loaded.parsed = parse_tokenizer(loaded.definition)
     except Exception as error:  # the library raises no narrower class
         raise ConfigError(
             f"{path} is not a tokenizer.json of the tokenizers library ({error}). A "

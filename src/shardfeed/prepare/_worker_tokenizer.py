@@ -40,11 +40,10 @@ class WorkerTokenizer:
     @classmethod
     def of(cls, loaded: LoadedTokenizer, fast: bool, offsets: bool = False) -> "WorkerTokenizer":
         """With the fast engine if `fast` allows it, and it can give what is asked of it."""
-        tokenizer = cls(loaded.name, loaded.definition.encode())
+        setup = engine_setup(loaded.definition, loaded.parsed) if fast else None
+        is_enough = setup and (setup.has_offsets or not offsets)
+        tokenizer = cls(loaded.name, loaded.definition, setup if is_enough else None)
         tokenizer.reference = loaded.parsed
-        setup = engine_setup(tokenizer.definition, loaded.parsed) if fast else None
-        if setup and (setup.has_offsets or not offsets):
-            tokenizer.setup = setup
         return tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
