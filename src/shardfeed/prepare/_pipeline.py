@@ -21,9 +21,9 @@ from shardfeed._display import one_line
 from shardfeed._errors import ConfigError, DataError, ShardfeedError, warn
 from shardfeed._processes import WorkerLost
 from shardfeed._progress import progress
+from shardfeed._workers import Pending, WorkerGroup, start_workers
 from shardfeed.formats.metadata import Checksum, Metadata
 from shardfeed.prepare._output import Output, Place, Receipt, StoreFolder, deliver, open_output
-from shardfeed.prepare._workers import Pending, WorkerGroup, start_workers
 from shardfeed.storage.cache import digest
 from shardfeed.storage.entries import cache_entry, require_room
 from shardfeed.storage.local import LOCAL
