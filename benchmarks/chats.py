@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from harness import figure, rates
@@ -100,11 +101,17 @@ def conversation(turns, tools):
     return {"messages": [question, *middle * (turns // 2 - 1), answer]}
 
 
+def rendered(template, messages):
+    template.render(messages, {"tools": None})
+    return len(messages)
+
+
 def turns(args):
     """In this process, without reading and writing, whose cost would hide that of a turn."""
     from shardfeed.formats.tokenizers import open_tokenizer
     from shardfeed.prepare._chat_styles import TemplateStyle
     from shardfeed.prepare._conversations import conversation_of
+    from shardfeed.prepare._templates import ChatTemplate
     from shardfeed.prepare._worker_tokenizer import WorkerTokenizer
 
     loaded = open_tokenizer(TOKENIZER)
@@ -121,10 +128,16 @@ def turns(args):
 
         rows = {count: conversation(count, tools) for count in (10, 500)}
         contenders = {count: lambda one=(count, row): work(*one) for count, row in rows.items()}
+        if name == "gptoss":  # whose template scans all later turns for each call
+            template = ChatTemplate(style.templates["default"], style.special_tokens)
+            for count, row in rows.items():
+                contenders["render", count] = partial(rendered, template, row["messages"])
         found = rates(contenders, seconds=0.1 if args.quick else 0.4)
         what = f"{name}{' with calls' * tools}"
         figure(f"{what}: a turn of 10", 1e6 / found[10], "µs")
         figure(f"{what}: a turn of 500, beside that", found[10] / found[500], "times", at_most=1.3)
+        for count in rows if name == "gptoss" else ():
+            figure(f"  one rendering, a turn of {count}", 1e6 / found["render", count], "µs")
 
 
 if __name__ == "__main__":

@@ -201,3 +201,9 @@ def test_a_spelt_end_token_does_not_divide_a_document(prepare, tmp_path, tokeniz
     assert "".join(map(tokenizer.id_to_token, ids[:-1])) == f"{END}a{END}b"
     with pytest.raises(sf.DataError, match='format="megatron"'):
         prepare({"a.txt": "a b"}, format=format, eos="a", out=tmp_path / "other")
+
+
+def test_version_1_of_tokenizers_is_refused(folder, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    with pytest.raises(sf.ConfigError, match="tokenizers<1"):
+        sf.text([{"text": "a"}], tokenizer=folder)

@@ -90,28 +90,11 @@ def engine_setup(definition: bytes, reference: Any) -> EngineSetup | None:
     """
     try:
         name, config = _engine_name(), json.loads(definition)
-        return _setup(name, definition, config, reference) if _is_tested(config) else None
+        if not _is_tested(config):
+            return None
     except (ImportError, LookupError):  # the second, for a definition that leaves out a part
         return None
-
-
-def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
-    """The engine of `engine_setup`, or None if there is none or it refuses the tokenizer."""
-    try:
-        setup = engine_setup(definition.encode(), reference)
-        return FastEngine(setup, reference) if setup else None
-    except EngineMismatch:
-        return None
-
-
-def _engine_name() -> str:
-    if (version := importlib.metadata.version("gigatoken")) not in TESTED_VERSIONS:
-        raise ImportError(f"version {version} is not tested")
-    return f"gigatoken {version}"
-
-
-def _setup(name: str, definition: bytes, config: dict[str, Any], reference: Any) -> EngineSetup:
-    tokens, probes = config["added_tokens"], None
+    tokens, probes = config.get("added_tokens", []), None
     added = {token["content"]: reference.token_to_id(token["content"]) for token in tokens}
     unused = max([*config["model"]["vocab"].values(), *added.values()]) + 1
     if not config["model"].get("byte_fallback"):
@@ -129,6 +112,21 @@ def _setup(name: str, definition: bytes, config: dict[str, Any], reference: Any)
     has_offsets = not (adds_space or trims or re.search('"Prepend"|"always"', steps))
     composes = config["normalizer"] == {"type": "NFC"}
     return EngineSetup(name, definition, probes, added, ruled, composes, adds_space, has_offsets)
+
+
+def fast_engine(definition: str, reference: Any) -> "FastEngine | None":
+    """The engine of `engine_setup`, or None if there is none or it refuses the tokenizer."""
+    try:
+        setup = engine_setup(definition.encode(), reference)
+        return FastEngine(setup, reference) if setup else None
+    except EngineMismatch:
+        return None
+
+
+def _engine_name() -> str:
+    if (version := importlib.metadata.version("gigatoken")) not in TESTED_VERSIONS:
+        raise ImportError(f"version {version} is not tested")
+    return f"gigatoken {version}"
 
 
 def _is_tested(config: dict[str, Any]) -> bool:
@@ -173,7 +171,7 @@ def _for_the_engine(config: dict[str, Any], unused: int) -> dict[str, Any]:
     Unicode compose differently. Added tokens divide a text at its digits.
     """
     *splits, last = _splitters(config)
-    vocabulary, added = config["model"]["vocab"], config["added_tokens"]
+    vocabulary, added = config["model"]["vocab"], config.get("added_tokens", [])
     absent = [letter for letter in _byte_alphabet() if letter not in vocabulary]
     vocabulary = vocabulary | {letter: n for n, letter in enumerate(absent, unused)}
     if splits == [_DIGITS]:

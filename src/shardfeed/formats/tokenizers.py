@@ -101,7 +101,7 @@ class LoadedTokenizer:
         """The id that the tokenizer itself puts before a text, if it does."""
         if self.parsed.post_processor is None:
             return None
-        library = import_extra("tokenizers", "text")
+        library = _library()
         word = library.Tokenizer(library.models.WordLevel({"a": 0}, "a")).encode("a")
         encoding = self.parsed.post_processor.process(word)
         before = encoding.ids[: encoding.special_tokens_mask.index(0)]
@@ -128,7 +128,7 @@ def open_tokenizer(tokenizer: Any) -> LoadedTokenizer:
     than its tokenizer.json does. The model is prompted with those ids, so a name or a folder is
     loaded through transformers, where that is installed.
     """
-    import_extra("tokenizers", "text")
+    _library()
     if not isinstance(tokenizer, str | os.PathLike):
         return _of_object(tokenizer)
     name, source, path, find = _locate(os.fspath(tokenizer))
@@ -189,18 +189,27 @@ def load_tokenizer(given: str) -> Any:
 
 def load_decoder(given: str) -> Any:
     """A `tokenizers.Tokenizer` that is only to decode, which needs no import of transformers."""
-    import_extra("tokenizers", "text")
+    _library()
     return _read(*_locate(given)).parsed
 
 
 def parse_tokenizer(definition: bytes) -> Any:
-    tokenizer = import_extra("tokenizers", "text").Tokenizer.from_buffer(definition)
+    tokenizer = _library().Tokenizer.from_buffer(definition)
     # A tokenizer.json may be set up for fine-tuning: it would cut documents, or draw at random.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     return tokenizer
+
+
+def _library() -> Any:
+    library = import_extra("tokenizers", "text")
+    if not library.__version__.startswith("0."):  # version 1 has another API
+        raise ConfigError(
+            f"tokenizers {library.__version__} is not supported. Run: pip install 'tokenizers<1'"
+        )
+    return library
 
 
 def _of_object(tokenizer: Any) -> LoadedTokenizer:
