@@ -137,6 +137,7 @@ def test_a_late_difference_has_all_the_work_redone(run, tmp_path, tokenizer, mon
 
 def test_an_engine_that_workers_cannot_load_is_done_without(run, tmp_path, tokenizer, monkeypatch):
     monkeypatch.delattr(pytest.importorskip("gigatoken").Tokenizer, "from_json")
+    monkeypatch.setattr(engines, "_load", engines._load.__wrapped__)  # `in_process` caches it
     with pytest.warns(UserWarning, match="cannot load.*Starting again"):
         summary = run(tmp_path / "out")
     assert engine_of(summary) == "tokenizers"
