@@ -63,7 +63,7 @@ def run(folder: Path, step: str, seq_len: int, cores: int, kill_at: float = 0) -
 def measure(folder: Path, millions: float, given: argparse.Namespace) -> None:
     def forget(step: str) -> None:
         kind = "pack" if step == "plan" else "documents"
-        for path in Path(os.environ["SHARDFEED_CACHE"]).glob(f"indexes/{kind}-*"):
+        for path in Path(os.environ["SHARDFEED_CACHE"]).glob(f"indexes/{kind}-*/"):
             shutil.rmtree(path)
         warm([folder / "0.bin"])
 
