@@ -1,4 +1,4 @@
-"""Start-up on 10^12 tokens, and the speed and memory of indexing documents."""
+"""Start-up on 10^12 tokens, and the speed of indexing documents."""
 
 import multiprocessing
 import os
@@ -76,17 +76,6 @@ def cold(work: Callable[[list[Path]], float], paths: list[Path]) -> float:
     return work(paths) / (time.perf_counter() - start)
 
 
-def pack(paths: list[Path]) -> tuple[float, float]:
-    """Documents packed a second, and MiB by which indexing them raised the peak of memory."""
-    shutil.rmtree(os.environ["SHARDFEED_CACHE"], ignore_errors=True)
-    memory = memory_mib("VmRSS")
-    corpus = sf.tokens(paths, eos=EOS)
-    documents, start = corpus.num_documents, time.perf_counter()
-    peak = memory_mib("VmHWM") - memory
-    corpus.pack(2048)
-    return documents / (time.perf_counter() - start), peak
-
-
 def indexing(folder: Path) -> None:
     paths = write_shards(folder, 4, 1 << 27)
     warm = rates({"index": lambda: index(paths), "read": lambda: read(paths)})
@@ -98,13 +87,6 @@ def indexing(folder: Path) -> None:
         figure(f"index of documents, {cache}", ours, "GB/s")
         figure(f"reading the files, {cache}", bare, "GB/s")
         figure(f"index / reading, {cache}", ours / bare, "x", at_least=0.5)
-    for repeats in (1, 10):
-        links = [folder / f"{repeats}-{number}.bin" for number in range(len(paths) * repeats)]
-        for link, path in zip(links, paths * repeats, strict=True):
-            link.hardlink_to(path)
-        rate, memory = in_new_process(pack, links)
-        figure(f"peak memory of indexing {repeats} GiB", memory, "MiB more")
-    figure("packing", rate / 1e6, "M documents/s")
 
 
 if __name__ == "__main__":
