@@ -96,7 +96,8 @@ nb::bytes read_range(const OwnedRanges& ranges, int64_t i) {
 }
 
 Out<int64_t> copy(const std::vector<std::variant<nb::str, nb::bytes>>& sources, In<int64_t> source,
-                  In<int64_t> offset, In<int64_t> size, Memory out, In<int64_t> target) {
+                  In<int64_t> offset, In<int64_t> size, Memory out, In<int64_t> target,
+                  KeptMappings* kept) {
   require(offset.size() == source.size() && size.size() == source.size() &&
               target.size() == source.size(),
           "source, offset, size and target differ in length");
@@ -111,7 +112,7 @@ Out<int64_t> copy(const std::vector<std::variant<nb::str, nb::bytes>>& sources, 
   std::vector<int64_t> lost;
   {
     ReleasedGil released;
-    lost = copy_pieces(from, pieces, out.data(), length(out));
+    lost = copy_pieces(from, pieces, out.data(), length(out), kept);
   }
   return to_numpy(std::move(lost));
 }
@@ -126,8 +127,10 @@ int64_t unpack(In<uint8_t> data, int width, int64_t skip, int64_t counted,
 
 void bind_files(nb::module_& module) {
   module.def("map_file", &map_file, "path"_a, "A file's bytes, mapped read-only.");
+  nb::class_<KeptMappings>(module, "KeptMappings", "What copy_pieces mapped last. For one thread.")
+      .def(nb::init<>());
   module.def("copy_pieces", &copy, "sources"_a, "source"_a, "offset"_a, "size"_a,
-             "out"_a.noconvert(), "target"_a,
+             "out"_a.noconvert(), "target"_a, "kept"_a.none() = nb::none(),
              "Copy pieces of files and of bytes into out. Returns the files that failed.");
   module.def("unpack_hybrid", &unpack, "data"_a, "width"_a, "skip"_a, "counted"_a,
              "out"_a.noconvert(),

@@ -6,14 +6,15 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 #include "core/errors.h"
-#include "storage/mapping.h"
 
 namespace shardfeed {
 namespace {
 
-constexpr size_t kWorthMapping = 32;  // pieces of one file; a mapping then takes half the time
+// Pieces of one file from which a mapping is quicker than pread: if it is used once, and if kept.
+constexpr size_t kWorthMapping = 32, kWorthKeeping = 8;
 
 bool read_whole(int fd, uint8_t* out, int64_t size, int64_t offset) {
   for (int64_t done = 0; done < size;) {
@@ -24,11 +25,19 @@ bool read_whole(int fd, uint8_t* out, int64_t size, int64_t offset) {
   return true;
 }
 
-// Whether all these pieces of an open file could be copied.
-bool copy_from(int fd, const std::vector<int64_t>& which, const Pieces& pieces, uint8_t* out) {
+// Whether all these pieces of an open file could be copied. Its mapping joins `kept`, if given.
+bool copy_from(int fd, const std::vector<int64_t>& which, const Pieces& pieces, uint8_t* out,
+               const KeptMappings& earlier, KeptMappings* kept) {
   struct stat status{};
-  const bool maps = which.size() >= kWorthMapping && Mapping::is_guarded() && !fstat(fd, &status);
-  Mapping* const mapping = maps ? Mapping::create(fd, status.st_size) : nullptr;
+  const bool is_worth = which.size() >= (kept ? kWorthKeeping : kWorthMapping);
+  const bool maps = is_worth && Mapping::is_guarded() && !fstat(fd, &status);
+  const KeptMappings::Key key(status.st_dev, status.st_ino, status.st_size);
+  std::shared_ptr<Mapping> mapping;
+  if (maps && earlier.files.count(key)) {
+    mapping = earlier.files.at(key);
+  } else if (Mapping* const made = maps ? Mapping::create(fd, status.st_size) : nullptr) {
+    mapping.reset(made, [](Mapping* one) { one->destroy(); });
+  }
   const auto copy = [&](int64_t i) {
     const int64_t offset = pieces.offset[i], size = pieces.size[i];
     if (!mapping) return read_whole(fd, out + pieces.target[i], size, offset);
@@ -38,14 +47,14 @@ bool copy_from(int fd, const std::vector<int64_t>& which, const Pieces& pieces, 
   };
   const bool whole =
       std::all_of(which.begin(), which.end(), copy) && !(mapping && mapping->damaged());
-  if (mapping) mapping->destroy();
+  if (whole && mapping && kept) kept->files[key] = mapping;
   return whole;
 }
 
 }  // namespace
 
 std::vector<int64_t> copy_pieces(const std::vector<PieceSource>& sources, const Pieces& pieces,
-                                 uint8_t* out, int64_t out_size) {
+                                 uint8_t* out, int64_t out_size, KeptMappings* kept) {
   const auto count = static_cast<int64_t>(sources.size());
   std::vector<std::vector<int64_t>> in_file(count);  // so that each file is opened once
   for (int64_t i = 0; i < pieces.count; ++i) {
@@ -62,11 +71,13 @@ std::vector<int64_t> copy_pieces(const std::vector<PieceSource>& sources, const 
     }
   }
 
+  const KeptMappings earlier = kept ? std::exchange(*kept, {}) : KeptMappings{};
   std::vector<int64_t> lost;
   for (int64_t source = 0; source < count; ++source) {
     if (in_file[source].empty()) continue;
     const int fd = open(sources[source].path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || !copy_from(fd, in_file[source], pieces, out)) lost.push_back(source);
+    if (fd < 0 || !copy_from(fd, in_file[source], pieces, out, earlier, kept))
+      lost.push_back(source);
     if (fd >= 0) close(fd);
   }
   return lost;

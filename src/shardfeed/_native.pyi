@@ -28,7 +28,12 @@ class BufferLender:
 def map_file(path: str) -> Annotated[NDArray[numpy.uint8], dict(shape=(None,), writable=False)]:
     """A file's bytes, mapped read-only."""
 
-def copy_pieces(sources: Sequence[str | bytes], source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], offset: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], size: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], target: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)]) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
+class KeptMappings:
+    """What copy_pieces mapped last. For one thread."""
+
+    def __init__(self) -> None: ...
+
+def copy_pieces(sources: Sequence[str | bytes], source: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], offset: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], size: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], out: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')], target: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], kept: KeptMappings | None = None) -> Annotated[NDArray[numpy.int64], dict(shape=(None,))]:
     """
     Copy pieces of files and of bytes into out. Returns the files that failed.
     """

@@ -39,7 +39,8 @@ def files(url, options):
 
 @pytest.fixture
 def short_horizon(monkeypatch):
-    monkeypatch.setattr(fetcher, "_HORIZON", 2 << 20)
+    monkeypatch.setattr(fetcher, "_LEAST_HORIZON", 2 << 20)
+    monkeypatch.setattr(fetcher, "_LEADS_A_HORIZON", 0)
 
 
 def read_all(files, chunks=CHUNKS, after_each=lambda: None, contents=CONTENTS):
@@ -69,6 +70,20 @@ def test_a_horizon_of_two_windows_fetches_each_block_once(files, proxy, short_ho
     read_all(files)
     assert proxy.bytes_read == TOTAL
     assert len(proxy.reads) <= 36
+
+
+def test_the_horizon_grows_with_the_run(files, proxy, monkeypatch):
+    monkeypatch.setattr(fetcher, "_LEAST_HORIZON", 2 << 20)
+    monkeypatch.setattr(fetcher, "_LEAST_LEAD", 1 << 16)
+    requests = []
+    for leads in (0, 8):
+        monkeypatch.setattr(fetcher, "_LEADS_A_HORIZON", leads)
+        indexes.clear_cached_data()
+        proxy.log.clear()
+        read_all(files)
+        assert proxy.bytes_read == TOTAL
+        requests.append(len(proxy.reads))
+    assert requests[1] < 0.75 * requests[0]
 
 
 def test_only_what_the_order_names_is_fetched(files, proxy):
@@ -230,9 +245,18 @@ def test_a_disk_that_fills_during_a_write_is_survived_and_told(files, cache, mon
         return write(descriptor, data[:1000])
 
     monkeypatch.setattr(os, "write", write)
+    monkeypatch.setattr(os, "writev", lambda descriptor, parts: write(descriptor, b"".join(parts)))
     with pytest.warns(UserWarning, match="No space left") as told:
         read_all(files)
     assert (len(told), stored(cache)) == (1, [])
+
+
+def test_short_writes_are_completed(files, proxy, monkeypatch):
+    monkeypatch.setattr(os, "writev", lambda to, parts: os.write(to, b"".join(parts)[:300_000]))
+    read_all(files)
+    segments._trusted.clear()  # so that the files are checked against their names
+    read_all(files)
+    assert proxy.bytes_read == TOTAL + 100
 
 
 def test_the_last_of_a_disk_is_left_alone(files, proxy, cache, monkeypatch):

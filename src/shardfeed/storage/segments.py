@@ -32,6 +32,7 @@ CELL = 16 << 20  # no segment crosses a multiple of this
 LEASE = 600  # seconds for which a needed segment is safe from eviction
 _SMALLEST = 1 << 16  # millions of smaller files would cost more than they save
 _BLOCK = 4096
+_WRITE = 1 << 19  # aligned writes give the page cache large pages, which map twice as fast
 _SPARE = 1 << 29  # of the disk is never taken: checkpoints need it more
 _PATIENCE = 20  # seconds to wait for a segment that another process is fetching
 _NAME = re.compile(r"([0-9]+)-([0-9]+)-[0-9a-f]{16}(\.part)?")
@@ -209,16 +210,31 @@ class Segments:
 def _write(out: BinaryIO, start: int, stop: int, fetch: Fetch) -> str:
     """Fetch a range into a file, and return its checksum. `fetch` must not see an error."""
     checksum, errors = xxhash.xxh3_64(), list[OSError]()
+    waiting: list[memoryview] = []
 
     def add(data: bytes) -> None:
         checksum.update(rest := memoryview(data))
+        if (size := sum(map(len, waiting)) + len(rest)) >= _WRITE:
+            cut = len(rest) - size % _WRITE
+            waiting.append(rest[:cut])
+            rest = rest[cut:]
+            flush()
+        waiting.append(rest)
+
+    def flush() -> None:
         try:
-            while rest and not errors:
-                rest = rest[os.write(out.fileno(), rest) :]
+            done = os.writev(out.fileno(), waiting)
+            for piece in waiting:  # after a short write, the next says what is wrong
+                while done < len(piece):
+                    done += os.write(out.fileno(), piece[done:])
+                done -= len(piece)
         except OSError as error:
             errors.append(error)
+        waiting.clear()
 
     fetch(start, stop, add)
+    if waiting:
+        flush()
     if errors:
         raise errors[0]
     return checksum.hexdigest()

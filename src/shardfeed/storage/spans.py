@@ -1,6 +1,6 @@
 """Sets of half-open intervals, as arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from shardfeed.storage.files import Extents, File
 
 
 class Spans(NamedTuple):
-    """Non-empty intervals. The functions below return them sorted and disjoint."""
+    """Non-empty intervals. `union` makes them sorted and disjoint, as others need them."""
 
     start: np.ndarray
     stop: np.ndarray
@@ -44,6 +44,11 @@ class FileLine:
         which = np.flatnonzero(self._chosen.take(file, mode="clip") & (size > 0))
         start = self.base[file[which]] + offset[which]
         return which, Spans(start, start + size[which])
+
+
+def joined(parts: Iterable[Spans]) -> Spans:
+    """All their spans, in the order given."""
+    return Spans(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def union(spans: Spans, gap: int = 0) -> Spans:

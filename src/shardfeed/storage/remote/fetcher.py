@@ -5,9 +5,7 @@ order, merges all that it sees into long ranges, and requests each shortly befor
 It knows nothing of blocks, and fetches nothing that the order does not name but short gaps.
 """
 
-import bisect
 import functools
-import itertools
 import os
 import time
 import weakref
@@ -25,15 +23,18 @@ from shardfeed.storage.requests import Request, Requests
 from shardfeed.storage.segments import CELL, LEASE, Segment, Segments, in_memory, lease, remove
 from shardfeed.storage.spans import FileLine, Spans
 
-_HORIZON = 1 << 30  # bytes: two shuffle windows, for one rank and 32-bit tokens
+# The lead is the part of the order that has been requested; the horizon is all that is looked at.
+# Both grow with the run, so that a short one starts quickly and wastes little.
+_LEAST_LEAD, _MOST_LEAD = 32 << 20, 512 << 20
+_LEAST_HORIZON = 1 << 30  # bytes: two shuffle windows, for one rank and 32-bit tokens
+_LEADS_A_HORIZON = 8  # the more neighbouring blocks are in sight, the fewer the requests
 _HORIZON_RANGES = 1 << 19
 _HORIZON_CHUNKS = 512
 _LEAST_ROOM = 384 << 20  # enough for one shuffle window of 16-bit tokens
-_LEAST_LEAD = 32 << 20
+_MOST_IN_MEMORY = 1 << 30  # where the disk fails
 _REQUESTS_AHEAD = 4096
 _GAP = 1 << 15  # fetching this much for nothing is cheaper than another request
 _LONGEST_REQUEST = 4 << 20
-_NEVER = np.iinfo(np.int64).max
 
 
 class Fetcher:
@@ -45,20 +46,20 @@ class Fetcher:
         self._end_in_sight = False
         self._segments = Segments()
         self._queue = Requests()
+        self._mappings = _native.KeptMappings()
         # With no cache, or a tiny one, memory holds what is fetched ahead.
         self._share = max(self._segments.share, _LEAST_ROOM)
         self._gathered = 0  # bytes
         self._ahead: deque[Spans] = deque()  # the horizon, from the chunk being gathered on
-        self._now = 0  # that chunk's number
-        self._plan_at = 0
+        self._until_plan = 0  # chunks
         self._held = Spans(np.zeros(0, np.int64), np.zeros(0, np.int64))
         self._requests: list[Request[list[Segment]]] = []  # one for each span held
-        self._unsent: list[tuple[int, Request]] = []  # with the chunk that first needs each, sorted
         self._leased_at = time.monotonic()
         self._finalizer = weakref.finalize(self, _abandon, self._queue, self._requests, os.getpid())
 
     def close(self) -> None:
         self._finalizer()
+        self._mappings = _native.KeptMappings()  # a copy under way keeps the old ones until it ends
 
     def fill(
         self, extents: Extents, ahead: Ahead, staged: np.ndarray, staged_at: np.ndarray
@@ -79,44 +80,37 @@ class Fetcher:
     @property
     def _room(self) -> int:
         """How many bytes may be held for later."""
-        return min(self._share, _HORIZON) if self._segments.trouble else self._share
+        return min(self._share, _MOST_IN_MEMORY) if self._segments.trouble else self._share
 
     def _advance(self, wanted: Spans, ahead: Ahead) -> None:
         """Move the horizon on by one chunk, and see to it that this chunk is requested."""
         if self._ahead:
             self._ahead.popleft()
-            self._now += 1
+            self._until_plan -= 1
         if not self._ahead:
-            self._ahead.append(wanted)
-            self._plan_at = self._now
-        if self._now >= self._plan_at or time.monotonic() > self._leased_at + LEASE / 2:
-            self._look_ahead(ahead)
-            self._plan()
-        # The lead grows with the run, so that a short one wastes little.
-        lead = _LEAST_LEAD + self._lead_growth * self._gathered
-        sizes = itertools.accumulate(one.total for one in itertools.islice(self._ahead, 1, None))
-        within = itertools.takewhile(lambda size: size < lead, sizes)
-        self._send(self._now + 1 + len([*within]))
+            self._ahead.append(spans.union(wanted))
+        if self._until_plan <= 0 or time.monotonic() > self._leased_at + LEASE / 2:
+            lead = min(_LEAST_LEAD + self._lead_growth * self._gathered, _MOST_LEAD)
+            self._look_ahead(ahead, max(_LEAST_HORIZON, _LEADS_A_HORIZON * lead))
+            self._plan(lead)
 
-    def _look_ahead(self, ahead: Ahead) -> None:
+    def _look_ahead(self, ahead: Ahead, horizon: float) -> None:
         size = sum(one.total for one in self._ahead)
         ranges = sum(len(one.start) for one in self._ahead)
-        horizon = min(_HORIZON, self._room * 3 // 4, 2 * self._files.size)
+        horizon = min(horizon, self._room * 3 // 4, 2 * self._files.size)
         while not self._queue.closed.is_set():
             if size >= horizon or ranges >= _HORIZON_RANGES or len(self._ahead) >= _HORIZON_CHUNKS:
                 break
             if (extents := ahead(len(self._ahead))) is None:
                 self._end_in_sight = True
                 break
-            self._ahead.append(self._files.place(extents)[1])
+            self._ahead.append(spans.union(self._files.place(extents)[1]))
             size += self._ahead[-1].total
             ranges += len(self._ahead[-1].start)
 
-    def _plan(self) -> None:
-        """Drop what the horizon no longer needs, and prepare requests for its nearer half."""
-        seen = Spans(*map(np.concatenate, zip(*self._ahead, strict=True)))
-        used_by = np.repeat(np.arange(len(self._ahead)), [len(one.start) for one in self._ahead])
-        exact = spans.union(seen)
+    def _plan(self, lead: float) -> None:
+        """Drop what the horizon no longer needs, and request the lead."""
+        exact = spans.union(spans.joined(self._ahead))
         self._keep(np.unique(spans.overlaps(exact, self._held)[1]))
 
         # Gaps may hold what is needed later, unless the order's end is in sight.
@@ -125,25 +119,22 @@ class Fetcher:
         while (merged := spans.union(exact, gap)).total > most and gap:
             gap //= 4
         new = spans.cut(spans.without(merged, self._held), CELL, _LONGEST_REQUEST)
-        first_use = np.full(len(new.start), _NEVER)
-        ranges, places = spans.overlaps(seen, new)
-        places, firsts = np.unique(places, return_index=True)
-        first_use[places] = used_by[ranges[firsts]]
+
+        later = np.cumsum([one.total for one in self._ahead]) - self._ahead[0].total
+        # The far half only shows what the near half's ranges should be merged with.
+        near = len(later) if self._end_in_sight else (len(later) + 1) // 2
+        covered = min(near, int(np.searchsorted(later, lead)) + 1)
+        first_use = np.full(len(new.start), covered)
+        for number in reversed(range(covered)):
+            first_use[spans.overlaps(self._ahead[number], new)[1]] = number
 
         order = np.argsort(first_use, kind="stable")
-        # The far half only shows what the near half's ranges should be merged with.
-        covered = len(self._ahead) if self._end_in_sight else (len(self._ahead) + 1) // 2
         allowed = max(0, _REQUESTS_AHEAD - sum(not one.done for one in self._requests))
         if len(order) > allowed:
-            covered = max(1, min(covered, int(first_use[order[allowed]])))
-        chosen = order[first_use[order] < covered]
-        self._hold(new.take(chosen), self._now + first_use[chosen])
-        self._plan_at = self._now + max(1, covered // 3)
-
-    def _send(self, last_chunk: int) -> None:
-        count = bisect.bisect_right(self._unsent, last_chunk, key=lambda pair: pair[0])
-        self._queue.submit(request for _, request in self._unsent[:count])
-        del self._unsent[:count]
+            covered = max(1, int(first_use[order[allowed]]))
+        self._request(new.take(order[first_use[order] < covered]))
+        # A third of the way, in chunks or in bytes: a run's first chunks are small.
+        self._until_plan = max(covered // 3, int(np.searchsorted(later, later[covered - 1] / 3)))
 
     def _keep(self, places: np.ndarray) -> None:
         kept = [self._requests[i] for i in places.tolist()]
@@ -156,13 +147,11 @@ class Fetcher:
                 lease(path)
         self._held, self._requests[:] = self._held.take(places), kept
 
-    def _hold(self, new: Spans, first_use: np.ndarray) -> None:
-        requests = self._make(new, cached=True)
-        self._unsent += zip(first_use.tolist(), requests, strict=True)
-        self._unsent.sort(key=lambda pair: pair[0])
-        held = Spans(*map(np.concatenate, zip(self._held, new, strict=True)))
-        order, requests = np.argsort(held.start), self._requests + requests
-        self._held, self._requests[:] = held.take(order), [requests[i] for i in order.tolist()]
+    def _request(self, new: Spans) -> None:
+        requests, held = self._make(new, cached=True), spans.joined([self._held, new])
+        order, every = np.argsort(held.start), self._requests + requests
+        self._held, self._requests[:] = held.take(order), [every[i] for i in order.tolist()]
+        self._queue.submit(requests)
 
     def _repeat(self, places: list[int], cached: bool) -> None:
         requests = self._make(self._held.take(np.array(places, np.int64)), cached)
@@ -194,7 +183,7 @@ class Fetcher:
         start, stop = spans.common(wanted.take(ranges), Spans(*bounds).take(parts))
         target = at[ranges] + start - wanted.start[ranges]
         lost = _native.copy_pieces(
-            sources, parts, start - origin[parts], stop - start, staged, target
+            sources, parts, start - origin[parts], stop - start, staged, target, self._mappings
         )
         for part in lost:
             remove(str(sources[part]))
