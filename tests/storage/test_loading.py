@@ -5,6 +5,8 @@ import json
 import re
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardfeed as sf
@@ -196,3 +198,14 @@ def test_no_secret_reaches_a_state_a_repr_or_the_cache(places, s3, cache, kind):
         shown = repr([data, loader, loader.state_dict(), loader.explain(0), *cache.rglob("*")])
     kept = b"".join(path.read_bytes() for path in cache.rglob("*") if path.is_file())
     assert not re.search(b"dummy", shown.encode() + kept)
+
+
+def test_parquet_that_is_opened_again_is_read_with_the_new_options(s3, options, proxy, tmp_path):
+    ids = np.arange(3_000_000, dtype=np.int32)  # enough to be read page by page
+    rows = pa.ListArray.from_arrays(np.arange(0, len(ids) + 1, 1000, np.int32), ids)
+    pq.write_table(pa.table({"input_ids": rows}), tmp_path / "a.parquet")
+    url = s3.put({"a.parquet": tmp_path / "a.parquet"})
+    sf.tokens(url, storage_options=options)
+    proxy.fail_reads(403)  # as when those keys have expired
+    sample = sf.tokens(url, storage_options=s3.options()).windows(100)[20_000]
+    assert np.array_equal(sample["input_ids"], ids[2_000_000:2_000_100])

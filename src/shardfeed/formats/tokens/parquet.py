@@ -74,7 +74,7 @@ class ParquetContainer(Container):
             return [key]
         if any(one.levels % levels or (one.levels > levels and one.nulls) for one in chunks):
             return [key]  # vectors, and empty rows, which have one level in each column
-        if any(not one.is_seekable for one in chunks):
+        if not all(one.is_seekable for one in chunks):
             return [key]
         return range(key + PART, key + PART * (1 - -levels // _PART_SIZE), PART)
 
@@ -120,7 +120,8 @@ class ParquetContainer(Container):
         return found[0] if len(found) == 1 else None
 
     def _chunk(self, key: int, name: str) -> ColumnChunk:
-        return self._chunks[key % PART][self._leaf(name) or 0]
+        # The cached footer's file may have been opened with credentials that have since expired.
+        return self._chunks[key % PART][self._leaf(name) or 0]._replace(file=self.file)
 
 
 def _stretch(key: int, levels: int) -> range:
