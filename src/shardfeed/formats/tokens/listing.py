@@ -1,7 +1,14 @@
 """Listings: one file that holds a corpus's catalog, so that opening it touches no shard.
 
-A listing is an uncompressed zip file; docs/reference/token-files.md has its layout. Users store it,
-so every later release reads every version.
+Users store listings, so every later release reads every version. A listing is an uncompressed zip
+file with these members, whose integers are little-endian:
+
+- `listing.json`: the `version`; the `folders`, with each one's change time and other shards; and
+  the corpus's arguments, encodings and identity.
+- `folder`, `size`: an int32 and an int64 for each file, side files included.
+- `name`, `version`: for each file, joined by NUL, its name; its fingerprint, a space, and its time
+  or ETag.
+- The arrays of the catalog, as `catalog.array_dtypes` names them.
 """
 
 import json
