@@ -131,7 +131,10 @@ def test_slow_looks_keep_their_order():
     assert for_each(lambda n: time.sleep(0.03) or n, range(40)) == list(range(40))
 
 
-@given(st.lists(st.text("01a9./", max_size=5)), st.sampled_from(["", "/data7/", "/shard_1"]))
+@given(
+    st.lists(st.text("01a9./", max_size=5)) | st.lists(st.text("019", max_size=3)),
+    st.sampled_from(["", "/data7/", "/shard_1"]),
+)
 def test_the_quick_sort_of_paths_is_the_natural_order(names, start):
     def key(path):
         runs = re.findall(r"(\D*)(\d*)", path)[:-1] or [("", "")]

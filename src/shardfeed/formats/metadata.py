@@ -88,12 +88,13 @@ def read_metadata(file: File) -> Metadata | None:
 def read_all_metadata(files: Iterable[File]) -> list[Metadata | None]:
     """`read_metadata` of each file, at one look a folder."""
     files = list(files)
-    stores = {file.folder: file.store for file in files}
-    found = for_each(lambda folder: folder_metadata(stores[folder], folder), list(stores))
-    by_folder = dict(zip(stores, found, strict=True))
+    folders = [file.folder for file in files]
+    examples = dict(zip(folders, files, strict=True))
+    found = for_each(lambda folder: folder_metadata(examples[folder].store, folder), list(examples))
+    by_folder = dict(zip(examples, found, strict=True))
     return [
-        metadata if (metadata := by_folder[file.folder]) and file.name in metadata.files else None
-        for file in files
+        metadata if metadata and file.name in metadata.files else None
+        for file, metadata in zip(files, map(by_folder.get, folders), strict=True)
     ]
 
 

@@ -95,7 +95,7 @@ class Overlay(Store):
         self.beneath.remove(path)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but `frozen` makes each slow to create
 class File:
     """One version of a file. Reading it after a change is a `DataError`, never other bytes."""
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import string
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -66,6 +67,10 @@ def in_natural_order(paths: Iterable[str]) -> list[str]:
     ordered = sorted(paths)
     if len(set(digits_as_zeros(ordered))) <= 1:
         return ordered
-    folder = ordered[0].rpartition("/")[0] + "/"
-    shared = len(folder) if ordered[-1].startswith(folder) and ordered[0].startswith(folder) else 0
-    return sorted(ordered, key=lambda path: natural(path[shared:]))
+    # What all share at either end decides nothing, and mostly just a number is left.
+    start = len(os.path.commonprefix(ordered).rstrip(string.digits))  # noqa: RUF071
+    end = re.sub(r"(?s).*[0-9]", "", ordered[0])
+    numbers = [path[start:].removesuffix(end) for path in ordered if path.endswith(end)]
+    if len(numbers) == len(ordered) and all(map(_NUMBER.fullmatch, numbers)):
+        return sorted(ordered, key=dict(zip(ordered, map(int, numbers), strict=True)).__getitem__)
+    return sorted(ordered, key=lambda path: natural(path[start:]))

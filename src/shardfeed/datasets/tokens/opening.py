@@ -1,6 +1,8 @@
 """`sf.tokens`: from paths, or from a listing, to a corpus."""
 
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -77,7 +79,8 @@ def tokens(
         optional_integer("vocab_size", vocab_size),
     )
 
-    found = discover(paths, TOKENS, split, storage_options)
+    with _collector_paused():
+        found = discover(paths, TOKENS, split, storage_options)
     files = found.files
     if listing := next((one.files[0] for one in found.sources if one.layout == LISTING), None):
         if len(files) > 1:
@@ -131,6 +134,18 @@ def integer_dtype(value: DTypeLike) -> np.dtype:
             f'dtype must be a little-endian integer type such as "uint32", not {value!r}.'
         )
     return dtype
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The objects of 10,000 shards would start full collections: a quarter of a start's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _listed(
@@ -188,10 +203,9 @@ def _overridden(recorded: _Vocabulary, given: _Vocabulary) -> _Vocabulary:
 
 def _recorded(files: Sequence[File], given: _Vocabulary) -> _Vocabulary:
     """What is not given, as `prepare` recorded it for all the files, if it did."""
-    found = {
-        id(one): (one, file) for one, file in zip(read_all_metadata(files), files, strict=True)
-    }
-    folders = list(found.values())
+    found = read_all_metadata(files)
+    last = dict(zip(map(id, found), range(len(files)), strict=True))
+    folders = [(found[place], files[place]) for place in last.values()]
     eos, bos, vocab_size, _ = given
     if eos is None and bos is None:
         eos, bos = _agreed("eos", folders), _agreed("bos", folders)

@@ -74,7 +74,8 @@ def _shards(folder: Folder) -> list[Source]:
         others = [name for name in names if not is_side_file(name) and not name.endswith(notes)]
         shards = others or (names if folder.is_named else [])
     files = folder.take(shards)
-    _refuse_lone_sides(folder, {file.name for file in files})
+    if folder.names:
+        _refuse_lone_sides(folder, {file.name for file in files})
     folder.pass_over(filter(is_side_file, folder.names))
     return [
         Source(TABLE if is_table else BARE, file.path, file.store, (file,), (), is_table)
@@ -115,8 +116,10 @@ def has_ids(file: File) -> bool:
 
 
 def _format_of(source: Source) -> str:
+    if not source.is_table:
+        return BARE
     named = (one.name for one in FORMATS if one.container and source.path.endswith(one.suffixes))
-    return next(named, source.layout) if source.is_table else BARE
+    return next(named, source.layout)
 
 
 class _Tokens(Kind):

@@ -25,6 +25,7 @@ from shardfeed.formats.tokens.catalog import Catalog, Encoding, array_dtypes, fi
 from shardfeed.formats.tokens.look import Look, Nearby, ReadOptions
 from shardfeed.formats.tokens.roles import MASK_WORDS, SHORTEST_PADDING, common_padding
 from shardfeed.formats.tokens.runs import Runs, concatenated
+from shardfeed.storage.file_list import FileList
 from shardfeed.storage.files import File, for_each
 from shardfeed.storage.indexes import IndexWriter, cached_index
 from shardfeed.tables import RowSplit
@@ -141,6 +142,7 @@ def _may_be_container(file: File) -> bool:
 
 def _cached(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Catalog:
     known, dtypes = [*files, *nearby.files.values()], array_dtypes(options.column_count)
+    columns = FileList.of(known)
 
     def build(writer: IndexWriter) -> None:
         surveyor = _Surveyor(known, options, lambda key, new: writer.append(key, new, dtypes[key]))
@@ -150,13 +152,13 @@ def _cached(files: Sequence[File], nearby: Nearby, options: ReadOptions) -> Cata
         writer.facts.update(surveyor.facts)
 
     try:
-        index = cached_index("catalog-2", known, options.as_json(), build)
+        index = cached_index("catalog-2", columns, options.as_json(), build)
     except ConfigError as error:
         if not isinstance(error.__cause__, OSError):
             raise
         return _in_memory(files, nearby, options)  # the cache cannot be written; windows need none
     return Catalog(
-        known, options, index.arrays, index.facts, partial(_cached, files, nearby, options)
+        columns, options, index.arrays, index.facts, partial(_cached, files, nearby, options)
     )
 
 
