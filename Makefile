@@ -1,6 +1,7 @@
 # Each target sets up all that it needs, in .venv. It takes Python 3.10 or later and a C++17 compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 NATIVE := CMakeLists.txt pyproject.toml $(wildcard native/*/*.*)
 # Or each of the hundreds of processes that the tests start would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,10 +12,10 @@ demo: .venv/built
 	$(BIN)/shardfeed demo
 
 test: .venv/built .venv/test-tools .venv/test-no-deps-tools .venv/deepspeed
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST) --no-loadscope-reorder $(ARGS)
 
 quick: .venv/built .venv/test-tools
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile @tests/quick.txt $(ARGS)
+	$(PYTEST) @tests/quick.txt $(ARGS)
 
 # The peers live in an environment of their own. ARGS=--quick tries the code out.
 bench: .venv-bench/built

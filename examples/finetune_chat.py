@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 import shardfeed as sf
 from shardfeed.integrations.transformers import LoaderTrainer
@@ -62,6 +62,7 @@ def main() -> None:
         ),
         train_dataset=sf.Loader(train, args.batch_size, fields="hf"),
         eval_dataset=sf.Loader(val, args.batch_size, fields="hf", shuffle=False),
+        processing_class=AutoTokenizer.from_pretrained(args.model),  # checked against the data's
     )
 
     before = trainer.evaluate()["eval_loss"]

@@ -71,6 +71,7 @@ def main():
     print(languages.describe())
     options = {"frame_budget": 100 * args.seconds, "fields": "hf"}
 
+    gpu = torch.cuda.is_available()
     trainer = LoaderTrainer(
         model,
         transformers.TrainingArguments(
@@ -78,8 +79,8 @@ def main():
             max_steps=args.steps,
             learning_rate=args.learning_rate,
             logging_steps=10,
-            bf16=torch.cuda.is_available(),
-            use_cpu=not torch.cuda.is_available(),
+            bf16=gpu and torch.cuda.is_bf16_supported(),
+            use_cpu=not gpu,
             report_to="none",
         ),
         train_dataset=sf.Loader(languages, **options),

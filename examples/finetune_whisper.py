@@ -27,12 +27,15 @@ def main():
     parser.add_argument("--temperature", type=float, default=5.0)
     parser.add_argument("--timestamps", type=float, default=0.5, help="share of samples with them")
     parser.add_argument("--masks", action="store_true", help="apply SpecAugment, for long runs")
+    parser.add_argument("--freeze-encoder", action="store_true", help="tune only the decoder")
     parser.add_argument("--validation", type=float, default=10, help="percent to hold out")
     parser.add_argument("--save", metavar="DIR", help="where to put the tuned model")
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = WhisperForConditionalGeneration.from_pretrained(args.model).float().to(device)
+    if args.freeze_encoder:
+        model.freeze_encoder()
     # Whisper was trained on transcripts that start with a space.
     processor = WhisperProcessor.from_pretrained(args.model, add_prefix_space=True)
 

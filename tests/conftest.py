@@ -33,6 +33,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The folders with the longest tests go first, so that parallel workers end together."""
+    slow = {"examples", "pretraining", "prepare", "trainers"}
+    items.sort(key=lambda item: item.path.parent.name not in slow)
+
+
 def pytest_runtest_logstart():
     """Hides what outlives a test from the collector, which trainers call at every turn."""
     gc.collect()

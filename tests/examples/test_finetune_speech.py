@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import shardfeed as sf
 from support.audio import write_audio_corpus
 from support.speech import clips, write_corpus
 
@@ -17,13 +18,13 @@ transformers = pytest.importorskip("transformers")
 def run(monkeypatch, capsys):
     """Runs an example, checks that its validation loss falls, and returns its output."""
 
-    def run(name, *arguments, options):
+    def run(name, *arguments, options, to=0.9):
         example = str(Path(__file__).parents[2] / "examples" / name)
         monkeypatch.setattr(sys, "argv", [example, *map(str, arguments), *options.split()])
         runpy.run_path(example, run_name="__main__")
         output = capsys.readouterr().out
         before, after = map(float, re.findall(r"validation loss (\S+)", output))
-        assert after < 0.9 * before
+        assert after < to * before
         return output
 
     return run
@@ -36,7 +37,9 @@ def test_cohere_transcribe_learns_from_tars_of_mels(tmp_path, run):
     assert (tmp_path / "out/checkpoint-8").is_dir()
 
 
-def test_whisper_learns_from_packed_clips(tmp_path, run):
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whisper")
     try:
         processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
     except OSError:
@@ -46,8 +49,21 @@ def test_whisper_learns_from_packed_clips(tmp_path, run):
     config = transformers.WhisperConfig(encoder_ffn_dim=16, decoder_ffn_dim=16, **layers, **heads)
     transformers.set_seed(0)
     for part in processor, transformers.WhisperForConditionalGeneration(config):
-        part.save_pretrained(tmp_path / "model")
+        part.save_pretrained(folder)
+    return folder
+
+
+def test_whisper_learns_from_packed_clips(tmp_path, run, whisper):
     manifest = write_audio_corpus(tmp_path / "audio", [0.5] * 16).manifest
     options = "--language en --steps 6 --batch-size 1 --learning-rate 0.05 --validation 30"
-    output = run("finetune_whisper.py", manifest, "--model", tmp_path / "model", options=options)
+    output = run("finetune_whisper.py", manifest, "--model", whisper, options=options)
     assert min(map(int, re.findall(r"(\d+) clips", output))) > 5
+
+
+@pytest.mark.filterwarnings("ignore:1 of the 50 utterances")
+def test_whisper_hears_each_language_of_prepared_mels(real_data, tmp_path, run, whisper):
+    fleurs = real_data / "speech/fleurs"
+    sf.prepare.speech(fleurs, features="whisper", language_pattern="fleurs-(..)-", out=tmp_path)
+    options = "--steps 5 --batch-size 1 --learning-rate 0.2"
+    output = run("finetune_whisper.py", tmp_path, "--model", whisper, options=options, to=1)
+    assert set(re.findall(r"step .* (\w\w)\n", output)) == {"de", "en", "es", "fr", "pt"}

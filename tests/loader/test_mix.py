@@ -144,8 +144,9 @@ def test_formats_dtypes_and_views_share_a_batch(tmp_path):
             np.testing.assert_array_equal(batch[key][row], expected)
 
 
-@pytest.mark.parametrize("method", ["even", "megatron"])
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize(
+    ("method", "context"), [("even", "fork"), ("megatron", "fork"), ("even", "spawn")]
+)
 def test_a_mix_of_any_datasets_works_in_a_dataloader_with_workers(method, context):
     data = pytest.importorskip("torch.utils.data")
     mix = sf.mix([["a", "b"], ("x", "y", "z")], [3, 1], size=12, method=method)

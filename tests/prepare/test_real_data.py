@@ -3,7 +3,7 @@
 import gzip
 import json
 import re
-import subprocess
+import runpy
 import sys
 from collections import Counter
 from pathlib import Path
@@ -112,7 +112,7 @@ def words(text):
     return re.findall("[a-z]+", text.lower())
 
 
-def test_whisper_transcribes_ljspeech_from_batches(real_data, whisper, tmp_path):
+def test_whisper_transcribes_ljspeech_from_batches(real_data, whisper, tmp_path, in_process):
     from transformers import WhisperForConditionalGeneration, WhisperTokenizer
 
     model = WhisperForConditionalGeneration.from_pretrained(WHISPER)
@@ -129,12 +129,14 @@ def test_whisper_transcribes_ljspeech_from_batches(real_data, whisper, tmp_path)
         assert (said & Counter(words(one))).total() >= 0.7 * said.total(), one
 
 
-def test_fine_tuning_lowers_the_loss(real_data, whisper, tmp_path):
-    fleurs = real_data / "speech/fleurs"
-    sf.prepare.speech(fleurs, features="whisper", language_pattern="fleurs-(..)-", out=tmp_path)
-    example = Path(__file__).parents[2] / "examples/finetune_whisper.py"
-    arguments = [tmp_path / "manifest.parquet", "--steps", "5", "--batch-size", "1"]
-    shown = subprocess.check_output([sys.executable, example, *arguments], text=True)
-    before, after = map(float, re.findall(r"validation loss (\S+)", shown))
-    assert after < 0.95 * before
-    assert set(re.findall(r"step .* (\w\w)\n", shown)) == {"de", "en", "es", "fr", "pt"}
+def test_fine_tuning_lowers_the_loss(real_data, whisper, tmp_path, in_process, monkeypatch, capsys):
+    """AN4 has a way of writing that three steps can teach, which read prose does not."""
+    manifest = real_data / f"speech/{AN4}train.json"
+    sf.prepare.speech(manifest, features="whisper", language="en", out=tmp_path)
+    example = str(Path(__file__).parents[2] / "examples/finetune_whisper.py")
+    options = "--steps 3 --batch-size 1 --freeze-encoder"
+    monkeypatch.setattr(sys, "argv", [example, str(tmp_path), *options.split()])
+    runpy.run_path(example, run_name="__main__")
+    before, after = map(float, re.findall(r"validation loss (\S+)", capsys.readouterr().out))
+    assert before < 1  # the model knows these labels for these mels
+    assert after < 0.9 * before
