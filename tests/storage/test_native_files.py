@@ -103,12 +103,19 @@ def test_a_local_shuffle_reads_a_cold_disk_in_long_stretches(tmp_path):
 
 
 @pytest.mark.parametrize("count", [3, 100])  # read, and mapped
-def test_pieces_are_copied_from_a_file_and_one_that_is_too_short_is_lost(tmp_path, count):
+@pytest.mark.parametrize("keeps", [False, True])
+def test_pieces_are_copied_from_a_file_and_one_too_short_is_lost(tmp_path, count, keeps):
     content = np.random.default_rng(0).integers(0, 256, 10 * count, np.uint8)
     content.tofile(path := tmp_path / "a")
     out, source, places = np.zeros_like(content), np.zeros(count, int), 10 * np.arange(count)
     pieces = source, places[::-1].copy(), source + 10, out, places
-    assert len(_native.copy_pieces([str(path)], *pieces)) == 0
-    assert np.array_equal(out, content.reshape(-1, 10)[::-1].ravel())
+    pieces += (_native.KeptMappings(),) * keeps
+    for replaced in (False, False, True):
+        if replaced:
+            path.unlink()
+            (content := ~content).tofile(path)
+        out[:] = 0
+        assert len(_native.copy_pieces([str(path)], *pieces)) == 0
+        assert np.array_equal(out, content.reshape(-1, 10)[::-1].ravel())
     content[:-1].tofile(path)
     assert _native.copy_pieces([str(path)], *pieces).tolist() == [0]
