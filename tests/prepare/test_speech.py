@@ -336,3 +336,10 @@ def test_a_changed_column_is_not_taken_for_finished_work(prepare, tmp_path):
     prepare({"m.csv": "audio,speaker,text\na.wav,x,one\n", "a.wav": A})
     with pytest.raises(sf.ShardfeedError, match="other inputs"):
         prepare({"m.csv": "audio,speaker,text\na.wav,y,one\n"})
+
+
+def test_clips_prepared_without_a_language_take_the_one_given_on_opening(prepare, tmp_path):
+    prepare(folder_with("file_name,text,language\na.wav,one,de\nb.wav,two,\n"))
+    for given, expected in (None, ["de", "und"]), ("en", ["de", "en"]):
+        speech = sf.utterances(tmp_path / "out", language=given)
+        assert [item["language"] for item in speech] == expected

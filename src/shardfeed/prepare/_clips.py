@@ -16,11 +16,10 @@ from shardfeed.formats.speech.ids import UniqueIds
 from shardfeed.formats.speech.paths import public
 from shardfeed.formats.speech.payload import AudioClip, StoredAudio, advised
 from shardfeed.formats.speech.rows import SPLIT_HASH
-from shardfeed.formats.speech.table import UNKNOWN
+from shardfeed.formats.speech.table import UNDETERMINED, UNKNOWN
 from shardfeed.storage.arrays import chunks
 from shardfeed.storage.files import for_each
 
-_UNDETERMINED = "und"  # as in BCP 47
 # What an id may not have as the name of a tar's member: it would be hidden, or lie elsewhere.
 _UNSAFE = r"(^|/)[./]+|[\x00\\]"
 # A URL that grants access. Other queries, such as a video's id, are data.
@@ -108,7 +107,7 @@ class ClipLister:
     def _language_of(self, path: str, clip: AudioClip) -> str | None:
         """For a clip whose corpus gives none. None if the pattern must match, and does not."""
         if self._pattern is None:
-            return self._language or _UNDETERMINED
+            return self._language or UNDETERMINED
         found = self._pattern.search(path) or self._pattern.search(clip.encoded.file.path)
         return (found and found[1]) or self._language
 

@@ -16,6 +16,7 @@ from shardfeed.storage.indexes import Index, IndexWriter
 from shardfeed.tables import find_name, plain_spelling
 
 UNKNOWN = "unknown"  # stands for a language, or another value to group by, that is not given
+UNDETERMINED = "und"  # BCP 47's code for that, which `prepare speech` stores
 
 STORED_NUMBERS: Mapping[str, np.generic] = {
     **NUMBERS,
@@ -72,8 +73,10 @@ class UtteranceTable:
         self.numbers = {n: sparse(index[n], v, len(self)) for n, v in STORED_NUMBERS.items()}
         self.digest: str = index.facts["digest"]
         spellings = {plain_spelling(name): name for name in index.facts["languages"]}
-        default = spellings.get(plain_spelling(language), language) if language else UNKNOWN
-        self.languages: list[str] = [default if n == UNKNOWN else n for n in spellings.values()]
+        default = language and spellings.get(plain_spelling(language), language)
+        self.languages: list[str] = [
+            default if default and n in (UNKNOWN, UNDETERMINED) else n for n in spellings.values()
+        ]
         self._open_columns = columns
         self._aliases: dict[str, str] = {theirs: ours for ours, theirs in index.facts["own_names"]}
         # The manifest's names for our columns, where they differ from ours.
