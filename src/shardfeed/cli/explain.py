@@ -1,6 +1,5 @@
 """`shardfeed explain`: what was in some steps, and in which steps a document is."""
 
-import posixpath
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,6 +7,7 @@ from typing import Any, Literal
 from shardfeed._checks import integer, optional_integer
 from shardfeed._display import counted, one_line
 from shardfeed._errors import ConfigError
+from shardfeed._strings import common_prefix
 from shardfeed.cli.output import say, show_json, show_table
 from shardfeed.datasets.inspector import Entry, Inspector, marked
 from shardfeed.inspection.explanation import Detail, Explainer
@@ -129,7 +129,7 @@ def _show(kind: type[Inspector], result: dict[str, Any], full: bool, lines: int 
     most = lines and lines // (1 + has_text + any("mapped" in entry for entry in entries))
     is_small = "sort" not in result and result["rows"] <= _LINES and len(entries) <= 3 * _LINES
     shown = entries if is_small else entries[:most]
-    home = posixpath.commonprefix([entry["path"] for entry in shown]).rpartition("/")[0] + "/"
+    home = common_prefix([entry["path"] for entry in shown]).rpartition("/")[0] + "/"
     _show_heading(result, home)
     table = [_cells(entry, home, result, kind) for entry in shown]
     if has_text:

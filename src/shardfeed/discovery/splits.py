@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import compress
 
 from shardfeed._errors import ConfigError, some, warn
+from shardfeed._strings import common_prefix
 from shardfeed.discovery.layouts import Source
 from shardfeed.storage.paths import digits_as_zeros
 
@@ -75,7 +76,7 @@ def has_word(name: str, word: str) -> bool:
 
 def relative_paths(paths: Sequence[str]) -> list[str]:
     """Each path without the folders that all of them share, whose names tell none apart."""
-    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071 - URLs too
+    shared = common_prefix(paths).rfind("/") + 1
     return [path[shared:] for path in paths]
 
 

@@ -15,11 +15,11 @@ import bisect
 import functools
 import itertools
 import operator
-import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from shardfeed._strings import common_prefix
 from shardfeed.prepare._conversations import REASONING, Conversation, Message, is_parts
 from shardfeed.prepare._forms import Forms
 from shardfeed.prepare._templates import ChatTemplate, Span
@@ -421,7 +421,7 @@ def _length(pattern: re.Pattern, text: str) -> int:
 
 def _shared(text: str, other: str) -> int:
     """How many characters the two begin with alike, without the start of a tag that differs."""
-    common = os.path.commonprefix([text, other])  # noqa: RUF071 - these are no paths
+    common = common_prefix([text, other])
     differ = len(common) < min(len(text), len(other))
     unfinished = _UNFINISHED_TAG.search(common[-200:]) if differ else None
     return len(common) - len(unfinished[0]) if unfinished else len(common)

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from shardfeed._errors import ConfigError
+from shardfeed._strings import common_prefix
 from shardfeed.storage.files import Store
 from shardfeed.storage.local import LOCAL
 from shardfeed.storage.remote import urls
@@ -68,7 +69,7 @@ def in_natural_order(paths: Iterable[str]) -> list[str]:
     if len(set(digits_as_zeros(ordered))) <= 1:
         return ordered
     # What all share at either end decides nothing, and mostly just a number is left.
-    start = len(os.path.commonprefix(ordered).rstrip(string.digits))  # noqa: RUF071
+    start = len(common_prefix(ordered).rstrip(string.digits))
     end = re.sub(r"(?s).*[0-9]", "", ordered[0])
     numbers = [path[start:].removesuffix(end) for path in ordered if path.endswith(end)]
     if len(numbers) == len(ordered) and all(map(_NUMBER.fullmatch, numbers)):
