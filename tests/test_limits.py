@@ -91,8 +91,8 @@ CASES = {
     "lengths": ("lengths", lambda: sf.dataset([[1]], lengths=[2**31 + 1])),
     "groups": ("100,000", lambda: sf.tokens(numbered_rows(100_001)).by("number")),
     "braces": ("braces", lambda: sf.tokens("{a,b}" * 13)),
-    "patterns": ("65,536", lambda: sf.tokens("a{0..99999999999}*")),
-    "names": ("a0", lambda: sf.tokens("a{0..99999999999}")),
+    "patterns": ("65,536", lambda: sf.tokens("a{0..99999}*")),
+    "names": ("4,194,304", lambda: sf.tokens("a{0..99999999999}")),
     "npy header": (
         "header",
         lambda: sf.tokens(huge_file("a.npy", b"\x93NUMPY\2\0" + struct.pack("<I", 2**32 - 1))),

@@ -277,7 +277,10 @@ def test_a_broken_link_is_not_passed_over(fill):
 
 def test_a_range_without_end_is_given_up(tmp_path):
     faults = []
-    find(f"{tmp_path}/{{0..4294967296}}.bin", report=lambda path, fault: faults.append(fault))
+    find(f"{tmp_path}/{{0..99999}}.bin", report=lambda path, fault: faults.append(fault))
     assert "Check the range" in str(faults[-1])
     with pytest.raises(sf.ConfigError, match="patterns"):
-        find(f"{tmp_path}/c*_{{4294967296..0}}.*")
+        find(f"{tmp_path}/c*_{{99999..0}}.*")
+    for ranges in ("{0..4294967296}", "{0..9999999999}{0..9999999999}"):
+        with pytest.raises(sf.ConfigError, match="names"):
+            find(f"{tmp_path}/{ranges}.bin")

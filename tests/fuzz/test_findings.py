@@ -37,7 +37,7 @@ FINDINGS = {
     "a huge vocabulary": ("metadata", prepared(vocab_size=2**70), "'vocab_size' is out of range"),
     "no vocabulary": ("metadata", prepared(vocab_size=0), "'vocab_size' is out of range"),
     "a negative id": ("metadata", prepared(eos=-1), "'eos' is out of range"),
-    "a vast range": ("config", b'tokens: "web/shard_{0..99999999999}.npy"', "shard_2.npy does not"),
+    "a vast range": ("config", b'tokens: "web/shard_{0..99999999999}.npy"', "Check the range"),
     "many braces": ("config", b'tokens: "web' + b"{,}" * 40 + b'"', "more than 12 braces"),
     "many double stars": ("config", b'tokens: "' + b"**/" * 300 + b'x"', "No file matches"),
     "a NUL in a path": ("config", rb'tokens: "a\0b"', "character"),

@@ -14,6 +14,7 @@ from shardfeed.storage.paths import Path, Paths, StorageOptions, in_natural_orde
 
 _WILDCARD = re.compile(r"[*?[]")
 _MOST_BRACES = 12
+_MOST_NAMES = 1 << 22  # that braces make: bracex may hold them all in memory
 _MOST_PATTERNS = 1 << 16  # that braces make of one with a wildcard: each lists a folder
 _TOGETHER = 4096  # names of a range
 
@@ -115,7 +116,10 @@ def _without_braces(pattern: str) -> Iterator[str]:
 
     if pattern.count("{") > _MOST_BRACES:
         raise ConfigError(f"{pattern} has more than {_MOST_BRACES} braces. Use * or a list.")
-    return iter(bracex.iexpand(pattern, keep_escapes=True, limit=0))
+    try:
+        yield from bracex.iexpand(pattern, keep_escapes=True, limit=_MOST_NAMES)
+    except bracex.ExpansionLimitException:
+        raise ConfigError(f"{pattern} makes over {_MOST_NAMES:,} names. Check the range.") from None
 
 
 def _in_braces(store: Store, pattern: str, prefix_of: str | None, report: Report) -> Found:
