@@ -89,6 +89,8 @@ def _seems_separated(stream: Stream) -> bool:
     for number, begin, end in _sample(stream, scanned):
         length = int(stream.lengths[number])  # if a file is one document, only an edge has it
         looks += [(number, begin, end), (number, 0, 1), (number, length - 1, length)]
+    # Small files count too, which those steps would pass over.
+    looks += [(number, 0, _PROBE) for number in scanned[:: len(scanned) // _PROBES + 1].tolist()]
     for number, begin, end in dict.fromkeys(looks):
         shard = stream.shard(number)
         ids = shard._stored.read(shard.start + begin, shard.start + min(end, shard.num_tokens))
