@@ -30,10 +30,11 @@ _MOST_SAMPLES_PER_BYTE = 100  # a header that states more is not believed
 def probe(read: ReadBytes, size: int, reason: str) -> tuple[int, int, int]:
     """The rate, channels and samples. `reason` says why libsndfile was not enough."""
     with _opened(read, size, reason) as stream:
-        samples = round((_stated_seconds(stream) or 0) * stream.rate)
+        codec = stream.codec_context
+        samples = round((_stated_seconds(stream) or 0) * codec.rate)
         if not 0 < samples <= _MOST_SAMPLES_PER_BYTE * size:
             samples = sum(len(block) for _, block in _blocks(stream, 0))
-        return stream.rate, stream.channels, samples
+        return codec.rate, codec.channels, samples
 
 
 def decode(
@@ -51,7 +52,7 @@ def decode(
     segment would take in later words. Without one they are left out, as `probe` leaves them out.
     """
     with _opened(read, size, reason) as stream:
-        rate, stated = stream.rate, _stated_seconds(stream)
+        rate, stated = stream.codec_context.rate, _stated_seconds(stream)
         most = min(most, math.inf if duration is None else duration, 1e9)
         first = round(start * rate)
         last = first + round(min(most, stated - start if stated else math.inf) * rate)
@@ -77,16 +78,19 @@ def _opened(read: ReadBytes, size: int, reason: str) -> Iterator[Any]:
     except ConfigError as error:
         raise AudioError(f"it cannot be decoded without PyAV, as {reason}. {error}") from None
     source = _ByteStream(read, size)
+    # Tags need not be UTF-8. PyAV 19 accepts those by itself, and no longer has this option.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with av.open(
             io.BufferedReader(source, 1 << 18),
             "r",
             container_options=_OPTIONS,
             io_open=_refuse_to_open,
-            metadata_errors="ignore",
+            **lenient,
         ) as container:
             streams = container.streams.audio
-            if not streams or not streams[0].codec_context or streams[0].rate < _LOWEST_RATE:
+            codec = streams[0].codec_context if streams else None
+            if not codec or codec.rate < _LOWEST_RATE:
                 raise AudioError("it cannot be decoded (it holds no audio)")
             yield streams[0]
     except av.FFmpegError as error:
@@ -127,7 +131,7 @@ def _blocks(stream: Any, start: float, gaps_until: int = 0) -> Iterator[tuple[in
 
     Gaps between packets count up to the sample `gaps_until`. Later blocks follow each other.
     """
-    container, rate, origin = stream.container, stream.rate, stream.start_time or 0
+    container, rate, origin = stream.container, stream.codec_context.rate, stream.start_time or 0
     if _format(stream) == "mp3":  # its header is wrong, and with it the samples to be trimmed
         stream.codec_context.options, origin = {"flags2": "+skip_manual"}, 0
     skipping = start > _WARM_UP and _format(stream) in _TIMED
