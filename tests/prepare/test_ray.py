@@ -114,8 +114,8 @@ def check_indexing(address, env, folder):
     assert cached() == on_ray
 
 
-def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, tokenizer_file):
-    address, env, second = cluster
+def test_a_cluster_writes_the_same_bytes(cluster, tmp_path, tokenizer_file):
+    address, env, _ = cluster
     check_indexing(address, env, tmp_path)
 
     speech = ["speech", loose_corpus(tmp_path / "clips", 99), "--features", "cohere"]
@@ -130,6 +130,9 @@ def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, to
     run(*chat, "--out", tmp_path / "ray-sft", "--ray", address, env=env, check=True)
     assert contents(tmp_path / "ray-sft") == contents(tmp_path / "sft")
 
+
+def test_a_cluster_that_loses_a_node_writes_the_same_bytes(cluster, tmp_path, tokenizer_file):
+    address, env, second = cluster
     inputs, out = write_texts(tmp_path / "one.jsonl", sentences(20_000, 100)), tmp_path / "ray"
     text = ["text", inputs, "--tokenizer", tokenizer_file, "--shard-tokens", 100_000]
     run(*text, "--out", tmp_path / "local", check=True)
