@@ -18,7 +18,7 @@ from shardfeed.storage import entries
 from support.chats import CHATML, turn
 from support.prepare import contents, documents, ids_of, json_lines, sentences, write_texts
 
-datasets = pytest.importorskip("datasets")
+datasets = pytest.importorskip("datasets", "4")
 pytestmark = pytest.mark.usefixtures("in_process")
 
 TEXTS = sentences(40)

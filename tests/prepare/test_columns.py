@@ -179,7 +179,7 @@ def test_splits_in_columns_are_compared_across_files(prepare):
 
 
 def test_a_folder_that_datasets_saved_is_read_in_its_order(tmp_path, tokenizer):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "4")
     texts = [str(number) for number in range(30)]
     train = datasets.Dataset.from_dict({"text": texts})
     both = datasets.DatasetDict(train=train, test=train.select([0]))

@@ -273,7 +273,7 @@ def test_embedded_clips_with_the_times_that_they_were_cut_from_are_whole(tmp_pat
 
 @pytest.mark.filterwarnings("ignore")
 def test_what_datasets_writes_is_read(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "4")
     table = TABLE.append_column("speaker_id", pa.array([7, 8]))
     features = datasets.Features.from_arrow_schema(table.schema) | {
         "audio": datasets.Audio(decode=False)

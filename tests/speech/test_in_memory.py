@@ -66,7 +66,7 @@ def test_a_run_goes_on_between_a_table_and_its_file(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_datasets_with_an_audio_column(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "4")
     data = datasets.Dataset(TABLE).cast_column("audio", datasets.Audio(sampling_rate=8000))
     assert_gives(sf.utterances(data.select([3, 0, 2])), expected("dac"))
     datasets.DatasetDict(train=data.select([0, 1]), test=data.select([2])).save_to_disk(tmp_path)

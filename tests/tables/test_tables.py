@@ -271,7 +271,7 @@ def test_a_line_that_is_too_long_is_one_bad_row(opened, monkeypatch, header):
 
 @pytest.mark.parametrize("saved", ["parquet", "arrow"])
 def test_class_labels_give_their_names(tmp_path, saved):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "4")
     label = datasets.ClassLabel(names=["en", "de"])
     features = datasets.Features(one=label, many=[label], meta={"inner": label})
     rows = {"one": [1, -1], "many": [[0, 1], None], "meta": [{"inner": 0}, {"inner": 1}]}

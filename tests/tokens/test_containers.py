@@ -114,7 +114,7 @@ def test_parquet_is_read_in_every_encoding(tmp_path, options):
 
 
 def test_what_datasets_saves_is_read(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "4")
     data = datasets.Dataset.from_dict({"input_ids": DOCUMENTS, "score": SCORES})
     data = data.map(lambda row: {"attention_mask": [1] * len(row["input_ids"])})
     data.save_to_disk(tmp_path / "one", num_shards=3)

@@ -161,7 +161,7 @@ def test_data_in_memory_opens_as_its_file_does(tmp_path, kind):
     rows = [{"input_ids": [5, 6, n], "labels": [-100, 6, n], "n": n} for n in range(7, 16)]
     data, split = (rows if kind == "list" else pa.Table.from_pylist(rows)), None
     if kind.startswith("dataset"):
-        datasets = pytest.importorskip("datasets")
+        datasets = pytest.importorskip("datasets", "4")
         data = datasets.Dataset(data).shuffle(seed=0).select(range(6))
         rows = data.to_list()
         if kind == "dataset dict":

@@ -138,7 +138,7 @@ def test_a_document_has_a_text_a_number_or_a_vector(tmp_path):
 
 @pytest.mark.parametrize("save", ["save_to_disk", "to_parquet"])
 def test_a_class_label_gives_its_name(tmp_path, save):
-    datasets = pytest.importorskip("datasets")
+    datasets = pytest.importorskip("datasets", "4")
     rows = datasets.Dataset.from_dict({"input_ids": [[5], [6]], "label": [1, 0]})
     getattr(rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"])), save)(
         tmp_path / "a"
