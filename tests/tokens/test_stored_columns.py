@@ -81,7 +81,7 @@ def entries(stream, name):
     extents, _ = joined.extents(np.arange(len(kept.paths)), kept.starts, kept.lengths)
     ranges = FileSet(joined.files).stage(extents)
     data = b"".join(map(ranges.read, range(len(ranges))))
-    return np.frombuffer(data, columns.token_dtype(kept, name))
+    return np.frombuffer(data, kept.catalog.kept_dtype(name))
 
 
 @pytest.mark.parametrize("writer", WRITERS)

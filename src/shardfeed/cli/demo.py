@@ -99,8 +99,9 @@ def _measure(loader: sf.Loader, make_loader: MakeLoader) -> dict[str, Any]:
     with loader:
         stream, start = loader.stream(), perf_counter()
         shapes = {key: one.shape for key, one in next(stream).items() if hasattr(one, "shape")}
-        while perf_counter() - start < 0.5:
-            next(stream)
+        for count, _ in enumerate(stream):
+            if count >= 200 and perf_counter() - start > 0.5:  # fewer would not show the shares
+                break
         stats = loader.stats()
     return {"batch": shapes, "stats": stats, "resumed_exactly": _resumes_exactly(make_loader)}
 

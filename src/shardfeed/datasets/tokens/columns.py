@@ -33,11 +33,6 @@ def columns_of(shard: Shard) -> tuple[str, ...]:
     return shard._stored.columns.names if shard._stored.columns else ()
 
 
-def token_dtype(stream: Stream, name: str) -> np.dtype:
-    """Of one entry, which has a shape if it is a vector. `stream` is from `Stream.keeping`."""
-    return stream.catalog.kept_dtype(name)
-
-
 def document_tables(stream: Stream, names: Sequence[str]) -> Iterator[tuple[Shard, "pa.Table"]]:
     """These columns in chunks, with a row for each of the stream's documents, even empty ones."""
     # A table has a row for each document of its file, also where a split has cut the file.
