@@ -195,7 +195,7 @@ void GatherJob::list_hidden(int64_t piece, const SourceRule& rule, int64_t count
   } else {
     int64_t step = kNearEdges;  // a search of all the rest would miss the cache at every step
     for (; end - edge > step && edge[step] <= from; step *= 2) edge += step;
-    edge = std::upper_bound(edge, edge + std::min(step, end - edge), from);
+    edge = std::upper_bound(edge, edge + std::min<int64_t>(step, end - edge), from);
   }
   for (edge -= (edge - begin) % 2; end - edge > 1 && edge[0] < from + count; edge += 2)
     hidden_.emplace_back(std::max(edge[0], from) - from,
