@@ -110,9 +110,10 @@ def _rows(data: Any, title: str) -> MemoryRows:
     if isinstance(data, Mapping) and _holds_turns([*data.values()]):
         rows = zip(*data.values(), strict=True)
         return _list_rows([dict(zip(data, row, strict=True)) for row in rows], title)
-    if (datasets := sys.modules.get("datasets")) and isinstance(data, datasets.Dataset):
+    datasets = sys.modules.get("datasets")  # which may be the user's own module of that name
+    if isinstance(data, getattr(datasets, "Dataset", ())):
         return _dataset_rows(data, title)
-    if datasets and isinstance(data, datasets.IterableDataset):
+    if isinstance(data, getattr(datasets, "IterableDataset", ())):
         raise ConfigError(
             "An IterableDataset has no fixed order to resume in. Load it without streaming=True, "
             "or name its files, as in hf://datasets/owner/name."
