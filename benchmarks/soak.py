@@ -13,7 +13,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -229,24 +231,28 @@ def soak(what: str, work: Iterator[object], count: int) -> bool:
     return flat
 
 
+def soak_kind(kind: str, batches: int, loaders: int) -> bool:
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, hard_limit))
+    gc.disable()  # as many training scripts do. What needs the collector shows as a leak.
+    write_data, divisor = KINDS[kind]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SHARDFEED_CACHE"] = f"{folder}/.cache"
+        make = write_data(Path(folder))
+        flat = soak(f"batches of {kind}", many_batches(make), max(batches // divisor, LOOKS))
+        return flat & soak(f"loaders of {kind}", many_loaders(make), max(loaders // divisor, LOOKS))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=1_000_000)
     parser.add_argument("--loaders", type=int, default=1_000)
     parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS)
-    counts = vars(parser.parse_args())
-    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, hard_limit))
-    gc.disable()  # as many training scripts do. What needs the collector shows as a leak.
-
-    flat = True
-    for kind in counts["only"]:
-        write_data, divisor = KINDS[kind]
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["SHARDFEED_CACHE"] = f"{folder}/.cache"
-            make = write_data(Path(folder))
-            for what, work in (("batches", many_batches), ("loaders", many_loaders)):
-                flat &= soak(f"{what} of {kind}", work(make), max(counts[what] // divisor, LOOKS))
+    args, flat = parser.parse_args(), True
+    for kind in args.only:
+        # A process each: taking up memory that an earlier kind has freed would look like growth.
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            flat &= process.submit(soak_kind, kind, args.batches, args.loaders).result()
     sys.exit(not flat)
 
 
