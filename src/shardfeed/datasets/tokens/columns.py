@@ -10,7 +10,7 @@ from shardfeed._errors import ConfigError, DataError, spelt
 from shardfeed._lazy import pa
 from shardfeed._progress import progress
 from shardfeed.datasets.tokens.document_index import stream_index
-from shardfeed.datasets.tokens.scanning import DocumentFinder, Stretch
+from shardfeed.datasets.tokens.scanning import DocumentFinder, ShardRange
 from shardfeed.datasets.tokens.shards import Shard, Stream
 from shardfeed.formats.tokens.runs import offsets
 from shardfeed.storage.indexes import Index, IndexWriter
@@ -46,7 +46,7 @@ def document_tables(stream: Stream, names: Sequence[str]) -> Iterator[tuple[Shar
             raise ConfigError(
                 f"{shard.path} has no column {spelt(absent)}. Open only shards that have it."
             )
-        [found] = finder.find([Stretch(number, 0, int(whole.lengths[number]))])
+        [found] = finder.find([ShardRange(number, 0, int(whole.lengths[number]))])
         starts, end = found.starts - whole.edges[number], shard.start + shard.num_tokens
         inside = (starts >= shard.start) & ((starts < end) | (end == whole.lengths[number]))
         for table in columns.read(names):

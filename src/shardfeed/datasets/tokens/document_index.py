@@ -18,7 +18,7 @@ from shardfeed._errors import ConfigError
 from shardfeed._progress import progress
 from shardfeed._workers import run_parts
 from shardfeed.datasets.tokens.migration import all_starts, old_documents
-from shardfeed.datasets.tokens.scanning import DocumentFinder, Stretch
+from shardfeed.datasets.tokens.scanning import DocumentFinder, ShardRange
 from shardfeed.datasets.tokens.shards import Stream
 from shardfeed.formats.tokens.base import CHUNK
 from shardfeed.formats.tokens.runs import offsets
@@ -107,13 +107,13 @@ def _no_separator(stream: Stream, finding: str) -> ConfigError:
     )
 
 
-def _sample(stream: Stream, numbers: np.ndarray) -> Iterator[Stretch]:
+def _sample(stream: Stream, numbers: np.ndarray) -> Iterator[ShardRange]:
     """Stretches at even steps through these shards."""
     edges = offsets(stream.lengths[numbers])
     for position in range(0, edges[-1], max(edges[-1] // _PROBES + 1, _PROBE)):
         place = edges.searchsorted(position, "right") - 1
         begin, length = (int(one - edges[place]) for one in (position, edges[place + 1]))
-        yield Stretch(int(numbers[place]), begin, min(begin + _PROBE, length))
+        yield ShardRange(int(numbers[place]), begin, min(begin + _PROBE, length))
 
 
 def _build(stream: Stream, writer: IndexWriter) -> None:
@@ -214,7 +214,7 @@ class _Builder:
         self._writer.require_room(8 * count + self._shards.nbytes)
         return size
 
-    def _density(self, probe: Stretch) -> float:
+    def _density(self, probe: ShardRange) -> float:
         """Documents a token. A format's record is judged by its beginning."""
         if self._stream.records["indexed"][probe.shard]:
             starts = next(self._finder.recorded(probe.shard))
@@ -222,15 +222,15 @@ class _Builder:
             return min((len(starts) - 1) / int(span), 1) if span else 0
         return len(self._finder.find([probe])[0].starts) / (probe.end - probe.begin)
 
-    def _parts(self, size: int) -> Iterator[list[Stretch]]:
+    def _parts(self, size: int) -> Iterator[list[ShardRange]]:
         """Each has consecutive stretches, of about `size` tokens together."""
-        stream, part, tokens = self._stream, list[Stretch](), 0
+        stream, part, tokens = self._stream, list[ShardRange](), 0
         first, position = self._shard, self._position
         for number in (first + np.flatnonzero(~self._passed[first:])).tolist():
             length = int(stream.lengths[number])
             step = length if stream.records["indexed"][number] else size
             for begin in range(max(position - int(stream.edges[number]), 0), length, step):
-                stretch = Stretch(number, begin, min(begin + step, length))
+                stretch = ShardRange(number, begin, min(begin + step, length))
                 tokens += stretch.end - begin
                 is_full = tokens > size or len(part) == _MOST_STRETCHES
                 if part and (is_full or number > part[-1].shard + 1):

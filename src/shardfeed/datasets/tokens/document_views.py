@@ -39,7 +39,7 @@ _PACKING_THREADS = 8  # more would only wait for the one that is fitting, and ho
 _GROUPS_PER_BLOCK = 4
 
 
-class _Surveyed(NamedTuple):
+class _FilledDocuments(NamedTuple):
     """Some documents that are not empty."""
 
     positions: np.ndarray
@@ -114,7 +114,7 @@ class DocumentView(TokenView):
 
     def _survey(
         self, stored_pad: int | None, first: int = 0, facts: dict[str, int] | None = None
-    ) -> Iterator[_Surveyed]:
+    ) -> Iterator[_FilledDocuments]:
         """At least one chunk, from `first` on. `facts` are those of the documents before."""
         documents, rules, filled = self._documents, self._rules, self._documents.filled
         facts = facts or {"tokens": 0, "dropped_tokens": 0, "dropped_documents": 0}
@@ -137,7 +137,7 @@ class DocumentView(TokenView):
                 "dropped_tokens": facts["dropped_tokens"] + dropped,
                 "dropped_documents": facts["dropped_documents"] + len(long),
             }
-            yield _Surveyed(positions, needed, end, facts)
+            yield _FilledDocuments(positions, needed, end, facts)
 
     def _index(self, kind: str, settings: list[Any], build: Callable[[IndexWriter], None]) -> Index:
         """A cached index that depends on the view's documents and on `settings`."""

@@ -19,7 +19,7 @@ _READ = 1 << 18  # bytes; they are still in the core's cache when they are searc
 _READS_PER_JOB = 16
 
 
-class Stretch(NamedTuple):
+class ShardRange(NamedTuple):
     """Tokens of one shard, counted from the shard's own start."""
 
     shard: int
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
     end: int
 
 
-class Found(NamedTuple):
+class DocumentStarts(NamedTuple):
     """The documents that begin in a stretch, or after one of its separators."""
 
     starts: np.ndarray  # positions in the stream; an empty document repeats one
@@ -43,12 +43,14 @@ class DocumentFinder:
     def __reduce__(self) -> tuple[Any, ...]:
         return DocumentFinder, (self._stream,)
 
-    def find(self, stretches: Sequence[Stretch]) -> list[Found]:
+    def find(self, stretches: Sequence[ShardRange]) -> list[DocumentStarts]:
         """A shard whose format records its documents must be one stretch."""
         indexed = self._stream.records["indexed"]
         scanned = iter(self._scanned([one for one in stretches if not indexed[one.shard]]))
         return [
-            Found(np.concatenate([*self.recorded(shard)])) if indexed[shard] else next(scanned)
+            DocumentStarts(np.concatenate([*self.recorded(shard)]))
+            if indexed[shard]
+            else next(scanned)
             for shard, _, _ in stretches
         ]
 
@@ -63,7 +65,7 @@ class DocumentFinder:
             if starts[-1] >= limit:
                 return
 
-    def _scanned(self, stretches: Sequence[Stretch]) -> list[Found]:
+    def _scanned(self, stretches: Sequence[ShardRange]) -> list[DocumentStarts]:
         if not stretches:
             return []
         stream, found = self._stream, []
@@ -80,10 +82,10 @@ class DocumentFinder:
                     starts = np.asarray(job.places()) + (edge + first + shift)
                     chunks.append(starts[slice(*starts.searchsorted([edge + 1, end]))])
                     separators += len(starts)
-                found.append(Found(np.concatenate(chunks), separators))
+                found.append(DocumentStarts(np.concatenate(chunks), separators))
         return found
 
-    def _reads(self, stretches: Sequence[Stretch]) -> Iterator[tuple[None, Extents]]:
+    def _reads(self, stretches: Sequence[ShardRange]) -> Iterator[tuple[None, Extents]]:
         """Each job's bytes."""
         pieces, jobs = list[tuple[int, int, int]](), list[int]()
         for one in stretches:
@@ -96,7 +98,7 @@ class DocumentFinder:
         for own in map(slice, edges, edges[1:]):
             yield None, Extents(extents.file[own], extents.offset[own], extents.size[own])
 
-    def _cut(self, stretch: Stretch, reads: int) -> range:
+    def _cut(self, stretch: ShardRange, reads: int) -> range:
         width = self._stream.records["width"].item(stretch.shard)
         return range(stretch.begin, stretch.end, reads * (_READ // width))
 
