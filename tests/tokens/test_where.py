@@ -42,6 +42,7 @@ def test_documents_kept_by_length_match_the_reference(
     tmp_path_factory, monkeypatch, shards, left_out
 ):
     monkeypatch.setattr("shardfeed.storage.arrays.CHUNK", 3)
+    monkeypatch.setattr("shardfeed._threads._PIECE", 3)
     folder, every = tmp_path_factory.mktemp("c"), []
     for number, lengths in enumerate(filter(any, shards)):
         own = [[len(every) + i] * length for i, length in enumerate(lengths)]
